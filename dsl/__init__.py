@@ -1,0 +1,1 @@
+"""What to compute: nodes, filters, graphs, and modes and workspaces as descriptions."""

@@ -1,0 +1,235 @@
+"""Sizes that may be open: integer polynomials over symbols, quotients and maxima.
+
+Shape rules are written once, over `Size`. They run on symbols when a node is made, on integers
+when a session is sized, and on a mixture for kernels that are generic in batch, height or width.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeAlias
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """One axis of one input. `declared` is its size unless `compile` overrides it."""
+
+    name: str
+    declared: int | None = field(default=None, compare=False)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Quotient:
+    """`a // b`."""
+
+    a: "Size"
+    b: "Size"
+
+    def __str__(self) -> str:
+        return f"({self.a})//({self.b})" if isinstance(self.b, Dim) else f"(({self.a})//{self.b})"
+
+
+@dataclass(frozen=True)
+class Maximum:
+    """`max(a, b)`."""
+
+    a: "Size"
+    b: "Size"
+
+    def __str__(self) -> str:
+        return f"max({self.a}, {self.b})"
+
+
+Atom: TypeAlias = Symbol | Quotient | Maximum
+Product: TypeAlias = tuple[Atom, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Dim:
+    """A size that is not known yet. Arithmetic gives a plain int whenever the symbols cancel."""
+
+    terms: tuple[tuple[Product, int], ...]
+
+    @staticmethod
+    def of(atom: Atom) -> "Dim":
+        return Dim((((atom,), 1),))
+
+    def __add__(self, other: "Size") -> "Size":
+        return _collect([*self.terms, *_terms(other)])
+
+    def __mul__(self, other: "Size") -> "Size":
+        return _collect([(p + q, a * b) for p, a in self.terms for q, b in _terms(other)])
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> "Size":
+        return self * -1
+
+    def __sub__(self, other: "Size") -> "Size":
+        return self + -other
+
+    def __rsub__(self, other: int) -> "Size":
+        return -self + other
+
+    def __floordiv__(self, other: "Size") -> "Size":
+        if isinstance(other, Dim):
+            exact = _exact_quotient(self, other)
+            return Dim.of(Quotient(self, other)) if exact is None else exact
+        whole = _collect([(p, a // other) for p, a in self.terms if not p or a % other == 0])
+        rest = self - whole * other
+        return whole + (rest // other if isinstance(rest, int) else Dim.of(Quotient(rest, other)))
+
+    def __rfloordiv__(self, other: int) -> "Size":
+        return Dim.of(Quotient(other, self))
+
+    def __mod__(self, other: "Size") -> "Size":
+        return self - self // other * other
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
+        terms = ["*".join([str(a)] * (a != 1 or not p) + [*map(str, p)]) for p, a in self.terms]
+        return " + ".join(terms).replace("+ -", "- ")
+
+
+Size: TypeAlias = int | Dim
+Shape: TypeAlias = tuple[Size, ...]
+
+
+def _terms(size: Size) -> tuple[tuple[Product, int], ...]:
+    return size.terms if isinstance(size, Dim) else (((), int(size)),)
+
+
+def _collect(terms: list[tuple[Product, int]]) -> Size:
+    sums: Counter[Product] = Counter()
+    for product, factor in terms:
+        sums[tuple(sorted(product, key=str))] += factor
+    kept = sorted(((p, a) for p, a in sums.items() if a), key=lambda t: (-len(t[0]), [*map(str, t[0])]))
+    return Dim(tuple(kept)) if kept and kept[0][0] else sums[()]
+
+
+def _exact_quotient(a: Dim, b: Dim) -> Size | None:
+    """Long division, which is what resolves the -1 of a reshape."""
+    (lead, lead_factor), quotient, rest = b.terms[0], _collect([]), a + 0
+    while rest != 0:
+        product, factor = _terms(rest)[0]
+        if factor % lead_factor or Counter(lead) - Counter(product):
+            return None
+        term = _collect([(tuple((Counter(product) - Counter(lead)).elements()), factor // lead_factor)])
+        quotient, rest = quotient + term, rest - term * b
+    return quotient
+
+
+def maximum(a: Size, b: Size) -> Size:
+    difference = a - b
+    if isinstance(difference, int):
+        return a if difference >= 0 else b
+    return Dim.of(Maximum(a, b))
+
+
+def minimum(a: Size, b: Size) -> Size:
+    return -maximum(-a, -b)
+
+
+def ceil_div(a: Size, b: int) -> Size:
+    return (a + (b - 1)) // b
+
+
+def volume(shape: Shape) -> Size:
+    total: Size = 1
+    for size in shape:
+        total = total * size
+    return total
+
+
+def below(size: Size, limit: Size) -> bool:
+    """Whether `size < limit` is certain. Open sizes are checked again once they are known."""
+    difference = size - limit
+    return isinstance(difference, int) and difference < 0
+
+
+def typical(size: Size, stand_in: int = 64) -> int:
+    """A number to size tiles by: the size itself, or a middling one if it is open."""
+    return size if isinstance(size, int) else stand_in
+
+
+def substitute(size: Size, value_of: Callable[[Symbol], Size | None]) -> Size:
+    """Replace each symbol for which `value_of` gives a size."""
+
+    def replace(atom: Atom) -> Size:
+        if isinstance(atom, Symbol):
+            value = value_of(atom)
+            return Dim.of(atom) if value is None else value
+        a, b = substitute(atom.a, value_of), substitute(atom.b, value_of)
+        if isinstance(atom, Maximum):
+            return maximum(a, b)
+        return 0 if b == 0 else a // b  # only an empty tensor divides by zero
+
+    if isinstance(size, int):
+        return size
+    total: Size = 0
+    for product, factor in size.terms:
+        total = total + factor * volume(tuple(map(replace, product)))
+    return total
+
+
+def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
+    result = substitute(size, values.get)
+    assert isinstance(result, int), f"{result} has no value"
+    return result
+
+
+def evaluate_shape(shape: Shape, values: Mapping[Symbol, int]) -> tuple[int, ...]:
+    return tuple(evaluate(size, values) for size in shape)
+
+
+def fixed(shape: Shape) -> tuple[int, ...] | None:
+    """The shape as integers, or None if any of it is open."""
+    sizes = tuple(size for size in shape if isinstance(size, int))
+    return sizes if len(sizes) == len(shape) else None
+
+
+def typical_volume(shape: Shape) -> int:
+    return math.prod(map(typical, shape))
+
+
+_assumed: ContextVar[set[tuple[Size, Size]] | None] = ContextVar("assumed", default=None)
+
+
+def unify(a: Size, b: Size) -> Size | None:
+    """The size that both must be, or None if they certainly differ."""
+    difference = a - b
+    if isinstance(difference, int):
+        return None if difference else a
+    if (pairs := _assumed.get()) is not None:
+        pairs.add((a, b))
+    return b if isinstance(b, int) else a
+
+
+@contextmanager
+def assumptions() -> Iterator[set[tuple[Size, Size]]]:
+    """Collect the pairs that `unify` takes to be equal: a generic kernel is right only if they are."""
+    pairs: set[tuple[Size, Size]] = set()
+    token = _assumed.set(pairs)
+    try:
+        yield pairs
+    finally:
+        _assumed.reset(token)
+
+
+def show(shape: Shape) -> str:
+    """A shape as error messages print it."""
+    return "(" + ", ".join(str(size) if isinstance(size, int) else "?" for size in shape) + ")"

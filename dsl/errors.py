@@ -1,0 +1,85 @@
+"""Every error that a user can cause. Each also inherits the builtin that it resembles."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class TileryError(Exception):
+    """Base of every error that a user can cause."""
+
+    subject: str | None = None
+    """The node that the error is about, once that is known."""
+
+    def __str__(self) -> str:
+        message = str(self.args[0]) if self.args else ""
+        return f"{self.subject}: {message}" if self.subject else message
+
+
+class ArgumentError(TileryError, ValueError):
+    """An argument has a value that makes no sense."""
+
+
+class ShapeError(TileryError, ValueError):
+    """Shapes do not fit together."""
+
+
+class DTypeError(TileryError, TypeError):
+    """A value has the wrong type or element type."""
+
+
+class GraphError(TileryError, ValueError):
+    """A graph, or a file that should hold one, is malformed."""
+
+
+class FileError(TileryError, OSError):
+    """A file cannot be read or written."""
+
+
+class UnknownNameError(TileryError, KeyError):
+    """No node, input or parameter has the name asked for."""
+
+    @classmethod
+    def among(cls, what: str, name: object, known: Iterable[str]) -> "UnknownNameError":
+        """An error that lists the known names, or the closest if there are many."""
+        names = list(known)
+        if len(names) > 8:
+            close = difflib.get_close_matches(str(name), names, n=4, cutoff=0.4) or names[:4]
+            hint = f"of the {len(names)}, the closest are {', '.join(map(repr, close))}"
+        else:
+            hint = f"there {'is' if len(names) == 1 else 'are'} {', '.join(map(repr, names)) or 'none'}"
+        return cls(f"no {what} is named {name!r}; {hint}")
+
+
+class UnsupportedError(TileryError, NotImplementedError):
+    """Tilery does not implement the operator, attribute or target that the message names."""
+
+
+class SessionError(TileryError, RuntimeError):
+    """A session cannot do this in its present modes or state."""
+
+
+class RunStopped(TileryError, RuntimeError):
+    """An `after` callback returned False. The next run starts from the top."""
+
+
+class WorkspaceError(TileryError, RuntimeError):
+    """A workspace, or an array in one, was used outside its scope or against its configuration."""
+
+
+class MemoryLimitError(TileryError, MemoryError):
+    """A plan needs more bytes than the machine or a workspace allows."""
+
+
+class ToolchainError(TileryError, RuntimeError):
+    """TVM or the C compiler is missing, has the wrong version, or failed."""
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Name `subject` in errors raised inside, unless they name something already."""
+    try:
+        yield
+    except TileryError as error:
+        error.subject = error.subject or subject
+        raise

@@ -1,0 +1,138 @@
+"""Checking and converting the arguments of filter functions."""
+
+import functools
+import math
+import numbers
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+import numpy as np
+
+from tilery.dsl import dims, formats
+from tilery.dsl.data_sources import read_role
+from tilery.dsl.dims import Shape
+from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, about
+from tilery.dsl.nodes import ConstantNode, Filter, ImageNode, Operand, ParameterNode
+from tilery.dsl.operation import Op
+
+Ints: TypeAlias = int | Sequence[int]
+Values: TypeAlias = Any
+"""A parameter: anything that converts to an array, or a node, which shares it."""
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def filter_function(function: Callable[P, R]) -> Callable[P, R]:
+    """Make the errors of a public filter function name the node that it was making."""
+
+    @functools.wraps(function)
+    def named(*args: P.args, **kwargs: P.kwargs) -> R:
+        name = kwargs.get("name")
+        with about(f"{function.__name__} {name!r}" if name else function.__name__):
+            return function(*args, **kwargs)
+
+    return named
+
+
+def apply(op: Op, *sources: ImageNode, name: str | None = None) -> ImageNode:
+    return Filter(op, [node(source) for source in sources], name).result
+
+
+def node(value: object) -> ImageNode:
+    if not isinstance(value, ImageNode):
+        raise DTypeError(f"expected an image node, such as ty.image(...), and got {type(value).__name__}")
+    return value
+
+
+def operands(*values: Operand) -> list[ImageNode]:
+    """Nodes for values that meet in one operation. Numbers and arrays take the nodes' type."""
+    dtype = next((value.dtype for value in values if isinstance(value, ImageNode)), None)
+    return [v if isinstance(v, ImageNode) else ConstantNode(formats.frozen_array(v, dtype)) for v in values]
+
+
+def integer(what: str, value: object, least: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ArgumentError(f"{what} must be an integer, and got {value!r}")
+    if least is not None and int(value) < least:
+        raise ArgumentError(f"{what} must be at least {least}, and got {value}")
+    return int(value)
+
+
+def number(what: str, value: object) -> float:
+    if not isinstance(value, numbers.Real):
+        raise ArgumentError(f"{what} must be a number, and got {value!r}")
+    return float(value)
+
+
+def listed(value: object) -> list[Any] | None:
+    """The items of a list, tuple or 1-D array, and None for anything else."""
+    is_sequence = isinstance(value, list | tuple | range) or (
+        isinstance(value, np.ndarray) and value.ndim > 0
+    )
+    return list(value) if is_sequence else None  # type: ignore[call-overload]
+
+
+def per_axis(what: str, value: Ints, count: int, least: int = 1) -> tuple[int, ...]:
+    """One integer for each of `count` axes, from that many or from one."""
+    items = listed(value)
+    if items is not None and len(items) != count:
+        raise ArgumentError(f"{what} must be one integer or {count}, and got {value!r}")
+    return tuple(integer(what, item, least) for item in items or [value] * count)
+
+
+def axis_of(x: ImageNode, axis: object, extra: int = 0) -> int:
+    """An axis counted from the front. `extra` allows for axes that are about to be added."""
+    rank, chosen = len(node(x).shape) + extra, integer("axis", axis)
+    if not -rank <= chosen < rank:
+        raise ShapeError(f"axis {chosen} is out of range for shape {dims.show(x.shape)}")
+    return chosen % rank
+
+
+def choice(what: str, value: object, options: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise ArgumentError(f"{what} must be one of {', '.join(map(repr, options))}, and got {value!r}")
+    return value
+
+
+def given(role: str, values: Values, source: object | None) -> Values:
+    """A parameter's values from the argument or from the data source."""
+    if source is None:
+        return values
+    if values is not None and values is not True:
+        raise ArgumentError(f"got both {role} and a data source; give one")
+    return read_role(source, role)
+
+
+def parameter_node(
+    role: str, values: Values, shape: Shape, initial: Callable[[str, tuple[int, ...]], np.ndarray]
+) -> ImageNode:
+    """The node for a parameter that is shared, given as an array, or left to `initial`."""
+    if isinstance(values, ImageNode):
+        return values
+    if values is not None and values is not True:
+        array = formats.frozen_array(values, "float32")
+        return ParameterNode(array, array.shape, role)
+    sizes = dims.fixed(shape)
+    if sizes is None:
+        raise ShapeError(
+            f"cannot create {role} of shape {dims.show(shape)} from an open size; "
+            f"declare that size in ty.image(...), or pass {role}"
+        )
+    return ParameterNode(lambda name: formats.frozen_array(initial(name, sizes), "float32"), sizes, role)
+
+
+def filled(value: float) -> Callable[[str, tuple[int, ...]], np.ndarray]:
+    return lambda _, shape: np.full(shape, value, np.float32)
+
+
+def uniform(role: str, fan_in: dims.Size, seed: int | None) -> Callable[[str, tuple[int, ...]], np.ndarray]:
+    """PyTorch's default initialization. With no seed, the parameter's name serves as one."""
+    key = None if seed is None else [integer("seed", seed, 0), zlib.crc32(role.encode())]
+
+    def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        random = np.random.default_rng(key or zlib.crc32(name.encode(errors="replace")))
+        return (random.random(shape, np.float32) * 2 - 1) / np.float32(math.sqrt(dims.typical(fan_in) or 1))
+
+    return draw

@@ -1,0 +1,76 @@
+"""Arithmetic between nodes, numbers and arrays, with NumPy's broadcasting."""
+
+from tilery.dsl import tensors
+from tilery.dsl.errors import DTypeError
+from tilery.dsl.filters.arguments import apply, filter_function, operands
+from tilery.dsl.lazy_tvm import tirx
+from tilery.dsl.nodes import ImageNode, Operand
+from tilery.dsl.operation import Pointwise, same_dtype
+from tilery.dsl.tensors import Expr
+
+
+class Binary(Pointwise):
+    """A function of two numbers of one type."""
+
+    cheap = True
+
+    def function(self, a: Expr, b: Expr) -> Expr:
+        raise NotImplementedError
+
+    def scalar(self, *values: Expr) -> Expr:
+        return self.function(*values)
+
+    def dtype(self, *dtypes: str) -> str:
+        if "bool" in dtypes:
+            raise DTypeError("needs numbers, and got bool")
+        return same_dtype(*dtypes)
+
+
+class Add(Binary):
+    def function(self, a: Expr, b: Expr) -> Expr:
+        return a + b
+
+
+@filter_function
+def add(a: Operand, b: Operand, *, name: str | None = None) -> ImageNode:
+    """`a + b`."""
+    return apply(Add(), *operands(a, b), name=name)
+
+
+class Subtract(Binary):
+    def function(self, a: Expr, b: Expr) -> Expr:
+        return a - b
+
+
+@filter_function
+def subtract(a: Operand, b: Operand, *, name: str | None = None) -> ImageNode:
+    """`a - b`."""
+    return apply(Subtract(), *operands(a, b), name=name)
+
+
+class Multiply(Binary):
+    def function(self, a: Expr, b: Expr) -> Expr:
+        return a * b
+
+
+@filter_function
+def multiply(a: Operand, b: Operand, *, name: str | None = None) -> ImageNode:
+    """`a * b`."""
+    return apply(Multiply(), *operands(a, b), name=name)
+
+
+class Divide(Binary):
+    def function(self, a: Expr, b: Expr) -> Expr:
+        dtype = tensors.dtype_of(a)
+        if dtype == "float32":
+            return a / b
+        # The processor traps on a zero divisor, and on the lowest integer divided by -1.
+        a, b = a.astype("int64"), b.astype("int64")
+        traps = tirx.any(b == 0, b == -1)
+        return tensors.select(traps, a * b, tirx.truncdiv(a, tensors.select(traps, 1, b))).astype(dtype)
+
+
+@filter_function
+def divide(a: Operand, b: Operand, *, name: str | None = None) -> ImageNode:
+    """`a / b`. Integers round towards zero, and give 0 when `b` is 0."""
+    return apply(Divide(), *operands(a, b), name=name)

@@ -1,0 +1,315 @@
+"""Convolution, transposed convolution and dense layers."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilery.dsl import dims, formats, tensors
+from tilery.dsl.dims import Shape, Size
+from tilery.dsl.errors import ArgumentError, ShapeError
+from tilery.dsl.filters import arguments
+from tilery.dsl.filters.arguments import Ints, Values, filter_function
+from tilery.dsl.filters.window import Padding, Pads, Window, window_of
+from tilery.dsl.nodes import Filter, ImageNode
+from tilery.dsl.operation import Op, expect_rank, expect_shape
+from tilery.dsl.tensors import Expr, Index, Tensor
+
+
+class Weighted(Op):
+    """Sums of products of an input and a weight, plus an optional bias for each output channel."""
+
+    roles = ("weight", "bias")
+
+    @property
+    def channel_axis(self) -> int:
+        return 1
+
+    def product_shape(self, x: Shape, weight: Shape) -> Shape:
+        raise NotImplementedError
+
+    def products(self, shape: Shape, x: Tensor, weight: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def shape(self, *shapes: Shape) -> Shape:
+        x, weight, *bias = shapes
+        shape = self.product_shape(x, weight)
+        if bias:
+            expect_shape("bias", bias[0], (shape[self.channel_axis],))
+        return shape
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        x, weight, *bias = inputs
+        sums = self.products(shape, x, weight)
+        if not bias:
+            return sums
+        return tensors.compute(shape, lambda index: sums[index] + bias[0][(index[self.channel_axis],)])
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        return 2 * dims.volume(shape) * dims.volume(shapes[1][1:])
+
+
+def _split_in_groups(what: str, channels: Size, groups: int) -> Size:
+    if isinstance(channels, int) and channels % groups:
+        raise ShapeError(f"{channels} {what} channels cannot be split into {groups} groups")
+    return channels // groups
+
+
+@dataclass(frozen=True)
+class Conv(Weighted):
+    window: Window
+    groups: int = 1
+    spatial = True
+
+    def product_shape(self, x: Shape, weight: Shape) -> Shape:
+        expect_rank(weight, 3, "out channels, in channels / groups, height, width")
+        _split_in_groups("output", weight[0], self.groups)
+        if dims.unify(x[1], weight[1] * self.groups) is None:
+            raise ShapeError(
+                f"the weight, of shape {dims.show(weight)} in {self.groups} group(s), takes "
+                f"{weight[1] * self.groups} channels, and the input has {x[1]}"
+            )
+        expect_shape("weight", weight, (*weight[:2], *self.window.kernel))
+        return (x[0], weight[0], *self.window.output(x[2:]))
+
+    def products(self, shape: Shape, x: Tensor, weight: Tensor) -> Tensor:
+        def element(index: Index) -> Expr:
+            n, out, *at = index
+            group = tensors.divide(out, shape[1] // self.groups)[0] if self.groups > 1 else tensors.size(0)
+            first = group * tensors.size(weight.shape[1])
+            return tensors.sum_over(
+                weight.shape[1:],
+                lambda k: self.window.read(x, (n, first + k[0]), tuple(at), k[1:], 0) * weight[(out, *k)],
+            )
+
+        return tensors.compute(shape, element)
+
+
+@dataclass(frozen=True)
+class ConvTranspose(Weighted):
+    window: Window
+    groups: int
+    output_padding: tuple[int, ...]
+    output_size: Shape | None = None
+    """If given, the padding is whatever leaves this size, split as `window.padding` says."""
+    spatial = True
+
+    def _full_size(self, sizes: Shape) -> list[Size]:
+        axes = zip(sizes, self.window.stride, self.window.span, self.output_padding, strict=True)
+        return [(n - 1) * stride + span + extra for n, stride, span, extra in axes]
+
+    def pads(self, sizes: Shape) -> Pads:
+        """What is cropped from each side of the full result."""
+        if not isinstance(self.window.padding, str):
+            return self.window.padding
+        wanted = self.output_size or [n * s for n, s in zip(sizes, self.window.stride, strict=True)]
+        totals = [full - size for full, size in zip(self._full_size(sizes), wanted, strict=True)]
+        halves = self.window.split([dims.maximum(total, 0) for total in totals])
+        return tuple((before, total - before) for (before, _), total in zip(halves, totals, strict=True))
+
+    def product_shape(self, x: Shape, weight: Shape) -> Shape:
+        expect_rank(weight, 3, "in channels, out channels / groups, height, width")
+        expect_shape("weight", weight, (x[1], weight[1], *self.window.kernel))
+        _split_in_groups("input", weight[0], self.groups)
+        sizes = [n - a - b for n, (a, b) in zip(self._full_size(x[2:]), self.pads(x[2:]), strict=True)]
+        if any(dims.below(size, 1) for size in (*sizes, *x[2:])):
+            raise ShapeError(f"padding {self.window.padding} leaves nothing of an input of {dims.show(x)}")
+        return (x[0], weight[1] * self.groups, *sizes)
+
+    def products(self, shape: Shape, x: Tensor, weight: Tensor) -> Tensor:
+        depth, sizes = weight.shape[0] // self.groups, x.shape[2:]
+
+        def term(index: Index, k: Index) -> Expr:
+            group, out = tensors.divide(index[1], weight.shape[1])
+            channel, source, reached = group * tensors.size(depth) + k[0], [], []
+            axes = zip(index[2:], k[1:], self.window.stride, self.window.dilation, strict=True)
+            for (i, tap, stride, dilation), n, pad in zip(axes, sizes, self.pads(sizes), strict=True):
+                spread = i + tensors.size(pad[0]) - tap * dilation
+                reached += [spread % stride == 0, tensors.within(spread // stride, n)]
+                source.append(tensors.clamp(spread // stride, n))
+            product = x[(index[0], channel, *source)] * weight[(channel, out, *k[1:])]
+            return tensors.select(tensors.every(reached), product, 0)
+
+        box = (depth, *self.window.kernel)
+        return tensors.compute(shape, lambda index: tensors.sum_over(box, lambda k: term(index, k)))
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        return 2 * dims.volume(shapes[0]) * dims.volume(shapes[1][1:])
+
+
+class Dense(Weighted):
+    @property
+    def channel_axis(self) -> int:
+        return -1
+
+    def product_shape(self, x: Shape, weight: Shape) -> Shape:
+        expect_rank(x, 1, "..., features")
+        if len(weight) != 2 or dims.unify(x[-1], weight[1]) is None:
+            raise ShapeError(
+                f"an input of shape {dims.show(x)} needs a weight of shape (out features, {x[-1]}), "
+                f"and got {dims.show(weight)}"
+            )
+        return (*x[:-1], weight[0])
+
+    def products(self, shape: Shape, x: Tensor, weight: Tensor) -> Tensor:
+        return tensors.compute(
+            shape,
+            lambda i: tensors.sum_over(weight.shape[1:], lambda k: x[(*i[:-1], *k)] * weight[(i[-1], *k)]),
+        )
+
+
+@filter_function
+def conv(
+    x: ImageNode,
+    channels: int | None = None,
+    kernel: Ints | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    bias: Values = True,
+    *,
+    weight: Values = None,
+    data_source: object | None = None,
+    seed: int | None = None,
+    name: str | None = None,
+) -> ImageNode:
+    """Convolution, as PyTorch's `Conv2d`: `y[n, o] = bias[o] + Σ weight[o, c] ⋆ x[n, c]`.
+
+    Args:
+        x: (batch, in channels, height, width). One or three spatial axes also work.
+        channels: Output channels. They and `kernel` may be left to `weight`.
+        padding: Zeros on each side: an int, (vertical, horizontal), ((top, bottom), (left, right)),
+            "valid" or "same".
+        bias: True to create one, False for none, or its values.
+        weight: (channels, in channels / groups, *kernel), as an array or as a node to share.
+        data_source: An object with `weight()` and `bias()`, which `session.reload()` reads again.
+        seed: For parameters that are not given. By default their names seed them.
+
+    Example:
+        >>> y = ty.conv(ty.image("x", channels=3), 32, kernel=3, padding=1, name="c1")
+    """
+    groups = arguments.integer("groups", groups, 1)
+    weight, known = _given_weight(weight, data_source, len(arguments.node(x).shape))
+    window = window_of(x, _kernel(kernel, known), stride, dilation, padding)
+    out = _count("channels", channels, known[0] if known else None)
+    shape = (out, _split_in_groups("input", x.shape[1], groups), *window.kernel)
+    return _weighted(Conv(window, groups), x, weight, shape, bias, out, data_source, seed, name)
+
+
+@filter_function
+def conv_transpose(
+    x: ImageNode,
+    channels: int | None = None,
+    kernel: Ints | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    bias: Values = True,
+    dilation: Ints = 1,
+    *,
+    weight: Values = None,
+    data_source: object | None = None,
+    seed: int | None = None,
+    name: str | None = None,
+) -> ImageNode:
+    """Transposed convolution, as PyTorch's `ConvTranspose2d`. The arguments are those of `conv`.
+
+    Each size becomes `(size - 1) * stride + dilation * (kernel - 1) + 1 + output_padding`, less the
+    padding on both sides; with padding "same" it becomes `size * stride`. The weight has shape
+    (in channels, channels / groups, *kernel).
+
+    Example:
+        >>> doubled = ty.conv_transpose(ty.image("x", channels=8), 4, kernel=4, stride=2, padding=1)
+    """
+    groups = arguments.integer("groups", groups, 1)
+    weight, known = _given_weight(weight, data_source, len(arguments.node(x).shape))
+    window = window_of(x, _kernel(kernel, known), stride, dilation, padding)
+    extra = arguments.per_axis("output_padding", output_padding, len(window.kernel), least=0)
+    out = _count("channels", channels, known[1] * groups if known else None)
+    shape = (x.shape[1], _split_in_groups("output", out, groups), *window.kernel)
+    return _weighted(
+        ConvTranspose(window, groups, extra), x, weight, shape, bias, out, data_source, seed, name
+    )
+
+
+@filter_function
+def dense(
+    x: ImageNode,
+    features: int | None = None,
+    bias: Values = True,
+    *,
+    weight: Values = None,
+    data_source: object | None = None,
+    seed: int | None = None,
+    name: str | None = None,
+) -> ImageNode:
+    """A fully connected layer over the last axis, as PyTorch's `Linear`: `y = x @ weight.T + bias`.
+
+    The weight has shape (features, in features). The other arguments are those of `conv`.
+
+    Example:
+        >>> logits = ty.dense(ty.flatten(ty.global_avg_pool(ty.image("x", channels=64))), 10)
+    """
+    expect_rank(arguments.node(x).shape, 1, "..., features")
+    weight, known = _given_weight(weight, data_source, 2)
+    out = _count("features", features, known[0] if known else None)
+    return _weighted(Dense(), x, weight, (out, x.shape[-1]), bias, out, data_source, seed, name)
+
+
+def _given_weight(weight: Values, source: object | None, rank: int) -> tuple[Values, Shape]:
+    """The weight if there is one, and its shape, which is empty if not."""
+    weight = arguments.given("weight", weight, source)
+    if weight is None:
+        return None, ()
+    if not isinstance(weight, ImageNode | np.ndarray):
+        weight = formats.frozen_array(weight, "float32")
+    if len(weight.shape) != rank or rank < 2 or any(dims.below(size, 1) for size in weight.shape):
+        raise ShapeError(
+            f"the weight must have {rank} axes, none empty, and has shape {dims.show(weight.shape)}"
+        )
+    return weight, weight.shape
+
+
+def _kernel(kernel: Ints | None, weight_shape: Shape) -> Ints:
+    found = dims.fixed(weight_shape[2:]) if kernel is None else kernel
+    if found is None or (kernel is None and not found):
+        raise ArgumentError("needs a kernel size or a weight")
+    return found
+
+
+def _count(what: str, asked: int | None, from_weight: Size | None) -> Size:
+    if asked is None and from_weight is None:
+        raise ArgumentError(f"needs the number of {what} or a weight")
+    if from_weight is None:
+        return arguments.integer(what, asked, 1)
+    if asked is not None and dims.unify(arguments.integer(what, asked, 1), from_weight) is None:
+        raise ShapeError(f"was asked for {asked} {what}, and the weight gives {from_weight}")
+    return from_weight
+
+
+def _weighted(
+    op: Weighted,
+    x: ImageNode,
+    weight: Values,
+    shape: Shape,
+    bias: Values,
+    out: Size,
+    source: object | None,
+    seed: int | None,
+    name: str | None,
+) -> ImageNode:
+    fan_in = math.prod(map(dims.typical, shape[1:]))
+    sources = [
+        x,
+        arguments.parameter_node("weight", weight, shape, arguments.uniform("weight", fan_in, seed)),
+    ]
+    if bias is not False and bias is not None:
+        values = arguments.given("bias", bias, source)
+        sources.append(
+            arguments.parameter_node("bias", values, (out,), arguments.uniform("bias", fan_in, seed))
+        )
+    made = Filter(op, sources, name)
+    made.data_source = source
+    return made.result

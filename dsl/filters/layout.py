@@ -1,0 +1,271 @@
+"""Filters that move elements: reshaping, joining, padding and repeating."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.dims import Dim, Shape, Size
+from tilery.dsl.errors import ArgumentError, ShapeError
+from tilery.dsl.filters import arguments
+from tilery.dsl.filters.arguments import Ints, apply, filter_function
+from tilery.dsl.filters.window import spatial_rank
+from tilery.dsl.lazy_tvm import tirx
+from tilery.dsl.nodes import ImageNode
+from tilery.dsl.operation import Move, Op, Pointwise, same_dtype
+from tilery.dsl.tensors import Expr, Index, Tensor
+
+
+class Identity(Pointwise):
+    cheap = True
+
+    def dtype(self, *dtypes: str) -> str:
+        return dtypes[0]
+
+    def scalar(self, *values: Expr) -> Expr:
+        return values[0]
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        return 0
+
+
+@filter_function
+def identity(x: ImageNode, *, name: str | None = None) -> ImageNode:
+    """The same values as a new node, with its own handle and properties."""
+    return apply(Identity(), x, name=name)
+
+
+class Reshaping(Move):
+    """Keeps the elements in row-major order, and so is often just a view."""
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+
+        def element(index: Index) -> Expr:
+            source: list[Expr] = []
+            for old, new in _matching_runs(x.shape, shape):
+                source += tensors.unravel(tensors.ravel(index[new], shape[new]), x.shape[old])
+            return x[source]
+
+        return tensors.compute(shape, element)
+
+
+def _matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
+    """Cut both shapes wherever they have covered as many elements, so that indices mix only within runs."""
+    cuts = [(0, 0)]
+    for i in range(1, len(old)):
+        ends = range(cuts[-1][1], len(new) + 1)
+        cuts += [(i, j) for j in ends if dims.volume(old[:i]) == dims.volume(new[:j])][:1]
+    cuts.append((len(old), len(new)))
+    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in zip(cuts, cuts[1:], strict=False)]
+
+
+@dataclass(frozen=True)
+class Reshape(Reshaping):
+    target: tuple[Size | None, ...]
+    """None keeps the input's size on that axis, and -1 takes what is left."""
+
+    def shape(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        if None in self.target[len(x) :]:
+            raise ShapeError(f"cannot keep an axis that shape {dims.show(x)} does not have")
+        sizes = tuple(x[axis] if size is None else size for axis, size in enumerate(self.target))
+        result = sizes
+        if sizes.count(-1) == 1:
+            # Axes that both shapes begin with cancel, which keeps an empty batch unambiguous.
+            shared = next((a for a, (m, n) in enumerate(zip(x, sizes, strict=False)) if m != n), len(x))
+            known = -dims.volume(sizes[shared:])
+            rest = dims.volume(x[shared:]) // known if known != 0 else -1
+            result = tuple(rest if size == -1 else size for size in sizes)
+        if any(dims.below(n, 0) for n in result) or dims.unify(dims.volume(x), dims.volume(result)) is None:
+            raise ShapeError(f"cannot reshape {dims.show(x)} to {dims.show(sizes)}")
+        return result
+
+
+@filter_function
+def reshape(x: ImageNode, shape: Sequence[Size | None], *, name: str | None = None) -> ImageNode:
+    """The same elements in another shape.
+
+    One size may be -1, for what is left. None keeps the input's size on that axis, and open sizes
+    from `node.shape` can be used and multiplied.
+    """
+    items = arguments.listed(shape)
+    if items is None:
+        raise ArgumentError(f"shape must be a sequence of sizes, and got {shape!r}")
+    sizes = [n if n is None or isinstance(n, Dim) else arguments.integer("a size", n, -1) for n in items]
+    return apply(Reshape(tuple(sizes)), x, name=name)
+
+
+@dataclass(frozen=True)
+class Flatten(Reshaping):
+    runs: tuple[int, ...]
+    """How many of the input's axes each output axis takes."""
+
+    def shape(self, *shapes: Shape) -> Shape:
+        starts = [sum(self.runs[:axis]) for axis in range(len(self.runs))]
+        return tuple(dims.volume(shapes[0][s : s + n]) for s, n in zip(starts, self.runs, strict=True))
+
+
+@filter_function
+def flatten(x: ImageNode, start: int = 1, end: int = -1, *, name: str | None = None) -> ImageNode:
+    """Merge the axes from `start` to `end`, inclusive. By default each image becomes a row."""
+    first, last = arguments.axis_of(x, start), arguments.axis_of(x, end)
+    if first > last:
+        raise ArgumentError(f"start, {start}, comes after end, {end}")
+    return apply(Flatten((1,) * first + (last - first + 1,) + (1,) * (len(x.shape) - 1 - last)), x, name=name)
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    axis: int
+
+    def dtype(self, *dtypes: str) -> str:
+        return same_dtype(*dtypes)
+
+    def shape(self, *shapes: Shape) -> Shape:
+        result = list(shapes[0])
+        for shape in shapes[1:]:
+            pairs = enumerate(zip(result, shape, strict=False))
+            merged = [a + b if axis == self.axis else dims.unify(a, b) for axis, (a, b) in pairs]
+            if len(shape) != len(result) or None in merged:
+                raise ShapeError(
+                    f"shapes {' and '.join(map(dims.show, shapes))} must agree except on axis {self.axis}"
+                )
+            result = [size for size in merged if size is not None]
+        return tuple(result)
+
+    def starts(self, *shapes: Shape) -> list[Size]:
+        """Where each input begins along the axis."""
+        starts: list[Size] = [0]
+        for shape in shapes[:-1]:
+            starts.append(starts[-1] + shape[self.axis])
+        return starts
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        pieces = zip(inputs, self.starts(*(x.shape for x in inputs)), strict=True)
+        filled = [(x, start) for x, start in pieces if x.shape[self.axis] != 0]
+
+        def element(index: Index) -> Expr:
+            value = None
+            for x, start in filled:
+                at = index[self.axis] - tensors.size(start)
+                piece = x[tensors.replaced(index, [self.axis], [tensors.clamp(at, x.shape[self.axis])])]
+                value = piece if value is None else tensors.select(at >= 0, piece, value)
+            return value
+
+        return tensors.compute(shape, element)
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        return 0
+
+
+@filter_function
+def concat(nodes: Sequence[ImageNode], axis: int = 1, *, name: str | None = None) -> ImageNode:
+    """Join nodes along an axis, by default the channels. Channels are not padded."""
+    items = arguments.listed(nodes)
+    if not items:
+        raise ArgumentError(f"needs a list of nodes, as in concat([a, b]), and got {nodes!r}")
+    return apply(Concat(arguments.axis_of(items[0], axis)), *items, name=name)
+
+
+@dataclass(frozen=True)
+class Pad(Move):
+    pads: tuple[tuple[Size, Size], ...]
+    """(before, after) for every axis. Negative amounts crop, before anything is padded."""
+    mode: str
+    value: float = 0.0
+    cheap = True
+
+    def _kept(self, axis: int, size: Size) -> Size:
+        return size + sum(dims.minimum(side, 0) for side in self.pads[axis])
+
+    def shape(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        for axis, (size, pad) in enumerate(zip(x, self.pads, strict=True)):
+            kept, widest = self._kept(axis, size), dims.maximum(*pad)
+            if dims.below(kept, 1 if dims.below(0, widest) else 0):
+                raise ShapeError(f"padding {pad} finds nothing to keep on axis {axis} of {dims.show(x)}")
+            if self.mode == "reflect" and dims.below(0, widest) and dims.below(kept - 1, widest):
+                raise ShapeError(f"reflecting by {widest} needs more than {kept} values on axis {axis}")
+        return tuple(size + before + after for size, (before, after) in zip(x, self.pads, strict=True))
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+
+        def element(index: Index) -> Expr:
+            source, inside = list(index), []
+            for axis, pad in enumerate(self.pads):
+                if pad == (0, 0):
+                    continue
+                at = index[axis] - tensors.size(dims.maximum(pad[0], 0))
+                kept = tensors.size(self._kept(axis, x.shape[axis]))
+                inside.append(tensors.within(at, kept))
+                if self.mode == "reflect":
+                    at = tirx.min(tirx.max(at, -at), 2 * (kept - 1) - at)
+                else:
+                    at = at % kept if self.mode == "wrap" else tensors.clamp(at, kept)
+                source[axis] = at + tensors.size(dims.maximum(-pad[0], 0))
+            value = x[source]
+            return (
+                tensors.select(tensors.every(inside), value, self.value) if self.mode == "constant" else value
+            )
+
+        return tensors.compute(shape, element)
+
+
+_PAD_MODES = {
+    "constant": "constant",
+    "zero": "constant",
+    "reflect": "reflect",
+    "edge": "edge",
+    "replicate": "edge",
+    "wrap": "wrap",
+    "circular": "wrap",
+}
+
+
+@filter_function
+def pad(
+    x: ImageNode, padding: Ints, mode: str = "constant", value: float = 0.0, *, name: str | None = None
+) -> ImageNode:
+    """Add a border, as PyTorch's `pad`.
+
+    Args:
+        padding: One amount for every side of an image, or (left, right, top, bottom, ...) with the
+            last axis first. A negative amount crops.
+        mode: "constant" (or "zero") fills with `value`; "reflect" mirrors without repeating the
+            edge; "edge" (or "replicate") repeats it; "wrap" (or "circular") takes the far side.
+    """
+    rank, items = len(arguments.node(x).shape), arguments.listed(padding)
+    amounts = [
+        arguments.integer("padding", n) for n in ([padding] * 2 * spatial_rank(x) if items is None else items)
+    ]
+    if len(amounts) % 2 or len(amounts) > 2 * rank:
+        raise ArgumentError(f"padding needs two amounts for each of at most {rank} axes, and got {padding!r}")
+    pairs = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
+    op = Pad(
+        ((0, 0),) * (rank - len(pairs)) + tuple(pairs),
+        _PAD_MODES[arguments.choice("mode", mode, list(_PAD_MODES))],
+        arguments.number("value", value),
+    )
+    return apply(op, x, name=name)
+
+
+@dataclass(frozen=True)
+class Upsample(Move):
+    factors: tuple[int, ...]
+    """For every axis."""
+    cheap = True
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return tuple(size * factor for size, factor in zip(shapes[0], self.factors, strict=True))
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        return tensors.compute(
+            shape, lambda index: inputs[0][[i // f for i, f in zip(index, self.factors, strict=True)]]
+        )
+
+
+@filter_function
+def upsample(x: ImageNode, scale: Ints = 2, *, name: str | None = None) -> ImageNode:
+    """Nearest-neighbour upsampling: each pixel is repeated `scale` times down and across."""
+    return apply(Upsample((1, 1, *arguments.per_axis("scale", scale, spatial_rank(x)))), x, name=name)

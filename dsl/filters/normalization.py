@@ -1,0 +1,269 @@
+"""Instance and batch normalization.
+
+Both are `(x - mean) * scale + shift` for coefficients that are found first. Subtracting the mean
+before scaling is what keeps a large offset from swamping a small spread.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.data_sources import checked_epsilon, read_role
+from tilery.dsl.dims import Shape, Size
+from tilery.dsl.errors import ShapeError
+from tilery.dsl.filters import arguments
+from tilery.dsl.filters.arguments import Values, filter_function
+from tilery.dsl.filters.reduction import reduced
+from tilery.dsl.lazy_tvm import tirx
+from tilery.dsl.nodes import Filter, ImageNode, ParameterNode
+from tilery.dsl.operation import Access, Op, StateOp, expect_rank, expect_shape
+from tilery.dsl.tensors import Expr, Index, Tensor
+
+DEFAULT_EPSILON = 1e-5
+
+ROWS = ("mean", "scale", "shift", "inv_std", "gamma", "beta")
+"""The rows of a table of coefficients. `Normalize` reads the first three, and the state the rest."""
+
+
+def _table_shape(rows: int, x: Shape, images: Size) -> Shape:
+    # One axis more than x, so that fusion never takes the table for an operand of x's shape.
+    return (rows, images, x[1], *(1,) * (len(x) - 2))
+
+
+def _pick(row: Expr, values: list[Expr]) -> Expr:
+    chosen = values[-1]
+    for number in reversed(range(len(values) - 1)):
+        chosen = tensors.select(row == number, values[number], chosen)
+    return chosen
+
+
+def _check_per_channel(op: Op, x: Shape, parameters: tuple[Shape, ...]) -> None:
+    for role, shape in zip(op.roles, parameters, strict=True):
+        expect_shape(role, shape, () if role == "epsilon" else (x[1],))
+
+
+class Normalize(Op):
+    """Applies a table of coefficients."""
+
+    access = Access.POINTWISE
+    cheap = True
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return shapes[0]
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        x, table = inputs
+
+        def element(index: Index) -> Expr:
+            mean, scale, shift = (table.broadcast((row, *index)) for row in range(3))
+            return (x[index] - mean) * scale + shift
+
+        return tensors.compute(shape, element)
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        return 3 * dims.volume(shape)
+
+
+@dataclass(frozen=True)
+class GammaAndBeta:
+    """Instance normalization's parameters. `session.reload({filter name: this})` installs them."""
+
+    gamma: np.ndarray
+    beta: np.ndarray
+
+
+@dataclass(frozen=True)
+class InstanceNormState:
+    """Instance normalization's state.
+
+    Attributes:
+        instance_normalization: The filter that made it.
+        mean: Of each image and channel, with shape (batch, channels).
+        inv_std: `1 / sqrt(variance + epsilon)`, with the same shape.
+        gamma_and_beta: The parameters that the run used.
+    """
+
+    instance_normalization: Filter
+    mean: np.ndarray
+    inv_std: np.ndarray
+    gamma_and_beta: GammaAndBeta
+
+
+class InstanceStatistics(StateOp):
+    """The table of coefficients for each image and channel."""
+
+    roles = ("gamma", "beta", "epsilon")
+    spatial = True
+
+    def shape(self, *shapes: Shape) -> Shape:
+        x = shapes[0]
+        expect_rank(x, 3, "batch, channels, height, width")
+        _check_per_channel(self, x, shapes[1:])
+        if any(dims.below(size, 1) for size in x[2:]):
+            raise ShapeError(f"needs at least one pixel, and got shape {dims.show(x)}")
+        return _table_shape(len(ROWS), x, x[0])
+
+    @staticmethod
+    def rows(first: Expr, offset: Expr, variance: Expr, gamma: Expr, beta: Expr, epsilon: Expr) -> list[Expr]:
+        """The coefficients of a channel whose mean is `first + offset`."""
+        mean, inv_std = first + offset, 1 / tirx.sqrt(variance + epsilon)
+        lost = offset - (mean - first)  # to rounding the mean; the shift makes up for it
+        return [mean, gamma * inv_std, beta - lost * gamma * inv_std, inv_std, gamma, beta]
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        x, gamma, beta, epsilon = inputs
+        axes, count = tuple(range(2, len(x.shape))), tensors.real(dims.volume(x.shape[2:]))
+        first = tensors.compute(shape[1:], lambda i: x[(*i[:2], *(0,) * len(axes))])
+        moved = tensors.compute(x.shape, lambda i: x[i] - first.broadcast(i))
+        total = reduced(moved, axes, tensors.sum_over)
+        centred = tensors.compute(x.shape, lambda i: moved[i] - total.broadcast(i) / count)
+        squares = reduced(tensors.compute(x.shape, lambda i: centred[i] * centred[i]), axes, tensors.sum_over)
+
+        def element(index: Index) -> Expr:
+            at, channel = index[1:], index[2:3]
+            moments = first[at], total[at] / count, squares[at] / count
+            return _pick(index[0], self.rows(*moments, gamma[channel], beta[channel], epsilon[()]))
+
+        return tensors.compute(shape, element)
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        return 3 * dims.volume(shapes[0])
+
+    def unpack(self, array: np.ndarray, owner: Filter) -> InstanceNormState:
+        rows = dict(zip(ROWS, array.reshape(array.shape[:3]), strict=True))
+        # Every image has the same gamma and beta. An empty batch shows none.
+        gamma, beta = (rows[role][:1].reshape(-1) for role in ("gamma", "beta"))
+        return InstanceNormState(owner, rows["mean"], rows["inv_std"], GammaAndBeta(gamma, beta))
+
+
+class InstanceNorm(Op):
+    roles = InstanceStatistics.roles
+    spatial = True
+
+    def shape(self, *shapes: Shape) -> Shape:
+        InstanceStatistics().shape(*shapes)
+        return shapes[0]
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        table = InstanceStatistics().define(_table_shape(len(ROWS), shape, shape[0]), *inputs)
+        return Normalize().define(shape, inputs[0], table)
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        return 6 * dims.volume(shape)
+
+    def state(self) -> StateOp:
+        return InstanceStatistics()
+
+
+@dataclass(frozen=True)
+class RunningStatistics(Op):
+    """The table of coefficients for batch norm. It reads only parameters, so it is computed once."""
+
+    rank: int
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return _table_shape(3, (1, shapes[0][0], *(1,) * (self.rank - 2)), 1)
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        def element(index: Index) -> Expr:
+            gamma, beta, mean, variance = (x[index[2:3]] for x in inputs[:4])
+            return _pick(index[0], [mean, gamma / tirx.sqrt(variance + inputs[4][()]), beta])
+
+        return tensors.compute(shape, element)
+
+
+class BatchNorm(Op):
+    """Lowering always splits it into `RunningStatistics` and `Normalize`, which define it."""
+
+    roles = ("gamma", "beta", "mean", "variance", "epsilon")
+
+    def shape(self, *shapes: Shape) -> Shape:
+        expect_rank(shapes[0], 2, "batch, channels, ...")
+        _check_per_channel(self, shapes[0], shapes[1:])
+        return shapes[0]
+
+
+class NormalizationFilter(Filter):
+    """A filter whose last source is its epsilon."""
+
+    @property
+    def epsilon(self) -> float:
+        """What is added to the variance. It is data: changing it needs no new kernel."""
+        setting = self.sources[-1]
+        assert isinstance(setting, ParameterNode)
+        return float(str(setting.value))  # the shortest decimal, so that 1e-5 reads back as 1e-5
+
+    @epsilon.setter
+    def epsilon(self, value: float) -> None:
+        setting = self.sources[-1]
+        assert isinstance(setting, ParameterNode)
+        setting.value = checked_epsilon(value)
+
+
+@filter_function
+def instance_norm(
+    x: ImageNode,
+    gamma: Values = None,
+    beta: Values = None,
+    *,
+    epsilon: float | None = None,
+    data_source: object | None = None,
+    name: str | None = None,
+) -> ImageNode:
+    """`(x - mean) * gamma / sqrt(variance + epsilon) + beta`, for each image and channel.
+
+    The variance is biased. The filter's state is an `InstanceNormState`.
+
+    Args:
+        gamma: One for each channel; ones by default.
+        beta: One for each channel; zeros by default.
+        epsilon: The data source's, or else 1e-5, by default. `node.filter.epsilon` is writable.
+        data_source: An object with `gamma()`, `beta()` and optionally `epsilon`, which
+            `session.reload()` reads again.
+
+    Example:
+        >>> y = ty.instance_norm(ty.image("x", channels=32), name="norm1")
+        >>> y.filter.state.export = True
+    """
+    return _normalization(InstanceNorm(), x, [gamma, beta], epsilon, data_source, name)
+
+
+@filter_function
+def batch_norm(
+    x: ImageNode,
+    gamma: Values = None,
+    beta: Values = None,
+    mean: Values = None,
+    variance: Values = None,
+    *,
+    epsilon: float | None = None,
+    data_source: object | None = None,
+    name: str | None = None,
+) -> ImageNode:
+    """`(x - mean) * gamma / sqrt(variance + epsilon) + beta`, with stored statistics for each channel.
+
+    Gamma and variance default to ones, beta and mean to zeros, and epsilon to 1e-5. A data source
+    has a method for each of the four.
+    """
+    return _normalization(BatchNorm(), x, [gamma, beta, mean, variance], epsilon, data_source, name)
+
+
+def _normalization(
+    op: Op, x: ImageNode, values: list[Values], epsilon: float | None, source: object | None, name: str | None
+) -> ImageNode:
+    expect_rank(arguments.node(x).shape, 2, "batch, channels, ...")
+    sources = [x]
+    for role, value in zip(op.roles, values, strict=False):
+        initial = arguments.filled(1 if role in ("gamma", "variance") else 0)
+        sources.append(
+            arguments.parameter_node(role, arguments.given(role, value, source), x.shape[1:2], initial)
+        )
+    if epsilon is None and source is not None:
+        epsilon = read_role(source, "epsilon", required=False)
+    setting = ParameterNode(np.zeros((), np.float32), (), "epsilon")
+    setting.value = DEFAULT_EPSILON if epsilon is None else checked_epsilon(epsilon)
+    setting.listed = False
+    made = NormalizationFilter(op, [*sources, setting], name)
+    made.data_source = source
+    return made.result

@@ -1,0 +1,151 @@
+"""Pooling over windows and over whole images."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.dims import Shape, Size
+from tilery.dsl.errors import ShapeError
+from tilery.dsl.filters.arguments import Ints, apply, filter_function
+from tilery.dsl.filters.reduction import Reduce
+from tilery.dsl.filters.window import Padding, Window, spatial_rank, window_of
+from tilery.dsl.lazy_tvm import tirx
+from tilery.dsl.nodes import Filter, ImageNode
+from tilery.dsl.operation import Op, StateOp
+from tilery.dsl.tensors import Expr, Index, Tensor
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    window: Window
+    spatial = True
+
+    def shape(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        for span, pad in zip(self.window.span, self.window.pads(x[2:]), strict=True):
+            if any(dims.below(span - 1, side) for side in pad):
+                raise ShapeError(f"padding {pad} leaves a window of {span} wholly outside the input")
+        return (*x[:2], *self.window.output(x[2:]))
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        return dims.volume(shape) * math.prod(self.window.kernel)
+
+
+class MaxPool(Pool):
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        window, (x,) = self.window, inputs
+        # Without gaps the nearest element is in the window anyway, which saves a select.
+        outside = None if max(window.dilation) == 1 else -math.inf
+        return tensors.compute(
+            shape,
+            lambda i: tensors.max_over(window.kernel, lambda k: window.read(x, i[:2], i[2:], k, outside)),
+        )
+
+    def state(self) -> StateOp:
+        return MaxPositions(self.window)
+
+
+@dataclass(frozen=True)
+class MaxPoolState:
+    """Max pooling's state.
+
+    Attributes:
+        positions: For each output, where its first maximum is in the flattened input plane.
+    """
+
+    positions: np.ndarray
+
+
+class MaxPositions(Pool, StateOp):
+    def dtype(self, *dtypes: str) -> str:
+        return "int64"
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        window, (x,) = self.window, inputs
+        sizes, largest, nowhere = x.shape[2:], MaxPool(window).define(shape, x), 2**62
+
+        def position(i: Index, k: Index) -> Expr:
+            at, value = window.positions(sizes, i[2:], k), window.read(x, i[:2], i[2:], k, None)
+            inside = [tensors.within(p, size) for p, size in zip(at, sizes, strict=True)]
+            found = tensors.every([*inside, tirx.any(value == largest[i], tirx.isnan(value))])
+            return tensors.select(found, tensors.ravel(at, sizes), nowhere)
+
+        return tensors.compute(
+            shape, lambda i: tensors.fold(tirx.Min, nowhere, window.kernel, lambda k: position(i, k))
+        )
+
+    def unpack(self, array: np.ndarray, owner: Filter) -> MaxPoolState:
+        return MaxPoolState(array)
+
+
+@dataclass(frozen=True)
+class AvgPool(Pool):
+    count_include_pad: bool
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        window, (x,) = self.window, inputs
+        sums = tensors.compute(
+            shape, lambda i: tensors.sum_over(window.kernel, lambda k: window.read(x, i[:2], i[2:], k, 0))
+        )
+        return tensors.compute(shape, lambda i: sums[i] / tensors.real(self._count(x.shape[2:], i[2:])))
+
+    def _count(self, sizes: Shape, at: Index) -> Expr:
+        """The taps that count. What a last window overhangs beyond the padding never does."""
+        window, count = self.window, tensors.size(1)
+        starts = window.positions(sizes, at, (0,) * len(at))
+        axes = zip(starts, sizes, window.pads(sizes), window.kernel, window.dilation, strict=True)
+        for start, size, (before, after), kernel, dilation in axes:
+            low, high = (-before, size + after) if self.count_include_pad else (0, size)
+            first = tirx.max(tirx.ceildiv(tensors.size(low) - start, dilation), 0)
+            count *= tirx.min(tirx.ceildiv(tensors.size(high) - start, dilation), kernel) - first
+        return count
+
+
+@filter_function
+def max_pool(
+    x: ImageNode,
+    kernel: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    *,
+    ceil_mode: bool = False,
+    name: str | None = None,
+) -> ImageNode:
+    """The largest value in each window, as PyTorch's `MaxPool2d`. The stride defaults to the kernel.
+
+    Padding is written as for `conv`, and never wins. The filter's state is a `MaxPoolState`.
+    """
+    window = window_of(x, kernel, kernel if stride is None else stride, dilation, padding, ceil_mode)
+    return apply(MaxPool(window), x, name=name)
+
+
+@filter_function
+def avg_pool(
+    x: ImageNode,
+    kernel: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    name: str | None = None,
+) -> ImageNode:
+    """The mean of each window, as PyTorch's `AvgPool2d`. The stride defaults to the kernel."""
+    window = window_of(x, kernel, kernel if stride is None else stride, dilation, padding, ceil_mode)
+    return apply(AvgPool(window, bool(count_include_pad)), x, name=name)
+
+
+@filter_function
+def global_avg_pool(x: ImageNode, *, name: str | None = None) -> ImageNode:
+    """The mean of each channel: (batch, channels, height, width) becomes (batch, channels, 1, 1)."""
+    return apply(Reduce("mean", tuple(range(2, 2 + spatial_rank(x))), keepdims=True), x, name=name)
+
+
+@filter_function
+def global_max_pool(x: ImageNode, *, name: str | None = None) -> ImageNode:
+    """The largest value of each channel, with shape (batch, channels, 1, 1)."""
+    return apply(Reduce("max", tuple(range(2, 2 + spatial_rank(x))), keepdims=True), x, name=name)

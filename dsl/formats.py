@@ -1,0 +1,65 @@
+"""Element types, and the narrower formats in which floating-point values can be stored."""
+
+from typing import Any
+
+import numpy as np
+
+from tilery.dsl.errors import ArgumentError, DTypeError
+
+DTYPES = ("float32", "int64", "int32", "uint8", "bool")
+"""What arithmetic is done in."""
+
+FORMATS = {"float32": "float32", "float16": "float16", "unorm8": "uint8", "unorm16": "uint16"}
+"""Each format, and the type of the arrays that hold it."""
+
+UNORM_ONE = {"unorm8": 255, "unorm16": 65535}
+"""The code that stands for 1.0."""
+
+
+def checked_format(name: object) -> str:
+    if not isinstance(name, str) or name not in FORMATS:
+        raise ArgumentError(f"format must be one of {', '.join(FORMATS)}, and got {name!r}")
+    return name
+
+
+def checked_dtype(dtype: Any) -> str:
+    try:
+        name = np.dtype(dtype).name
+    except TypeError:
+        name = repr(dtype)
+    if name not in DTYPES:
+        raise DTypeError(f"dtype must be one of {', '.join(DTYPES)}, and got {name}")
+    return name
+
+
+def array_dtype(encoding: str) -> np.dtype[Any]:
+    """The NumPy type for an encoding: a format for a floating-point value, else its dtype."""
+    return np.dtype(FORMATS.get(encoding, encoding))
+
+
+def encode_unorm(values: np.ndarray, name: str) -> np.ndarray:
+    """Round and clamp to a unorm format as the kernels do. NaN becomes 0."""
+    clamped = np.fmin(np.fmax(values.astype(np.float32), 0), 1)
+    codes: np.ndarray = np.rint(clamped * np.float32(UNORM_ONE[name])).astype(FORMATS[name])
+    return codes
+
+
+def frozen_array(values: Any, dtype: str | None = None) -> np.ndarray:
+    """A read-only, contiguous copy, so that graphs and sessions can share it safely."""
+    if hasattr(values, "detach"):  # a PyTorch parameter refuses to convert while it tracks gradients
+        values = values.detach()
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise DTypeError(f"expected an array of numbers: {error}") from None
+    if array.dtype.kind not in "fiub":
+        found = array.dtype if isinstance(values, np.ndarray) else type(values).__name__
+        raise DTypeError(f"expected an array of real numbers, and got {found}")
+    if dtype is None:
+        natural = "float32" if array.dtype.kind == "f" else "int64"
+        dtype = array.dtype.name if array.dtype.name in DTYPES else natural
+    elif dtype != "float32" and array.dtype.kind == "f":
+        raise DTypeError(f"expected {dtype} values, and got {array.dtype}")
+    copy = np.array(array, dtype=dtype, order="C")
+    copy.flags.writeable = False
+    return copy.view()  # a view of a read-only array cannot be made writable again

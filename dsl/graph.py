@@ -1,0 +1,125 @@
+"""A graph: some result nodes and everything that they depend on."""
+
+import itertools
+from collections.abc import Iterator
+
+from tilery.dsl import formats
+from tilery.dsl.errors import DTypeError, GraphError, UnknownNameError
+from tilery.dsl.nodes import ConstantNode, ImageNode, InputNode, Node, ParameterNode, upstream
+
+
+class Graph:
+    """The network that computes `results`. `graph[handle]` is any of its nodes.
+
+    Args:
+        results: The nodes that a run returns, in order.
+        format: Storage for the floating-point nodes that set no format of their own.
+
+    Example:
+        >>> x = ty.image("x", channels=3)
+        >>> graph = ty.Graph(ty.relu(ty.conv(x, 8, kernel=3, name="c1"), name="y"))
+        >>> graph["c1"].export = True
+    """
+
+    def __init__(self, *results: Node, format: str = "float32") -> None:
+        if not results:
+            raise GraphError("a graph needs at least one result node")
+        for result in results:
+            if not isinstance(result, Node):
+                raise DTypeError(f"Graph takes nodes, as in Graph(a, b), and got {type(result).__name__}")
+        self.format = format
+        self._results = tuple(dict.fromkeys(results))
+        self._images = tuple(upstream(results))
+        self._inputs = tuple(node for node in self._images if isinstance(node, InputNode))
+        self._index = self.by_handle()
+
+    @property
+    def format(self) -> str:
+        """Storage for the floating-point nodes that set no format of their own."""
+        return self._format
+
+    @format.setter
+    def format(self, name: str) -> None:
+        self._format = formats.checked_format(name)
+
+    @property
+    def results(self) -> tuple[Node, ...]:
+        """The nodes that a run returns first."""
+        return self._results
+
+    @property
+    def inputs(self) -> tuple[InputNode, ...]:
+        """The nodes that a run must be given."""
+        return self._inputs
+
+    @property
+    def parameters(self) -> dict[str, ParameterNode]:
+        """The parameter nodes by name."""
+        return {n.handle: n for n in self._images if isinstance(n, ParameterNode) and n.listed}
+
+    def declare_inputs(self, inputs: tuple[InputNode, ...]) -> None:
+        """Fix the order of the inputs, and accept those among them that no result reads."""
+        unread = tuple(node for node in inputs if node not in self._inputs)
+        self._inputs, self._images = inputs, unread + self._images
+        self._index = self.by_handle()
+
+    def nodes(self) -> Iterator[Node]:
+        """Every node, each after those that it reads."""
+        for image in self._images:
+            yield image
+            if image.filter and image.filter.state:
+                yield image.filter.state
+
+    def by_handle(self) -> dict[str, Node]:
+        """Every node by its present handle. Two nodes with one handle are an error."""
+        self._settle_ties()
+        index: dict[str, Node] = {}
+        for node in self.nodes():
+            if index.setdefault(node.handle, node) is not node:
+                raise GraphError(
+                    f"two nodes have the handle {node.handle!r}: {index[node.handle]} and {node}; rename one"
+                )
+        return index
+
+    def _settle_ties(self) -> None:
+        """Give a suffix to unnamed nodes whose default name is taken."""
+        unnamed = [node for node in self._images if _is_unnamed(node)]
+        taken = {node.handle for node in self._images if not _is_unnamed(node)}
+        suffixes: dict[str, Iterator[int]] = {}
+        for node in unnamed:
+            name = stem = node.handle
+            while name in taken:
+                name = f"{stem}_{next(suffixes.setdefault(stem, itertools.count(2)))}"
+            taken.add(name)
+            if isinstance(node, ConstantNode):
+                node.label = name
+            elif node.filter:
+                node.filter.name = name
+
+    def __getitem__(self, handle: str) -> Node:
+        if handle not in self:
+            raise UnknownNameError.among("node", handle, self._index)
+        return self._index[handle]
+
+    def __contains__(self, handle: object) -> bool:
+        if not isinstance(handle, str):
+            return False
+        if handle not in self._index or self._index[handle].handle != handle:
+            self._index = self.by_handle()  # a node was renamed
+        return handle in self._index
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.by_handle())
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self)
+
+    def __repr__(self) -> str:
+        inputs, results = (", ".join(node.handle for node in nodes) for nodes in (self.inputs, self.results))
+        return f"<Graph ({inputs}) -> ({results}), {sum(bool(n.filter) for n in self._images)} filters>"
+
+
+def _is_unnamed(node: ImageNode) -> bool:
+    if isinstance(node, ConstantNode):
+        return node.handle == node.label
+    return node.filter is not None and not node.filter.named and node.handle == node.filter.name

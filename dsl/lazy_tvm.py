@@ -1,0 +1,43 @@
+"""TVM, imported on first use: it takes seconds, and describing a graph does not need it."""
+
+import functools
+import importlib
+import importlib.metadata
+from typing import Any
+
+from tilery.dsl.errors import ToolchainError
+
+FFI_VERSION = "0.1.14.post1"
+"""Later releases crash TVM 0.27 when it serializes IR."""
+
+
+@functools.cache
+def require_tvm() -> None:
+    """Raise, with the fix, where importing TVM would fail or lead to a crash."""
+    try:
+        found = importlib.metadata.version("apache-tvm-ffi")
+    except importlib.metadata.PackageNotFoundError:
+        found = "none"
+    if found != FFI_VERSION:
+        raise ToolchainError(
+            f"Tilery needs apache-tvm-ffi {FFI_VERSION}, and found {found}. "
+            f"Run: pip install apache-tvm-ffi=={FFI_VERSION}"
+        )
+
+
+class _LazyModule:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("_"):
+            raise AttributeError(attribute)
+        require_tvm()
+        value = getattr(importlib.import_module(self._name), attribute)
+        setattr(self, attribute, value)
+        return value
+
+
+tvm: Any = _LazyModule("tvm")
+te: Any = _LazyModule("tvm.te")
+tirx: Any = _LazyModule("tvm.tirx")

@@ -1,0 +1,287 @@
+"""The nodes of a graph, and the filters that join them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from tilery.dsl import dims, formats
+from tilery.dsl.dims import Shape, Symbol
+from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, about
+from tilery.dsl.operation import Op
+
+Allocator: TypeAlias = Literal["temporary", "persistent"] | Callable[[tuple[int, ...], Any], np.ndarray]
+Operand: TypeAlias = "ImageNode | np.ndarray | float"
+
+MAX_RANK = 8
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str) or not name:
+        raise ArgumentError(f"a name must be a string that is not empty, and got {name!r}")
+    return name
+
+
+class Node:
+    """A value in a graph.
+
+    Attributes:
+        filter: The filter that made it. None for inputs, parameters and constants.
+        export: Whether a run keeps the value and returns it.
+        synchronize: Whether a GPU copies the export to the host within the run. No effect on a CPU.
+    """
+
+    __slots__ = ("_handle", "export", "filter", "synchronize")
+
+    def __init__(self, producer: "Filter | None", handle: str | None = None) -> None:
+        self.filter = producer
+        self.export = False
+        self.synchronize = False
+        self._handle = None if handle is None else checked_name(handle)
+
+    @property
+    def handle(self) -> str:
+        """Its key in a graph, and in a run's inputs and results."""
+        return self._handle or self._default_handle()
+
+    @handle.setter
+    def handle(self, handle: str) -> None:
+        self._handle = checked_name(handle)
+
+    def _default_handle(self) -> str:
+        assert self.filter is not None
+        return self.filter.name
+
+
+def _operator(function: str, reflected: bool = False) -> Callable[["ImageNode", Operand], "ImageNode"]:
+    def method(self: "ImageNode", other: Operand) -> "ImageNode":
+        from tilery.dsl.filters import arithmetic  # which imports this module
+
+        node: ImageNode = getattr(arithmetic, function)(*((other, self) if reflected else (self, other)))
+        return node
+
+    return method
+
+
+class ImageNode(Node):
+    """A tensor with one producer and any number of readers. Images are laid out as NCHW.
+
+    Attributes:
+        stop_gradient: Whether training goes no further upstream. No effect on inference.
+    """
+
+    __slots__ = ("_allocator", "_dtype", "_format", "_shape", "stop_gradient")
+    __array_ufunc__ = None  # so that `array * node` asks the node
+
+    def __init__(self, producer: "Filter | None", shape: Shape, dtype: str, handle: str | None = None):
+        if len(shape) > MAX_RANK:
+            raise ShapeError(f"a tensor has at most {MAX_RANK} axes, and this one has {len(shape)}")
+        super().__init__(producer, handle)
+        self.stop_gradient = False
+        self._shape, self._dtype = shape, dtype
+        self._format: str | None = None
+        self._allocator: Allocator = "temporary"
+
+    @property
+    def shape(self) -> Shape:
+        """An int for each size that is known, and an expression for each that is open."""
+        return self._shape
+
+    @property
+    def dtype(self) -> str:
+        """The type that arithmetic on it is done in."""
+        return self._dtype
+
+    @property
+    def format(self) -> str | None:
+        """Its storage: float32, float16, unorm8 or unorm16. None takes the graph's format."""
+        return self._format
+
+    @format.setter
+    def format(self, name: str | None) -> None:
+        with about(f"node {self.handle!r}"):
+            if name is not None and self.dtype != "float32":
+                raise DTypeError(f"only floating-point nodes have a format, and this one is {self.dtype}")
+            self._format = None if name is None else formats.checked_format(name)
+
+    @property
+    def allocator(self) -> Allocator:
+        """Where it lives: "temporary", "persistent", or a function from (shape, dtype) to an array."""
+        return self._allocator
+
+    @allocator.setter
+    def allocator(self, allocator: Allocator) -> None:
+        if not callable(allocator) and allocator not in ("temporary", "persistent"):
+            raise ArgumentError(
+                f"node {self.handle!r}: allocator must be 'temporary', 'persistent' or a function "
+                f"from (shape, dtype) to an array, and got {allocator!r}"
+            )
+        self._allocator = allocator
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+
+    def __neg__(self) -> "ImageNode":
+        return self * -1
+
+    def __repr__(self) -> str:
+        origin = self.filter.kind if self.filter else type(self).__name__.removesuffix("Node").lower()
+        return f"<{origin} {self.handle!r} {dims.show(self.shape)} {self.format or self.dtype}>"
+
+
+class InputNode(ImageNode):
+    """An image that each run supplies. `axes` holds a symbol for every axis, declared or open."""
+
+    __slots__ = ("axes",)
+
+    def __init__(self, handle: str, sizes: Sequence[int | None], dtype: str) -> None:
+        self.axes = tuple(Symbol(f"{handle}[{axis}]", size) for axis, size in enumerate(sizes))
+        shape = tuple(dims.Dim.of(axis) if axis.declared is None else axis.declared for axis in self.axes)
+        super().__init__(None, shape, dtype, checked_name(handle))
+
+
+class ConstantNode(ImageNode):
+    """A fixed array that is part of the graph."""
+
+    __slots__ = ("label", "value")
+
+    def __init__(self, value: np.ndarray, handle: str | None = None) -> None:
+        super().__init__(None, value.shape, value.dtype.name, handle)
+        self.value = value
+        self.label = "constant"
+        """Its handle if it was given none. `Graph` makes these unique."""
+
+    def _default_handle(self) -> str:
+        return self.label
+
+
+class ParameterNode(ImageNode):
+    """An array that a session can replace without compiling.
+
+    Attributes:
+        owner: The filter that created it, after which it is named.
+        role: What it is to that filter, such as "weight".
+        listed: False for settings such as epsilon, which reload but are not among the weights.
+    """
+
+    __slots__ = ("_value", "listed", "owner", "role")
+
+    def __init__(
+        self,
+        value: np.ndarray | Callable[[str], np.ndarray],
+        shape: Shape,
+        role: str = "",
+        handle: str | None = None,
+    ) -> None:
+        super().__init__(None, shape, "float32", handle)
+        self.owner: Filter | None = None
+        self.role = role
+        self.listed = True
+        self._value = value
+
+    @property
+    def value(self) -> np.ndarray:
+        """A read-only array. Assigning another of the same shape changes later compiles."""
+        if callable(self._value):  # drawn late, once the name that seeds it is final
+            self._value = self._value(self.handle)
+        return self._value
+
+    @value.setter
+    def value(self, values: Any) -> None:
+        self._value = checked_parameter(self.handle, values, self.shape)
+
+    def _default_handle(self) -> str:
+        return f"{self.owner.name}.{self.role}" if self.owner else self.role
+
+
+def checked_parameter(name: str, values: Any, shape: Shape) -> np.ndarray:
+    with about(f"parameter {name!r}"):
+        array = formats.frozen_array(values, "float32")
+        if array.shape != shape:
+            raise ShapeError(f"must have shape {dims.show(shape)}, and got {array.shape}")
+    return array
+
+
+class StateNode(Node):
+    """What a filter leaves besides its result. Get one from `node.filter.state`."""
+
+    __slots__ = ()
+    filter: "Filter"
+
+    def __init__(self, *_: object, **__: object) -> None:
+        raise DTypeError("a state node cannot be built directly: it comes from `node.filter.state`")
+
+    def _default_handle(self) -> str:
+        return f"{self.filter.name}.state"
+
+    def __repr__(self) -> str:
+        return f"<state {self.handle!r} of {self.filter.kind}>"
+
+
+class GradientStateNode(StateNode):
+    """What a filter's gradient needs from the forward pass."""
+
+    __slots__ = ()
+
+
+class Filter:
+    """An operation applied to nodes.
+
+    Attributes:
+        name: The handle of its result, and the prefix of its parameters' names.
+        sources: The nodes that it reads, parameters included.
+        result: The node that it makes.
+        state: Its state node, or None if it leaves none.
+        data_source: The object that its parameters are read from, or None.
+    """
+
+    def __init__(self, op: Op, sources: Sequence[ImageNode], name: str | None = None) -> None:
+        self.op, self.sources = op, tuple(sources)
+        self.depth: int = 1 + max((node.filter.depth for node in sources if node.filter), default=0)
+        self.named = name is not None
+        # Unlike a counter, depth gives the same name each time a cell runs. Graph settles ties.
+        self.name = f"{op.kind}_{self.depth}" if name is None else checked_name(name)
+        self.data_source: object | None = None
+        with about(f"{op.kind} {self.name!r}"):
+            dtype = op.dtype(*(node.dtype for node in sources))
+            shape = op.with_sizes(lambda symbol: symbol.declared).shape(*(node.shape for node in sources))
+            self.result = ImageNode(self, shape, dtype)
+        self.state: StateNode | None = None
+        if op.state() is not None:
+            self.state = object.__new__(GradientStateNode)
+            Node.__init__(self.state, self)
+        for node in sources:
+            if isinstance(node, ParameterNode) and node.role and node.owner is None:
+                node.owner = self
+
+    @property
+    def kind(self) -> str:
+        """What sort of filter it is, such as "conv"."""
+        return self.op.kind
+
+    @property
+    def parameters(self) -> dict[str, ParameterNode]:
+        """Its parameters by role, such as "weight" and "bias"."""
+        return {n.role or n.handle: n for n in self.sources if isinstance(n, ParameterNode) and n.listed}
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} filter {self.name!r}>"
+
+
+def upstream(results: Iterable[Node]) -> list[ImageNode]:
+    """Every image that `results` depend on, each after its sources. Deep graphs need no recursion."""
+    order: list[ImageNode] = []
+    seen: set[Node] = set()
+    images = [node.filter.result if isinstance(node, StateNode) else node for node in results]
+    stack = [(node, False) for node in reversed(images) if isinstance(node, ImageNode)]
+    while stack:
+        node, sources_done = stack.pop()
+        if sources_done:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((source, False) for source in reversed(node.filter.sources if node.filter else ()))
+    return order

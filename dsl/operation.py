@@ -1,0 +1,144 @@
+"""The mathematics of a filter, apart from any node: its shape rule and its definition."""
+
+import dataclasses
+import enum
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.dims import Dim, Shape, Size, Symbol
+from tilery.dsl.errors import DTypeError, ShapeError
+from tilery.dsl.tensors import Expr, Tensor
+
+if TYPE_CHECKING:
+    from tilery.dsl.nodes import Filter
+
+
+class Access(enum.Enum):
+    """How an output element depends on the inputs, which decides what can fuse."""
+
+    POINTWISE = enum.auto()
+    """It reads each input of the output's shape at its own index only."""
+    MOVE = enum.auto()
+    """It reads a few elements from elsewhere, with no loop."""
+    HEAVY = enum.auto()
+    """It reduces, or needs a loop nest of its own."""
+
+
+@dataclass(frozen=True)
+class Op:
+    """An immutable, comparable description of one computation with one result."""
+
+    access: ClassVar[Access] = Access.HEAVY
+    cheap: ClassVar[bool] = False
+    """Whether it is better to compute an element several times than to store it."""
+    spatial: ClassVar[bool] = False
+    """Whether it treats an image's channels alike, and so runs best with them innermost."""
+    roles: ClassVar[tuple[str, ...]] = ()
+    """What the inputs after the first are called, if they are parameters such as "weight"."""
+
+    @property
+    def kind(self) -> str:
+        """The name that users know the filter by."""
+        return re.sub(r"(?<!^)(?=[A-Z])", "_", type(self).__name__).lower()
+
+    def shape(self, *shapes: Shape) -> Shape:
+        """The result's shape, or a `ShapeError`."""
+        raise NotImplementedError
+
+    def dtype(self, *dtypes: str) -> str:
+        """The result's element type, or a `DTypeError`."""
+        for dtype in dtypes:
+            if dtype != "float32":
+                raise DTypeError(f"needs floating-point inputs, and got {dtype}")
+        return "float32"
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        """The result, of the given shape, as a tensor expression."""
+        raise NotImplementedError
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        """The arithmetic of the plain algorithm, with a multiply-add counted as two."""
+        return 0 if self.access is Access.MOVE else dims.volume(shape)
+
+    def state(self) -> "StateOp | None":
+        """What computes the filter's state from the same inputs, if it has one."""
+        return None
+
+    def with_sizes(self, value_of: Callable[[Symbol], Size | None]) -> Self:
+        """This op with the symbols in its attributes replaced."""
+
+        def replace(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(replace, value))
+            return dims.substitute(value, value_of) if isinstance(value, Dim) else value
+
+        changes = {f.name: replace(getattr(self, f.name)) for f in dataclasses.fields(self)}
+        return dataclasses.replace(self, **changes) if changes else self
+
+
+class StateOp(Op):
+    """Computes the fields of a state as one array."""
+
+    def unpack(self, array: np.ndarray, owner: "Filter") -> object:
+        """The frozen dataclass that a run returns for the state."""
+        raise NotImplementedError
+
+
+class Pointwise(Op):
+    """A function of scalars, applied with NumPy's broadcasting."""
+
+    access = Access.POINTWISE
+
+    def scalar(self, *values: Expr) -> Expr:
+        raise NotImplementedError
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return broadcast(*shapes)
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        return tensors.compute(shape, lambda index: self.scalar(*(x.broadcast(index) for x in inputs)))
+
+
+class Move(Op):
+    """Rearranges its first input, whatever the element type."""
+
+    access = Access.MOVE
+
+    def dtype(self, *dtypes: str) -> str:
+        return dtypes[0]
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    """NumPy's broadcasting. An open size stretches only once it is known to be 1."""
+    rank = max(map(len, shapes))
+    result: list[Size] = [1] * rank
+    for shape in shapes:
+        for axis, size in enumerate(shape, rank - len(shape)):
+            if size == 1:
+                continue
+            merged = size if result[axis] == 1 else dims.unify(result[axis], size)
+            if merged is None:
+                raise ShapeError(f"cannot broadcast {' with '.join(map(dims.show, shapes))}")
+            result[axis] = merged
+    return tuple(result)
+
+
+def same_dtype(*dtypes: str) -> str:
+    if len(set(dtypes)) > 1:
+        raise DTypeError(f"needs inputs of one type, and got {' and '.join(dtypes)}")
+    return dtypes[0]
+
+
+def expect_shape(what: str, got: Shape, expected: Shape) -> None:
+    if len(got) != len(expected) or any(dims.unify(a, b) is None for a, b in zip(got, expected, strict=True)):
+        raise ShapeError(f"{what} must have shape {dims.show(expected)}, and has {dims.show(got)}")
+
+
+def expect_rank(shape: Shape, least: int, layout: str) -> None:
+    if len(shape) < least:
+        raise ShapeError(f"needs an input laid out as ({layout}), and got shape {dims.show(shape)}")

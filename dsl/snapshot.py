@@ -1,0 +1,136 @@
+"""An immutable copy of a graph, so that later edits to its nodes do not reach a session."""
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilery.dsl.data_sources import DataSource
+from tilery.dsl.dims import Shape, Size, Symbol
+from tilery.dsl.errors import UnknownNameError, about
+from tilery.dsl.graph import Graph
+from tilery.dsl.nodes import Allocator, ConstantNode, Filter, ImageNode, InputNode, Node, ParameterNode
+from tilery.dsl.operation import Op
+
+
+class Role(enum.Enum):
+    INPUT = enum.auto()
+    PARAMETER = enum.auto()
+    SETTING = enum.auto()
+    """Reloads like a parameter, but is not listed among them."""
+    CONSTANT = enum.auto()
+    IMAGE = enum.auto()
+    STATE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Record:
+    """One node as it was at compile time."""
+
+    handle: str
+    role: Role
+    dtype: str
+    encoding: str
+    """How it is stored: a format if it is floating-point, else its dtype."""
+    rounds: bool = False
+    """Whether the format was set on the node itself, and so applies even if it is fused away."""
+    allocator: Allocator = "temporary"
+    op: Op | None = None
+    sources: tuple[str, ...] = ()
+    filter: Filter | None = None
+    name: str = ""
+    """The filter's name."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    records: Mapping[str, Record]
+    """Each after its sources."""
+    inputs: Mapping[str, tuple[Symbol, ...]]
+    outputs: tuple[str, ...]
+    """Results first, and then exports."""
+    exports: tuple[str, ...]
+    array_shapes: Mapping[str, Shape]
+    """The shape of each parameter and constant."""
+
+    def peeking_at(self, handle: str) -> "Snapshot":
+        """The same graph with `handle` as its only output, and every node temporary."""
+        if not isinstance(handle, str) or handle not in self.records:
+            raise UnknownNameError.among("node", handle, self.records)
+        records = {
+            h: dataclasses.replace(r, allocator="temporary", rounds=r.rounds or h in self.outputs)
+            for h, r in self.records.items()
+        }
+        return dataclasses.replace(self, records=records, outputs=(handle,), exports=())
+
+    def needed(self) -> list[Record]:
+        """The inputs, and the records that an output depends on."""
+        wanted = {*self.inputs, *self.outputs}
+        for record in reversed(list(self.records.values())):
+            if record.handle in wanted:
+                wanted.update(record.sources)
+        return [record for record in self.records.values() if record.handle in wanted]
+
+    def bind(self, shapes: Mapping[str, Shape]) -> dict[Symbol, Size]:
+        """The size that the input `shapes` give each symbol."""
+        return {s: n for h, axes in self.inputs.items() for s, n in zip(axes, shapes[h], strict=True)}
+
+    def infer(self, input_shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+        """The shape of each needed node, or a `ShapeError` that names the first that does not fit."""
+        sizes, shapes = self.bind(input_shapes), {**self.array_shapes, **input_shapes}
+        for record in self.needed():
+            if record.op is not None:
+                with about(f"{record.op.kind} {record.handle!r}"):
+                    op = record.op.with_sizes(sizes.get)
+                    shapes[record.handle] = op.shape(*(shapes[source] for source in record.sources))
+        return shapes
+
+
+def take_snapshot(graph: Graph) -> tuple[Snapshot, dict[str, np.ndarray], dict[str, DataSource]]:
+    """The graph's structure, its arrays by handle, and a reader for each filter with parameters."""
+    nodes = graph.by_handle()
+    arrays = {h: node.value for h, node in nodes.items() if isinstance(node, ParameterNode | ConstantNode)}
+    filters = [node.filter for node in nodes.values() if isinstance(node, ImageNode) and node.filter]
+    sources = {f.name: DataSource.of(f) for f in filters if f.parameters}
+    for source in sources.values():
+        arrays.update(source.read(include_settings=False))
+    results = [node.handle for node in graph.results]
+    exports = [handle for handle, node in nodes.items() if node.export and handle not in results]
+    snapshot = Snapshot(
+        records={handle: _record(node, graph.format) for handle, node in nodes.items()},
+        inputs={node.handle: node.axes for node in graph.inputs},
+        outputs=(*results, *exports),
+        exports=tuple(exports),
+        array_shapes={handle: array.shape for handle, array in arrays.items()},
+    )
+    return snapshot, arrays, sources
+
+
+def _record(node: Node, default_format: str) -> Record:
+    maker = node.filter
+    sources = tuple(source.handle for source in maker.sources) if maker else ()
+    if not isinstance(node, ImageNode):
+        op = maker.op.state() if maker else None
+        assert maker is not None and op is not None
+        dtype = op.dtype(*(source.dtype for source in maker.sources))
+        return Record(
+            node.handle, Role.STATE, dtype, dtype, op=op, sources=sources, filter=maker, name=maker.name
+        )
+    if isinstance(node, ParameterNode):
+        return Record(node.handle, Role.PARAMETER if node.listed else Role.SETTING, node.dtype, node.dtype)
+    if isinstance(node, ConstantNode):
+        return Record(node.handle, Role.CONSTANT, node.dtype, node.dtype)
+    return Record(
+        node.handle,
+        Role.INPUT if isinstance(node, InputNode) else Role.IMAGE,
+        node.dtype,
+        encoding=(node.format or default_format) if node.dtype == "float32" else node.dtype,
+        rounds=node.format is not None,
+        allocator=node.allocator,
+        op=maker.op if maker else None,
+        sources=sources,
+        filter=maker,
+        name=maker.name if maker else "",
+    )
