@@ -1,0 +1,104 @@
+"""Time Tilery beside ONNX Runtime, OpenVINO and MNN on the same ONNX files, at batch 1 in float32."""
+
+import argparse
+import platform
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import workloads
+from benchmarks.engines import ENGINES, onnx_runtime
+from benchmarks.measure import medians_in_turns, relative_error
+from benchmarks.workloads import Workload
+
+LEGEND = """\
+ms: the median over the rounds. Speed-up: the engine's time over Tilery's, so above 1 Tilery is faster.
+Error: against float64 PyTorch, relative to the largest output; with *, against unoptimized ONNX Runtime.
+"""
+ROW = "{:<22} {:>7}  {:<12} {:>9} {:>9} {:>9}"
+
+
+def compare(workload: Workload, engines: Sequence[str], threads: int, rounds: int) -> bool:
+    """Print a row for each engine. False if Tilery could not run the workload."""
+    expected = _expected(workload)
+    runs, errors = {}, {}
+    for name in engines:
+        try:
+            run = ENGINES[name].load(workload, threads)
+            outputs = run()
+            if expected:
+                worst = np.max([relative_error(*pair) for pair in zip(outputs, expected, strict=True)])
+                errors[name] = f"{worst:.1e}{' ' if workload.expected else '*'}"
+            runs[name] = run
+        except Exception as error:  # one engine's refusal should not cost the others' figures
+            print(f"{workload.name}: {name} failed: {type(error).__name__}: {error}")
+    times = medians_in_turns(runs, rounds) if runs else {}
+    for name, seconds in times.items():
+        speed_up = f"{seconds / times['tilery']:.2f}×" if "tilery" in times and name != "tilery" else ""
+        print(
+            ROW.format(workload.name, threads, name, f"{seconds * 1e3:.2f}", speed_up, errors.get(name, ""))
+        )
+    print(flush=True)
+    return "tilery" in runs or "tilery" not in engines
+
+
+def _expected(workload: Workload) -> list[np.ndarray] | None:
+    if workload.expected or not ENGINES["onnxruntime"].version:
+        return workload.expected
+    try:
+        return onnx_runtime(workload, 1, optimize=False)()
+    except Exception as error:  # ONNX Runtime's errors have no common base
+        print(f"{workload.name}: no reference, since ONNX Runtime failed: {error}")
+        return None
+
+
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "networks",
+        nargs="*",
+        default=["zoo"],
+        help="zoo (the default) or a zoo network's name; light or light/NAME; or .onnx files",
+    )
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    parser.add_argument("--threads", nargs="+", type=positive, default=[1, 2])
+    parser.add_argument("--rounds", type=positive, default=5, help="turns that each engine takes")
+    parser.add_argument("--size", type=positive, default=224, help="for an .onnx file's open dimensions")
+    options = parser.parse_args()
+    try:
+        names = workloads.expand(options.networks)
+    except ValueError as error:
+        parser.error(str(error))
+
+    versions = {name: ENGINES[name].version for name in options.engines}
+    engines = [name for name, version in versions.items() if version]
+    print(_processor())
+    for name, version in versions.items():
+        print(f"{name} {version or 'is not installed, and is skipped'}")
+    print(f"\n{LEGEND}\n{ROW.format('network', 'threads', 'engine', 'ms', 'speed-up', 'error ')}", flush=True)
+    ran = []
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            workload = workloads.prepare(name, Path(folder), options.size)
+            ran += [compare(workload, engines, threads, options.rounds) for threads in options.threads]
+    return 0 if all(ran) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,120 @@
+"""The time that compiling, calling, planning and resizing take."""
+
+import importlib
+import multiprocessing
+import os
+import random
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import onnx
+
+import tilery as ty
+from benchmarks import networks
+from benchmarks.measure import medians_in_turns, random_input, seconds_of
+from benchmarks.readings import Reading
+from tilery import zoo
+from tilery.runtime import planner
+
+T = TypeVar("T")
+
+CLASSIFIER_SHAPE = zoo.NETWORKS["resnet50"].shape
+
+
+def _in_fresh_process(function: Callable[[Path], T], model: Path) -> T:
+    """Call `function` where nothing is loaded yet, with the kernel cache that lies beside `model`."""
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, _use_cache, (str(model.parent / "cache"),)) as pool:
+        return pool.submit(function, model).result()
+
+
+def _use_cache(folder: str) -> None:
+    os.environ["TILERY_CACHE_DIR"] = folder
+
+
+def _exported(name: str, folder: str) -> Path:
+    return networks.export(networks.twin(name), CLASSIFIER_SHAPE, Path(folder, "model.onnx"))
+
+
+def compile_time() -> Iterator[Reading]:
+    with tempfile.TemporaryDirectory() as folder:
+        model = _exported("resnet50", folder)
+        for cached, most in (("no kernel", 20), ("all kernels", 3)):
+            seconds = _in_fresh_process(_seconds_to_first_result, model)
+            yield Reading(f"resnet50, compile to first result, {cached} cached", seconds, most, "s")
+
+
+def _seconds_to_first_result(model: Path) -> float:
+    importlib.import_module("tvm")  # the target leaves this out
+    graph, x = ty.from_onnx(model), random_input(CLASSIFIER_SHAPE)
+    return seconds_of(lambda: ty.compile(graph, {"x": x.shape}).run(x))
+
+
+def recompile() -> Iterator[Reading]:
+    with tempfile.TemporaryDirectory() as folder:
+        count = _in_fresh_process(_kernels_after_a_change, _exported("resnet18", folder))
+    yield Reading("resnet18, kernels compiled after changing one activation", count, 2)
+
+
+def _kernels_after_a_change(path: Path) -> int:
+    model, shapes = onnx.load(path), {"x": CLASSIFIER_SHAPE}
+    ty.compile(ty.from_onnx(model), shapes).close()
+    activations = [node for node in model.graph.node if node.op_type == "Relu"]
+    activations[len(activations) // 2].op_type = "Sigmoid"
+    with ty.compile(ty.from_onnx(model), shapes) as session:
+        return session.kernels_compiled
+
+
+def one_node() -> Iterator[Reading]:
+    inputs = {"x": random_input((1, 3, 4, 4))}
+    with ty.compile(ty.Graph(ty.relu(ty.image("x", channels=3))), {"x": inputs["x"].shape}) as session:
+        run = partial(session.run, inputs)
+        seconds = statistics.median(seconds_of(run) for _ in range(20_000))
+    yield Reading("run of a one-node graph", seconds * 1e6, 20, "µs")
+
+
+def cached_resize() -> Iterator[Reading]:
+    for name, network in zoo.NETWORKS.items():
+        shapes = [{"x": network.shape}, {"x": (1, 3, 128, 128)}]
+        with ty.compile(network.build(), shapes[0], modes=[ty.SessionMode.MEMORY_CACHE]) as session:
+            session.resize(shapes[1])
+            seconds = statistics.median(seconds_of(partial(session.resize, shape)) for shape in shapes * 20)
+        yield Reading(f"{name}, resize to a known shape under MEMORY_CACHE", seconds * 1e3, 2, "ms")
+
+
+def generic_style() -> ty.Session:
+    """The style network with kernels that are generic in height and width."""
+    session = ty.compile(zoo.style(), {"x": zoo.NETWORKS["style"].shape})
+    session.set_mode(ty.SessionMode.RESIZE_CHECK)
+    session.resize({"x": (1, 3, 128, 160)})
+    session.set_mode(ty.SessionMode.RESIZE_FIX)
+    return session
+
+
+def fixed_resize() -> Iterator[Reading]:
+    sizes = [(32, 40), (480, 640), (200, 300), (288, 224)]
+    with generic_style() as generic:
+        before = generic.kernels_compiled
+        seconds = max(seconds_of(partial(generic.resize, {"x": (1, 3, *size)})) for size in sizes)
+        yield Reading("style after RESIZE_FIX, slowest resize to an unseen size", seconds * 1e3, 100, "ms")
+        yield Reading("style after RESIZE_FIX, kernels compiled", generic.kernels_compiled - before, 0)
+        x = random_input((1, 3, *sizes[-1]))
+        with ty.compile(zoo.style(), {"x": x.shape}) as exact:
+            times = medians_in_turns({"generic": partial(generic.run, x), "exact": partial(exact.run, x)}, 5)
+    ratio = times["generic"] / times["exact"]
+    yield Reading("style after RESIZE_FIX, run against kernels for that size", ratio, 1.25, "×")
+
+
+def planning() -> Iterator[Reading]:
+    chance = random.Random(0)
+    for kind, longest in (("short-lived", 20), ("long-lived", 5000)):
+        buffers = [
+            (chance.randint(1, 2**22), step, step + chance.randint(1, longest)) for step in range(5000)
+        ]
+        seconds = seconds_of(partial(planner.plan_offsets, buffers))
+        yield Reading(f"planning 5,000 {kind} buffers", seconds, 1, "s")

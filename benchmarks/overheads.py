@@ -1,0 +1,37 @@
+"""Measure compile times, call overheads and memory, each beside its target."""
+
+import argparse
+from collections.abc import Callable, Iterator
+
+from benchmarks import latency, memory
+from benchmarks.readings import Reading
+
+MEASUREMENTS: dict[str, Callable[[], Iterator[Reading]]] = {
+    "compile": latency.compile_time,
+    "recompile": latency.recompile,
+    "one-node": latency.one_node,
+    "planning": latency.planning,
+    "cached-resize": latency.cached_resize,
+    "fixed-resize": latency.fixed_resize,
+    "activations": memory.activations,
+    "float16": memory.float16,
+    "plan-bound": memory.plan_bound,
+    "collect": memory.collect,
+    "steady": memory.steady,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.overheads", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(MEASUREMENTS)}; all by default")
+    names = parser.parse_args().names or list(MEASUREMENTS)
+    for name in names:
+        if name not in MEASUREMENTS:
+            parser.error(f"{name!r} is not one of {', '.join(MEASUREMENTS)}")
+    for name in names:
+        for reading in MEASUREMENTS[name]():
+            print(f"{name:<14} {reading}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
