@@ -64,6 +64,7 @@ class WorkspaceManager:
             raise DTypeError(f"workspaces must map array types to workspaces, and got {workspaces!r}")
         if not isinstance(helpers, MutableMapping | None):
             raise DTypeError(f"helpers must be a dict, and got a {type(helpers).__name__}")
+        self._workspaces: dict[ArrayType, Workspace | None]
         self._workspaces = dict.fromkeys(ArrayType, _checked_workspace(default))
         for array_type, workspace in (workspaces or {}).items():
             self._workspaces[checked_array_type(array_type)] = _checked_workspace(workspace)
