@@ -5,16 +5,17 @@ import math
 import numbers
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from tilery.dsl import dims, formats
+from tilery.dsl import dims, formats, tensors
 from tilery.dsl.data_sources import read_role
-from tilery.dsl.dims import Shape
+from tilery.dsl.dims import Dim, Shape, Size
 from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, about
+from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.nodes import ConstantNode, Filter, ImageNode, Operand, ParameterNode
-from tilery.dsl.operation import Op
+from tilery.dsl.operation import Op, Pointwise
 
 Ints: TypeAlias = int | Sequence[int]
 Values: TypeAlias = Any
@@ -37,7 +38,17 @@ def filter_function(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def apply(op: Op, *sources: ImageNode, name: str | None = None) -> ImageNode:
+    """The node that `op` makes. Inside a custom kernel, the scalar that a pointwise `op` gives."""
+    if isinstance(op, Pointwise) and all(map(is_scalar, sources)):
+        values = [tirx.convert(source) for source in sources]
+        op.dtype(*map(tensors.dtype_of, values))
+        return cast(ImageNode, op.scalar(*values))
     return Filter(op, [node(source) for source in sources], name).result
+
+
+def is_scalar(value: object) -> bool:
+    """Whether it is one of TVM's expressions. Asking does not import TVM."""
+    return type(value).__module__.startswith("tvm.")
 
 
 def node(value: object) -> ImageNode:
@@ -48,6 +59,9 @@ def node(value: object) -> ImageNode:
 
 def operands(*values: Operand) -> list[ImageNode]:
     """Nodes for values that meet in one operation. Numbers and arrays take the nodes' type."""
+    if scalars := [tirx.convert(value) for value in values if is_scalar(value)]:
+        kind = tensors.dtype_of(scalars[0])
+        return [v if is_scalar(v) else tensors.constant(number("an operand", v), kind) for v in values]  # type: ignore[misc]
     dtype = next((value.dtype for value in values if isinstance(value, ImageNode)), None)
     return [v if isinstance(v, ImageNode) else ConstantNode(formats.frozen_array(v, dtype)) for v in values]
 
@@ -90,6 +104,23 @@ def axis_of(x: ImageNode, axis: object, extra: int = 0) -> int:
     return chosen % rank
 
 
+def axes_of(x: ImageNode, axes: Ints | None, extra: int = 0) -> tuple[int, ...]:
+    """Distinct axes counted from the front, in the order given. None means all."""
+    items = range(len(node(x).shape)) if axes is None else listed(axes)
+    chosen = tuple(axis_of(x, axis, extra) for axis in ([axes] if items is None else items))
+    if len(set(chosen)) < len(chosen):
+        raise ArgumentError(f"axes {axes} name one axis twice")
+    return chosen
+
+
+def sizes(what: str, values: object, least: int | None = 0) -> tuple[Size, ...]:
+    """A sequence of integers, or of open sizes from `node.shape`."""
+    items = listed(values)
+    if items is None:
+        raise ArgumentError(f"{what} must be a sequence of sizes, and got {values!r}")
+    return tuple(item if isinstance(item, Dim) else integer(what, item, least) for item in items)
+
+
 def choice(what: str, value: object, options: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in options:
         raise ArgumentError(f"{what} must be one of {', '.join(map(repr, options))}, and got {value!r}")
@@ -114,13 +145,13 @@ def parameter_node(
     if values is not None and values is not True:
         array = formats.frozen_array(values, "float32")
         return ParameterNode(array, array.shape, role)
-    sizes = dims.fixed(shape)
-    if sizes is None:
+    fixed = dims.fixed(shape)
+    if fixed is None:
         raise ShapeError(
             f"cannot create {role} of shape {dims.show(shape)} from an open size; "
             f"declare that size in ty.image(...), or pass {role}"
         )
-    return ParameterNode(lambda name: formats.frozen_array(initial(name, sizes), "float32"), sizes, role)
+    return ParameterNode(lambda name: formats.frozen_array(initial(name, fixed), "float32"), fixed, role)
 
 
 def filled(value: float) -> Callable[[str, tuple[int, ...]], np.ndarray]:

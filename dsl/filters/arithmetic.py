@@ -1,5 +1,7 @@
 """Arithmetic between nodes, numbers and arrays, with NumPy's broadcasting."""
 
+from dataclasses import dataclass
+
 from tilery.dsl import tensors
 from tilery.dsl.errors import DTypeError
 from tilery.dsl.filters.arguments import apply, filter_function, operands
@@ -74,3 +76,45 @@ class Divide(Binary):
 def divide(a: Operand, b: Operand, *, name: str | None = None) -> ImageNode:
     """`a / b`. Integers round towards zero, and give 0 when `b` is 0."""
     return apply(Divide(), *operands(a, b), name=name)
+
+
+@dataclass(frozen=True)
+class Remainder(Binary):
+    truncated: bool
+    cheap = False
+
+    def function(self, a: Expr, b: Expr) -> Expr:
+        is_real = tensors.dtype_of(a) == "float32"
+        rest = tirx.fmod(a, b) if is_real else a - Divide().function(a, b) * b
+        if self.truncated:
+            return rest
+        wraps = tirx.any(tirx.all(rest < 0, b > 0), tirx.all(rest > 0, b < 0))
+        return tensors.select(wraps, rest + b, rest)
+
+
+@filter_function
+def remainder(a: Operand, b: Operand, *, truncated: bool = False, name: str | None = None) -> ImageNode:
+    """`a % b`, with the sign of `b` as in Python, or if `truncated` with that of `a` as in C."""
+    return apply(Remainder(bool(truncated)), *operands(a, b), name=name)
+
+
+class Maximum(Binary):
+    def function(self, a: Expr, b: Expr) -> Expr:
+        return tensors.larger(a, b)
+
+
+@filter_function
+def maximum(a: Operand, b: Operand, *, name: str | None = None) -> ImageNode:
+    """The larger of two values, and NaN if either is."""
+    return apply(Maximum(), *operands(a, b), name=name)
+
+
+class Minimum(Binary):
+    def function(self, a: Expr, b: Expr) -> Expr:
+        return tensors.smaller(a, b)
+
+
+@filter_function
+def minimum(a: Operand, b: Operand, *, name: str | None = None) -> ImageNode:
+    """The smaller of two values, and NaN if either is."""
+    return apply(Minimum(), *operands(a, b), name=name)

@@ -114,6 +114,9 @@ class ConvTranspose(Weighted):
         sizes = [n - a - b for n, (a, b) in zip(self._full_size(x[2:]), self.pads(x[2:]), strict=True)]
         if any(dims.below(size, 1) for size in (*sizes, *x[2:])):
             raise ShapeError(f"padding {self.window.padding} leaves nothing of an input of {dims.show(x)}")
+        for (_, after), stride in zip(self.pads(x[2:]), self.window.stride, strict=True):
+            if dims.below(after, -stride):
+                raise ShapeError(f"an input of {dims.show(x)} cannot fill an output of {self.output_size}")
         return (x[0], weight[1] * self.groups, *sizes)
 
     def products(self, shape: Shape, x: Tensor, weight: Tensor) -> Tensor:

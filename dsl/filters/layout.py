@@ -34,6 +34,19 @@ def identity(x: ImageNode, *, name: str | None = None) -> ImageNode:
     return apply(Identity(), x, name=name)
 
 
+@dataclass(frozen=True)
+class Dropout(Identity):
+    rate: float
+
+
+@filter_function
+def dropout(x: ImageNode, rate: float = 0.5, *, name: str | None = None) -> ImageNode:
+    """Marks where training drops a share `rate` of the values. Inference passes them unchanged."""
+    if not 0 <= arguments.number("rate", rate) < 1:
+        raise ArgumentError(f"rate must be at least 0 and below 1, and got {rate}")
+    return apply(Dropout(float(rate)), x, name=name)
+
+
 class Reshaping(Move):
     """Keeps the elements in row-major order, and so is often just a view."""
 
@@ -115,6 +128,44 @@ def flatten(x: ImageNode, start: int = 1, end: int = -1, *, name: str | None = N
 
 
 @dataclass(frozen=True)
+class Squeeze(Reshaping):
+    axes: tuple[int, ...]
+
+    def shape(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        for axis in self.axes:
+            if dims.unify(x[axis], 1) is None:
+                raise ShapeError(f"axis {axis} of {dims.show(x)} must have size 1")
+        return tuple(size for axis, size in enumerate(x) if axis not in self.axes)
+
+
+@filter_function
+def squeeze(x: ImageNode, axes: Ints | None = None, *, name: str | None = None) -> ImageNode:
+    """Remove axes of size 1: those given, or else all."""
+    if axes is None:
+        if dims.fixed(arguments.node(x).shape) is None:
+            raise ShapeError(f"cannot tell which sizes of {dims.show(x.shape)} are 1; give the axes")
+        axes = [axis for axis, size in enumerate(x.shape) if size == 1]
+    return apply(Squeeze(arguments.axes_of(x, axes)), x, name=name)
+
+
+@dataclass(frozen=True)
+class Unsqueeze(Reshaping):
+    axes: tuple[int, ...]
+
+    def shape(self, *shapes: Shape) -> Shape:
+        sizes = iter(shapes[0])
+        return tuple(1 if a in self.axes else next(sizes) for a in range(len(shapes[0]) + len(self.axes)))
+
+
+@filter_function
+def unsqueeze(x: ImageNode, axes: Ints, *, name: str | None = None) -> ImageNode:
+    """Add axes of size 1. `axes` are their places in the result."""
+    items = arguments.listed(axes)
+    return apply(Unsqueeze(arguments.axes_of(x, axes, 1 if items is None else len(items))), x, name=name)
+
+
+@dataclass(frozen=True)
 class Concat(Op):
     axis: int
 
@@ -190,6 +241,8 @@ class Pad(Move):
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (x,) = inputs
+        if 0 in x.shape:
+            return tensors.compute(shape, lambda _: tensors.constant(self.value, x.dtype))
 
         def element(index: Index) -> Expr:
             source, inside = list(index), []

@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass
 
 from tilery.dsl import tensors
-from tilery.dsl.filters.arguments import apply, filter_function, number
+from tilery.dsl.dims import Shape
+from tilery.dsl.filters import arguments
+from tilery.dsl.filters.arguments import Values, apply, filter_function, number
 from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.nodes import ImageNode
-from tilery.dsl.operation import Pointwise
-from tilery.dsl.tensors import Expr
+from tilery.dsl.operation import Access, Op, Pointwise, expect_rank, expect_shape
+from tilery.dsl.tensors import Expr, Tensor
 
 
 class Neuron(Pointwise):
@@ -73,3 +75,189 @@ class Tanh(Neuron):
 def tanh(x: ImageNode, *, name: str | None = None) -> ImageNode:
     """The hyperbolic tangent."""
     return apply(Tanh(), x, name=name)
+
+
+@dataclass(frozen=True)
+class Linear(Neuron):
+    scale: float
+    shift: float
+    cheap = True
+
+    def function(self, x: Expr) -> Expr:
+        return x * tensors.constant(self.scale) + tensors.constant(self.shift)
+
+
+@filter_function
+def linear(x: ImageNode, scale: float = 1.0, shift: float = 0.0, *, name: str | None = None) -> ImageNode:
+    """`scale * x + shift`. For a fully connected layer see `dense`."""
+    return apply(Linear(number("scale", scale), number("shift", shift)), x, name=name)
+
+
+def _leak(x: Expr, slope: Expr) -> Expr:
+    return tensors.select(x < 0, x * slope, x)
+
+
+@dataclass(frozen=True)
+class LeakyRelu(Neuron):
+    slope: float
+    cheap = True
+
+    def function(self, x: Expr) -> Expr:
+        return _leak(x, tensors.constant(self.slope))
+
+
+@filter_function
+def leaky_relu(x: ImageNode, slope: float = 0.01, *, name: str | None = None) -> ImageNode:
+    """`x` where it is positive, and `slope * x` elsewhere."""
+    return apply(LeakyRelu(number("slope", slope)), x, name=name)
+
+
+@filter_function
+def capped_relu(x: ImageNode, cap: float = 6.0, slope: float = 0.0, *, name: str | None = None) -> ImageNode:
+    """`min(leaky_relu(x, slope), cap)`. By default it is ReLU6."""
+    if number("slope", slope) == 0:
+        return clip(x, 0, number("cap", cap), name=name)
+    return clip(leaky_relu(x, slope), None, number("cap", cap), name=name)
+
+
+class Rectify(Pointwise):
+    """A leaky ReLU whose slope is a second operand."""
+
+    cheap = True
+
+    def scalar(self, *values: Expr) -> Expr:
+        return _leak(*values)
+
+
+class Prelu(Op):
+    access = Access.POINTWISE
+    cheap = True
+    roles = ("weight",)
+
+    def shape(self, *shapes: Shape) -> Shape:
+        x, weight = shapes
+        expect_shape("weight", weight, (1,) if weight == (1,) else x[1:2])
+        return x
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        x, weight = inputs
+        return tensors.compute(shape, lambda i: _leak(x[i], weight.broadcast(i[1:2])))
+
+
+@filter_function
+def prelu(x: ImageNode, weight: Values = None, *, name: str | None = None) -> ImageNode:
+    """A leaky ReLU whose slope is a parameter, one for each channel or one for all. It starts at 0.25."""
+    expect_rank(arguments.node(x).shape, 2, "batch, channels, ...")
+    slope = arguments.parameter_node("weight", weight, x.shape[1:2], arguments.filled(0.25))
+    return apply(Prelu(), x, slope, name=name)
+
+
+@dataclass(frozen=True)
+class Elu(Neuron):
+    alpha: float
+    scale: float = 1.0
+
+    def function(self, x: Expr) -> Expr:
+        # Near zero `exp(x) - 1` cancels, and three terms of its series are exact to rounding.
+        below = tensors.select(x > -0.02, x * (1 + x * (0.5 + x * (1 / 6))), tirx.exp(x) - 1)
+        return tensors.select(x < 0, below * self.alpha, x) * self.scale
+
+
+@filter_function
+def elu(x: ImageNode, alpha: float = 1.0, scale: float = 1.0, *, name: str | None = None) -> ImageNode:
+    """`scale` times `x` where that is positive, and times `alpha * (exp(x) - 1)` elsewhere."""
+    return apply(Elu(number("alpha", alpha), number("scale", scale)), x, name=name)
+
+
+@dataclass(frozen=True)
+class HardSigmoid(Neuron):
+    scale: float
+    shift: float
+    cheap = True
+
+    def function(self, x: Expr) -> Expr:
+        return Clip(0, 1).function(Linear(self.scale, self.shift).function(x))
+
+
+@filter_function
+def hard_sigmoid(
+    x: ImageNode, scale: float = 1 / 6, shift: float = 0.5, *, name: str | None = None
+) -> ImageNode:
+    """`clip(scale * x + shift, 0, 1)`."""
+    return apply(HardSigmoid(number("scale", scale), number("shift", shift)), x, name=name)
+
+
+class HardSwish(Neuron):
+    def function(self, x: Expr) -> Expr:
+        return x * HardSigmoid(1 / 6, 0.5).function(x)
+
+
+@filter_function
+def hard_swish(x: ImageNode, *, name: str | None = None) -> ImageNode:
+    """`x * hard_sigmoid(x)`."""
+    return apply(HardSwish(), x, name=name)
+
+
+class Silu(Neuron):
+    def function(self, x: Expr) -> Expr:
+        return x * tirx.sigmoid(x)
+
+
+@filter_function
+def silu(x: ImageNode, *, name: str | None = None) -> ImageNode:
+    """`x * sigmoid(x)`, also called swish."""
+    return apply(Silu(), x, name=name)
+
+
+class Softplus(Neuron):
+    def function(self, x: Expr) -> Expr:
+        small = tirx.exp(-tirx.abs(x))
+        # `1 + small` rounds away what the logarithm needs, so the tail comes from the series.
+        tail = tensors.select(
+            small < 0.01, small * (1 - small * (0.5 - small * (1 / 3))), tirx.log(1 + small)
+        )
+        return tensors.at_least(x, 0) + tail
+
+
+@filter_function
+def softplus(x: ImageNode, *, name: str | None = None) -> ImageNode:
+    """`log(1 + exp(x))`. Large inputs do not overflow."""
+    return apply(Softplus(), x, name=name)
+
+
+class Mish(Neuron):
+    def function(self, x: Expr) -> Expr:
+        return x * tirx.tanh(Softplus().function(x))
+
+
+@filter_function
+def mish(x: ImageNode, *, name: str | None = None) -> ImageNode:
+    """`x * tanh(softplus(x))`."""
+    return apply(Mish(), x, name=name)
+
+
+class Softsign(Neuron):
+    def function(self, x: Expr) -> Expr:
+        return x / (1 + tirx.abs(x))
+
+
+@filter_function
+def softsign(x: ImageNode, *, name: str | None = None) -> ImageNode:
+    """`x / (1 + abs(x))`."""
+    return apply(Softsign(), x, name=name)
+
+
+@dataclass(frozen=True)
+class Gelu(Neuron):
+    approximate: str
+
+    def function(self, x: Expr) -> Expr:
+        if self.approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel
+            return x * tirx.sigmoid(x * (1 + x * x * 0.044715) * math.sqrt(8 / math.pi))
+        return x * 0.5 * (1 + tirx.erf(x * math.sqrt(0.5)))
+
+
+@filter_function
+def gelu(x: ImageNode, approximate: str = "none", *, name: str | None = None) -> ImageNode:
+    """`x * (1 + erf(x / sqrt(2))) / 2`, or with `approximate="tanh"` the usual estimate of it."""
+    return apply(Gelu(arguments.choice("approximate", approximate, ("none", "tanh"))), x, name=name)

@@ -7,8 +7,9 @@ import numpy as np
 
 from tilery.dsl import dims, tensors
 from tilery.dsl.dims import Shape, Size
-from tilery.dsl.errors import ShapeError
-from tilery.dsl.filters.arguments import Ints, apply, filter_function
+from tilery.dsl.errors import ArgumentError, ShapeError
+from tilery.dsl.filters.arguments import Ints, apply, filter_function, number
+from tilery.dsl.filters.mathematics import raised
 from tilery.dsl.filters.reduction import Reduce
 from tilery.dsl.filters.window import Padding, Window, spatial_rank, window_of
 from tilery.dsl.lazy_tvm import tirx
@@ -89,9 +90,9 @@ class AvgPool(Pool):
         sums = tensors.compute(
             shape, lambda i: tensors.sum_over(window.kernel, lambda k: window.read(x, i[:2], i[2:], k, 0))
         )
-        return tensors.compute(shape, lambda i: sums[i] / tensors.real(self._count(x.shape[2:], i[2:])))
+        return tensors.compute(shape, lambda i: sums[i] / tensors.real(self.count(x.shape[2:], i[2:])))
 
-    def _count(self, sizes: Shape, at: Index) -> Expr:
+    def count(self, sizes: Shape, at: Index) -> Expr:
         """The taps that count. What a last window overhangs beyond the padding never does."""
         window, count = self.window, tensors.size(1)
         starts = window.positions(sizes, at, (0,) * len(at))
@@ -149,3 +150,54 @@ def global_avg_pool(x: ImageNode, *, name: str | None = None) -> ImageNode:
 def global_max_pool(x: ImageNode, *, name: str | None = None) -> ImageNode:
     """The largest value of each channel, with shape (batch, channels, 1, 1)."""
     return apply(Reduce("max", tuple(range(2, 2 + spatial_rank(x))), keepdims=True), x, name=name)
+
+
+@dataclass(frozen=True)
+class MaxIndices(MaxPositions):
+    """Where each maximum is in the whole flattened input, as ONNX counts."""
+
+    column_major: bool
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        positions, sizes = super().define(shape, *inputs), inputs[0].shape[2:]
+
+        def element(index: Index) -> Expr:
+            at = positions[index]
+            if self.column_major:
+                at = tensors.ravel(tensors.unravel(at, sizes)[::-1], sizes[::-1])
+            return tensors.ravel(index[:2], shape[:2]) * tensors.size(dims.volume(sizes)) + at
+
+        return tensors.compute(shape, element)
+
+
+@dataclass(frozen=True)
+class LpPool(Pool):
+    p: float
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        window, (x,) = self.window, inputs
+        powers = tensors.compute(x.shape, lambda i: raised(tirx.abs(x[i]), self.p))
+        sums = tensors.compute(
+            shape,
+            lambda i: tensors.sum_over(window.kernel, lambda k: window.read(powers, i[:2], i[2:], k, 0)),
+        )
+        return tensors.compute(shape, lambda i: raised(sums[i], 1 / self.p))
+
+
+@filter_function
+def l2_pool(
+    x: ImageNode,
+    kernel: Ints,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    p: float = 2.0,
+    name: str | None = None,
+) -> ImageNode:
+    """`sqrt(Σ x²)` over each window, or with another `p` its p-norm. The stride defaults to the kernel."""
+    if not 0 < number("p", p) < math.inf:
+        raise ArgumentError(f"p must be positive and finite, and got {p}")
+    window = window_of(x, kernel, kernel if stride is None else stride, dilation, padding, ceil_mode)
+    return apply(LpPool(window, float(p)), x, name=name)

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from tilery.dsl import dims, tensors
 from tilery.dsl.dims import Shape, Size
-from tilery.dsl.errors import DTypeError
+from tilery.dsl.errors import DTypeError, ShapeError
 from tilery.dsl.filters import arguments
-from tilery.dsl.filters.arguments import apply, filter_function
+from tilery.dsl.filters.arguments import Ints, apply, filter_function
 from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Op
@@ -100,3 +101,117 @@ class Softmax(Op):
 def softmax(x: ImageNode, axis: int = 1, *, name: str | None = None) -> ImageNode:
     """`exp(x) / Σ exp(x)` along an axis, by default the channels. Large inputs do not overflow."""
     return apply(Softmax((arguments.axis_of(x, axis),)), x, name=name)
+
+
+@filter_function
+def log_softmax(x: ImageNode, axis: int = 1, *, name: str | None = None) -> ImageNode:
+    """The logarithm of `softmax`, without its underflow."""
+    return apply(Softmax((arguments.axis_of(x, axis),), log=True), x, name=name)
+
+
+class ReducingFilter(Protocol):
+    def __call__(
+        self, x: ImageNode, axes: Ints | None = None, keepdims: bool = False, *, name: str | None = None
+    ) -> ImageNode: ...
+
+
+def _reducing(how: str, summary: str) -> ReducingFilter:
+    def function(
+        x: ImageNode, axes: Ints | None = None, keepdims: bool = False, *, name: str | None = None
+    ) -> ImageNode:
+        chosen = tuple(sorted(arguments.axes_of(x, axes)))
+        op = Reduce(how, chosen, bool(keepdims))
+        if how == "log_sum_exp":
+            op = LogSumExp("sum", chosen, bool(keepdims))
+        return apply(op, x, name=name)
+
+    function.__name__ = function.__qualname__ = f"reduce_{how}"
+    function.__doc__ = f"{summary} along `axes`, by default all. With `keepdims` they stay, with size 1."
+    return filter_function(function)
+
+
+class LogSumExp(Reduce):
+    @property
+    def kind(self) -> str:
+        return "reduce_log_sum_exp"
+
+    def dtype(self, *dtypes: str) -> str:
+        return Op.dtype(self, *dtypes)
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        largest = reduced(x, self.axes, tensors.max_over)
+        # An infinite shift would turn infinite inputs into NaN.
+        shift = tensors.compute(
+            largest.shape, lambda i: tensors.select(tirx.abs(largest[i]) < math.inf, largest[i], 0)
+        )
+        total = super().define(shape, tensors.compute(x.shape, lambda i: tirx.exp(x[i] - shift.broadcast(i))))
+        kept = [axis for axis in range(len(x.shape)) if self.keepdims or axis not in self.axes]
+        origin = (0,) * len(x.shape)
+        return tensors.compute(shape, lambda i: tirx.log(total[i]) + shift[tensors.replaced(origin, kept, i)])
+
+
+reduce_sum = _reducing("sum", "The sum")
+reduce_mean = _reducing("mean", "The mean")
+reduce_prod = _reducing("prod", "The product")
+reduce_max = _reducing("max", "The largest value")
+reduce_min = _reducing("min", "The smallest value")
+reduce_log_sum_exp = _reducing("log_sum_exp", "`log(Σ exp(x))`, without overflow,")
+
+
+@dataclass(frozen=True)
+class Position(Op):
+    """Where along an axis the largest or smallest value is."""
+
+    how: str
+    axis: int
+    keepdims: bool
+    last: bool
+
+    @property
+    def kind(self) -> str:
+        return f"arg{self.how}"
+
+    @property
+    def _extreme(self) -> Reduce:
+        return Reduce(self.how, (self.axis,), self.keepdims)
+
+    def dtype(self, *dtypes: str) -> str:
+        self._extreme.dtype(*dtypes)
+        return "int64"
+
+    def shape(self, *shapes: Shape) -> Shape:
+        if shapes[0][self.axis] == 0:
+            raise ShapeError(f"axis {self.axis} of {dims.show(shapes[0])} is empty")
+        return self._extreme.shape(*shapes)
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        extreme = self._extreme.define(shape, x)
+        combine, nowhere = (tirx.Max, -1) if self.last else (tirx.Min, 2**62)
+
+        def position(i: Index, k: Index) -> Expr:
+            value = x[(*i[: self.axis], *k, *i[self.axis + self.keepdims :])]
+            return tensors.select(tirx.any(value == extreme[i], tirx.isnan(value)), k[0], nowhere)
+
+        box = (x.shape[self.axis],)
+        return tensors.compute(shape, lambda i: tensors.fold(combine, nowhere, box, lambda k: position(i, k)))
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        return dims.volume(shapes[0])
+
+
+@filter_function
+def argmax(
+    x: ImageNode, axis: int = 1, keepdims: bool = False, *, last: bool = False, name: str | None = None
+) -> ImageNode:
+    """The int64 position of the first largest value along an axis, or of the `last`. NaN wins."""
+    return apply(Position("max", arguments.axis_of(x, axis), bool(keepdims), bool(last)), x, name=name)
+
+
+@filter_function
+def argmin(
+    x: ImageNode, axis: int = 1, keepdims: bool = False, *, last: bool = False, name: str | None = None
+) -> ImageNode:
+    """The int64 position of the first smallest value along an axis, or of the `last`. NaN wins."""
+    return apply(Position("min", arguments.axis_of(x, axis), bool(keepdims), bool(last)), x, name=name)

@@ -1,0 +1,296 @@
+"""Filters that pick and reorder elements: transposing, slicing, gathering and tiling."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.dims import Shape, Size
+from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError
+from tilery.dsl.filters import arguments
+from tilery.dsl.filters.arguments import Ints, apply, filter_function
+from tilery.dsl.nodes import ConstantNode, ImageNode, Operand
+from tilery.dsl.operation import Move, broadcast
+from tilery.dsl.tensors import Expr, Index, Tensor
+
+
+@dataclass(frozen=True)
+class Transpose(Move):
+    order: tuple[int, ...]
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return tuple(shapes[0][axis] for axis in self.order)
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        return tensors.compute(shape, lambda index: inputs[0][tensors.replaced(index, self.order, index)])
+
+
+@filter_function
+def transpose(x: ImageNode, order: Sequence[int] | None = None, *, name: str | None = None) -> ImageNode:
+    """Reorder the axes: axis `i` of the result is axis `order[i]` of `x`. By default they are reversed."""
+    axes = arguments.axes_of(x, order)
+    if len(axes) != len(x.shape):
+        raise ShapeError(f"order {order} must name each axis of {dims.show(x.shape)} once")
+    return apply(Transpose(axes[::-1] if order is None else axes), x, name=name)
+
+
+def _clamped(size: Size, low: Size, high: Size) -> Size:
+    return dims.minimum(dims.maximum(size, low), high)
+
+
+def _from_front(position: Size, size: Size) -> Size:
+    """A position that counts from the end if it is negative."""
+    return position + size * _clamped(-position, 0, 1)
+
+
+@dataclass(frozen=True)
+class Slice(Move):
+    ranges: tuple[tuple[Size | None, Size | None, int], ...]
+    """(start, stop, step) for every axis, as in a Python slice."""
+
+    def _first_and_count(self, axis: int, size: Size) -> tuple[Size, Size]:
+        start, stop, step = self.ranges[axis]
+        low, high = (0, size) if step > 0 else (-1, size - 1)
+        first, end = (low, high) if step > 0 else (high, low)
+        if start is not None:
+            first = 0 if start == 0 and step > 0 else _clamped(_from_front(start, size), low, high)
+        if stop is not None:
+            end = _clamped(_from_front(stop, size), low, high)
+        span = end - first if step > 0 else first - end
+        return first, dims.ceil_div(span if span == size else dims.maximum(span, 0), abs(step))
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return tuple(self._first_and_count(axis, size)[1] for axis, size in enumerate(shapes[0]))
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        firsts = [tensors.size(self._first_and_count(axis, size)[0]) for axis, size in enumerate(x.shape)]
+        return tensors.compute(
+            shape, lambda index: x[[a + i * r[2] for a, i, r in zip(firsts, index, self.ranges, strict=True)]]
+        )
+
+
+@filter_function
+def strided_slice(
+    x: ImageNode,
+    starts: Sequence[Size | None],
+    stops: Sequence[Size | None],
+    axes: Ints | None = None,
+    steps: Ints = 1,
+    *,
+    name: str | None = None,
+) -> ImageNode:
+    """`x[start:stop:step]` on each of `axes`, by default the first few, with Python's rules."""
+    bounds = [arguments.listed(starts), arguments.listed(stops)]
+    count = len(bounds[0] or ())
+    chosen = arguments.axes_of(x, range(count) if axes is None else axes)
+    if any(items is None or len(items) != len(chosen) for items in bounds):
+        raise ArgumentError(
+            f"needs a start and a stop for each of {len(chosen)} axes, and got {starts}, {stops}"
+        )
+    ranges: list[tuple[Size | None, Size | None, int]] = [(None, None, 1)] * len(x.shape)
+    strides = arguments.per_axis("steps", steps, count, least=-(2**63))
+    for axis, *ends, step in zip(chosen, starts, stops, strides, strict=True):
+        if step == 0:
+            raise ArgumentError("a step cannot be 0")
+        start, stop = (None if n is None else arguments.sizes("a bound", [n], None)[0] for n in ends)
+        ranges[axis] = (start, stop, step)
+    return apply(Slice(tuple(ranges)), x, name=name)
+
+
+@dataclass(frozen=True)
+class Split(Move):
+    """One of the pieces."""
+
+    axis: int
+    parts: int | tuple[Size, ...]
+    piece: int
+
+    def _bounds(self, size: Size) -> tuple[Size, Size]:
+        if isinstance(self.parts, int):
+            each = dims.ceil_div(size, self.parts)
+            sizes = (each,) * (self.parts - 1) + (size - each * (self.parts - 1),)
+        else:
+            sizes = self.parts
+        if dims.unify(sum(sizes), size) is None or any(dims.below(n, 0) for n in sizes):
+            raise ShapeError(f"cannot split {size} values on axis {self.axis} into {self.parts}")
+        return sum(sizes[: self.piece]), sizes[self.piece]
+
+    def shape(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        return (*x[: self.axis], self._bounds(x[self.axis])[1], *x[self.axis + 1 :])
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        first = tensors.size(self._bounds(x.shape[self.axis])[0])
+        return tensors.compute(shape, lambda i: x[tensors.replaced(i, [self.axis], [i[self.axis] + first])])
+
+
+@filter_function
+def split(
+    x: ImageNode, parts: int | Sequence[Size], axis: int = 1, *, name: str | None = None
+) -> list[ImageNode]:
+    """Cut an axis into pieces of the given sizes, or into `parts` equal ones, of which the last may be short.
+
+    The pieces are named `<name>.0`, `<name>.1` and so on.
+    """
+    how = (
+        arguments.integer("parts", parts, 1)
+        if arguments.listed(parts) is None
+        else arguments.sizes("parts", parts)
+    )
+    pieces = range(how if isinstance(how, int) else len(how))
+    return [apply(Split(arguments.axis_of(x, axis), how, i), x, name=name and f"{name}.{i}") for i in pieces]
+
+
+@dataclass(frozen=True)
+class Gather(Move):
+    axis: int
+    reach: int = 0
+    """The size that the axis needs, if the indices are constant."""
+
+    def dtype(self, *dtypes: str) -> str:
+        if dtypes[1] not in ("int32", "int64"):
+            raise DTypeError(f"indices must be int32 or int64, and are {dtypes[1]}")
+        return dtypes[0]
+
+    def shape(self, *shapes: Shape) -> Shape:
+        x, indices = shapes
+        if 0 not in indices and dims.below(x[self.axis], max(self.reach, 1)):
+            raise ShapeError(f"an index is out of range for axis {self.axis} of {dims.show(x)}")
+        return (*x[: self.axis], *indices, *x[self.axis + 1 :])
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        x, indices = inputs
+        end, size = self.axis + len(indices.shape), tensors.size(x.shape[self.axis])
+
+        def element(index: Index) -> Expr:
+            at = indices[index[self.axis : end]].astype("int64")
+            at = tensors.clamp(tensors.select(at < 0, at + size, at), size)
+            return x[(*index[: self.axis], at, *index[end:])]
+
+        return tensors.compute(shape, element)
+
+
+@filter_function
+def gather(x: ImageNode, indices: Operand, axis: int = 0, *, name: str | None = None) -> ImageNode:
+    """The entries at `indices` along an axis, as NumPy's `take`.
+
+    Negative indices count from the end. A constant index out of range is an error; one that is
+    computed in a run reads the nearest entry.
+    """
+    (chosen,), reach = arguments.operands(indices), 0
+    if isinstance(chosen, ConstantNode) and chosen.value.size and chosen.value.dtype.kind == "i":
+        reach = max(int(chosen.value.max()) + 1, -int(chosen.value.min()))
+    return apply(Gather(arguments.axis_of(x, axis), reach), x, chosen, name=name)
+
+
+@dataclass(frozen=True)
+class Expand(Move):
+    target: Shape
+    cheap = True
+
+    def shape(self, *shapes: Shape) -> Shape:
+        if any(dims.below(size, 0) for size in self.target):
+            raise ShapeError(f"cannot expand to {dims.show(self.target)}")
+        return broadcast(shapes[0], self.target)
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        return tensors.compute(shape, inputs[0].broadcast)
+
+
+@filter_function
+def expand(x: ImageNode, shape: Sequence[Size], *, name: str | None = None) -> ImageNode:
+    """Broadcast `x` against a shape."""
+    return apply(Expand(arguments.sizes("shape", shape)), x, name=name)
+
+
+@dataclass(frozen=True)
+class Tile(Move):
+    repeats: Shape
+
+    def shape(self, *shapes: Shape) -> Shape:
+        if len(self.repeats) != len(shapes[0]) or any(dims.below(n, 0) for n in self.repeats):
+            raise ShapeError(f"needs a count for each axis of {dims.show(shapes[0])}, and got {self.repeats}")
+        return tuple(size * count for size, count in zip(shapes[0], self.repeats, strict=True))
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+
+        def element(index: Index) -> Expr:
+            axes = zip(index, x.shape, self.repeats, strict=True)
+            return x[[i if count == 1 or n == 0 else tensors.divide(i, n)[1] for i, n, count in axes]]
+
+        return tensors.compute(shape, element)
+
+
+@filter_function
+def tile(x: ImageNode, repeats: Sequence[Size], *, name: str | None = None) -> ImageNode:
+    """Lay copies of `x` side by side, `repeats[i]` of them along axis `i`."""
+    return apply(Tile(arguments.sizes("repeats", repeats)), x, name=name)
+
+
+@dataclass(frozen=True)
+class Blocks(Move):
+    """Trades channels for square blocks of pixels."""
+
+    block: int
+    channels_first: bool
+    """Whether the channels of one block are adjacent."""
+
+    def _check(self, x: Shape, multiples: tuple[int, int, int]) -> None:
+        if len(x) != 4 or any(dims.unify(n % m, 0) is None for n, m in zip(x[1:], multiples, strict=True)):
+            raise ShapeError(
+                f"needs an image whose channels, height and width are multiples of {multiples}, "
+                f"and got {dims.show(x)}"
+            )
+
+
+class DepthToSpace(Blocks):
+    def shape(self, *shapes: Shape) -> Shape:
+        self._check(shapes[0], (self.block**2, 1, 1))
+        n, channels, height, width = shapes[0]
+        return (n, channels // self.block**2, height * self.block, width * self.block)
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        def element(index: Index) -> Expr:
+            (y, row), (x, column) = (tensors.divide(i, self.block) for i in index[2:])
+            cell = row * self.block + column
+            first = self.channels_first
+            channel = index[1] * self.block**2 + cell if first else cell * tensors.size(shape[1]) + index[1]
+            return inputs[0][index[0], channel, y, x]
+
+        return tensors.compute(shape, element)
+
+
+class SpaceToDepth(Blocks):
+    def shape(self, *shapes: Shape) -> Shape:
+        self._check(shapes[0], (1, self.block, self.block))
+        n, channels, height, width = shapes[0]
+        return (n, channels * self.block**2, height // self.block, width // self.block)
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        def element(index: Index) -> Expr:
+            if self.channels_first:
+                channel, cell = tensors.divide(index[1], self.block**2)
+            else:
+                cell, channel = tensors.divide(index[1], inputs[0].shape[1])
+            row, column = tensors.divide(cell, self.block)
+            return inputs[0][index[0], channel, index[2] * self.block + row, index[3] * self.block + column]
+
+        return tensors.compute(shape, element)
+
+
+def _blocks(block: int, mode: str) -> tuple[int, bool]:
+    return arguments.integer("block", block, 1), arguments.choice("mode", mode, ("CRD", "DCR")) == "CRD"
+
+
+@filter_function
+def depth_to_space(x: ImageNode, block: int, mode: str = "CRD", *, name: str | None = None) -> ImageNode:
+    """Spread channels over blocks of pixels. Mode "CRD" is PyTorch's `pixel_shuffle`, "DCR" TensorFlow's order."""
+    return apply(DepthToSpace(*_blocks(block, mode)), x, name=name)
+
+
+@filter_function
+def space_to_depth(x: ImageNode, block: int, mode: str = "CRD", *, name: str | None = None) -> ImageNode:
+    """The inverse of `depth_to_space`."""
+    return apply(SpaceToDepth(*_blocks(block, mode)), x, name=name)

@@ -1,0 +1,152 @@
+"""Normalization by a neighbourhood: of channels, or of pixels."""
+
+import math
+from dataclasses import dataclass
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.dims import Shape, Size
+from tilery.dsl.filters import arguments
+from tilery.dsl.filters.arguments import Ints, apply, filter_function, number
+from tilery.dsl.filters.arithmetic import multiply
+from tilery.dsl.filters.layout import Pad
+from tilery.dsl.filters.mathematics import power, raised
+from tilery.dsl.filters.neurons import linear
+from tilery.dsl.filters.pooling import AvgPool, Pool, avg_pool
+from tilery.dsl.filters.window import window_of
+from tilery.dsl.nodes import ImageNode
+from tilery.dsl.operation import Op, expect_rank
+from tilery.dsl.tensors import Expr, Index, Tensor
+
+
+@dataclass(frozen=True)
+class PadChannels(Op):
+    """Zero channels on both sides. It is stored, so that its reader shifts whole vectors."""
+
+    before: int
+    after: int
+    spatial = True
+
+    def _pad(self, rank: int) -> Pad:
+        return Pad(((0, 0), (self.before, self.after), *((0, 0),) * (rank - 2)), "constant")
+
+    def shape(self, *shapes: Shape) -> Shape:
+        expect_rank(shapes[0], 2, "batch, channels, ...")
+        return self._pad(len(shapes[0])).shape(*shapes)
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        return self._pad(len(shape)).define(shape, *inputs)
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        return 0
+
+
+@dataclass(frozen=True)
+class LocalResponseNorm(Op):
+    """Reads the result of `PadChannels`."""
+
+    before: int
+    after: int
+    alpha: float
+    beta: float
+    k: float
+    spatial = True
+
+    def shape(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        return (x[0], x[1] - self.before - self.after, *x[2:])
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        size = self.before + 1 + self.after
+
+        def element(i: Index) -> Expr:
+            taps = [inputs[0][(i[0], i[1] + shift, *i[2:])] for shift in range(size)]
+            energy = sum((tap * tap for tap in taps[1:]), taps[0] * taps[0])
+            return tensors.ratio(taps[self.before], raised(energy * (self.alpha / size) + self.k, self.beta))
+
+        return tensors.compute(shape, element)
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        return (2 * (self.before + self.after) + 6) * dims.volume(shape)
+
+
+@filter_function
+def local_response_norm(
+    x: ImageNode,
+    size: int,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    k: float = 1.0,
+    *,
+    name: str | None = None,
+) -> ImageNode:
+    """`x / (k + alpha * mean(x²)) ** beta`, with the mean over `size` neighbouring channels.
+
+    Channels beyond the ends count as zero. An even window reaches further ahead, as in ONNX.
+    """
+    reach = (arguments.integer("size", size, 1) - 1) // 2, int(size) // 2
+    op = LocalResponseNorm(*reach, number("alpha", alpha), number("beta", beta), number("k", k))
+    return apply(op, apply(PadChannels(*reach), x), name=name)
+
+
+@filter_function
+def spatial_norm(
+    x: ImageNode,
+    kernel: Ints,
+    alpha: float = 1.0,
+    beta: float = 0.5,
+    delta: float = 1.0,
+    *,
+    name: str | None = None,
+) -> ImageNode:
+    """`x / (delta + alpha * mean(x²)) ** beta`, with the mean over a window of pixels in one channel.
+
+    Pixels beyond the edges count as zero.
+    """
+    energy = avg_pool(multiply(arguments.node(x), x), kernel, 1, "same")
+    scale, shift = number("alpha", alpha), number("delta", delta)
+    return multiply(x, power(energy, -number("beta", beta), scale=scale, shift=shift), name=name)
+
+
+class LocalVariance(Pool):
+    """The variance of each window about the given means, padding apart."""
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return super().shape(shapes[0])
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        window, (x, mean) = self.window, inputs
+        sizes, average = x.shape[2:], AvgPool(window, count_include_pad=False)
+
+        def term(i: Index, k: Index) -> Expr:
+            inside = map(tensors.within, window.positions(sizes, i[2:], k), sizes)
+            offset = window.read(x, i[:2], i[2:], k, None) - mean[i]
+            return tensors.select(tensors.every(list(inside)), offset * offset, 0)
+
+        sums = tensors.compute(shape, lambda i: tensors.sum_over(window.kernel, lambda k: term(i, k)))
+        return tensors.compute(shape, lambda i: sums[i] / tensors.real(average.count(sizes, i[2:])))
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        return 3 * dims.volume(shape) * math.prod(self.window.kernel)
+
+
+@filter_function
+def local_contrast_norm(
+    x: ImageNode,
+    kernel: Ints,
+    alpha: float = 1.0,
+    beta: float = 0.5,
+    delta: float = 1 / 1024,
+    *,
+    p0: float = 1.0,
+    pm: float = 0.0,
+    ps: float = 1.0,
+    name: str | None = None,
+) -> ImageNode:
+    """`pm + ps * (x - p0 * mean) / (delta + alpha * variance) ** beta`, over a window of pixels.
+
+    The mean and the biased variance are those of the window's pixels that lie within the image.
+    """
+    mean = avg_pool(x, kernel, 1, "same", count_include_pad=False)
+    variance = apply(LocalVariance(window_of(x, kernel, 1, 1, "same")), x, mean)
+    gain = power(variance, -number("beta", beta), scale=number("alpha", alpha), shift=number("delta", delta))
+    return linear((x - mean * number("p0", p0)) * gain, number("ps", ps), number("pm", pm), name=name)

@@ -1,0 +1,138 @@
+"""Comparisons, truth values, selection and conversion."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from tilery.dsl import formats, tensors
+from tilery.dsl.errors import ArgumentError, DTypeError
+from tilery.dsl.filters.arguments import apply, filter_function, is_scalar, number, operands
+from tilery.dsl.lazy_tvm import tirx
+from tilery.dsl.nodes import ImageNode, Operand
+from tilery.dsl.operation import Pointwise, same_dtype
+from tilery.dsl.tensors import Expr
+
+
+def _differ(a: Expr, b: Expr) -> Expr:
+    return tirx.Not(tirx.EQ(a, b))  # TVM's own `!=` is false for NaN
+
+
+_RELATIONS = {
+    "equal": lambda a, b: tirx.EQ(a, b),
+    "not_equal": _differ,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "logical_and": lambda a, b: tirx.And(a, b),
+    "logical_or": lambda a, b: tirx.Or(a, b),
+    "logical_xor": _differ,
+    "logical_not": lambda x: tirx.Not(x),
+    "isnan": lambda x: tirx.isnan(x),
+}
+
+
+@dataclass(frozen=True)
+class Relation(Pointwise):
+    name: str
+    cheap = True
+
+    @property
+    def kind(self) -> str:
+        return self.name
+
+    def dtype(self, *dtypes: str) -> str:
+        if self.name not in _RELATIONS:
+            raise ArgumentError(f"there is no relation {self.name!r}")
+        if same_dtype(*dtypes) != "bool" and self.name.startswith("logical"):
+            raise DTypeError(f"needs bool inputs, and got {dtypes[0]}")
+        return "bool"
+
+    def scalar(self, *values: Expr) -> Expr:
+        if tensors.dtype_of(values[0]) == "bool" and self.name not in (
+            "logical_and",
+            "logical_or",
+            "logical_not",
+        ):
+            values = tuple(value.astype("int32") for value in values)
+        return _RELATIONS[self.name](*values)
+
+
+class BinaryFilter(Protocol):
+    def __call__(self, a: Operand, b: Operand, *, name: str | None = None) -> ImageNode: ...
+
+
+def _relation(kind: str, summary: str) -> BinaryFilter:
+    def function(a: Operand, b: Operand, *, name: str | None = None) -> ImageNode:
+        return apply(Relation(kind), *operands(a, b), name=name)
+
+    function.__name__ = function.__qualname__ = kind
+    function.__doc__ = summary
+    return filter_function(function)
+
+
+equal = _relation("equal", "`a == b`, as bool.")
+not_equal = _relation("not_equal", "`a != b`, as bool.")
+less = _relation("less", "`a < b`, as bool.")
+less_equal = _relation("less_equal", "`a <= b`, as bool.")
+greater = _relation("greater", "`a > b`, as bool.")
+greater_equal = _relation("greater_equal", "`a >= b`, as bool.")
+logical_and = _relation("logical_and", "Whether both are true.")
+logical_or = _relation("logical_or", "Whether either is true.")
+logical_xor = _relation("logical_xor", "Whether just one is true.")
+
+
+@filter_function
+def logical_not(x: ImageNode, *, name: str | None = None) -> ImageNode:
+    """Whether it is false."""
+    return apply(Relation("logical_not"), x, name=name)
+
+
+@filter_function
+def isnan(x: ImageNode, *, name: str | None = None) -> ImageNode:
+    """Whether it is NaN."""
+    return apply(Relation("isnan"), x, name=name)
+
+
+class Where(Pointwise):
+    cheap = True
+
+    def dtype(self, *dtypes: str) -> str:
+        if dtypes[0] != "bool":
+            raise DTypeError(f"the condition must be bool, and is {dtypes[0]}")
+        return same_dtype(*dtypes[1:])
+
+    def scalar(self, *values: Expr) -> Expr:
+        return tensors.select(*values)
+
+
+@filter_function
+def where(condition: Operand, a: Operand, b: Operand, *, name: str | None = None) -> ImageNode:
+    """`a` where `condition` is true, and `b` elsewhere."""
+    if is_scalar(condition) and not (is_scalar(a) or is_scalar(b)):
+        a = tensors.constant(number("a", a))
+    return apply(Where(), *operands(condition), *operands(a, b), name=name)
+
+
+@dataclass(frozen=True)
+class Cast(Pointwise):
+    to: str
+    cheap = True
+
+    def dtype(self, *dtypes: str) -> str:
+        return formats.checked_dtype(self.to)
+
+    def scalar(self, *values: Expr) -> Expr:
+        (x,) = values
+        found = tensors.dtype_of(x)
+        if self.to == "bool" and found != "bool":
+            return _differ(x, tensors.constant(0, found))
+        if (found, self.to) == ("float32", "uint8"):  # wraps, as NumPy does, instead of being undefined
+            x = x.astype("int32")
+        return x.astype(self.to)
+
+
+@filter_function
+def cast(x: ImageNode, dtype: Any, *, name: str | None = None) -> ImageNode:
+    """The values as float32, int64, int32, uint8 or bool. Floats round towards zero."""
+    return apply(Cast(formats.checked_dtype(dtype)), x, name=name)

@@ -1,0 +1,76 @@
+"""Products of two computed tensors. For a product with a weight, see `dense`."""
+
+from dataclasses import dataclass
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.dims import Shape, Size
+from tilery.dsl.errors import DTypeError, ShapeError
+from tilery.dsl.filters.arguments import apply, filter_function, number, operands
+from tilery.dsl.nodes import ImageNode, Operand
+from tilery.dsl.operation import Op, broadcast, expect_rank, same_dtype
+from tilery.dsl.tensors import Expr, Index, Tensor
+
+
+class Matmul(Op):
+    def dtype(self, *dtypes: str) -> str:
+        if "bool" in dtypes:
+            raise DTypeError("needs numbers, and got bool")
+        return same_dtype(*dtypes)
+
+    def shape(self, *shapes: Shape) -> Shape:
+        a, b = shapes
+        if not a or not b or dims.unify(a[-1], b[-2:][0]) is None:
+            raise ShapeError(f"cannot multiply matrices of shapes {dims.show(a)} and {dims.show(b)}")
+        return (*broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        a, b = inputs
+        batch = max(len(a.shape), len(b.shape), 2) - 2
+        rows = batch + (len(a.shape) > 1)
+
+        def term(i: Index, k: Index) -> Expr:
+            return a.broadcast((*i[:rows], *k)) * b.broadcast((*i[:batch], *k, *i[rows:]))
+
+        return tensors.compute(shape, lambda i: tensors.sum_over(a.shape[-1:], lambda k: term(i, k)))
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        return 2 * dims.volume(shape) * shapes[0][-1]
+
+
+@filter_function
+def matmul(a: Operand, b: Operand, *, name: str | None = None) -> ImageNode:
+    """The matrix product `a @ b`, with NumPy's rules for vectors and leading axes."""
+    return apply(Matmul(), *operands(a, b), name=name)
+
+
+@dataclass(frozen=True)
+class GramMatrix(Op):
+    scale: float
+    normalize: bool
+
+    def shape(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        expect_rank(x, 3, "batch, channels, height, width")
+        return (x[0], x[1], x[1])
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        sums = tensors.compute(
+            shape, lambda i: tensors.sum_over(x.shape[2:], lambda k: x[(*i[:2], *k)] * x[(i[0], i[2], *k)])
+        )
+        count = tensors.real(dims.volume(x.shape[1:]) if self.normalize else 1)
+        return tensors.compute(shape, lambda i: tensors.ratio(sums[i] * self.scale, count))
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        return 2 * dims.volume(shapes[0]) * shape[1]
+
+
+@filter_function
+def gram_matrix(
+    x: ImageNode, scale: float = 1.0, *, normalize: bool = False, name: str | None = None
+) -> ImageNode:
+    """`y[n, a, b] = scale * Σ x[n, a] * x[n, b]` over the pixels.
+
+    With `normalize` it is also divided by channels × height × width, as style losses do.
+    """
+    return apply(GramMatrix(number("scale", scale), bool(normalize)), x, name=name)

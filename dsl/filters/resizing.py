@@ -1,0 +1,269 @@
+"""Resampling to another size: nearest, linear, cubic and Lanczos.
+
+Source coordinates are exact fractions of integers, so a pixel that lies on a boundary rounds the
+same way at every size and on every target.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import TypeAlias
+
+import numpy as np
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.dims import Dim, Shape, Size
+from tilery.dsl.errors import ArgumentError, ShapeError
+from tilery.dsl.filters import arguments
+from tilery.dsl.filters.arguments import apply, filter_function
+from tilery.dsl.filters.window import spatial_rank
+from tilery.dsl.lazy_tvm import tirx
+from tilery.dsl.nodes import ImageNode
+from tilery.dsl.operation import Op
+from tilery.dsl.tensors import Expr, Index, Tensor
+
+Rational: TypeAlias = tuple[int, int]
+
+RADII = {"nearest": 1, "linear": 1, "cubic": 2, "lanczos": 3}
+"""How many source pixels each kernel reaches on either side."""
+COORDINATES = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+)
+ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+
+
+def simplest_fraction(value: float) -> Rational:
+    """The fraction that a float32 was most likely rounded from: 0.7 gives 7/10, and not a hair less."""
+    if not abs(value) < 2**31:
+        raise ArgumentError(f"a scale or a coordinate must be finite and below 2**31, and got {value}")
+    for digits in range(1, 10):
+        fraction = Fraction(float(value)).limit_denominator(10**digits)
+        if np.float32(float(fraction)) == np.float32(value):
+            break
+    return fraction.numerator, fraction.denominator
+
+
+@dataclass(frozen=True)
+class Resize(Op):
+    sizes: tuple[Size | None, ...]
+    """For every axis. None leaves it to the scale."""
+    scales: tuple[Rational | None, ...]
+    """For every axis. None leaves it to the size, and an axis with neither is kept."""
+    mode: str
+    coordinates: str = "half_pixel"
+    rounding: str = "floor"
+    """One of `ROUNDINGS`, or "outward": down when enlarging and up when shrinking."""
+    antialias: bool = False
+    exclude_outside: bool = False
+    cubic_a: float = -0.75
+    region: tuple[tuple[Rational, Rational], ...] = ()
+    """With "tf_crop_and_resize", where each axis starts and ends, from 0 to 1."""
+    outside: float = 0.0
+    spatial = True
+
+    def dtype(self, *dtypes: str) -> str:
+        return dtypes[0] if self.mode == "nearest" else super().dtype(*dtypes)
+
+    def shape(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        shape = tuple(
+            size if size is not None else n * scale[0] // scale[1] if scale else n
+            for n, size, scale in zip(x, self.sizes, self.scales, strict=True)
+        )
+        if any(n != m and (dims.below(n, 1) or dims.below(m, 1)) for n, m in zip(x, shape, strict=True)):
+            raise ShapeError(f"cannot resize {dims.show(x)} to {dims.show(shape)}")
+        return shape
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        lines = [self._line(axis, n, m) for axis, (n, m) in enumerate(zip(x.shape, shape, strict=True))]
+        moved = [line for line in lines if not line.is_identity]
+        for line in moved:
+            x = self._resampled(x, line)
+
+        def element(index: Index) -> Expr:
+            if not self.region or not moved:
+                return x[index]
+            inside = [line.inside(index[line.axis]) for line in moved]
+            return tensors.select(tensors.every(inside), x[index], self.outside)
+
+        return tensors.compute(shape, element)
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        return 0 if self.mode == "nearest" else 8 * RADII[self.mode] * dims.volume(shape)
+
+    def _line(self, axis: int, n: Size, m: Size) -> "_Line":
+        p, q = self.scales[axis] or ((1, 1) if m == n else (m, n))
+        several, gaps = dims.minimum(m - 1, 1), dims.maximum(m - 1, 1)
+        step, offset, divisor = 2 * q, q - p, 2 * p
+        if self.region and self.region[axis] != ((0, 1), (1, 1)):
+            (a, b), (c, d) = self.region[axis]
+            start, end = a * d * (n - 1), c * b * (n - 1)
+            offset = several * 2 * start * gaps + (1 - several) * (start + end)
+            step, divisor = 2 * (end - start), 2 * b * d * gaps
+        elif p == q:
+            offset = 0
+        elif self.coordinates == "tf_crop_and_resize":
+            step, offset, divisor = 2 * (n - 1), (1 - several) * (n - 1), 2 * gaps
+        elif self.coordinates == "align_corners":
+            step, offset, divisor = n - 1, 0, gaps
+        elif self.coordinates == "pytorch_half_pixel":
+            offset = offset * several
+        elif self.coordinates == "half_pixel_symmetric":
+            offset = offset + n * p - m * q
+        elif self.coordinates != "half_pixel":
+            offset = 0 if self.coordinates == "asymmetric" else q * dims.minimum((p - q) * (p - q), 1)
+        return _Line(axis, n, m, (p, q), step, offset, divisor)
+
+    def _resampled(self, x: Tensor, line: "_Line") -> Tensor:
+        axis = line.axis
+        shape = (*x.shape[:axis], line.new, *x.shape[axis + 1 :])
+
+        def read(index: Index, at: Expr) -> Expr:
+            return x[tensors.replaced(index, [axis], [tensors.clamp(at, line.old)])]
+
+        def blend(index: Index) -> Expr:
+            left, part = line.split(index[axis])
+            return read(index, left) * (1 - part) + read(index, left + 1) * part
+
+        if self.mode == "nearest":
+            return tensors.compute(shape, lambda i: read(i, line.nearest(i[axis], self.rounding)))
+        if self.mode == "linear" and not self.antialias:
+            return tensors.compute(shape, blend)
+        reach, weights = self._weights(line)
+
+        def term(index: Index, k: Index) -> Expr:
+            at = line.split(index[axis])[0] + k[0] - tensors.size(reach - 1)
+            return read(index, at) * weights[index[axis], k[0]]
+
+        return tensors.compute(shape, lambda i: tensors.sum_over((2 * reach,), lambda k: term(i, k)))
+
+    def _weights(self, line: "_Line") -> tuple[Size, Tensor]:
+        """How far the kernel reaches, and the weight of each tap for each output position."""
+        p, q = line.scale
+        wide = dims.maximum(p, q) if self.antialias else p  # shrinking stretches the kernel
+        reach = (RADII[self.mode] * wide + p - 1) // p
+
+        def weight(index: Index) -> Expr:
+            (left, part), tap = line.split(index[0]), index[1] - tensors.size(reach - 1)
+            value = self._kernel(tirx.abs(tensors.real(tap) - part) * tensors.real(p) / tensors.real(wide))
+            inside = tensors.within(left + tap, line.old)
+            return tensors.select(inside, value, 0) if self.exclude_outside else value
+
+        raw = tensors.compute((line.new, 2 * reach), weight)
+        total = tensors.compute((line.new,), lambda i: tensors.sum_over(raw.shape[1:], lambda k: raw[i + k]))
+        # A reduction is stored, even over nothing, and so each weight is worked out only once.
+        return reach, tensors.compute(
+            raw.shape, lambda i: tensors.sum_over((), lambda _: raw[i] / total[i[:1]])
+        )
+
+    def _kernel(self, distance: Expr) -> Expr:
+        d, a, radius = distance, self.cubic_a, RADII[self.mode]
+        if self.mode == "linear":
+            value = 1 - d
+        elif self.mode == "cubic":
+            value = tensors.select(
+                d <= 1, (d * (a + 2) - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
+            )
+        else:
+            angle = tensors.at_least(d, 1e-6) * math.pi
+            value = tirx.sin(angle) * tirx.sin(angle / radius) * radius / (angle * angle)
+        return tensors.select(d < radius, value, 0)
+
+
+@dataclass(frozen=True)
+class _Line:
+    """One axis, on which output position `i` samples the source at `(step * i + offset) / divisor`."""
+
+    axis: int
+    old: Size
+    new: Size
+    scale: tuple[Size, Size]
+    step: Size
+    offset: Size
+    divisor: Size
+
+    @property
+    def is_identity(self) -> bool:
+        return (self.old, self.step, self.offset) == (self.new, self.divisor, 0)
+
+    def _fraction(self, i: Expr) -> tuple[Expr, Expr]:
+        return i * tensors.size(self.step) + tensors.size(self.offset), tensors.size(self.divisor)
+
+    def inside(self, i: Expr) -> Expr:
+        return tensors.within(self._fraction(i)[0], (self.old - 1) * self.divisor + 1)
+
+    def split(self, i: Expr) -> tuple[Expr, Expr]:
+        """The source pixel at or before the coordinate, and how far beyond it the coordinate lies."""
+        above, below = self._fraction(i)
+        left = tirx.floordiv(above, below)
+        return left, tensors.real(above - left * below) / tensors.real(below)
+
+    def nearest(self, i: Expr, rounding: str) -> Expr:
+        above, below = self._fraction(i)
+        shrinks = tensors.size(dims.minimum(dims.maximum(self.scale[1] - self.scale[0], 0), 1))
+        nudge = {
+            "floor": 0,
+            "ceil": 2 * below - 1,
+            "outward": shrinks * (2 * below - 1),
+            "round_prefer_floor": below - 1,
+            "round_prefer_ceil": below,
+        }[rounding]
+        return tirx.floordiv(2 * above + nudge, 2 * below)
+
+
+_MODES = {"bilinear": "linear", "bicubic": "cubic", **{mode: mode for mode in RADII}}
+
+
+@filter_function
+def resize(
+    x: ImageNode,
+    size: Size | Sequence[Size] | None = None,
+    scale: float | Sequence[float] | None = None,
+    mode: str = "bilinear",
+    *,
+    align_corners: bool = False,
+    antialias: bool = False,
+    name: str | None = None,
+) -> ImageNode:
+    """Resample an image to a `size` or by a `scale`, as PyTorch's `interpolate`.
+
+    Args:
+        size: One for every spatial axis, or one for each. Open sizes from `node.shape` can be used.
+        scale: Likewise. Each size becomes `floor(size * scale)`.
+        mode: "nearest", "bilinear" (or "linear"), "bicubic" (or "cubic") or "lanczos".
+        align_corners: Map the centres of the corner pixels onto each other, and not the image's edges.
+        antialias: Widen the kernel when shrinking. Lanczos, which has three lobes, always does.
+
+    Example:
+        >>> half = ty.resize(ty.image("x", channels=3), scale=0.5, mode="lanczos")
+    """
+    rank, mode = spatial_rank(x), _MODES[arguments.choice("mode", mode, list(_MODES))]
+    if (size is None) == (scale is None):
+        raise ArgumentError("needs either a size or a scale")
+    if mode == "nearest" and (align_corners or antialias):
+        raise ArgumentError("align_corners and antialias do not apply to the mode 'nearest'")
+    given = scale if size is None else size
+    items = arguments.listed(given) or [given] * rank
+    if len(items) != rank:
+        raise ArgumentError(f"needs one size or scale, or {rank}, and got {given!r}")
+    if any(not isinstance(item, Dim) and not arguments.number("a size or scale", item) > 0 for item in items):
+        raise ArgumentError(f"a size or scale must be positive, and got {given!r}")
+    smooth, kept = bool(antialias) or mode == "lanczos", (None,) * len(x.shape)
+    op = Resize(
+        kept if size is None else (None, None, *arguments.sizes("size", items, 1)),
+        (None, None, *map(simplest_fraction, items)) if size is None else kept,
+        mode,
+        "asymmetric" if mode == "nearest" else "align_corners" if align_corners else "half_pixel",
+        antialias=smooth,
+        exclude_outside=smooth,
+        cubic_a=-0.5 if smooth else -0.75,
+    )
+    return apply(op, x, name=name)

@@ -1,0 +1,65 @@
+"""Operations that turn sizes into values or conditions. ONNX's shape arithmetic needs them."""
+
+from dataclasses import dataclass
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.dims import Shape, Size
+from tilery.dsl.errors import ShapeError
+from tilery.dsl.filters.layout import Identity
+from tilery.dsl.operation import Op
+from tilery.dsl.tensors import Expr, Index, Tensor
+
+
+@dataclass(frozen=True)
+class Sizes(Op):
+    """A small int64 array whose values follow the sizes of the graph's inputs."""
+
+    values: tuple[Size, ...]
+    layout: tuple[int, ...]
+
+    def dtype(self, *dtypes: str) -> str:
+        return "int64"
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return self.layout
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        def element(index: Index) -> Expr:
+            at, chosen = tensors.ravel(index, shape), tensors.size(self.values[0])
+            for position, value in enumerate(self.values[1:], 1):
+                chosen = tensors.select(at == position, tensors.size(value), chosen)
+            return chosen
+
+        return tensors.compute(shape, element)
+
+
+@dataclass(frozen=True)
+class Count(Op):
+    """0, 1, 2 and so on, as int64."""
+
+    length: Size
+
+    def dtype(self, *dtypes: str) -> str:
+        return "int64"
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return (dims.maximum(self.length, 0),)
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        return tensors.compute(shape, lambda index: index[0])
+
+
+@dataclass(frozen=True)
+class Require(Identity):
+    """Passes a value on, and refuses input sizes other than those that the graph was built for."""
+
+    conditions: tuple[tuple[Size, Size, str], ...]
+    """Two sizes that must be equal, and what relies on it."""
+
+    def shape(self, *shapes: Shape) -> Shape:
+        for found, needed, user in self.conditions:
+            if dims.unify(found, needed) is None:
+                raise ShapeError(
+                    f"{user} works only at the sizes that the file declares: it needs {needed}, and got {found}"
+                )
+        return shapes[0]

@@ -1,0 +1,150 @@
+"""Layer and group normalization. Both find the mean first, so a large offset costs no precision."""
+
+from dataclasses import dataclass
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.data_sources import checked_epsilon
+from tilery.dsl.dims import Shape, Size
+from tilery.dsl.errors import ShapeError
+from tilery.dsl.filters import arguments
+from tilery.dsl.filters.arguments import Values, apply, filter_function
+from tilery.dsl.filters.normalization import DEFAULT_EPSILON
+from tilery.dsl.filters.reduction import reduced
+from tilery.dsl.lazy_tvm import tirx
+from tilery.dsl.nodes import ImageNode
+from tilery.dsl.operation import Access, Op, broadcast, expect_rank, expect_shape
+from tilery.dsl.tensors import Expr, Index, Tensor
+
+
+@dataclass(frozen=True)
+class LayerNorm(Op):
+    axes: tuple[int, ...]
+    epsilon: float
+    roles = ("gamma", "beta")
+
+    def shape(self, *shapes: Shape) -> Shape:
+        expect_shape("gamma and beta, once broadcast,", broadcast(*shapes), shapes[0])
+        return shapes[0]
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        x, gamma, *beta = inputs
+        share = tensors.ratio(tensors.real(1), tensors.real(dims.volume(tuple(shape[a] for a in self.axes))))
+        total = reduced(x, self.axes, tensors.sum_over)
+        centred = tensors.compute(shape, lambda i: x[i] - total.broadcast(i) * share)
+        squares = tensors.compute(shape, lambda i: centred[i] * centred[i])
+        spread = reduced(squares, self.axes, tensors.sum_over)
+
+        def element(i: Index) -> Expr:
+            value = (
+                centred[i] * (1 / tirx.sqrt(spread.broadcast(i) * share + self.epsilon)) * gamma.broadcast(i)
+            )
+            return value + beta[0].broadcast(i) if beta else value
+
+        return tensors.compute(shape, element)
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        return 7 * dims.volume(shape)
+
+
+def _gamma_and_beta(gamma: Values, beta: Values, shape: Shape) -> list[ImageNode]:
+    nodes = [arguments.parameter_node("gamma", gamma, shape, arguments.filled(1))]
+    if beta is not False:
+        nodes.append(arguments.parameter_node("beta", beta, shape, arguments.filled(0)))
+    return nodes
+
+
+@filter_function
+def layer_norm(
+    x: ImageNode,
+    gamma: Values = None,
+    beta: Values = None,
+    *,
+    axis: int = -1,
+    epsilon: float = DEFAULT_EPSILON,
+    name: str | None = None,
+) -> ImageNode:
+    """`(x - mean) * gamma / sqrt(variance + epsilon) + beta`, over the axes from `axis` on.
+
+    Gamma and beta have the shape of those axes, and default to ones and zeros. `beta=False` leaves it out.
+    """
+    first = arguments.axis_of(x, axis)
+    op = LayerNorm(tuple(range(first, len(x.shape))), checked_epsilon(epsilon))
+    return apply(op, x, *_gamma_and_beta(gamma, beta, x.shape[first:]), name=name)
+
+
+@dataclass(frozen=True)
+class GroupStatistics(Op):
+    """Two rows: the mean and `1 / sqrt(variance + epsilon)` of the group that each channel is in."""
+
+    groups: int
+    epsilon: float
+    spatial = True
+
+    def shape(self, *shapes: Shape) -> Shape:
+        (x,) = shapes
+        if dims.unify(x[1] % self.groups, 0) is None or x[1] == 0:
+            raise ShapeError(f"{x[1]} channels cannot be split into {self.groups} groups")
+        return (2, *x[:2], *(1,) * (len(x) - 2))
+
+    def _group_mean(self, x: Tensor) -> Tensor:
+        """Summing each channel first keeps the long loop free of group boundaries."""
+        width = x.shape[1] // self.groups
+        sums = reduced(x, tuple(range(2, len(x.shape))), tensors.sum_over)
+        count = tensors.real(width * dims.volume(x.shape[2:]))
+
+        def term(i: Index, k: Index) -> Expr:
+            first = tensors.divide(i[1], width)[0] * tensors.size(width)
+            return tensors.ratio(sums[(i[0], first + k[0], *i[2:])], count)
+
+        return tensors.compute(sums.shape, lambda i: tensors.sum_over((width,), lambda k: term(i, k)))
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        mean = self._group_mean(x)
+        centred = tensors.compute(x.shape, lambda i: x[i] - mean.broadcast(i))
+        variance = self._group_mean(tensors.compute(x.shape, lambda i: centred[i] * centred[i]))
+        return tensors.compute(
+            shape,
+            lambda i: tensors.select(i[0] == 0, mean[i[1:]], 1 / tirx.sqrt(variance[i[1:]] + self.epsilon)),
+        )
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        return 4 * dims.volume(shapes[0])
+
+
+class GroupNorm(Op):
+    """Applies gamma, beta and, last among its inputs, the group statistics."""
+
+    access = Access.POINTWISE
+    cheap = True
+    roles = ("gamma", "beta")
+
+    def shape(self, *shapes: Shape) -> Shape:
+        for role, shape in zip(self.roles, shapes[1:-1], strict=False):
+            expect_shape(role, shape, shapes[0][1:2])
+        return shapes[0]
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        x, gamma, *beta, table = inputs
+
+        def element(i: Index) -> Expr:
+            value = (x[i] - table.broadcast((0, *i))) * (table.broadcast((1, *i)) * gamma[i[1:2]])
+            return value + beta[0][i[1:2]] if beta else value
+
+        return tensors.compute(shape, element)
+
+
+@filter_function
+def group_norm(
+    x: ImageNode,
+    groups: int,
+    gamma: Values = None,
+    beta: Values = None,
+    *,
+    epsilon: float = DEFAULT_EPSILON,
+    name: str | None = None,
+) -> ImageNode:
+    """As `instance_norm`, but each of `groups` runs of channels shares one mean and variance."""
+    expect_rank(arguments.node(x).shape, 2, "batch, channels, ...")
+    table = apply(GroupStatistics(arguments.integer("groups", groups, 1), checked_epsilon(epsilon)), x)
+    return apply(GroupNorm(), x, *_gamma_and_beta(gamma, beta, x.shape[1:2]), table, name=name)

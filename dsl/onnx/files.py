@@ -1,0 +1,134 @@
+"""Reading a model and its tensors, with a message that names the cause when that fails."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from onnx import ModelProto, TensorProto, numpy_helper
+
+from tilery.dsl.errors import DTypeError, FileError, GraphError, UnsupportedError
+
+_SIGNATURES = {
+    b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint",
+    b"\x89HDF": "an HDF5 file",
+    b"\x80": "a pickle",
+    b"<": "a web page",
+}
+
+
+def read_model(source: object) -> ModelProto:
+    """The model, with its external data loaded and its local functions inlined."""
+    if isinstance(source, ModelProto):
+        model, folder = source, None
+    elif isinstance(source, bytes | bytearray | memoryview):
+        model, folder = _parse(bytes(source), "the data"), None
+    elif isinstance(source, str | os.PathLike):
+        path = Path(source)
+        try:
+            data = path.read_bytes()
+        except (OSError, ValueError) as error:
+            raise FileError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+        model, folder = _parse(data, str(path)), path.parent
+    else:
+        raise DTypeError(f"expected a path, a ModelProto or bytes, and got {type(source).__name__}")
+    if not model.graph.output:
+        raise GraphError("the model has no outputs")
+    if model.functions:
+        from onnx import inliner
+
+        try:
+            model = inliner.inline_local_functions(model)
+        except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+            raise GraphError(f"cannot inline the model's functions: {error}") from None
+    for tensor in _tensors(model.graph):
+        if tensor.data_location == TensorProto.EXTERNAL:
+            _load_external(tensor, folder)
+    return model
+
+
+def _parse(data: bytes, what: str) -> ModelProto:
+    model = ModelProto()
+    try:
+        model.ParseFromString(data)
+    except DecodeError:
+        model.Clear()
+    if model.HasField("graph") and model.opset_import:
+        return model
+    if data[:1] == b"\x08":  # a model starts with the tag of its IR version
+        raise GraphError(f"{what} is truncated or damaged: its {len(data)} bytes are not a whole ONNX model")
+    known = (name for start, name in _SIGNATURES.items() if data.startswith(start))
+    found = next(known, None) if data else "empty"
+    raise GraphError(f"{what} is not an ONNX model" + (f": it is {found}" if found else ""))
+
+
+def _tensors(graph: onnx.GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    sparse = list(graph.sparse_initializer)
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        yield attribute.t
+        sparse.append(attribute.sparse_tensor)
+        if attribute.HasField("g"):
+            yield from _tensors(attribute.g)
+    for tensor in sparse:
+        yield from (tensor.values, tensor.indices)
+
+
+def _load_external(tensor: TensorProto, folder: Path | None) -> None:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    subject = f"the external data of {tensor.name!r}, {location!r},"
+    if folder is None:
+        raise FileError(f"{subject} is not loaded; pass the model's path, so that it can be found")
+    try:
+        path = (folder / location).resolve()
+        if not path.is_relative_to(folder.resolve()):
+            raise FileError(f"{subject} lies outside the model's folder, and is refused")
+        if not path.is_file():
+            raise FileError(f"{subject} is missing from {folder.resolve()}")
+        size, offset = path.stat().st_size, int(entries.get("offset", 0))
+        length = int(entries.get("length", size - offset))
+        if min(offset, length) < 0 or offset + length > size:
+            raise FileError(f"{subject} is truncated: it has {size} bytes, and needs {offset + length}")
+        with path.open("rb") as file:
+            file.seek(offset)
+            tensor.raw_data = file.read(length)
+    except FileError:
+        raise
+    except (OSError, ValueError) as error:
+        raise FileError(f"{subject} cannot be read: {error}") from None
+    tensor.data_location = TensorProto.DEFAULT
+    del tensor.external_data[:]
+
+
+def type_name(code: int) -> str:
+    """ONNX's name for an element type, in lower case."""
+    return (
+        TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else f"type {code}"
+    )
+
+
+def numpy_type(code: int) -> np.dtype[np.generic]:
+    dtype = np.dtype(object)
+    if code in onnx.helper.get_all_tensor_dtypes():
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(code)
+    if dtype.kind not in "fiub" or dtype.type.__module__ != "numpy":
+        raise UnsupportedError(f"tensors of {type_name(code)} are not supported")
+    return dtype
+
+
+def array_of(tensor: TensorProto | onnx.SparseTensorProto) -> np.ndarray:
+    try:
+        if isinstance(tensor, TensorProto):
+            numpy_type(tensor.data_type)
+            return numpy_helper.to_array(tensor)
+        values, indices = array_of(tensor.values), array_of(tensor.indices)
+        dense = np.zeros(math.prod(tensor.dims), values.dtype)
+        dense[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), tensor.dims)] = values
+        return dense.reshape(tensor.dims)
+    except (ValueError, IndexError, MemoryError) as error:
+        raise GraphError(f"a tensor of shape {tuple(tensor.dims)} is damaged: {error}") from None

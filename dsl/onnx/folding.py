@@ -1,0 +1,232 @@
+"""Operators evaluated at import, on constants and on sizes that may be open."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilery.dsl import dims
+from tilery.dsl.dims import Dim
+from tilery.dsl.errors import TileryError
+from tilery.dsl.onnx import files
+from tilery.dsl.onnx.call import Call, Outputs
+from tilery.dsl.onnx.known import Known, Ratio, each, never_negative
+from tilery.dsl.onnx.moves import slice_bounds
+
+FOLD_LIMIT = 1 << 16
+"""The most elements that folding makes out of fewer. A kernel makes larger arrays, in planned memory."""
+
+
+class _DeclinedError(Exception):
+    """The result is too large, or cannot be written in terms of sizes."""
+
+
+def fold(call: Call) -> Outputs | None:
+    """The outputs of a node whose inputs are all known, or None if a filter must compute them."""
+    try:
+        with np.errstate(all="ignore"):
+            return _FOLDERS[call.proto.op_type](call) if call.proto.op_type in _FOLDERS else None
+    except _DeclinedError:
+        return None
+
+
+def evaluate(call: Call) -> list[Known]:
+    """The outputs by ONNX's reference code, for a setting that `fold` cannot give."""
+    from onnx.reference import ReferenceEvaluator
+
+    inputs = {name: call.array(position) for position, name in enumerate(call.proto.input) if name}
+    with np.errstate(all="ignore"):
+        outputs = ReferenceEvaluator(call.proto, opsets={"": call.opset}).run(None, inputs)
+    return [Known.of(output) for output in outputs]
+
+
+def _limit(call: Call, count: float) -> None:
+    largest = max(call.known(i).array.size for i in range(len(call.proto.input)) if call.has(i))
+    if count > max(largest, FOLD_LIMIT):
+        raise _DeclinedError
+
+
+def _fixed(call: Call, position: int) -> list[int]:
+    if call.has(position) and call.known(position).is_open:
+        raise _DeclinedError
+    found: list[int] = call.integers(position, default=[])
+    return found
+
+
+def _arrays(call: Call) -> list[np.ndarray]:
+    return [call.known(position).array for position in range(len(call.proto.input))]
+
+
+def _moving(move: Callable[[Call, np.ndarray], Any]) -> Callable[[Call], Known]:
+    return lambda call: Known.of(move(call, call.known(0).array), call.known(0).dtype)
+
+
+def _reshape(call: Call, x: np.ndarray) -> np.ndarray:
+    literal = call.attribute("allowzero", 0)
+    return x.reshape([x.shape[i] if n == 0 and not literal else n for i, n in enumerate(_fixed(call, 1))])
+
+
+def _gather(call: Call, x: np.ndarray) -> Any:
+    axis = call.attribute("axis", 0)
+    _limit(call, len(_fixed(call, 1)) * x.size / max(x.shape[axis], 1))
+    return np.take(x, call.array(1), axis)
+
+
+def _slice(call: Call, x: np.ndarray) -> np.ndarray:
+    index = [slice(None)] * x.ndim
+    for start, stop, axis, step in zip(*slice_bounds(call), strict=True):
+        if isinstance(start, Dim) or isinstance(stop, Dim):
+            raise _DeclinedError
+        index[axis] = slice(start, stop, step)
+    return x[tuple(index)]
+
+
+def _concat(call: Call, _: np.ndarray) -> np.ndarray:
+    _limit(call, sum(array.size for array in _arrays(call)))
+    return np.concatenate(_arrays(call), call.attribute("axis"))
+
+
+def _expand(call: Call, x: np.ndarray) -> np.ndarray:
+    shape = np.broadcast_shapes(x.shape, _fixed(call, 1))
+    _limit(call, math.prod(shape))
+    return np.broadcast_to(x, shape)
+
+
+def _tile(call: Call, x: np.ndarray) -> np.ndarray:
+    _limit(call, x.size * math.prod(_fixed(call, 1)))
+    return np.tile(x, _fixed(call, 1))
+
+
+def _split(call: Call) -> list[Known]:
+    x, axis, count = call.known(0), call.attribute("axis", 0), len(call.proto.output)
+    even = [-(-x.array.shape[axis] // call.attribute("num_outputs", count))] * count
+    ends = np.cumsum(_fixed(call, 1) or call.attribute("split", even))
+    return [Known.of(piece, x.dtype) for piece in np.split(x.array, ends[:-1], axis)]
+
+
+def _product(call: Call, x: np.ndarray) -> Any:
+    axes = tuple(call.integers(1, "axes", ()))
+    if x.dtype == object and call.known(0).dtype.kind == "f":
+        raise _DeclinedError
+    chosen = axes if axes or call.attribute("noop_with_empty_axes", 0) else None
+    call.ignore("noop_with_empty_axes")
+    return np.prod(x, chosen, keepdims=bool(call.attribute("keepdims", 1)))
+
+
+def _filled(call: Call) -> Known:
+    shape, value = _fixed(call, 0), call.attribute("value", None)
+    _limit(call, math.prod(shape))
+    return Known.of(np.full(shape, np.float32(0) if value is None else files.array_of(value).reshape(())))
+
+
+def _range(call: Call) -> Known:
+    start, limit, step = (_fixed(call, position)[0] for position in range(3))
+    count = max(math.ceil((limit - start) / step), 0)
+    _limit(call, count)
+    call.ignore("stash_type")
+    return Known.of(start + step * np.arange(count), call.known(0).dtype)
+
+
+def _cast(call: Call) -> Known:
+    call.ignore("saturate", "round_mode")  # which apply only to 8-bit floats
+    x, like = call.known(0), call.proto.op_type == "CastLike"
+    dtype = call.known(1).dtype if like else files.numpy_type(call.attribute("to"))
+    if not x.is_open:
+        return Known.of(x.array, dtype)
+    if dtype.itemsize < 4:  # a size may not survive it
+        raise _DeclinedError
+    return Known.of(
+        each(lambda n: Ratio.of(n) if dtype.kind == "f" else Ratio.of(n).truncated(), x.array), dtype
+    )
+
+
+def _elementwise(
+    constant: Callable[..., Any],
+    on_sizes: Callable[..., Any] | None = None,
+    on_ratios: Callable[..., Any] | None = None,
+    result: type | None = None,
+) -> Callable[[Call], Known]:
+    def folder(call: Call) -> Known:
+        arrays, dtype = _arrays(call), call.known(0).dtype
+        _limit(call, np.broadcast(*arrays).size)
+        if all(array.dtype != object for array in arrays):
+            return Known.of(constant(*arrays), result or dtype)
+        function = on_ratios if dtype.kind == "f" else on_sizes
+        if function is None:
+            raise _DeclinedError
+        try:
+            arrays = [each(Ratio.of, array) if dtype.kind == "f" else array for array in arrays]
+        except TileryError:
+            raise _DeclinedError from None
+        return Known.of(each(function, *arrays), result or dtype)
+
+    return folder
+
+
+def _divide(a: np.ndarray, b: np.ndarray) -> Any:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _remainder(call: Call) -> Known:
+    if call.attribute("fmod", 0):
+        return _elementwise(np.fmod, lambda a, b: a - Ratio(a, b).truncated() * b)(call)
+    return _elementwise(np.mod, lambda a, b: a - Ratio(a, b).floor() * b)(call)
+
+
+def _equal(a: dims.Size, b: dims.Size) -> bool:
+    # PyTorch's exporter asks whether a size is -1, which no size is.
+    if (
+        isinstance(a - b, Dim)
+        and -1 not in (a, b)
+        and not (never_negative(a - b - 1) or never_negative(b - a - 1))
+    ):
+        raise _DeclinedError
+    return a == b
+
+
+def _where(call: Call) -> Known:
+    _limit(call, np.broadcast(*_arrays(call)).size)
+    condition, a, b = _arrays(call)
+    return Known.of(np.where(condition, a, b), call.known(1).dtype)
+
+
+def _variadic(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda *values: functools.reduce(function, values)
+
+
+_FOLDERS: dict[str, Callable[[Call], Outputs]] = {
+    "Add": _elementwise(np.add, operator.add, operator.add),
+    "Sub": _elementwise(np.subtract, operator.sub, operator.sub),
+    "Mul": _elementwise(np.multiply, operator.mul, operator.mul),
+    "Div": _elementwise(_divide, lambda a, b: Ratio(a, b).truncated(), operator.truediv),
+    "Mod": _remainder,
+    "Neg": _elementwise(np.negative, operator.neg, operator.neg),
+    "Abs": _elementwise(np.abs, lambda a: dims.maximum(a, -a)),
+    "Floor": _elementwise(np.floor, on_ratios=lambda a: Ratio(a.floor())),
+    "Ceil": _elementwise(np.ceil, on_ratios=lambda a: -Ratio((-a).floor())),
+    "Sqrt": _elementwise(np.sqrt),
+    "Max": _elementwise(_variadic(np.maximum), _variadic(dims.maximum)),
+    "Min": _elementwise(_variadic(np.minimum), _variadic(dims.minimum)),
+    "Equal": _elementwise(np.equal, _equal, result=bool),
+    "Not": _elementwise(np.logical_not),
+    "Where": _where,
+    "Cast": _cast,
+    "CastLike": _cast,
+    "ConstantOfShape": _filled,
+    "Range": _range,
+    "Split": _split,
+    "Identity": _moving(lambda _, x: x),
+    "Reshape": _moving(_reshape),
+    "Gather": _moving(_gather),
+    "Slice": _moving(_slice),
+    "Concat": _moving(_concat),
+    "Expand": _moving(_expand),
+    "Tile": _moving(_tile),
+    "ReduceProd": _moving(_product),
+    "Transpose": _moving(lambda call, x: x.transpose(call.attribute("perm", None))),
+    "Squeeze": _moving(lambda call, x: x.squeeze(tuple(call.integers(1, "axes", ())) or None)),
+    "Unsqueeze": _moving(lambda call, x: np.expand_dims(x, tuple(call.integers(1, "axes")))),
+}

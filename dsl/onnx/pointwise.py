@@ -1,0 +1,137 @@
+"""ONNX operators that work element by element."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilery.dsl import filters
+from tilery.dsl.filters.arguments import apply
+from tilery.dsl.filters.neurons import Rectify
+from tilery.dsl.nodes import ImageNode
+from tilery.dsl.onnx import files
+from tilery.dsl.onnx.call import Call, Operator
+from tilery.dsl.onnx.scope import computed_type
+
+
+def _plain(function: Callable[..., ImageNode], **defaults: Any) -> Operator:
+    """An operator whose inputs and then attributes are the function's arguments."""
+
+    def convert(call: Call) -> ImageNode:
+        return function(*call.inputs(), *(call.attribute(name, value) for name, value in defaults.items()))
+
+    return Operator(convert, function.__name__)
+
+
+def _variadic(function: Callable[[ImageNode, ImageNode], ImageNode]) -> Operator:
+    def convert(call: Call) -> ImageNode:
+        return functools.reduce(function, call.inputs()) if call.has(1) else filters.identity(call[0])
+
+    return Operator(convert, function.__name__)
+
+
+def _clip(call: Call) -> ImageNode:
+    x = call[0]
+    if call.opset < 11:
+        return filters.clip(x, call.attribute("min", None), call.attribute("max", None))
+    limits = {position: call.number(position) for position in (1, 2) if call.has(position)}
+    if x.dtype == "float32" and None not in limits.values():
+        return filters.clip(x, limits.get(1), limits.get(2))
+    x = filters.maximum(x, call[1]) if call.has(1) else x
+    return filters.minimum(x, call[2]) if call.has(2) else filters.identity(x)
+
+
+def _power(call: Call) -> ImageNode:
+    exponent = call.number(1)
+    if exponent is not None and len(call.shape(1)) <= len(call[0].shape):
+        return filters.power(call[0], exponent)
+    return filters.power(call[0], call[1] if call[1].dtype == "float32" else filters.cast(call[1], "float32"))
+
+
+def _cast(call: Call) -> ImageNode:
+    call.ignore("saturate", "round_mode")  # which apply only to 8-bit floats
+    if call.proto.op_type == "Cast":
+        dtype = files.numpy_type(call.attribute("to"))
+    else:
+        dtype = np.dtype(np.float16 if call.proto.input[1] in call.scope.halves else call.value(1).dtype)
+    y = filters.cast(call[0], computed_type(dtype))
+    if dtype == np.float16:
+        y.format = "float16"
+    return y
+
+
+def _is_infinite(call: Call) -> ImageNode:
+    up, down = call.attribute("detect_positive", 1), call.attribute("detect_negative", 1)
+    x = filters.absolute(call[0]) if up and down else call[0]
+    return filters.equal(x, math.inf if up else -math.inf if down else math.nan)
+
+
+def _celu(call: Call) -> ImageNode:
+    alpha = call.attribute("alpha", 1.0)
+    if alpha > 0:
+        return filters.elu(call[0] / alpha, scale=alpha)
+    return filters.relu(call[0]) + filters.minimum((filters.exp(call[0] / alpha) - 1) * alpha, 0)
+
+
+def _swish(call: Call) -> ImageNode:
+    alpha = call.attribute("alpha", 1.0)
+    return filters.silu(call[0]) if alpha == 1 else call[0] * filters.sigmoid(call[0] * alpha)
+
+
+def _scale_image(call: Call) -> ImageNode:
+    bias = np.array(call.attribute("bias", [0]), np.float32).reshape(-1, 1, 1)
+    return call[0] * float(call.attribute("scale", 1.0)) + bias
+
+
+_SAME_NAME = (
+    *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Sin", "Sinh", "Tan", "Tanh"),
+    *("Ceil", "Floor", "Erf", "Exp", "Log", "Sqrt", "Reciprocal", "Sign", "IsNaN"),
+    *("Add", "Equal", "Greater", "Less", "Where", "Mish", "Relu", "Sigmoid", "Softplus", "Softsign"),
+)
+
+OPERATORS = {
+    **{name: _plain(getattr(filters, name.lower())) for name in _SAME_NAME},
+    "Abs": _plain(filters.absolute),
+    "Affine": _plain(filters.linear, alpha=1.0, beta=0.0),
+    "And": _plain(filters.logical_and),
+    "Cast": Operator(_cast, "cast"),
+    "CastLike": Operator(_cast, "cast"),
+    "Celu": Operator(_celu, "elu"),
+    "Clip": Operator(_clip, "clip", (1, 2)),
+    "Div": _plain(filters.divide),
+    "Elu": _plain(filters.elu, alpha=1.0),
+    "Gelu": _plain(filters.gelu, approximate="none"),
+    "GreaterOrEqual": _plain(filters.greater_equal),
+    "HardSigmoid": _plain(filters.hard_sigmoid, alpha=0.2, beta=0.5),
+    "HardSwish": _plain(filters.hard_swish),
+    "ImageScaler": Operator(_scale_image, "multiply add"),
+    "IsInf": Operator(_is_infinite, "equal"),
+    "LeakyRelu": _plain(filters.leaky_relu, alpha=0.01),
+    "LessOrEqual": _plain(filters.less_equal),
+    "Max": _variadic(filters.maximum),
+    "Mean": Operator(
+        lambda call: functools.reduce(filters.add, call.inputs()) / len(call.inputs()), "add divide"
+    ),
+    "Min": _variadic(filters.minimum),
+    "Mod": Operator(
+        lambda call: filters.remainder(call[0], call[1], truncated=call.attribute("fmod", 0)), "remainder"
+    ),
+    "Mul": _plain(filters.multiply),
+    "Neg": _plain(filters.negative),
+    "Not": _plain(filters.logical_not),
+    "Or": _plain(filters.logical_or),
+    "Pow": Operator(_power, "power", (1,)),
+    "PRelu": Operator(lambda call: apply(Rectify(), call[0], call[1]), "prelu"),
+    "Round": _plain(filters.rint),
+    "Selu": _plain(filters.elu, alpha=1.6732632423543772, gamma=1.0507009873554805),
+    "Sub": _plain(filters.subtract),
+    "Sum": _variadic(filters.add),
+    "Swish": Operator(_swish, "silu"),
+    "ThresholdedRelu": Operator(
+        lambda call: filters.where(filters.greater(call[0], call.attribute("alpha", 1.0)), call[0], 0),
+        "where",
+    ),
+    "Xor": _plain(filters.logical_xor),
+}
