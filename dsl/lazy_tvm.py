@@ -41,3 +41,4 @@ class _LazyModule:
 tvm: Any = _LazyModule("tvm")
 te: Any = _LazyModule("tvm.te")
 tirx: Any = _LazyModule("tvm.tirx")
+tvm_ffi: Any = _LazyModule("tvm_ffi")

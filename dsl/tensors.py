@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tilery.dsl.dims import Atom, Dim, Quotient, Shape, Size, Symbol
-from tilery.dsl.lazy_tvm import te, tirx
+from tilery.dsl.lazy_tvm import te, tirx, tvm_ffi
 
 Expr: TypeAlias = Any
 """A TIR expression. TVM has no type annotations."""
@@ -25,6 +25,10 @@ def size_variables() -> Iterator[dict[Symbol, Expr]]:
         yield _variables.get()
     finally:
         _variables.reset(token)
+
+
+def variables_in_use() -> dict[Symbol, Expr]:
+    return _variables.get()
 
 
 def size(value: Size | Expr) -> Expr:
@@ -148,6 +152,11 @@ def unravel(position: Expr, shape: Sequence[Size | Expr]) -> Index:
     return tuple(index)
 
 
+def identical(a: Expr, b: Expr) -> bool:
+    """Whether two expressions are written alike, over the same variables."""
+    return bool(a.same_as(b) or tvm_ffi.structural_equal(a, b))
+
+
 def ravel(index: Sequence[Expr], shape: Sequence[Size | Expr]) -> Expr:
     """The flat position of a row-major index. It undoes `unravel` without dividing."""
     position = size(0)
@@ -156,7 +165,7 @@ def ravel(index: Sequence[Expr], shape: Sequence[Size | Expr]) -> Expr:
             isinstance(position, tirx.Div)
             and isinstance(part, tirx.Mod)
             and position.a.same_as(part.a)
-            and all(tirx.analysis.expr_deep_equal(e.b, extent) for e in (position, part))
+            and all(identical(e.b, extent) for e in (position, part))
         )
         position = part.a if undone else position * extent + part
     return position
@@ -172,6 +181,8 @@ def fold(
     combine: Callable[[Expr, Expr], Expr], start: float, extents: Shape, term: Callable[[Index], Expr]
 ) -> Expr:
     """Reduce `term` over a box of indices. It must be the whole body of a `compute`."""
+    if 0 in extents:  # TVM would leave the result unwritten
+        return constant(start, dtype_of(term((size(0),) * len(extents))))
     axes = [te.reduce_axis((size(0), size(extent)), f"k{i}") for i, extent in enumerate(extents or (1,))]
     reducer = te.comm_reducer(lambda a, b: combine(a, b), lambda dtype: constant(start, str(dtype)))
     return reducer(term(tuple(axis.var for axis in axes[: len(extents)])), axis=axes)
@@ -188,3 +199,8 @@ def max_over(extents: Shape, term: Callable[[Index], Expr]) -> Expr:
 def ratio(a: Expr, b: Expr) -> Expr:
     """`a / b` for floats. TVM's own operator refuses a constant zero, where IEEE has an answer."""
     return tirx.Div(a, b)
+
+
+def log1p(x: Expr) -> Expr:
+    """`log(1 + x)`. Near zero the sum rounds `x` away, and three terms of the series are exact to rounding."""
+    return select(tirx.abs(x) < 0.01, x * (1 - x * (0.5 - x * (1 / 3))), tirx.log(1 + x))

@@ -1,5 +1,6 @@
 """Tilery: describe a network as nodes, and get a fast session in which every byte is planned."""
 
+from tilery.compiler import compile
 from tilery.dsl import filters as _filters
 from tilery.dsl.errors import (
     ArgumentError,
@@ -20,9 +21,19 @@ from tilery.dsl.filters import *  # noqa: F403
 from tilery.dsl.graph import Graph
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.nodes import Filter, GradientStateNode, ImageNode, StateNode
+from tilery.dsl.onnx import from_onnx
+from tilery.dsl.workspaces import CONVOLUTION_WORKSPACE_KEY, ArrayType, Workspace
+from tilery.runtime.config import SessionConfig
+from tilery.runtime.inspection import Profile, StepInfo
+from tilery.runtime.plan import Plan
+from tilery.runtime.session import Session
+from tilery.runtime.workspace_arrays import WorkspaceArray
+from tilery.runtime.workspaces import WorkspaceManager
 
 __all__ = [
+    "CONVOLUTION_WORKSPACE_KEY",
     "ArgumentError",
+    "ArrayType",
     "DTypeError",
     "FileError",
     "Filter",
@@ -31,15 +42,25 @@ __all__ = [
     "GraphError",
     "ImageNode",
     "MemoryLimitError",
+    "Plan",
+    "Profile",
     "RunStopped",
+    "Session",
+    "SessionConfig",
     "SessionError",
     "SessionMode",
     "ShapeError",
     "StateNode",
+    "StepInfo",
     "TileryError",
     "ToolchainError",
     "UnknownNameError",
     "UnsupportedError",
+    "Workspace",
+    "WorkspaceArray",
     "WorkspaceError",
+    "WorkspaceManager",
+    "compile",
+    "from_onnx",
 ]
 __all__ += _filters.__all__

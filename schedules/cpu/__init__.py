@@ -1,0 +1,1 @@
+"""Kernels for CPUs: one design, parametrized by vector width, registers and caches."""

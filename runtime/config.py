@@ -1,0 +1,67 @@
+"""A session's configuration, and the choice of its target."""
+
+import contextlib
+import math
+import numbers
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tilery.dsl.errors import ArgumentError, DTypeError, UnsupportedError
+from tilery.dsl.modes import SessionMode, checked_modes
+from tilery.runtime.workspaces import WorkspaceManager
+
+MAX_THREADS = 1024
+TARGETS = ("llvm", "metal", "metal-emulated")
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, by its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return max(cores, 1)
+
+
+@dataclass(frozen=True)
+class SessionConfig:
+    """The keywords of `compile`, as one value.
+
+    Attributes:
+        target: "llvm" for this CPU, or a TVM target dict for a CPU whose code this one can run.
+        modes: At most one of each pair of `SessionMode`s. The others keep their defaults.
+        threads: By default, the cores that this process may use.
+        workspaces: The session's allocator. By default every array type shares one arena.
+        tune: Must be None: there is no tuner yet.
+    """
+
+    target: str | Mapping[str, Any] = "llvm"
+    modes: Iterable[SessionMode | int | str] = ()
+    threads: int | None = None
+    workspaces: WorkspaceManager | None = None
+    tune: float | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "modes", checked_modes(self.modes))
+        if isinstance(self.target, Mapping):
+            object.__setattr__(self, "target", dict(self.target))
+        elif not isinstance(self.target, str) or self.target not in TARGETS:
+            raise ArgumentError(
+                f"target must be one of {', '.join(map(repr, TARGETS))} or a TVM target dict, and got {self.target!r}"
+            )
+        if self.threads is not None:
+            is_count = isinstance(self.threads, numbers.Integral) and not isinstance(self.threads, bool)
+            if not is_count or not 1 <= self.threads <= MAX_THREADS:
+                raise ArgumentError(
+                    f"threads must be an integer from 1 to {MAX_THREADS}, and got {self.threads!r}"
+                )
+            object.__setattr__(self, "threads", int(self.threads))
+        if self.workspaces is not None and not isinstance(self.workspaces, WorkspaceManager):
+            raise DTypeError(
+                f"workspaces must be a WorkspaceManager, and got {type(self.workspaces).__name__}"
+            )
+        if self.tune is not None:
+            raise UnsupportedError("tune is not implemented; kernels use their default schedules")

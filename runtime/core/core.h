@@ -1,0 +1,47 @@
+/* The native core: a thread pool, and a walker over a table of kernel calls. */
+#ifndef TILERY_CORE_H
+#define TILERY_CORE_H
+
+#include <stdint.h>
+
+/* Runs the tasks of one phase from first up to last. If first is negative it runs none, and
+   writes the phase's task count to tasks if there is such a phase. */
+typedef int (*tilery_kernel)(const int64_t *args, int64_t phase, int64_t first, int64_t last,
+                             int64_t worker, int64_t *tasks);
+
+typedef struct tilery_pool tilery_pool;
+
+/* NULL if memory is short. Workers start with the first phase that can use them. */
+tilery_pool *tilery_pool_create(int threads);
+void tilery_pool_destroy(tilery_pool *pool);
+/* Returns when all tasks are done. One caller at a time; it works too, as worker 0. */
+void tilery_pool_run(tilery_pool *pool, tilery_kernel kernel, const int64_t *args, int64_t phase,
+                     int64_t tasks);
+
+/* Denormals would slow arithmetic a hundredfold. Returns the state to restore. */
+uint64_t tilery_flush_denormals(void);
+void tilery_restore_denormals(uint64_t state);
+
+/* An argument is bases[base] + offset. Base 0 is zero, which makes the offset a plain number. */
+typedef struct {
+  int64_t base, offset;
+} tilery_argument;
+
+typedef struct {
+  tilery_kernel kernel;
+  int64_t first_argument, arguments;
+} tilery_step;
+
+typedef struct {
+  const tilery_step *steps;
+  const tilery_argument *arguments;
+  const int64_t *bases;
+} tilery_table;
+
+/* Runs the steps from first up to last. If seconds is not NULL, it gets each one's time. */
+void tilery_walk(tilery_pool *pool, const tilery_table *table, int64_t first, int64_t last,
+                 double *seconds);
+
+double tilery_now(void);
+
+#endif

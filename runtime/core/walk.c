@@ -1,0 +1,72 @@
+/* Walks a table of steps, and keeps the caller's floating-point state. */
+#include <time.h>
+
+#include "core.h"
+
+#if defined(__x86_64__)
+static const uint64_t FAST_BITS = 0x9fc0; /* flush both ways, and mask every exception */
+static const uint64_t ROUNDING_BITS = 0x6000;
+
+static uint64_t read_state(void) {
+  uint32_t state;
+  __asm__ volatile("stmxcsr %0" : "=m"(state));
+  return state;
+}
+
+void tilery_restore_denormals(uint64_t state) {
+  uint32_t narrow = (uint32_t)state;
+  __asm__ volatile("ldmxcsr %0" : : "m"(narrow) : "memory");
+}
+#elif defined(__aarch64__)
+static const uint64_t FAST_BITS = 1 << 24;
+static const uint64_t ROUNDING_BITS = 3 << 22;
+
+static uint64_t read_state(void) {
+  uint64_t state;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(state));
+  return state;
+}
+
+void tilery_restore_denormals(uint64_t state) {
+  __asm__ volatile("msr fpcr, %0" : : "r"(state) : "memory");
+}
+#else
+#error "The core supports x86-64 and aarch64."
+#endif
+
+uint64_t tilery_flush_denormals(void) {
+  uint64_t state = read_state();
+  tilery_restore_denormals((state | FAST_BITS) & ~ROUNDING_BITS);
+  return state;
+}
+
+double tilery_now(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+static void run_step(tilery_pool *pool, const tilery_table *table, const tilery_step *step) {
+  int64_t args[step->arguments];
+  for (int64_t i = 0; i < step->arguments; i++) {
+    tilery_argument argument = table->arguments[step->first_argument + i];
+    args[i] = table->bases[argument.base] + argument.offset;
+  }
+  for (int64_t phase = 0;; phase++) {
+    int64_t tasks = -1;
+    step->kernel(args, phase, -1, -1, 0, &tasks);
+    if (tasks < 0) return;
+    tilery_pool_run(pool, step->kernel, args, phase, tasks);
+  }
+}
+
+void tilery_walk(tilery_pool *pool, const tilery_table *table, int64_t first, int64_t last,
+                 double *seconds) {
+  uint64_t state = tilery_flush_denormals();
+  for (int64_t i = first; i < last; i++) {
+    double start = seconds ? tilery_now() : 0;
+    run_step(pool, table, &table->steps[i]);
+    if (seconds) seconds[i] = tilery_now() - start;
+  }
+  tilery_restore_denormals(state);
+}

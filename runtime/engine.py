@@ -1,0 +1,155 @@
+"""What a session holds, and how it gets from one set of shapes and modes to another.
+
+Each change is worked out in full before anything is replaced, so one that fails changes nothing.
+"""
+
+import dataclasses
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from tilery.dsl import formats
+from tilery.dsl.modes import SessionMode
+from tilery.dsl.snapshot import Snapshot
+from tilery.runtime import arrays
+from tilery.runtime.backend import choose_machine
+from tilery.runtime.config import SessionConfig
+from tilery.runtime.execution import Execution
+from tilery.runtime.library import Library
+from tilery.runtime.native import Pool
+from tilery.runtime.parameters import Parameters
+from tilery.runtime.planned import Planned, plan_program, require_sane
+from tilery.runtime.resizing import Shapes, Sizing
+from tilery.runtime.workspaces import WorkspaceManager
+from tilery.schedules.lowering import lower
+from tilery.schedules.program import Program
+
+
+@dataclass
+class _Known:
+    """A plan that was made, and its weights as of some parameters."""
+
+    planned: Planned
+    parameters: Parameters
+    weights: list[np.ndarray]
+
+
+@dataclass
+class Engine:
+    snapshot: Snapshot
+    config: SessionConfig
+    threads: int
+    manager: WorkspaceManager
+    parameters: Parameters
+    modes: frozenset[SessionMode]
+    sizing: Sizing
+    shapes: Shapes
+    """The present shapes, or before the first plan those that are known."""
+    execution: Execution | None = None
+    kernels_compiled: int = 0
+    libraries: dict[Hashable, tuple[Program, Library]] = field(default_factory=dict)
+    known: dict[Hashable, _Known] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.machine, self.reason = choose_machine(
+            self.config.target, self.threads, SessionMode.BACKEND_AUTO in self.modes
+        )
+        self.memory = self.manager.session_memory()
+
+    @cached_property
+    def pool(self) -> Pool:
+        return Pool(self.threads)
+
+    @property
+    def is_sized(self) -> bool:
+        return len(self.shapes) == len(self.snapshot.inputs)
+
+    def check_shapes(self) -> None:
+        require_sane(self.snapshot, self.shapes)
+
+    def arrange(self, shapes: Shapes, modes: frozenset[SessionMode], sizing: Sizing) -> Execution:
+        """Become ready to run at `shapes`."""
+        sizing.require_allowed(shapes)
+        shapes = {handle: shapes[handle] for handle in self.snapshot.inputs}
+        kernel_shapes = sizing.kernel_shapes(shapes)
+        code = (tuple(kernel_shapes.values()), SessionMode.CODEGEN_ENABLE in modes)
+        key = (code, tuple(shapes.values()), modes, self.manager.revision)
+        known = self.known.get(key)
+        if known is None:
+            require_sane(self.snapshot, shapes)
+            program, library = self.libraries.get(code) or (
+                lower(self.snapshot, kernel_shapes, self.machine, code[1]),
+                None,
+            )
+            planned = plan_program(
+                program,
+                self.snapshot,
+                shapes,
+                sizing.sizes(shapes),
+                modes,
+                self.manager,
+                self.parameters.nbytes_with(program),
+                self.memory.reserved_bytes,
+                lambda: library or Library(program, self._count_kernel),
+            )
+            known = _Known(planned, self.parameters, self._weights(planned, self.parameters))
+        elif known.parameters is not self.parameters:
+            known = _Known(known.planned, self.parameters, self._weights(known.planned, self.parameters))
+        planned, caching = known.planned, SessionMode.MEMORY_CACHE in modes
+        input_arrays = self._allocate_inputs(shapes) if SessionMode.INPUT_INSIDE in modes else {}
+        views = self.memory.reserve(planned.plan, keep_largest=caching)
+        self.execution = Execution(
+            planned, views, known.weights, self.pool, self.snapshot.outputs, input_arrays
+        )
+        self.shapes, self.modes, self.sizing = shapes, modes, sizing.having_seen(shapes)
+        self.known = (self.known if caching else {}) | {key: known}
+        self.libraries = (self.libraries if caching else {}) | {code: (planned.program, planned.library)}
+        return self.execution
+
+    def _count_kernel(self) -> None:
+        self.kernels_compiled += 1
+
+    def _weights(self, planned: Planned, parameters: Parameters) -> list[np.ndarray]:
+        return parameters.weights(planned.program, planned.library, self.pool)
+
+    def _allocate_inputs(self, shapes: Shapes) -> dict[str, np.ndarray]:
+        """Slots for the inputs that have an allocator function."""
+        made: dict[str, np.ndarray] = {}
+        for handle, shape in shapes.items():
+            record, what = self.snapshot.records[handle], f"the array from the allocator of {handle!r}"
+            if callable(record.allocator):
+                dtype = formats.array_dtype(record.encoding)
+                array = record.allocator(shape, dtype)
+                arrays.require_destination(what, array, shape, dtype)
+                arrays.require_apart(what, array, [(f"input {h!r}", other) for h, other in made.items()])
+                made[handle] = array
+        return made
+
+    def switch(self, modes: frozenset[SessionMode], sizing: Sizing) -> None:
+        """Take other modes, and plan again if they call for it."""
+        machine, reason = choose_machine(self.config.target, self.threads, SessionMode.BACKEND_AUTO in modes)
+        assert machine == self.machine  # the choice can only differ by raising
+        if self.is_sized and (self.execution or SessionMode.RESIZE_DIRECT in modes):
+            self.arrange(self.shapes, modes, sizing)
+        else:
+            self.modes, self.sizing = modes, sizing
+        self.reason = reason
+
+    def use_parameters(self, parameters: Parameters) -> None:
+        if self.execution:
+            planned = self.execution.planned
+            weights = self._weights(planned, parameters)
+            self.execution.use_weights(weights)
+            current = _Known(planned, parameters, weights)
+            self.known = {key: current if k.planned is planned else k for key, k in self.known.items()}
+        self.parameters = parameters
+
+    def twin(self) -> "Engine":
+        """An engine with the same kernels and parameters, and memory of its own."""
+        manager = self.manager.copy()
+        twin = dataclasses.replace(self, manager=manager, execution=None, kernels_compiled=0, known={})
+        if self.execution:
+            twin.arrange(self.shapes, self.modes, self.sizing)
+        return twin

@@ -1,0 +1,92 @@
+"""Building a program's kernels into one loaded library, through the cache."""
+
+import contextlib
+import ctypes
+import hashlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+from tqdm.auto import tqdm
+
+from tilery.runtime import cache, native, toolchain
+from tilery.runtime.config import usable_cores
+from tilery.schedules.cpu.entry import symbol_for, write_object
+from tilery.schedules.cpu.kernel import Source
+from tilery.schedules.cpu.machine import Machine
+from tilery.schedules.program import Program
+
+PROGRESS_DELAY = 2.0
+"""Seconds before a build shows a progress bar."""
+
+
+class Library:
+    """A program's kernels, loaded for as long as this lives."""
+
+    def __init__(self, program: Program, on_compiled: Callable[[], None]) -> None:
+        sources = [step.source for step in (*program.prepare, *program.steps)]
+        symbols = {source: symbol_for(source.function, program.machine) for source in sources}
+        self.addresses: dict[Source, int] = {}
+        if not symbols:
+            return
+        unique = {symbol: source for source, symbol in symbols.items()}
+        key = (
+            "library" + hashlib.sha256("".join([toolchain.identity(), *sorted(unique)]).encode()).hexdigest()
+        )
+        content = cache.read(key)
+        if content is None:
+            with cache.working_folder() as folder:
+                content = toolchain.link(write_objects(unique, program.machine, folder, on_compiled), folder)
+            cache.write(key, content)
+        self._library = native.open_library(content)
+        native.close_when_dropped(self._library)
+        for source, symbol in symbols.items():
+            # Unlike a function object, this makes no reference cycle to keep the library loaded.
+            self.addresses[source] = ctypes.addressof(ctypes.c_char.in_dll(self._library, symbol))
+
+
+def write_objects(
+    sources: dict[str, Source], machine: Machine, folder: Path, on_compiled: Callable[[], None]
+) -> list[str]:
+    """Put each kernel's object file in `folder`, and return their names. An interrupt keeps those built."""
+
+    def build(symbol: str) -> None:
+        source, path = sources[symbol], folder / f"{symbol}.o"
+        write_object(source.function, source.worker_scratch, symbol, machine, path)
+        cache.write(symbol, path.read_bytes())
+
+    missing = []
+    for symbol in sources:
+        content = cache.read(symbol)
+        if content is None:
+            missing.append(symbol)
+        else:
+            (folder / f"{symbol}.o").write_bytes(content)
+    with _builders() as builders, _progress(len(missing)) as advance:
+        for built in as_completed([builders.submit(build, symbol) for symbol in missing]):
+            built.result()
+            on_compiled()
+            advance()
+    return [f"{symbol}.o" for symbol in sources]
+
+
+@contextlib.contextmanager
+def _builders() -> Iterator[ThreadPoolExecutor]:
+    builders = ThreadPoolExecutor(usable_cores(), "tilery-build")
+    try:
+        yield builders
+    finally:
+        builders.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def _progress(total: int) -> Iterator[Callable[[], object]]:
+    """A bar in a notebook or a terminal, and nothing in a pipe."""
+    with _Bar(
+        total=total, desc="Compiling", unit="kernel", delay=PROGRESS_DELAY, leave=False, disable=None
+    ) as bar:
+        yield bar.update
+
+
+class _Bar(tqdm):  # type: ignore[misc]
+    monitor_interval = 0  # or tqdm leaves a thread behind

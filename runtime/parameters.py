@@ -1,0 +1,140 @@
+"""A session's parameters, and the folded and packed weights made from them."""
+
+import dataclasses
+import weakref
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilery.dsl import dims, formats
+from tilery.dsl.data_sources import DataSource, Slot
+from tilery.dsl.errors import DTypeError, UnknownNameError, about
+from tilery.dsl.filters.normalization import GammaAndBeta, InstanceNormState
+from tilery.dsl.snapshot import Role, Snapshot
+from tilery.runtime.blocks import aligned_empty
+from tilery.runtime.native import Pool, Steps, Table, address_of
+from tilery.schedules import program as lowered
+
+if TYPE_CHECKING:
+    from tilery.runtime.library import Library
+
+
+@dataclasses.dataclass(frozen=True)
+class _Version:
+    """Stands for one array in a recipe. It keeps the array alive, so that the id stays its own."""
+
+    identity: int
+    array: np.ndarray = dataclasses.field(compare=False)
+
+
+class Parameters:
+    """Read-only arrays by handle. A reload makes a new one, so clones can share it."""
+
+    def __init__(
+        self, snapshot: Snapshot, arrays: Mapping[str, np.ndarray], sources: Mapping[str, DataSource]
+    ) -> None:
+        self._snapshot, self._arrays, self._sources = snapshot, arrays, sources
+        self._prepared = weakref.WeakValueDictionary[Hashable, np.ndarray]()
+        """The weights that some plan holds, by the recipe that made them."""
+
+    def listed(self) -> dict[str, np.ndarray]:
+        records = self._snapshot.records
+        return {
+            name: array.view() for name, array in self._arrays.items() if records[name].role is Role.PARAMETER
+        }
+
+    def nbytes_with(self, program: lowered.Program) -> int:
+        """The bytes of the arrays, and of the weights that `program` makes from them."""
+        given = set(program.arrays.values())
+        made = sum(dims.evaluate(slot.storage.nbytes, {}) for slot in program.weights if slot not in given)
+        return made + sum(array.nbytes for array in self._arrays.values())
+
+    def reloaded(self, changes: Mapping[str, Any] | None) -> "Parameters":
+        """With `changes`, or with every data source read again. A failure changes nothing."""
+        if changes is not None and not isinstance(changes, Mapping):
+            raise DTypeError(
+                f"reload takes a dict by parameter or filter name, and got {type(changes).__name__}"
+            )
+        arrays, sources = dict(self._arrays), dict(self._sources)
+        if changes is None:
+            for source in sources.values():
+                arrays.update(source.read())
+        roles = {name: self._snapshot.records[name].role for name in arrays}
+        reloadable = [name for name, role in roles.items() if role is not Role.CONSTANT]
+        for name, new in (changes or {}).items():
+            if name in roles and roles[name] is not Role.CONSTANT:
+                arrays[name] = Slot(name, arrays[name].shape, roles[name] is Role.SETTING).checked(new)
+            elif name in sources:
+                with about(f"filter {name!r}"):
+                    source = _replaced(sources[name], new)
+                    arrays.update(source.read())
+                if not isinstance(source.source, GammaAndBeta):  # values, rather than a source to read again
+                    sources[name] = source
+            else:
+                raise UnknownNameError.among("parameter or filter", name, [*reloadable, *sources])
+        result = Parameters(self._snapshot, arrays, sources)
+        result._prepared = self._prepared
+        return result
+
+    def weights(self, program: lowered.Program, library: "Library", pool: Pool) -> list[np.ndarray]:
+        """What the program's `main` reads. Only weights that no plan holds already are computed."""
+        values = {slot: self._arrays[handle] for handle, slot in program.arrays.items()}
+        recipes: dict[lowered.Slot, Hashable] = {slot: _Version(id(a), a) for slot, a in values.items()}
+        for step in program.prepare:
+            recipes[step.output] = _Recipe(step.definition, tuple(recipes[slot] for slot in step.inputs))
+        wanted, pending = set(program.weights), []
+        for step in reversed(program.prepare):
+            if step.output in wanted:
+                held = self._prepared.get(recipes[step.output])
+                if held is None:
+                    wanted.update(step.inputs)
+                    pending.append(step)
+                else:
+                    values[step.output] = held
+        kept, last_use = (
+            set(program.weights),
+            {slot: step for step in reversed(pending) for slot in step.inputs},
+        )
+        for step in reversed(pending):
+            made = _compute(step, library, pool, [values[slot] for slot in step.inputs])
+            values[step.output] = self._prepared[recipes[step.output]] = made
+            for slot in set(step.inputs) - kept:
+                if last_use[slot] is step:
+                    del values[slot]
+        return [values[slot] for slot in program.weights]
+
+
+class _Recipe:
+    """How a weight is made. Its hash is kept, since recipes nest."""
+
+    def __init__(self, *parts: Hashable) -> None:
+        self._parts, self._hash = parts, hash(parts)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Recipe) and self._parts == other._parts
+
+
+def _replaced(old: DataSource, new: object) -> DataSource:
+    if new is None or isinstance(new, np.ndarray | list | tuple | float | int):
+        names = ", ".join(repr(slot.handle) for slot in old.slots.values())
+        raise DTypeError(f"a filter takes a data source or a state; an array goes under one of {names}")
+    return dataclasses.replace(old, source=new.gamma_and_beta if isinstance(new, InstanceNormState) else new)
+
+
+def _compute(step: lowered.Step, library: "Library", pool: Pool, inputs: list[np.ndarray]) -> np.ndarray:
+    storage, source = step.output.storage, step.source
+    output = aligned_empty(
+        dims.evaluate_shape(storage.array_shape, {}), formats.array_dtype(storage.encoding)
+    )
+    sizes = [
+        *(dims.evaluate(size, {}) for size in source.shared_scratch),
+        source.worker_scratch * pool.threads,
+    ]
+    arrays = [*inputs, output, *(aligned_empty((size,), np.uint8) for size in sizes)]
+    call = library.addresses[source], [(0, address_of(array)) for array in arrays]
+    Table(Steps([call]), [0], pool).run(0, 1)
+    return output

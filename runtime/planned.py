@@ -1,0 +1,95 @@
+"""A program made ready for one set of shapes and modes, short of the memory to run in."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilery.dsl import dims
+from tilery.dsl.dims import Symbol
+from tilery.dsl.errors import ShapeError
+from tilery.dsl.modes import SessionMode
+from tilery.dsl.snapshot import Snapshot
+from tilery.runtime.blocks import require_memory
+from tilery.runtime.buffers import Needs, find_needs
+from tilery.runtime.library import Library
+from tilery.runtime.native import Argument, Steps
+from tilery.runtime.plan import Plan, make_plan
+from tilery.runtime.workspaces import WorkspaceManager
+from tilery.schedules.program import Program
+
+LARGEST_TENSOR = 2**56
+"""Elements. Beyond this, sizes would overflow before the plan could be refused."""
+
+
+@dataclass(frozen=True, eq=False)
+class Planned:
+    """Immutable, so clones and the cache of plans share it.
+
+    The table's bases are zero, then the plan's buffers, then the homes outside the plan.
+    """
+
+    program: Program
+    library: Library
+    shapes: Mapping[str, tuple[int, ...]]
+    sizes: Mapping[Symbol, int]
+    modes: frozenset[SessionMode]
+    revision: int
+    """The workspace manager's, when this was planned."""
+    needs: Needs
+    plan: Plan
+    steps: Steps
+    bases: int
+
+
+def require_sane(snapshot: Snapshot, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Check every node's shape, before any time goes into kernels."""
+    for handle, shape in snapshot.infer(shapes).items():
+        elements = dims.typical_volume(tuple(size or 1 for size in shape))
+        if elements > LARGEST_TENSOR:
+            require_memory(elements * np.dtype(np.float32).itemsize, f"node {handle!r}")
+
+
+def plan_program(
+    program: Program,
+    snapshot: Snapshot,
+    shapes: Mapping[str, tuple[int, ...]],
+    sizes: Mapping[Symbol, int],
+    modes: frozenset[SessionMode],
+    manager: WorkspaceManager,
+    parameter_bytes: int,
+    held_bytes: int,
+    load: Callable[[], Library],
+) -> Planned:
+    """Plan first and `load` the kernels after, so that a plan too large is refused at once."""
+    for a, b in program.assumptions:
+        if dims.evaluate(a, sizes) != dims.evaluate(b, sizes):
+            raise ShapeError(
+                f"the kernels that RESIZE_FIX built need {a} to equal {b}, which shapes {dict(shapes)} "
+                "do not give; RESIZE_CHECK thaws them"
+            )
+    revision, needs = manager.revision, find_needs(program, sizes, modes, manager)
+    output_bytes = {h: dims.evaluate(slot.storage.nbytes, sizes) for h, slot in program.outputs.items()}
+    plan = make_plan(
+        needs.requests,
+        manager,
+        step_names=[step.output.name for step in program.steps] if SessionMode.DEBUG in modes else [],
+        parameter_bytes=parameter_bytes,
+        exports={handle: output_bytes[handle] for handle in snapshot.exports},
+        natural_last_step={handle: needs.last_read[handle] for handle in snapshot.exports},
+    )
+    returned = sum(n for h, n in output_bytes.items() if needs.homes[program.outputs[h]].request is None)
+    require_memory(plan.total_bytes + returned, f"a run with input shapes {dict(shapes)}", held=held_bytes)
+
+    bases = 1 + len(needs.requests)
+    for home in dict.fromkeys(needs.homes.values()):
+        home.base = bases if home.request is None else 1 + home.request
+        bases += home.request is None
+    library, calls = load(), []
+    for number, step in enumerate(program.steps):
+        arguments: list[Argument] = [(needs.homes[slot].base, 0) for slot in step.inputs]
+        arguments += [(0, sizes[symbol]) for symbol in step.source.symbols]
+        arguments.append((needs.homes[step.output].base, 0))
+        request, offsets = needs.scratch.get(number, (-1, [0] * (len(step.source.shared_scratch) + 1)))
+        calls.append((library.addresses[step.source], [*arguments, *((1 + request, at) for at in offsets)]))
+    return Planned(program, library, shapes, sizes, modes, revision, needs, plan, Steps(calls), bases)

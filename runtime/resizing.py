@@ -1,0 +1,116 @@
+"""Which input shapes a session accepts, and which of their dimensions its kernels leave open."""
+
+import dataclasses
+import numbers
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tilery.dsl.dims import Dim, Shape, Symbol
+from tilery.dsl.errors import SessionError, ShapeError
+from tilery.runtime.arrays import by_handle
+
+Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+
+
+def checked_shapes(shapes: Any, inputs: Mapping[str, tuple[Symbol, ...]]) -> dict[str, tuple[int, ...]]:
+    """Shapes by input handle, from what the user wrote."""
+    checked = {}
+    for handle, shape in by_handle({} if shapes is None else shapes, inputs, "input").items():
+        sizes = list(shape) if isinstance(shape, Iterable) and getattr(shape, "ndim", 1) == 1 else [None]
+        if not all(
+            isinstance(n, numbers.Integral) and not isinstance(n, bool) and int(n) >= 0 for n in sizes
+        ):
+            shown = f"an array of shape {shape.shape}" if getattr(shape, "ndim", 1) > 1 else repr(shape)
+            raise ShapeError(
+                f"the shape of input {handle!r} must be integers that are not negative, and is {shown}"
+            )
+        checked[handle] = tuple(int(n) for n in sizes if n is not None)
+        _require_rank(handle, checked[handle], inputs[handle])
+    return checked
+
+
+def _require_rank(handle: str, shape: tuple[int, ...], axes: tuple[Symbol, ...]) -> None:
+    if len(shape) != len(axes):
+        hint = "; add a batch axis, as in array[None]" if (len(shape), len(axes)) == (3, 4) else ""
+        raise ShapeError(f"input {handle!r} has {len(axes)} axes, and got shape {shape}{hint}")
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """The rules for resizing. It is immutable, so a resize that fails leaves no trace.
+
+    Attributes:
+        declared: The sizes that never change.
+        seen: While checking, the sizes that each axis has had.
+        frozen: After RESIZE_FIX, the sizes that did not vary. Kernels are generic in the rest.
+    """
+
+    inputs: Mapping[str, tuple[Symbol, ...]]
+    declared: Mapping[Symbol, int]
+    seen: Mapping[Symbol, frozenset[int]] | None = None
+    frozen: Mapping[Symbol, int] | None = None
+
+    @staticmethod
+    def start(inputs: Mapping[str, tuple[Symbol, ...]], shapes: Shapes) -> "Sizing":
+        """The shapes given to `compile` override those that the graph declares."""
+        declared = {
+            axis: shapes[handle][number] if handle in shapes else axis.declared
+            for handle, axes in inputs.items()
+            for number, axis in enumerate(axes)
+            if axis.declared is not None
+        }
+        return Sizing(inputs, declared)
+
+    def declared_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the inputs that have no open dimension."""
+        whole = {h: axes for h, axes in self.inputs.items() if all(axis in self.declared for axis in axes)}
+        return {handle: tuple(self.declared[axis] for axis in axes) for handle, axes in whole.items()}
+
+    def sizes(self, shapes: Shapes) -> dict[Symbol, int]:
+        return {
+            a: n for handle, axes in self.inputs.items() for a, n in zip(axes, shapes[handle], strict=True)
+        }
+
+    def require_allowed(self, shapes: Shapes) -> None:
+        for handle, axes in self.inputs.items():
+            if handle not in shapes:
+                raise ShapeError(f"the shape of input {handle!r} is not known; give it too")
+            shape = shapes[handle]
+            _require_rank(handle, shape, axes)
+            for number, (axis, size) in enumerate(zip(axes, shape, strict=True)):
+                problem = f"input {handle!r} got shape {shape}, but axis {number} is"
+                if self.declared.get(axis, size) != size:
+                    is_nhwc = len(shape) == 4 and number == 1 and shape[3] == self.declared[axis]
+                    hint = "; it looks like NHWC, so pass array.transpose(0, 3, 1, 2)" if is_nhwc else ""
+                    raise ShapeError(f"{problem} declared as {self.declared[axis]}{hint}")
+                if self.frozen and self.frozen.get(axis, size) != size:
+                    raise ShapeError(
+                        f"{problem} frozen at {self.frozen[axis]} by RESIZE_FIX; RESIZE_CHECK thaws it"
+                    )
+
+    def kernel_shapes(self, shapes: Shapes) -> dict[str, Shape]:
+        """The shapes to build kernels for: symbols where they are to be generic."""
+        if self.frozen is None:
+            return dict(shapes)
+        return {h: tuple(self.frozen.get(a, Dim.of(a)) for a in axes) for h, axes in self.inputs.items()}
+
+    def checking(self, shapes: Shapes | None) -> "Sizing":
+        thawed = dataclasses.replace(self, seen={}, frozen=None)
+        return thawed if shapes is None else thawed.having_seen(shapes)
+
+    def having_seen(self, shapes: Shapes) -> "Sizing":
+        if self.seen is None:
+            return self
+        seen = {axis: self.seen.get(axis, frozenset()) | {size} for axis, size in self.sizes(shapes).items()}
+        return dataclasses.replace(self, seen=seen)
+
+    def fixed(self) -> "Sizing":
+        if self.seen is None:
+            raise SessionError(
+                "RESIZE_FIX needs set_mode(RESIZE_CHECK) first, and then the sizes that will vary"
+            )
+        if not self.seen and any(self.inputs.values()):
+            raise SessionError("RESIZE_FIX has seen no shape since RESIZE_CHECK; resize or run first")
+        frozen = {axis: min(sizes) for axis, sizes in self.seen.items() if len(sizes) == 1}
+        return dataclasses.replace(self, seen=None, frozen=frozen)

@@ -1,0 +1,57 @@
+"""The C compiler and linker, which the ziglang package brings."""
+
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tilery.dsl.errors import ToolchainError
+from tilery.runtime.cache import cache_folder
+
+CORE = Path(__file__).with_name("core")
+
+
+def host_target() -> str:
+    """Zig's name for this system. The glibc is old, so that the result loads on any since."""
+    architecture = {"arm64": "aarch64", "amd64": "x86_64"}.get(platform.machine().lower(), platform.machine())
+    return f"{architecture}-macos" if sys.platform == "darwin" else f"{architecture}-linux-gnu.2.28"
+
+
+def identity() -> str:
+    """What, besides its inputs, decides a linked library."""
+    return f"zig {importlib.metadata.version('ziglang')} {host_target()}"
+
+
+def core_sources() -> list[Path]:
+    return sorted(CORE.glob("*.c"))
+
+
+def cc(arguments: Sequence[str | Path], folder: Path, target: str | None = None) -> None:
+    """Run the compiler in a working folder."""
+    package = importlib.util.find_spec("ziglang")
+    if package is None or package.origin is None:
+        raise ToolchainError("Tilery links kernels with the ziglang package. Run: pip install ziglang")
+    store = cache_folder() / "zig" if folder.parent == cache_folder() else folder / "zig"
+    environment = os.environ | {
+        "ZIG_GLOBAL_CACHE_DIR": str(store),
+        "ZIG_LOCAL_CACHE_DIR": str(folder / "zig"),
+    }
+    command = [Path(package.origin).with_name("zig"), "cc", "-target", target or host_target(), *arguments]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, stdin=subprocess.DEVNULL)
+    if done.returncode and store != folder / "zig":  # its own cache may be what is damaged
+        environment["ZIG_GLOBAL_CACHE_DIR"] = str(folder / "zig")
+        done = subprocess.run(
+            command, cwd=folder, env=environment, capture_output=True, stdin=subprocess.DEVNULL
+        )
+    if done.returncode:
+        raise ToolchainError(f"the C compiler failed: {done.stderr.decode(errors='replace').strip()[-2000:]}")
+
+
+def link(inputs: Sequence[str | Path], folder: Path) -> bytes:
+    """A shared library. Zig's own runtime is left out: nothing needs it, and it takes seconds to build."""
+    cc(["-shared", "-O2", "-s", "-nostdlib", *inputs, "-lc", "-lm", "-lpthread", "-o", "linked.so"], folder)
+    return (folder / "linked.so").read_bytes()

@@ -1,0 +1,73 @@
+"""Depthwise convolution: lanes are channels, and a strip of outputs shares the inputs that it loads."""
+
+from collections.abc import Callable
+from functools import partial
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.tensors import Expr
+from tilery.schedules.cpu import loops
+from tilery.schedules.cpu.convolution import Image, Layer, even_block
+from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
+from tilery.schedules.cpu.machine import Machine
+from tilery.schedules.cpu.packing import PackPanels
+from tilery.schedules.definition import Definition
+
+MAX_WIDTH = 15
+"""A row of the window is unrolled, and its weights are kept in registers."""
+
+
+def rule(definition: Definition, machine: Machine) -> Schedule:
+    layer = Layer.of(definition)
+    if layer.depth != 1 or layer.channels != 1 or layer.groups == 1:
+        raise Declined("its groups are not single channels")
+    if layer.window.kernel[1] > MAX_WIDTH:
+        raise Declined("its window is too wide to unroll")
+    strip = even_block(layer.size[1], min(max(machine.registers - layer.window.kernel[1] - 4, 4), 8))
+    return Schedule(f"depthwise, strip {strip}", partial(_emit, layer, strip), (PackPanels(machine.lanes),))
+
+
+def _emit(layer: Layer, strip: int, kernel: Kernel) -> None:
+    window, width, image = layer.window, kernel.machine.lanes, Image(kernel)
+    uses: dict[int, list[tuple[int, int]]] = {}  # for each input column, the outputs and taps that read it
+    for x in range(strip):
+        for tap in range(window.kernel[1]):
+            uses.setdefault(x * window.stride[1] + tap * window.dilation[1], []).append((x, tap))
+
+    with kernel.phase([layer.batch, layer.size[0], dims.ceil_div(layer.size[1], strip)], layer.flops) as (
+        n,
+        y,
+        number,
+    ):
+        first = number * strip
+        top, left = layer.corner(y, first)
+
+        def convolve(read: Callable[[Expr, Expr, Expr, Expr], Expr], start: Expr, lanes: int) -> None:
+            sums = loops.allocate(strip * width, "sums")
+            with loops.unrolled(strip, "x") as x, loops.lanes(lanes) as lane:
+                loops.store(sums, x * width + lane, tensors.constant(0))
+            with loops.serial(window.kernel[0], "ky") as ky, loops.lanes(lanes) as lane:
+                at = start * layer.taps + ky * window.kernel[1] * width + lane
+                weights = [
+                    loops.bind(loops.load(kernel.weights, at + t * width), "w")
+                    for t in range(window.kernel[1])
+                ]
+                for column in sorted(uses):
+                    value = loops.bind(
+                        read(n, start + lane, top + ky * window.dilation[0], left + column), "x"
+                    )
+                    for output, tap in uses[column]:
+                        slot = lane + output * width
+                        loops.store(sums, slot, value * weights[tap] + loops.load(sums, slot))
+            with loops.unrolled(strip, "x") as x:
+
+                def write() -> None:
+                    with loops.lanes(lanes) as lane:
+                        kernel.finish((n, start + lane, y, first + x), loops.load(sums, x * width + lane))
+
+                loops.branch(layer.size[1] % strip == 0 or first + x < tensors.size(layer.size[1]), write)
+
+        loops.branch(
+            image.is_interior(top, left, *layer.patch_size(1, strip)),
+            lambda: loops.in_vectors(layer.groups, width, partial(convolve, image.interior)),
+            lambda: loops.in_vectors(layer.groups, width, partial(convolve, image.anywhere)),
+        )

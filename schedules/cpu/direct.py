@@ -1,0 +1,100 @@
+"""Direct convolution of any kernel, stride, dilation and groups.
+
+A task copies the input under a block of outputs into a patch that stays in cache, applying the
+padding and any fused ops on the way. Register tiles then run over the block's pixels, rows and all.
+"""
+
+from functools import partial
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.tensors import Expr
+from tilery.schedules.cpu import loops
+from tilery.schedules.cpu.convolution import Image, Layer, choose_block
+from tilery.schedules.cpu.kernel import Kernel, Schedule
+from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
+from tilery.schedules.cpu.packing import PackPanels
+from tilery.schedules.cpu.tile import (
+    Sums,
+    Tile,
+    choose_splits,
+    choose_tile,
+    each_panel,
+    prefetch_next,
+    rows_from,
+)
+from tilery.schedules.definition import Definition
+
+
+def rule(definition: Definition, machine: Machine) -> Schedule:
+    layer = Layer.of(definition)
+    # Weights that outgrow the cache are read again for each block, so larger blocks then pay.
+    budget = machine.cache_bytes // (2 if layer.weight_bytes > machine.cache_bytes // 2 else 8)
+
+    def fits(rows: int, columns: int) -> bool:
+        height, width = layer.patch_size(rows, columns)
+        return height * width * layer.depth * layer.groups * FLOAT_BYTES <= budget
+
+    block = choose_block(layer.size, layer.images, machine, fits)
+    tile = choose_tile(machine, block[0] * block[1], layer.channels)
+    blocks = layer.images * dims.typical_volume(tuple(map(dims.ceil_div, layer.size, block)))
+    splits = choose_splits(machine, blocks, tile.panels(layer.channels) * layer.groups, setup=0.2)
+    return Schedule(
+        f"direct, {tile}, block {block[0]}×{block[1]}",
+        partial(_emit, layer, tile, block, splits),
+        (PackPanels(tile.width, layer.groups),),
+    )
+
+
+def _emit(layer: Layer, tile: Tile, block: tuple[int, int], splits: int, kernel: Kernel) -> None:
+    window, pitch = layer.window, layer.depth * layer.groups
+    patch_height, patch_width = layer.patch_size(*block)
+    steps = layer.taps * layer.depth
+    # Where a window's row is contiguous in the patch, one loop covers its taps and channels.
+    is_contiguous = layer.groups == 1 and window.dilation[1] == 1
+    taps_across, run = (1, window.kernel[1] * pitch) if is_contiguous else (window.kernel[1], layer.depth)
+    is_cold = layer.weight_bytes > kernel.machine.cache_bytes // 2
+    counts = [splits, layer.batch, *map(dims.ceil_div, layer.size, block)]
+
+    with kernel.phase(counts, layer.flops) as (split, n, band, column):
+        patch = kernel.scratch(patch_height * patch_width * pitch, "patch")
+        top, left = band * block[0], column * block[1]
+        rows, columns = map(loops.block_extent, (top, left), block, layer.size)
+        needed = (rows - 1) * window.stride[0] + window.span[0]
+        Image(kernel).stage(patch, n, *layer.corner(top, left), (needed, patch_width), pitch)
+        pixels = rows * columns
+
+        def multiply(panel: Expr, group: Expr, first_channel: Expr, channels: int) -> None:
+            weights = panel * steps * tile.width
+            with loops.serial(loops.blocks_in(pixels, tile.rows), "tile") as number:
+                origins = []
+                for pixel in rows_from(tile, number * tile.rows, pixels):
+                    y, x = tensors.divide(pixel, columns)
+                    at = y * window.stride[0] * patch_width + x * window.stride[1]
+                    origins.append(loops.bind(at * pitch + group * layer.depth, "origin"))
+                sums = Sums(tile, channels)
+                with (
+                    loops.serial(window.kernel[0], "ky") as ky,
+                    loops.serial(taps_across, "kx") as kx,
+                    loops.serial(run, "k") as k,
+                ):
+                    step = (ky * taps_across + kx) * run + k
+                    offset = (ky * window.dilation[0] * patch_width + kx * window.dilation[1]) * pitch + k
+                    sums.add(
+                        patch,
+                        [origin + offset for origin in origins],
+                        kernel.weights,
+                        weights + step * tile.width,
+                    )
+                    if is_cold:
+                        passes = -(-block[0] * block[1] // tile.rows)
+                        prefetch_next(
+                            tile, kernel.weights, weights + steps * tile.width, number * steps + step, passes
+                        )
+
+                def write(pixel: Expr, channel: Expr, total: Expr) -> None:
+                    y, x = tensors.divide(pixel, columns)
+                    kernel.finish((n, first_channel + channel, top + y, left + x), total)
+
+                sums.finish(number * tile.rows, pixels, steps, write)
+
+        each_panel(tile, layer.channels, layer.groups, split, splits, multiply)

@@ -1,0 +1,96 @@
+"""A kernel as a plain C function, and its object file.
+
+    int kernel(const int64_t *args, int64_t phase, int64_t first, int64_t last, int64_t worker, int64_t *tasks)
+
+runs the tasks of a phase from `first` up to `last`. With `first` negative it runs none, and writes
+the phase's task count to `tasks` if there is such a phase. `args` holds the function's parameters,
+then each shared scratch, then the scratch of worker 0. It allocates nothing and checks nothing.
+"""
+
+import functools
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from tilery.dsl import dims
+from tilery.dsl.tensors import Expr, size
+from tilery.schedules.cpu.kernel import line_bytes
+from tilery.schedules.cpu.machine import Machine
+
+CONVENTION = 1
+"""Part of every kernel's name. Raise it when this file changes the code that a function becomes."""
+
+
+@functools.lru_cache(maxsize=1024)
+def symbol_for(function: Any, machine: Machine) -> str:
+    """A name that is a SHA-256 of all that decides the object file."""
+    facts = json.dumps([CONVENTION, tvm.__version__, machine.target]) + tvm.ir.save_json(function)
+    return "k" + hashlib.sha256(facts.encode()).hexdigest()
+
+
+def _pointer(dtype: object) -> Any:
+    return tvm.ir.PointerType(tvm.ir.PrimType(str(dtype)), "global")
+
+
+def _declared_at(buffer: Any, address: Expr) -> Any:
+    return tirx.DeclBuffer(buffer, data=tirx.reinterpret(_pointer(buffer.dtype), address))
+
+
+def _statements(body: Any) -> list[Any]:
+    return list(body.seq) if isinstance(body, tirx.SeqStmt) else [body]
+
+
+def _is_scratch(statement: Any) -> bool:
+    return isinstance(statement, tirx.AllocBuffer) and statement.buffer.scope() == "global"
+
+
+def _sequence(statements: list[Any]) -> Any:
+    return tirx.SeqStmt(statements) if len(statements) > 1 else statements[0]
+
+
+def as_c_function(function: Any, worker_scratch: int) -> Any:
+    address, reply = tirx.Var("args", _pointer("int64")), tirx.Var("tasks", _pointer("int64"))
+    phase, first, last, worker = (tirx.Var(name, "int64") for name in ("phase", "first", "last", "worker"))
+    statements = _statements(function.body)
+    given = [*function.params, *(statement.buffer for statement in statements if _is_scratch(statement))]
+    args = tirx.decl_buffer((len(given) + 1,), "int64", "args", layout=None)
+    answer = tirx.decl_buffer((1,), "int64", "answer", layout=None)
+    body = [tirx.DeclBuffer(args, data=address), tirx.DeclBuffer(answer, data=reply)]
+    body += [tirx.Bind(size_, args[i]) for i, size_ in enumerate(given) if not tirx.is_buffer_var(size_)]
+    body += [_declared_at(buffer, args[i]) for i, buffer in enumerate(given) if tirx.is_buffer_var(buffer)]
+    body += [statement for statement in statements if isinstance(statement, tirx.DeclBuffer)]
+    for number, loop in enumerate(statement for statement in statements if isinstance(statement, tirx.For)):
+        task, offset = [], 0
+        for statement in _statements(loop.body):
+            if _is_scratch(statement):
+                buffer = statement.buffer
+                statement = _declared_at(buffer, args[len(given)] + worker * worker_scratch + offset)
+                offset += dims.typical(line_bytes(int(buffer.shape[0]), str(buffer.dtype)))
+            task.append(statement)
+        shared = loop.kind == tirx.ForKind.PARALLEL
+        start, count = (first, last - first) if shared else (size(0), loop.extent)
+        tasks = tirx.For(loop.loop_var, start, count, tirx.ForKind.SERIAL, _sequence(task))
+        count_tasks = tirx.BufferStore(answer, loop.extent if shared else size(1), [0])
+        body.append(
+            tirx.IfThenElse(
+                tirx.EQ(phase, size(number)), tirx.IfThenElse(first >= 0, tasks, count_tasks), None
+            )
+        )
+    return tirx.PrimFunc(
+        [address, phase, first, last, worker, reply], tirx.SeqStmt(body), tvm.ir.PrimType("int32")
+    )
+
+
+def write_object(function: Any, worker_scratch: int, symbol: str, machine: Machine, path: Path) -> None:
+    """Compile a kernel. Its loops are final, so few of TVM's passes are needed, and LLVM does the rest."""
+    target = machine.tvm_target
+    attributes = {"global_symbol": symbol, "calling_conv": -1, "target": target}
+    module = tvm.IRModule({symbol: as_c_function(function, worker_scratch).with_attrs(attributes)})
+    passes = tirx.transform
+    for step in (passes.FlattenBuffer(), passes.VectorizeLoop(), passes.UnrollLoop(), passes.LowerIntrin()):
+        module = step(module)
+    tvm.get_global_func("target.build.llvm")(module, target).write_to_file(str(path), "o")

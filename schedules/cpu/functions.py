@@ -1,0 +1,88 @@
+"""Transcendental functions as polynomials, since libm's take one value at a time.
+
+Each is within a few float32 roundings of the true value, and keeps NaN and the infinite limits.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+
+from tilery.dsl.tensors import Expr, at_least, at_most, constant, select
+from tilery.schedules.cpu.loops import bind
+
+_LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
+"""The high part has so few bits that its product with an exponent is exact."""
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+"""Adding this leaves the nearest integer in the low bits of a float."""
+_SQRT_HALF_BITS, _INFINITY_BITS = 0x3F3504F3, 0x7F800000
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """The coefficients start with the constant term."""
+    total = constant(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def _power_of_two(exponent: Expr) -> Expr:
+    return tirx.reinterpret("float32", (exponent + 127) << 23)
+
+
+def exp(x: Expr) -> Expr:
+    x = bind(at_most(at_least(x, -104), 89))
+    whole = bind(tirx.reinterpret("int32", x * (1 / math.log(2)) + _ROUNDER) - _ROUNDER_BITS)
+    n = bind(whole.astype("float32"))
+    rest = bind(n * -_LN2_LOW + (n * -_LN2_HIGH + x))
+    series = _polynomial(rest, [1 / math.factorial(k) for k in range(8)])
+    # Two factors reach both overflow and underflow, which one exponent field cannot.
+    return series * _power_of_two(whole >> 1) * _power_of_two(whole - (whole >> 1))
+
+
+def log(x: Expr) -> Expr:
+    bits = bind(tirx.reinterpret("int32", tirx.abs(x)))
+    exponent = bind((bits - _SQRT_HALF_BITS) >> 23)
+    mantissa = bind(tirx.reinterpret("float32", bits - (exponent << 23)))
+    ratio, n = bind((mantissa - 1) / (mantissa + 1)), bind(exponent.astype("float32"))
+    series = ratio * _polynomial(bind(ratio * ratio), [2 / k for k in (1, 3, 5, 7, 9)])
+    finite = select(
+        x > 0, n * _LN2_HIGH + (n * _LN2_LOW + series), select(x < 0, constant(math.nan), -math.inf)
+    )
+    return select(x < constant(math.inf), finite, x)
+
+
+def isnan(x: Expr) -> Expr:
+    """By its bits: TVM cannot vectorize its own test, and would simplify `x == x` away."""
+    return tirx.reinterpret("int32", tirx.abs(x)) > _INFINITY_BITS
+
+
+def sigmoid(x: Expr) -> Expr:
+    return 1 / (1 + exp(-x))
+
+
+def _odd(x: Expr, limit: float, series: Sequence[float], far: Callable[[Expr], Expr]) -> Expr:
+    """An odd function: its series near zero, where `far` would cancel, and `far(abs(x))` beyond."""
+    magnitude = bind(tirx.abs(x))
+    outer = bind(far(magnitude))
+    return select(magnitude < limit, x * _polynomial(bind(x * x), series), select(x < 0, -outer, outer))
+
+
+def tanh(x: Expr) -> Expr:
+    series = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925)
+    return _odd(x, 0.4, series, lambda a: 1 - 2 / (exp(a * 2) + 1))
+
+
+def erf(x: Expr) -> Expr:
+    def far(a: Expr) -> Expr:  # Abramowitz and Stegun, formula 7.1.26
+        t = bind(1 / (a * 0.3275911 + 1))
+        tail = _polynomial(t, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429))
+        return 1 - t * tail * exp(-(a * a))
+
+    series = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(6)]
+    return _odd(x, 0.5, series, far)
+
+
+VECTOR_FORMS: dict[str, Callable[[Expr], Expr]] = {
+    function.__name__: function for function in (exp, log, sigmoid, tanh, erf, isnan)
+}

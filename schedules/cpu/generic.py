@@ -1,0 +1,277 @@
+"""The schedule for any definition: threaded, and vectorized along the axis that lies in memory.
+
+Stages that do not reduce are inlined. Each reduction is a phase that writes scratch, except that
+the last one is finished straight into the output when the output reads it element for element.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.tensors import Expr, Index
+from tilery.schedules.cpu import loops
+from tilery.schedules.cpu.expressions import (
+    TeTensor,
+    axes_of,
+    body_of,
+    dtype_of,
+    is_reduction,
+    loads_in,
+    parts_of,
+    shape_of,
+    size_of,
+)
+from tilery.schedules.cpu.kernel import Kernel, Operand, Schedule
+from tilery.schedules.cpu.machine import Machine
+from tilery.schedules.definition import Definition, element_type
+from tilery.schedules.storage import Storage
+
+TASK_WORK = 8192
+"""Operations in a task: enough to hide its index arithmetic, and few enough to share out evenly."""
+LONG_SUM = 512
+"""Sums of more terms than this are kept in float64, so that their error does not grow with the image."""
+CHAINS = 4
+"""Vectors reduced side by side, to hide the latency of each addition."""
+
+
+def rule(definition: Definition, machine: Machine) -> Schedule:
+    if dims.volume(definition.output.shape) == 0:
+        return Schedule("empty", _emit_nothing)
+    return Schedule("generic", _emit)
+
+
+def _emit_nothing(kernel: Kernel) -> None:
+    with kernel.phase([1], 0):
+        loops.store(loops.allocate(1, "unused"), 0, tensors.constant(0))
+
+
+def _emit(kernel: Kernel) -> None:
+    result = kernel.tensors[-1].te.op
+    reductions = _reductions_under(result)
+    last = reductions[-1] if reductions and _is_read_in_place(reductions[-1], result) else None
+    for reduction in reductions:
+        if not reduction.same_as(last):
+            storage = _storage_for(kernel, reduction)
+            buffer = kernel.shared(dims.volume(storage.shape), "reduced", element_type(storage.encoding))
+            emit_stage(kernel, reduction, Operand(buffer, storage), reduction)
+            kernel.operands[reduction] = Operand(buffer, storage)
+    emit_stage(kernel, result, kernel.output, last)
+
+
+def _reductions_under(tensor: TeTensor) -> list[TeTensor]:
+    """Each after those that it reads."""
+    order: list[TeTensor] = []
+    seen: set[TeTensor] = set()
+
+    def visit(stage: TeTensor) -> None:
+        if stage not in seen:
+            seen.add(stage)
+            for source in stage.input_tensors:
+                visit(source.op)
+            order.extend([stage] if is_reduction(stage) else [])
+
+    visit(tensor)
+    return order
+
+
+def _is_read_in_place(reduction: TeTensor, reader: TeTensor) -> bool:
+    """Whether each element of `reader` needs just the same element of `reduction`."""
+    verdicts = {reduction: True}
+
+    def holds(tensor: TeTensor) -> bool:
+        if tensor not in verdicts:
+            shape, axes = shape_of(tensor), axes_of(tensor)
+            verdicts[tensor] = not is_reduction(tensor) and all(
+                shape_of(source) == shape
+                and all(n == 1 or i.same_as(axis) for i, axis, n in zip(index, axes, shape, strict=True))
+                and holds(source)
+                for source, index in loads_in(body_of(tensor))
+                if any(reduction.same_as(under) for under in _reductions_under(source))
+            )
+        return verdicts[tensor]
+
+    return holds(reader)
+
+
+def _storage_for(kernel: Kernel, tensor: TeTensor) -> Storage:
+    """Scratch laid out like the first input of the same rank."""
+    storage = Storage.dense(shape_of(tensor), dtype_of(tensor), dtype_of(tensor))
+    orders = [s.order for s in kernel.definition.inputs if len(s.order) == len(storage.order)]
+    return dataclasses.replace(storage, order=orders[0]) if orders else storage
+
+
+def _streaming_variables(kernel: Kernel, tensor: TeTensor) -> set[Expr]:
+    """The loop variables of `tensor` that step through its largest input from element to element."""
+    largest: dict[TeTensor, tuple[int, set[Expr]]] = {}
+
+    def search(stage: TeTensor) -> tuple[int, set[Expr]]:
+        if stage not in largest:
+            largest[stage] = 0, set()
+            for source, index in loads_in(body_of(stage)):
+                if source in kernel.operands:
+                    storage = kernel.operands[source].storage
+                    volume, axes = dims.typical_volume(storage.shape), storage.long_axes[-1:]
+                else:
+                    volume, variables = search(source)
+                    axes = [axis for axis, variable in enumerate(axes_of(source)) if variable in variables]
+                if volume > largest[stage][0]:
+                    used = {
+                        part for axis in axes for part in parts_of(index[axis]) if isinstance(part, tirx.Var)
+                    }
+                    largest[stage] = volume, used
+        return largest[stage]
+
+    return set() if tensor in kernel.operands else search(tensor)[1]
+
+
+@dataclass
+class _Reduction:
+    """One reduce stage, and how to accumulate it."""
+
+    kernel: Kernel
+    tensor: TeTensor
+
+    def __post_init__(self) -> None:
+        self.reduce = body_of(self.tensor)
+        self.variables = [axis.var for axis in self.reduce.axis]
+        self.extents = [size_of(axis.dom.extent) for axis in self.reduce.axis]
+        self.terms = dims.volume(tuple(self.extents))
+        self.result_type = self.dtype = dtype_of(self.tensor)
+        is_sum = isinstance(self.reduce.combiner.result[0], tirx.Add)
+        if is_sum and self.dtype == "float32" and not dims.below(self.terms, LONG_SUM):
+            self.dtype = "float64"
+
+    def start(self) -> Expr:
+        return self.reduce.combiner.identity_element[0].astype(self.dtype)
+
+    def combine(self, total: Expr, term: Expr) -> Expr:
+        combiner = self.reduce.combiner
+        if self.dtype != self.result_type:
+            return total + term.astype(self.dtype)
+        arguments = {combiner.lhs[0]: loops.bind(total), combiner.rhs[0]: loops.bind(term)}
+        return self.kernel.evaluator().expression(combiner.result[0], arguments)
+
+    def add_term(self, totals: loops.Buffer, slot: Expr, index: Index, steps: list[Expr]) -> None:
+        variables = dict(zip(axes_of(self.tensor), index, strict=True))
+        for axis, step in zip(self.reduce.axis, steps, strict=True):
+            variables[axis.var] = (step + axis.dom.min).astype(tensors.dtype_of(axis.var))
+        evaluator, before = self.kernel.evaluator(), loops.load(totals, slot)
+        after = self.combine(before, evaluator.expression(self.reduce.source[0], variables))
+        if not isinstance(self.reduce.condition, tirx.IntImm) or not self.reduce.condition.value:
+            after = tirx.Select(evaluator.expression(self.reduce.condition, variables), after, before)
+        loops.store(totals, slot, after)
+
+    def totals(self, count: int) -> loops.Buffer:
+        totals = loops.allocate(count, "totals", self.dtype)
+        self._each(count, lambda slot: loops.store(totals, slot, self.start()))
+        return totals
+
+    def _each(self, count: int, body: Callable[[Expr], None]) -> None:
+        loops.each_lane(count, self.kernel.machine.lanes, body, loops.unrolled)
+
+    def across(
+        self, count: int, index_at: Callable[[Expr], Index], finish: Callable[[Index, Expr], None]
+    ) -> None:
+        """Reduce `count` neighbouring outputs at once, one in each lane."""
+        totals = self.totals(count)
+        with ExitStack() as nest:
+            steps = [nest.enter_context(loops.serial(extent, "k")) for extent in self.extents]
+            self._each(count, lambda slot: self.add_term(totals, slot, index_at(slot), steps))
+        self._each(
+            count, lambda slot: finish(index_at(slot), loops.load(totals, slot).astype(self.result_type))
+        )
+
+    def along(self, axis: int, index: Index, finish: Callable[[Index, Expr], None]) -> None:
+        """Reduce one output, with the lanes spread along a reduced axis and combined at the end."""
+        extent, lanes = self.extents[axis], self.kernel.machine.lanes
+        width = lanes if dims.below(extent, 4 * CHAINS * lanes) else CHAINS * lanes
+        totals = self.totals(width)
+        with ExitStack() as nest:
+            others = [extent for number, extent in enumerate(self.extents) if number != axis]
+            steps = [nest.enter_context(loops.serial(other, "k")) for other in others]
+
+            def strip(start: Expr, count: int) -> None:
+                self._each(
+                    count,
+                    lambda s: self.add_term(totals, s, index, [*steps[:axis], start + s, *steps[axis:]]),
+                )
+
+            _in_strips(tensors.size(0), extent, width, strip)
+        total = self.totals(1)
+        with loops.serial(width, "slot") as slot:
+            loops.store(total, 0, self.combine(loops.load(total, 0), loops.load(totals, slot)))
+        finish(index, loops.load(total, 0).astype(self.result_type))
+
+
+def _in_strips(start: Expr, extent: dims.Size | Expr, width: int, body: Callable[[Expr, int], None]) -> None:
+    """Call `body(position, count)` over a range: strips of `width`, and then what is left."""
+    if isinstance(extent, int):
+        loops.in_vectors(extent, width, lambda offset, count: body(start + offset, count))
+        return
+    whole, rest = tensors.divide(extent, width)
+    with loops.serial(whole, "strip") as strip:
+        body(start + strip * width, width)
+    with loops.serial(rest, "rest") as step:
+        body(start + whole * width + step, 1)
+
+
+def emit_stage(kernel: Kernel, tensor: TeTensor, out: Operand, reduce: TeTensor | None = None) -> None:
+    """One phase that stores `tensor`, which may read the reduction `reduce` element for element."""
+    shape, lanes = out.storage.shape, kernel.machine.lanes
+    reduction = None if reduce is None else _Reduction(kernel, reduce)
+    looped = tensor if reduce is None else reduce
+    streaming = _streaming_variables(kernel, looped)
+    axes = [axis for axis in out.storage.order if shape[axis] != 1]
+    streamed = [axis for axis in axes if streaming and axes_of(looped)[axis] in streaming]
+    reduced_axis = None
+    if reduction and not streamed:
+        long = [n for n, extent in enumerate(reduction.extents) if not dims.below(extent, lanes)]
+        reduced_axis = next((n for n in reversed(long) if reduction.variables[n] in streaming), None)
+    # A reduction follows its input, which is the larger. A map follows its output, unless that is too short.
+    if streamed and (reduction or dims.below(shape[axes[-1]], lanes // 2)):
+        axes.append(axes.pop(axes.index(streamed[-1])))
+    elif streamed and streamed[-1] != axes[-1]:
+        axes.insert(-1, axes.pop(axes.index(streamed[-1])))  # a transposition: keep both sides in cache
+    extents = [1, 1, *(shape[axis] for axis in axes)]
+    *outer, rows, columns = extents
+
+    terms = reduction.terms if reduction else 1
+    width = 1 if reduced_axis is not None else CHAINS * lanes if reduction else lanes
+    column_block = max(TASK_WORK // dims.typical(terms, TASK_WORK) // width if terms != 0 else 1, 1) * width
+    row_block = max(column_block // max(dims.typical(columns), 1), 1)
+    counts = [*outer, dims.ceil_div(rows, row_block), dims.ceil_div(columns, column_block)]
+
+    def finish(index: Index, total: Expr = None) -> None:
+        out.store(index, kernel.evaluator({} if reduce is None else {reduce: total}).element(tensor, index))
+
+    with kernel.phase(counts, dims.volume(shape) * terms) as (*position, row_task, column_task):
+        first_row, first_column = row_task * row_block, column_task * column_block
+
+        def index_of(row: Expr, column: Expr) -> Index:
+            return tensors.replaced((tensors.size(0),) * len(shape), axes, [*position, row, column][2:])
+
+        with loops.serial(loops.block_extent(first_row, row_block, rows), "row") as row:
+
+            def strip(start: Expr, count: int) -> None:
+                if reduction is None:
+                    with loops.lanes(count) as lane:
+                        finish(index_of(first_row + row, start + lane))
+                elif reduced_axis is None:
+                    reduction.across(count, lambda lane: index_of(first_row + row, start + lane), finish)
+                else:
+                    reduction.along(reduced_axis, index_of(first_row + row, start), finish)
+
+            if isinstance(columns, int) and columns > column_block and columns % column_block:
+                loops.branch(
+                    first_column + column_block <= columns,
+                    lambda: _in_strips(first_column, column_block, width, strip),
+                    lambda: _in_strips(first_column, dims.typical(columns) % column_block, width, strip),
+                )
+            else:
+                _in_strips(
+                    first_column, loops.block_extent(first_column, column_block, columns), width, strip
+                )

@@ -1,0 +1,118 @@
+"""What the schedules need to know about a CPU."""
+
+import contextlib
+import functools
+import json
+import platform
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm.target import codegen
+
+from tilery.dsl.errors import ArgumentError, UnsupportedError
+
+KIB = 1024
+FLOAT_BYTES = 4
+
+_PROBED = {
+    "x86_64": ("avx", "avx2", "fma", "f16c", "bmi2", "avx512f", "avx512bw", "avx512dq", "avx512vl"),
+    "aarch64": ("sve", "sve2"),
+}
+"""The features that a hypervisor may hide although the CPU's model has them. Linux uses LLVM's names."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A CPU and the threads to plan for.
+
+    Attributes:
+        target: TVM's target, as JSON.
+        lanes: The float32 values in a vector register.
+        cache_bytes: One core's second-level cache, which blocks of work are sized to stay in.
+    """
+
+    target: str
+    lanes: int
+    registers: int
+    cache_bytes: int = 512 * KIB
+    threads: int = 1
+
+    @property
+    def tvm_target(self) -> Any:
+        return tvm.target.Target(json.loads(self.target))
+
+    @property
+    def architecture(self) -> str:
+        return _architecture(json.loads(self.target).get("mtriple", platform.machine()))
+
+    def features(self) -> set[str]:
+        return _features(json.loads(self.target))
+
+    def __str__(self) -> str:
+        return f"llvm ({json.loads(self.target).get('mcpu', self.architecture)}, {self.lanes} lanes)"
+
+
+def _architecture(triple: str) -> str:
+    name = triple.split("-")[0].lower()
+    return {"arm64": "aarch64", "amd64": "x86_64"}.get(name, name)
+
+
+def _features(target: Mapping[str, Any]) -> set[str]:
+    return {str(feature) for feature in codegen.llvm_get_cpu_features(tvm.target.Target(dict(target)))}
+
+
+def describe(target: Mapping[str, Any], threads: int = 1, cache_bytes: int = 512 * KIB) -> Machine:
+    """The machine for a TVM target dict of kind "llvm"."""
+    try:
+        triple = target.get("mtriple") or codegen.llvm_get_system_triple()
+        baseline = tvm.target.Target({"kind": "llvm", "mtriple": triple})
+        # TVM would fall back to a generic CPU with only a log line.
+        known = "mcpu" not in target or target["mcpu"] in [
+            "generic",
+            *codegen.llvm_get_cpu_archlist(baseline),
+        ]
+        features = _features(target) if known else set()
+        text = json.dumps(dict(target), sort_keys=True)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ArgumentError(f"TVM does not accept the target {dict(target)}: {error}") from None
+    if not known:
+        raise ArgumentError(f"LLVM knows no CPU named {target['mcpu']!r} for {triple}")
+    if _architecture(triple) not in _PROBED:
+        raise UnsupportedError(f"there are kernels for x86-64 and aarch64, and none for {triple}")
+    lanes = 16 if "avx512f" in features else 8 if "avx" in features else 4
+    registers = 32 if lanes == 16 or _architecture(triple) == "aarch64" else 16
+    return Machine(text, lanes, registers, cache_bytes, threads)
+
+
+@functools.cache
+def host(threads: int = 1) -> Machine:
+    """This CPU."""
+    target: dict[str, Any] = {"kind": "llvm", "mcpu": str(codegen.llvm_get_system_cpu())}
+    with contextlib.suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        flags = next(line for line in lines if line.startswith(("flags", "Features"))).split()
+        named, probed = _features(target), _PROBED.get(_architecture(platform.machine()), ())
+        if changes := [("+" if f in flags else "-") + f for f in probed if (f in flags) != (f in named)]:
+            target["mattr"] = changes
+    return describe(target, threads, _host_cache_bytes())
+
+
+def _host_cache_bytes() -> int:
+    try:
+        text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        return min(max(int(text.strip().removesuffix("K")), 256), 2048) * KIB
+    except (OSError, ValueError):
+        return 512 * KIB
+
+
+def why_not_runnable(machine: Machine) -> str | None:
+    """Why this CPU cannot run code built for `machine`, or None if it can."""
+    here = host()
+    if machine.architecture != here.architecture:
+        return f"it is for {machine.architecture} and this CPU is {here.architecture}"
+    extensions = ("sse", "ssse", "avx", "fma", "f16c", "bmi", "xop", "amx", "gfni", "sve", "sme", "fullfp16")
+    missing = sorted(f for f in machine.features() - here.features() if f.startswith(extensions))
+    return f"this CPU lacks {', '.join(missing)}" if missing else None

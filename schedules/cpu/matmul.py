@@ -1,0 +1,137 @@
+"""Dense layers and 1×1 convolutions: a matrix of pixels by channels, times the weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.dims import Shape
+from tilery.dsl.filters.convolution import Dense
+from tilery.dsl.tensors import Expr, Index
+from tilery.schedules.cpu import loops
+from tilery.schedules.cpu.convolution import Layer, even_block
+from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
+from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
+from tilery.schedules.cpu.packing import PackPanels
+from tilery.schedules.cpu.tile import (
+    Sums,
+    Tile,
+    choose_splits,
+    choose_tile,
+    each_panel,
+    prefetch_next,
+    rows_from,
+)
+from tilery.schedules.definition import Definition
+
+
+@dataclass(frozen=True)
+class Product:
+    """Channels are counted in one group, and lie along `axis` of the input and the output."""
+
+    pixels: Shape
+    axis: int
+    stride: tuple[int, ...]
+    groups: int
+    depth: int
+    channels: int
+
+    @staticmethod
+    def of(definition: Definition) -> "Product":
+        anchor = definition.anchor
+        if anchor and isinstance(anchor.op, Dense):
+            weight, rows = dims.fixed(definition.shape_at(anchor.sources[1])), anchor.shape[:-1]
+            if weight is None or 0 in (*weight, *rows):
+                raise Declined("it is empty, or its weight has an open size")
+            return Product(rows, len(rows), (1,) * len(rows), 1, weight[1], weight[0])
+        layer = Layer.of(definition)
+        unpadded = all(pad == (0, 0) for pad in layer.window.pads(layer.source))
+        if layer.taps != 1 or not unpadded:
+            raise Declined("its window is more than one pixel, or is padded")
+        stride = (1, *layer.window.stride)
+        return Product((layer.batch, *layer.size), 1, stride, layer.groups, layer.depth, layer.channels)
+
+    def output_index(self, pixel: Expr, channel: Expr) -> Index:
+        at = tensors.unravel(pixel, self.pixels)
+        return (*at[: self.axis], channel, *at[self.axis :])
+
+    def input_index(self, pixel: Expr, channel: Expr) -> Index:
+        at = [i * stride for i, stride in zip(tensors.unravel(pixel, self.pixels), self.stride, strict=True)]
+        return (*at[: self.axis], channel, *at[self.axis :])
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.groups * self.depth * self.channels * FLOAT_BYTES
+
+
+def rule(definition: Definition, machine: Machine) -> Schedule:
+    product = Product.of(definition)
+    pixels = dims.typical(dims.volume(product.pixels), 48 if product.axis == len(product.pixels) else 4096)
+    tile = choose_tile(machine, pixels, product.channels)
+    tiles = -(-pixels // tile.rows)
+    if product.weight_bytes <= machine.cache_bytes // 2:
+        block = min(tiles, 2)  # the weights stay in cache, so the output can be written in order
+    else:
+        block = even_block(
+            tiles, machine.cache_bytes // 2 // (product.groups * product.depth * FLOAT_BYTES * tile.rows)
+        )
+    splits = choose_splits(
+        machine, -(-tiles // block), tile.panels(product.channels) * product.groups, setup=0.5
+    )
+    return Schedule(
+        f"matrix product, {tile}, block {block * tile.rows}",
+        partial(_emit, product, tile, block * tile.rows, splits),
+        (PackPanels(tile.width, product.groups),),
+    )
+
+
+def _rows(
+    product: Product, kernel: Kernel, block: int, first: Expr, count: Expr
+) -> tuple[loops.Buffer, Callable[[Expr], Expr]]:
+    """A buffer in which each of a block's pixels has its channels side by side, and where each begins."""
+    source, pitch = kernel.source(0), product.depth * product.groups
+    stored = kernel.operands.get(source.te.op)
+    if stored and stored.storage.encoding == "float32" and stored.storage.is_contiguous_along(product.axis):
+        return stored.buffer, lambda pixel: stored.offset(product.input_index(first + pixel, tensors.size(0)))
+    rows = kernel.scratch(block * pitch, "rows")
+    with loops.serial(count, "pixel") as pixel:
+
+        def copy(channel: Expr) -> None:
+            loops.store(
+                rows,
+                pixel * pitch + channel,
+                kernel.read(source, product.input_index(first + pixel, channel)),
+            )
+
+        loops.each_lane(pitch, kernel.machine.lanes, copy)
+    return rows, lambda pixel: pixel * pitch
+
+
+def _emit(product: Product, tile: Tile, block: int, splits: int, kernel: Kernel) -> None:
+    pixels, depth = dims.volume(product.pixels), product.depth
+    is_cold = product.weight_bytes > kernel.machine.cache_bytes // 2 and block > tile.rows
+    with kernel.phase([splits, dims.ceil_div(pixels, block)], kernel.definition.flops) as (split, number):
+        first = number * block
+        count = loops.block_extent(first, block, pixels)
+        inputs, start_of = _rows(product, kernel, block, first, count)
+
+        def multiply(panel: Expr, group: Expr, first_channel: Expr, channels: int) -> None:
+            weights = panel * depth * tile.width
+            with loops.serial(loops.blocks_in(count, tile.rows), "tile") as step:
+                rows = rows_from(tile, step * tile.rows, count)
+                origins = [loops.bind(start_of(pixel) + group * depth, "origin") for pixel in rows]
+                sums = Sums(tile, channels)
+                with loops.serial(depth, "k") as k:
+                    sums.add(
+                        inputs, [origin + k for origin in origins], kernel.weights, weights + k * tile.width
+                    )
+                    if is_cold:
+                        following = weights + depth * tile.width
+                        prefetch_next(tile, kernel.weights, following, step * depth + k, block // tile.rows)
+
+                def write(pixel: Expr, channel: Expr, total: Expr) -> None:
+                    kernel.finish(product.output_index(first + pixel, first_channel + channel), total)
+
+                sums.finish(step * tile.rows, count, depth, write)
+
+        each_panel(tile, product.channels, product.groups, split, splits, multiply)

@@ -1,0 +1,100 @@
+"""Convolution to fewer channels than fill a vector, as in a last layer.
+
+Lanes run along the input channels instead, and are added up at the end.
+"""
+
+from functools import partial
+
+from tvm import tirx
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.tensors import Expr
+from tilery.schedules.cpu import loops
+from tilery.schedules.cpu.convolution import Image, Layer, choose_block
+from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
+from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
+from tilery.schedules.cpu.packing import PackDepth
+from tilery.schedules.cpu.tile import MAX_ROWS
+from tilery.schedules.definition import Definition
+
+
+def rule(definition: Definition, machine: Machine) -> Schedule:
+    layer, lanes = Layer.of(definition), machine.lanes
+    if layer.groups != 1 or layer.channels > min(lanes * 3 // 4, 7):
+        raise Declined("its output channels fill most of a vector")
+    pitch = -(-layer.depth // lanes) * lanes
+    if layer.taps * pitch * layer.channels / lanes + 4 * layer.channels > layer.taps * layer.depth:
+        raise Declined("it has too few input channels to fill the lanes")
+    strip = min((machine.registers - 1) // layer.channels - 1, MAX_ROWS)
+
+    def fits(rows: int, columns: int) -> bool:
+        height, width = layer.patch_size(rows, columns)
+        return height * width * pitch * FLOAT_BYTES <= machine.cache_bytes // (2 if layer.taps > 1 else 32)
+
+    rows, columns = choose_block(layer.size, layer.images, machine, fits)
+    block = (rows, -(-columns // strip) * strip)
+    return Schedule(
+        f"narrow, strip {strip}, block {block[0]}×{block[1]}",
+        partial(_emit, layer, strip, block, pitch),
+        (PackDepth(lanes),),
+    )
+
+
+def _total(vector: Expr, lanes: int) -> Expr:
+    """The sum of a vector's lanes, by halving."""
+    while lanes > 1:
+        lanes //= 2
+        low, high = (tirx.Shuffle([vector], list(range(start, start + lanes))) for start in (0, lanes))
+        vector = loops.bind(low + high)
+    return vector
+
+
+def _emit(layer: Layer, strip: int, block: tuple[int, int], pitch: int, kernel: Kernel) -> None:
+    window, lanes, channels = layer.window, kernel.machine.lanes, layer.channels
+    patch_height, patch_width = layer.patch_size(*block)
+    taps_across, run = (1, window.kernel[1] * pitch) if window.dilation[1] == 1 else (window.kernel[1], pitch)
+
+    with kernel.phase([layer.batch, *map(dims.ceil_div, layer.size, block)], layer.flops) as (
+        n,
+        band,
+        column,
+    ):
+        patch = kernel.scratch(patch_height * patch_width * pitch, "patch")
+        top, left = band * block[0], column * block[1]
+        rows, columns = map(loops.block_extent, (top, left), block, layer.size)
+        needed = (rows - 1) * window.stride[0] + window.span[0]
+        Image(kernel).stage(patch, n, *layer.corner(top, left), (needed, patch_width), pitch)
+        with loops.serial(rows, "y") as y, loops.serial(loops.blocks_in(columns, strip), "strip") as number:
+            sums = loops.allocate(strip * channels * lanes, "sums")
+            slots = [loops.vector(slot * lanes, lanes) for slot in range(strip * channels)]
+            for slot in slots:
+                loops.store(sums, slot, tirx.Broadcast(tensors.constant(0), lanes))
+            with (
+                loops.serial(window.kernel[0], "ky") as ky,
+                loops.serial(taps_across, "kx") as kx,
+                loops.serial(run // lanes, "k") as k,
+            ):
+                start = ((ky * taps_across + kx) * run + k * lanes) * channels
+                weights = [
+                    loops.bind(loops.load(kernel.weights, loops.vector(start + c * lanes, lanes)), "w")
+                    for c in range(channels)
+                ]
+                row = (y * window.stride[0] + ky * window.dilation[0]) * patch_width + kx * window.dilation[1]
+                origin = loops.bind((row + number * strip * window.stride[1]) * pitch + k * lanes, "origin")
+                for x in range(strip):
+                    value = loops.bind(
+                        loops.load(patch, loops.vector(origin + x * window.stride[1] * pitch, lanes)), "x"
+                    )
+                    for weight, slot in zip(weights, slots[x * channels :], strict=False):
+                        loops.store(sums, slot, value * weight + loops.load(sums, slot))
+            done = loops.allocate(strip * channels, "done")
+            for position, slot in enumerate(slots):
+                loops.store(done, position, _total(loops.bind(loops.load(sums, slot)), lanes))
+            first = number * strip
+            count = (
+                strip
+                if isinstance(columns, int) and columns % strip == 0
+                else tirx.min(columns - first, strip)
+            )
+            with loops.serial(count, "x") as x, loops.lanes(channels) as c:
+                kernel.finish((n, c, top + y, left + first + x), loops.load(done, x * channels + c))

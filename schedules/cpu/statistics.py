@@ -1,0 +1,92 @@
+"""Instance norm's statistics, in one pass over a channels-last image.
+
+Values are measured from the image's first pixel and summed in float64, so neither a large mean nor
+a large image loses precision. The bands are fixed, so the result does not depend on the threads.
+"""
+
+from functools import partial
+
+from tvm import tirx
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.filters.normalization import InstanceStatistics
+from tilery.dsl.tensors import Expr
+from tilery.schedules.cpu import loops
+from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
+from tilery.schedules.cpu.machine import Machine
+from tilery.schedules.definition import Definition
+
+BANDS = 16
+RUN = 8
+"""Pixels summed in registers before the totals in memory are touched."""
+
+
+def rule(definition: Definition, machine: Machine) -> Schedule:
+    anchor = definition.anchor
+    if anchor is None or not isinstance(anchor.op, InstanceStatistics):
+        raise Declined("it is not the statistics of an instance norm")
+    x = definition.inputs[anchor.sources[0]]
+    if not isinstance(x.shape[1], int) or 0 in x.shape or not x.is_contiguous_along(1):
+        raise Declined("its channels do not lie side by side")
+    return Schedule(f"statistics, {BANDS} bands", partial(_emit, x.shape[1]))
+
+
+def _emit(channels: int, kernel: Kernel) -> None:
+    x, gamma, beta, epsilon = map(kernel.source, range(4))
+    batch, sizes, width = x.shape[0], x.shape[2:], kernel.machine.lanes
+    pixels, zero = dims.volume(sizes), tensors.constant(0, "float64")
+    band_pixels = dims.ceil_div(pixels, BANDS)
+    partial_sums = kernel.shared(batch * BANDS * 2 * channels, "partial_sums", "float64")
+
+    def value(n: Expr, channel: Expr, pixel: Expr) -> Expr:
+        return kernel.read(x, (n, channel, *tensors.unravel(tensors.size(pixel), sizes)))
+
+    def slot(n: Expr, band: Expr, power: int, channel: Expr) -> Expr:
+        return ((n * BANDS + band) * 2 + power) * channels + channel
+
+    with kernel.phase([batch, BANDS], dims.volume(x.shape)) as (n, band):
+        first = band * tensors.size(band_pixels)
+        count = tirx.max(tirx.min(tensors.size(pixels) - first, tensors.size(band_pixels)), 0)
+        loops.each_lane(2 * channels, width, lambda i: loops.store(partial_sums, slot(n, band, 0, i), zero))
+
+        def add(start: Expr, run: int, channel: Expr) -> None:
+            origin = value(n, channel, 0)
+            moved = [
+                loops.bind((value(n, channel, start + i) - origin).astype("float64")) for i in range(run)
+            ]
+            for power, terms in enumerate((moved, [d * d for d in moved])):
+                at = slot(n, band, power, channel)
+                loops.store(partial_sums, at, sum(terms[1:], terms[0]) + loops.load(partial_sums, at))
+
+        runs, rest = tensors.divide(loops.bind(count, "count"), RUN)
+        with loops.serial(runs, "run") as run:
+            loops.each_lane(channels, width, partial(add, first + run * RUN, RUN))
+        with loops.serial(rest, "pixel") as pixel:
+            loops.each_lane(channels, width, partial(add, first + runs * RUN + pixel, 1))
+
+    with kernel.phase([batch], batch * BANDS * channels) as (n,):
+
+        def finish(channel: Expr) -> None:
+            mean, square = (
+                loops.bind(
+                    sum(
+                        (loops.load(partial_sums, slot(n, band, power, channel)) for band in range(BANDS)),
+                        zero,
+                    )
+                    / tensors.size(pixels).astype("float64")
+                )
+                for power in range(2)
+            )
+            variance = tensors.at_least(square - mean * mean, 0)
+            rows = InstanceStatistics.rows(
+                value(n, channel, 0),
+                loops.bind(mean.astype("float32")),
+                loops.bind(variance.astype("float32")),
+                kernel.read(gamma, (channel,)),
+                kernel.read(beta, (channel,)),
+                kernel.read(epsilon, ()),
+            )
+            for row, coefficient in enumerate(rows):
+                kernel.output.store((row, n, channel, *(0,) * len(sizes)), coefficient)
+
+        loops.each_lane(channels, width, finish)

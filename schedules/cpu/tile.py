@@ -1,0 +1,178 @@
+"""The register tile, which every matrix product and convolution is built on.
+
+A tile keeps `rows` pixels by `vectors` vectors of output channels in registers. Each step loads
+the vectors of weights once, and broadcasts one input value for each row.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tilery.dsl import tensors
+from tilery.dsl.tensors import Expr
+from tilery.schedules.cpu import loops
+from tilery.schedules.cpu.loops import Buffer
+from tilery.schedules.cpu.machine import Machine
+
+MAX_ROWS = 8
+"""Each row needs a general register for its address."""
+MAX_VECTORS = 8
+ISSUE_WIDTH = 2
+"""Multiply-adds, and likewise loads, that a core starts in each cycle."""
+LATENCY = 4
+"""Cycles before a sum can be added to again."""
+SHALLOW = 96
+"""With fewer steps than this, writing the tile out is a large part of the work, and is unrolled."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        """The output channels in a panel."""
+        return self.vectors * self.lanes
+
+    def panels(self, channels: int) -> int:
+        return -(-channels // self.width)
+
+    def cycles(self, pixels: int, channels: int) -> float:
+        """For one step of the reduction over a block of outputs."""
+
+        def step(vectors: int) -> float:
+            # A little is added for each load, so that the squarer of two equal tiles wins.
+            loads = self.rows + vectors
+            return max(self.rows * vectors / ISSUE_WIDTH, (loads + 1) / ISSUE_WIDTH, LATENCY) + loads / 32
+
+        whole, rest = divmod(-(-channels // self.lanes), self.vectors)
+        return -(-pixels // self.rows) * (whole * step(self.vectors) + (step(rest) if rest else 0))
+
+    def __str__(self) -> str:
+        return f"tile {self.rows}×{self.width}"
+
+
+@functools.cache
+def choose_tile(machine: Machine, pixels: int, channels: int) -> Tile:
+    """The fastest tile that fits in registers, counting the work wasted at the edges."""
+    tiles = [
+        Tile(rows, vectors, machine.lanes)
+        for vectors in range(1, min(MAX_VECTORS, -(-channels // machine.lanes)) + 1)
+        for rows in range(1, MAX_ROWS + 1)
+        if rows * vectors + (vectors if rows > 1 else 0) + 1 <= machine.registers
+    ]
+    return min(tiles, key=lambda tile: tile.cycles(pixels, channels))
+
+
+def choose_splits(machine: Machine, blocks: int, panels: int, setup: float) -> int:
+    """Into how many tasks to cut each block's panels, so that threads get even shares.
+
+    Args:
+        setup: What each task spends on its input before multiplying, in units of one panel's time.
+    """
+
+    def time(splits: int) -> float:
+        return -(-blocks * splits // machine.threads) * (-(-panels // splits) + setup)
+
+    return min(range(1, min(panels, machine.threads) + 1), key=time)
+
+
+class Sums:
+    """A tile's accumulators for a panel of `channels`, which may be narrower than the tile."""
+
+    def __init__(self, tile: Tile, channels: int) -> None:
+        self.tile, self.channels = tile, channels
+        self.vectors = -(-channels // tile.lanes)
+        self._sums = loops.allocate(tile.rows * self.vectors * tile.lanes, "sums")
+        self._slots = [
+            [loops.vector((row * self.vectors + v) * tile.lanes, tile.lanes) for v in range(self.vectors)]
+            for row in range(tile.rows)
+        ]
+        zero = tirx.Broadcast(tensors.constant(0), tile.lanes)
+        for slot in (slot for row in self._slots for slot in row):
+            loops.store(self._sums, slot, zero)
+
+    def add(self, inputs: Buffer, rows: Sequence[Expr], weights: Buffer, start: Expr) -> None:
+        """One step: the input at each offset in `rows`, times the panel row at `start`."""
+        lanes = self.tile.lanes
+        panel = [
+            loops.bind(loops.load(weights, loops.vector(start + v * lanes, lanes)), "w")
+            for v in range(self.vectors)
+        ]
+        for offset, slots in zip(rows, self._slots, strict=True):
+            x = loops.bind(tirx.Broadcast(loops.load(inputs, offset), lanes), "x")
+            for w, slot in zip(panel, slots, strict=True):
+                loops.store(self._sums, slot, x * w + loops.load(self._sums, slot))
+
+    def copy_to(self, buffer: Buffer, start: Expr) -> None:
+        """Write the rows one after another, each as wide as the tile."""
+        for row, slots in enumerate(self._slots):
+            for v, slot in enumerate(slots):
+                at = loops.vector(start + row * self.tile.width + v * self.tile.lanes, self.tile.lanes)
+                loops.store(buffer, at, loops.load(self._sums, slot))
+
+    def finish(
+        self,
+        first: Expr,
+        count: int | Expr,
+        steps: int,
+        write: Callable[[Expr, Expr, Expr], None],
+        wanted: Callable[[Expr], Expr] = lambda _: True,
+    ) -> None:
+        """Call `write(pixel, channel, sum)` for the tile's pixels that are below `count` and `wanted`."""
+        tile = self.tile
+        done = loops.allocate(tile.rows * tile.width, "done")
+        self.copy_to(done, 0)
+        with (loops.unrolled if steps < SHALLOW else loops.serial)(tile.rows, "row") as row:
+
+            def write_row() -> None:
+                loops.each_lane(
+                    self.channels,
+                    tile.lanes,
+                    lambda channel: write(first + row, channel, loops.load(done, row * tile.width + channel)),
+                    loops.unrolled,
+                )
+
+            exact = isinstance(count, int) and count % tile.rows == 0
+            inside = exact or first + row < tensors.size(count)
+            loops.branch(inside, lambda: loops.branch(wanted(first + row), write_row))
+
+
+def rows_from(tile: Tile, first: Expr, count: int | Expr) -> list[Expr]:
+    """A tile's pixels. Past the end they repeat the last one, so that no size needs code of its own."""
+    if isinstance(count, int) and count % tile.rows == 0:
+        return [first + row for row in range(tile.rows)]
+    return [tirx.min(first + row, tensors.size(count) - 1) for row in range(tile.rows)]
+
+
+def each_panel(
+    tile: Tile,
+    channels: int,
+    groups: int,
+    split: Expr,
+    splits: int,
+    body: Callable[[Expr, Expr, Expr, int], None],
+) -> None:
+    """Call `body(panel, group, first channel, channels)` for one task's share of all groups' panels."""
+    panels, total = tile.panels(channels), tile.panels(channels) * groups
+    first, last = (tensors.divide(part * total, splits)[0] for part in (split, split + 1))
+    with loops.serial(total // splits if total % splits == 0 else last - first, "panel") as step:
+        panel = loops.bind(first + step, "panel")
+        group, within = tensors.unravel(panel, (groups, panels))
+        start, whole, rest = group * channels + within * tile.width, *divmod(channels, tile.width)
+        loops.branch(
+            within < whole if whole and rest else not rest,
+            lambda: body(panel, group, start, tile.width),
+            lambda: body(panel, group, start, rest),
+        )
+
+
+def prefetch_next(tile: Tile, weights: Buffer, following: Expr, progress: Expr, passes: int) -> None:
+    """Fetch the weights at `following` a little in each step of the `passes` over the present ones."""
+    share = -(-tile.width // passes)
+    for line in range(0, share, 16):
+        loops.prefetch(weights, following + progress * share + line)

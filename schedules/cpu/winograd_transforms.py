@@ -1,0 +1,98 @@
+"""The three transforms of Winograd's F(m, 3), which gives m outputs for m + 2 multiplications."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.polynomial import polynomial
+
+from tilery.dsl import tensors
+from tilery.dsl.dims import Shape
+from tilery.dsl.operation import Move
+from tilery.dsl.tensors import Expr, Index, Tensor
+from tilery.schedules.cpu.loops import bind
+
+POINTS = {2: (1.0,), 4: (0.625, 1.5), 6: (1.0, 2.0, 0.5)}
+"""For each m, the polynomials are evaluated at 0, at plus and minus these, and at infinity.
+
+F(4, 3) has half the rounding error on these points that it has on the usual 1 and 2.
+"""
+
+
+@dataclass(frozen=True)
+class Transforms:
+    data: np.ndarray
+    weight: np.ndarray
+    result: np.ndarray
+
+
+@functools.cache
+def transforms(m: int) -> Transforms:
+    """The Toom-Cook matrices."""
+    points = np.array([0, *(sign * point for point in POINTS[m] for sign in (1, -1))])
+    bases = [polynomial.polyfromroots(np.delete(points, i)) for i in range(len(points))]
+    scales = np.array([polynomial.polyval(point, basis) for point, basis in zip(points, bases, strict=True)])
+    data = np.array([*(np.append(basis, 0) for basis in bases), polynomial.polyfromroots(points)])
+    weight = np.vstack([np.vander(points, 3, increasing=True) / scales[:, None], np.eye(3)[-1]])
+    result = np.vstack([np.vander(points, m, increasing=True), np.eye(m)[-1]]).T
+    return Transforms(data.round(12), weight, result)
+
+
+def _combination(factors: np.ndarray, values: Sequence[Expr]) -> Expr:
+    # A term with a factor of 1 goes first, so that each of the others is one multiply-add.
+    terms = sorted(
+        ((float(f), v) for f, v in zip(factors, values, strict=True) if f), key=lambda t: t[0] != 1
+    )
+    total = None
+    for factor, value in terms:
+        term = value if factor == 1 else value * factor
+        total = term if total is None else term + total
+    return total
+
+
+def transform_data(m: int, values: Sequence[Expr]) -> list[Expr]:
+    """The rows for a point and its negative share their even and odd halves."""
+    matrix = transforms(m).data
+    rows = [_combination(matrix[0], values)]
+    for row in matrix[1:-1:2]:
+        even, odd = (bind(_combination(row[parity::2], values[parity::2])) for parity in (0, 1))
+        rows += [even + odd, even - odd]
+    return [*rows, _combination(matrix[-1], values)]
+
+
+def transform_result(m: int, values: Sequence[Expr]) -> list[Expr]:
+    """Even outputs need only the sum for a point and its negative, and odd ones the difference."""
+    pairs = list(zip(values[1:-1:2], values[2::2], strict=True))
+    halves = [bind(a + b) for a, b in pairs], [bind(a - b) for a, b in pairs]
+    return [
+        _combination(np.array([row[0], *row[1:-1:2], row[-1]]), [values[0], *halves[i % 2], values[-1]])
+        for i, row in enumerate(transforms(m).result)
+    ]
+
+
+@dataclass(frozen=True)
+class TransformWeights(Move):
+    """Turns the 3×3 taps of packed panels into (m + 2)×(m + 2)."""
+
+    m: int
+
+    def shape(self, *shapes: Shape) -> Shape:
+        groups, panels, _, _, depth, width = shapes[0]
+        return (groups, panels, self.m + 2, self.m + 2, depth, width)
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        def mix(row: Expr, values: list[Expr]) -> Expr:
+            total = tensors.constant(0)
+            for column, value in zip(transforms(self.m).weight.T, values, strict=True):
+                factor = tensors.constant(column[0])
+                for number in range(1, len(column)):
+                    factor = tensors.select(row == number, column[number], factor)
+                total = factor * value + total
+            return total
+
+        def element(index: Index) -> Expr:
+            taps = [[inputs[0][tensors.replaced(index, (2, 3), (y, x))] for x in range(3)] for y in range(3)]
+            return mix(index[2], [mix(index[3], row) for row in taps])
+
+        return tensors.compute(shape, element)

@@ -1,0 +1,66 @@
+"""A lowered graph, as the runtime sees it. Importing this needs no TVM."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tilery.dsl.dims import Size
+from tilery.dsl.snapshot import Record
+from tilery.schedules.definition import Definition
+from tilery.schedules.storage import Storage
+
+if TYPE_CHECKING:
+    from tilery.schedules.cpu.kernel import Source
+    from tilery.schedules.cpu.machine import Machine
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """A tensor that is stored."""
+
+    name: str
+    handle: str
+    """The node that it holds, or its name if it holds none."""
+    storage: Storage
+    record: Record | None
+    pinned: bool
+    """Whether no step may overwrite it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One call of a kernel."""
+
+    source: "Source"
+    inputs: tuple[Slot, ...]
+    output: Slot
+    definition: Definition
+    nodes: tuple[str, ...]
+    """The handles of the nodes that it computes."""
+    filters: tuple[str, ...]
+    overwritable: tuple[Slot, ...]
+    """The inputs whose bytes the output may take over."""
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """The module, and what was read from it.
+
+    Attributes:
+        module: Its `prepare` turns parameters into weights, and its `main` takes inputs and weights.
+        arrays: The parameters and constants, by handle.
+        weights: What `main` reads of those and of the results of `prepare`.
+        aliases: Pairs that are the same bytes: views, and parts of a concatenation.
+        assumptions: Pairs of open sizes that the kernels take to be equal.
+    """
+
+    module: Any
+    machine: "Machine"
+    arrays: Mapping[str, Slot]
+    prepare: tuple[Step, ...]
+    weights: tuple[Slot, ...]
+    inputs: Mapping[str, Slot]
+    steps: tuple[Step, ...]
+    outputs: Mapping[str, Slot]
+    aliases: tuple[tuple[Slot, Slot], ...]
+    assumptions: frozenset[tuple[Size, Size]]

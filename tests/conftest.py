@@ -1,0 +1,27 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tests never touch the user's kernel cache, unless TILERY_CACHE_DIR asks them to."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(
+            "TILERY_CACHE_DIR", os.environ.get("TILERY_CACHE_DIR") or str(tmp_path_factory.mktemp("cache"))
+        )
+        yield
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILERY_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"

@@ -1,0 +1,201 @@
+"""Every convolution schedule against float64 PyTorch, over odd sizes and with guard bands."""
+
+import dataclasses
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from guarded import run_guarded
+
+import tilery as ty
+from tilery.dsl.snapshot import take_snapshot
+from tilery.runtime.library import write_objects
+from tilery.schedules.cpu import direct, generic, rules, winograd
+from tilery.schedules.cpu.convolution import Layer
+from tilery.schedules.cpu.entry import symbol_for
+from tilery.schedules.cpu.machine import describe, host
+from tilery.schedules.lowering import lower
+
+VECTOR_UNITS = [(8, 16), (16, 32), (4, 32), (4, 16)]
+"""AVX2, AVX-512, NEON and SSE. LLVM splits or widens their vectors for whatever CPU runs the test."""
+
+
+def winograd_of(m):
+    def rule(definition, machine):
+        layer = Layer.of(definition)
+        return winograd.schedule(layer, winograd.choose_knobs(layer, machine, m))
+
+    return rule
+
+
+def draw_layer(kind, random):
+    """Arguments for a convolution that the schedule `kind` takes."""
+
+    def pair(low, high):
+        return tuple(int(n) for n in random.integers(low, high + 1, 2))
+
+    def pick(*options):
+        return int(random.choice(options))
+
+    layer = {"kernel": pair(1, 5), "stride": pair(1, 3), "dilation": pair(1, 2), "groups": pick(1, 1, 2, 3)}
+    layer["padding"] = (pair(0, 3), pair(0, 3))
+    depth, channels = pick(1, 3, 7, 16, 19), pick(1, 5, 9, 16, 27, 70)
+    if kind.startswith("winograd"):
+        layer |= {"kernel": (3, 3), "stride": (1, 1), "dilation": (1, 1), "groups": 1}
+    elif kind == "matmul":
+        layer |= {"kernel": (1, 1), "padding": ((0, 0), (0, 0))}
+        depth = pick(3, 19, 130)
+    elif kind == "depthwise":
+        layer["groups"], depth, channels = pick(2, 7, 16, 37), 1, 1
+    elif kind == "narrow":
+        layer |= {"groups": 1, "kernel": pair(2, 5)}
+        depth, channels = pick(29, 32, 45), pick(1, 2, 3)
+    elif kind == "transposed":
+        layer["output_padding"] = tuple(int(random.integers(s)) for s in layer["stride"])
+        channels = max(channels, 2)
+    return layer, depth * layer["groups"], channels * layer["groups"]
+
+
+def draw_case(kind, random, tag=""):
+    """A result node, its inputs, and its value: a convolution with random ops fused on either side."""
+    layer, depth, channels = draw_layer(kind, random)
+    shape = (int(random.integers(1, 3)), depth, *(int(n) for n in random.choice([9, 10, 13, 23, 71], 2)))
+    values = random.standard_normal(shape).astype(np.float32)
+    h, wanted = ty.image(f"x{tag}", depth), torch.tensor(values).double()
+    inputs = {h.handle: values}
+    for step in [s for s in ("relu", "upsample", "pad") if random.random() < 0.3]:
+        if step == "relu":
+            h, wanted = ty.relu(h - 0.25), F.relu(wanted - 0.25)
+        elif step == "upsample":
+            h, wanted = ty.upsample(h, (2, 1)), F.interpolate(wanted, scale_factor=(2, 1))
+        else:
+            mode = str(random.choice(["reflect", "replicate", "constant"]))
+            h, wanted = ty.pad(h, (2, 1, 0, 3), mode), F.pad(wanted, (2, 1, 0, 3), mode)
+
+    groups, ((top, bottom), (left, right)) = layer["groups"], layer["padding"]
+    front = (depth, channels // groups) if kind == "transposed" else (channels, depth // groups)
+    weight = random.standard_normal((*front, *layer["kernel"])).astype(np.float32)
+    bias = random.standard_normal(channels).astype(np.float32)
+    common = {"stride": layer["stride"], "dilation": layer["dilation"], "groups": groups}
+    parameters = torch.tensor(weight).double(), torch.tensor(bias).double()
+    if kind == "transposed":
+        h = ty.conv_transpose(h, weight=weight, bias=bias, **layer)
+        wanted = F.conv_transpose2d(wanted, *parameters, output_padding=layer["output_padding"], **common)
+        wanted = F.pad(wanted, (-left, -right, -top, -bottom))
+    else:
+        h = ty.conv(h, weight=weight, bias=bias, **layer)
+        wanted = F.conv2d(F.pad(wanted, (left, right, top, bottom)), *parameters, **common)
+    if random.random() < 0.5:
+        inputs[f"skip{tag}"] = random.standard_normal(wanted.shape).astype(np.float32)
+        h = ty.relu(h + ty.image(f"skip{tag}", channels))
+        wanted = F.relu(wanted + torch.tensor(inputs[f"skip{tag}"]))
+    if random.random() < 0.7:  # a reader, so that the convolution writes channels-last
+        h = ty.avg_pool(h, 1)
+    return h, inputs, wanted.numpy()
+
+
+RULES = {
+    "direct": (direct.rule, "direct"),
+    "matmul": (rules.RULES["matmul"], "matrix product"),
+    "depthwise": (rules.RULES["depthwise"], "depthwise"),
+    "narrow": (rules.RULES["narrow"], "narrow"),
+    "transposed": (rules.RULES["transposed"], "transposed"),
+    "winograd2": (winograd_of(2), "Winograd F(2,3)"),
+    "winograd4": (winograd_of(4), "Winograd F(4,3)"),
+    "winograd6": (winograd_of(6), "Winograd F(6,3)"),
+    "generic": (generic.rule, "generic"),
+}
+
+
+@pytest.fixture
+def only(monkeypatch):
+    """Makes one rule the only one."""
+
+    def choose(kind):
+        monkeypatch.setattr(rules, "RULES", {kind: RULES[kind][0]})
+        rules.schedule_kernel.cache_clear()
+
+    yield choose
+    rules.schedule_kernel.cache_clear()
+
+
+def assert_close(got, wanted):
+    assert got.shape == wanted.shape
+    assert np.abs(got - wanted).max() <= 2e-5 * np.abs(wanted).max()
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("kind", RULES)
+def test_schedule_matches_float64(kind, seed, only):
+    random = np.random.default_rng([seed, list(RULES).index(kind)])
+    lanes, registers = VECTOR_UNITS[seed % len(VECTOR_UNITS)]
+    # A tiny cache makes small layers take the paths of large ones: many blocks, and prefetching.
+    cache_bytes, threads = int(random.choice([4096, 32768, 2**19])), int(random.integers(1, 4))
+    machine = dataclasses.replace(host(threads), lanes=lanes, registers=registers, cache_bytes=cache_bytes)
+    result, inputs, wanted = draw_case(kind, random)
+    only(kind)
+    outputs, schedules = run_guarded(ty.Graph(result), inputs, machine, generic=seed % 3 == 2)
+    assert any(schedule.startswith(RULES[kind][1]) for schedule in schedules)
+    assert_close(outputs[result.handle], wanted)
+
+
+@pytest.mark.parametrize("size", [(1, 1, 1), (1, 2, 3), (3, 5, 1), (0, 4, 4)])
+def test_generic_kernels_take_maps_narrower_than_a_tile(size):
+    random = np.random.default_rng(0)
+    values = random.standard_normal((size[0], 16, *size[1:])).astype(np.float32)
+    h, wanted = ty.image("x", 16), torch.tensor(values).double()
+    for channels, kernel, groups in [(32, 3, 1), (32, 3, 32), (16, 1, 1), (16, 5, 1), (2, 3, 1)]:
+        h = ty.conv(h, channels, kernel, padding=kernel // 2, groups=groups, bias=False)
+        wanted = F.conv2d(
+            wanted, torch.tensor(h.filter.parameters["weight"].value).double(), None, 1, "same", 1, groups
+        )
+    outputs, schedules = run_guarded(ty.Graph(h), {"x": values}, host(2), generic=True)
+    assert {"Winograd", "depthwise,", "matrix", "direct,", "narrow,"} <= {
+        text.split()[0] for text in schedules
+    }
+    np.testing.assert_allclose(outputs[h.handle], wanted.numpy(), atol=2e-6)
+
+
+def one_of_each():
+    random = np.random.default_rng(7)
+    kinds = ["direct", "matmul", "depthwise", "narrow", "transposed"]
+    cases = [draw_case(kind, random, kind) for kind in kinds]
+    values = random.standard_normal((1, 19, 21, 22)).astype(np.float32)
+    h = ty.conv(ty.image("x", 19), 35, 3, padding=1, bias=False)
+    wanted = F.conv2d(
+        torch.tensor(values).double(), torch.tensor(h.filter.parameters["weight"].value).double(), padding=1
+    )
+    cases.append((ty.tanh(ty.instance_norm(h)), {"x": values}, torch.tanh(F.instance_norm(wanted)).numpy()))
+    inputs = {handle: array for _, given, _ in cases for handle, array in given.items()}
+    return ty.Graph(*(case[0] for case in cases)), inputs, [case[2] for case in cases]
+
+
+@pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs qemu-user")
+def test_neon_kernels_under_qemu():
+    machine = describe({"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "cortex-a72"}, threads=2)
+    assert (machine.lanes, machine.registers) == (4, 32)
+    graph, inputs, wanted = one_of_each()
+    outputs, schedules = run_guarded(graph, inputs, machine, emulator="qemu-aarch64")
+    assert any(text.startswith("Winograd") for text in schedules)
+    for result, value in zip(graph.results, wanted, strict=True):
+        assert_close(outputs[result.handle], value)
+
+
+def test_avx512_kernels_build(tmp_path):
+    machine = describe({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "skylake-avx512"})
+    assert (machine.lanes, machine.registers) == (16, 32)
+    graph, inputs, _ = one_of_each()
+    program = lower(take_snapshot(graph)[0], {h: a.shape for h, a in inputs.items()}, machine, fused=True)
+    sources = {symbol_for(step.source.function, machine): step.source for step in program.steps}
+    for name in write_objects(sources, machine, tmp_path, lambda: None):
+        assert (tmp_path / name).read_bytes().startswith(b"\x7fELF")
+
+
+def test_rules_say_why_they_decline():
+    graph = ty.Graph(ty.conv(ty.image("x", 16), 16, 3, stride=2))
+    step = lower(take_snapshot(graph)[0], {"x": (1, 16, 9, 9)}, host(), fused=False).steps[0]
+    schedule, declined = rules.choose_schedule(step.definition, host())
+    assert schedule.description.startswith("direct")
+    assert "stride 1" in declined["winograd"]

@@ -1,0 +1,77 @@
+"""`compile`: from a graph to a session."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tilery.dsl.errors import ArgumentError, DTypeError
+from tilery.dsl.graph import Graph
+from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_modes, switched
+from tilery.dsl.snapshot import take_snapshot
+from tilery.runtime.config import SessionConfig, usable_cores
+from tilery.runtime.parameters import Parameters
+from tilery.runtime.resizing import Sizing, checked_shapes
+from tilery.runtime.session import Session
+from tilery.runtime.workspaces import WorkspaceManager
+
+
+def compile(
+    graph: Graph,
+    shapes: Any = None,
+    config: SessionConfig | None = None,
+    *,
+    target: str | Mapping[str, Any] = "llvm",
+    modes: Iterable[SessionMode | int | str] = (),
+    threads: int | None = None,
+    workspaces: WorkspaceManager | None = None,
+    tune: float | None = None,
+) -> Session:
+    """Generate kernels for a graph, plan its memory, and return a session.
+
+    The session takes a snapshot: later edits to the nodes do not reach it.
+
+    Args:
+        shapes: Input shapes by handle. They may override sizes that the graph declares. Without
+            them, the work is done at the first run or resize.
+        config: The keywords as one `SessionConfig`, which describes them.
+
+    Example:
+        >>> session = ty.compile(ty.Graph(y), {"x": (1, 3, 256, 256)})
+        >>> session.run({"x": photo})["y"]
+    """
+    if not isinstance(graph, Graph):
+        raise DTypeError(f"compile takes a Graph, as in ty.Graph(result), and got {type(graph).__name__}")
+    if isinstance(shapes, SessionConfig) and config is None:
+        shapes, config = None, shapes
+    keywords = SessionConfig(target, modes, threads, workspaces, tune)
+    if config is None:
+        config = keywords
+    elif not isinstance(config, SessionConfig):
+        raise DTypeError(f"config must be a SessionConfig, and got {type(config).__name__}")
+    elif keywords != SessionConfig():
+        raise ArgumentError("give compile either a SessionConfig or its keywords, and not both")
+
+    snapshot, arrays, sources = take_snapshot(graph)
+    given = checked_shapes(shapes, snapshot.inputs)
+    sizing, chosen = Sizing.start(snapshot.inputs, given), checked_modes(config.modes)
+    if SessionMode.RESIZE_CHECK in chosen:
+        sizing = sizing.checking(None)
+    elif SessionMode.RESIZE_FIX in chosen:
+        sizing = sizing.fixed()
+
+    from tilery.runtime.engine import Engine  # which imports TVM
+
+    engine = Engine(
+        snapshot,
+        config,
+        config.threads or usable_cores(),
+        config.workspaces or WorkspaceManager(),
+        Parameters(snapshot, arrays, sources),
+        switched(DEFAULT_MODES, *(mode for mode in chosen if mode < SessionMode.RESIZE_CHECK)),
+        sizing,
+        sizing.declared_shapes() | given,
+    )
+    if engine.is_sized and SessionMode.RESIZE_DIRECT in engine.modes:
+        engine.arrange(engine.shapes, engine.modes, sizing)
+    elif engine.is_sized:
+        engine.check_shapes()
+    return Session(engine)
