@@ -24,7 +24,7 @@ def checked_format(name: object) -> str:
 
 def checked_dtype(dtype: Any) -> str:
     try:
-        name = np.dtype(dtype).name
+        name: str = np.dtype(dtype).name
     except TypeError:
         name = repr(dtype)
     if name not in DTYPES:

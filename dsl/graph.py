@@ -1,6 +1,7 @@
 """A graph: some result nodes and everything that they depend on."""
 
 import itertools
+import os
 from collections.abc import Iterator
 
 from tilery.dsl import formats
@@ -62,6 +63,22 @@ class Graph:
         unread = tuple(node for node in inputs if node not in self._inputs)
         self._inputs, self._images = inputs, unread + self._images
         self._index = self.by_handle()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the graph to one file, by convention `.tilery`, with its flags and parameters.
+
+        A data source is stored as the values that it gives now. The file appears whole or not at all.
+        """
+        from tilery.dsl import graph_file  # which imports this module
+
+        graph_file.save(self, path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Graph":
+        """The graph that `save` wrote. Loading runs no code from the file."""
+        from tilery.dsl import graph_file
+
+        return graph_file.load(path)
 
     def nodes(self) -> Iterator[Node]:
         """Every node, each after those that it reads."""

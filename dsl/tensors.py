@@ -202,5 +202,12 @@ def ratio(a: Expr, b: Expr) -> Expr:
 
 
 def log1p(x: Expr) -> Expr:
-    """`log(1 + x)`. Near zero the sum rounds `x` away, and three terms of the series are exact to rounding."""
+    """`log(1 + x)`. Near zero the sum rounds `x` away, so three terms of the series stand in."""
     return select(tirx.abs(x) < 0.01, x * (1 - x * (0.5 - x * (1 / 3))), tirx.log(1 + x))
+
+
+def differ(a: Expr, b: Expr) -> Expr:
+    """`a != b`. TVM's own is false for NaN, and it rewrites `not a == b` to that."""
+    return (
+        tirx.any(tirx.NE(a, b), tirx.isnan(a), tirx.isnan(b)) if dtype_of(a) == "float32" else tirx.NE(a, b)
+    )

@@ -2,6 +2,7 @@
 
 from tilery.dsl.filters.arithmetic import add, divide, maximum, minimum, multiply, remainder, subtract
 from tilery.dsl.filters.convolution import conv, conv_transpose, dense
+from tilery.dsl.filters.custom import compute, elementwise
 from tilery.dsl.filters.indexing import (
     depth_to_space,
     expand,
@@ -130,6 +131,7 @@ __all__ = [
     "cast",
     "ceil",
     "clip",
+    "compute",
     "concat",
     "constant",
     "conv",
@@ -140,6 +142,7 @@ __all__ = [
     "depth_to_space",
     "divide",
     "dropout",
+    "elementwise",
     "elu",
     "equal",
     "erf",

@@ -85,7 +85,7 @@ class Remainder(Binary):
 
     def function(self, a: Expr, b: Expr) -> Expr:
         is_real = tensors.dtype_of(a) == "float32"
-        rest = tirx.fmod(a, b) if is_real else a - Divide().function(a, b) * b
+        rest = tirx.Mod(a, b) if is_real else a - Divide().function(a, b) * b
         if self.truncated:
             return rest
         wraps = tirx.any(tirx.all(rest < 0, b > 0), tirx.all(rest > 0, b < 0))

@@ -286,7 +286,10 @@ def _blocks(block: int, mode: str) -> tuple[int, bool]:
 
 @filter_function
 def depth_to_space(x: ImageNode, block: int, mode: str = "CRD", *, name: str | None = None) -> ImageNode:
-    """Spread channels over blocks of pixels. Mode "CRD" is PyTorch's `pixel_shuffle`, "DCR" TensorFlow's order."""
+    """Spread channels over blocks of pixels.
+
+    Mode "CRD" is PyTorch's `pixel_shuffle`, and "DCR" is TensorFlow's order.
+    """
     return apply(DepthToSpace(*_blocks(block, mode)), x, name=name)
 
 

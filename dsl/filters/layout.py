@@ -1,5 +1,6 @@
 """Filters that move elements: reshaping, joining, padding and repeating."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -69,7 +70,7 @@ def _matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
         ends = range(cuts[-1][1], len(new) + 1)
         cuts += [(i, j) for j in ends if dims.volume(old[:i]) == dims.volume(new[:j])][:1]
     cuts.append((len(old), len(new)))
-    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in zip(cuts, cuts[1:], strict=False)]
+    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in itertools.pairwise(cuts)]
 
 
 @dataclass(frozen=True)
@@ -233,7 +234,8 @@ class Pad(Move):
         (x,) = shapes
         for axis, (size, pad) in enumerate(zip(x, self.pads, strict=True)):
             kept, widest = self._kept(axis, size), dims.maximum(*pad)
-            if dims.below(kept, 1 if dims.below(0, widest) else 0):
+            is_starved = self.mode != "constant" and dims.below(0, widest) and dims.below(kept, 1)
+            if is_starved or dims.below(size + sum(pad), 0):
                 raise ShapeError(f"padding {pad} finds nothing to keep on axis {axis} of {dims.show(x)}")
             if self.mode == "reflect" and dims.below(0, widest) and dims.below(kept - 1, widest):
                 raise ShapeError(f"reflecting by {widest} needs more than {kept} values on axis {axis}")
@@ -241,7 +243,7 @@ class Pad(Move):
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (x,) = inputs
-        if 0 in x.shape:
+        if any(dims.below(self._kept(axis, size), 1) for axis, size in enumerate(x.shape)):
             return tensors.compute(shape, lambda _: tensors.constant(self.value, x.dtype))
 
         def element(index: Index) -> Expr:

@@ -1,6 +1,7 @@
 """Comparisons, truth values, selection and conversion."""
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,21 +13,16 @@ from tilery.dsl.nodes import ImageNode, Operand
 from tilery.dsl.operation import Pointwise, same_dtype
 from tilery.dsl.tensors import Expr
 
-
-def _differ(a: Expr, b: Expr) -> Expr:
-    return tirx.Not(tirx.EQ(a, b))  # TVM's own `!=` is false for NaN
-
-
-_RELATIONS = {
+_RELATIONS: dict[str, Callable[..., Expr]] = {
     "equal": lambda a, b: tirx.EQ(a, b),
-    "not_equal": _differ,
+    "not_equal": tensors.differ,
     "less": operator.lt,
     "less_equal": operator.le,
     "greater": operator.gt,
     "greater_equal": operator.ge,
     "logical_and": lambda a, b: tirx.And(a, b),
     "logical_or": lambda a, b: tirx.Or(a, b),
-    "logical_xor": _differ,
+    "logical_xor": tensors.differ,
     "logical_not": lambda x: tirx.Not(x),
     "isnan": lambda x: tirx.isnan(x),
 }
@@ -126,7 +122,7 @@ class Cast(Pointwise):
         (x,) = values
         found = tensors.dtype_of(x)
         if self.to == "bool" and found != "bool":
-            return _differ(x, tensors.constant(0, found))
+            return tensors.differ(x, tensors.constant(0, found))
         if (found, self.to) == ("float32", "uint8"):  # wraps, as NumPy does, instead of being undefined
             x = x.astype("int32")
         return x.astype(self.to)

@@ -211,12 +211,7 @@ def silu(x: ImageNode, *, name: str | None = None) -> ImageNode:
 
 class Softplus(Neuron):
     def function(self, x: Expr) -> Expr:
-        small = tirx.exp(-tirx.abs(x))
-        # `1 + small` rounds away what the logarithm needs, so the tail comes from the series.
-        tail = tensors.select(
-            small < 0.01, small * (1 - small * (0.5 - small * (1 / 3))), tirx.log(1 + small)
-        )
-        return tensors.at_least(x, 0) + tail
+        return tensors.at_least(x, 0) + tensors.log1p(tirx.exp(-tirx.abs(x)))
 
 
 @filter_function

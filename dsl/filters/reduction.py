@@ -91,9 +91,15 @@ class Softmax(Op):
         largest = reduced(x, self.axes, tensors.max_over)
         shifted = tensors.compute(shape, lambda i: x[i] - largest.broadcast(i))
         powers = tensors.compute(shape, lambda i: tirx.exp(shifted[i]))
-        total = reduced(powers, self.axes, tensors.sum_over)
         if self.log:
-            return tensors.compute(shape, lambda i: shifted[i] - tirx.log(total.broadcast(i)))
+            # The maxima are counted apart: their ones would round away a small sum of the others.
+            ones = tensors.compute(shape, lambda i: (shifted[i] == 0).astype("float32"))
+            small = tensors.compute(shape, lambda i: tensors.select(shifted[i] == 0, 0, powers[i]))
+            peaks, rest = (reduced(part, self.axes, tensors.sum_over) for part in (ones, small))
+            return tensors.compute(
+                shape, lambda i: shifted[i] - tensors.log1p(peaks.broadcast(i) - 1 + rest.broadcast(i))
+            )
+        total = reduced(powers, self.axes, tensors.sum_over)
         return tensors.compute(shape, lambda i: powers[i] / total.broadcast(i))
 
 

@@ -60,6 +60,6 @@ class Require(Identity):
         for found, needed, user in self.conditions:
             if dims.unify(found, needed) is None:
                 raise ShapeError(
-                    f"{user} works only at the sizes that the file declares: it needs {needed}, and got {found}"
+                    f"{user} works only at the declared input sizes: it needs {needed}, and got {found}"
                 )
         return shapes[0]

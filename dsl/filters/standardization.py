@@ -146,5 +146,7 @@ def group_norm(
 ) -> ImageNode:
     """As `instance_norm`, but each of `groups` runs of channels shares one mean and variance."""
     expect_rank(arguments.node(x).shape, 2, "batch, channels, ...")
-    table = apply(GroupStatistics(arguments.integer("groups", groups, 1), checked_epsilon(epsilon)), x)
+    statistics = GroupStatistics(arguments.integer("groups", groups, 1), checked_epsilon(epsilon))
+    statistics.shape(x.shape)  # so that a misfit is reported under this filter's name
+    table = apply(statistics, x, name=name and f"{name}.statistics")
     return apply(GroupNorm(), x, *_gamma_and_beta(gamma, beta, x.shape[1:2]), table, name=name)

@@ -190,7 +190,7 @@ def _check_schema(call: Call) -> None:
     for attribute in node.attribute:
         if attribute.name not in schema.attributes:
             raise UnsupportedError(f"the attribute {attribute.name!r} is not supported in opset {call.opset}")
-        if attribute.type != int(schema.attributes[attribute.name].type):
+        if attribute.type != int(schema.attributes[attribute.name].type):  # type: ignore[call-overload]
             raise GraphError(f"the attribute {attribute.name!r} has the wrong type")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilery.dsl import dims, filters
-from tilery.dsl.errors import GraphError, ShapeError
+from tilery.dsl.errors import GraphError, ShapeError, UnsupportedError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.convolution import Conv, ConvTranspose, Dense
@@ -70,7 +70,13 @@ def _max_pool(call: Call) -> Outputs:
 
 def _average_pool(call: Call) -> ImageNode:
     window = _window(call, call.attribute("kernel_shape"))
-    return apply(AvgPool(window, bool(call.attribute("count_include_pad", 0))), call[0])
+    counts_padding = bool(call.attribute("count_include_pad", 0))
+    if counts_padding and window.ceil_mode and max(window.dilation) > 1:
+        raise UnsupportedError(
+            "dilations together with ceil_mode and count_include_pad are not supported: ONNX's own test "
+            "and ONNX Runtime divide an overhanging window by different counts"
+        )
+    return apply(AvgPool(window, counts_padding), call[0])
 
 
 def _lp_pool(call: Call) -> ImageNode:

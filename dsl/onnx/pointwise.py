@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilery.dsl import filters
+from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.neurons import Rectify
 from tilery.dsl.nodes import ImageNode
@@ -45,6 +46,8 @@ def _clip(call: Call) -> ImageNode:
 
 def _power(call: Call) -> ImageNode:
     exponent = call.number(1)
+    if exponent is None and call[0].dtype != "float32":
+        raise UnsupportedError(f"a base of {call[0].dtype} is supported only with one constant exponent")
     if exponent is not None and len(call.shape(1)) <= len(call[0].shape):
         return filters.power(call[0], exponent)
     return filters.power(call[0], call[1] if call[1].dtype == "float32" else filters.cast(call[1], "float32"))

@@ -1,0 +1,135 @@
+"""`ty.elementwise` and `ty.compute`."""
+
+import numpy as np
+import pytest
+from onnx_models import assert_close, random, run
+from tvm import te, tirx
+
+import tilery as ty
+
+
+def row_norms(x):
+    k = te.reduce_axis((0, x.shape[1]))
+    squares = te.compute(x.shape[:1], lambda i: te.sum(x[i, k] * x[i, k], axis=k))
+    return te.compute(squares.shape, lambda i: te.sqrt(squares[i]))
+
+
+def blur(x):
+    k, width = te.reduce_axis((-1, 2)), x.shape[1]
+    return te.compute(
+        x.shape,
+        lambda i, j: te.sum(te.if_then_else(te.all(j + k >= 0, j + k < width), x[i, j + k], 0.0), axis=k),
+    )
+
+
+def running_max(x):
+    k = te.reduce_axis((0, x.shape[1]))
+    return te.compute(x.shape, lambda i, j: te.max(x[i, k], axis=k, where=k <= j))
+
+
+def differences(x):
+    return te.compute((x.shape[0], x.shape[1] - 1), lambda i, j: x[i, j + 1] - x[i, j])
+
+
+def halved(x):
+    return te.compute((x.shape[0], x.shape[1] // 2), lambda i, j: ty.maximum(x[i, 2 * j], x[i, 2 * j + 1]))
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda a, b: a * ty.sigmoid(1.702 * b), lambda a, b: a / (1 + np.exp(-1.702 * b))),
+        (lambda a, b: ty.where(a > b, ty.exp(a), 2), lambda a, b: np.where(a > b, np.exp(a), 2)),
+        (lambda a, b: ty.where(a > b, 1, 0) - ty.maximum(a, 0), lambda a, b: (a > b) - np.maximum(a, 0)),
+        (lambda a, b: te.if_then_else(a < 0, tirx.sin(b), b), lambda a, b: np.where(a < 0, np.sin(b), b)),
+        (lambda a, b: -(a**2) / 3 + abs(b), lambda a, b: -(a**2) / 3 + abs(b)),
+        (lambda a, b: a > b, np.greater),
+    ],
+)
+def test_elementwise(function, expected):
+    a, b = random(2, 3, 4, 9), random(9)
+    y = ty.elementwise(function, ty.image("a", 3), ty.tensor("b", (9,)), name="y")
+    assert_close(run(ty.Graph(y), {"a": a, "b": b})["y"], expected(a.astype(float), b.astype(float)))
+
+
+def test_integer_division_by_zero_does_not_trap():
+    y = ty.elementwise(lambda a, b: a // b, *(ty.tensor(name, (3,), "int64") for name in "ab"), name="y")
+    found = run(ty.Graph(y), {"a": np.int64([-7, 1, -(2**63)]), "b": np.int64([2, 0, -1])})
+    assert found["y"].tolist()[:2] == [-4, 0]
+
+
+def test_elementwise_fuses_like_a_built_in():
+    def steps(activation):
+        graph = ty.Graph(activation(ty.conv(ty.image("x", 8), 8, 1)))
+        with ty.compile(graph, {"x": (1, 8, 8, 8)}) as session:
+            return len(session.kernels)
+
+    assert steps(lambda h: ty.elementwise(lambda v: v * ty.tanh(v), h)) == steps(ty.relu)
+
+
+def test_equal_functions_are_equal_filters():
+    x = ty.image("x")
+    a, b, c = (ty.elementwise(lambda v, k=k: v * k, x).filter.op for k in (2, 2, 3))
+    assert a == b != c
+
+
+@pytest.mark.parametrize("shape", [(5, 11), (None, None)])
+@pytest.mark.parametrize(
+    ("definition", "expected"),
+    [
+        (row_norms, lambda x: np.linalg.norm(x, axis=1)),
+        (blur, lambda x: np.array([np.convolve(row, np.ones(3), "same") for row in x])),
+        (running_max, lambda x: np.maximum.accumulate(x, 1)),
+        (differences, np.diff),
+        (lambda x: te.compute(x.shape, lambda i, j: 2 ** x[i, j] + x[i, j] ** 2), lambda x: 2**x + x**2),
+        (halved, lambda x: np.maximum(x[:, :-1:2], x[:, 1::2])),
+        (lambda x: x, lambda x: x),
+    ],
+)
+def test_compute(definition, expected, shape, tmp_path):
+    ty.Graph(ty.compute(definition, ty.tensor("x", shape), name="y")).save(tmp_path / "g.tilery")
+    x = random(5, 11)
+    assert_close(run(ty.Graph.load(tmp_path / "g.tilery"), {"x": x})["y"], expected(x.astype(float)))
+
+
+def test_a_gradient_is_checked_and_kept():
+    def gradient(dy, x):
+        norms = row_norms(x)
+        return te.compute(x.shape, lambda i, j: dy[i] * x[i, j] / norms[i])
+
+    x = ty.tensor("x", (None, 4))
+    assert len(ty.compute(row_norms, x, gradient=gradient).filter.op.gradients) == 1
+    with pytest.raises(ty.ShapeError, match="gradient of input 0"):
+        ty.compute(row_norms, x, gradient=lambda dy, x: dy)
+
+
+@pytest.mark.parametrize(
+    ("element", "error", "message"),
+    [
+        (lambda x, i: x[i + 1], ty.ShapeError, "out of bounds: the index on axis 0 runs from 1 to 8"),
+        (lambda x, i: te.if_then_else(i > 0, x[i - 2], 0.0), ty.ShapeError, "runs from -1 to 5"),
+        (lambda x, i: x[x[i].astype("int32")], ty.ShapeError, "is not bounded"),
+        (lambda x, i: te.placeholder((8,), name="z")[i], ty.UnsupportedError, "'z', which is not one of its"),
+        (lambda x, i: x[tirx.Var("n", "int64")], ty.UnsupportedError, "the variable n"),
+        (lambda x, i: tirx.call_extern("float32", "rand"), ty.UnsupportedError, "cannot call call_extern"),
+        (lambda x, i: x[i].astype("float64"), ty.DTypeError, "computes in float64"),
+        (lambda x, i: x[i] if x[i] > 0 else 0.0, ty.ArgumentError, "use ty.where"),
+    ],
+)
+def test_unsafe_definitions_are_refused(element, error, message):
+    with pytest.raises(error, match=f"'mine'.*{message}"):
+        ty.compute(lambda x: te.compute(x.shape, lambda i: element(x, i)), ty.tensor("x", (8,)), name="mine")
+
+
+def test_a_clamped_index_may_come_from_data():
+    def lookup(table, at):
+        return te.compute(at.shape, lambda i: table[te.max(te.min(at[i], 2), 0)])
+
+    y = ty.compute(lookup, np.float32([5, 6, 7]), ty.tensor("at", (3,), "int64"), name="y")
+    assert run(ty.Graph(y), {"at": np.int64([9, 1, -9])})["y"].tolist() == [7, 6, 5]
+
+
+def test_bounds_are_checked_again_once_sizes_are_known():
+    y = ty.compute(lambda x: te.compute((4,), lambda i: x[i]), ty.tensor("x", (None,)), name="y")
+    with pytest.raises(ty.ShapeError, match=r"'y'.*out of bounds"):
+        ty.compile(ty.Graph(y), {"x": (3,)})

@@ -1,0 +1,356 @@
+"""Every filter against PyTorch in float64, from one table."""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from onnx_models import assert_close, random, run
+from PIL import Image
+from torch.nn import functional as F
+
+import tilery as ty
+from tilery.dsl import filters
+from tilery.dsl.graph import Graph
+
+IMAGE = (2, 6, 7, 10)
+
+
+@dataclass(frozen=True)
+class Case:
+    """`filter(*inputs, *arguments, **keywords)` must equal `expected(*inputs)`."""
+
+    filter: Callable
+    expected: Callable
+    arguments: tuple = ()
+    keywords: dict | None = None
+    shapes: tuple = (IMAGE,)
+    values: Callable = lambda x: x * 3
+    """Makes an input from normal random numbers."""
+
+    def inputs(self):
+        return {
+            f"x{i}": np.asarray(self.values(random(*shape, seed=i))) for i, shape in enumerate(self.shapes)
+        }
+
+    def graph(self):
+        """Batch, height and width are left open."""
+        nodes = [
+            ty.tensor(name, [None, x.shape[1], None, None] if x.ndim == 4 else x.shape, x.dtype)
+            for name, x in self.inputs().items()
+        ]
+        made = self.filter(
+            *([nodes] if self.filter is ty.concat else nodes), *self.arguments, **self.keywords or {}
+        )
+        return Graph(*made) if isinstance(made, list) else Graph(made)
+
+
+def case(function, expected, *arguments, shapes=(IMAGE,), values=Case.values, **keywords):
+    return Case(function, expected, arguments, keywords, shapes, values)
+
+
+def t(array):
+    return torch.tensor(array).double() if array.dtype.kind == "f" else torch.tensor(array)
+
+
+def positive(x):
+    return np.abs(x) + np.float32(0.1)
+
+
+def whole(x):
+    return np.rint(x * 2)
+
+
+def integers(x):
+    return np.rint(x * 9).astype(np.int64) * 2 + 1
+
+
+def truths(x):
+    return x > 0
+
+
+def lanczos(height, width):
+    def resized(x):
+        planes = [Image.fromarray(plane.float().numpy()) for plane in x.flatten(0, 1)]
+        scaled = [np.array(plane.resize((width, height), Image.Resampling.LANCZOS)) for plane in planes]
+        return torch.tensor(np.array(scaled)).unflatten(0, x.shape[:2])
+
+    return resized
+
+
+def local_contrast(x):
+    mean, squares = (F.avg_pool2d(v, 3, 1, 1, count_include_pad=False) for v in (x, x * x))
+    return 1 + 2 * (x - 0.5 * mean) / (1 / 1024 + squares - mean**2).sqrt()
+
+
+W, B, G = random(4, 6, 3, 3), random(4), [positive(random(6, seed=seed)) for seed in range(4)]
+PAIR = (IMAGE, (6, 1, 10))
+
+CASES = [
+    *(
+        case(getattr(ty, name), getattr(torch, name))
+        for name in (
+            "relu",
+            "sigmoid",
+            "tanh",
+            "exp",
+            "erf",
+            "sin",
+            "cos",
+            "atan",
+            "sinh",
+            "cosh",
+            "asinh",
+            "floor",
+            "ceil",
+            "absolute",
+            "negative",
+        )
+    ),
+    *(
+        case(getattr(ty, name), getattr(torch, name), values=positive)
+        for name in ("log", "sqrt", "reciprocal")
+    ),
+    *(
+        case(getattr(ty, name), getattr(torch, name), values=lambda x: np.tanh(x) * np.float32(0.9))
+        for name in ("asin", "acos", "atanh", "tan")
+    ),
+    *(
+        case(getattr(ty, name), getattr(F, name))
+        for name in ("leaky_relu", "elu", "silu", "softplus", "softsign", "gelu", "mish")
+    ),
+    case(ty.acosh, torch.acosh, values=lambda x: positive(x) + 1),
+    case(ty.sign, torch.sign, values=whole),
+    case(ty.rint, torch.round, values=lambda x: whole(x * 3) / 2),
+    case(ty.softplus, F.softplus, values=lambda x: x - 30),
+    case(ty.softplus, F.softplus, values=lambda x: x * 100),
+    case(ty.gelu, lambda x: F.gelu(x, approximate="tanh"), "tanh"),
+    case(ty.hard_sigmoid, F.hardsigmoid),
+    case(ty.hard_swish, F.hardswish),
+    case(ty.clip, lambda x: x.clamp(-1, 2), -1, 2),
+    case(ty.linear, lambda x: 2 * x - 3, 2, -3),
+    case(ty.capped_relu, F.relu6),
+    case(ty.capped_relu, lambda x: F.leaky_relu(x, 0.1).clamp(max=2), 2, 0.1),
+    case(ty.prelu, lambda x: F.prelu(x, t(G[0])), G[0]),
+    *(case(ty.power, lambda x, p=p: x**p, p, values=positive) for p in (0, 0.5, -0.75, 1.3, 11)),
+    case(ty.power, lambda x: (2 * x + 1) ** 3, 3, scale=2, shift=1),
+    case(ty.power, torch.pow, shapes=PAIR, values=positive),
+    case(ty.exponential, lambda x: 3 ** (0.5 * x - 1), 3, scale=0.5, shift=-1),
+    case(ty.logarithm, lambda x: (2 * x + 1).log10(), 10, scale=2, shift=1, values=positive),
+    *(
+        case(getattr(ty, name), getattr(torch, name), shapes=PAIR, values=positive)
+        for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum")
+    ),
+    case(ty.add, torch.add, shapes=((), ())),
+    case(ty.multiply, torch.multiply, shapes=((2, 1, 3, 1, 2, 5), (4, 1, 2, 1, 1))),
+    case(ty.divide, lambda a, b: a.div(b, rounding_mode="trunc"), shapes=PAIR, values=integers),
+    case(ty.remainder, torch.remainder, shapes=PAIR, values=integers),
+    case(ty.remainder, torch.fmod, shapes=PAIR, truncated=True),
+    *(
+        case(
+            getattr(ty, name),
+            getattr(torch, name),
+            shapes=PAIR,
+            values=lambda x: np.where(x > 1, np.nan, whole(x)),
+        )
+        for name in ("not_equal", "less", "less_equal", "greater", "greater_equal", "maximum")
+    ),
+    case(ty.equal, torch.eq, shapes=PAIR, values=whole),
+    *(
+        case(getattr(ty, name), getattr(torch, name), shapes=PAIR, values=truths)
+        for name in ("logical_and", "logical_or", "logical_xor")
+    ),
+    case(ty.logical_not, torch.logical_not, values=truths),
+    case(ty.isnan, torch.isnan, values=lambda x: np.where(x > 1, np.nan, x)),
+    case(
+        ty.where,
+        lambda c: torch.where(c, 2.0, t(G[0]).view(6, 1, 1)),
+        2.0,
+        G[0].reshape(6, 1, 1),
+        values=truths,
+    ),
+    case(ty.cast, lambda x: x.int(), "int32"),
+    case(ty.cast, lambda x: x.bool(), bool, values=whole),
+    case(ty.conv, lambda x: F.conv2d(x, t(W), t(B), 2, 1), stride=2, padding=1, weight=W, bias=B),
+    case(
+        ty.conv,
+        lambda x: F.conv2d(x, t(W[:, :3]), None, 1, 2, 2, 2),
+        padding=2,
+        dilation=2,
+        groups=2,
+        weight=W[:, :3],
+        bias=False,
+    ),
+    case(
+        ty.conv_transpose,
+        lambda x: F.conv_transpose2d(x, t(W), t(G[0]), 2, 1, 1),
+        stride=2,
+        padding=1,
+        output_padding=1,
+        weight=W,
+        bias=G[0],
+        shapes=((2, 4, 5, 3),),
+    ),
+    case(
+        ty.dense,
+        lambda x: F.linear(x, t(W[..., 0, 0]), t(B)),
+        weight=W[..., 0, 0],
+        bias=B,
+        shapes=((3, 5, 6),),
+    ),
+    case(ty.matmul, torch.matmul, shapes=((2, 3, 4, 5), (3, 5, 9))),
+    case(ty.matmul, torch.matmul, shapes=((5,), (3, 5, 9))),
+    case(ty.gram_matrix, lambda x: torch.einsum("nahw,nbhw->nab", x, x) * 2 / 420, 2, normalize=True),
+    case(ty.max_pool, lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True), 3, 2, 1, ceil_mode=True),
+    case(ty.avg_pool, lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True), 3, 2, 1, ceil_mode=True),
+    case(
+        ty.avg_pool,
+        lambda x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False),
+        3,
+        1,
+        1,
+        count_include_pad=False,
+    ),
+    case(ty.l2_pool, lambda x: F.lp_pool2d(x, 2, 3, 2), 3, 2),
+    case(ty.global_avg_pool, lambda x: x.mean((2, 3), keepdim=True)),
+    case(ty.global_max_pool, lambda x: x.amax((2, 3), keepdim=True)),
+    case(ty.instance_norm, lambda x: F.instance_norm(x, weight=t(G[0]), bias=t(G[1])), *G[:2]),
+    case(ty.batch_norm, lambda x: F.batch_norm(x, *map(t, G[2:] + G[:2])), *G),
+    case(ty.group_norm, lambda x: F.group_norm(x, 2, t(G[0]), t(G[1])), 2, *G[:2]),
+    case(ty.group_norm, lambda x: F.group_norm(x, 3), 3, values=lambda x: x + 30),
+    case(ty.layer_norm, lambda x: F.layer_norm(x, [6], t(G[0]), t(G[1])), *G[:2], shapes=((2, 5, 6),)),
+    case(ty.layer_norm, lambda x: F.layer_norm(x, [5, 6]), axis=1, shapes=((2, 5, 6),)),
+    case(
+        ty.local_response_norm,
+        lambda x: F.local_response_norm(x, 5, 0.1, k=2),
+        5,
+        0.1,
+        k=2,
+        shapes=((1, 37, 5, 4),),
+    ),
+    case(ty.spatial_norm, lambda x: x / (1 + 2 * F.avg_pool2d(x * x, 3, 1, 1)).sqrt(), 3, 2),
+    case(ty.local_contrast_norm, local_contrast, 3, p0=0.5, pm=1, ps=2),
+    case(ty.softmax, lambda x: x.softmax(1), values=lambda x: x + 200),
+    case(ty.log_softmax, lambda x: x.log_softmax(-1), -1, values=lambda x: x * 100),
+    case(ty.reduce_sum, torch.sum, values=positive),
+    case(ty.reduce_mean, lambda x: x.mean((0, 2), keepdim=True), (2, 0), True),
+    case(ty.reduce_prod, lambda x: x.prod(1), 1),
+    case(ty.reduce_max, lambda x: x.amax(-1), -1, values=integers),
+    case(ty.reduce_min, lambda x: x.amin((1, 2)), (1, 2)),
+    case(ty.reduce_log_sum_exp, lambda x: x.logsumexp(2), 2, values=lambda x: x * 100),
+    case(ty.argmax, lambda x: x.argmax(1), values=whole),
+    case(ty.argmin, lambda x: 9 - x.flip(3).argmin(3, keepdim=True), 3, True, last=True, values=whole),
+    case(ty.identity, lambda x: x),
+    case(ty.dropout, lambda x: x),
+    case(ty.reshape, lambda x: x.reshape(2, 3, -1), (None, 3, -1)),
+    case(ty.flatten, lambda x: x.flatten(1)),
+    case(ty.squeeze, torch.squeeze, shapes=((1, 3, 1),)),
+    case(ty.unsqueeze, lambda x: x[:, None, ..., None], (1, -1)),
+    case(ty.transpose, lambda x: x.permute(0, 2, 3, 1), (0, 2, 3, 1)),
+    case(ty.concat, lambda a, b: torch.cat([a, b], 1), shapes=(IMAGE, (2, 3, 7, 10))),
+    case(ty.split, lambda x: x.chunk(3, 2), 3, 2),
+    case(ty.split, lambda x: x.split([1, 5], 1), [1, 5]),
+    case(
+        ty.strided_slice, lambda x: x[:, :, 1:-1:2].flip(3)[..., 1::3], [1, -2], [-1, None], (2, 3), (2, -3)
+    ),
+    case(ty.gather, lambda x: x[:, torch.tensor([[0, -1], [2, 2]])], [[0, -1], [2, 2]], 1),
+    case(ty.expand, lambda x: x.expand(2, 3, 4), (2, 1, 4), shapes=((3, 1),)),
+    case(ty.tile, lambda x: x.tile(1, 2, 1, 3), (1, 2, 1, 3)),
+    case(ty.depth_to_space, lambda x: F.pixel_shuffle(x, 2), 2, shapes=((2, 12, 3, 5),)),
+    case(ty.space_to_depth, lambda x: F.pixel_unshuffle(x, 2), 2, shapes=((2, 3, 4, 6),)),
+    *(
+        case(ty.pad, lambda x, mode=mode: F.pad(x, (1, 2, 3, 0), mode), (1, 2, 3, 0), mode)
+        for mode in ("constant", "reflect", "replicate", "circular")
+    ),
+    case(ty.upsample, lambda x: F.interpolate(x, scale_factor=(2, 3)), (2, 3)),
+    *(
+        case(ty.resize, lambda x, k=k: F.interpolate(x, (5, 23), **k), (5, 23), **k)
+        for k in (
+            {"mode": "nearest"},
+            {"mode": "bilinear"},
+            {"mode": "bicubic"},
+            {"mode": "bilinear", "align_corners": True},
+            {"mode": "bilinear", "antialias": True},
+            {"mode": "bicubic", "antialias": True},
+        )
+    ),
+    case(ty.resize, lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"), scale=1.5),
+    case(ty.resize, lanczos(3, 17), (3, 17), mode="lanczos"),
+]
+
+every_case = pytest.mark.parametrize("row", CASES, ids=lambda row: row.filter.__name__)
+
+
+@every_case
+def test_values(row):
+    inputs = row.inputs()
+    expected = row.expected(*map(t, inputs.values()))
+    found = run(row.graph(), inputs).values()
+    for array, wanted in zip(found, expected if isinstance(expected, tuple) else [expected], strict=True):
+        assert_close(array, wanted)
+
+
+@every_case
+def test_survives_the_graph_file(row, tmp_path):
+    graph = row.graph()
+    graph.save(tmp_path / "graph.tilery")
+    for before, after in zip(graph.nodes(), Graph.load(tmp_path / "graph.tilery").nodes(), strict=True):
+        assert repr(before) == repr(after)
+        assert before.filter is None or before.filter.op == after.filter.op
+
+
+def test_every_filter_has_a_case():
+    functions = {name for name in filters.__all__ if inspect.isfunction(getattr(filters, name))}
+    others = {"image", "tensor", "parameter", "constant", "elementwise", "compute"}
+    assert functions - others == {row.filter.__name__ for row in CASES}
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda x: ty.max_pool(x, 2, name="p"), ty.ShapeError, "'p': a window of 2×2 does not fit .* 1×4"),
+        (lambda x: ty.conv(x, weight=W[:, :5], name="c"), ty.ShapeError, "'c'.*takes 5 channels.* has 6"),
+        (lambda x: x + ty.tensor("y", (3,)), ty.ShapeError, r"cannot broadcast \(1, 6, 1, 4\) with \(3\)"),
+        (lambda x: ty.relu(np.zeros(3)), ty.DTypeError, "expected an image node"),
+        (lambda x: ty.exp(ty.argmax(x)), ty.DTypeError, "floating-point inputs, and got int64"),
+        (lambda x: ty.where(x, x, x), ty.DTypeError, "condition must be bool"),
+        (lambda x: ty.logical_and(x, x), ty.DTypeError, "needs bool inputs"),
+        (lambda x: ty.cast(x, "float64"), ty.DTypeError, "dtype must be one of"),
+        (lambda x: ty.reshape(x, (5, -1)), ty.ShapeError, "cannot reshape"),
+        (lambda x: ty.squeeze(x, 1), ty.ShapeError, "axis 1 .* must have size 1"),
+        (lambda x: ty.transpose(x, (0, 1)), ty.ShapeError, "must name each axis"),
+        (lambda x: ty.reduce_sum(x, (1, -3)), ty.ArgumentError, "one axis twice"),
+        (lambda x: ty.softmax(x, 4), ty.ShapeError, "axis 4 is out of range"),
+        (lambda x: ty.split(x, [1, 2]), ty.ShapeError, "cannot split 6 values"),
+        (lambda x: ty.strided_slice(x, [0], [1], steps=0), ty.ArgumentError, "step cannot be 0"),
+        (lambda x: ty.gather(x, [6], 1), ty.ShapeError, "out of range for axis 1"),
+        (lambda x: ty.depth_to_space(x, 2), ty.ShapeError, r"multiples of \(4, 1, 1\)"),
+        (lambda x: ty.pad(x, 1, "reflect"), ty.ShapeError, "reflecting by 1"),
+        (lambda x: ty.group_norm(x, 4, name="g"), ty.ShapeError, "'g'.*6 channels cannot be split into 4"),
+        (lambda x: ty.layer_norm(x, G[0]), ty.ShapeError, "cannot broadcast"),
+        (lambda x: ty.resize(x), ty.ArgumentError, "either a size or a scale"),
+        (lambda x: ty.resize(x, scale=0.5), ty.ShapeError, "cannot resize"),
+        (lambda x: ty.resize(x, scale=math.inf), ty.ArgumentError, "must be finite"),
+        (lambda x: ty.resize(x, 3, mode="area"), ty.ArgumentError, "mode must be one of"),
+        (lambda x: ty.logarithm(x, 1), ty.ArgumentError, "base must be positive and not 1"),
+        (lambda x: ty.dropout(x, 1), ty.ArgumentError, "rate must be"),
+    ],
+)
+def test_errors_say_what_is_wrong(make, error, message):
+    with pytest.raises(error, match=message):
+        make(ty.tensor("x", (1, 6, 1, 4)))
+
+
+def test_an_error_that_needs_sizes_names_the_node_at_compile():
+    graph = Graph(ty.space_to_depth(ty.image("x", 3), 2, name="blocks"))
+    with pytest.raises(ty.ShapeError, match=r"'blocks'.*\(1, 3, 4, 5\)"):
+        ty.compile(graph, {"x": (1, 3, 4, 5)})
+
+
+def test_indices_computed_in_a_run_cannot_read_out_of_bounds():
+    y = ty.gather(ty.tensor("x", (3,)), ty.tensor("at", (4,), "int64"), name="y")
+    found = run(Graph(y), {"x": np.float32([1, 2, 3]), "at": np.int64([-1, 2**62, -(2**62), 1])})
+    assert found["y"].tolist() == [3, 3, 1, 2]
