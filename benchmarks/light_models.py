@@ -22,6 +22,7 @@ def seeded(name: str, seed: int = 0) -> onnx.ModelProto:
     arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     nodes = [node for node in graph.node if node.op_type != "ConstantOfShape"]
     readers = {source: (node, position) for node in nodes for position, source in enumerate(node.input)}
+    summed = {source for node in nodes if node.op_type == "Sum" for source in node.input}
     shapes = {n.output[0]: tuple(arrays[n.input[0]]) for n in graph.node if n.op_type == "ConstantOfShape"}
     shapes.update((key, array.shape) for key, array in arrays.items() if array.dtype == np.float32)
     for key, shape in shapes.items():
@@ -30,6 +31,8 @@ def seeded(name: str, seed: int = 0) -> onnx.ModelProto:
             while node.op_type in ("Unsqueeze", "Reshape"):
                 node, position = readers[node.output[0]]
             arrays[key] = _weights(random, shape, node.op_type, position)
+            if node.op_type == "BatchNormalization" and position == 1 and node.output[0] in summed:
+                arrays[key] *= np.float32(0.25)  # or each residual block would double the variance
     inputs = [info for info in graph.input if info.name not in arrays]
     weights = [numpy_helper.from_array(array, key) for key, array in arrays.items() if key in readers]
     filled = helper.make_graph(nodes, name, inputs, graph.output, weights)

@@ -33,8 +33,8 @@ _MISSING_OPERATORS: dict[str, Callable[..., Any]] = {
 @contextmanager
 def _tracing() -> Iterator[None]:
     """Lend TVM's expressions the missing operators, and explain what goes wrong in a user's function."""
-    kinds = (tvm.ir.expr.ExprOperand, te.tensor.TensorSlice)
-    lent = [(kind, name) for kind in kinds for name in _MISSING_OPERATORS if name not in dir(kind)]
+    kinds = (tvm.ir.expr.ExprWithOp, te.tensor.TensorSlice)
+    lent = [(kind, name) for kind in kinds for name in _MISSING_OPERATORS if name not in vars(kind)]
     for kind, name in lent:
         setattr(kind, name, _MISSING_OPERATORS[name])
     try:

@@ -27,7 +27,7 @@ _SPELLED_OUT: dict[str, Callable[[Expr], Expr]] = {
     "absolute": lambda x: tirx.abs(x),
     "negative": lambda x: x * -1,
     "reciprocal": lambda x: tensors.ratio(tensors.constant(1), x),
-    "rint": lambda x: tirx.nearbyint(x),
+    "rint": lambda x: tirx.round(x),  # TVM's rounds halves to even
     "sign": _sign,
 }
 _INTRINSIC = {

@@ -93,7 +93,7 @@ class Softmax(Op):
         powers = tensors.compute(shape, lambda i: tirx.exp(shifted[i]))
         if self.log:
             # The maxima are counted apart: their ones would round away a small sum of the others.
-            ones = tensors.compute(shape, lambda i: (shifted[i] == 0).astype("float32"))
+            ones = tensors.compute(shape, lambda i: tensors.select(shifted[i] == 0, powers[i], 0))
             small = tensors.compute(shape, lambda i: tensors.select(shifted[i] == 0, 0, powers[i]))
             peaks, rest = (reduced(part, self.axes, tensors.sum_over) for part in (ones, small))
             return tensors.compute(
