@@ -21,7 +21,7 @@ from tilery.dsl.tensors import Expr, size
 from tilery.schedules.cpu.kernel import line_bytes
 from tilery.schedules.cpu.machine import Machine
 
-CONVENTION = 1
+CONVENTION = 2
 """Part of every kernel's name. Raise it when this file changes the code that a function becomes."""
 
 
@@ -91,6 +91,7 @@ def write_object(function: Any, worker_scratch: int, symbol: str, machine: Machi
     attributes = {"global_symbol": symbol, "calling_conv": -1, "target": target}
     module = tvm.IRModule({symbol: as_c_function(function, worker_scratch).with_attrs(attributes)})
     passes = tirx.transform
-    for step in (passes.FlattenBuffer(), passes.VectorizeLoop(), passes.UnrollLoop(), passes.LowerIntrin()):
+    # Buffers are flat already. FlattenBuffer would disguise their vector indices as gathers.
+    for step in (passes.VectorizeLoop(), passes.UnrollLoop(), passes.LowerIntrin()):
         module = step(module)
     tvm.get_global_func("target.build.llvm")(module, target).write_to_file(str(path), "o")

@@ -9,7 +9,7 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 
 from tilery.dsl.dims import Size
-from tilery.dsl.tensors import Expr, size
+from tilery.dsl.tensors import Expr, constant, size
 
 Buffer: TypeAlias = Any
 Loop: TypeAlias = Callable[[Size | Expr, str], Any]
@@ -66,8 +66,22 @@ def vector(start: Expr, count: int) -> Expr:
 
 
 def allocate(count: Size, name: str, dtype: str = "float32", scope: str = "local") -> Buffer:
-    """Memory on the stack, or in registers if every index is a constant."""
+    """Memory on the stack."""
     return IRBuilder.name(name, T.alloc_buffer((size(count),), dtype, scope=scope, layout=None))
+
+
+class Register:
+    """A vector that starts at zero and is added to."""
+
+    def __init__(self, count: int) -> None:
+        self._buffer, self._lanes = allocate(count, "sum"), vector(0, count)
+        store(self._buffer, self._lanes, tirx.Broadcast(constant(0), count))
+
+    def add(self, term: Expr) -> None:
+        store(self._buffer, self._lanes, term + self.total())
+
+    def total(self) -> Expr:
+        return load(self._buffer, self._lanes)
 
 
 def branch(condition: Expr, then: Callable[[], None], otherwise: Callable[[], None] | None = None) -> None:

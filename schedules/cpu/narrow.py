@@ -65,10 +65,7 @@ def _emit(layer: Layer, strip: int, block: tuple[int, int], pitch: int, kernel: 
         needed = (rows - 1) * window.stride[0] + window.span[0]
         Image(kernel).stage(patch, n, *layer.corner(top, left), (needed, patch_width), pitch)
         with loops.serial(rows, "y") as y, loops.serial(loops.blocks_in(columns, strip), "strip") as number:
-            sums = loops.allocate(strip * channels * lanes, "sums")
-            slots = [loops.vector(slot * lanes, lanes) for slot in range(strip * channels)]
-            for slot in slots:
-                loops.store(sums, slot, tirx.Broadcast(tensors.constant(0), lanes))
+            sums = [loops.Register(lanes) for _ in range(strip * channels)]
             with (
                 loops.serial(window.kernel[0], "ky") as ky,
                 loops.serial(taps_across, "kx") as kx,
@@ -85,11 +82,11 @@ def _emit(layer: Layer, strip: int, block: tuple[int, int], pitch: int, kernel: 
                     value = loops.bind(
                         loops.load(patch, loops.vector(origin + x * window.stride[1] * pitch, lanes)), "x"
                     )
-                    for weight, slot in zip(weights, slots[x * channels :], strict=False):
-                        loops.store(sums, slot, value * weight + loops.load(sums, slot))
+                    for weight, total in zip(weights, sums[x * channels :], strict=False):
+                        total.add(value * weight)
             done = loops.allocate(strip * channels, "done")
-            for position, slot in enumerate(slots):
-                loops.store(done, position, _total(loops.bind(loops.load(sums, slot)), lanes))
+            for position, total in enumerate(sums):
+                loops.store(done, position, _total(loops.bind(total.total()), lanes))
             first = number * strip
             count = (
                 strip

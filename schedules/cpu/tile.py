@@ -87,14 +87,7 @@ class Sums:
     def __init__(self, tile: Tile, channels: int) -> None:
         self.tile, self.channels = tile, channels
         self.vectors = -(-channels // tile.lanes)
-        self._sums = loops.allocate(tile.rows * self.vectors * tile.lanes, "sums")
-        self._slots = [
-            [loops.vector((row * self.vectors + v) * tile.lanes, tile.lanes) for v in range(self.vectors)]
-            for row in range(tile.rows)
-        ]
-        zero = tirx.Broadcast(tensors.constant(0), tile.lanes)
-        for slot in (slot for row in self._slots for slot in row):
-            loops.store(self._sums, slot, zero)
+        self._sums = [[loops.Register(tile.lanes) for _ in range(self.vectors)] for _ in range(tile.rows)]
 
     def add(self, inputs: Buffer, rows: Sequence[Expr], weights: Buffer, start: Expr) -> None:
         """One step: the input at each offset in `rows`, times the panel row at `start`."""
@@ -103,17 +96,17 @@ class Sums:
             loops.bind(loops.load(weights, loops.vector(start + v * lanes, lanes)), "w")
             for v in range(self.vectors)
         ]
-        for offset, slots in zip(rows, self._slots, strict=True):
+        for offset, sums in zip(rows, self._sums, strict=True):
             x = loops.bind(tirx.Broadcast(loops.load(inputs, offset), lanes), "x")
-            for w, slot in zip(panel, slots, strict=True):
-                loops.store(self._sums, slot, x * w + loops.load(self._sums, slot))
+            for w, total in zip(panel, sums, strict=True):
+                total.add(x * w)
 
     def copy_to(self, buffer: Buffer, start: Expr) -> None:
         """Write the rows one after another, each as wide as the tile."""
-        for row, slots in enumerate(self._slots):
-            for v, slot in enumerate(slots):
+        for row, sums in enumerate(self._sums):
+            for v, total in enumerate(sums):
                 at = loops.vector(start + row * self.tile.width + v * self.tile.lanes, self.tile.lanes)
-                loops.store(buffer, at, loops.load(self._sums, slot))
+                loops.store(buffer, at, total.total())
 
     def finish(
         self,
