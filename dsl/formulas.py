@@ -136,7 +136,7 @@ class Builder:
             case ("load", _, *index) if self.load:
                 return self.load(formula, tuple(self(part).astype("int64") for part in index))
             case ("cast", dtype, x):
-                return self(x).astype(formats.checked_dtype(dtype))
+                return tensors.converted(self(x), formats.checked_dtype(dtype))
             case ("select", *operands):
                 return tirx.Select(*map(self, operands))
             case ("call", name, *operands) if name in FUNCTIONS:

@@ -211,3 +211,13 @@ def differ(a: Expr, b: Expr) -> Expr:
     return (
         tirx.any(tirx.NE(a, b), tirx.isnan(a), tirx.isnan(b)) if dtype_of(a) == "float32" else tirx.NE(a, b)
     )
+
+
+def converted(x: Expr, dtype: str) -> Expr:
+    """`x` as another type, by NumPy's rules."""
+    found = dtype_of(x)
+    if found != dtype and "bool" in (found, dtype):  # TVM's own cast fails on vectors of bool
+        return select(x, constant(1, dtype), 0) if found == "bool" else differ(x, constant(0, found))
+    if (found, dtype) == ("float32", "uint8"):  # wraps, instead of being undefined
+        x = x.astype("int32")
+    return x.astype(dtype)

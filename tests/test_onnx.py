@@ -117,6 +117,7 @@ def test_a_setting_may_come_from_any_constant_operator():
         (9, "y = Slice<starts=[1, -4], ends=[1000, -1], axes=[2, 3]>(x)", {}),
         (13, "y = Slice(x, a, b, c, d)", {"a": [-1], "b": [-(2**63)], "c": [3], "d": [-2]}),
         (9, "y = Pad<pads=[0, 0, 1, -1, 0, 0, 2, 3], value=2.0>(x)", {}),
+        (13, "y = Slice(x, a, b, c, d)", {"a": [-9], "b": [-(2**63)], "c": [3], "d": [-1]}),
         (9, "y = Clip<min=-0.5>(x)", {}),
         (9, "y = Softmax(x)", {}),
         (11, "y = LogSoftmax<axis=2>(x)", {}),

@@ -50,7 +50,7 @@ class Relation(Pointwise):
             "logical_or",
             "logical_not",
         ):
-            values = tuple(value.astype("int32") for value in values)
+            values = tuple(tensors.converted(value, "int32") for value in values)
         return _RELATIONS[self.name](*values)
 
 
@@ -119,13 +119,7 @@ class Cast(Pointwise):
         return formats.checked_dtype(self.to)
 
     def scalar(self, *values: Expr) -> Expr:
-        (x,) = values
-        found = tensors.dtype_of(x)
-        if self.to == "bool" and found != "bool":
-            return tensors.differ(x, tensors.constant(0, found))
-        if (found, self.to) == ("float32", "uint8"):  # wraps, as NumPy does, instead of being undefined
-            x = x.astype("int32")
-        return x.astype(self.to)
+        return tensors.converted(values[0], self.to)
 
 
 @filter_function

@@ -56,6 +56,13 @@ def _conv_transpose(call: Call) -> ImageNode:
         size = arguments.per_axis("output_shape", wanted[-rank:], rank)
         if window.padding != "same_upper":
             window = dataclasses.replace(window, padding="same_lower")
+    elif isinstance(window.padding, str) and any(
+        span + more < stride for span, more, stride in zip(window.span, extra, window.stride, strict=True)
+    ):
+        raise UnsupportedError(
+            "auto_pad with a kernel narrower than its stride is not supported: it needs negative padding, "
+            "on which ONNX and ONNX Runtime disagree"
+        )
     return apply(ConvTranspose(window, groups, extra, size), *sources)
 
 

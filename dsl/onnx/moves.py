@@ -88,12 +88,15 @@ def slice_bounds(call: Call) -> tuple[list[Any], list[Any], list[int], list[int]
     """Starts, stops, axes and steps, as Python's slices take them."""
     starts: list[Any] = call.sizes(1, "starts")
     stops: list[Any] = call.sizes(2, "ends")
+    axes = call.integers(3, "axes", list(range(len(starts))))
     steps = call.integers(4, default=[1] * len(starts))
     for i, step in enumerate(steps):
         far = _ENDLESS if step > 0 else -_ENDLESS
         if isinstance(stops[i], int) and stops[i] / far >= 1:
             stops[i] = None
-    return starts, stops, call.integers(3, "axes", list(range(len(starts)))), steps
+        if step < 0 and dims.below(starts[i], -1):  # ONNX moves it to the front, where Python gives nothing
+            starts[i] = dims.maximum(starts[i], -call.shape(0)[axes[i]])
+    return starts, stops, axes, steps
 
 
 def _split(call: Call) -> list[ImageNode]:
