@@ -16,10 +16,12 @@ def choose_machine(target: str | Mapping[str, Any], threads: int, may_fall_back:
     if not isinstance(kind, str):
         raise ArgumentError(f"a target dict needs a 'kind', such as 'llvm', and got {target}")
     if kind == "llvm" and not isinstance(target, str):
-        machine = describe(target, threads, here.cache_bytes)
-        obstacle = why_not_runnable(machine)
-        if obstacle is None:
-            return machine, "it is the target asked for"
+        try:
+            machine = describe(target, threads, here.cache_bytes)
+            if (obstacle := why_not_runnable(machine)) is None:
+                return machine, "it is the target asked for"
+        except UnsupportedError as error:
+            obstacle = str(error)
     else:
         obstacle = f"Tilery has no {kind} backend"
     if not may_fall_back:

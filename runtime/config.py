@@ -50,7 +50,8 @@ class SessionConfig:
             object.__setattr__(self, "target", dict(self.target))
         elif not isinstance(self.target, str) or self.target not in TARGETS:
             raise ArgumentError(
-                f"target must be one of {', '.join(map(repr, TARGETS))} or a TVM target dict, and got {self.target!r}"
+                f"target must be one of {', '.join(map(repr, TARGETS))} or a TVM target dict, "
+                f"and got {self.target!r}"
             )
         if self.threads is not None:
             is_count = isinstance(self.threads, numbers.Integral) and not isinstance(self.threads, bool)

@@ -87,7 +87,8 @@ class Session:
         if SessionMode.RESIZE_DEFER in modes:
             self._planned()
             raise SessionError(
-                f"the session is sized for {dict(engine.shapes)}, and got {shapes}; under RESIZE_DEFER, call resize first"
+                f"the session is sized for {dict(engine.shapes)}, and got {shapes}; "
+                "under RESIZE_DEFER, call resize first"
             )
         return engine.arrange(shapes, modes, engine.sizing), checked
 
@@ -315,7 +316,7 @@ class Session:
 
     @property
     def ir(self) -> Any:
-        """The program as a `tvm.IRModule`. Its `main` takes the inputs, and holds the weights as constants."""
+        """The program as a `tvm.IRModule`. Its `main` takes the inputs, and has the weights built in."""
         from tilery.schedules.lowering import with_weights  # which imports TVM
 
         execution = self._inspected()

@@ -80,7 +80,7 @@ def encode(value: Expr, encoding: str) -> Expr:
     if encoding in formats.UNORM_ONE:
         # This operand order sends NaN to 0.
         unit = tirx.Min(tirx.Max(value, tensors.constant(0)), tensors.constant(1))
-        value = tirx.nearbyint(unit * formats.UNORM_ONE[encoding]).astype("int32")
+        value = tirx.round(unit * formats.UNORM_ONE[encoding]).astype("int32")
     return value.astype(element_type(encoding))
 
 

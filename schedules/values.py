@@ -136,6 +136,7 @@ def build_values(snapshot: Snapshot, input_shapes: Mapping[str, Shape], fuse: bo
                 value.encoding = record.encoding
                 value.record = None if record.role is Role.INPUT else record
             graph.outputs[handle], value.visible = value, True
+    graph.outputs = {handle: graph.outputs[handle] for handle in (*snapshot.outputs, *graph.outputs)}
     link_readers(graph.values)
     return graph
 

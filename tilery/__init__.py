@@ -1,5 +1,6 @@
 """Tilery: describe a network as nodes, and get a fast session in which every byte is planned."""
 
+from tilery.checking import check
 from tilery.compiler import compile
 from tilery.dsl import filters as _filters
 from tilery.dsl.errors import (
@@ -60,6 +61,7 @@ __all__ = [
     "WorkspaceArray",
     "WorkspaceError",
     "WorkspaceManager",
+    "check",
     "compile",
     "from_onnx",
 ]

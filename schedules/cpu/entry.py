@@ -1,6 +1,7 @@
 """A kernel as a plain C function, and its object file.
 
-    int kernel(const int64_t *args, int64_t phase, int64_t first, int64_t last, int64_t worker, int64_t *tasks)
+    int kernel(const int64_t *args, int64_t phase, int64_t first, int64_t last,
+               int64_t worker, int64_t *tasks)
 
 runs the tasks of a phase from `first` up to `last`. With `first` negative it runs none, and writes
 the phase's task count to `tasks` if there is such a phase. `args` holds the function's parameters,
@@ -55,7 +56,7 @@ def _sequence(statements: list[Any]) -> Any:
 def as_c_function(function: Any, worker_scratch: int) -> Any:
     address, reply = tirx.Var("args", _pointer("int64")), tirx.Var("tasks", _pointer("int64"))
     phase, first, last, worker = (tirx.Var(name, "int64") for name in ("phase", "first", "last", "worker"))
-    statements = _statements(function.body)
+    statements = _statements(function.body.block.body)
     given = [*function.params, *(statement.buffer for statement in statements if _is_scratch(statement))]
     args = tirx.decl_buffer((len(given) + 1,), "int64", "args", layout=None)
     answer = tirx.decl_buffer((1,), "int64", "answer", layout=None)

@@ -34,7 +34,7 @@ _FOLDING: dict[type, Callable[[Expr, Expr], Expr]] = {
 }
 """Operators that fold constants. They are for integers: on floats they ignore NaN and signed zero."""
 
-_VECTOR_CALLS = {"ceil", "fabs", "floor", "nearbyint", "reinterpret", "round", "rsqrt", "sqrt", "trunc"}
+_VECTOR_CALLS = {"ceil", "fabs", "floor", "reinterpret", "round", "sqrt", "trunc"}
 
 _ON_SIZES: dict[type, Callable[[Size, Size], Size]] = {
     tirx.Add: operator.add,

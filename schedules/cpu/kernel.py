@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tvm.script.ir_builder.tirx as T
-from tvm import tirx
+from tvm import s_tir, tirx
 from tvm.script.ir_builder import IRBuilder
 
 from tilery.dsl import dims, tensors
@@ -196,8 +196,10 @@ def write_kernel(definition: Definition, machine: Machine, schedule: Schedule) -
         schedule.emit(kernel)
     built = builder.get()
     *reads, output = built.params
+    # Relax's passes expect a root block.
+    root = s_tir.SBlock([], [], [], "root", without_lanes_around(built.body, kernel.calls))
     function = tirx.PrimFunc(
-        [*reads, *sizes.values(), output], without_lanes_around(built.body, kernel.calls), attrs=built.attrs
+        [*reads, *sizes.values(), output], s_tir.SBlockRealize([], True, root), attrs=built.attrs
     )
     return Source(
         function, schedule, tuple(inputs), tuple(sizes), tuple(kernel.shared_scratch), kernel.worker_scratch

@@ -9,7 +9,7 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 
 from tilery.dsl.dims import Size
-from tilery.dsl.tensors import Expr, constant, size
+from tilery.dsl.tensors import Expr, constant, dtype_of, size
 
 Buffer: TypeAlias = Any
 Loop: TypeAlias = Callable[[Size | Expr, str], Any]
@@ -47,7 +47,8 @@ def lanes(count: int) -> Iterator[Expr]:
 
 def bind(value: Expr, name: str = "v") -> Expr:
     """Compute `value` once, here."""
-    if isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm):
+    # TVM's code generator cannot bind a vector of booleans.
+    if isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm) or dtype_of(value) == "bool":
         return value
     return IRBuilder.name(name, T.bind(value))
 

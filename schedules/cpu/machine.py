@@ -66,8 +66,10 @@ def _features(target: Mapping[str, Any]) -> set[str]:
 
 def describe(target: Mapping[str, Any], threads: int = 1, cache_bytes: int = 512 * KIB) -> Machine:
     """The machine for a TVM target dict of kind "llvm"."""
+    triple = str(target.get("mtriple") or codegen.llvm_get_system_triple())
+    if _architecture(triple) not in _PROBED:
+        raise UnsupportedError(f"there are kernels for x86-64 and aarch64, and none for {triple}")
     try:
-        triple = target.get("mtriple") or codegen.llvm_get_system_triple()
         baseline = tvm.target.Target({"kind": "llvm", "mtriple": triple})
         # TVM would fall back to a generic CPU with only a log line.
         known = "mcpu" not in target or target["mcpu"] in [
@@ -80,8 +82,6 @@ def describe(target: Mapping[str, Any], threads: int = 1, cache_bytes: int = 512
         raise ArgumentError(f"TVM does not accept the target {dict(target)}: {error}") from None
     if not known:
         raise ArgumentError(f"LLVM knows no CPU named {target['mcpu']!r} for {triple}")
-    if _architecture(triple) not in _PROBED:
-        raise UnsupportedError(f"there are kernels for x86-64 and aarch64, and none for {triple}")
     lanes = 16 if "avx512f" in features else 8 if "avx" in features else 4
     registers = 32 if lanes == 16 or _architecture(triple) == "aarch64" else 16
     return Machine(text, lanes, registers, cache_bytes, threads)

@@ -7,7 +7,7 @@ from functools import partial
 
 from tvm import tirx
 
-from tilery.dsl import dims, tensors
+from tilery.dsl import dims
 from tilery.dsl.tensors import Expr
 from tilery.schedules.cpu import loops
 from tilery.schedules.cpu.convolution import Image, Layer, choose_block
