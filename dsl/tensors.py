@@ -66,8 +66,11 @@ class Tensor:
 
     def broadcast(self, index: Index) -> Expr:
         """The element that NumPy's broadcasting pairs with `index` of a larger tensor."""
+        return self[self.broadcast_index(index)]
+
+    def broadcast_index(self, index: Index) -> Index:
         own = index[len(index) - len(self.shape) :]
-        return self[[0 if extent == 1 else i for i, extent in zip(own, self.shape, strict=True)]]
+        return tuple(0 if extent == 1 else i for i, extent in zip(own, self.shape, strict=True))
 
 
 def placeholder(shape: Shape, dtype: str, name: str) -> Tensor:

@@ -39,7 +39,7 @@ def write_into_concatenations(
             continue
         if not any(_can_move(piece, joined, storage) and piece not in placed for piece in joined.sources):
             continue
-        outer, axis, pieces = storage[joined], joined.op.axis, []
+        outer, axis, pieces = storage[joined], joined.op.axis, list[Value]()
         starts = joined.op.starts(*(piece.shape for piece in joined.sources))
         for piece, start in zip(joined.sources, starts, strict=True):
             if piece in placed or not _can_move(piece, joined, storage):

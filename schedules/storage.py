@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import EllipsisType
 
 import numpy as np
 
@@ -53,4 +54,5 @@ class Storage:
         dtype, shape = formats.array_dtype(self.encoding), dims.evaluate_shape(self.array_shape, sizes)
         array = np.ndarray(shape, dtype, memory).transpose(np.argsort(self.order))
         box = zip(dims.evaluate_shape(self.start, sizes), dims.evaluate_shape(self.shape, sizes), strict=True)
-        return array[(*(slice(start, start + size) for start, size in box), ...)]
+        where: tuple[slice | EllipsisType, ...] = (*(slice(at, at + size) for at, size in box), ...)
+        return array[where]

@@ -125,7 +125,7 @@ def test_a_failing_workspace_leaves_the_session_at_its_old_shape():
         {ArrayType.ACTIVATIONS: ty.Workspace("tight", max_bytes=2**14, spill="fail")}
     )
     session = ty.compile(small_graph(), {"x": SHAPE}, workspaces=manager)
-    with pytest.raises(ty.MemoryLimitError, match="'tight'.*c1"):
+    with pytest.raises(ty.MemoryLimitError, match=r"'tight'.*c1"):
         session.run(noise(1, 3, 40, 40))
     assert session.shapes == {"x": SHAPE}
     assert_runs_right(session, X)

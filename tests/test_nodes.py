@@ -38,7 +38,7 @@ def test_graph_finds_nodes_by_handle():
     ]
     graph["features"].handle = "renamed"
     assert graph["renamed"].filter.name == "features"
-    with pytest.raises(KeyError, match="no node is named 'norm'.*'norm1'"):
+    with pytest.raises(KeyError, match=r"no node is named 'norm'.*'norm1'"):
         graph["norm"]
 
 
@@ -56,9 +56,9 @@ def test_properties_check_their_values():
     node = small_graph()["c1"]
     assert (node.export, node.stop_gradient, node.synchronize) == (False, False, False)
     assert (node.format, node.allocator) == (None, "temporary")
-    with pytest.raises(ty.ArgumentError, match="'c1'.*float16.*'half'"):
+    with pytest.raises(ty.ArgumentError, match=r"'c1'.*float16.*'half'"):
         node.format = "half"
-    with pytest.raises(ty.ArgumentError, match="'c1'.*allocator"):
+    with pytest.raises(ty.ArgumentError, match=r"'c1'.*allocator"):
         node.allocator = "forever"
     with pytest.raises(AttributeError):
         node.exprot = True
@@ -67,16 +67,16 @@ def test_properties_check_their_values():
 
 
 def test_a_shape_error_names_the_node_where_it_is_made():
-    with pytest.raises(ty.ShapeError, match="conv 'c'.*takes 5 channels.*has 3"):
+    with pytest.raises(ty.ShapeError, match=r"conv 'c'.*takes 5 channels.*has 3"):
         ty.conv(ty.image("x", 3), weight=np.ones((4, 5, 3, 3)), name="c")
-    with pytest.raises(ty.ShapeError, match="max_pool 'p'.*2×2.*1×4"):
+    with pytest.raises(ty.ShapeError, match=r"max_pool 'p'.*2×2.*1×4"):
         ty.max_pool(ty.image("x", 1, 1, 4), 2, name="p")
 
 
 @pytest.mark.parametrize("modes", [[], [ty.SessionMode.RESIZE_DEFER]])
 def test_a_shape_error_that_needs_sizes_names_the_node_at_compile(modes):
     graph = ty.Graph(ty.max_pool(ty.image("x", 1), 2, name="p"))
-    with pytest.raises(ty.ShapeError, match="max_pool 'p'.*2×2.*1×4"):
+    with pytest.raises(ty.ShapeError, match=r"max_pool 'p'.*2×2.*1×4"):
         ty.compile(graph, {"x": (1, 1, 1, 4)}, modes=modes)
 
 

@@ -158,6 +158,18 @@ def test_generic_kernels_take_maps_narrower_than_a_tile(size):
     np.testing.assert_allclose(outputs[h.handle], wanted.numpy(), atol=2e-6)
 
 
+@pytest.mark.parametrize(
+    ("left", "right"), [((2, 3, 37, 19), (3, 19, 29)), ((1, 5), (4, 5, 1)), ((130, 70), (2, 70, 64))]
+)
+def test_batched_product(left, right):
+    random = np.random.default_rng(0)
+    inputs = {h: random.standard_normal(shape).astype(np.float32) for h, shape in (("a", left), ("b", right))}
+    y = ty.relu(ty.matmul(ty.tensor("a", left), ty.tensor("b", right)))
+    outputs, (schedule,) = run_guarded(ty.Graph(y), inputs, dataclasses.replace(host(2), cache_bytes=32768))
+    assert schedule.startswith("batched")
+    assert_close(outputs[y.handle], np.maximum(inputs["a"].astype(np.float64) @ inputs["b"], 0))
+
+
 def one_of_each():
     random = np.random.default_rng(7)
     kinds = ["direct", "matmul", "depthwise", "narrow", "transposed"]

@@ -124,7 +124,7 @@ def test_a_missing_input_is_named():
 def test_integer_inputs_take_only_integers_that_fit():
     session = ty.compile(ty.Graph(ty.add(ty.tensor("i", (2,), "int32"), 1, name="y")))
     assert session.run(np.array([1, 2], np.int64))["y"].tolist() == [2, 3]
-    with pytest.raises(ty.DTypeError, match="takes integers.*float64"):
+    with pytest.raises(ty.DTypeError, match=r"takes integers.*float64"):
         session.run(np.array([1.0, 2.0]))
     with pytest.raises(ty.DTypeError, match="cannot hold"):
         session.run(np.array([1, 2**40]))

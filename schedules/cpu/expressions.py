@@ -46,7 +46,8 @@ _ON_SIZES: dict[type, Callable[[Size, Size], Size]] = {
 }
 
 
-def body_of(tensor: TeTensor) -> Expr | None:
+def body_of(tensor: TeTensor) -> Expr:
+    """None for a placeholder."""
     return tensor.body[0] if isinstance(tensor, tvm.te.ComputeOp) else None
 
 

@@ -6,7 +6,17 @@ from collections.abc import Callable
 
 from tilery.dsl import dims
 from tilery.dsl.filters.layout import Concat
-from tilery.schedules.cpu import depthwise, direct, generic, matmul, narrow, statistics, transposed, winograd
+from tilery.schedules.cpu import (
+    batched,
+    depthwise,
+    direct,
+    generic,
+    matmul,
+    narrow,
+    statistics,
+    transposed,
+    winograd,
+)
 from tilery.schedules.cpu.kernel import Declined, Kernel, Operand, Schedule, Source, write_kernel
 from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition
@@ -38,6 +48,7 @@ RULES: dict[str, Rule] = {
     "matmul": matmul.rule,
     "direct": direct.rule,
     "transposed": transposed.rule,
+    "batched": batched.rule,
     "statistics": statistics.rule,
     "concat": _concat,
 }
@@ -45,7 +56,7 @@ RULES: dict[str, Rule] = {
 
 def choose_schedule(definition: Definition, machine: Machine) -> tuple[Schedule, dict[str, str]]:
     """The schedule, and why each rule before it declined."""
-    declined = {}
+    declined: dict[str, str] = {}
     for name, rule in RULES.items():
         try:
             return rule(definition, machine), declined

@@ -1,0 +1,74 @@
+"""Products of two computed matrices. Neither can be packed ahead, so each task stages its own parts."""
+
+from functools import partial
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.filters.matrices import Matmul
+from tilery.dsl.tensors import Expr
+from tilery.schedules.cpu import loops
+from tilery.schedules.cpu.convolution import even_block
+from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
+from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
+from tilery.schedules.cpu.tile import Sums, Tile, choose_splits, choose_tile, each_panel, rows_from
+from tilery.schedules.definition import Definition
+
+
+def rule(definition: Definition, machine: Machine) -> Schedule:
+    anchor = definition.anchor
+    if anchor is None or not isinstance(anchor.op, Matmul):
+        raise Declined("it is no matrix product")
+    a, b = map(definition.shape_at, anchor.sources)
+    sizes = dims.fixed(b[-2:])
+    if min(len(a), len(b)) < 2 or sizes is None or 0 in (*a, *b):
+        raise Declined("an operand is a vector or is empty, or the second has an open size")
+    if definition.inputs[anchor.sources[0]].dtype != "float32":
+        raise Declined("it is over integers")
+    (depth, columns), rows = sizes, dims.typical(a[-2])
+    tile = choose_tile(machine, rows, columns)
+    if depth * tile.width * FLOAT_BYTES > machine.cache_bytes:
+        raise Declined("one panel of it would not stay in cache")
+    tiles = -(-rows // tile.rows)
+    block = even_block(tiles, machine.cache_bytes // 2 // (depth * tile.rows * FLOAT_BYTES))
+    blocks = dims.typical(dims.volume(anchor.shape[:-2]), 1) * -(-tiles // block)
+    splits = choose_splits(machine, blocks, tile.panels(columns), setup=0.5)
+    emit = partial(_emit, tile, block * tile.rows, splits, depth, columns)
+    return Schedule(f"batched product, {tile}, block {block * tile.rows}", emit)
+
+
+def _emit(tile: Tile, block: int, splits: int, depth: int, columns: int, kernel: Kernel) -> None:
+    a, b = kernel.source(0), kernel.source(1)
+    *batch, height, _ = kernel.definition.output.shape
+    counts = [*batch, dims.ceil_div(height, block), splits]
+    with kernel.phase(counts, kernel.definition.flops) as (*matrix, number, split):
+        left, right = kernel.scratch(block * depth, "left"), kernel.scratch(depth * tile.width, "right")
+        first = number * block
+        count = loops.block_extent(first, block, height)
+
+        def read(x: tensors.Tensor, i: Expr, j: Expr) -> Expr:
+            return kernel.read(x, x.broadcast_index((*matrix, i, j)))
+
+        with loops.serial(count, "row") as row:
+            loops.each_lane(
+                depth, tile.lanes, lambda k: loops.store(left, row * depth + k, read(a, first + row, k))
+            )
+
+        def multiply(_: Expr, __: Expr, start: Expr, channels: int) -> None:
+            # The lanes past a last panel's end hold stale scratch, and their sums are never read.
+            with loops.serial(depth, "k") as k:
+                at = k * tile.width
+                loops.each_lane(
+                    channels, tile.lanes, lambda j: loops.store(right, at + j, read(b, k, start + j))
+                )
+            with loops.serial(loops.blocks_in(count, tile.rows), "tile") as step:
+                origins = [loops.bind(i * depth, "origin") for i in rows_from(tile, step * tile.rows, count)]
+                sums = Sums(tile, channels)
+                with loops.serial(depth, "k") as k:
+                    sums.add(left, [origin + k for origin in origins], right, k * tile.width)
+                sums.finish(
+                    step * tile.rows,
+                    count,
+                    depth,
+                    lambda i, j, total: kernel.finish((*matrix, first + i, start + j), total),
+                )
+
+        each_panel(tile, columns, 1, split, splits, multiply)
