@@ -30,6 +30,10 @@ REFUSED = {
     "test_not_2d": "opset 1",
     "test_not_3d": "opset 1",
     "test_not_4d": "opset 1",
+    "test_pow_types_int32_float32": "one constant exponent",
+    "test_pow_types_int32_int32": "one constant exponent",
+    "test_pow_types_int64_float32": "one constant exponent",
+    "test_pow_types_int64_int64": "one constant exponent",
 }
 """Besides those whose element types Tilery does not have."""
 
