@@ -5,17 +5,17 @@ import enum
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
 
 from tilery.dsl import dims, tensors
 from tilery.dsl.dims import Dim, Shape, Size, Symbol
-from tilery.dsl.errors import DTypeError, ShapeError
+from tilery.dsl.errors import DTypeError, ShapeError, UnsupportedError
 from tilery.dsl.tensors import Expr, Tensor
 
 if TYPE_CHECKING:
-    from tilery.dsl.nodes import Filter
+    from tilery.dsl.nodes import Filter, ImageNode
 
 
 class Access(enum.Enum):
@@ -27,6 +27,19 @@ class Access(enum.Enum):
     """It reads a few elements from elsewhere, with no loop."""
     HEAVY = enum.auto()
     """It reduces, or needs a loop nest of its own."""
+
+
+class Part(Protocol):
+    """A sized value, while a graph is being lowered."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+
+class Emit(Protocol):
+    """Applies an op to parts."""
+
+    def __call__(self, op: "Op", *sources: Any) -> Part: ...
 
 
 @dataclass(frozen=True)
@@ -64,6 +77,17 @@ class Op:
     def flops(self, shape: Shape, *shapes: Shape) -> Size:
         """The arithmetic of the plain algorithm, with a multiply-add counted as two."""
         return 0 if self.access is Access.MOVE else dims.volume(shape)
+
+    def parts(self, emit: Emit, *inputs: Part) -> Part | None:
+        """The result in terms of simpler ops, once shapes are known; or None to use `define`.
+
+        Equal parts are computed once, and an input that no part reads is not kept for this op.
+        """
+        return None
+
+    def gradient(self, source: int, incoming: "ImageNode", forward: "Filter") -> "ImageNode | None":
+        """The gradient of `forward.sources[source]`, given that of the result. None if it is zero."""
+        raise UnsupportedError("has no gradient")
 
     def state(self) -> "StateOp | None":
         """What computes the filter's state from the same inputs, if it has one."""

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -25,6 +25,23 @@ class Role(enum.Enum):
     STATE = enum.auto()
 
 
+class Phase(enum.IntEnum):
+    """The part of a training step that a node belongs to."""
+
+    FORWARD = 0
+    BACKWARD = 1
+    UPDATE = 2
+
+
+@dataclass(frozen=True)
+class Labels:
+    """An input that has another node's shape, and so takes no part in resizing."""
+
+    like: str
+    takes_classes: bool = False
+    """Whether integers with no channel axis are class numbers."""
+
+
 @dataclass(frozen=True)
 class Record:
     """One node as it was at compile time."""
@@ -42,6 +59,7 @@ class Record:
     filter: Filter | None = None
     name: str = ""
     """The filter's name."""
+    phase: Phase = Phase.FORWARD
 
 
 @dataclass(frozen=True)
@@ -54,6 +72,12 @@ class Snapshot:
     exports: tuple[str, ...]
     array_shapes: Mapping[str, Shape]
     """The shape of each parameter and constant."""
+    labels: Mapping[str, Labels] = field(default_factory=dict)
+    """Their records have the role INPUT, and come after the node that they are shaped like."""
+    updates: Mapping[str, str] = field(default_factory=dict)
+    """For each parameter that a run changes, the node whose value it takes."""
+    variables: frozenset[str] = frozenset()
+    """The parameters that some run changes. A peek keeps these, and drops `updates`."""
 
     def peeking_at(self, handle: str) -> "Snapshot":
         """The same graph with `handle` as its only output, and every node temporary."""
@@ -63,14 +87,15 @@ class Snapshot:
             h: dataclasses.replace(r, allocator="temporary", rounds=r.rounds or h in self.outputs)
             for h, r in self.records.items()
         }
-        return dataclasses.replace(self, records=records, outputs=(handle,), exports=())
+        return dataclasses.replace(self, records=records, outputs=(handle,), exports=(), updates={})
 
     def needed(self) -> list[Record]:
         """The inputs, and the records that an output depends on."""
-        wanted = {*self.inputs, *self.outputs}
+        wanted = {*self.inputs, *self.outputs, *self.updates, *self.updates.values()}
         for record in reversed(list(self.records.values())):
             if record.handle in wanted:
                 wanted.update(record.sources)
+                wanted.update([self.labels[record.handle].like] if record.handle in self.labels else [])
         return [record for record in self.records.values() if record.handle in wanted]
 
     def bind(self, shapes: Mapping[str, Shape]) -> dict[Symbol, Size]:
@@ -81,7 +106,9 @@ class Snapshot:
         """The shape of each needed node, or a `ShapeError` that names the first that does not fit."""
         sizes, shapes = self.bind(input_shapes), {**self.array_shapes, **input_shapes}
         for record in self.needed():
-            if record.op is not None:
+            if record.handle in self.labels:
+                shapes[record.handle] = shapes[self.labels[record.handle].like]
+            elif record.op is not None:
                 with about(f"{record.op.kind} {record.handle!r}"):
                     op = record.op.with_sizes(sizes.get)
                     shapes[record.handle] = op.shape(*(shapes[source] for source in record.sources))
