@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from benchmarks import light_models, networks
+from benchmarks import networks
+from benchmarks.light_models import light_models, seeded
 from benchmarks.measure import random_input
 from tilery import zoo
 
@@ -23,7 +24,7 @@ class Workload:
 
 def expand(names: list[str]) -> list[str]:
     """Replace the groups "zoo" and "light" by their members, and refuse what names no workload."""
-    groups = {"zoo": list(zoo.NETWORKS), "light": list(light_models.light_models())}
+    groups = {"zoo": list(zoo.NETWORKS), "light": list(light_models())}
     known = [*groups, *groups["zoo"], *(f"light/{name}" for name in groups["light"])]
     for name in names:
         if name not in known and not (name.endswith(".onnx") and Path(name).is_file()):
@@ -42,7 +43,7 @@ def prepare(name: str, folder: Path, open_size: int) -> Workload:
     if name.endswith(".onnx"):
         name, model = Path(name).name, onnx.load(name)
     else:
-        model = light_models.seeded(name.removeprefix("light/"))
+        model = seeded(name.removeprefix("light/"))
     constants = {tensor.name for tensor in model.graph.initializer}
     inputs = {v.name: _fix_input(v, open_size) for v in model.graph.input if v.name not in constants}
     onnx.save(model, path)

@@ -7,6 +7,7 @@ from tilery.dsl import dims
 from tilery.dsl.dims import Symbol
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.nodes import Allocator
+from tilery.dsl.snapshot import Phase
 from tilery.dsl.workspaces import ArrayType
 from tilery.runtime.plan import Request
 from tilery.runtime.planner import aligned
@@ -47,16 +48,30 @@ class Needs:
     last_read: dict[str, int] = field(default_factory=dict)
 
 
+_SCRATCH = {
+    Phase.FORWARD: ArrayType.FF_WORKING_MEM,
+    Phase.BACKWARD: ArrayType.BP_WORKING_MEM,
+    Phase.UPDATE: ArrayType.UPDATER_WORKING_MEM,
+}
+
+
+def array_type(slot: Slot, read_by_backward: bool = False) -> ArrayType:
+    if slot.phase is Phase.FORWARD:
+        return ArrayType.FF_CACHE if slot.is_state and read_by_backward else ArrayType.ACTIVATIONS
+    return ArrayType.ACTIVATION_GRAD if slot.phase is Phase.BACKWARD else ArrayType.UPDATER_WORKING_MEM
+
+
 def find_needs(
     program: Program, sizes: Mapping[Symbol, int], modes: frozenset[SessionMode], manager: WorkspaceManager
 ) -> Needs:
-    in_place = SessionMode.CODEGEN_ENABLE in modes and not manager.is_scoped_out(ArrayType.ACTIVATIONS)
-    needs = Needs(_share_homes(program, in_place))
+    needs = Needs(_share_homes(program, SessionMode.CODEGEN_ENABLE in modes, manager))
     needs.last_read = {handle: needs.homes[slot].last_step for handle, slot in program.outputs.items()}
     inputs, outputs, weights = (
         {needs.homes[slot] for slot in slots}
         for slots in (program.inputs.values(), program.outputs.values(), program.weights)
     )
+    backward = [step for step in program.steps if step.output.phase is Phase.BACKWARD]
+    kept = {needs.homes[slot] for step in backward for slot in step.inputs}
     end = max(len(program.steps) - 1, 0)
     for home in dict.fromkeys(needs.homes.values()):
         persistent = home.allocator == "persistent"
@@ -70,7 +85,7 @@ def find_needs(
         needs.requests.append(
             Request(
                 named.name,
-                ArrayType.INPUT if home in inputs else ArrayType.ACTIVATIONS,
+                ArrayType.INPUT if home in inputs else array_type(home.slots[0], home in kept),
                 dims.evaluate(named.storage.nbytes, sizes),
                 0 if home in inputs or persistent else home.first_step,
                 end if home in inputs or home in outputs or persistent else home.last_step,
@@ -87,13 +102,16 @@ def find_needs(
             needs.scratch[number] = len(needs.requests), offsets
             name, is_convolution = f"{step.output.name} scratch", bool(step.source.schedule.packing)
             request = Request(
-                name, ArrayType.FF_WORKING_MEM, total, number, number, convolution_scratch=is_convolution
+                name, _SCRATCH[step.output.phase], total, number, number, convolution_scratch=is_convolution
             )
             needs.requests.append(request)
     return needs
 
 
-def _share_homes(program: Program, in_place: bool) -> dict[Slot, Home]:
+def _share_homes(program: Program, in_place: bool, manager: WorkspaceManager) -> dict[Slot, Home]:
+    def workspace_of(slot: Slot) -> str | None:
+        return manager.get_workspace_name(array_type(slot))
+
     homes = {slot: Home([slot], 0, 0) for slot in (*program.inputs.values(), *program.weights)}
     homes |= {step.output: Home([step.output], number, number) for number, step in enumerate(program.steps)}
 
@@ -121,7 +139,9 @@ def _share_homes(program: Program, in_place: bool) -> dict[Slot, Home]:
         for slot in step.overwritable:
             old = homes[slot]
             read_otherwise = any(homes[other] is old and other is not slot for other in step.inputs)
-            if old.last_step == number and old not in shielded and not read_otherwise:
+            # Array types may differ, and one that is scoped out reuses nothing.
+            together = workspace_of(slot) == workspace_of(step.output) is not None
+            if old.last_step == number and old not in shielded and not read_otherwise and together:
                 merge(old, new)
                 break
     return homes

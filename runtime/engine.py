@@ -11,8 +11,10 @@ from functools import cached_property
 import numpy as np
 
 from tilery.dsl import formats
+from tilery.dsl.errors import SessionError
+from tilery.dsl.graph import Graph
 from tilery.dsl.modes import SessionMode
-from tilery.dsl.snapshot import Snapshot
+from tilery.dsl.snapshot import Role, Snapshot
 from tilery.runtime import arrays
 from tilery.runtime.backend import choose_machine
 from tilery.runtime.config import SessionConfig
@@ -38,6 +40,8 @@ class _Known:
 
 @dataclass
 class Engine:
+    graph: Graph
+    """Only for saving. All else comes from the snapshot."""
     snapshot: Snapshot
     config: SessionConfig
     threads: int
@@ -57,6 +61,8 @@ class Engine:
             self.config.target, self.threads, SessionMode.BACKEND_AUTO in self.modes
         )
         self.memory = self.manager.session_memory()
+        self.feeds = dict.fromkeys(r.handle for r in self.snapshot.needed() if r.role is Role.INPUT)
+        """The inputs and the labels that a run needs."""
 
     @cached_property
     def pool(self) -> Pool:
@@ -65,6 +71,18 @@ class Engine:
     @property
     def is_sized(self) -> bool:
         return len(self.shapes) == len(self.snapshot.inputs)
+
+    def current(self) -> Execution:
+        """The present plan, made again first if the workspaces have changed."""
+        if self.execution is None:
+            deferred = SessionMode.RESIZE_DEFER in self.modes
+            cause = (
+                "under RESIZE_DEFER, call resize first" if deferred else "run it, or give resize the shapes"
+            )
+            raise SessionError(f"the session has no plan yet: {cause}")
+        if self.execution.planned.revision != self.manager.revision:
+            return self.arrange(self.shapes, self.modes, self.sizing)
+        return self.execution
 
     def check_shapes(self) -> None:
         require_sane(self.snapshot, self.shapes)
@@ -149,7 +167,14 @@ class Engine:
     def twin(self) -> "Engine":
         """An engine with the same kernels and parameters, and memory of its own."""
         manager = self.manager.copy()
-        twin = dataclasses.replace(self, manager=manager, execution=None, kernels_compiled=0, known={})
+        twin = dataclasses.replace(
+            self,
+            manager=manager,
+            parameters=self.parameters.detached(),
+            execution=None,
+            kernels_compiled=0,
+            known={},
+        )
         if self.execution:
             twin.arrange(self.shapes, self.modes, self.sizing)
         return twin

@@ -13,6 +13,7 @@ from tilery.dsl.operation import StateOp
 from tilery.dsl.snapshot import Record, Role
 from tilery.dsl.workspaces import ArrayType
 from tilery.runtime import arrays
+from tilery.runtime.buffers import array_type
 from tilery.runtime.inspection import StepInfo, describe_steps
 from tilery.runtime.native import Pool, Table, address_of
 from tilery.runtime.workspace_arrays import WorkspaceArray
@@ -193,7 +194,7 @@ class Execution:
                     home = homes[slot]
                     memory = outside.get(home) if home.request is None else self._views[home.request]
                     if memory is not None:  # or it is a weight
-                        kind = ArrayType.INPUT if home in input_homes else ArrayType.ACTIVATIONS
+                        kind = ArrayType.INPUT if home in input_homes else array_type(slot)
                         shown[slot.handle] = lend(kind, slot.storage.view(memory, self.planned.sizes))
                 verdict = callback(shown, info)
             return not (isinstance(verdict, bool | np.bool_) and not verdict)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilery.dsl import dims, formats
 from tilery.dsl.data_sources import DataSource, Slot
-from tilery.dsl.errors import DTypeError, UnknownNameError, about
+from tilery.dsl.errors import DTypeError, SessionError, UnknownNameError, about
 from tilery.dsl.filters.normalization import GammaAndBeta, InstanceNormState
 from tilery.dsl.snapshot import Role, Snapshot
 from tilery.runtime.blocks import aligned_empty
@@ -29,20 +29,45 @@ class _Version:
 
 
 class Parameters:
-    """Read-only arrays by handle. A reload makes a new one, so clones can share it."""
+    """Arrays by handle. A reload makes a new one. Only kernels write any, and only the variables."""
 
     def __init__(
         self, snapshot: Snapshot, arrays: Mapping[str, np.ndarray], sources: Mapping[str, DataSource]
     ) -> None:
-        self._snapshot, self._arrays, self._sources = snapshot, arrays, sources
+        self._snapshot, self._sources = snapshot, sources
+        # A variable that is writable is this session's already. Others may be the graph's.
+        self._arrays = {
+            name: array.copy() if name in snapshot.variables and not array.flags.writeable else array
+            for name, array in arrays.items()
+        }
         self._prepared = weakref.WeakValueDictionary[Hashable, np.ndarray]()
         """The weights that some plan holds, by the recipe that made them."""
 
-    def listed(self) -> dict[str, np.ndarray]:
-        records = self._snapshot.records
+    def having(self, *roles: Role) -> dict[str, np.ndarray]:
+        """Read-only arrays, which later training steps do not change."""
         return {
-            name: array.view() for name, array in self._arrays.items() if records[name].role is Role.PARAMETER
+            name: formats.frozen_array(array) if name in self._snapshot.variables else array.view()
+            for name, array in self._arrays.items()
+            if self._snapshot.records[name].role in roles
         }
+
+    def setting(self, name: str) -> np.ndarray:
+        if name not in self._arrays:
+            raise SessionError(f"the session has no {name}: its graph was made with no optimizer")
+        return self._arrays[name]
+
+    def detached(self) -> "Parameters":
+        """With variables of its own, and all else shared."""
+        if not self._snapshot.variables:
+            return self
+        return self._with(
+            {name: self._arrays[name].copy() for name in self._snapshot.variables}, self._sources
+        )
+
+    def _with(self, arrays: Mapping[str, np.ndarray], sources: Mapping[str, DataSource]) -> "Parameters":
+        result = Parameters(self._snapshot, {**self._arrays, **arrays}, sources)
+        result._prepared = self._prepared
+        return result
 
     def nbytes_with(self, program: lowered.Program) -> int:
         """The bytes of the arrays, and of the weights that `program` makes from them."""
@@ -73,9 +98,7 @@ class Parameters:
                     sources[name] = source
             else:
                 raise UnknownNameError.among("parameter or filter", name, [*reloadable, *sources])
-        result = Parameters(self._snapshot, arrays, sources)
-        result._prepared = self._prepared
-        return result
+        return self._with(arrays, sources)
 
     def weights(self, program: lowered.Program, library: "Library", pool: Pool) -> list[np.ndarray]:
         """What the program's `main` reads. Only weights that no plan holds already are computed."""

@@ -8,14 +8,17 @@ from typing import Any, TypeAlias
 
 from tilery.dsl.dims import Dim, Shape, Symbol
 from tilery.dsl.errors import SessionError, ShapeError
+from tilery.dsl.snapshot import Snapshot
 from tilery.runtime.arrays import by_handle
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 
-def checked_shapes(shapes: Any, inputs: Mapping[str, tuple[Symbol, ...]]) -> dict[str, tuple[int, ...]]:
-    """Shapes by input handle, from what the user wrote."""
-    checked = {}
+def checked_shapes(shapes: Any, snapshot: Snapshot) -> dict[str, tuple[int, ...]]:
+    """Shapes by input handle, from what the user wrote. Labels may be named, but follow their node."""
+    checked, inputs = {}, snapshot.inputs
+    if isinstance(shapes, Mapping):
+        shapes = {handle: shape for handle, shape in shapes.items() if handle not in snapshot.labels}
     for handle, shape in by_handle({} if shapes is None else shapes, inputs, "input").items():
         sizes = list(shape) if isinstance(shape, Iterable) and getattr(shape, "ndim", 1) == 1 else [None]
         if not all(

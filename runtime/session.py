@@ -1,16 +1,18 @@
 """A compiled graph, ready to run."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from tilery.dsl import dims, formats
+from tilery.dsl import dims
 from tilery.dsl.errors import ArgumentError, DTypeError, SessionError, UnknownNameError
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_mode, switched
-from tilery.runtime import arrays
+from tilery.dsl.snapshot import Role
 from tilery.runtime.execution import Callback, Execution
+from tilery.runtime.feeding import accept
 from tilery.runtime.inspection import Profile, StepInfo, StepProfile, describe_steps
 from tilery.runtime.plan import Plan
 from tilery.runtime.resizing import checked_shapes
@@ -19,6 +21,8 @@ from tilery.runtime.workspaces import WorkspaceManager
 
 if TYPE_CHECKING:
     from tilery.runtime.engine import Engine
+
+LEARNING_RATE = "learning_rate"
 
 
 class Session:
@@ -35,75 +39,17 @@ class Session:
             raise SessionError("the session is closed")
         return self._open
 
-    def _planned(self) -> Execution:
-        """The present plan, made again first if the workspaces have changed."""
-        engine = self._engine
-        if engine.execution is None:
-            deferred = SessionMode.RESIZE_DEFER in engine.modes
-            cause = (
-                "under RESIZE_DEFER, call resize first" if deferred else "run it, or give resize the shapes"
-            )
-            raise SessionError(f"the session has no plan yet: {cause}")
-        if engine.execution.planned.revision != engine.manager.revision:
-            return engine.arrange(engine.shapes, engine.modes, engine.sizing)
-        return engine.execution
-
     def _inspected(self) -> Execution:
-        """As `_planned`, for properties, which a callback may read."""
+        """The present plan, for properties, which a callback may read."""
         with self._turns.lock:
             execution = self._engine.execution
-            return execution if execution and self._turns.busy else self._planned()
+            return execution if execution and self._turns.busy else self._engine.current()
 
     def _require_debug(self, what: str) -> None:
         if SessionMode.RELEASE in self._engine.modes:
             raise SessionError(
                 f"{what} needs the mode DEBUG; under RELEASE a session keeps no step information"
             )
-
-    def _accept(self, inputs: Any) -> tuple[Execution, dict[str, np.ndarray]]:
-        """Check a run's inputs, and resize for them if need be."""
-        engine, checked, resized = self._engine, {}, False
-        records, modes = engine.snapshot.records, engine.modes
-        inside = SessionMode.INPUT_INSIDE in modes
-        for handle, value in arrays.by_handle(
-            {} if inputs is None else inputs, engine.snapshot.inputs, "input"
-        ).items():
-            encoding = records[handle].encoding
-            if not inside:
-                fix = "; INPUT_USER reads it in place, and INPUT_INSIDE would copy it"
-                array = arrays.as_array(handle, value) if hasattr(value, "__dlpack__") else value
-                arrays.require_direct(f"input {handle!r}", array, formats.array_dtype(encoding), False, fix)
-            else:
-                array = value if type(value) is np.ndarray else arrays.as_array(handle, value)
-                if array.dtype != formats.array_dtype(encoding):
-                    array = arrays.castable(handle, array, encoding)
-            checked[handle] = array
-            resized |= array.shape != engine.shapes.get(handle)
-        if len(checked) < len(engine.snapshot.inputs):
-            self._require_filled(checked, resized)
-        if not resized and (engine.execution or SessionMode.RESIZE_DEFER in modes):
-            return self._planned(), checked
-        shapes = {**engine.shapes, **{handle: array.shape for handle, array in checked.items()}}
-        if SessionMode.RESIZE_DEFER in modes:
-            self._planned()
-            raise SessionError(
-                f"the session is sized for {dict(engine.shapes)}, and got {shapes}; "
-                "under RESIZE_DEFER, call resize first"
-            )
-        return engine.arrange(shapes, modes, engine.sizing), checked
-
-    def _require_filled(self, given: Mapping[str, np.ndarray], resized: bool) -> None:
-        engine = self._engine
-        ready: set[str] = set()
-        if not resized and (engine.execution or SessionMode.RESIZE_DEFER in engine.modes):
-            # An input left out of a dict is more likely forgotten than meant to repeat.
-            ready = self._planned().lent if given else self._planned().filled
-        if missing := [
-            handle for handle in engine.snapshot.inputs if handle not in given and handle not in ready
-        ]:
-            inside = SessionMode.INPUT_INSIDE in engine.modes
-            hint = ", or fill session.input(handle) after the last resize or change of mode" if inside else ""
-            raise ArgumentError(f"no value for input {', '.join(map(repr, missing))}; pass it{hint}")
 
     def run(
         self,
@@ -128,7 +74,7 @@ class Session:
                 self._require_debug("a callback")
                 if not all(callback is None or callable(callback) for callback in (before, after)):
                     raise DTypeError("before and after must be functions of (arrays, info)")
-            execution, checked = self._accept(inputs)
+            execution, checked = accept(self._engine, inputs)
             destinations = execution.bind(checked, out, watched)
             if watched:
                 execution.run_with_callbacks(checked, destinations, self._engine.manager, before, after)
@@ -139,11 +85,11 @@ class Session:
     def input(self, handle: str) -> np.ndarray:
         """An input's slot, to fill before `run()`. It serves until a resize or a change of mode."""
         with self._turns:
-            if handle not in self._engine.snapshot.inputs:
-                raise UnknownNameError.among("input", handle, self._engine.snapshot.inputs)
+            if handle not in self._engine.feeds:
+                raise UnknownNameError.among("input", handle, self._engine.feeds)
             if SessionMode.INPUT_USER in self._engine.modes:
                 raise SessionError("under INPUT_USER inputs have no slots; pass the array to run")
-            execution = self._planned()
+            execution = self._engine.current()
             slot = execution.inputs[handle].inside
             assert slot is not None
             if handle not in execution.filled and execution.inputs[handle].allocator is None:
@@ -159,7 +105,7 @@ class Session:
         """
         with self._turns:
             engine = self._engine
-            wanted = {**engine.shapes, **checked_shapes(shapes, engine.snapshot.inputs)}
+            wanted = {**engine.shapes, **checked_shapes(shapes, engine.snapshot)}
             if wanted != engine.shapes or engine.execution is None:
                 engine.arrange(wanted, engine.modes, engine.sizing)
 
@@ -195,6 +141,8 @@ class Session:
             )
             if inputs is None and (execution := engine.execution):
                 inputs = {h: port.inside for h, port in execution.inputs.items() if h in execution.filled}
+            if isinstance(inputs, Mapping):  # the node may come before the loss
+                inputs = {h: value for h, value in inputs.items() if h in side.feeds or h not in engine.feeds}
             with Session(side) as session:
                 return session.run(inputs)[handle]
 
@@ -204,24 +152,39 @@ class Session:
             self._require_debug("profile")
             if not isinstance(runs, int) or runs < 1:
                 raise ArgumentError(f"runs must be a positive integer, and got {runs!r}")
-            execution, checked = self._accept(inputs)
+            execution, checked = accept(self._engine, inputs)
             destinations = execution.bind(checked, None)
             seconds = np.zeros((runs + 1, execution.table.count))
-            for row in seconds:
-                execution.table.run(0, len(row), row)
+            kept = self._engine.parameters
+            self._engine.use_parameters(kept.detached())  # profiling must not train
+            try:
+                for row in seconds:
+                    execution.table.run(0, len(row), row)
+            finally:
+                self._engine.use_parameters(kept)
             del destinations  # the table pointed at them until here
             steps = zip(describe_steps(execution.planned), np.median(seconds[1:], axis=0), strict=True)
             return Profile(tuple(StepProfile(**vars(step), seconds=float(time)) for step, time in steps))
 
-    def reload(self, mapping: Mapping[str, Any] | None = None) -> None:
+    def reload(self, mapping: "Mapping[str, Any] | Session | None" = None) -> None:
         """Replace parameters without compiling. If any is refused, none changes.
 
         Args:
             mapping: Arrays by parameter name; or, by filter name, a new data source, a `GammaAndBeta`
-                or an `InstanceNormState`. With None, every data source is read again.
+                or an `InstanceNormState`. With None, every data source is read again. Another session,
+                such as a trainer, gives the parameters that both have.
         """
+        if isinstance(mapping, Session):
+            theirs, ours = mapping.parameters, self.parameters
+            mapping = {name: theirs[name] for name in ours if name in theirs}
+            if not mapping:
+                raise ArgumentError("the two sessions have no parameter name in common")
         with self._turns:
             self._engine.use_parameters(self._engine.parameters.reloaded(mapping))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the graph with this session's values: a checkpoint, which `Graph.load` reads."""
+        self._engine.graph.save(path, values=self.variables)
 
     def clone(self) -> "Session":
         """A session for another thread. It has its own arenas, and shares kernels and parameters.
@@ -258,7 +221,24 @@ class Session:
     @property
     def parameters(self) -> dict[str, np.ndarray]:
         """The parameters by name, as read-only arrays."""
-        return self._engine.parameters.listed()
+        with self._turns.lock:
+            return self._engine.parameters.having(Role.PARAMETER)
+
+    @property
+    def variables(self) -> dict[str, np.ndarray]:
+        """The parameters, and all else that `reload` takes: epsilons, and an optimizer's state and rate."""
+        with self._turns.lock:
+            return self._engine.parameters.having(Role.PARAMETER, Role.SETTING)
+
+    @property
+    def learning_rate(self) -> float:
+        """A training session's rate. Setting it compiles nothing."""
+        return float(str(self._engine.parameters.setting(LEARNING_RATE)))
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        self._engine.parameters.setting(LEARNING_RATE)
+        self.reload({LEARNING_RATE: rate})
 
     @property
     def workspaces(self) -> WorkspaceManager:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tilery.dsl import formats, tensors
 from tilery.dsl.dims import Shape, Size
+from tilery.dsl.filters.convolution import Weighted
 from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.operation import Access, Op
 from tilery.dsl.tensors import Expr, Tensor
@@ -28,6 +29,8 @@ class Definition:
     inputs: tuple[Storage, ...]
     stages: tuple[Stage, ...]
     output: Storage
+    repacks: bool = False
+    """Whether its weight changes from run to run, so that packing it is part of the cost."""
 
     @staticmethod
     def of(group: Group, storage: Mapping[Value, Storage]) -> "Definition":
@@ -39,7 +42,9 @@ class Definition:
             rounds = value is not group.result and value.record is not None and value.record.rounds
             sources = tuple(position[source] for source in value.sources)
             stages.append(Stage(value.op, sources, value.shape, value.encoding if rounds else None))
-        return Definition(tuple(storage[value] for value in inputs), tuple(stages), storage[group.result])
+        anchor = group.anchor
+        repacks = anchor is not None and isinstance(anchor.op, Weighted) and not anchor.sources[1].static
+        return Definition(tuple(storage[v] for v in inputs), tuple(stages), storage[group.result], repacks)
 
     @property
     def anchor(self) -> Stage | None:

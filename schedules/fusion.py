@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tilery.dsl import dims
 from tilery.dsl.filters.convolution import Weighted
+from tilery.dsl.filters.convolution_gradients import ConvWeightGradient
 from tilery.dsl.filters.layout import Concat, Pad, Reshaping, Upsample
 from tilery.dsl.filters.pooling import Pool
 from tilery.dsl.filters.reduction import Reduce
@@ -89,7 +90,8 @@ def _joins_epilogue(value: Value, group: Group) -> bool:
     if value.shape != group.result.shape or any(_access(r) is not Access.POINTWISE for r in value.readers):
         return False
     if _access(value) is Access.HEAVY:
-        return group.anchor is None and not isinstance(value.op, Concat | StateOp)
+        # A weight's gradient is written out of order, which is no way to stream an update.
+        return group.anchor is None and not isinstance(value.op, Concat | StateOp | ConvWeightGradient)
     return _access(value) is Access.POINTWISE
 
 
@@ -101,7 +103,7 @@ def _is_read_through(own: Group, reader: Group) -> bool:
         return False
     if (anchor := reader.anchor) is not None:
         return (
-            isinstance(anchor.op, Weighted | Pool | Reduce)
+            isinstance(anchor.op, Weighted | ConvWeightGradient | Pool | Reduce)
             and own.result not in anchor.sources[1:]
             and all(map(_repeats_cheaply, ops))
         )

@@ -16,7 +16,7 @@ def choose_layouts(values: list[Value], groups: list[Group]) -> dict[Value, Stor
     for group in groups:
         value = group.result
         inherits = any(storage[source].order == CHANNELS_LAST for source in group.inputs)
-        free = len(value.shape) == 4 and not value.visible and not value.static
+        free = len(value.shape) == 4 and not (value.visible or value.static or value.is_weight)
         channels_last = free and (is_spatial[group] or inherits or value in wanted)
         storage[value] = Storage.dense(value.shape, value.dtype, value.encoding, channels_last)
     return storage
@@ -68,7 +68,7 @@ def find_views(groups: list[Group], storage: dict[Value, Storage], inside: set[V
     """The reshapes whose result is the same bytes as their input.
 
     Args:
-        inside: Values that are part of a concatenation's bytes already.
+        inside: Values whose bytes are shared already, in a concatenation or with an update.
     """
     views: set[Group] = set()
     family: dict[Value, list[Value]] = {}

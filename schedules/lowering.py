@@ -5,7 +5,7 @@ kept beside it, as notes for the planner.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,13 +15,15 @@ from tvm import relax
 
 from tilery.dsl import dims, tensors
 from tilery.dsl.dims import Shape
-from tilery.dsl.snapshot import Role, Snapshot
+from tilery.dsl.snapshot import Phase, Role, Snapshot
 from tilery.schedules.cpu.kernel import Source
+from tilery.schedules.cpu.knobs import Choice
 from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.cpu.rules import schedule_kernel
 from tilery.schedules.definition import Definition, element_type
 from tilery.schedules.fusion import Group, fuse
 from tilery.schedules.layout import choose_layouts, find_views, write_into_concatenations
+from tilery.schedules.ordering import order_for_training
 from tilery.schedules.program import Program, Slot, Step
 from tilery.schedules.storage import Storage
 from tilery.schedules.values import Value, build_values, derive
@@ -39,29 +41,45 @@ class _Call:
     """Its arguments are parts of its result, so it has nothing to do once they share its bytes."""
 
 
-def lower(snapshot: Snapshot, input_shapes: Mapping[str, Shape], machine: Machine, fused: bool) -> Program:
+def lower(
+    snapshot: Snapshot,
+    input_shapes: Mapping[str, Shape],
+    machine: Machine,
+    fused: bool,
+    tuned: Callable[[Definition], Choice] = lambda _: (),
+) -> Program:
+    """`tuned` gives the knobs to set for a kernel."""
     with dims.assumptions() as assumed:
         graph = build_values(snapshot, input_shapes, fused)
     groups = fuse(graph.values, fused)
+    if any(value.phase is not Phase.FORWARD for value in graph.values):
+        groups = order_for_training(groups, graph.updates)
     storage = choose_layouts(graph.values, groups)
     idle: set[Group] = set()
     views: set[Group] = set()
     if fused:
         groups, idle = write_into_concatenations(groups, storage)
-        views = find_views(groups, storage, {v for group in idle for v in (group.result, *group.inputs)})
-    calls = _schedule(groups, views, idle, storage, machine)
+        taken = {v for group in idle for v in (group.result, *group.inputs)}
+        views = find_views(groups, storage, {*taken, *graph.updates, *graph.updates.values()})
+    calls = _schedule(groups, views, idle, storage, lambda d: schedule_kernel(d, machine, tuned(d)))
 
-    arrays = [v for v in graph.values if v.op is None and v.static]
+    arrays = [v for v in graph.values if v.op is None and v.is_weight]
     before = [call for call in calls if call.group.result.static]
     during = [call for call in calls if not call.group.result.static]
-    weights = list(dict.fromkeys(v for call in during for v in call.arguments if v.static))
+    read = [v for call in during for v in call.arguments if v.static or (v.op is None and v.is_weight)]
+    weights = list(dict.fromkeys([*read, *graph.updates]))
     writer = _Writer(storage)
     writer.write("prepare", arrays, before, weights)
-    writer.write("main", [*graph.inputs.values(), *weights], during, list(graph.outputs.values()))
+    writer.write(
+        "main", [*graph.inputs.values(), *weights], during, [*graph.outputs.values(), *graph.updates.values()]
+    )
     module = writer.builder.get()
 
     slots = {
-        value: Slot(value.name, value.handle, storage[value], value.record, value.pinned) for value in storage
+        value: Slot(
+            value.name, value.handle, storage[value], value.record, value.pinned, value.phase, value.is_state
+        )
+        for value in storage
     }
     prepare, _ = writer.read(module["prepare"], slots)
     steps, aliases = writer.read(module["main"], slots)
@@ -74,13 +92,17 @@ def lower(snapshot: Snapshot, input_shapes: Mapping[str, Shape], machine: Machin
         inputs={handle: slots[value] for handle, value in graph.inputs.items()},
         steps=tuple(steps),
         outputs={handle: slots[value] for handle, value in graph.outputs.items()},
-        aliases=tuple(aliases),
+        aliases=(*aliases, *((slots[old], slots[new]) for old, new in graph.updates.items())),
         assumptions=frozenset(assumed),
     )
 
 
 def _schedule(
-    groups: list[Group], views: set[Group], idle: set[Group], storage: dict[Value, Storage], machine: Machine
+    groups: list[Group],
+    views: set[Group],
+    idle: set[Group],
+    storage: dict[Value, Storage],
+    write: Callable[[Definition], Source],
 ) -> list[_Call]:
     """A call for each group, after the calls that pack its weight."""
     calls: list[_Call] = []
@@ -91,7 +113,7 @@ def _schedule(
         if group in views:
             calls.append(_Call(group, definition, None, group.inputs))
             return
-        source, inputs = schedule_kernel(definition, machine), group.inputs
+        source, inputs = write(definition), group.inputs
         arguments = [inputs[number] for number in source.inputs]
         if source.schedule.packing:
             assert group.anchor is not None
@@ -100,7 +122,9 @@ def _schedule(
                 if (weight, op) not in packed:
                     value = packed[weight, op] = derive(f"{weight.name}.packed", op, weight)
                     storage[value] = Storage.dense(value.shape, value.dtype, value.encoding)
-                    add(Group([value]))
+                    value.phase, value.is_weight = group.result.phase, True
+                    feeder = calls.pop() if calls and _only_feeds(calls[-1], weight, group) else None
+                    add(Group([*(feeder.group.members if feeder else ()), value]))
                 weight = packed[weight, op]
             arguments.append(weight)
         calls.append(_Call(group, definition, source, arguments, group in idle))
@@ -108,6 +132,13 @@ def _schedule(
     for group in groups:
         add(group)
     return calls
+
+
+def _only_feeds(call: _Call, weight: Value, reader: Group) -> bool:
+    """Whether `call` just rearranges a weight for `reader`, so that packing can do it on the way."""
+    uses = sum(value.sources.count(weight) for value in reader.members)
+    is_plain = call.group.anchor is None and not weight.stored and weight.encoding == weight.dtype
+    return call.group.result is weight and is_plain and len(weight.readers) == uses == 1
 
 
 def _tensor_type(storage: Storage) -> Any:

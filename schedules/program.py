@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tilery.dsl.dims import Size
-from tilery.dsl.snapshot import Record
+from tilery.dsl.snapshot import Phase, Record
 from tilery.schedules.definition import Definition
 from tilery.schedules.storage import Storage
 
@@ -25,6 +25,8 @@ class Slot:
     record: Record | None
     pinned: bool
     """Whether no step may overwrite it."""
+    phase: Phase
+    is_state: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +52,8 @@ class Program:
         module: Its `prepare` turns parameters into weights, and its `main` takes inputs and weights.
         arrays: The parameters and constants, by handle.
         weights: What `main` reads of those and of the results of `prepare`.
-        aliases: Pairs that are the same bytes: views, and parts of a concatenation.
+            Those that training changes are updated in place.
+        aliases: Pairs that are the same bytes: views, parts of a concatenation, and updates.
         assumptions: Pairs of open sizes that the kernels take to be equal.
     """
 

@@ -35,7 +35,7 @@ int main(void) {
 """
 
 
-def run_guarded(graph, inputs, machine, generic=False, emulator=None):
+def run_guarded(graph, inputs, machine, generic=False, emulator=None, tuned=lambda _: ()):
     """The outputs and the schedules' descriptions. Fails if a kernel writes where it should not."""
     snapshot, arrays, _ = take_snapshot(graph)
     shapes = {handle: array.shape for handle, array in inputs.items()}
@@ -45,7 +45,7 @@ def run_guarded(graph, inputs, machine, generic=False, emulator=None):
             handle: tuple(dims.Dim.of(axis) if axis.declared is None else axis.declared for axis in axes)
             for handle, axes in snapshot.inputs.items()
         }
-    program = lower(snapshot, shapes, machine, fused=True)
+    program = lower(snapshot, shapes, machine, fused=True, tuned=tuned)
     homes = find_needs(program, sizes, DEFAULT_MODES, WorkspaceManager()).homes
     regions, end = {}, GUARD
 

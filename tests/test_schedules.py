@@ -12,22 +12,13 @@ from guarded import run_guarded
 import tilery as ty
 from tilery.dsl.snapshot import take_snapshot
 from tilery.runtime.library import write_objects
-from tilery.schedules.cpu import direct, generic, rules, winograd
-from tilery.schedules.cpu.convolution import Layer
+from tilery.schedules.cpu import rules
 from tilery.schedules.cpu.entry import symbol_for
 from tilery.schedules.cpu.machine import describe, host
 from tilery.schedules.lowering import lower
 
 VECTOR_UNITS = [(8, 16), (16, 32), (4, 32), (4, 16)]
 """AVX2, AVX-512, NEON and SSE. LLVM splits or widens their vectors for whatever CPU runs the test."""
-
-
-def winograd_of(m):
-    def rule(definition, machine):
-        layer = Layer.of(definition)
-        return winograd.schedule(layer, winograd.choose_knobs(layer, machine, m))
-
-    return rule
 
 
 def draw_layer(kind, random):
@@ -44,6 +35,7 @@ def draw_layer(kind, random):
     depth, channels = pick(1, 3, 7, 16, 19), pick(1, 5, 9, 16, 27, 70)
     if kind.startswith("winograd"):
         layer |= {"kernel": (3, 3), "stride": (1, 1), "dilation": (1, 1), "groups": 1}
+        depth, channels = max(depth, 9), max(channels, 8)
     elif kind == "matmul":
         layer |= {"kernel": (1, 1), "padding": ((0, 0), (0, 0))}
         depth = pick(3, 19, 130)
@@ -97,28 +89,30 @@ def draw_case(kind, random, tag=""):
 
 
 RULES = {
-    "direct": (direct.rule, "direct"),
-    "matmul": (rules.RULES["matmul"], "matrix product"),
-    "depthwise": (rules.RULES["depthwise"], "depthwise"),
-    "narrow": (rules.RULES["narrow"], "narrow"),
-    "transposed": (rules.RULES["transposed"], "transposed"),
-    "winograd2": (winograd_of(2), "Winograd F(2,3)"),
-    "winograd4": (winograd_of(4), "Winograd F(4,3)"),
-    "winograd6": (winograd_of(6), "Winograd F(6,3)"),
-    "generic": (generic.rule, "generic"),
+    "direct": "direct",
+    "matmul": "matrix product",
+    "depthwise": "depthwise",
+    "narrow": "narrow",
+    "transposed": "transposed",
+    "winograd2": "Winograd F(2,3)",
+    "winograd4": "Winograd F(4,3)",
+    "winograd6": "Winograd F(6,3)",
+    "generic": "generic",
 }
 
 
-@pytest.fixture
-def only(monkeypatch):
-    """Makes one rule the only one."""
+def random_knobs(machine, random, **settled):
+    """Sets each knob of each kernel to any of its options, one after another as a tuner might."""
 
-    def choose(kind):
-        monkeypatch.setattr(rules, "RULES", {kind: RULES[kind][0]})
-        rules.schedule_kernel.cache_clear()
+    def tuned(definition):
+        choice = dict(settled)
+        for name in rules.choose_schedule(definition, machine, tuple(choice.items()))[0].space:
+            options = rules.choose_schedule(definition, machine, tuple(choice.items()))[0].space[name]
+            if name not in choice and name != "algorithm" and random.random() < 0.5:
+                choice[name] = options[random.integers(len(options))]
+        return tuple(sorted(choice.items()))
 
-    yield choose
-    rules.schedule_kernel.cache_clear()
+    return tuned
 
 
 def assert_close(got, wanted):
@@ -128,16 +122,17 @@ def assert_close(got, wanted):
 
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("kind", RULES)
-def test_schedule_matches_float64(kind, seed, only):
+def test_schedule_matches_float64(kind, seed):
     random = np.random.default_rng([seed, list(RULES).index(kind)])
     lanes, registers = VECTOR_UNITS[seed % len(VECTOR_UNITS)]
     # A tiny cache makes small layers take the paths of large ones: many blocks, and prefetching.
     cache_bytes, threads = int(random.choice([4096, 32768, 2**19])), int(random.integers(1, 4))
     machine = dataclasses.replace(host(threads), lanes=lanes, registers=registers, cache_bytes=cache_bytes)
     result, inputs, wanted = draw_case(kind, random)
-    only(kind)
-    outputs, schedules = run_guarded(ty.Graph(result), inputs, machine, generic=seed % 3 == 2)
-    assert any(schedule.startswith(RULES[kind][1]) for schedule in schedules)
+    settled = {"algorithm": "winograd", "m": int(kind[-1])} if "winograd" in kind else {"algorithm": kind}
+    tuned = random_knobs(machine, random, **settled)
+    outputs, schedules = run_guarded(ty.Graph(result), inputs, machine, generic=seed % 3 == 2, tuned=tuned)
+    assert any(schedule.startswith(RULES[kind]) for schedule in schedules)
     assert_close(outputs[result.handle], wanted)
 
 
@@ -168,6 +163,45 @@ def test_batched_product(left, right):
     outputs, (schedule,) = run_guarded(ty.Graph(y), inputs, dataclasses.replace(host(2), cache_bytes=32768))
     assert schedule.startswith("batched")
     assert_close(outputs[y.handle], np.maximum(inputs["a"].astype(np.float64) @ inputs["b"], 0))
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("kind", ["direct", "winograd4", "matmul", "depthwise", "transposed"])
+def test_convolution_gradients_match_float64(kind, seed):
+    random = np.random.default_rng([seed, len(kind)])
+    layer, depth, channels = draw_layer(kind, random)
+    shape = (int(random.integers(1, 4)), depth, *(int(n) for n in random.choice([13, 16, 23], 2)))
+    inputs = {"x": random.standard_normal(shape).astype(np.float32)}
+    convolve = ty.conv_transpose if kind == "transposed" else ty.conv
+    forward = convolve(ty.image("x", depth), channels, **layer).filter
+
+    leaves = [
+        torch.tensor(a).double().requires_grad_()
+        for a in (inputs["x"], *(p.value for p in forward.sources[1:]))
+    ]
+    (top, bottom), (left, right) = layer.pop("padding")
+    del layer["kernel"]
+    if kind == "transposed":
+        y = F.pad(F.conv_transpose2d(*leaves, **layer), (-left, -right, -top, -bottom))
+    else:
+        y = F.conv2d(F.pad(leaves[0], (left, right, top, bottom)), *leaves[1:], **layer)
+    inputs["incoming"] = random.standard_normal(y.shape).astype(np.float32)
+    y.backward(torch.tensor(inputs["incoming"]).double())
+
+    lanes, registers = VECTOR_UNITS[seed % len(VECTOR_UNITS)]
+    cache_bytes = int(random.choice([4096, 2**19]))
+    machine = dataclasses.replace(
+        host(1 + seed % 3), lanes=lanes, registers=registers, cache_bytes=cache_bytes
+    )
+    incoming = ty.image("incoming", channels)
+    graph = ty.Graph(*(forward.op.gradient(source, incoming, forward) for source in range(3)))
+    outputs, schedules = run_guarded(
+        graph, inputs, machine, generic=seed == 5, tuned=random_knobs(machine, random)
+    )
+    one_lane = 1 < layer["groups"] == (depth if kind == "transposed" else channels)
+    assert any(text.startswith("weight gradient") for text in schedules) != one_lane
+    for result, leaf in zip(graph.results, leaves, strict=True):
+        assert_close(outputs[result.handle], leaf.grad.numpy())
 
 
 def one_of_each():

@@ -51,7 +51,7 @@ def compile(
         raise ArgumentError("give compile either a SessionConfig or its keywords, and not both")
 
     snapshot, arrays, sources = take_snapshot(graph)
-    given = checked_shapes(shapes, snapshot.inputs)
+    given = checked_shapes(shapes, snapshot)
     sizing, chosen = Sizing.start(snapshot.inputs, given), checked_modes(config.modes)
     if SessionMode.RESIZE_CHECK in chosen:
         sizing = sizing.checking(None)
@@ -61,6 +61,7 @@ def compile(
     from tilery.runtime.engine import Engine  # which imports TVM
 
     engine = Engine(
+        graph,
         snapshot,
         config,
         config.threads or usable_cores(),

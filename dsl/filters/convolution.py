@@ -9,10 +9,18 @@ from tilery.dsl import dims, formats, tensors
 from tilery.dsl.dims import Shape, Size
 from tilery.dsl.errors import ArgumentError, ShapeError
 from tilery.dsl.filters import arguments
-from tilery.dsl.filters.arguments import Ints, Values, filter_function
+from tilery.dsl.filters.arguments import Ints, Values, apply, filter_function
+from tilery.dsl.filters.convolution_gradients import (
+    ConvWeightGradient,
+    DenseWeightGradient,
+    ReversedWeight,
+    with_pads,
+)
+from tilery.dsl.filters.indexing import Transpose
+from tilery.dsl.filters.reduction import Reduce
 from tilery.dsl.filters.window import Padding, Pads, Window, window_of
 from tilery.dsl.nodes import Filter, ImageNode
-from tilery.dsl.operation import Op, expect_rank, expect_shape
+from tilery.dsl.operation import Emit, Op, Part, expect_rank, expect_shape
 from tilery.dsl.tensors import Expr, Index, Tensor
 
 
@@ -47,6 +55,18 @@ class Weighted(Op):
 
     def flops(self, shape: Shape, *shapes: Shape) -> Size:
         return 2 * dims.volume(shape) * dims.volume(shapes[1][1:])
+
+    def gradient(self, source: int, incoming: ImageNode, forward: Filter) -> ImageNode:
+        if source < 2:
+            return self.product_gradient(source, incoming, *forward.sources[:2])
+        rank = len(incoming.shape)
+        others = tuple(axis for axis in range(rank) if axis != self.channel_axis % rank)
+        return apply(Reduce("sum", others, keepdims=False), incoming)
+
+    def product_gradient(
+        self, source: int, incoming: ImageNode, x: ImageNode, weight: ImageNode
+    ) -> ImageNode:
+        raise NotImplementedError
 
 
 def _split_in_groups(what: str, channels: Size, groups: int) -> Size:
@@ -83,6 +103,36 @@ class Conv(Weighted):
             )
 
         return tensors.compute(shape, element)
+
+    def product_gradient(
+        self, source: int, incoming: ImageNode, x: ImageNode, weight: ImageNode
+    ) -> ImageNode:
+        if source == 0:
+            return apply(ConvGradient(self), incoming, weight, x)
+        return apply(ConvWeightGradient(self.window, self.groups), x, incoming)
+
+
+@dataclass(frozen=True)
+class ConvGradient(Op):
+    """The gradient of a convolution's input, from that of its result, its weight, and the input's shape."""
+
+    forward: Conv
+    spatial = True
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return shapes[2]
+
+    def parts(self, emit: Emit, *inputs: Part) -> Part:
+        incoming, weight, x = inputs
+        window, groups = self.forward.window, self.forward.groups
+        pads, rank = window.pads(x.shape[2:]), len(window.kernel)
+        if max(window.stride) == 1:  # a plain convolution, which can use Winograd
+            spans = zip(window.span, pads, strict=True)
+            opposite = with_pads(window, [(span - 1 - a, span - 1 - b) for span, (a, b) in spans])
+            return emit(Conv(opposite, groups), incoming, emit(ReversedWeight(groups), weight))
+        axes = zip(incoming.shape[2:], window.stride, window.span, pads, x.shape[2:], strict=True)
+        crops = [(a, (n - 1) * stride + span - a - size) for n, stride, span, (a, _), size in axes]
+        return emit(ConvTranspose(with_pads(window, crops), groups, (0,) * rank), incoming, weight)
 
 
 @dataclass(frozen=True)
@@ -139,6 +189,31 @@ class ConvTranspose(Weighted):
     def flops(self, shape: Shape, *shapes: Shape) -> Size:
         return 2 * dims.volume(shapes[0]) * dims.volume(shapes[1][1:])
 
+    def product_gradient(
+        self, source: int, incoming: ImageNode, x: ImageNode, weight: ImageNode
+    ) -> ImageNode:
+        return apply(ConvTransposeGradient(self, source), incoming, x, weight)
+
+
+@dataclass(frozen=True)
+class ConvTransposeGradient(Op):
+    """A transposed convolution is the gradient of a convolution, whose own ops then serve."""
+
+    forward: ConvTranspose
+    source: int
+    spatial = True
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return shapes[1 + self.source]
+
+    def parts(self, emit: Emit, *inputs: Part) -> Part:
+        (incoming, x, weight), forward = inputs, self.forward
+        axes = zip(forward.pads(x.shape[2:]), forward.output_padding, strict=True)
+        window = with_pads(forward.window, [(before, after - extra) for (before, after), extra in axes])
+        if self.source == 0:
+            return emit(Conv(window, forward.groups), incoming, weight)
+        return emit(ConvWeightGradient(window, forward.groups), incoming, x)
+
 
 class Dense(Weighted):
     @property
@@ -159,6 +234,13 @@ class Dense(Weighted):
             shape,
             lambda i: tensors.sum_over(weight.shape[1:], lambda k: x[(*i[:-1], *k)] * weight[(i[-1], *k)]),
         )
+
+    def product_gradient(
+        self, source: int, incoming: ImageNode, x: ImageNode, weight: ImageNode
+    ) -> ImageNode:
+        if source == 0:
+            return apply(Dense(), incoming, apply(Transpose((1, 0)), weight))
+        return apply(DenseWeightGradient(), x, incoming)
 
 
 @filter_function

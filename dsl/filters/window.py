@@ -28,7 +28,7 @@ class Window:
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
-    padding: tuple[tuple[int, int], ...] | str
+    padding: Pads | str
     ceil_mode: bool = False
 
     @property

@@ -8,12 +8,13 @@ from tilery.dsl.tensors import Expr
 from tilery.schedules.cpu import loops
 from tilery.schedules.cpu.convolution import even_block
 from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
+from tilery.schedules.cpu.knobs import Knobs
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.cpu.tile import Sums, Tile, choose_splits, choose_tile, each_panel, rows_from
 from tilery.schedules.definition import Definition
 
 
-def rule(definition: Definition, machine: Machine) -> Schedule:
+def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     anchor = definition.anchor
     if anchor is None or not isinstance(anchor.op, Matmul):
         raise Declined("it is no matrix product")
@@ -24,13 +25,15 @@ def rule(definition: Definition, machine: Machine) -> Schedule:
     if definition.inputs[anchor.sources[0]].dtype != "float32":
         raise Declined("it is over integers")
     (depth, columns), rows = sizes, dims.typical(a[-2])
-    tile = choose_tile(machine, rows, columns)
+    tile = choose_tile(knobs, machine, rows, columns)
     if depth * tile.width * FLOAT_BYTES > machine.cache_bytes:
         raise Declined("one panel of it would not stay in cache")
     tiles = -(-rows // tile.rows)
-    block = even_block(tiles, machine.cache_bytes // 2 // (depth * tile.rows * FLOAT_BYTES))
+    block = even_block(
+        tiles, knobs.share_of("rows", machine.cache_bytes, 16) // (depth * tile.rows * FLOAT_BYTES)
+    )
     blocks = dims.typical(dims.volume(anchor.shape[:-2]), 1) * -(-tiles // block)
-    splits = choose_splits(machine, blocks, tile.panels(columns), setup=0.5)
+    splits = choose_splits(knobs, machine, blocks, tile.panels(columns), setup=0.5)
     emit = partial(_emit, tile, block * tile.rows, splits, depth, columns)
     return Schedule(f"batched product, {tile}, block {block * tile.rows}", emit)
 

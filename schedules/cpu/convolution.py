@@ -8,6 +8,7 @@ from tvm import tirx
 from tilery.dsl import dims, tensors
 from tilery.dsl.dims import Shape, Size
 from tilery.dsl.filters.convolution import Conv, ConvTranspose
+from tilery.dsl.filters.convolution_gradients import ConvWeightGradient
 from tilery.dsl.filters.layout import Pad
 from tilery.dsl.filters.window import Window
 from tilery.dsl.tensors import Expr
@@ -16,6 +17,9 @@ from tilery.schedules.cpu.kernel import Declined, Kernel
 from tilery.schedules.cpu.loops import Buffer
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.definition import Definition
+
+WINOGRAD_CHANNELS = 8
+"""Fewer do not repay the transforms."""
 
 
 @dataclass(frozen=True)
@@ -31,20 +35,41 @@ class Layer:
     size: Shape
     before: Shape
     flops: Size
+    repacks: bool
 
     @staticmethod
     def of(definition: Definition, kind: type[Conv] | type[ConvTranspose] = Conv) -> "Layer":
         anchor = definition.anchor
         if anchor is None or not isinstance(anchor.op, Conv | ConvTranspose) or type(anchor.op) is not kind:
             raise Declined(f"it is no {kind.__name__}")
-        op, x, out = anchor.op, definition.shape_at(anchor.sources[0]), anchor.shape
+        return Layer._between(definition, anchor.op, anchor.shape)
+
+    @staticmethod
+    def of_weight_gradient(definition: Definition) -> "Layer":
+        """The convolution that a weight gradient is taken of."""
+        anchor = definition.anchor
+        if anchor is None or not isinstance(anchor.op, ConvWeightGradient):
+            raise Declined("it is not the gradient of a convolution's weight")
+        return Layer._between(definition, anchor.op, definition.shape_at(anchor.sources[1]))
+
+    @staticmethod
+    def _between(
+        definition: Definition, op: Conv | ConvTranspose | ConvWeightGradient, out: Shape
+    ) -> "Layer":
+        assert definition.anchor is not None
+        x = definition.shape_at(definition.anchor.sources[0])
         channels = dims.fixed((x[1], out[1]))
         if len(x) != 4 or channels is None or 0 in (*x, *out):
             raise Declined("it is not over images with fixed channels")
         pads = op.pads(x[2:]) if isinstance(op, ConvTranspose) else op.window.pads(x[2:])
         depth, width = (count // op.groups for count in channels)
-        before = tuple(pad[0] for pad in pads)
-        return Layer(op.window, op.groups, depth, width, x[0], x[2:], out[2:], before, definition.flops)
+        sizes = x[0], x[2:], out[2:], tuple(pad[0] for pad in pads)
+        return Layer(op.window, op.groups, depth, width, *sizes, definition.flops, definition.repacks)
+
+    @property
+    def suits_winograd(self) -> bool:
+        form = (self.window.kernel, self.window.stride, self.window.dilation, self.groups)
+        return form == ((3, 3), (1, 1), (1, 1), 1) and min(self.depth, self.channels) >= WINOGRAD_CHANNELS
 
     @property
     def taps(self) -> int:

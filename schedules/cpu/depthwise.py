@@ -8,6 +8,7 @@ from tilery.dsl.tensors import Expr
 from tilery.schedules.cpu import loops
 from tilery.schedules.cpu.convolution import Image, Layer, even_block
 from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
+from tilery.schedules.cpu.knobs import Knobs
 from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.cpu.packing import PackPanels
 from tilery.schedules.definition import Definition
@@ -16,13 +17,15 @@ MAX_WIDTH = 15
 """A row of the window is unrolled, and its weights are kept in registers."""
 
 
-def rule(definition: Definition, machine: Machine) -> Schedule:
+def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer = Layer.of(definition)
     if layer.depth != 1 or layer.channels != 1 or layer.groups == 1:
         raise Declined("its groups are not single channels")
     if layer.window.kernel[1] > MAX_WIDTH:
         raise Declined("its window is too wide to unroll")
-    strip = even_block(layer.size[1], min(max(machine.registers - layer.window.kernel[1] - 4, 4), 8))
+    widest = min(max(machine.registers - layer.window.kernel[1] - 4, 4), 8)
+    options = [even_block(layer.size[1], most) for most in (2, 4, 6, 8, 12)]
+    strip = knobs.pick("strip", even_block(layer.size[1], widest), options)
     return Schedule(f"depthwise, strip {strip}", partial(_emit, layer, strip), (PackPanels(machine.lanes),))
 
 

@@ -11,6 +11,7 @@ from tilery.dsl.tensors import Expr
 from tilery.schedules.cpu import loops
 from tilery.schedules.cpu.convolution import Image, Layer, choose_block
 from tilery.schedules.cpu.kernel import Kernel, Schedule
+from tilery.schedules.cpu.knobs import Knobs
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.cpu.packing import PackPanels
 from tilery.schedules.cpu.tile import (
@@ -25,34 +26,36 @@ from tilery.schedules.cpu.tile import (
 from tilery.schedules.definition import Definition
 
 
-def rule(definition: Definition, machine: Machine) -> Schedule:
+def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer = Layer.of(definition)
     # Weights that outgrow the cache are read again for each block, so larger blocks then pay.
-    budget = machine.cache_bytes // (2 if layer.weight_bytes > machine.cache_bytes // 2 else 8)
+    is_cold = layer.weight_bytes > machine.cache_bytes // 2
+    budget = knobs.share_of("patch", machine.cache_bytes, 32 if is_cold else 4)
 
     def fits(rows: int, columns: int) -> bool:
         height, width = layer.patch_size(rows, columns)
         return height * width * layer.depth * layer.groups * FLOAT_BYTES <= budget
 
     block = choose_block(layer.size, layer.images, machine, fits)
-    tile = choose_tile(machine, block[0] * block[1], layer.channels)
+    tile = choose_tile(knobs, machine, block[0] * block[1], layer.channels)
     blocks = layer.images * dims.typical_volume(tuple(map(dims.ceil_div, layer.size, block)))
-    splits = choose_splits(machine, blocks, tile.panels(layer.channels) * layer.groups, setup=0.2)
+    splits = choose_splits(knobs, machine, blocks, tile.panels(layer.channels) * layer.groups, setup=0.2)
     return Schedule(
         f"direct, {tile}, block {block[0]}×{block[1]}",
-        partial(_emit, layer, tile, block, splits),
+        partial(_emit, layer, tile, block, splits, knobs.flag("prefetch", is_cold)),
         (PackPanels(tile.width, layer.groups),),
     )
 
 
-def _emit(layer: Layer, tile: Tile, block: tuple[int, int], splits: int, kernel: Kernel) -> None:
+def _emit(
+    layer: Layer, tile: Tile, block: tuple[int, int], splits: int, is_cold: bool, kernel: Kernel
+) -> None:
     window, pitch = layer.window, layer.depth * layer.groups
     patch_height, patch_width = layer.patch_size(*block)
     steps = layer.taps * layer.depth
     # Where a window's row is contiguous in the patch, one loop covers its taps and channels.
     is_contiguous = layer.groups == 1 and window.dilation[1] == 1
     taps_across, run = (1, window.kernel[1] * pitch) if is_contiguous else (window.kernel[1], layer.depth)
-    is_cold = layer.weight_bytes > kernel.machine.cache_bytes // 2
     counts = [splits, layer.batch, *map(dims.ceil_div, layer.size, block)]
 
     with kernel.phase(counts, layer.flops) as (split, n, band, column):

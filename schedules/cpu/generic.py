@@ -8,10 +8,12 @@ import dataclasses
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 from tvm import tirx
 
 from tilery.dsl import dims, tensors
+from tilery.dsl.operation import Pointwise
 from tilery.dsl.tensors import Expr, Index
 from tilery.schedules.cpu import loops
 from tilery.schedules.cpu.expressions import (
@@ -26,6 +28,7 @@ from tilery.schedules.cpu.expressions import (
     size_of,
 )
 from tilery.schedules.cpu.kernel import Kernel, Operand, Schedule
+from tilery.schedules.cpu.knobs import Knobs
 from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition, element_type
 from tilery.schedules.storage import Storage
@@ -38,10 +41,21 @@ CHAINS = 4
 """Vectors reduced side by side, to hide the latency of each addition."""
 
 
-def rule(definition: Definition, machine: Machine) -> Schedule:
+@dataclass(frozen=True)
+class Grain:
+    """The vectors handled side by side, and the operations in a task."""
+
+    chains: int = 1
+    task_work: int = TASK_WORK
+
+
+def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     if dims.volume(definition.output.shape) == 0:
         return Schedule("empty", _emit_nothing)
-    return Schedule("generic", _emit)
+    reduces = definition.anchor is not None
+    chains = knobs.pick("chains", CHAINS if reduces else 1, (1, 2, 4, 8))
+    grain = Grain(chains, knobs.pick("task", TASK_WORK, (1024, 8192, 65536)))
+    return Schedule("generic", partial(_emit, grain))
 
 
 def _emit_nothing(kernel: Kernel) -> None:
@@ -49,7 +63,7 @@ def _emit_nothing(kernel: Kernel) -> None:
         loops.store(loops.allocate(1, "unused"), 0, tensors.constant(0))
 
 
-def _emit(kernel: Kernel) -> None:
+def _emit(grain: Grain, kernel: Kernel) -> None:
     result = kernel.tensors[-1].te.op
     reductions = _reductions_under(result)
     last = reductions[-1] if reductions and _is_read_in_place(reductions[-1], result) else None
@@ -57,9 +71,9 @@ def _emit(kernel: Kernel) -> None:
         if not reduction.same_as(last):
             storage = _storage_for(kernel, reduction)
             buffer = kernel.shared(dims.volume(storage.shape), "reduced", element_type(storage.encoding))
-            emit_stage(kernel, reduction, Operand(buffer, storage), reduction)
+            emit_stage(kernel, grain, reduction, Operand(buffer, storage), reduction)
             kernel.operands[reduction] = Operand(buffer, storage)
-    emit_stage(kernel, result, kernel.output, last)
+    emit_stage(kernel, grain, result, kernel.output, last)
 
 
 def _reductions_under(tensor: TeTensor) -> list[TeTensor]:
@@ -219,7 +233,18 @@ def _in_strips(start: Expr, extent: dims.Size | Expr, width: int, body: Callable
         body(start + whole * width + step, 1)
 
 
-def emit_stage(kernel: Kernel, tensor: TeTensor, out: Operand, reduce: TeTensor | None = None) -> None:
+def _is_flat(definition: Definition) -> bool:
+    """Whether every operand is one number or lies just as the output does, so that axes do not matter."""
+    out = definition.output
+    return all(isinstance(stage.op, Pointwise) for stage in definition.stages) and all(
+        dims.volume(s.shape) == 1 or (s.shape, s.whole, s.long_axes) == (out.shape, out.shape, out.long_axes)
+        for s in (*definition.inputs, out)
+    )
+
+
+def emit_stage(
+    kernel: Kernel, grain: Grain, tensor: TeTensor, out: Operand, reduce: TeTensor | None = None
+) -> None:
     """One phase that stores `tensor`, which may read the reduction `reduce` element for element."""
     shape, lanes = out.storage.shape, kernel.machine.lanes
     reduction = None if reduce is None else _Reduction(kernel, reduce)
@@ -236,12 +261,16 @@ def emit_stage(kernel: Kernel, tensor: TeTensor, out: Operand, reduce: TeTensor 
         axes.append(axes.pop(axes.index(streamed[-1])))
     elif streamed and streamed[-1] != axes[-1]:
         axes.insert(-1, axes.pop(axes.index(streamed[-1])))  # a transposition: keep both sides in cache
-    extents = [1, 1, *(shape[axis] for axis in axes)]
+    is_flat = tensor.same_as(kernel.tensors[-1].te.op) and _is_flat(kernel.definition)
+    sizes = [shape[axis] for axis in axes]
+    extents = [1, 1, *([dims.volume(shape)] if is_flat else sizes)]
     *outer, rows, columns = extents
 
     terms = reduction.terms if reduction else 1
-    width = 1 if reduced_axis is not None else CHAINS * lanes if reduction else lanes
-    column_block = max(TASK_WORK // dims.typical(terms, TASK_WORK) // width if terms != 0 else 1, 1) * width
+    width = 1 if reduced_axis is not None else grain.chains * lanes
+    column_block = (
+        max(grain.task_work // dims.typical(terms, TASK_WORK) // width if terms != 0 else 1, 1) * width
+    )
     row_block = max(column_block // max(dims.typical(columns), 1), 1)
     counts = [*outer, dims.ceil_div(rows, row_block), dims.ceil_div(columns, column_block)]
 
@@ -252,14 +281,16 @@ def emit_stage(kernel: Kernel, tensor: TeTensor, out: Operand, reduce: TeTensor 
         first_row, first_column = row_task * row_block, column_task * column_block
 
         def index_of(row: Expr, column: Expr) -> Index:
-            return tensors.replaced((tensors.size(0),) * len(shape), axes, [*position, row, column][2:])
+            at = tensors.unravel(column, sizes) if is_flat else [*position, row, column][2:]
+            return tensors.replaced((tensors.size(0),) * len(shape), axes, at)
 
         with loops.serial(loops.block_extent(first_row, row_block, rows), "row") as row:
 
             def strip(start: Expr, count: int) -> None:
                 if reduction is None:
-                    with loops.lanes(count) as lane:
-                        finish(index_of(first_row + row, start + lane))
+                    loops.each_lane(
+                        count, lanes, lambda i: finish(index_of(first_row + row, start + i)), loops.unrolled
+                    )
                 elif reduced_axis is None:
                     reduction.across(count, lambda lane: index_of(first_row + row, start + lane), finish)
                 else:

@@ -7,7 +7,7 @@ stock TVM can build. `entry.py` turns its allocations into planned scratch for T
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import tvm.script.ir_builder.tirx as T
@@ -20,6 +20,7 @@ from tilery.dsl.operation import Op
 from tilery.dsl.tensors import Expr, Index, Tensor
 from tilery.schedules.cpu import loops
 from tilery.schedules.cpu.expressions import Evaluator, TeTensor, is_reduction, without_lanes_around
+from tilery.schedules.cpu.knobs import Choice
 from tilery.schedules.cpu.loops import Buffer
 from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition, decode, element_type, encode
@@ -43,11 +44,15 @@ class Schedule:
     Attributes:
         description: The algorithm and its knobs, for people.
         packing: Ops to apply to the anchor's weight. The kernel gets their result in its place.
+        choice: The value of each knob, the algorithm among them.
+        space: Each knob's options, given the values of the others.
     """
 
     description: str
     emit: Callable[["Kernel"], None]
     packing: tuple[Op, ...] = ()
+    choice: Choice = ()
+    space: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ from tilery.dsl.tensors import Expr, Index
 from tilery.schedules.cpu import loops
 from tilery.schedules.cpu.convolution import Layer, even_block
 from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
+from tilery.schedules.cpu.knobs import Knobs
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.cpu.packing import PackPanels
 from tilery.schedules.cpu.tile import (
@@ -64,23 +65,24 @@ class Product:
         return self.groups * self.depth * self.channels * FLOAT_BYTES
 
 
-def rule(definition: Definition, machine: Machine) -> Schedule:
+def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     product = Product.of(definition)
     pixels = dims.typical(dims.volume(product.pixels), 48 if product.axis == len(product.pixels) else 4096)
-    tile = choose_tile(machine, pixels, product.channels)
+    tile = choose_tile(knobs, machine, pixels, product.channels)
     tiles = -(-pixels // tile.rows)
-    if product.weight_bytes <= machine.cache_bytes // 2:
-        block = min(tiles, 2)  # the weights stay in cache, so the output can be written in order
-    else:
-        block = even_block(
-            tiles, machine.cache_bytes // 2 // (product.groups * product.depth * FLOAT_BYTES * tile.rows)
-        )
+    is_cold = product.weight_bytes > machine.cache_bytes // 2
+    fitting = machine.cache_bytes // 2 // (product.groups * product.depth * FLOAT_BYTES * tile.rows)
+    # If the weights stay in cache, small blocks are best: the output is then written in order.
+    options = [even_block(tiles, most) for most in (1, 2, 4, 8, 16, 32, 64)]
+    block = knobs.pick("block", even_block(tiles, fitting if is_cold else 2), options)
     splits = choose_splits(
-        machine, -(-tiles // block), tile.panels(product.channels) * product.groups, setup=0.5
+        knobs, machine, -(-tiles // block), tile.panels(product.channels) * product.groups, setup=0.5
     )
     return Schedule(
         f"matrix product, {tile}, block {block * tile.rows}",
-        partial(_emit, product, tile, block * tile.rows, splits),
+        partial(
+            _emit, product, tile, block * tile.rows, splits, knobs.flag("prefetch", is_cold and block > 1)
+        ),
         (PackPanels(tile.width, product.groups),),
     )
 
@@ -107,9 +109,8 @@ def _rows(
     return rows, lambda pixel: pixel * pitch
 
 
-def _emit(product: Product, tile: Tile, block: int, splits: int, kernel: Kernel) -> None:
+def _emit(product: Product, tile: Tile, block: int, splits: int, is_cold: bool, kernel: Kernel) -> None:
     pixels, depth = dims.volume(product.pixels), product.depth
-    is_cold = product.weight_bytes > kernel.machine.cache_bytes // 2 and block > tile.rows
     with kernel.phase([splits, dims.ceil_div(pixels, block)], kernel.definition.flops) as (split, number):
         first = number * block
         count = loops.block_extent(first, block, pixels)

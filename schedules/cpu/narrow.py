@@ -12,24 +12,28 @@ from tilery.dsl.tensors import Expr
 from tilery.schedules.cpu import loops
 from tilery.schedules.cpu.convolution import Image, Layer, choose_block
 from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
+from tilery.schedules.cpu.knobs import Knobs
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.cpu.packing import PackDepth
 from tilery.schedules.cpu.tile import MAX_ROWS
 from tilery.schedules.definition import Definition
 
 
-def rule(definition: Definition, machine: Machine) -> Schedule:
+def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer, lanes = Layer.of(definition), machine.lanes
     if layer.groups != 1 or layer.channels > min(lanes * 3 // 4, 7):
         raise Declined("its output channels fill most of a vector")
     pitch = -(-layer.depth // lanes) * lanes
-    if layer.taps * pitch * layer.channels / lanes + 4 * layer.channels > layer.taps * layer.depth:
+    steps = layer.taps * pitch * layer.channels / lanes + 4 * layer.channels
+    if steps > layer.taps * layer.depth and not knobs.insists:
         raise Declined("it has too few input channels to fill the lanes")
-    strip = min((machine.registers - 1) // layer.channels - 1, MAX_ROWS)
+    widest = min((machine.registers - 1) // layer.channels - 1, MAX_ROWS)
+    strip = knobs.pick("strip", widest, range(max(widest - 2, 1), widest))
+    budget = knobs.share_of("patch", machine.cache_bytes, 16 if layer.taps > 1 else 1)
 
     def fits(rows: int, columns: int) -> bool:
         height, width = layer.patch_size(rows, columns)
-        return height * width * pitch * FLOAT_BYTES <= machine.cache_bytes // (2 if layer.taps > 1 else 32)
+        return height * width * pitch * FLOAT_BYTES <= budget
 
     rows, columns = choose_block(layer.size, layer.images, machine, fits)
     block = (rows, -(-columns // strip) * strip)

@@ -1,4 +1,4 @@
-"""Instance norm's statistics, in one pass over a channels-last image.
+"""Instance and batch norm's statistics, in one pass over a channels-last image.
 
 Values are measured from the image's first pixel and summed in float64, so neither a large mean nor
 a large image loses precision. The bands are fixed, so the result does not depend on the threads.
@@ -13,6 +13,7 @@ from tilery.dsl.filters.normalization import InstanceStatistics
 from tilery.dsl.tensors import Expr
 from tilery.schedules.cpu import loops
 from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
+from tilery.schedules.cpu.knobs import Knobs
 from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition
 
@@ -21,25 +22,27 @@ RUN = 8
 """Pixels summed in registers before the totals in memory are touched."""
 
 
-def rule(definition: Definition, machine: Machine) -> Schedule:
+def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     anchor = definition.anchor
     if anchor is None or not isinstance(anchor.op, InstanceStatistics):
-        raise Declined("it is not the statistics of an instance norm")
+        raise Declined("it is not the statistics of a norm")
     x = definition.inputs[anchor.sources[0]]
     if not isinstance(x.shape[1], int) or 0 in x.shape or not x.is_contiguous_along(1):
         raise Declined("its channels do not lie side by side")
-    return Schedule(f"statistics, {BANDS} bands", partial(_emit, x.shape[1]))
+    return Schedule(f"statistics, {BANDS} bands", partial(_emit, x.shape[1], anchor.op.across_batch))
 
 
-def _emit(channels: int, kernel: Kernel) -> None:
+def _emit(channels: int, across_batch: bool, kernel: Kernel) -> None:
     x, gamma, beta, epsilon = map(kernel.source, range(4))
     batch, sizes, width = x.shape[0], x.shape[2:], kernel.machine.lanes
-    pixels, zero = dims.volume(sizes), tensors.constant(0, "float64")
+    batch, pooled = (1, (batch, *sizes)) if across_batch else (batch, (1, *sizes))
+    pixels, zero = dims.volume(pooled), tensors.constant(0, "float64")
     band_pixels = dims.ceil_div(pixels, BANDS)
     partial_sums = kernel.shared(batch * BANDS * 2 * channels, "partial_sums", "float64")
 
     def value(n: Expr, channel: Expr, pixel: Expr) -> Expr:
-        return kernel.read(x, (n, channel, *tensors.unravel(tensors.size(pixel), sizes)))
+        image, *at = tensors.unravel(tensors.size(pixel), pooled)
+        return kernel.read(x, (n + image, channel, *at))
 
     def slot(n: Expr, band: Expr, power: int, channel: Expr) -> Expr:
         return ((n * BANDS + band) * 2 + power) * channels + channel

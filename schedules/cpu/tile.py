@@ -13,12 +13,14 @@ from tvm import tirx
 from tilery.dsl import tensors
 from tilery.dsl.tensors import Expr
 from tilery.schedules.cpu import loops
+from tilery.schedules.cpu.knobs import Knobs
 from tilery.schedules.cpu.loops import Buffer
 from tilery.schedules.cpu.machine import Machine
 
 MAX_ROWS = 8
 """Each row needs a general register for its address."""
 MAX_VECTORS = 8
+TILES_OFFERED = 6
 ISSUE_WIDTH = 2
 """Multiply-adds, and likewise loads, that a core starts in each cycle."""
 LATENCY = 4
@@ -45,9 +47,9 @@ class Tile:
         """For one step of the reduction over a block of outputs."""
 
         def step(vectors: int) -> float:
-            # A little is added for each load, so that the squarer of two equal tiles wins.
-            loads = self.rows + vectors
-            return max(self.rows * vectors / ISSUE_WIDTH, (loads + 1) / ISSUE_WIDTH, LATENCY) + loads / 32
+            busiest = max(self.rows * vectors, self.rows + vectors + 1) / ISSUE_WIDTH
+            # Weights come from further away than inputs do, so of two equal tiles the taller wins.
+            return max(busiest, LATENCY) + vectors / 8 + self.rows / 64
 
         whole, rest = divmod(-(-channels // self.lanes), self.vectors)
         return -(-pixels // self.rows) * (whole * step(self.vectors) + (step(rest) if rest else 0))
@@ -56,19 +58,24 @@ class Tile:
         return f"tile {self.rows}×{self.width}"
 
 
+def choose_tile(knobs: Knobs, machine: Machine, pixels: int, channels: int) -> Tile:
+    tiles = {f"{tile.rows}x{tile.vectors}": tile for tile in best_tiles(machine, pixels, channels)}
+    return tiles[knobs.pick("tile", next(iter(tiles)), tiles)]
+
+
 @functools.cache
-def choose_tile(machine: Machine, pixels: int, channels: int) -> Tile:
-    """The fastest tile that fits in registers, counting the work wasted at the edges."""
+def best_tiles(machine: Machine, pixels: int, channels: int) -> list[Tile]:
+    """The most promising tiles that fit in registers, best first, counting the work wasted at the edges."""
     tiles = [
         Tile(rows, vectors, machine.lanes)
         for vectors in range(1, min(MAX_VECTORS, -(-channels // machine.lanes)) + 1)
         for rows in range(1, MAX_ROWS + 1)
         if rows * vectors + (vectors if rows > 1 else 0) + 1 <= machine.registers
     ]
-    return min(tiles, key=lambda tile: tile.cycles(pixels, channels))
+    return sorted(tiles, key=lambda tile: tile.cycles(pixels, channels))[:TILES_OFFERED]
 
 
-def choose_splits(machine: Machine, blocks: int, panels: int, setup: float) -> int:
+def choose_splits(knobs: Knobs, machine: Machine, blocks: int, panels: int, setup: float) -> int:
     """Into how many tasks to cut each block's panels, so that threads get even shares.
 
     Args:
@@ -78,7 +85,8 @@ def choose_splits(machine: Machine, blocks: int, panels: int, setup: float) -> i
     def time(splits: int) -> float:
         return -(-blocks * splits // machine.threads) * (-(-panels // splits) + setup)
 
-    return min(range(1, min(panels, machine.threads) + 1), key=time)
+    default = min(range(1, min(panels, machine.threads) + 1), key=time)
+    return knobs.pick("splits", default, (min(n, panels) for n in (1, machine.threads, 2 * machine.threads)))
 
 
 class Sums:
@@ -101,12 +109,12 @@ class Sums:
             for w, total in zip(panel, sums, strict=True):
                 total.add(x * w)
 
-    def copy_to(self, buffer: Buffer, start: Expr) -> None:
+    def copy_to(self, buffer: Buffer, start: Expr, adding: bool = False) -> None:
         """Write the rows one after another, each as wide as the tile."""
         for row, sums in enumerate(self._sums):
             for v, total in enumerate(sums):
                 at = loops.vector(start + row * self.tile.width + v * self.tile.lanes, self.tile.lanes)
-                loops.store(buffer, at, total.total())
+                loops.store(buffer, at, total.total() + loops.load(buffer, at) if adding else total.total())
 
     def finish(
         self,

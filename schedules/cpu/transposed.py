@@ -15,6 +15,7 @@ from tilery.dsl.tensors import Expr
 from tilery.schedules.cpu import loops
 from tilery.schedules.cpu.convolution import Image, Layer, choose_block
 from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
+from tilery.schedules.cpu.knobs import Knobs
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.cpu.packing import PackPanels
 from tilery.schedules.cpu.tile import Sums, Tile, choose_splits, choose_tile, each_panel, rows_from
@@ -32,20 +33,21 @@ def _grid(layer: Layer) -> tuple[Shape, Shape]:
     return tuple(b // s for _, b, s in axes), tuple(dims.ceil_div(n + b, s) - b // s for n, b, s in axes)
 
 
-def rule(definition: Definition, machine: Machine) -> Schedule:
+def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer = Layer.of(definition, ConvTranspose)
     if layer.groups > 1 and layer.channels == 1:
         raise Declined("its groups are single channels, which would use one lane")
     reach, grid = _reach(layer), _grid(layer)[1]
+    budget = knobs.share_of("patch", machine.cache_bytes, 4)
 
     def fits(rows: int, columns: int) -> bool:
         pixels = (rows + reach[0]) * (columns + reach[1])
-        return pixels * layer.depth * layer.groups * FLOAT_BYTES <= machine.cache_bytes // 8
+        return pixels * layer.depth * layer.groups * FLOAT_BYTES <= budget
 
     block = choose_block(grid, layer.images, machine, fits)
-    tile = choose_tile(machine, block[0] * block[1], layer.channels)
+    tile = choose_tile(knobs, machine, block[0] * block[1], layer.channels)
     blocks = layer.images * dims.typical_volume(tuple(map(dims.ceil_div, grid, block)))
-    splits = choose_splits(machine, blocks, tile.panels(layer.channels) * layer.groups, setup=0.2)
+    splits = choose_splits(knobs, machine, blocks, tile.panels(layer.channels) * layer.groups, setup=0.2)
     return Schedule(
         f"transposed, {tile}, block {block[0]}×{block[1]}",
         partial(_emit, layer, tile, block, splits),

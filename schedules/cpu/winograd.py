@@ -16,15 +16,24 @@ from tilery.dsl.tensors import Expr
 from tilery.schedules.cpu import loops
 from tilery.schedules.cpu.convolution import Image, Layer, even_block
 from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
+from tilery.schedules.cpu.knobs import Knobs
 from tilery.schedules.cpu.loops import Buffer
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.cpu.packing import PackPanels
-from tilery.schedules.cpu.tile import Sums, Tile, choose_splits, choose_tile, each_panel, prefetch_next
+from tilery.schedules.cpu.tile import (
+    Sums,
+    Tile,
+    best_tiles,
+    choose_splits,
+    choose_tile,
+    each_panel,
+    prefetch_next,
+)
 from tilery.schedules.cpu.winograd_transforms import TransformWeights, transform_data, transform_result
 from tilery.schedules.definition import Definition
 
-SIZES = (2, 4)
-"""The m that the rule chooses from. F(6, 3) is little faster, and has three times the error."""
+SIZES = (2, 4, 6)
+"""Beyond 6, rounding errors grow faster than the savings."""
 TRANSFORM_CYCLES = 3.5
 """To transform one vector of one point, in or out."""
 MEMORY_BYTES_PER_CYCLE = 5
@@ -34,33 +43,35 @@ SKEW = 16
 
 
 @dataclass(frozen=True)
-class Knobs:
+class Tiling:
     m: int
     tile: Tile
     block: int
     splits: int
+    prefetch: bool
 
     @property
     def points(self) -> int:
         return (self.m + 2) ** 2
 
 
-def _grid(layer: Layer, m: int) -> Shape:
+def cell_grid(layer: Layer, m: int) -> Shape:
     return (layer.batch, *(dims.ceil_div(size, m) for size in layer.size))
 
 
-def choose_knobs(layer: Layer, machine: Machine, m: int) -> Knobs:
-    cells = dims.typical(dims.volume(_grid(layer, m)), 240)
-    tile = choose_tile(machine, cells, layer.channels)
+def choose_tiling(knobs: Knobs, layer: Layer, machine: Machine, m: int) -> Tiling:
+    cells = dims.typical(dims.volume(cell_grid(layer, m)), 240)
+    tile = choose_tile(knobs, machine, cells, layer.channels)
     cell_bytes = (m + 2) ** 2 * (layer.depth + tile.width) * FLOAT_BYTES
     # Weights that outgrow the cache are read again for each block, so larger blocks then pay.
     is_cold = layer.weight_bytes * (m + 2) ** 2 // 9 > machine.cache_bytes // 2
     fitting = machine.cache_bytes // (1 if is_cold else 4) // (cell_bytes * tile.rows)
     tiles = -(-cells // tile.rows)
-    block = even_block(tiles, min(max(fitting, 4 if is_cold else 1), 6))
+    default = even_block(tiles, min(max(fitting, 4 if is_cold else 1), 6))
+    block = knobs.pick("block", default, (even_block(tiles, most) for most in (1, 2, 3, 4, 6, 9, 12)))
     setup = 2 * TRANSFORM_CYCLES / tile.width
-    splits = choose_splits(machine, -(-tiles // block), tile.panels(layer.channels), setup)
-    return Knobs(m, tile, block * tile.rows, splits)
+    splits = choose_splits(knobs, machine, -(-tiles // block), tile.panels(layer.channels), setup)
+    return Tiling(m, tile, block * tile.rows, splits, knobs.flag("prefetch", is_cold))
 
 
 def _overlapped(arithmetic: float, weight_bytes: float) -> float:
@@ -68,67 +79,62 @@ def _overlapped(arithmetic: float, weight_bytes: float) -> float:
     return max(arithmetic, memory) + min(arithmetic, memory) / 4
 
 
-def _cycles(layer: Layer, knobs: Knobs) -> float:
-    cells = dims.typical(dims.volume(_grid(layer, knobs.m)), 4096 // knobs.m**2)
-    products = knobs.points * layer.depth * knobs.tile.cycles(cells, layer.channels)
-    vectors = sum(-(-count // knobs.tile.lanes) for count in (layer.depth, layer.channels))
-    transforms = cells * knobs.points * vectors * TRANSFORM_CYCLES
-    return _overlapped(products, layer.weight_bytes * knobs.points / 9) + transforms
+def _cycles(layer: Layer, tiling: Tiling) -> float:
+    cells = dims.typical(dims.volume(cell_grid(layer, tiling.m)), 48**2 // tiling.m**2)
+    products = tiling.points * layer.depth * tiling.tile.cycles(cells, layer.channels)
+    vectors = sum(-(-count // tiling.tile.lanes) for count in (layer.depth, layer.channels))
+    transforms = cells * tiling.points * vectors * TRANSFORM_CYCLES
+    weight_bytes = layer.weight_bytes * tiling.points / 9
+    repacking = weight_bytes / MEMORY_BYTES_PER_CYCLE if layer.repacks else 0
+    return _overlapped(products, weight_bytes) + transforms + repacking
 
 
-def rule(definition: Definition, machine: Machine) -> Schedule:
+def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer = Layer.of(definition)
-    window = layer.window
-    if (window.kernel, window.stride, window.dilation, layer.groups) != ((3, 3), (1, 1), (1, 1), 1):
-        raise Declined("it is not 3×3 with stride 1, no dilation and one group")
-    if min(layer.depth, layer.channels) < 8:
-        raise Declined("it has too few channels to repay the transforms")
-    knobs = min((choose_knobs(layer, machine, m) for m in SIZES), key=partial(_cycles, layer))
-    pixels = dims.typical(dims.volume(_grid(layer, 1)), 4096)
-    direct = 9 * layer.depth * choose_tile(machine, pixels, layer.channels).cycles(pixels, layer.channels)
-    if _overlapped(direct, layer.weight_bytes) < _cycles(layer, knobs):
+    if not layer.suits_winograd:
+        raise Declined("it is not 3×3 with stride 1, no dilation, one group and enough channels")
+    cycles = {m: _cycles(layer, choose_tiling(Knobs(), layer, machine, m)) for m in SIZES}
+    pixels = dims.typical(dims.volume(cell_grid(layer, 1)), 48**2)
+    direct = 9 * layer.depth * best_tiles(machine, pixels, layer.channels)[0].cycles(pixels, layer.channels)
+    if _overlapped(direct, layer.weight_bytes) < min(cycles.values()) and not knobs.insists:
         raise Declined("the direct algorithm is faster on so few pixels")
-    return schedule(layer, knobs)
-
-
-def schedule(layer: Layer, knobs: Knobs) -> Schedule:
+    tiling = choose_tiling(knobs, layer, machine, knobs.pick("m", min(SIZES, key=cycles.__getitem__), SIZES))
     return Schedule(
-        f"Winograd F({knobs.m},3), {knobs.tile}, block {knobs.block}",
-        partial(_emit, layer, knobs),
-        (PackPanels(knobs.tile.width), TransformWeights(knobs.m)),
+        f"Winograd F({tiling.m},3), {tiling.tile}, block {tiling.block}",
+        partial(_emit, layer, tiling),
+        (PackPanels(tiling.tile.width), TransformWeights(tiling.m)),
     )
 
 
-def _emit(layer: Layer, knobs: Knobs, kernel: Kernel) -> None:
-    m, tile, block, depth = knobs.m, knobs.tile, knobs.block, layer.depth
-    grid = _grid(layer, m)
+def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
+    m, tile, block, depth = tiling.m, tiling.tile, tiling.block, layer.depth
+    grid = cell_grid(layer, m)
     cells = dims.volume(grid)
     data_step, product_step = block * depth + SKEW, block * tile.width + SKEW
-    is_cold = layer.weight_bytes * knobs.points // 9 > kernel.machine.cache_bytes // 2
 
     def locate(cell: Expr) -> list[Expr]:
         n, y, x = tensors.unravel(cell, grid)
         return [loops.bind(n, "n"), loops.bind(y * m, "top"), loops.bind(x * m, "left")]
 
-    with kernel.phase([knobs.splits, dims.ceil_div(cells, block)], layer.flops) as (split, number):
-        data = kernel.scratch(knobs.points * data_step, "data")
-        products = kernel.scratch(knobs.points * product_step, "products")
+    with kernel.phase([tiling.splits, dims.ceil_div(cells, block)], layer.flops) as (split, number):
+        data = kernel.scratch(tiling.points * data_step, "data")
+        products = kernel.scratch(tiling.points * product_step, "products")
         first = number * block
         count = loops.block_extent(first, block, cells)
         with loops.serial(count, "cell") as cell:
-            _transform_cell(kernel, layer, m, locate(first + cell), data, cell * depth, data_step)
+            transform_cell(kernel, layer, m, locate(first + cell), data, cell * depth, data_step)
 
         def multiply(panel: Expr, _: Expr, first_channel: Expr, channels: int) -> None:
             # The rows of a last tile that lie past `count` hold stale scratch, and are never read back.
-            with loops.serial(knobs.points, "point") as point:
-                weights = (panel * knobs.points + point) * depth * tile.width
+            with loops.serial(tiling.points, "point") as point:
+                weights = (panel * tiling.points + point) * depth * tile.width
                 with loops.serial(loops.blocks_in(count, tile.rows), "tile") as step:
                     origin = loops.bind(point * data_step + step * tile.rows * depth, "origin")
                     sums = Sums(tile, channels)
                     with loops.serial(depth, "k") as k:
                         rows = [origin + k + row * depth for row in range(tile.rows)]
                         sums.add(data, rows, kernel.weights, weights + k * tile.width)
-                        if is_cold:
+                        if tiling.prefetch:
                             following = weights + depth * tile.width
                             prefetch_next(
                                 tile, kernel.weights, following, step * depth + k, block // tile.rows
@@ -145,10 +151,10 @@ def _emit(layer: Layer, knobs: Knobs, kernel: Kernel) -> None:
 
                 loops.in_vectors(channels, tile.lanes, finish)
 
-        each_panel(tile, layer.channels, 1, split, knobs.splits, multiply)
+        each_panel(tile, layer.channels, 1, split, tiling.splits, multiply)
 
 
-def _transform_cell(
+def transform_cell(
     kernel: Kernel, layer: Layer, m: int, where: list[Expr], data: Buffer, at: Expr, step: int
 ) -> None:
     """Transform the input under one cell, down its columns and then along its rows."""

@@ -51,6 +51,14 @@ def _combination(factors: np.ndarray, values: Sequence[Expr]) -> Expr:
     return total
 
 
+def on_both_axes(matrix: np.ndarray, square: Sequence[Sequence[Expr]]) -> list[list[Expr]]:
+    """`matrix @ square @ matrix.T`."""
+    half = [
+        [bind(_combination(factors, column)) for column in zip(*square, strict=True)] for factors in matrix
+    ]
+    return [[_combination(factors, row) for factors in matrix] for row in half]
+
+
 def transform_data(m: int, values: Sequence[Expr]) -> list[Expr]:
     """The rows for a point and its negative share their even and odd halves."""
     matrix = transforms(m).data

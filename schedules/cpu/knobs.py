@@ -1,0 +1,38 @@
+"""Knobs: the choices that a rule makes by default, and that a tuner may make for it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TypeAlias, TypeVar
+
+Choice: TypeAlias = tuple[tuple[str, int | str], ...]
+"""Values for some knobs, sorted by name. The empty one is the default schedule."""
+
+TEMPLATE_VERSION = 1
+"""Raise it when a knob changes its meaning or its effect on speed, so that old records go stale."""
+
+Option = TypeVar("Option", int, str)
+
+
+@dataclass
+class Knobs:
+    """Hands a rule the value of each knob, and notes what it offered."""
+
+    wanted: dict[str, int | str] = field(default_factory=dict)
+    insists: bool = False
+    """Whether this rule was asked for by name, so that it should not decline just for being slower."""
+    chosen: dict[str, int | str] = field(default_factory=dict)
+    space: dict[str, tuple[int | str, ...]] = field(default_factory=dict)
+
+    def pick(self, name: str, default: Option, options: Iterable[Option]) -> Option:
+        """The wanted value if it is among the options, so that no record can make an unsafe kernel."""
+        offered: list[Option] = sorted({default, *options})
+        value = {str(option): option for option in offered}.get(str(self.wanted.get(name)), default)
+        self.space[name], self.chosen[name] = tuple(offered), value
+        return value
+
+    def flag(self, name: str, default: bool) -> bool:
+        return bool(self.pick(name, int(default), (0, 1)))
+
+    def share_of(self, name: str, cache_bytes: int, default: int) -> int:
+        """A budget in bytes, chosen in 32nds of the cache."""
+        return cache_bytes * self.pick(name, default, (1, 2, 4, 8, 16, 32, 64)) // 32

@@ -1,0 +1,213 @@
+"""The gradient of a convolution's weight: register tiles whose reduction runs over the pixels.
+
+A task gathers the input under a block of cells, and adds its products with the incoming gradient to
+totals in scratch. With Winograd, both are transformed first and the totals are transformed back at
+the end. A second phase adds up the threads' totals and writes them in the weight's layout.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from tvm import tirx
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.tensors import Expr
+from tilery.schedules.cpu import loops
+from tilery.schedules.cpu.convolution import Image, Layer, even_block
+from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
+from tilery.schedules.cpu.knobs import Knobs
+from tilery.schedules.cpu.loops import Buffer
+from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
+from tilery.schedules.cpu.tile import Sums, Tile, choose_tile, each_panel, rows_from
+from tilery.schedules.cpu.winograd import SKEW, cell_grid, transform_cell
+from tilery.schedules.cpu.winograd_transforms import on_both_axes, transforms
+from tilery.schedules.definition import Definition
+
+WINOGRAD_M = 4
+WINOGRAD_CELLS = 24
+"""With fewer cells, transforming the totals back costs more than the products save."""
+BLOCKS = (64, 256)
+"""The fewest cells that repay adding a tile to the totals, and the most that stay in the first cache."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """`m` is 1 for the direct algorithm. Threads take `parts` of the cells, or `splits` of the panels."""
+
+    m: int
+    rows: int
+    """The weights of one output channel at one point."""
+    tile: Tile
+    block: int
+    parts: int
+    splits: int
+
+    @property
+    def points(self) -> int:
+        return 1 if self.m == 1 else (self.m + 2) ** 2
+
+    @property
+    def point_size(self) -> int:
+        """The totals of one panel at one point."""
+        return -(-self.rows // self.tile.rows) * self.tile.rows * self.tile.width
+
+
+def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
+    layer = Layer.of_weight_gradient(definition)
+    if layer.groups > 1 and layer.channels == 1:
+        raise Declined("its groups are single channels, which would use one lane")
+    many = dims.typical(dims.volume(cell_grid(layer, WINOGRAD_M)), 1024) >= WINOGRAD_CELLS
+    sizes = (1, 2, WINOGRAD_M) if layer.suits_winograd else (1,)
+    m = knobs.pick("m", sizes[-1] if many else 1, sizes)
+    rows, points = (layer.taps * layer.depth, 1) if m == 1 else (layer.depth, (m + 2) ** 2)
+    tile = choose_tile(knobs, machine, rows, layer.channels)
+    fitting = machine.cache_bytes // (points * (rows * layer.groups + tile.width) * FLOAT_BYTES)
+    most = knobs.pick("block", min(max(fitting, BLOCKS[0]), BLOCKS[1]), (16, 32, 64, 128, 256))
+    block = even_block(dims.volume(cell_grid(layer, m)), most)
+    is_small = points * rows * layer.channels * layer.groups * FLOAT_BYTES <= 2 * machine.cache_bytes
+    panels = tile.panels(layer.channels) * layer.groups
+    spread = min(machine.threads, panels)
+    splits = knobs.pick("splits", 1 if is_small else spread, (1, spread))
+    tiling = Tiling(m, rows, tile, block, machine.threads // splits, splits)
+    algorithm = "direct" if m == 1 else f"Winograd F({m},3)"
+    return Schedule(f"weight gradient, {algorithm}, {tile}, block {block}", partial(_emit, layer, tiling))
+
+
+def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
+    m, tile, block = tiling.m, tiling.tile, tiling.block
+    grid, channels_in = cell_grid(layer, m), layer.depth * layer.groups
+    cells, panels = dims.volume(grid), tile.panels(layer.channels) * layer.groups
+    # A part with no cells still runs one empty block, which sets its totals to zero.
+    rounds = dims.maximum(dims.ceil_div(dims.ceil_div(cells, block), tiling.parts), 1)
+    pitch = tiling.rows * layer.groups + SKEW
+    data_step, incoming_step = block * pitch + SKEW, block * tile.width + SKEW
+    totals = kernel.shared(tiling.parts * panels * tiling.points * tiling.point_size, "totals")
+
+    def totals_at(part: Expr, panel: Expr, point: Expr) -> Expr:
+        return ((part * panels + panel) * tiling.points + point) * tiling.point_size
+
+    def locate(cell: Expr) -> list[Expr]:
+        n, y, x = tensors.unravel(cell, grid)
+        return [loops.bind(n, "n"), loops.bind(y * m, "top"), loops.bind(x * m, "left")]
+
+    with kernel.phase([tiling.parts, tiling.splits], layer.flops) as (part, split):
+        data = kernel.scratch(tiling.points * data_step, "data")
+        incoming = kernel.scratch(tiling.points * incoming_step, "incoming")
+        with loops.serial(rounds, "round") as number:
+            first = loops.bind((part * tensors.size(rounds) + number) * block, "first")
+            count = loops.bind(tirx.max(tirx.min(tensors.size(cells) - first, block), 0), "count")
+            with loops.serial(count, "cell") as cell:
+                gather = _copy_window if m == 1 else transform_cell
+                gather(kernel, layer, m, locate(first + cell), data, cell * pitch, data_step)
+
+            def multiply(panel: Expr, group: Expr, first_channel: Expr, channels: int) -> None:
+                with loops.serial(count, "cell") as cell:
+                    where = locate(first + cell)
+
+                    def spread(channel: Expr) -> None:
+                        for point, value in enumerate(
+                            _incoming(kernel, layer, m, where, first_channel + channel)
+                        ):
+                            loops.store(incoming, cell * tile.width + channel + point * incoming_step, value)
+
+                    loops.each_lane(channels, tile.lanes, spread)
+                with (
+                    loops.serial(tiling.points, "point") as point,
+                    loops.serial(loops.blocks_in(tiling.rows, tile.rows), "tile") as step,
+                ):
+                    origins = []
+                    for row in rows_from(tile, step * tile.rows, tiling.rows):
+                        tap, channel = tensors.divide(row, layer.depth)
+                        at = row if layer.groups == 1 else tap * channels_in + group * layer.depth + channel
+                        origins.append(loops.bind(point * data_step + at, "origin"))
+                    sums = Sums(tile, channels)
+                    with loops.serial(count, "k") as k:
+                        rows = [origin + k * pitch for origin in origins]
+                        sums.add(data, rows, incoming, point * incoming_step + k * tile.width)
+                    start = totals_at(part, panel, point) + step * tile.rows * tile.width
+                    loops.branch(
+                        tirx.EQ(number, tensors.size(0)) if rounds != 1 else True,
+                        lambda: sums.copy_to(totals, start),
+                        lambda: sums.copy_to(totals, start, adding=True),
+                    )
+
+            each_panel(tile, layer.channels, layer.groups, split, tiling.splits, multiply)
+
+    with kernel.phase([panels], layer.weight_bytes) as (task,):
+
+        def write(panel: Expr, _: Expr, first_channel: Expr, channels: int) -> None:
+            def total(point: Expr, row: Expr, lane: Expr) -> Expr:
+                parts = [totals_at(p, panel, point) + row * tile.width + lane for p in range(tiling.parts)]
+                return loops.bind(
+                    sum((loops.load(totals, at) for at in parts[1:]), loops.load(totals, parts[0]))
+                )
+
+            with loops.serial(layer.depth, "channel") as channel:
+                finish = partial(_finish, kernel, layer, m, total, first_channel, channel)
+                loops.in_vectors(channels, tile.lanes, finish)
+
+        each_panel(tile, layer.channels, layer.groups, task, panels, write)
+
+
+def _copy_window(
+    kernel: Kernel, layer: Layer, _: int, where: list[Expr], data: Buffer, at: Expr, __: int
+) -> None:
+    """Copy the input under one output pixel, tap by tap."""
+    image, window, channels = Image(kernel), layer.window, layer.depth * layer.groups
+    top, left = layer.corner(*where[1:])
+
+    def copy(read: Callable[[Expr, Expr, Expr, Expr], Expr]) -> None:
+        with loops.serial(window.kernel[0], "ky") as ky, loops.serial(window.kernel[1], "kx") as kx:
+            y, x = top + ky * window.dilation[0], left + kx * window.dilation[1]
+            start = at + (ky * window.kernel[1] + kx) * channels
+            loops.each_lane(
+                channels,
+                kernel.machine.lanes,
+                lambda c: loops.store(data, start + c, read(where[0], c, y, x)),
+            )
+
+    loops.branch(
+        image.is_interior(top, left, *window.span), lambda: copy(image.interior), lambda: copy(image.anywhere)
+    )
+
+
+def _incoming(kernel: Kernel, layer: Layer, m: int, where: list[Expr], channel: Expr) -> list[Expr]:
+    """One cell of the incoming gradient, at each point."""
+    n, top, left = where
+
+    def read(y: int, x: int) -> Expr:
+        axes = list(zip((top + y, left + x), (y, x), layer.size, strict=True))
+        inside = [i < tensors.size(size) for i, step, size in axes if step and size % m != 0]
+        at = [tensors.clamp(i, size) if inside else i for i, _, size in axes]
+        value = kernel.read(kernel.source(1), (n, channel, *at))
+        return loops.bind(tensors.select(tensors.every(inside), value, 0)) if inside else value
+
+    cell = [[read(y, x) for x in range(m)] for y in range(m)]
+    return [
+        value for row in (cell if m == 1 else on_both_axes(transforms(m).result.T, cell)) for value in row
+    ]
+
+
+def _finish(
+    kernel: Kernel,
+    layer: Layer,
+    m: int,
+    total: Callable[[Expr, Expr, Expr], Expr],
+    first_output: Expr,
+    channel: Expr,
+    start: Expr,
+    lanes: int,
+) -> None:
+    """Store every tap of one input channel, for one vector of output channels."""
+    height, width = layer.window.kernel
+    if m == 1:
+        with loops.serial(height, "ky") as ky, loops.serial(width, "kx") as kx, loops.lanes(lanes) as lane:
+            value = total(0, (ky * width + kx) * layer.depth + channel, start + lane)
+            kernel.finish((first_output + start + lane, channel, ky, kx), value)
+        return
+    with loops.lanes(lanes) as lane:
+        points = [[total(y * (m + 2) + x, channel, start + lane) for x in range(m + 2)] for y in range(m + 2)]
+        for ky, row in enumerate(on_both_axes(transforms(m).weight.T, points)):
+            for kx, value in enumerate(row):
+                kernel.finish((first_output + start + lane, channel, ky, kx), value)
