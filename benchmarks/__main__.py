@@ -1,4 +1,4 @@
-"""Time Tilery beside ONNX Runtime, OpenVINO and MNN on the same ONNX files, at batch 1 in float32."""
+"""Time Tilery beside ONNX Runtime, OpenVINO and MNN on the same ONNX files, in float32."""
 
 import argparse
 import platform
@@ -74,7 +74,7 @@ def main() -> int:
         "networks",
         nargs="*",
         default=["zoo"],
-        help="zoo (the default) or a zoo network's name; light or light/NAME; or .onnx files",
+        help="zoo (the default), other, or one of their networks; light or light/NAME; or .onnx files",
     )
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     parser.add_argument("--threads", nargs="+", type=positive, default=[1, 2])

@@ -9,6 +9,7 @@ import onnx
 from benchmarks import networks
 from benchmarks.light_models import light_models, seeded
 from benchmarks.measure import random_input
+from benchmarks.other_networks import OTHERS, other
 from tilery import zoo
 
 
@@ -23,9 +24,9 @@ class Workload:
 
 
 def expand(names: list[str]) -> list[str]:
-    """Replace the groups "zoo" and "light" by their members, and refuse what names no workload."""
-    groups = {"zoo": list(zoo.NETWORKS), "light": list(light_models())}
-    known = [*groups, *groups["zoo"], *(f"light/{name}" for name in groups["light"])]
+    """Replace the groups "zoo", "other" and "light" by their members, and refuse what names no workload."""
+    groups = {"zoo": list(zoo.NETWORKS), "other": list(OTHERS), "light": list(light_models())}
+    known = [*groups, *groups["zoo"], *OTHERS, *(f"light/{name}" for name in groups["light"])]
     for name in names:
         if name not in known and not (name.endswith(".onnx") and Path(name).is_file()):
             raise ValueError(f"{name!r} is neither an .onnx file nor one of {', '.join(known)}")
@@ -36,8 +37,9 @@ def expand(names: list[str]) -> list[str]:
 def prepare(name: str, folder: Path, open_size: int) -> Workload:
     """Write a workload's model into `folder`. Open dimensions but the batch become `open_size`."""
     path = folder / "model.onnx"
-    if name in zoo.NETWORKS:
-        twin, x = networks.twin(name), random_input(zoo.NETWORKS[name].shape)
+    if name in zoo.NETWORKS or name in OTHERS:
+        twin, shape = other(name) if name in OTHERS else (networks.twin(name), zoo.NETWORKS[name].shape)
+        x = random_input(shape)
         networks.export(twin, x.shape, path)
         return Workload(name, path, {"x": x}, ["y"], [networks.reference(twin, x)])
     if name.endswith(".onnx"):

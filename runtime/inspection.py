@@ -58,10 +58,33 @@ def describe_steps(planned: "Planned") -> list[StepInfo]:
 
 
 @dataclass(frozen=True)
+class Peaks:
+    """What the session's threads were measured to reach together."""
+
+    flops_per_second: float
+    bytes_per_second: float
+
+
+@dataclass(frozen=True)
 class StepProfile(StepInfo):
     """A step, and its median time."""
 
     seconds: float
+    peaks: Peaks = field(repr=False)
+
+    @property
+    def limit(self) -> str:
+        """What it needs more time for at peak rates: "compute" or "memory"."""
+        compute, memory = self._least_seconds()
+        return "compute" if compute >= memory else "memory"
+
+    @property
+    def share_of_peak(self) -> float:
+        """How much of that limit it reaches. Winograd, and data that stay in cache, can pass 1."""
+        return max(self._least_seconds()) / self.seconds if self.seconds else 0.0
+
+    def _least_seconds(self) -> tuple[float, float]:
+        return self.flops / self.peaks.flops_per_second, self.bytes / self.peaks.bytes_per_second
 
     @property
     def gflops(self) -> float:
@@ -74,6 +97,7 @@ class Profile:
     """The time of each step of a run. It prints as a table."""
 
     steps: tuple[StepProfile, ...]
+    peaks: Peaks
 
     @property
     def seconds(self) -> float:
@@ -87,10 +111,13 @@ class Profile:
 
     def __repr__(self) -> str:
         width = max((len(step.name) for step in self.steps), default=0) + 2
-        lines = [f"{'step':{width}}{'ms':>9}{'GFLOP/s':>9}{'bytes':>11}  schedule"]
+        lines = [f"{'step':{width}}{'ms':>9}{'GFLOP/s':>9}{'bytes':>11}{'of peak':>15}  schedule"]
         lines += [
-            f"{s.name:{width}}{s.seconds * 1e3:9.3f}{s.gflops:9.1f}{show_bytes(s.bytes):>11}  {s.schedule}"
+            f"{s.name:{width}}{s.seconds * 1e3:9.3f}{s.gflops:9.1f}{show_bytes(s.bytes):>11}"
+            f"{s.share_of_peak:>7.0%} {s.limit:<7}  {s.schedule}"
             for s in self.steps
         ]
         rate = self.flops / self.seconds / 1e9 if self.seconds else 0
-        return "\n".join([*lines, f"{'total':{width}}{self.seconds * 1e3:9.3f}{rate:9.1f}"])
+        compute, memory = self.peaks.flops_per_second / 1e9, self.peaks.bytes_per_second / 1e9
+        lines.append(f"{'total':{width}}{self.seconds * 1e3:9.3f}{rate:9.1f}")
+        return "\n".join([*lines, f"Measured peaks: {compute:.0f} GFLOP/s and {memory:.0f} GB/s"])

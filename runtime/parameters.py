@@ -149,15 +149,24 @@ def _replaced(old: DataSource, new: object) -> DataSource:
 
 
 def _compute(step: lowered.Step, library: "Library", pool: Pool, inputs: list[np.ndarray]) -> np.ndarray:
-    storage, source = step.output.storage, step.source
+    storage = step.output.storage
     output = aligned_empty(
         dims.evaluate_shape(storage.array_shape, {}), formats.array_dtype(storage.encoding)
     )
+    table, _scratch = table_for(step, library, pool, [*inputs, output])
+    table.run(0, 1)
+    return output
+
+
+def table_for(
+    step: lowered.Step, library: "Library", pool: Pool, arrays: list[np.ndarray]
+) -> tuple[Table, list[np.ndarray]]:
+    """A table for one step of fixed size on its inputs and output, and the scratch that it points at."""
+    source = step.source
     sizes = [
         *(dims.evaluate(size, {}) for size in source.shared_scratch),
         source.worker_scratch * pool.threads,
     ]
-    arrays = [*inputs, output, *(aligned_empty((size,), np.uint8) for size in sizes)]
-    call = library.addresses[source], [(0, address_of(array)) for array in arrays]
-    Table(Steps([call]), [0], pool).run(0, 1)
-    return output
+    scratch = [aligned_empty((size,), np.uint8) for size in sizes]
+    call = library.addresses[source], [(0, address_of(array)) for array in (*arrays, *scratch)]
+    return Table(Steps([call]), [0], pool), scratch

@@ -147,7 +147,9 @@ class Session:
                 return session.run(inputs)[handle]
 
     def profile(self, inputs: Any = None, *, runs: int = 5) -> Profile:
-        """Each step's median time over some runs, after one to warm up."""
+        """Each step's median time over some runs, after one to warm up. It changes no parameter."""
+        from tilery.runtime.peaks import measure_peaks  # which imports TVM
+
         with self._turns:
             self._require_debug("profile")
             if not isinstance(runs, int) or runs < 1:
@@ -164,7 +166,9 @@ class Session:
                 self._engine.use_parameters(kept)
             del destinations  # the table pointed at them until here
             steps = zip(describe_steps(execution.planned), np.median(seconds[1:], axis=0), strict=True)
-            return Profile(tuple(StepProfile(**vars(step), seconds=float(time)) for step, time in steps))
+            peaks = measure_peaks(self._engine.machine)
+            timed = (StepProfile(**vars(step), seconds=float(time), peaks=peaks) for step, time in steps)
+            return Profile(tuple(timed), peaks)
 
     def reload(self, mapping: "Mapping[str, Any] | Session | None" = None) -> None:
         """Replace parameters without compiling. If any is refused, none changes.

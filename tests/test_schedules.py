@@ -39,6 +39,8 @@ def draw_layer(kind, random):
     elif kind == "matmul":
         layer |= {"kernel": (1, 1), "padding": ((0, 0), (0, 0))}
         depth = pick(3, 19, 130)
+    elif kind == "unfolded":
+        layer |= {"groups": 1, "kernel": pair(2, 3), "dilation": pair(1, 4)}
     elif kind == "depthwise":
         layer["groups"], depth, channels = pick(2, 7, 16, 37), 1, 1
     elif kind == "narrow":
@@ -91,6 +93,7 @@ def draw_case(kind, random, tag=""):
 RULES = {
     "direct": "direct",
     "matmul": "matrix product",
+    "unfolded": "matrix product",
     "depthwise": "depthwise",
     "narrow": "narrow",
     "transposed": "transposed",
@@ -129,7 +132,11 @@ def test_schedule_matches_float64(kind, seed):
     cache_bytes, threads = int(random.choice([4096, 32768, 2**19])), int(random.integers(1, 4))
     machine = dataclasses.replace(host(threads), lanes=lanes, registers=registers, cache_bytes=cache_bytes)
     result, inputs, wanted = draw_case(kind, random)
-    settled = {"algorithm": "winograd", "m": int(kind[-1])} if "winograd" in kind else {"algorithm": kind}
+    settled = (
+        {"algorithm": "winograd", "m": int(kind[-1])}
+        if "winograd" in kind
+        else {"algorithm": kind.replace("unfolded", "matmul")}
+    )
     tuned = random_knobs(machine, random, **settled)
     outputs, schedules = run_guarded(ty.Graph(result), inputs, machine, generic=seed % 3 == 2, tuned=tuned)
     assert any(schedule.startswith(RULES[kind]) for schedule in schedules)
@@ -237,6 +244,12 @@ def test_avx512_kernels_build(tmp_path):
     sources = {symbol_for(step.source.function, machine): step.source for step in program.steps}
     for name in write_objects(sources, machine, tmp_path, lambda: None):
         assert (tmp_path / name).read_bytes().startswith(b"\x7fELF")
+
+
+def test_a_widely_dilated_layer_needs_little_scratch():
+    graph = ty.Graph(ty.conv(ty.image("x", 256), 32, 3, padding=36, dilation=36))
+    (step,) = lower(take_snapshot(graph)[0], {"x": (1, 256, 40, 40)}, host(), fused=False).steps
+    assert step.source.worker_scratch < 2**20
 
 
 def test_rules_say_why_they_decline():

@@ -113,6 +113,8 @@ static void *serve(void *self) {
 /* If the system refuses a thread, the others take its share. */
 static void start_workers(tilery_pool *pool) {
   pool->process = getpid();
+  /* A fork may have come in the middle of another thread's phase. */
+  for (int i = 0; i < pool->threads; i++) atomic_store(&pool->workers[i].share, 0);
   atomic_store(&pool->sleepers, 0);
   pthread_mutex_init(&pool->mutex, NULL);
   pthread_cond_init(&pool->wake, NULL);

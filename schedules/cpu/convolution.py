@@ -72,6 +72,12 @@ class Layer:
         return form == ((3, 3), (1, 1), (1, 1), 1) and min(self.depth, self.channels) >= WINOGRAD_CHANNELS
 
     @property
+    def is_sparse(self) -> bool:
+        """Whether a patch under a small block would be mostly pixels that no tap reads."""
+        height, width = self.patch_size(2, 16)
+        return self.groups == 1 and height * width > 2 * 16 * self.taps
+
+    @property
     def taps(self) -> int:
         return self.window.kernel[0] * self.window.kernel[1]
 
@@ -159,6 +165,26 @@ class Image:
                 return False
             conditions += [start >= tensors.size(margin), start + extent <= tensors.size(margin + size)]
         return tirx.all(*conditions)
+
+    def unfold(self, layer: Layer, buffer: Buffer, at: Expr, n: Expr, y: Expr, x: Expr) -> None:
+        """Copy the window of one output pixel to `buffer`, tap by tap."""
+        window, channels, (top, left) = layer.window, layer.depth * layer.groups, layer.corner(y, x)
+
+        def copy(read: Callable[[Expr, Expr, Expr, Expr], Expr]) -> None:
+            with loops.serial(window.kernel[0], "ky") as ky, loops.serial(window.kernel[1], "kx") as kx:
+                tap = top + ky * window.dilation[0], left + kx * window.dilation[1]
+                start = at + (ky * window.kernel[1] + kx) * channels
+                loops.each_lane(
+                    channels,
+                    self._kernel.machine.lanes,
+                    lambda c: loops.store(buffer, start + c, read(n, c, *tap)),
+                )
+
+        loops.branch(
+            self.is_interior(top, left, *window.span),
+            lambda: copy(self.interior),
+            lambda: copy(self.anywhere),
+        )
 
     def stage(self, patch: Buffer, n: Expr, top: Expr, left: Expr, box: tuple[Expr, int], pitch: int) -> None:
         """Copy a box of pixels to `patch`, `pitch` values apart, so that inner loops need no bounds."""

@@ -10,11 +10,12 @@ from tilery.dsl import dims, tensors
 from tilery.dsl.tensors import Expr
 from tilery.schedules.cpu import loops
 from tilery.schedules.cpu.convolution import Image, Layer, choose_block
-from tilery.schedules.cpu.kernel import Kernel, Schedule
+from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
 from tilery.schedules.cpu.knobs import Knobs
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.cpu.packing import PackPanels
 from tilery.schedules.cpu.tile import (
+    COLD_PIXELS,
     Sums,
     Tile,
     choose_splits,
@@ -28,13 +29,16 @@ from tilery.schedules.definition import Definition
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer = Layer.of(definition)
+    if layer.is_sparse and not knobs.insists:
+        raise Declined("its taps lie too far apart for a patch")
     # Weights that outgrow the cache are read again for each block, so larger blocks then pay.
     is_cold = layer.weight_bytes > machine.cache_bytes // 2
     budget = knobs.share_of("patch", machine.cache_bytes, 32 if is_cold else 4)
 
     def fits(rows: int, columns: int) -> bool:
         height, width = layer.patch_size(rows, columns)
-        return height * width * layer.depth * layer.groups * FLOAT_BYTES <= budget
+        is_small = is_cold and rows * columns <= COLD_PIXELS
+        return is_small or height * width * layer.depth * layer.groups * FLOAT_BYTES <= budget
 
     block = choose_block(layer.size, layer.images, machine, fits)
     tile = choose_tile(knobs, machine, block[0] * block[1], layer.channels)

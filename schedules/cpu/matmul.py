@@ -1,4 +1,7 @@
-"""Dense layers and 1×1 convolutions: a matrix of pixels by channels, times the weights."""
+"""Dense layers and 1×1 convolutions: a matrix of pixels by channels, times the weights.
+
+A convolution whose taps lie far apart is one too, once each pixel's window is unfolded into a row.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,12 +12,13 @@ from tilery.dsl.dims import Shape
 from tilery.dsl.filters.convolution import Dense
 from tilery.dsl.tensors import Expr, Index
 from tilery.schedules.cpu import loops
-from tilery.schedules.cpu.convolution import Layer, even_block
+from tilery.schedules.cpu.convolution import Image, Layer, even_block
 from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
 from tilery.schedules.cpu.knobs import Knobs
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.cpu.packing import PackPanels
 from tilery.schedules.cpu.tile import (
+    COLD_PIXELS,
     Sums,
     Tile,
     choose_splits,
@@ -36,9 +40,10 @@ class Product:
     groups: int
     depth: int
     channels: int
+    unfolded: Layer | None = None
 
     @staticmethod
-    def of(definition: Definition) -> "Product":
+    def of(definition: Definition, insists: bool) -> "Product":
         anchor = definition.anchor
         if anchor and isinstance(anchor.op, Dense):
             weight, rows = dims.fixed(definition.shape_at(anchor.sources[1])), anchor.shape[:-1]
@@ -47,10 +52,12 @@ class Product:
             return Product(rows, len(rows), (1,) * len(rows), 1, weight[1], weight[0])
         layer = Layer.of(definition)
         unpadded = all(pad == (0, 0) for pad in layer.window.pads(layer.source))
-        if layer.taps != 1 or not unpadded:
-            raise Declined("its window is more than one pixel, or is padded")
-        stride = (1, *layer.window.stride)
-        return Product((layer.batch, *layer.size), 1, stride, layer.groups, layer.depth, layer.channels)
+        pixels, stride = (layer.batch, *layer.size), (1, *layer.window.stride)
+        if layer.taps == 1 and unpadded:
+            return Product(pixels, 1, stride, layer.groups, layer.depth, layer.channels)
+        if layer.is_sparse or (insists and layer.groups == 1):
+            return Product(pixels, 1, stride, 1, layer.taps * layer.depth, layer.channels, layer)
+        raise Declined("its windows overlap, so that unfolding them would copy much twice")
 
     def output_index(self, pixel: Expr, channel: Expr) -> Index:
         at = tensors.unravel(pixel, self.pixels)
@@ -66,7 +73,7 @@ class Product:
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
-    product = Product.of(definition)
+    product = Product.of(definition, knobs.insists)
     pixels = dims.typical(dims.volume(product.pixels), 48 if product.axis == len(product.pixels) else 4096)
     tile = choose_tile(knobs, machine, pixels, product.channels)
     tiles = -(-pixels // tile.rows)
@@ -74,7 +81,9 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     fitting = machine.cache_bytes // 2 // (product.groups * product.depth * FLOAT_BYTES * tile.rows)
     # If the weights stay in cache, small blocks are best: the output is then written in order.
     options = [even_block(tiles, most) for most in (1, 2, 4, 8, 16, 32, 64)]
-    block = knobs.pick("block", even_block(tiles, fitting if is_cold else 2), options)
+    block = knobs.pick(
+        "block", even_block(tiles, max(fitting, COLD_PIXELS // tile.rows) if is_cold else 2), options
+    )
     splits = choose_splits(
         knobs, machine, -(-tiles // block), tile.panels(product.channels) * product.groups, setup=0.5
     )
@@ -92,7 +101,7 @@ def _rows(
 ) -> tuple[loops.Buffer, Callable[[Expr], Expr]]:
     """A buffer in which each of a block's pixels has its channels side by side, and where each begins."""
     source, pitch = kernel.source(0), product.depth * product.groups
-    stored = kernel.operands.get(source.te.op)
+    stored = None if product.unfolded else kernel.operands.get(source.te.op)
     if stored and stored.storage.encoding == "float32" and stored.storage.is_contiguous_along(product.axis):
         return stored.buffer, lambda pixel: stored.offset(product.input_index(first + pixel, tensors.size(0)))
     rows = kernel.scratch(block * pitch, "rows")
@@ -105,7 +114,12 @@ def _rows(
                 kernel.read(source, product.input_index(first + pixel, channel)),
             )
 
-        loops.each_lane(pitch, kernel.machine.lanes, copy)
+        if product.unfolded:
+            Image(kernel).unfold(
+                product.unfolded, rows, pixel * pitch, *tensors.unravel(first + pixel, product.pixels)
+            )
+        else:
+            loops.each_lane(pitch, kernel.machine.lanes, copy)
     return rows, lambda pixel: pixel * pitch
 
 

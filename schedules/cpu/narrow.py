@@ -23,6 +23,8 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer, lanes = Layer.of(definition), machine.lanes
     if layer.groups != 1 or layer.channels > min(lanes * 3 // 4, 7):
         raise Declined("its output channels fill most of a vector")
+    if layer.is_sparse and not knobs.insists:
+        raise Declined("its taps lie too far apart for a patch")
     pitch = -(-layer.depth // lanes) * lanes
     steps = layer.taps * pitch * layer.channels / lanes + 4 * layer.channels
     if steps > layer.taps * layer.depth and not knobs.insists:

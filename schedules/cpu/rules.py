@@ -36,6 +36,8 @@ def _concat(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     def emit(kernel: Kernel) -> None:
         whole = definition.output
         for piece, start in zip(map(kernel.source, range(len(starts))), starts, strict=True):
+            if 0 in piece.shape:
+                continue
             corner = tuple(at + start if a == axis else at for a, at in enumerate(whole.start))
             part = dataclasses.replace(whole, shape=piece.shape, start=corner)
             generic.emit_stage(kernel, generic.Grain(), piece.te.op, Operand(kernel.output.buffer, part))

@@ -25,6 +25,8 @@ ISSUE_WIDTH = 2
 """Multiply-adds, and likewise loads, that a core starts in each cycle."""
 LATENCY = 4
 """Cycles before a sum can be added to again."""
+COLD_PIXELS = 48
+"""The fewest for which arithmetic on weights from memory outlasts fetching them."""
 SHALLOW = 96
 """With fewer steps than this, writing the tile out is a large part of the work, and is unrolled."""
 

@@ -17,7 +17,6 @@ from tilery.schedules.cpu import loops
 from tilery.schedules.cpu.convolution import Image, Layer, even_block
 from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
 from tilery.schedules.cpu.knobs import Knobs
-from tilery.schedules.cpu.loops import Buffer
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.cpu.tile import Sums, Tile, choose_tile, each_panel, rows_from
 from tilery.schedules.cpu.winograd import SKEW, cell_grid, transform_cell
@@ -98,8 +97,10 @@ def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
             first = loops.bind((part * tensors.size(rounds) + number) * block, "first")
             count = loops.bind(tirx.max(tirx.min(tensors.size(cells) - first, block), 0), "count")
             with loops.serial(count, "cell") as cell:
-                gather = _copy_window if m == 1 else transform_cell
-                gather(kernel, layer, m, locate(first + cell), data, cell * pitch, data_step)
+                if m == 1:
+                    Image(kernel).unfold(layer, data, cell * pitch, *locate(first + cell))
+                else:
+                    transform_cell(kernel, layer, m, locate(first + cell), data, cell * pitch, data_step)
 
             def multiply(panel: Expr, group: Expr, first_channel: Expr, channels: int) -> None:
                 with loops.serial(count, "cell") as cell:
@@ -148,28 +149,6 @@ def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
                 loops.in_vectors(channels, tile.lanes, finish)
 
         each_panel(tile, layer.channels, layer.groups, task, panels, write)
-
-
-def _copy_window(
-    kernel: Kernel, layer: Layer, _: int, where: list[Expr], data: Buffer, at: Expr, __: int
-) -> None:
-    """Copy the input under one output pixel, tap by tap."""
-    image, window, channels = Image(kernel), layer.window, layer.depth * layer.groups
-    top, left = layer.corner(*where[1:])
-
-    def copy(read: Callable[[Expr, Expr, Expr, Expr], Expr]) -> None:
-        with loops.serial(window.kernel[0], "ky") as ky, loops.serial(window.kernel[1], "kx") as kx:
-            y, x = top + ky * window.dilation[0], left + kx * window.dilation[1]
-            start = at + (ky * window.kernel[1] + kx) * channels
-            loops.each_lane(
-                channels,
-                kernel.machine.lanes,
-                lambda c: loops.store(data, start + c, read(where[0], c, y, x)),
-            )
-
-    loops.branch(
-        image.is_interior(top, left, *window.span), lambda: copy(image.interior), lambda: copy(image.anywhere)
-    )
 
 
 def _incoming(kernel: Kernel, layer: Layer, m: int, where: list[Expr], channel: Expr) -> list[Expr]:
