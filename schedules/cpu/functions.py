@@ -6,6 +6,8 @@ Each is within a few float32 roundings of the true value, and keeps NaN and the 
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
 from tvm import tirx
 
 from tilery.dsl.tensors import Expr, at_least, at_most, constant, select
@@ -13,9 +15,17 @@ from tilery.schedules.cpu.loops import bind
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
 """The high part has so few bits that its product with an exponent is exact."""
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+_ROUNDER = 1.5 * 2**23
 """Adding this leaves the nearest integer in the low bits of a float."""
-_SQRT_HALF_BITS, _INFINITY_BITS = 0x3F3504F3, 0x7F800000
+_SQRT_HALF_BITS, _ONE_BITS, _INFINITY_BITS = 0x3F3504F3, 0x3F800000, 0x7F800000
+_EXP_SERIES = (
+    1.0,
+    *map(
+        float,
+        Chebyshev.interpolate(lambda r: np.expm1(r) / r, 5, (-0.35, 0.35)).convert(kind=Polynomial).coef,
+    ),
+)
+"""For `exp` within half of log 2 of zero. At zero it is exactly 1."""
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -27,17 +37,29 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 
 def _power_of_two(exponent: Expr) -> Expr:
-    return tirx.reinterpret("float32", (exponent + 127) << 23)
+    """Only the exponent's low nine bits count."""
+    return tirx.reinterpret("float32", (exponent << 23) + _ONE_BITS)
+
+
+def _split(x: Expr) -> tuple[Expr, Expr]:
+    """`exp(x)` as a number near 1, and the bits of `_ROUNDER + n` for the power of two that it lacks."""
+    rounded = bind(x * (1 / math.log(2)) + _ROUNDER)
+    n = bind(rounded - _ROUNDER)
+    rest = bind(n * -_LN2_LOW + (n * -_LN2_HIGH + x))
+    return _polynomial(rest, _EXP_SERIES), tirx.reinterpret("int32", rounded)
 
 
 def exp(x: Expr) -> Expr:
-    x = bind(at_most(at_least(x, -104), 89))
-    whole = bind(tirx.reinterpret("int32", x * (1 / math.log(2)) + _ROUNDER) - _ROUNDER_BITS)
-    n = bind(whole.astype("float32"))
-    rest = bind(n * -_LN2_LOW + (n * -_LN2_HIGH + x))
-    series = _polynomial(rest, [1 / math.factorial(k) for k in range(8)])
+    near_one, bits = _split(bind(at_most(at_least(x, -104), 89)))
     # Two factors reach both overflow and underflow, which one exponent field cannot.
-    return series * _power_of_two(whole >> 1) * _power_of_two(whole - (whole >> 1))
+    half = bind(bits >> 1)
+    return near_one * _power_of_two(half) * _power_of_two(bits - half)
+
+
+def _modest_exp(x: Expr) -> Expr:
+    """Cheaper, for callers to whom 1e-38 is as good as 0, and 1e38 as infinity."""
+    near_one, bits = _split(bind(at_most(at_least(x, -87), 88)))
+    return near_one * _power_of_two(bits)
 
 
 def log(x: Expr) -> Expr:
@@ -58,7 +80,7 @@ def isnan(x: Expr) -> Expr:
 
 
 def sigmoid(x: Expr) -> Expr:
-    return 1 / (1 + exp(-x))
+    return 1 / (1 + _modest_exp(x * -1))
 
 
 def _odd(x: Expr, limit: float, series: Sequence[float], far: Callable[[Expr], Expr]) -> Expr:
@@ -70,14 +92,14 @@ def _odd(x: Expr, limit: float, series: Sequence[float], far: Callable[[Expr], E
 
 def tanh(x: Expr) -> Expr:
     series = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925)
-    return _odd(x, 0.4, series, lambda a: 1 - 2 / (exp(a * 2) + 1))
+    return _odd(x, 0.4, series, lambda a: 1 - 2 / (_modest_exp(a * 2) + 1))
 
 
 def erf(x: Expr) -> Expr:
     def far(a: Expr) -> Expr:  # Abramowitz and Stegun, formula 7.1.26
         t = bind(1 / (a * 0.3275911 + 1))
         tail = _polynomial(t, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429))
-        return 1 - t * tail * exp(-(a * a))
+        return 1 - t * tail * _modest_exp(-(a * a))
 
     series = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(6)]
     return _odd(x, 0.5, series, far)

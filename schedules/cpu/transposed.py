@@ -1,7 +1,7 @@
 """Transposed convolution, as one small direct convolution for each position within the stride.
 
-Output `q * stride + phase`, before cropping, reads input `q - (tap * dilation) // stride` for just
-the taps with `(tap * dilation) % stride == phase`. No zeros are inserted, and none are multiplied.
+Output `q * stride + phase` reads input `q + (phase + crop - tap * dilation) / stride`, for just the
+taps that make this a whole number. No zeros are inserted, and none are multiplied.
 """
 
 from functools import partial
@@ -23,22 +23,24 @@ from tilery.schedules.definition import Definition
 
 
 def _reach(layer: Layer) -> list[int]:
-    """How far before `q` the taps read."""
-    return [(span - 1) // stride for span, stride in zip(layer.window.span, layer.window.stride, strict=True)]
+    """How many more inputs than `q`s a block reads on each axis."""
+    return [
+        -(-(span - 1) // stride) for span, stride in zip(layer.window.span, layer.window.stride, strict=True)
+    ]
 
 
-def _grid(layer: Layer) -> tuple[Shape, Shape]:
-    """The first `q` that reaches the cropped output on each axis, and how many do."""
-    axes = list(zip(layer.size, layer.before, layer.window.stride, strict=True))
-    return tuple(b // s for _, b, s in axes), tuple(dims.ceil_div(n + b, s) - b // s for n, b, s in axes)
+def _grid(layer: Layer) -> Shape:
+    """How many `q`s there are."""
+    return tuple(map(dims.ceil_div, layer.size, layer.window.stride))
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer = Layer.of(definition, ConvTranspose)
     if layer.groups > 1 and layer.channels == 1:
         raise Declined("its groups are single channels, which would use one lane")
-    reach, grid = _reach(layer), _grid(layer)[1]
-    budget = knobs.share_of("patch", machine.cache_bytes, 4)
+    reach, grid = _reach(layer), _grid(layer)
+    is_cold = layer.weight_bytes > machine.cache_bytes // 2
+    budget = knobs.share_of("patch", machine.cache_bytes, 32 if is_cold else 4)
 
     def fits(rows: int, columns: int) -> bool:
         pixels = (rows + reach[0]) * (columns + reach[1])
@@ -57,7 +59,13 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 
 def _emit(layer: Layer, tile: Tile, block: tuple[int, int], splits: int, kernel: Kernel) -> None:
     window, pitch, depth = layer.window, layer.depth * layer.groups, layer.depth
-    reach, (origin, grid) = _reach(layer), _grid(layer)
+    reach, grid = _reach(layer), _grid(layer)
+    axes = list(zip(layer.before, window.span, window.stride, strict=True))
+    # Where the first input is from `q`, and what is left of the crop after that.
+    origin = [dims.ceil_div(crop - span + 1, stride) for crop, span, stride in axes]
+    shift = [
+        tensors.size(crop - first * stride) for (crop, _, stride), first in zip(axes, origin, strict=True)
+    ]
     patch_width = block[1] + reach[1]
 
     with kernel.phase([splits, layer.batch, *map(dims.ceil_div, grid, block)], layer.flops) as (
@@ -69,9 +77,7 @@ def _emit(layer: Layer, tile: Tile, block: tuple[int, int], splits: int, kernel:
         starts = [i * size for i, size in zip(cell, block, strict=True)]
         rows, columns = map(loops.block_extent, starts, block, grid)
         corner = [start + tensors.size(first) for start, first in zip(starts, origin, strict=True)]
-        Image(kernel).stage(
-            patch, n, corner[0] - reach[0], corner[1] - reach[1], (rows + reach[0], patch_width), pitch
-        )
+        Image(kernel).stage(patch, n, corner[0], corner[1], (rows + reach[0], patch_width), pitch)
         pixels = rows * columns
 
         def multiply(panel: Expr, group: Expr, first_channel: Expr, channels: int) -> None:
@@ -83,34 +89,30 @@ def _emit(layer: Layer, tile: Tile, block: tuple[int, int], splits: int, kernel:
                 origins = []
                 for pixel in rows_from(tile, number * tile.rows, pixels):
                     y, x = tensors.divide(pixel, columns)
-                    at = (y + reach[0]) * patch_width + x + reach[1]
+                    at = y * patch_width + x
                     origins.append(loops.bind(at * pitch + group * depth, "origin"))
                 sums = Sums(tile, channels)
                 with loops.serial(window.kernel[0], "ky") as ky, loops.serial(window.kernel[1], "kx") as kx:
-                    up, lands_y = tensors.divide(ky * window.dilation[0], window.stride[0])
-                    back, lands_x = tensors.divide(kx * window.dilation[1], window.stride[1])
+                    down, off_y = tensors.divide(
+                        phase_y + shift[0] - ky * window.dilation[0], window.stride[0]
+                    )
+                    along, off_x = tensors.divide(
+                        phase_x + shift[1] - kx * window.dilation[1], window.stride[1]
+                    )
 
                     def add_tap() -> None:
                         with loops.serial(depth, "k") as k:
-                            offset = k - (up * patch_width + back) * pitch
+                            offset = k + (down * patch_width + along) * pitch
                             step = ((panel * window.kernel[0] + ky) * window.kernel[1] + kx) * depth + k
                             sums.add(patch, [o + offset for o in origins], kernel.weights, step * tile.width)
 
-                    loops.branch(tirx.all(lands_y == phase_y, lands_x == phase_x), add_tap)
+                    loops.branch(tirx.all(off_y == 0, off_x == 0), add_tap)
 
                 def place(pixel: Expr) -> list[Expr]:
-                    axes = zip(
-                        tensors.divide(pixel, columns),
-                        corner,
-                        window.stride,
-                        (phase_y, phase_x),
-                        layer.before,
-                        strict=True,
+                    at = zip(
+                        tensors.divide(pixel, columns), starts, window.stride, (phase_y, phase_x), strict=True
                     )
-                    return [
-                        (i + first) * stride + phase - tensors.size(crop)
-                        for i, first, stride, phase, crop in axes
-                    ]
+                    return [(i + start) * stride + phase for i, start, stride, phase in at]
 
                 sums.finish(
                     number * tile.rows,
@@ -119,7 +121,9 @@ def _emit(layer: Layer, tile: Tile, block: tuple[int, int], splits: int, kernel:
                     lambda pixel, channel, total: kernel.finish(
                         (n, first_channel + channel, *place(pixel)), total
                     ),
-                    lambda pixel: tirx.all(*map(tensors.within, place(pixel), layer.size)),
+                    lambda pixel: tirx.all(
+                        *(i < tensors.size(size) for i, size in zip(place(pixel), layer.size, strict=True))
+                    ),
                 )
 
         each_panel(tile, layer.channels, layer.groups, split, splits, multiply)
