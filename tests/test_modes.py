@@ -182,7 +182,7 @@ def test_bad_out_arrays_are_refused():
         ({"y": x}, "overlaps input 'x'"),
         (
             {"y": big[:360].reshape(SHAPE), "features": big.reshape(1, 16, 12, 10)},
-            r"overlaps out\['features'\]",
+            r"overlaps out\['y'\]",
         ),
         ({"y": np.zeros((1, 3, 10, 12), np.float32)}, "must have shape"),
         ({"y": np.zeros(SHAPE)}, "must be float32"),

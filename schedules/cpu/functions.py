@@ -15,14 +15,14 @@ from tilery.schedules.cpu.loops import bind
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
 """The high part has so few bits that its product with an exponent is exact."""
-_ROUNDER = 1.5 * 2**23
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 """Adding this leaves the nearest integer in the low bits of a float."""
 _SQRT_HALF_BITS, _ONE_BITS, _INFINITY_BITS = 0x3F3504F3, 0x3F800000, 0x7F800000
 _EXP_SERIES = (
     1.0,
     *map(
         float,
-        Chebyshev.interpolate(lambda r: np.expm1(r) / r, 5, (-0.35, 0.35)).convert(kind=Polynomial).coef,
+        Chebyshev.interpolate(lambda r: np.expm1(r) / r, 4, (-0.35, 0.35)).convert(kind=Polynomial).coef,
     ),
 )
 """For `exp` within half of log 2 of zero. At zero it is exactly 1."""
@@ -43,10 +43,10 @@ def _power_of_two(exponent: Expr) -> Expr:
 
 def _split(x: Expr) -> tuple[Expr, Expr]:
     """`exp(x)` as a number near 1, and the bits of `_ROUNDER + n` for the power of two that it lacks."""
-    rounded = bind(x * (1 / math.log(2)) + _ROUNDER)
-    n = bind(rounded - _ROUNDER)
+    bits = bind(tirx.reinterpret("int32", x * (1 / math.log(2)) + _ROUNDER))
+    n = bind((bits - _ROUNDER_BITS).astype("float32"))  # as floats, TVM would cancel the rounding
     rest = bind(n * -_LN2_LOW + (n * -_LN2_HIGH + x))
-    return _polynomial(rest, _EXP_SERIES), tirx.reinterpret("int32", rounded)
+    return _polynomial(rest, _EXP_SERIES), bits
 
 
 def exp(x: Expr) -> Expr:
