@@ -22,7 +22,7 @@ _EXP_SERIES = (
     1.0,
     *map(
         float,
-        Chebyshev.interpolate(lambda r: np.expm1(r) / r, 4, (-0.35, 0.35)).convert(kind=Polynomial).coef,
+        Chebyshev.interpolate(lambda r: np.expm1(r) / r, 5, (-0.35, 0.35)).convert(kind=Polynomial).coef,
     ),
 )
 """For `exp` within half of log 2 of zero. At zero it is exactly 1."""
