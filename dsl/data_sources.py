@@ -21,13 +21,13 @@ def read_role(source: object, role: str, required: bool = True) -> Any:
     return value
 
 
-def checked_epsilon(value: Any) -> float:
+def checked_epsilon(value: Any, what: str = "epsilon") -> float:
     try:
         epsilon = float(value)
     except (TypeError, ValueError):
         epsilon = math.nan
     if not 0 <= epsilon < math.inf:
-        raise ArgumentError(f"epsilon must be a finite number that is not negative, and got {value!r}")
+        raise ArgumentError(f"{what} must be a finite number that is not negative, and got {value!r}")
     return epsilon
 
 
@@ -40,9 +40,10 @@ class Slot:
     is_setting: bool
 
     def checked(self, values: Any) -> np.ndarray:
-        return checked_parameter(
-            self.handle, checked_epsilon(values) if self.is_setting else values, self.shape
-        )
+        role = self.handle.rpartition(".")[2]
+        if self.is_setting and role in ("epsilon", "learning_rate"):  # an optimizer's state may be anything
+            values = checked_epsilon(values, role)
+        return checked_parameter(self.handle, values, self.shape)
 
 
 @dataclass(frozen=True)

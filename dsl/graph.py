@@ -2,11 +2,35 @@
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from tilery.dsl import formats
 from tilery.dsl.errors import DTypeError, GraphError, UnknownNameError
-from tilery.dsl.nodes import ConstantNode, ImageNode, InputNode, Node, ParameterNode, upstream
+from tilery.dsl.nodes import (
+    ConstantNode,
+    Filter,
+    ImageNode,
+    InputNode,
+    LabelsNode,
+    Node,
+    ParameterNode,
+    is_listed,
+    upstream,
+)
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a training graph has besides its results."""
+
+    nodes: tuple[ImageNode, ...] = ()
+    """All of its images, in the order of a step. A gradient that nothing needs is not computed."""
+    updates: Mapping[ImageNode, ImageNode] = field(default_factory=dict)
+    """For each parameter that a run changes, the node whose value it takes."""
+    variants: Mapping[Node, Filter] = field(default_factory=dict)
+    """The filters that stand in for the user's, which other graphs go on using."""
 
 
 class Graph:
@@ -15,6 +39,7 @@ class Graph:
     Args:
         results: The nodes that a run returns, in order.
         format: Storage for the floating-point nodes that set no format of their own.
+        training: Filled in by `training_graph`.
 
     Example:
         >>> x = ty.image("x", channels=3)
@@ -22,7 +47,7 @@ class Graph:
         >>> graph["c1"].export = True
     """
 
-    def __init__(self, *results: Node, format: str = "float32") -> None:
+    def __init__(self, *results: Node, format: str = "float32", training: Training | None = None) -> None:
         if not results:
             raise GraphError("a graph needs at least one result node")
         for result in results:
@@ -30,7 +55,8 @@ class Graph:
                 raise DTypeError(f"Graph takes nodes, as in Graph(a, b), and got {type(result).__name__}")
         self.format = format
         self._results = tuple(dict.fromkeys(results))
-        self._images = tuple(upstream(results))
+        self.training = training or Training()
+        self._images = tuple(upstream([*self.training.nodes, *results]))
         self._inputs = tuple(node for node in self._images if isinstance(node, InputNode))
         self._index = self.by_handle()
 
@@ -54,9 +80,14 @@ class Graph:
         return self._inputs
 
     @property
-    def parameters(self) -> dict[str, ParameterNode]:
+    def labels(self) -> tuple[LabelsNode, ...]:
+        """The labels and weights that a run must be given as well."""
+        return tuple(node for node in self.by_handle().values() if isinstance(node, LabelsNode))
+
+    @property
+    def parameters(self) -> dict[str, ParameterNode | ConstantNode]:
         """The parameter nodes by name."""
-        return {n.handle: n for n in self._images if isinstance(n, ParameterNode) and n.listed}
+        return {n.handle: n for n in self._images if is_listed(n)}
 
     def declare_inputs(self, inputs: tuple[InputNode, ...]) -> None:
         """Fix the order of the inputs, and accept those among them that no result reads."""
@@ -64,14 +95,17 @@ class Graph:
         self._inputs, self._images = inputs, unread + self._images
         self._index = self.by_handle()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], values: Mapping[str, Any] | None = None) -> None:
         """Write the graph to one file, by convention `.tilery`, with its flags and parameters.
 
         A data source is stored as the values that it gives now. The file appears whole or not at all.
+
+        Args:
+            values: Parameters to store in place of the graph's own, by handle.
         """
         from tilery.dsl import graph_file  # which imports this module
 
-        graph_file.save(self, path)
+        graph_file.save(self, path, values or {})
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Graph":
@@ -92,7 +126,9 @@ class Graph:
         self._settle_ties()
         index: dict[str, Node] = {}
         for node in self.nodes():
-            if index.setdefault(node.handle, node) is not node:
+            first = index.setdefault(node.handle, node)
+            # Several losses may ask for the same labels.
+            if first is not node and not (isinstance(first, LabelsNode) and isinstance(node, LabelsNode)):
                 raise GraphError(
                     f"two nodes have the handle {node.handle!r}: {index[node.handle]} and {node}; rename one"
                 )

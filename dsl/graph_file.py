@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +14,30 @@ import safetensors.numpy
 
 from tilery.dsl import dims, formats
 from tilery.dsl.data_sources import DataSource
-from tilery.dsl.errors import FileError, GraphError, TileryError, UnsupportedError
-from tilery.dsl.filters.normalization import NormalizationFilter
+from tilery.dsl.errors import FileError, GraphError, TileryError, UnknownNameError, UnsupportedError
+from tilery.dsl.filters.losses import LossFilter
+from tilery.dsl.filters.normalization import BatchNormFilter, NormalizationFilter
 from tilery.dsl.filters.window import Window
-from tilery.dsl.graph import Graph
-from tilery.dsl.nodes import ConstantNode, Filter, ImageNode, InputNode, Node, ParameterNode
+from tilery.dsl.graph import Graph, Training
+from tilery.dsl.nodes import (
+    ConstantNode,
+    Filter,
+    ImageNode,
+    InputNode,
+    LabelsNode,
+    Node,
+    ParameterNode,
+    Phase,
+    checked_parameter,
+    is_listed,
+)
 from tilery.dsl.operation import Op
 
 FORMAT_VERSION = 1
 
 _NODE_FLAGS = ("export", "synchronize")
 _IMAGE_FLAGS = (*_NODE_FLAGS, "stop_gradient", "format", "allocator")
-_FILTERS = {kind.__name__: kind for kind in (Filter, NormalizationFilter)}
+_FILTERS = {kind.__name__: kind for kind in (Filter, NormalizationFilter, BatchNormFilter, LossFilter)}
 
 
 def _subclasses(kind: type[Op]) -> Iterator[type[Op]]:
@@ -69,22 +81,57 @@ def _decode(value: Any, classes: dict[str, type]) -> Any:
     return classes[name](**{field: _decode(item, classes) for field, item in fields.items()})
 
 
-def save(graph: Graph, path: str | os.PathLike[str]) -> None:
+def save(graph: Graph, path: str | os.PathLike[str], replacements: Mapping[str, Any]) -> None:
     images = [node for node in graph.by_handle().values() if isinstance(node, ImageNode)]
     values = {node.handle: node.value for node in images if isinstance(node, ParameterNode | ConstantNode)}
     for node in images:
         if node.filter:
             values.update(DataSource.of(node.filter).read(include_settings=False))
+    parameters = {node.handle: node for node in images if isinstance(node, ParameterNode) or is_listed(node)}
+    for handle, array in replacements.items():
+        if handle not in parameters:
+            raise UnknownNameError.among("parameter", handle, parameters)
+        values[handle] = checked_parameter(handle, array, parameters[handle].shape)
     names = {kind: name for name, kind in _classes().items()}
-    description = {
+    classes = {node.handle for node in graph.nodes() if isinstance(node, LabelsNode) and node.takes_classes}
+    description: dict[str, Any] = {
         "format": graph.format,
         "inputs": [node.handle for node in graph.inputs],
         "results": [node.handle for node in graph.results],
-        "nodes": [_describe(node, names) for node in images],
+        "nodes": [_describe(node, names, classes) for node in images],
     }
+    if graph.training.nodes:
+        description["training"] = _describe_training(graph.training, names)
     metadata = {"tilery.version": str(FORMAT_VERSION), "tilery.graph": json.dumps(description)}
     arrays = {_key(handle): array for handle, array in values.items()}
     _write_atomically(Path(path), safetensors.numpy.save(arrays, metadata))
+
+
+def _describe_training(training: Training, names: dict[type, str]) -> dict[str, Any]:
+    return {
+        "updates": {old.handle: new.handle for old, new in training.updates.items()},
+        "variants": {
+            node.handle: {"op": _encode(maker.op, names), "sources": [s.handle for s in maker.sources]}
+            for node, maker in training.variants.items()
+        },
+    }
+
+
+def _training(entry: dict[str, Any], nodes: dict[str, Any], classes: dict[str, type]) -> Training:
+    variants = {
+        nodes[handle]: nodes[handle].filter.variant(
+            _decode(v["op"], classes), [nodes[s] for s in v["sources"]]
+        )
+        for handle, v in entry["variants"].items()
+    }
+    updates = {nodes[old]: nodes[new] for old, new in entry["updates"].items()}
+    for old, new in updates.items():
+        if not (isinstance(old, ParameterNode) or is_listed(old)) or (old.shape, old.dtype) != (
+            new.shape,
+            new.dtype,
+        ):
+            raise GraphError(f"{new.handle!r} cannot be the next value of {old.handle!r}")
+    return Training(tuple(node for node in nodes.values() if isinstance(node, ImageNode)), updates, variants)
 
 
 def _key(handle: str) -> str:
@@ -97,10 +144,14 @@ def _flags(node: Node) -> dict[str, Any]:
     }
 
 
-def _describe(node: ImageNode, names: dict[type, str]) -> dict[str, Any]:
+def _describe(node: ImageNode, names: dict[type, str], classes: set[str]) -> dict[str, Any]:
     if callable(node.allocator):
         raise UnsupportedError(f"node {node.handle!r}: an allocator that is a function cannot be stored")
-    entry = {"handle": node.handle, "flags": _flags(node)}
+    entry: dict[str, Any] = {"handle": node.handle, "flags": _flags(node)}
+    if isinstance(node, LabelsNode):
+        return {**entry, "kind": "labels", "like": node.like.handle, "takes_classes": node.handle in classes}
+    if isinstance(node, ParameterNode | ConstantNode):
+        entry["trainable"] = bool(node.trainable)
     if isinstance(node, InputNode):
         return {**entry, "kind": "input", "dtype": node.dtype, "axes": _encode(node.axes, names)}
     if isinstance(node, ParameterNode):
@@ -117,6 +168,7 @@ def _describe(node: ImageNode, names: dict[type, str]) -> dict[str, Any]:
     state = maker.state and {"handle": maker.state.handle, "flags": _flags(maker.state)}
     sources = [source.handle for source in maker.sources]
     kind = next(kind.__name__ for kind in type(maker).__mro__ if kind in _FILTERS.values())
+    entry |= {"phase": int(maker.phase), "settings": {name: getattr(maker, name) for name in maker.settings}}
     return {**entry, "kind": kind, "name": maker.name, "op": op, "sources": sources, "state": state}
 
 
@@ -169,6 +221,8 @@ def _build(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Graph:
     for entry in description["nodes"]:
         node = nodes[entry["handle"]] = _node(entry, nodes, arrays, classes)
         _set_flags(node, entry)
+        if "trainable" in entry:
+            node.trainable = bool(entry["trainable"])
         if node.filter and node.filter.state:
             state = nodes[entry["state"]["handle"]] = node.filter.state
             _set_flags(state, entry["state"])
@@ -180,7 +234,9 @@ def _build(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Graph:
     for handle, node in nodes.items():
         if node.handle != handle:  # a default handle goes on following its filter's name
             node.handle = handle
-    graph = Graph(*(nodes[handle] for handle in description["results"]), format=description["format"])
+    training = _training(description["training"], nodes, classes) if "training" in description else None
+    results = (nodes[handle] for handle in description["results"])
+    graph = Graph(*results, format=description["format"], training=training)
     inputs = tuple(nodes[handle] for handle in description["inputs"])
     if not set(graph.inputs) <= set(inputs) or not all(isinstance(node, InputNode) for node in inputs):
         raise GraphError("its list of inputs does not match its nodes")
@@ -204,6 +260,8 @@ def _node(
         return InputNode(
             first_handle, [axis.declared for axis in axes], formats.checked_dtype(entry["dtype"])
         )
+    if kind == "labels":
+        return LabelsNode.shaped_like(nodes[entry["like"]], handle, bool(entry["takes_classes"]))
     if kind == "constant":
         return ConstantNode(formats.frozen_array(arrays[_key(handle)]), handle)
     if kind == "parameter":
@@ -212,4 +270,8 @@ def _node(
         parameter.listed = entry["listed"]
         return parameter
     sources = [nodes[source] for source in entry["sources"]]
-    return _FILTERS[kind](_decode(entry["op"], classes), sources, entry["name"]).result
+    maker = _FILTERS[kind](_decode(entry["op"], classes), sources, entry["name"])
+    maker.phase = Phase(entry.get("phase", Phase.FORWARD))
+    for name in maker.settings:
+        setattr(maker, name, entry.get("settings", {}).get(name, getattr(maker, name)))
+    return maker.result

@@ -1,19 +1,29 @@
 """The nodes of a graph, and the filters that join them."""
 
+import copy
+import enum
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias, TypeGuard
 
 import numpy as np
 
 from tilery.dsl import dims, formats
 from tilery.dsl.dims import Shape, Symbol
-from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, about
+from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, UnknownNameError, about
 from tilery.dsl.operation import Op
 
 Allocator: TypeAlias = Literal["temporary", "persistent"] | Callable[[tuple[int, ...], Any], np.ndarray]
 Operand: TypeAlias = "ImageNode | np.ndarray | float"
 
 MAX_RANK = 8
+
+
+class Phase(enum.IntEnum):
+    """The part of a training step that a node belongs to."""
+
+    FORWARD = 0
+    BACKWARD = 1
+    UPDATE = 2
 
 
 def checked_name(name: object) -> str:
@@ -143,13 +153,14 @@ class InputNode(ImageNode):
 
 
 class ConstantNode(ImageNode):
-    """A fixed array that is part of the graph."""
+    """A fixed array that is part of the graph. Setting `trainable` makes a parameter of it."""
 
-    __slots__ = ("label", "value")
+    __slots__ = ("label", "trainable", "value")
 
     def __init__(self, value: np.ndarray, handle: str | None = None) -> None:
         super().__init__(None, value.shape, value.dtype.name, handle)
         self.value = value
+        self.trainable = False
         self.label = "constant"
         """Its handle if it was given none. `Graph` makes these unique."""
 
@@ -164,9 +175,10 @@ class ParameterNode(ImageNode):
         owner: The filter that created it, after which it is named.
         role: What it is to that filter, such as "weight".
         listed: False for settings such as epsilon, which reload but are not among the weights.
+        trainable: Whether training may change it.
     """
 
-    __slots__ = ("_value", "listed", "owner", "role")
+    __slots__ = ("_value", "listed", "owner", "role", "trainable")
 
     def __init__(
         self,
@@ -179,6 +191,7 @@ class ParameterNode(ImageNode):
         self.owner: Filter | None = None
         self.role = role
         self.listed = True
+        self.trainable = True
         self._value = value
 
     @property
@@ -194,6 +207,13 @@ class ParameterNode(ImageNode):
 
     def _default_handle(self) -> str:
         return f"{self.owner.name}.{self.role}" if self.owner else self.role
+
+
+def is_listed(node: Node) -> TypeGuard[ParameterNode | ConstantNode]:
+    """Whether it is among the weights."""
+    if isinstance(node, ConstantNode):
+        return node.trainable and node.dtype == "float32"
+    return isinstance(node, ParameterNode) and node.listed
 
 
 def checked_parameter(name: str, values: Any, shape: Shape) -> np.ndarray:
@@ -226,6 +246,29 @@ class GradientStateNode(StateNode):
     __slots__ = ()
 
 
+class LabelsNode(StateNode, ImageNode):
+    """Floats that each run supplies by handle, in the shape of another node. `ty.loss` makes them.
+
+    Attributes:
+        like: The node whose shape it has.
+        takes_classes: Whether a run may give integer classes, with no channel axis, instead.
+    """
+
+    __slots__ = ("like", "takes_classes")
+    like: ImageNode
+    takes_classes: bool
+
+    @classmethod
+    def shaped_like(cls, like: ImageNode, handle: str, takes_classes: bool = False) -> "LabelsNode":
+        node = object.__new__(cls)
+        ImageNode.__init__(node, None, like.shape, "float32", checked_name(handle))
+        node.like, node.takes_classes = like, takes_classes
+        return node
+
+    def __repr__(self) -> str:
+        return ImageNode.__repr__(self)
+
+
 class Filter:
     """An operation applied to nodes.
 
@@ -235,10 +278,18 @@ class Filter:
         result: The node that it makes.
         state: Its state node, or None if it leaves none.
         data_source: The object that its parameters are read from, or None.
+        trainable: If False, training passes gradients through it and leaves its parameters alone.
     """
 
-    def __init__(self, op: Op, sources: Sequence[ImageNode], name: str | None = None) -> None:
+    settings: ClassVar[tuple[str, ...]] = ("trainable",)
+    """The attributes that a graph file keeps."""
+    result_type: ClassVar[type[ImageNode]] = ImageNode
+
+    def __init__(
+        self, op: Op, sources: Sequence[ImageNode], name: str | None = None, trainable: bool = True
+    ) -> None:
         self.op, self.sources = op, tuple(sources)
+        self.trainable, self.phase = bool(trainable), Phase.FORWARD
         self.depth: int = 1 + max((node.filter.depth for node in sources if node.filter), default=0)
         self.named = name is not None
         # Unlike a counter, depth gives the same name each time a cell runs. Graph settles ties.
@@ -247,7 +298,7 @@ class Filter:
         with about(f"{op.kind} {self.name!r}"):
             dtype = op.dtype(*(node.dtype for node in sources))
             shape = op.with_sizes(lambda symbol: symbol.declared).shape(*(node.shape for node in sources))
-            self.result = ImageNode(self, shape, dtype)
+            self.result = self.result_type(self, shape, dtype)
         self.state: StateNode | None = None
         if op.state() is not None:
             self.state = object.__new__(GradientStateNode)
@@ -266,6 +317,33 @@ class Filter:
         """Its parameters by role, such as "weight" and "bias"."""
         return {n.role or n.handle: n for n in self.sources if isinstance(n, ParameterNode) and n.listed}
 
+    def variant(self, op: Op, sources: Sequence[ImageNode]) -> "Filter":
+        """A stand-in that makes the same result node in another way."""
+        other = copy.copy(self)
+        other.op, other.sources = op, tuple(sources)
+        return other
+
+    def gradient(
+        self, source_gradient: ImageNode, source: int | str = 0, *, name: str | None = None
+    ) -> ImageNode:
+        """One step of a backward pass, built by hand: the gradient of a source, given the result's.
+
+        Args:
+            source: A position in `sources`, or a parameter's role, such as "weight".
+            name: By default the source's handle, with ".grad" added.
+        """
+        from tilery.dsl import gradients  # which imports this module
+
+        positions = {
+            role: n for n, role in enumerate(self.op.roles[: len(self.sources) - 1], 1) if role != "epsilon"
+        }
+        with about(f"{self.kind} {self.name!r}"):
+            if isinstance(source, str) and source not in positions:
+                raise UnknownNameError.among("parameter", source, positions)
+            return gradients.by_hand(
+                self, source_gradient, positions[source] if isinstance(source, str) else source, name
+            )
+
     def __repr__(self) -> str:
         return f"<{self.kind} filter {self.name!r}>"
 
@@ -274,7 +352,7 @@ def upstream(results: Iterable[Node]) -> list[ImageNode]:
     """Every image that `results` depend on, each after its sources. Deep graphs need no recursion."""
     order: list[ImageNode] = []
     seen: set[Node] = set()
-    images = [node.filter.result if isinstance(node, StateNode) else node for node in results]
+    images = [node.filter.result if node.filter else node for node in results]
     stack = [(node, False) for node in reversed(images) if isinstance(node, ImageNode)]
     while stack:
         node, sources_done = stack.pop()
@@ -283,5 +361,8 @@ def upstream(results: Iterable[Node]) -> list[ImageNode]:
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
-            stack.extend((source, False) for source in reversed(node.filter.sources if node.filter else ()))
+            sources = (
+                (node.like,) if isinstance(node, LabelsNode) else node.filter.sources if node.filter else ()
+            )
+            stack.extend((source, False) for source in reversed(sources))
     return order

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
 
-from tilery.dsl import dims, tensors
+from tilery.dsl import derivatives, dims, tensors
 from tilery.dsl.dims import Dim, Shape, Size, Symbol
 from tilery.dsl.errors import DTypeError, ShapeError, UnsupportedError
 from tilery.dsl.tensors import Expr, Tensor
@@ -34,6 +35,9 @@ class Part(Protocol):
 
     @property
     def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> str: ...
 
 
 class Emit(Protocol):
@@ -86,11 +90,27 @@ class Op:
         return None
 
     def gradient(self, source: int, incoming: "ImageNode", forward: "Filter") -> "ImageNode | None":
-        """The gradient of `forward.sources[source]`, given that of the result. None if it is zero."""
-        raise UnsupportedError("has no gradient")
+        """The gradient of `forward.sources[source]`, given that of the result. None if it is zero.
+
+        By default it is one node, which `backward` fills in once shapes are known.
+        """
+        from tilery.dsl.backward import Backward  # both import this module
+        from tilery.dsl.nodes import Filter
+
+        if type(self).backward is Op.backward:
+            raise UnsupportedError("has no gradient")
+        return Filter(Backward(self, source), (incoming, forward.result, *forward.sources)).result
+
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        """The gradient of `inputs[source]` as parts. Only what they read is kept from the forward pass."""
+        raise NotImplementedError
 
     def state(self) -> "StateOp | None":
         """What computes the filter's state from the same inputs, if it has one."""
+        return None
+
+    def state_after_gradient(self) -> "StateOp | None":
+        """What replaces `state` where the result has a gradient. It reads that, and then the inputs."""
         return None
 
     def with_sizes(self, value_of: Callable[[Symbol], Size | None]) -> Self:
@@ -99,6 +119,8 @@ class Op:
         def replace(value: Any) -> Any:
             if isinstance(value, tuple):
                 return tuple(map(replace, value))
+            if isinstance(value, Op):
+                return value.with_sizes(value_of)
             return dims.substitute(value, value_of) if isinstance(value, Dim) else value
 
         changes = {f.name: replace(getattr(self, f.name)) for f in dataclasses.fields(self)}
@@ -126,6 +148,17 @@ class Pointwise(Op):
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         return tensors.compute(shape, lambda index: self.scalar(*(x.broadcast(index) for x in inputs)))
+
+    def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
+        """`incoming` times the slope along `values[source]`. Override it to read `result`, or at a kink."""
+        return derivatives.tangent(self.scalar(*values), values[source], incoming)
+
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        from tilery.dsl.backward import pointwise  # both import this module
+        from tilery.dsl.filters.reduction import summed_to
+
+        full = pointwise(emit, functools.partial(self.derivative, source), incoming, result, *inputs)
+        return summed_to(emit, full, inputs[source].shape)
 
 
 class Move(Op):

@@ -7,11 +7,23 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tilery.dsl.backward import Backward
 from tilery.dsl.data_sources import DataSource
 from tilery.dsl.dims import Shape, Size, Symbol
 from tilery.dsl.errors import UnknownNameError, about
 from tilery.dsl.graph import Graph
-from tilery.dsl.nodes import Allocator, ConstantNode, Filter, ImageNode, InputNode, Node, ParameterNode
+from tilery.dsl.nodes import (
+    Allocator,
+    ConstantNode,
+    Filter,
+    ImageNode,
+    InputNode,
+    LabelsNode,
+    Node,
+    ParameterNode,
+    is_listed,
+)
+from tilery.dsl.nodes import Phase as Phase
 from tilery.dsl.operation import Op
 
 
@@ -23,14 +35,6 @@ class Role(enum.Enum):
     CONSTANT = enum.auto()
     IMAGE = enum.auto()
     STATE = enum.auto()
-
-
-class Phase(enum.IntEnum):
-    """The part of a training step that a node belongs to."""
-
-    FORWARD = 0
-    BACKWARD = 1
-    UPDATE = 2
 
 
 @dataclass(frozen=True)
@@ -125,18 +129,38 @@ def take_snapshot(graph: Graph) -> tuple[Snapshot, dict[str, np.ndarray], dict[s
         arrays.update(source.read(include_settings=False))
     results = [node.handle for node in graph.results]
     exports = [handle for handle, node in nodes.items() if node.export and handle not in results]
+    records = {handle: _record(node, graph) for handle, node in nodes.items()}
+    _add_gradients_to_states(records)
+    updates = {old.handle: new.handle for old, new in graph.training.updates.items()}
+    classes = {node.handle for node in graph.nodes() if isinstance(node, LabelsNode) and node.takes_classes}
     snapshot = Snapshot(
-        records={handle: _record(node, graph.format) for handle, node in nodes.items()},
+        records=records,
         inputs={node.handle: node.axes for node in graph.inputs},
         outputs=(*results, *exports),
         exports=tuple(exports),
         array_shapes={handle: array.shape for handle, array in arrays.items()},
+        labels={node.handle: Labels(node.like.handle, node.handle in classes) for node in graph.labels},
+        updates=updates,
+        variables=frozenset(updates),
     )
     return snapshot, arrays, sources
 
 
-def _record(node: Node, default_format: str) -> Record:
-    maker = node.filter
+def _add_gradients_to_states(records: dict[str, Record]) -> None:
+    """A state that also reports gradients moves to the end, after the backward pass."""
+    incoming = {r.sources[1]: r.sources[0] for r in records.values() if isinstance(r.op, Backward)}
+    for record in list(records.values()):
+        if record.role is Role.STATE and record.filter and record.filter.result.handle in incoming:
+            op, gradient = record.filter.op.state_after_gradient(), incoming[record.filter.result.handle]
+            if op is not None:
+                del records[record.handle]
+                records[record.handle] = dataclasses.replace(
+                    record, op=op, sources=(gradient, *record.sources), phase=Phase.BACKWARD
+                )
+
+
+def _record(node: Node, graph: Graph) -> Record:
+    maker = graph.training.variants.get(node, node.filter)
     sources = tuple(source.handle for source in maker.sources) if maker else ()
     if not isinstance(node, ImageNode):
         op = maker.op.state() if maker else None
@@ -145,19 +169,26 @@ def _record(node: Node, default_format: str) -> Record:
         return Record(
             node.handle, Role.STATE, dtype, dtype, op=op, sources=sources, filter=maker, name=maker.name
         )
+    if is_listed(node):
+        return Record(node.handle, Role.PARAMETER, node.dtype, node.dtype)
     if isinstance(node, ParameterNode):
-        return Record(node.handle, Role.PARAMETER if node.listed else Role.SETTING, node.dtype, node.dtype)
+        return Record(node.handle, Role.SETTING, node.dtype, node.dtype)
     if isinstance(node, ConstantNode):
         return Record(node.handle, Role.CONSTANT, node.dtype, node.dtype)
+    phase = maker.phase if maker else Phase.FORWARD
+    # Gradients, labels and optimizer state have neither the range nor the precision of an image.
+    is_image = phase is Phase.FORWARD and not isinstance(node, LabelsNode)
+    default_format = graph.format if is_image else "float32"
     return Record(
         node.handle,
-        Role.INPUT if isinstance(node, InputNode) else Role.IMAGE,
+        Role.INPUT if isinstance(node, InputNode | LabelsNode) else Role.IMAGE,
         node.dtype,
         encoding=(node.format or default_format) if node.dtype == "float32" else node.dtype,
         rounds=node.format is not None,
         allocator=node.allocator,
         op=maker.op if maker else None,
         sources=sources,
-        filter=maker,
-        name=maker.name if maker else "",
+        filter=node.filter,
+        name=node.filter.name if node.filter else "",
+        phase=phase,
     )

@@ -1,5 +1,7 @@
 """The vocabulary of filter definitions: TVM's tensor expressions, over `Size`s and int64 indices."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -189,6 +191,19 @@ def fold(
     axes = [te.reduce_axis((size(0), size(extent)), f"k{i}") for i, extent in enumerate(extents or (1,))]
     reducer = te.comm_reducer(lambda a, b: combine(a, b), lambda dtype: constant(start, str(dtype)))
     return reducer(term(tuple(axis.var for axis in axes[: len(extents)])), axis=axes)
+
+
+def unrolled(
+    combine: Callable[[Expr, Expr], Expr], extents: Sequence[int], term: Callable[[Index], Expr]
+) -> Expr:
+    """As `fold`, but spelled out, for a small box that is not empty. Any expression can hold it."""
+    terms = [term(tuple(map(size, k))) for k in itertools.product(*map(range, extents))]
+    return functools.reduce(lambda total, new: combine(new, total), terms)
+
+
+def stored(shape: Shape, element: Callable[[Index], Expr]) -> Tensor:
+    """As `compute`, but each element is worked out only once: a reduction is stored, even over nothing."""
+    return compute(shape, lambda index: sum_over((), lambda _: element(index)))
 
 
 def sum_over(extents: Shape, term: Callable[[Index], Expr]) -> Expr:

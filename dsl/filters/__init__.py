@@ -15,7 +15,6 @@ from tilery.dsl.filters.indexing import (
 )
 from tilery.dsl.filters.layout import (
     concat,
-    dropout,
     flatten,
     identity,
     pad,
@@ -40,6 +39,7 @@ from tilery.dsl.filters.logic import (
     not_equal,
     where,
 )
+from tilery.dsl.filters.losses import loss
 from tilery.dsl.filters.mathematics import (
     absolute,
     acos,
@@ -95,6 +95,7 @@ from tilery.dsl.filters.pooling import (
     l2_pool,
     max_pool,
 )
+from tilery.dsl.filters.randomness import dropout
 from tilery.dsl.filters.reduction import (
     argmax,
     argmin,
@@ -180,6 +181,7 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "loss",
     "matmul",
     "max_pool",
     "maximum",

@@ -37,13 +37,13 @@ def filter_function(function: Callable[P, R]) -> Callable[P, R]:
     return named
 
 
-def apply(op: Op, *sources: ImageNode, name: str | None = None) -> ImageNode:
+def apply(op: Op, *sources: ImageNode, name: str | None = None, trainable: bool = True) -> ImageNode:
     """The node that `op` makes. Inside a custom kernel, the scalar that a pointwise `op` gives."""
     if isinstance(op, Pointwise) and all(map(is_scalar, sources)):
         values = [tirx.convert(source) for source in sources]
         op.dtype(*map(tensors.dtype_of, values))
         return cast(ImageNode, op.scalar(*values))
-    return Filter(op, [node(source) for source in sources], name).result
+    return Filter(op, [node(source) for source in sources], name, trainable).result
 
 
 def is_scalar(value: object) -> bool:

@@ -14,7 +14,7 @@ from tilery.dsl.filters.arguments import apply, filter_function
 from tilery.dsl.filters.mathematics import absolute, power
 from tilery.dsl.formulas import Builder, Formula, Recorder
 from tilery.dsl.lazy_tvm import te, tirx, tvm
-from tilery.dsl.nodes import ImageNode, Operand
+from tilery.dsl.nodes import Filter, ImageNode, Operand
 from tilery.dsl.operation import Op, Pointwise, expect_shape
 from tilery.dsl.tensors import Expr, Index, Tensor
 
@@ -152,6 +152,12 @@ class Compute(Op):
         sizes = self._sizes(shapes)
         stages = zip(self.stages, self._shapes(sizes)[len(shapes) :], strict=True)
         return sum(dims.volume((*extents, *_loops(body, sizes)[0])) for (_, body), extents in stages)
+
+    def gradient(self, source: int, incoming: ImageNode, forward: Filter) -> ImageNode | None:
+        if not self.gradients:
+            raise UnsupportedError("has no gradient; give ty.compute one, as gradient=")
+        op = self.gradients[source]
+        return None if op is None else apply(op, incoming, *forward.sources)
 
 
 def _loops(body: Formula, sizes: Sequence[Size]) -> tuple[Shape, Formula]:

@@ -8,8 +8,9 @@ from tilery.dsl.dims import Shape, Size
 from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints, apply, filter_function
+from tilery.dsl.filters.layout import Pad
 from tilery.dsl.nodes import ConstantNode, ImageNode, Operand
-from tilery.dsl.operation import Move, broadcast
+from tilery.dsl.operation import Emit, Move, Op, Part, broadcast
 from tilery.dsl.tensors import Expr, Index, Tensor
 
 
@@ -22,6 +23,9 @@ class Transpose(Move):
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         return tensors.compute(shape, lambda index: inputs[0][tensors.replaced(index, self.order, index)])
+
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        return emit(Transpose(tuple(map(self.order.index, range(len(self.order))))), incoming)
 
 
 @filter_function
@@ -68,6 +72,37 @@ class Slice(Move):
             shape, lambda index: x[[a + i * r[2] for a, i, r in zip(firsts, index, self.ranges, strict=True)]]
         )
 
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        shape = inputs[0].shape
+        firsts = tuple(self._first_and_count(axis, size)[0] for axis, size in enumerate(shape))
+        return emit(SliceGradient(shape, firsts, tuple(step for *_, step in self.ranges)), incoming)
+
+
+@dataclass(frozen=True)
+class SliceGradient(Move):
+    """Puts a slice back among zeros."""
+
+    target: Shape
+    firsts: Shape
+    steps: tuple[int, ...]
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return self.target
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+
+        def element(index: Index) -> Expr:
+            source, taken = list(index), []
+            for axis, (first, step) in enumerate(zip(self.firsts, self.steps, strict=True)):
+                if (first, step, x.shape[axis]) != (0, 1, shape[axis]):
+                    distance = (index[axis] - tensors.size(first)) * (1 if step > 0 else -1)
+                    taken += [distance % abs(step) == 0, tensors.within(distance // abs(step), x.shape[axis])]
+                    source[axis] = tensors.clamp(distance // abs(step), x.shape[axis])
+            return tensors.select(tensors.every(taken), x[source], 0)
+
+        return tensors.compute(shape, (lambda _: tensors.constant(0)) if 0 in x.shape else element)
+
 
 @filter_function
 def strided_slice(
@@ -102,17 +137,17 @@ class Split(Move):
     """One of the pieces."""
 
     axis: int
-    parts: int | tuple[Size, ...]
+    shares: int | tuple[Size, ...]
     piece: int
 
     def _bounds(self, size: Size) -> tuple[Size, Size]:
-        if isinstance(self.parts, int):
-            each = dims.ceil_div(size, self.parts)
-            sizes = (each,) * (self.parts - 1) + (size - each * (self.parts - 1),)
+        if isinstance(self.shares, int):
+            each = dims.ceil_div(size, self.shares)
+            sizes = (each,) * (self.shares - 1) + (size - each * (self.shares - 1),)
         else:
-            sizes = self.parts
+            sizes = self.shares
         if dims.unify(sum(sizes), size) is None or any(dims.below(n, 0) for n in sizes):
-            raise ShapeError(f"cannot split {size} values on axis {self.axis} into {self.parts}")
+            raise ShapeError(f"cannot split {size} values on axis {self.axis} into {self.shares}")
         return sum(sizes[: self.piece]), sizes[self.piece]
 
     def shape(self, *shapes: Shape) -> Shape:
@@ -123,6 +158,12 @@ class Split(Move):
         (x,) = inputs
         first = tensors.size(self._bounds(x.shape[self.axis])[0])
         return tensors.compute(shape, lambda i: x[tensors.replaced(i, [self.axis], [i[self.axis] + first])])
+
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        shape = inputs[0].shape
+        first, length = self._bounds(shape[self.axis])
+        pads = ((first, n - first - length) if axis == self.axis else (0, 0) for axis, n in enumerate(shape))
+        return emit(Pad(tuple(pads), "constant"), incoming)
 
 
 @filter_function
@@ -140,6 +181,11 @@ def split(
     )
     pieces = range(how if isinstance(how, int) else len(how))
     return [apply(Split(arguments.axis_of(x, axis), how, i), x, name=name and f"{name}.{i}") for i in pieces]
+
+
+def _entry(index: Expr, size: Size) -> Expr:
+    at = index.astype("int64")
+    return tensors.clamp(tensors.select(at < 0, at + tensors.size(size), at), size)
 
 
 @dataclass(frozen=True)
@@ -161,14 +207,40 @@ class Gather(Move):
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         x, indices = inputs
-        end, size = self.axis + len(indices.shape), tensors.size(x.shape[self.axis])
+        end = self.axis + len(indices.shape)
 
         def element(index: Index) -> Expr:
-            at = indices[index[self.axis : end]].astype("int64")
-            at = tensors.clamp(tensors.select(at < 0, at + size, at), size)
+            at = _entry(indices[index[self.axis : end]], x.shape[self.axis])
             return x[(*index[: self.axis], at, *index[end:])]
 
         return tensors.compute(shape, element)
+
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        return emit(GatherGradient(self.axis, inputs[0].shape), incoming, inputs[1])
+
+
+@dataclass(frozen=True)
+class GatherGradient(Op):
+    """Each entry looks through all the indices, so no two threads add to one sum."""
+
+    axis: int
+    target: Shape
+
+    def dtype(self, *dtypes: str) -> str:
+        return dtypes[0]
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return self.target
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        (x, indices), axis = inputs, self.axis
+
+        def term(i: Index, k: Index) -> Expr:
+            return tensors.select(
+                _entry(indices[k], shape[axis]) == i[axis], x[(*i[:axis], *k, *i[axis + 1 :])], 0
+            )
+
+        return tensors.compute(shape, lambda i: tensors.sum_over(indices.shape, lambda k: term(i, k)))
 
 
 @filter_function
@@ -197,6 +269,11 @@ class Expand(Move):
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         return tensors.compute(shape, inputs[0].broadcast)
 
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        from tilery.dsl.filters.reduction import summed_to  # which imports this module
+
+        return summed_to(emit, incoming, inputs[0].shape)
+
 
 @filter_function
 def expand(x: ImageNode, shape: Sequence[Size], *, name: str | None = None) -> ImageNode:
@@ -221,6 +298,24 @@ class Tile(Move):
             return x[[i if count == 1 or n == 0 else tensors.divide(i, n)[1] for i, n, count in axes]]
 
         return tensors.compute(shape, element)
+
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        return emit(TileGradient(self.repeats, inputs[0].shape), incoming)
+
+
+@dataclass(frozen=True)
+class TileGradient(Op):
+    repeats: Shape
+    target: Shape
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return self.target
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        def term(index: Index, copy: Index) -> Expr:
+            return inputs[0][[k * tensors.size(n) + i for i, k, n in zip(index, copy, shape, strict=True)]]
+
+        return tensors.compute(shape, lambda i: tensors.sum_over(self.repeats, lambda k: term(i, k)))
 
 
 @filter_function
@@ -261,6 +356,9 @@ class DepthToSpace(Blocks):
 
         return tensors.compute(shape, element)
 
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        return emit(SpaceToDepth(self.block, self.channels_first), incoming)
+
 
 class SpaceToDepth(Blocks):
     def shape(self, *shapes: Shape) -> Shape:
@@ -278,6 +376,9 @@ class SpaceToDepth(Blocks):
             return inputs[0][index[0], channel, index[2] * self.block + row, index[3] * self.block + column]
 
         return tensors.compute(shape, element)
+
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        return emit(DepthToSpace(self.block, self.channels_first), incoming)
 
 
 def _blocks(block: int, mode: str) -> tuple[int, bool]:

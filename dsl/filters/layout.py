@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilery.dsl import dims, tensors
+from tilery.dsl.backward import Crop
 from tilery.dsl.dims import Dim, Shape, Size
 from tilery.dsl.errors import ArgumentError, ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints, apply, filter_function
+from tilery.dsl.filters.layout_gradients import BlockSums, BorderGradient, ReflectGradient
 from tilery.dsl.filters.window import spatial_rank
 from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.nodes import ImageNode
-from tilery.dsl.operation import Move, Op, Pointwise, same_dtype
+from tilery.dsl.operation import Emit, Move, Op, Part, Pointwise, same_dtype
 from tilery.dsl.tensors import Expr, Index, Tensor
 
 
@@ -35,19 +37,6 @@ def identity(x: ImageNode, *, name: str | None = None) -> ImageNode:
     return apply(Identity(), x, name=name)
 
 
-@dataclass(frozen=True)
-class Dropout(Identity):
-    rate: float
-
-
-@filter_function
-def dropout(x: ImageNode, rate: float = 0.5, *, name: str | None = None) -> ImageNode:
-    """Marks where training drops a share `rate` of the values. Inference passes them unchanged."""
-    if not 0 <= arguments.number("rate", rate) < 1:
-        raise ArgumentError(f"rate must be at least 0 and below 1, and got {rate}")
-    return apply(Dropout(float(rate)), x, name=name)
-
-
 class Reshaping(Move):
     """Keeps the elements in row-major order, and so is often just a view."""
 
@@ -61,6 +50,9 @@ class Reshaping(Move):
             return x[source]
 
         return tensors.compute(shape, element)
+
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        return reshaped(emit, incoming, inputs[0].shape)
 
 
 def _matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
@@ -93,6 +85,10 @@ class Reshape(Reshaping):
         if any(dims.below(n, 0) for n in result) or dims.unify(dims.volume(x), dims.volume(result)) is None:
             raise ShapeError(f"cannot reshape {dims.show(x)} to {dims.show(sizes)}")
         return result
+
+
+def reshaped(emit: Emit, part: Part, shape: Shape) -> Part:
+    return part if part.shape == shape else emit(Reshape(shape), part)
 
 
 @filter_function
@@ -209,6 +205,10 @@ class Concat(Op):
     def flops(self, shape: Shape, *shapes: Shape) -> Size:
         return 0
 
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        start = self.starts(*(x.shape for x in inputs))[source]
+        return emit(Crop(self.axis, start, inputs[source].shape[self.axis]), incoming)
+
 
 @filter_function
 def concat(nodes: Sequence[ImageNode], axis: int = 1, *, name: str | None = None) -> ImageNode:
@@ -266,6 +266,20 @@ class Pad(Move):
 
         return tensors.compute(shape, element)
 
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        undone = tuple((-before, -after) for before, after in self.pads)
+        if self.mode == "constant":
+            return emit(Pad(undone, "constant"), incoming)
+        borders = tuple((dims.maximum(before, 0), dims.maximum(after, 0)) for before, after in self.pads)
+        if self.mode == "reflect":
+            incoming = emit(ReflectGradient(borders), incoming)
+        else:
+            for axis, border in enumerate(borders):
+                if border != (0, 0):
+                    incoming = emit(BorderGradient(axis, *border, wraps=self.mode == "wrap"), incoming)
+        crops = tuple((dims.maximum(before, 0), dims.maximum(after, 0)) for before, after in undone)
+        return emit(Pad(crops, "constant"), incoming) if any(crop != (0, 0) for crop in crops) else incoming
+
 
 _PAD_MODES = {
     "constant": "constant",
@@ -318,6 +332,9 @@ class Upsample(Move):
         return tensors.compute(
             shape, lambda index: inputs[0][[i // f for i, f in zip(index, self.factors, strict=True)]]
         )
+
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        return emit(BlockSums.of(self.factors), incoming)
 
 
 @filter_function

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tilery.dsl import dims, tensors
+from tilery.dsl.backward import Crop, pointwise
 from tilery.dsl.dims import Shape, Size
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints, apply, filter_function, number
@@ -14,7 +15,7 @@ from tilery.dsl.filters.neurons import linear
 from tilery.dsl.filters.pooling import AvgPool, Pool, avg_pool
 from tilery.dsl.filters.window import window_of
 from tilery.dsl.nodes import ImageNode
-from tilery.dsl.operation import Op, expect_rank
+from tilery.dsl.operation import Emit, Op, Part, expect_rank
 from tilery.dsl.tensors import Expr, Index, Tensor
 
 
@@ -39,6 +40,9 @@ class PadChannels(Op):
     def flops(self, shape: Shape, *shapes: Shape) -> Size:
         return 0
 
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        return emit(Crop(1, self.before, inputs[0].shape[1]), incoming)
+
 
 @dataclass(frozen=True)
 class LocalResponseNorm(Op):
@@ -56,17 +60,56 @@ class LocalResponseNorm(Op):
         return (x[0], x[1] - self.before - self.after, *x[2:])
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
-        size = self.before + 1 + self.after
-
         def element(i: Index) -> Expr:
-            taps = [inputs[0][(i[0], i[1] + shift, *i[2:])] for shift in range(size)]
-            energy = sum((tap * tap for tap in taps[1:]), taps[0] * taps[0])
-            return tensors.ratio(taps[self.before], raised(energy * (self.alpha / size) + self.k, self.beta))
+            centre, base = self.centre_and_base(inputs[0], i)
+            return tensors.ratio(centre, raised(base, self.beta))
 
         return tensors.compute(shape, element)
 
     def flops(self, shape: Shape, *shapes: Shape) -> Size:
         return (2 * (self.before + self.after) + 6) * dims.volume(shape)
+
+    @property
+    def size(self) -> int:
+        return self.before + 1 + self.after
+
+    def centre_and_base(self, x: Tensor, i: Index) -> tuple[Expr, Expr]:
+        taps = [x[(i[0], i[1] + shift, *i[2:])] for shift in range(self.size)]
+        energy = sum((tap * tap for tap in taps[1:]), taps[0] * taps[0])
+        return taps[self.before], energy * (self.alpha / self.size) + self.k
+
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        return emit(LocalResponseGradient(self), incoming, *inputs)
+
+
+@dataclass(frozen=True)
+class LocalResponseGradient(Op):
+    norm: LocalResponseNorm
+    spatial = True
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return shapes[1]
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        norm, (incoming, x) = self.norm, inputs
+        direct = tensors.stored(
+            incoming.shape, lambda i: incoming[i] * raised(norm.centre_and_base(x, i)[1], -norm.beta)
+        )
+        shared = tensors.stored(
+            incoming.shape, lambda i: direct[i] * tensors.ratio(*norm.centre_and_base(x, i))
+        )
+
+        def behind(values: Tensor, i: Index, shift: int) -> Expr:
+            at, channels = i[1] - shift, values.shape[1]
+            return tensors.select(
+                tensors.within(at, channels), values[(i[0], tensors.clamp(at, channels), *i[2:])], 0
+            )
+
+        def element(i: Index) -> Expr:
+            total = sum(behind(shared, i, shift) for shift in range(norm.size))
+            return behind(direct, i, norm.before) - x[i] * total * (2 * norm.alpha * norm.beta / norm.size)
+
+        return tensors.compute(shape, element)
 
 
 @filter_function
@@ -127,6 +170,14 @@ class LocalVariance(Pool):
 
     def flops(self, shape: Shape, *shapes: Shape) -> Size:
         return 3 * dims.volume(shape) * math.prod(self.window.kernel)
+
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        (x, mean), average = inputs, AvgPool(self.window, count_include_pad=False)
+        if source:
+            return pointwise(emit, lambda g, m, found: g * (m - found) * 2, incoming, mean, emit(average, x))
+        weighted = pointwise(emit, lambda g, m: g * m, incoming, mean)
+        spread = (average.backward(emit, 0, part, result, x) for part in (incoming, weighted))
+        return pointwise(emit, lambda v, g, gm: (v * g - gm) * 2, x, *spread)
 
 
 @filter_function

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from tilery.dsl import tensors
+from tilery.dsl import derivatives, tensors
 from tilery.dsl.errors import ArgumentError, DTypeError
 from tilery.dsl.filters.arguments import apply, filter_function, number, operands
 from tilery.dsl.filters.neurons import Neuron, linear
@@ -19,16 +19,12 @@ _MOST_MULTIPLICATIONS = 8
 """Up to this exponent, multiplying beats a call to `pow` and rounds no worse than a few ulps."""
 
 
-def _sign(x: Expr) -> Expr:
-    return tensors.select(x > 0, 1, tensors.select(x < 0, -1, x))
-
-
 _SPELLED_OUT: dict[str, Callable[[Expr], Expr]] = {
     "absolute": lambda x: tirx.abs(x),
     "negative": lambda x: x * -1,
     "reciprocal": lambda x: tensors.ratio(tensors.constant(1), x),
     "rint": lambda x: tirx.round(x),  # TVM's rounds halves to even
-    "sign": _sign,
+    "sign": derivatives.sign,
 }
 _INTRINSIC = {
     *("exp", "log", "sqrt", "erf", "floor", "ceil"),
@@ -52,6 +48,13 @@ class Function(Neuron):
 
     def function(self, x: Expr) -> Expr:
         return (_SPELLED_OUT.get(self.name) or getattr(tirx, self.name))(x)
+
+    def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
+        if self.name == "sign":
+            return tensors.constant(0)
+        return (
+            incoming * result if self.name == "exp" else super().derivative(source, incoming, result, *values)
+        )
 
 
 class UnaryFilter(Protocol):
@@ -121,6 +124,11 @@ class FixedPower(Neuron):
 
     def function(self, x: Expr) -> Expr:
         return raised(x, self.exponent)
+
+    def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
+        if self.exponent == 0:
+            return tensors.constant(0)
+        return incoming * raised(values[0], self.exponent - 1) * self.exponent
 
 
 class Power(Pointwise):

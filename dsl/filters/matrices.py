@@ -3,12 +3,21 @@
 from dataclasses import dataclass
 
 from tilery.dsl import dims, tensors
+from tilery.dsl.backward import divided, pointwise
 from tilery.dsl.dims import Shape, Size
 from tilery.dsl.errors import DTypeError, ShapeError
 from tilery.dsl.filters.arguments import apply, filter_function, number, operands
+from tilery.dsl.filters.indexing import Transpose
+from tilery.dsl.filters.layout import reshaped
+from tilery.dsl.filters.reduction import summed_to
 from tilery.dsl.nodes import ImageNode, Operand
-from tilery.dsl.operation import Op, broadcast, expect_rank, same_dtype
+from tilery.dsl.operation import Emit, Op, Part, broadcast, expect_rank, same_dtype
 from tilery.dsl.tensors import Expr, Index, Tensor
+
+
+def _transposed(emit: Emit, part: Part) -> Part:
+    *batch, rows, columns = range(len(part.shape))
+    return emit(Transpose((*batch, columns, rows)), part)
 
 
 class Matmul(Op):
@@ -35,6 +44,16 @@ class Matmul(Op):
 
     def flops(self, shape: Shape, *shapes: Shape) -> Size:
         return 2 * dims.volume(shape) * shapes[0][-1]
+
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        a, b = inputs
+        a = reshaped(emit, a, (1, *a.shape)) if len(a.shape) == 1 else a
+        b = reshaped(emit, b, (*b.shape, 1)) if len(b.shape) == 1 else b
+        incoming = reshaped(emit, incoming, self.shape(a.shape, b.shape))
+        factors = (_transposed(emit, a), incoming) if source else (incoming, _transposed(emit, b))
+        return reshaped(
+            emit, summed_to(emit, emit(self, *factors), (a, b)[source].shape), inputs[source].shape
+        )
 
 
 @filter_function
@@ -63,6 +82,13 @@ class GramMatrix(Op):
 
     def flops(self, shape: Shape, *shapes: Shape) -> Size:
         return 2 * dims.volume(shapes[0]) * shape[1]
+
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        (x,) = inputs
+        both = pointwise(emit, lambda a, b: a + b, incoming, _transposed(emit, incoming))
+        both = divided(emit, both, dims.volume(x.shape[1:]) if self.normalize else 1, self.scale)
+        rows = reshaped(emit, x, (*x.shape[:2], dims.volume(x.shape[2:])))
+        return reshaped(emit, emit(Matmul(), both, rows), x.shape)
 
 
 @filter_function

@@ -7,9 +7,10 @@ from tilery.dsl import tensors
 from tilery.dsl.dims import Shape
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Values, apply, filter_function, number
+from tilery.dsl.filters.layout import reshaped
 from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.nodes import ImageNode
-from tilery.dsl.operation import Access, Op, Pointwise, expect_rank, expect_shape
+from tilery.dsl.operation import Access, Emit, Op, Part, Pointwise, expect_rank, expect_shape
 from tilery.dsl.tensors import Expr, Tensor
 
 
@@ -29,6 +30,9 @@ class Relu(Neuron):
     def function(self, x: Expr) -> Expr:
         return tensors.at_least(x, 0)
 
+    def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
+        return tensors.select(result <= 0, 0, incoming)
+
 
 @filter_function
 def relu(x: ImageNode, *, name: str | None = None) -> ImageNode:
@@ -45,6 +49,10 @@ class Clip(Neuron):
     def function(self, x: Expr) -> Expr:
         return tensors.at_most(tensors.at_least(x, self.low), self.high)
 
+    def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
+        low, high = tensors.constant(self.low), tensors.constant(self.high)
+        return tensors.select(tirx.any(result <= low, result >= high), 0, incoming)
+
 
 @filter_function
 def clip(
@@ -59,6 +67,9 @@ class Sigmoid(Neuron):
     def function(self, x: Expr) -> Expr:
         return tirx.sigmoid(x)
 
+    def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
+        return incoming * result * (1 - result)
+
 
 @filter_function
 def sigmoid(x: ImageNode, *, name: str | None = None) -> ImageNode:
@@ -69,6 +80,9 @@ def sigmoid(x: ImageNode, *, name: str | None = None) -> ImageNode:
 class Tanh(Neuron):
     def function(self, x: Expr) -> Expr:
         return tirx.tanh(x)
+
+    def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
+        return incoming * (1 - result * result)
 
 
 @filter_function
@@ -105,6 +119,10 @@ class LeakyRelu(Neuron):
     def function(self, x: Expr) -> Expr:
         return _leak(x, tensors.constant(self.slope))
 
+    def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
+        signed = result if self.slope >= 0 else values[0]
+        return tensors.select(signed > 0, incoming, incoming * self.slope)
+
 
 @filter_function
 def leaky_relu(x: ImageNode, slope: float = 0.01, *, name: str | None = None) -> ImageNode:
@@ -128,6 +146,14 @@ class Rectify(Pointwise):
     def scalar(self, *values: Expr) -> Expr:
         return _leak(*values)
 
+    def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
+        x, slope = values
+        return (
+            tensors.select(x > 0, 0, incoming * x)
+            if source
+            else tensors.select(x > 0, incoming, incoming * slope)
+        )
+
 
 class Prelu(Op):
     access = Access.POINTWISE
@@ -143,13 +169,22 @@ class Prelu(Op):
         x, weight = inputs
         return tensors.compute(shape, lambda i: _leak(x[i], weight.broadcast(i[1:2])))
 
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        x, weight = inputs
+        slopes = reshaped(emit, weight, (*weight.shape, *(1,) * (len(x.shape) - 2)))
+        return reshaped(
+            emit, Rectify().backward(emit, source, incoming, result, x, slopes), inputs[source].shape
+        )
+
 
 @filter_function
-def prelu(x: ImageNode, weight: Values = None, *, name: str | None = None) -> ImageNode:
+def prelu(
+    x: ImageNode, weight: Values = None, *, trainable: bool = True, name: str | None = None
+) -> ImageNode:
     """A leaky ReLU whose slope is a parameter, one for each channel or one for all. It starts at 0.25."""
     expect_rank(arguments.node(x).shape, 2, "batch, channels, ...")
     slope = arguments.parameter_node("weight", weight, x.shape[1:2], arguments.filled(0.25))
-    return apply(Prelu(), x, slope, name=name)
+    return apply(Prelu(), x, slope, name=name, trainable=trainable)
 
 
 @dataclass(frozen=True)
@@ -161,6 +196,10 @@ class Elu(Neuron):
         # Near zero `exp(x) - 1` cancels, and three terms of its series are exact to rounding.
         below = tensors.select(x > -0.02, x * (1 + x * (0.5 + x * (1 / 6))), tirx.exp(x) - 1)
         return tensors.select(x < 0, below * self.alpha, x) * self.scale
+
+    def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
+        (x,) = values
+        return tensors.select(x > 0, incoming, incoming * tirx.exp(x) * self.alpha) * self.scale
 
 
 @filter_function
@@ -178,6 +217,9 @@ class HardSigmoid(Neuron):
     def function(self, x: Expr) -> Expr:
         return Clip(0, 1).function(Linear(self.scale, self.shift).function(x))
 
+    def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
+        return Clip(0, 1).derivative(source, incoming * self.scale, result)
+
 
 @filter_function
 def hard_sigmoid(
@@ -190,6 +232,10 @@ def hard_sigmoid(
 class HardSwish(Neuron):
     def function(self, x: Expr) -> Expr:
         return x * HardSigmoid(1 / 6, 0.5).function(x)
+
+    def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
+        (x,) = values
+        return tensors.select(x <= -3, 0, tensors.select(x < 3, incoming * (x * (1 / 3) + 0.5), incoming))
 
 
 @filter_function
@@ -213,6 +259,9 @@ class Softplus(Neuron):
     def function(self, x: Expr) -> Expr:
         return tensors.at_least(x, 0) + tensors.log1p(tirx.exp(-tirx.abs(x)))
 
+    def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
+        return incoming * tirx.sigmoid(values[0])
+
 
 @filter_function
 def softplus(x: ImageNode, *, name: str | None = None) -> ImageNode:
@@ -234,6 +283,10 @@ def mish(x: ImageNode, *, name: str | None = None) -> ImageNode:
 class Softsign(Neuron):
     def function(self, x: Expr) -> Expr:
         return x / (1 + tirx.abs(x))
+
+    def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
+        below = 1 + tirx.abs(values[0])
+        return incoming / (below * below)
 
 
 @filter_function

@@ -1,20 +1,23 @@
 """Pooling over windows and over whole images."""
 
 import math
+import operator
 from dataclasses import dataclass
 
 import numpy as np
 
-from tilery.dsl import dims, tensors
+from tilery.dsl import derivatives, dims, tensors
+from tilery.dsl.backward import pointwise
 from tilery.dsl.dims import Shape, Size
 from tilery.dsl.errors import ArgumentError, ShapeError
 from tilery.dsl.filters.arguments import Ints, apply, filter_function, number
+from tilery.dsl.filters.layout_gradients import MOST_UNROLLED
 from tilery.dsl.filters.mathematics import raised
 from tilery.dsl.filters.reduction import Reduce
 from tilery.dsl.filters.window import Padding, Window, spatial_rank, window_of
 from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.nodes import Filter, ImageNode
-from tilery.dsl.operation import Op, StateOp
+from tilery.dsl.operation import Access, Emit, Op, Part, StateOp
 from tilery.dsl.tensors import Expr, Index, Tensor
 
 
@@ -34,6 +37,50 @@ class Pool(Op):
         return dims.volume(shape) * math.prod(self.window.kernel)
 
 
+@dataclass(frozen=True)
+class Unpool(Op):
+    """Gives each input pixel the sum over the windows that cover it.
+
+    With `MaxTaps` as a second input, a window counts only for the tap that won it.
+    """
+
+    window: Window
+    sizes: Shape
+    spatial = True
+
+    @staticmethod
+    def of(window: Window, x: Part) -> "Unpool":
+        return (UnrolledUnpool if math.prod(window.overlap) <= MOST_UNROLLED else Unpool)(window, x.shape[2:])
+
+    def dtype(self, *dtypes: str) -> str:
+        return dtypes[0]
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return (*shapes[0][:2], *self.sizes)
+
+    def _term(self, inputs: tuple[Tensor, ...], index: Index, back: Index) -> Expr:
+        incoming, *taps = inputs
+        at, tap, conditions = self.window.covering(self.sizes, index[2:], back)
+        for winners in taps:
+            number = tensors.ravel(tap, self.window.kernel).astype("int32")
+            conditions.append(winners[(*index[:2], *at)].astype("int32") == number)
+        return tensors.select(tensors.every(conditions), incoming[(*index[:2], *at)], 0)
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        box = self.window.overlap
+        return tensors.compute(shape, lambda i: tensors.sum_over(box, lambda k: self._term(inputs, i, k)))
+
+
+class UnrolledUnpool(Unpool):
+    access = Access.MOVE
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        box = self.window.overlap
+        return tensors.compute(
+            shape, lambda i: tensors.unrolled(operator.add, box, lambda k: self._term(inputs, i, k))
+        )
+
+
 class MaxPool(Pool):
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         window, (x,) = self.window, inputs
@@ -46,6 +93,42 @@ class MaxPool(Pool):
 
     def state(self) -> StateOp:
         return MaxPositions(self.window)
+
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        return emit(Unpool.of(self.window, *inputs), incoming, emit(MaxTaps(self.window), *inputs))
+
+
+class MaxTaps(Pool, StateOp):
+    """Which tap of each window holds its first maximum. It is all that the gradient keeps."""
+
+    def dtype(self, *dtypes: str) -> str:
+        return "uint8" if math.prod(self.window.kernel) < 256 else "int32"
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        window, (x,) = self.window, inputs
+        sizes, count = x.shape[2:], math.prod(window.kernel)
+
+        def value(i: Index, k: Index) -> Expr:
+            return window.read(x, i[:2], i[2:], k, -math.inf)
+
+        def number(i: Index, k: Index) -> Expr:
+            inside = map(tensors.within, window.positions(sizes, i[2:], k), sizes)
+            wins = tensors.every([*inside, tirx.any(value(i, k) == largest[i], tirx.isnan(value(i, k)))])
+            return tensors.select(wins, tensors.ravel(k, window.kernel).astype("int32"), count)
+
+        def first(i: Index) -> Expr:
+            if count > MOST_UNROLLED:
+                return tensors.fold(tirx.Min, count, window.kernel, lambda k: number(i, k))
+            return tensors.unrolled(tirx.Min, window.kernel, lambda k: number(i, k))
+
+        if count > MOST_UNROLLED:
+            largest = MaxPool(window).define(shape, x)
+        else:
+            largest = tensors.compute(
+                shape, lambda i: tensors.unrolled(tensors.larger, window.kernel, lambda k: value(i, k))
+            )
+        taps = tensors.compute(shape, first)
+        return tensors.compute(shape, lambda i: taps[i].astype(self.dtype()))
 
 
 @dataclass(frozen=True)
@@ -102,6 +185,28 @@ class AvgPool(Pool):
             first = tirx.max(tirx.ceildiv(tensors.size(low) - start, dilation), 0)
             count *= tirx.min(tirx.ceildiv(tensors.size(high) - start, dilation), kernel) - first
         return count
+
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        (x,) = inputs
+        return emit(Unpool.of(self.window, x), emit(PerTap(self, x.shape[2:]), incoming))
+
+
+@dataclass(frozen=True)
+class PerTap(Op):
+    """Divides each window's value by the number of taps that count in it."""
+
+    pool: AvgPool
+    sizes: Shape
+    access = Access.POINTWISE
+    cheap = True
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return shapes[0]
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        return tensors.compute(
+            shape, lambda i: inputs[0][i] / tensors.real(self.pool.count(self.sizes, i[2:]))
+        )
 
 
 @filter_function
@@ -182,6 +287,15 @@ class LpPool(Pool):
             lambda i: tensors.sum_over(window.kernel, lambda k: window.read(powers, i[:2], i[2:], k, 0)),
         )
         return tensors.compute(shape, lambda i: raised(sums[i], 1 / self.p))
+
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        def slope(x: Expr, spread: Expr) -> Expr:
+            return tensors.select(x == 0, 0, derivatives.sign(x) * raised(tirx.abs(x), self.p - 1) * spread)
+
+        shares = pointwise(
+            emit, lambda g, y: tensors.select(y == 0, 0, g * raised(y, 1 - self.p)), incoming, result
+        )
+        return pointwise(emit, slope, *inputs, emit(Unpool.of(self.window, *inputs), shares))
 
 
 @filter_function

@@ -8,13 +8,16 @@ from typing import Protocol
 import numpy as np
 
 from tilery.dsl import dims, tensors
+from tilery.dsl.backward import divided, pointwise
 from tilery.dsl.dims import Shape, Size
 from tilery.dsl.errors import DTypeError, ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints, apply, filter_function
+from tilery.dsl.filters.indexing import Expand
+from tilery.dsl.filters.layout import reshaped
 from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.nodes import ImageNode
-from tilery.dsl.operation import Op
+from tilery.dsl.operation import Emit, Op, Part
 from tilery.dsl.tensors import Expr, Index, Tensor
 
 
@@ -73,6 +76,45 @@ class Reduce(Op):
     def flops(self, shape: Shape, *shapes: Shape) -> Size:
         return dims.volume(shapes[0])
 
+    def _kept(self, emit: Emit, part: Part, x: Part) -> Part:
+        """A part of the result's shape, with the reduced axes back in place."""
+        return reshaped(emit, part, Reduce(self.how, self.axes, True).shape(x.shape))
+
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        (x,), total = inputs, Reduce("sum", self.axes, True)
+        incoming = self._kept(emit, incoming, x)
+        if self.how in ("sum", "mean"):
+            count = dims.volume(tuple(x.shape[axis] for axis in self.axes)) if self.how == "mean" else 1
+            return emit(Expand(x.shape), divided(emit, incoming, count))
+        if self.how == "prod":
+            # The product of the others is found without dividing by a zero.
+            zeros = emit(total, pointwise(emit, lambda v: tensors.converted(v == 0, "float32"), x))
+            rest = emit(Reduce("prod", self.axes, True), pointwise(emit, _one_for_zero, x))
+            return pointwise(emit, _product_gradient, x, incoming, rest, zeros)
+        # Ties share the gradient. The result may have been rounded to a format, so it is found again.
+        extreme = emit(Reduce(self.how, self.axes, True), x)
+        ties = emit(total, pointwise(emit, lambda v, y: tensors.converted(v == y, "float32"), x, extreme))
+        return pointwise(
+            emit, lambda v, y, g, n: tensors.select(v == y, g / n, 0), x, extreme, incoming, ties
+        )
+
+
+def _one_for_zero(x: Expr) -> Expr:
+    return tensors.select(x == 0, 1, x)
+
+
+def _product_gradient(x: Expr, incoming: Expr, rest: Expr, zeros: Expr) -> Expr:
+    return tensors.select(
+        zeros == tensors.converted(x == 0, "float32"), incoming * rest / _one_for_zero(x), 0
+    )
+
+
+def summed_to(emit: Emit, part: Part, shape: Shape) -> Part:
+    """The sum over the axes along which `shape` was broadcast."""
+    padded = (1,) * (len(part.shape) - len(shape)) + shape
+    axes = tuple(axis for axis, size in enumerate(padded) if size == 1 and part.shape[axis] != 1)
+    return reshaped(emit, emit(Reduce("sum", axes, True), part) if axes else part, shape)
+
 
 @dataclass(frozen=True)
 class Softmax(Op):
@@ -101,6 +143,15 @@ class Softmax(Op):
             )
         total = reduced(powers, self.axes, tensors.sum_over)
         return tensors.compute(shape, lambda i: powers[i] / total.broadcast(i))
+
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        total = Reduce("sum", self.axes, True)
+        if self.log:
+            return pointwise(
+                emit, lambda g, y, s: g - tirx.exp(y) * s, incoming, result, emit(total, incoming)
+            )
+        overlap = emit(total, pointwise(emit, lambda g, y: g * y, incoming, result))
+        return pointwise(emit, lambda g, y, s: y * (g - s), incoming, result, overlap)
 
 
 @filter_function
@@ -155,6 +206,10 @@ class LogSumExp(Reduce):
         kept = [axis for axis in range(len(x.shape)) if self.keepdims or axis not in self.axes]
         origin = (0,) * len(x.shape)
         return tensors.compute(shape, lambda i: tirx.log(total[i]) + shift[tensors.replaced(origin, kept, i)])
+
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        shares = emit(Softmax(self.axes), *inputs)
+        return pointwise(emit, lambda p, g: p * g, shares, self._kept(emit, incoming, shares))
 
 
 reduce_sum = _reducing("sum", "The sum")

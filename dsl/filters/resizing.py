@@ -4,6 +4,7 @@ Source coordinates are exact fractions of integers, so a pixel that lies on a bo
 same way at every size and on every target.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from tilery.dsl.filters.arguments import apply, filter_function
 from tilery.dsl.filters.window import spatial_rank
 from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.nodes import ImageNode
-from tilery.dsl.operation import Op
+from tilery.dsl.operation import Emit, Op, Part
 from tilery.dsl.tensors import Expr, Index, Tensor
 
 Rational: TypeAlias = tuple[int, int]
@@ -99,6 +100,39 @@ class Resize(Op):
     def flops(self, shape: Shape, *shapes: Shape) -> Size:
         return 0 if self.mode == "nearest" else 8 * RADII[self.mode] * dims.volume(shape)
 
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        for axis, (old, new) in enumerate(zip(inputs[0].shape, result.shape, strict=True)):
+            if not self._line(axis, old, new).is_identity:
+                incoming = emit(ResizeGradient(self, axis, old), incoming)
+        return incoming
+
+    def transposed(self, incoming: Tensor, axis: int, old: Size) -> Tensor:
+        """The gradient along one axis. Resampling an identity matrix gives the weights."""
+        line = self._line(axis, old, incoming.shape[axis])
+        unit = tensors.compute((old, old), lambda i: tensors.converted(i[0] == i[1], "float32"))
+        matrix = self._resampled(unit, dataclasses.replace(line, axis=0))
+        # Only a band of outputs is near enough to read a pixel. A region may run backwards, so it has none.
+        reach, band = self._stretch(line)[1] + 1, line.new
+        if not self.region and isinstance(line.step, int) and line.step > 0:
+            band = dims.minimum(dims.ceil_div(2 * reach * line.divisor, line.step) + 1, line.new)
+
+        def reader(i: Expr, k: Expr) -> Expr:
+            if band == line.new:
+                return k
+            first = i * tensors.size(line.divisor) - tensors.size(reach * line.divisor + line.offset)
+            return tensors.clamp(first // tensors.size(line.step), line.new - band + 1) + k
+
+        def weight(index: Index) -> Expr:
+            value = matrix[reader(*index), index[0]]
+            return tensors.select(line.inside(reader(*index)), value, 0) if self.region else value
+
+        def term(i: Index, k: Index) -> Expr:
+            return incoming[tensors.replaced(i, [axis], [reader(i[axis], k[0])])] * weights[i[axis], k[0]]
+
+        weights = tensors.stored((old, band), weight)
+        shape = (*incoming.shape[:axis], old, *incoming.shape[axis + 1 :])
+        return tensors.compute(shape, lambda i: tensors.sum_over((band,), lambda k: term(i, k)))
+
     def _line(self, axis: int, n: Size, m: Size) -> "_Line":
         p, q = self.scales[axis] or ((1, 1) if m == n else (m, n))
         several, gaps = dims.minimum(m - 1, 1), dims.maximum(m - 1, 1)
@@ -145,11 +179,15 @@ class Resize(Op):
 
         return tensors.compute(shape, lambda i: tensors.sum_over((2 * reach,), lambda k: term(i, k)))
 
+    def _stretch(self, line: "_Line") -> tuple[Size, Size]:
+        """The kernel's width, over `line.scale[0]`, and its reach. Shrinking stretches it."""
+        p, q = line.scale
+        wide = dims.maximum(p, q) if self.antialias else p
+        return wide, (RADII[self.mode] * wide + p - 1) // p
+
     def _weights(self, line: "_Line") -> tuple[Size, Tensor]:
         """How far the kernel reaches, and the weight of each tap for each output position."""
-        p, q = line.scale
-        wide = dims.maximum(p, q) if self.antialias else p  # shrinking stretches the kernel
-        reach = (RADII[self.mode] * wide + p - 1) // p
+        p, (wide, reach) = line.scale[0], self._stretch(line)
 
         def weight(index: Index) -> Expr:
             (left, part), tap = line.split(index[0]), index[1] - tensors.size(reach - 1)
@@ -159,10 +197,7 @@ class Resize(Op):
 
         raw = tensors.compute((line.new, 2 * reach), weight)
         total = tensors.compute((line.new,), lambda i: tensors.sum_over(raw.shape[1:], lambda k: raw[i + k]))
-        # A reduction is stored, even over nothing, and so each weight is worked out only once.
-        return reach, tensors.compute(
-            raw.shape, lambda i: tensors.sum_over((), lambda _: raw[i] / total[i[:1]])
-        )
+        return reach, tensors.stored(raw.shape, lambda i: raw[i] / total[i[:1]])
 
     def _kernel(self, distance: Expr) -> Expr:
         d, a, radius = distance, self.cubic_a, RADII[self.mode]
@@ -176,6 +211,20 @@ class Resize(Op):
             angle = tensors.at_least(d, 1e-6) * math.pi
             value = tirx.sin(angle) * tirx.sin(angle / radius) * radius / (angle * angle)
         return tensors.select(d < radius, value, 0)
+
+
+@dataclass(frozen=True)
+class ResizeGradient(Op):
+    resize: Resize
+    axis: int
+    old: Size
+    spatial = True
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return (*shapes[0][: self.axis], self.old, *shapes[0][self.axis + 1 :])
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        return self.resize.transposed(inputs[0], self.axis, self.old)
 
 
 @dataclass(frozen=True)

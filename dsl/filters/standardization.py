@@ -1,18 +1,22 @@
 """Layer and group normalization. Both find the mean first, so a large offset costs no precision."""
 
+import operator
 from dataclasses import dataclass
 
 from tilery.dsl import dims, tensors
+from tilery.dsl.backward import Row, pointwise
 from tilery.dsl.data_sources import checked_epsilon
 from tilery.dsl.dims import Shape, Size
 from tilery.dsl.errors import ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Values, apply, filter_function
+from tilery.dsl.filters.indexing import Expand
+from tilery.dsl.filters.layout import Concat, reshaped
 from tilery.dsl.filters.normalization import DEFAULT_EPSILON
-from tilery.dsl.filters.reduction import reduced
+from tilery.dsl.filters.reduction import Reduce, reduced, summed_to
 from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.nodes import ImageNode
-from tilery.dsl.operation import Access, Op, broadcast, expect_rank, expect_shape
+from tilery.dsl.operation import Access, Emit, Op, Part, broadcast, expect_rank, expect_shape
 from tilery.dsl.tensors import Expr, Index, Tensor
 
 
@@ -45,6 +49,20 @@ class LayerNorm(Op):
     def flops(self, shape: Shape, *shapes: Shape) -> Size:
         return 7 * dims.volume(shape)
 
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        (x, gamma, *_), mean = inputs, Reduce("mean", self.axes, keepdims=True)
+        if source == 2:
+            return summed_to(emit, incoming, inputs[2].shape)
+        centred = pointwise(emit, operator.sub, x, emit(mean, x))
+        variance = emit(mean, pointwise(emit, lambda d: d * d, centred))
+        inv_std = pointwise(emit, lambda v: 1 / tirx.sqrt(v + self.epsilon), variance)
+        unit = pointwise(emit, operator.mul, centred, inv_std)
+        if source == 1:
+            return summed_to(emit, pointwise(emit, operator.mul, incoming, unit), gamma.shape)
+        scaled = pointwise(emit, operator.mul, incoming, gamma)
+        means = emit(mean, scaled), emit(mean, pointwise(emit, operator.mul, scaled, unit))
+        return pointwise(emit, lambda g, u, s, a, b: (g - a - u * b) * s, scaled, unit, inv_std, *means)
+
 
 def _gamma_and_beta(gamma: Values, beta: Values, shape: Shape) -> list[ImageNode]:
     nodes = [arguments.parameter_node("gamma", gamma, shape, arguments.filled(1))]
@@ -61,6 +79,7 @@ def layer_norm(
     *,
     axis: int = -1,
     epsilon: float = DEFAULT_EPSILON,
+    trainable: bool = True,
     name: str | None = None,
 ) -> ImageNode:
     """`(x - mean) * gamma / sqrt(variance + epsilon) + beta`, over the axes from `axis` on.
@@ -69,7 +88,7 @@ def layer_norm(
     """
     first = arguments.axis_of(x, axis)
     op = LayerNorm(tuple(range(first, len(x.shape))), checked_epsilon(epsilon))
-    return apply(op, x, *_gamma_and_beta(gamma, beta, x.shape[first:]), name=name)
+    return apply(op, x, *_gamma_and_beta(gamma, beta, x.shape[first:]), name=name, trainable=trainable)
 
 
 @dataclass(frozen=True)
@@ -111,6 +130,20 @@ class GroupStatistics(Op):
     def flops(self, shape: Shape, *shapes: Shape) -> Size:
         return 4 * dims.volume(shapes[0])
 
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        (x,) = inputs
+        grouped = (*result.shape[:2], self.groups, x.shape[1] // self.groups)
+        sums = emit(Reduce("sum", (3,), keepdims=True), reshaped(emit, incoming, grouped))
+        sums = reshaped(emit, emit(Expand(grouped), sums), result.shape)
+        count = grouped[3] * dims.volume(x.shape[2:])
+
+        def element(v: Expr, mean: Expr, inv_std: Expr, of_mean: Expr, of_inv_std: Expr) -> Expr:
+            return (of_mean - of_inv_std * inv_std * inv_std * inv_std * (v - mean)) / tensors.real(count)
+
+        return pointwise(
+            emit, element, x, *(emit(Row(row), table) for table in (result, sums) for row in range(2))
+        )
+
 
 class GroupNorm(Op):
     """Applies gamma, beta and, last among its inputs, the group statistics."""
@@ -133,6 +166,23 @@ class GroupNorm(Op):
 
         return tensors.compute(shape, element)
 
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        x, gamma, *_, table = inputs
+        mean, inv_std = (emit(Row(row), table) for row in range(2))
+        gamma = reshaped(emit, gamma, (1, *mean.shape[1:]))
+        if source == 0:
+            return pointwise(emit, lambda g, s, k: g * (s * k), incoming, inv_std, gamma)
+        plain = summed_to(emit, incoming, mean.shape)
+        moment = summed_to(emit, pointwise(emit, lambda g, v, m: g * (v - m), incoming, x, mean), mean.shape)
+        if source < len(inputs) - 1:
+            each = pointwise(emit, operator.mul, moment, inv_std) if source == 1 else plain
+            return reshaped(emit, summed_to(emit, each, gamma.shape), inputs[source].shape)
+        rows = (
+            pointwise(emit, lambda g, s, k: g * s * k * -1, plain, inv_std, gamma),
+            pointwise(emit, operator.mul, moment, gamma),
+        )
+        return emit(Concat(0), *(reshaped(emit, row, (1, *mean.shape)) for row in rows))
+
 
 @filter_function
 def group_norm(
@@ -142,6 +192,7 @@ def group_norm(
     beta: Values = None,
     *,
     epsilon: float = DEFAULT_EPSILON,
+    trainable: bool = True,
     name: str | None = None,
 ) -> ImageNode:
     """As `instance_norm`, but each of `groups` runs of channels shares one mean and variance."""
@@ -149,4 +200,6 @@ def group_norm(
     statistics = GroupStatistics(arguments.integer("groups", groups, 1), checked_epsilon(epsilon))
     statistics.shape(x.shape)  # so that a misfit is reported under this filter's name
     table = apply(statistics, x, name=name and f"{name}.statistics")
-    return apply(GroupNorm(), x, *_gamma_and_beta(gamma, beta, x.shape[1:2]), table, name=name)
+    return apply(
+        GroupNorm(), x, *_gamma_and_beta(gamma, beta, x.shape[1:2]), table, name=name, trainable=trainable
+    )

@@ -36,6 +36,11 @@ class Window:
         """The input positions that one window covers, gaps included."""
         return tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilation, strict=True))
 
+    @property
+    def overlap(self) -> tuple[int, ...]:
+        """The most windows whose span holds one input position."""
+        return tuple(-(-span // stride) for span, stride in zip(self.span, self.stride, strict=True))
+
     def split(self, totals: Sequence[Size]) -> Pads:
         """Share out the padding that "same" needs on each axis."""
         halves = [(total // 2, total - total // 2) for total in totals]
@@ -72,6 +77,21 @@ class Window:
         """Where one tap of the window at output position `at` falls in the unpadded input."""
         axes = zip(at, tap, self.stride, self.dilation, self.pads(sizes), strict=True)
         return tuple(i * stride + k * dilation - tensors.size(pad[0]) for i, k, stride, dilation, pad in axes)
+
+    def covering(self, sizes: Shape, at: Index, back: Index) -> tuple[Index, Index, list[Expr]]:
+        """The window that is `back` before the last to start by input position `at`.
+
+        Returns its output position, clamped; its tap on `at`; and the conditions for both to exist.
+        """
+        windows, taps, conditions = [], [], []
+        for axis, (count, pad) in enumerate(zip(self.output(sizes), self.pads(sizes), strict=True)):
+            stride, dilation = self.stride[axis], self.dilation[axis]
+            last, offset = tensors.divide(at[axis] + tensors.size(pad[0]), stride)
+            tap, gap = tensors.divide(offset + back[axis] * stride, dilation)
+            conditions += [tensors.within(last - back[axis], count), tap < self.kernel[axis], gap == 0]
+            windows.append(tensors.clamp(last - back[axis], count))
+            taps.append(tap)
+        return tuple(windows), tuple(taps), conditions
 
     def read(self, x: Tensor, front: Index, at: Index, tap: Index, outside: float | None) -> Expr:
         """One tap of `x`. In the padding it is `outside`, or the nearest element if that is None."""

@@ -55,11 +55,15 @@ def _identity(call: Call) -> ImageNode:
 
 
 def _dropout(call: Call) -> Outputs:
-    call.ignore("seed")
+    seed = call.attribute("seed", None)
     rate = call.number(1) if call.has(1) else call.attribute("ratio", 0.5)
     if call.has(2) and call.array(2).item() and rate != 0:
         raise UnsupportedError("training_mode is not supported: its random mask cannot be reproduced")
-    y = filters.identity(call[0]) if rate is None or rate >= 1 else filters.dropout(call[0], rate)
+    y = (
+        filters.identity(call[0])
+        if rate is None or rate >= 1
+        else filters.dropout(call[0], rate, seed=seed and seed % 2**32)
+    )
     if not call.wants(1):
         return y
     return y, filters.expand(filters.constant(True if call.opset >= 10 else 1.0), call.shape(0))

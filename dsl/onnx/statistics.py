@@ -6,6 +6,7 @@ from tilery.dsl import filters
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply
+from tilery.dsl.filters.normalization import BatchNormFilter, TrainingBatchNorm
 from tilery.dsl.filters.reduction import ReducingFilter, Softmax
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx.call import Call, Operator, Outputs
@@ -57,15 +58,19 @@ def _batch_norm(call: Call) -> Outputs:
     epsilon, momentum = call.attribute("epsilon", 1e-5), call.attribute("momentum", 0.9)
     if not call.attribute("spatial", 1) and len(gamma.shape) > 1:
         return (x - stored[0]) * (gamma / filters.sqrt(stored[1] + epsilon)) + beta
+    # ONNX's momentum is the share that is kept. As a float32, 0.9 would leave 0.10000002.
+    y = filters.batch_norm(x, gamma, beta, *stored, epsilon=epsilon, momentum=round(1 - momentum, 7))
     if not call.attribute("training_mode", 0):
         if any(map(call.wants, range(1, 5))):
             raise UnsupportedError(
                 "the outputs of training are supported only with training_mode, from opset 14"
             )
-        return filters.batch_norm(x, gamma, beta, *stored, epsilon=epsilon)
+        return y
+    assert isinstance(y.filter, BatchNormFilter)
+    y.filter.op = TrainingBatchNorm(unbiased=False)
     found = [filters.reshape(n, [-1]) for n in _moments(x, [0, *range(2, len(x.shape))])]
     running = (old * momentum + new * (1 - momentum) for old, new in zip(stored, found, strict=True))
-    return filters.batch_norm(x, gamma, beta, *found, epsilon=epsilon), *running
+    return y, *running
 
 
 def _instance_norm(call: Call) -> ImageNode:

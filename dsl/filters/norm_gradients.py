@@ -1,0 +1,95 @@
+"""The gradient of a norm that finds its own statistics: one reduction, and one pointwise pass."""
+
+from dataclasses import dataclass
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.dims import Shape, Size
+from tilery.dsl.filters.reduction import reduced
+from tilery.dsl.operation import Access, Emit, Op, Part
+from tilery.dsl.tensors import Expr, Index, Tensor
+
+ROWS = ("mean", "scale", "shift", "inv_std", "gamma", "beta", "variance")
+"""The rows of a table of coefficients. `Normalize` reads the first three; states and gradients the rest."""
+
+
+def _standardized(x: Tensor, table: Tensor, index: Index) -> Expr:
+    mean, inv_std = (table.broadcast((ROWS.index(row), *index)) for row in ("mean", "inv_std"))
+    return (x[index] - mean) * inv_std
+
+
+@dataclass(frozen=True)
+class NormSums(Op):
+    """From the incoming gradient g, x and the table, two rows: Σ g, and Σ g * (x - mean) * inv_std."""
+
+    across_batch: bool
+    spatial = True
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return (2, *shapes[2][1:])
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        incoming, x, table = inputs
+
+        def term(i: Index, k: Index) -> Expr:
+            at = (*i[1:3], *k)
+            return incoming[at] * tensors.select(i[0] == 0, 1, _standardized(x, table, at))
+
+        each = (2, x.shape[0], *shape[2:])
+        sums = tensors.compute(each, lambda i: tensors.sum_over(x.shape[2:], lambda k: term(i, k)))
+        return reduced(sums, (1,), tensors.sum_over) if self.across_batch else sums
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        return 5 * dims.volume(shapes[0])
+
+
+@dataclass(frozen=True)
+class NormGradient(Op):
+    """The gradient of x, from the incoming gradient, x, the table and the `NormSums`."""
+
+    across_batch: bool
+    access = Access.POINTWISE
+    spatial = True
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return shapes[1]
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        incoming, x, table, sums = inputs
+        count = dims.volume(shape[2:]) * (shape[0] if self.across_batch else 1)
+
+        def element(i: Index) -> Expr:
+            share = tensors.ratio(tensors.constant(1), tensors.real(count))
+            common = sums.broadcast((0, *i)) + _standardized(x, table, i) * sums.broadcast((1, *i))
+            return (incoming[i] - common * share) * table.broadcast((ROWS.index("scale"), *i))
+
+        return tensors.compute(shape, element)
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        return 7 * dims.volume(shape)
+
+
+@dataclass(frozen=True)
+class ChannelTotals(Op):
+    """One row of the `NormSums`, summed over the images."""
+
+    row: int
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return shapes[0][2:3]
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        (sums,) = inputs
+        rest = (0,) * (len(sums.shape) - 3)
+        return tensors.compute(
+            shape, lambda i: tensors.sum_over(sums.shape[1:2], lambda k: sums[(self.row, *k, *i, *rest)])
+        )
+
+
+def norm_gradient(
+    emit: Emit, source: int, incoming: Part, x: Part, table: Part, *, across_batch: bool
+) -> Part:
+    """The gradient of x, gamma or beta, which are sources 0, 1 and 2."""
+    sums = emit(NormSums(across_batch), incoming, x, table)
+    if source == 0:
+        return emit(NormGradient(across_batch), incoming, x, table, sums)
+    return emit(ChannelTotals(2 - source), sums)
