@@ -32,6 +32,11 @@ def cache_folder() -> Path:
     )
 
 
+def records_file() -> Path:
+    """The default tuning records. They take long to make again, and eviction never touches them."""
+    return cache_folder() / "tuning.jsonl"
+
+
 def size_limit() -> int:
     text = os.environ.get("TILERY_CACHE_BYTES") or str(DEFAULT_LIMIT)
     if not text.isdecimal():

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tilery.dsl.errors import ArgumentError, DTypeError, UnsupportedError
+from tilery.dsl.errors import ArgumentError, DTypeError
 from tilery.dsl.modes import SessionMode, checked_modes
+from tilery.runtime.cache import records_file
 from tilery.runtime.workspaces import WorkspaceManager
 
 MAX_THREADS = 1024
@@ -26,6 +27,12 @@ def usable_cores() -> int:
     return max(cores, 1)
 
 
+def checked_seconds(name: str, value: object) -> float:
+    if not isinstance(value, numbers.Real) or isinstance(value, bool) or not 0 < float(value) < math.inf:
+        raise ArgumentError(f"{name} must be a positive number of seconds, and got {value!r}")
+    return float(value)
+
+
 @dataclass(frozen=True)
 class SessionConfig:
     """The keywords of `compile`, as one value.
@@ -35,7 +42,8 @@ class SessionConfig:
         modes: At most one of each pair of `SessionMode`s. The others keep their defaults.
         threads: By default, the cores that this process may use.
         workspaces: The session's allocator. By default every array type shares one arena.
-        tune: Must be None: there is no tuner yet.
+        tune: Seconds to spend on tuning first, as `ty.tune` would. It needs every input's shape.
+        records: The file of tuning records. By default, it is one in the cache folder.
     """
 
     target: str | Mapping[str, Any] = "llvm"
@@ -43,6 +51,7 @@ class SessionConfig:
     threads: int | None = None
     workspaces: WorkspaceManager | None = None
     tune: float | None = None
+    records: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "modes", checked_modes(self.modes))
@@ -65,4 +74,12 @@ class SessionConfig:
                 f"workspaces must be a WorkspaceManager, and got {type(self.workspaces).__name__}"
             )
         if self.tune is not None:
-            raise UnsupportedError("tune is not implemented; kernels use their default schedules")
+            object.__setattr__(self, "tune", checked_seconds("tune", self.tune))
+        if self.records is not None:
+            if not isinstance(self.records, str | os.PathLike):
+                raise DTypeError(f"records must be a path, and got {type(self.records).__name__}")
+            object.__setattr__(self, "records", Path(self.records).expanduser().absolute())
+
+    @property
+    def records_path(self) -> Path:
+        return records_file() if self.records is None else Path(self.records)

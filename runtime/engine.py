@@ -25,8 +25,10 @@ from tilery.runtime.parameters import Parameters
 from tilery.runtime.planned import Planned, plan_program, require_sane
 from tilery.runtime.resizing import Shapes, Sizing
 from tilery.runtime.workspaces import WorkspaceManager
+from tilery.schedules.cpu.knobs import Choice
 from tilery.schedules.lowering import lower
 from tilery.schedules.program import Program
+from tilery.schedules.tuning import records
 
 
 @dataclass
@@ -55,6 +57,8 @@ class Engine:
     kernels_compiled: int = 0
     libraries: dict[Hashable, tuple[Program, Library]] = field(default_factory=dict)
     known: dict[Hashable, _Known] = field(default_factory=dict)
+    choices: dict[str, Choice] = field(default_factory=dict)
+    """The tuned knobs by workload, as of `compile`, so that a session goes on repeating its results."""
 
     def __post_init__(self) -> None:
         self.machine, self.reason = choose_machine(
@@ -63,6 +67,9 @@ class Engine:
         self.memory = self.manager.session_memory()
         self.feeds = dict.fromkeys(r.handle for r in self.snapshot.needed() if r.role is Role.INPUT)
         """The inputs and the labels that a run needs."""
+
+    def read_records(self) -> None:
+        self.choices = records.choices(records.read(self.config.records_path), self.machine)
 
     @cached_property
     def pool(self) -> Pool:
@@ -98,7 +105,7 @@ class Engine:
         if known is None:
             require_sane(self.snapshot, shapes)
             program, library = self.libraries.get(code) or (
-                lower(self.snapshot, kernel_shapes, self.machine, code[1]),
+                lower(self.snapshot, kernel_shapes, self.machine, code[1], records.chooser(self.choices)),
                 None,
             )
             planned = plan_program(

@@ -376,7 +376,8 @@ def test_config_stands_for_the_keywords():
         ({"shapes": {"x": X}}, "an array of shape"),
         ({"shapes": {"x": (1, 4, 8, 8)}}, "conv 'c1'"),
         ({"config": ty.SessionConfig(), "threads": 1}, "not both"),
-        ({"tune": 1}, "tune"),
+        ({"tune": 1}, "tune needs every input's shape"),
+        ({"tune": 0}, "tune must be a positive number"),
     ],
 )
 def test_bad_arguments_to_compile(arguments, message):

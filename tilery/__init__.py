@@ -21,18 +21,24 @@ from tilery.dsl.errors import (
 from tilery.dsl.filters import *  # noqa: F403
 from tilery.dsl.graph import Graph
 from tilery.dsl.modes import SessionMode
-from tilery.dsl.nodes import Filter, GradientStateNode, ImageNode, StateNode
+from tilery.dsl.nodes import Filter, GradientStateNode, ImageNode, LabelsNode, StateNode
 from tilery.dsl.onnx import from_onnx
+from tilery.dsl.optimizers import SGD, Adam, Optimizer, RMSProp
+from tilery.dsl.training import training_graph
 from tilery.dsl.workspaces import CONVOLUTION_WORKSPACE_KEY, ArrayType, Workspace
 from tilery.runtime.config import SessionConfig
 from tilery.runtime.inspection import Profile, StepInfo
 from tilery.runtime.plan import Plan
 from tilery.runtime.session import Session
+from tilery.runtime.tuning.report import TuningReport
 from tilery.runtime.workspace_arrays import WorkspaceArray
 from tilery.runtime.workspaces import WorkspaceManager
+from tilery.tuning import tune
 
 __all__ = [
     "CONVOLUTION_WORKSPACE_KEY",
+    "SGD",
+    "Adam",
     "ArgumentError",
     "ArrayType",
     "DTypeError",
@@ -42,9 +48,12 @@ __all__ = [
     "Graph",
     "GraphError",
     "ImageNode",
+    "LabelsNode",
     "MemoryLimitError",
+    "Optimizer",
     "Plan",
     "Profile",
+    "RMSProp",
     "RunStopped",
     "Session",
     "SessionConfig",
@@ -55,6 +64,7 @@ __all__ = [
     "StepInfo",
     "TileryError",
     "ToolchainError",
+    "TuningReport",
     "UnknownNameError",
     "UnsupportedError",
     "Workspace",
@@ -64,5 +74,7 @@ __all__ = [
     "check",
     "compile",
     "from_onnx",
+    "training_graph",
+    "tune",
 ]
 __all__ += _filters.__all__

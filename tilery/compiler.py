@@ -1,9 +1,11 @@
 """`compile`: from a graph to a session."""
 
+import os
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tilery.dsl.errors import ArgumentError, DTypeError
+from tilery.dsl.errors import ArgumentError, DTypeError, FileError
 from tilery.dsl.graph import Graph
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_modes, switched
 from tilery.dsl.snapshot import take_snapshot
@@ -11,6 +13,7 @@ from tilery.runtime.config import SessionConfig, usable_cores
 from tilery.runtime.parameters import Parameters
 from tilery.runtime.resizing import Sizing, checked_shapes
 from tilery.runtime.session import Session
+from tilery.runtime.tuning.budget import Options, tune_within
 from tilery.runtime.workspaces import WorkspaceManager
 
 
@@ -24,6 +27,7 @@ def compile(
     threads: int | None = None,
     workspaces: WorkspaceManager | None = None,
     tune: float | None = None,
+    records: str | os.PathLike[str] | None = None,
 ) -> Session:
     """Generate kernels for a graph, plan its memory, and return a session.
 
@@ -42,7 +46,7 @@ def compile(
         raise DTypeError(f"compile takes a Graph, as in ty.Graph(result), and got {type(graph).__name__}")
     if isinstance(shapes, SessionConfig) and config is None:
         shapes, config = None, shapes
-    keywords = SessionConfig(target, modes, threads, workspaces, tune)
+    keywords = SessionConfig(target, modes, threads, workspaces, tune, records)
     if config is None:
         config = keywords
     elif not isinstance(config, SessionConfig):
@@ -58,6 +62,14 @@ def compile(
     elif SessionMode.RESIZE_FIX in chosen:
         sizing = sizing.fixed()
 
+    if config.tune is not None:
+        known = sizing.declared_shapes() | given
+        if missing := [handle for handle in snapshot.inputs if handle not in known]:
+            raise ArgumentError(f"tune needs every input's shape, and that of {missing[0]!r} is not known")
+        tune_within(snapshot, known, config, Options(), time.monotonic())
+    elif config.records is not None and not config.records_path.exists():
+        raise FileError(f"there are no tuning records at {config.records_path}")
+
     from tilery.runtime.engine import Engine  # which imports TVM
 
     engine = Engine(
@@ -71,6 +83,7 @@ def compile(
         sizing,
         sizing.declared_shapes() | given,
     )
+    engine.read_records()
     if engine.is_sized and SessionMode.RESIZE_DIRECT in engine.modes:
         engine.arrange(engine.shapes, engine.modes, sizing)
     elif engine.is_sized:

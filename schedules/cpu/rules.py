@@ -22,6 +22,7 @@ from tilery.schedules.cpu.kernel import Declined, Kernel, Operand, Schedule, Sou
 from tilery.schedules.cpu.knobs import Choice, Knobs
 from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition
+from tilery.schedules.tuning import replay
 
 Rule = Callable[[Definition, Machine, Knobs], Schedule]
 
@@ -63,6 +64,8 @@ def choose_schedule(
     definition: Definition, machine: Machine, choice: Choice = ()
 ) -> tuple[Schedule, dict[str, str]]:
     """The schedule, and the reasons of the rules that declined. Knobs not in `choice` take defaults."""
+    if traced := replay.schedule_from(definition, choice):
+        return traced, {}
     wanted, declined = dict(choice), dict[str, str]()
     rules = {**RULES, "generic": generic.rule}
 

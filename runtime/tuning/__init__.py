@@ -1,0 +1,1 @@
+"""Building, checking and timing candidates, in other processes and on other machines."""

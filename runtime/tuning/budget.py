@@ -1,0 +1,116 @@
+"""A tuning run from start to end, within its budget."""
+
+import contextlib
+import math
+import re
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tilery.dsl.errors import ArgumentError
+from tilery.dsl.lazy_tvm import require_tvm
+from tilery.dsl.modes import SessionMode
+from tilery.dsl.snapshot import Snapshot
+from tilery.runtime.config import SessionConfig, usable_cores
+from tilery.runtime.resizing import Shapes
+from tilery.runtime.tuning.crew import Crew
+from tilery.runtime.tuning.report import TuningReport
+from tilery.runtime.tuning.runners import LocalRunner
+
+GRACE_SHARE, GRACE_SECONDS = 0.08, 4.0
+"""Work that overruns the budget by this much is cut off. The rest of 10% plus 5 s is for closing down."""
+SECONDS_PER_BUILDER, MOST_BUILDERS = 10, 8
+"""A builder takes seconds to start, and holds a copy of TVM."""
+DEFAULT_KEY = "tilery"
+
+
+@dataclass(frozen=True)
+class Options:
+    max_trials: int | None = None
+    trial_timeout_s: float | None = None
+    seed: int = 0
+    progress: bool = True
+    tracker: tuple[str, int] | None = None
+    key: str = DEFAULT_KEY
+
+
+def checked_address(text: object) -> tuple[str, int]:
+    found = re.fullmatch(r"([\w.-]+):(\d{1,5})", text) if isinstance(text, str) else None
+    if found is None or not 0 < int(found[2]) < 2**16:
+        raise ArgumentError(f"tracker must be a host and a port, as in '127.0.0.1:9190', and got {text!r}")
+    return found[1], int(found[2])
+
+
+def checked_key(key: object) -> str:
+    if not isinstance(key, str) or not re.fullmatch(r"[\w.-]+", key, re.ASCII):
+        raise ArgumentError(f"key must be letters, digits, '_', '.' and '-', and got {key!r}")
+    return key
+
+
+def tune_within(
+    snapshot: Snapshot, shapes: Shapes, config: SessionConfig, options: Options, started: float
+) -> TuningReport:
+    """Tune for `config.tune` seconds from `started`."""
+    assert config.tune is not None
+    require_tvm()
+    budget = config.tune
+    builders = max(min(usable_cores(), int(budget // SECONDS_PER_BUILDER), MOST_BUILDERS), 1)
+    crew = Crew(builders, started + budget * (1 + GRACE_SHARE) + GRACE_SECONDS)
+    with contextlib.closing(crew), _progress(budget, started, options.progress) as on_progress:
+        # These import TVM, while the builders do the same.
+        from tilery.runtime.backend import choose_machine
+        from tilery.runtime.planned import require_sane
+        from tilery.runtime.tuning.remote import enlist
+        from tilery.runtime.tuning.tuner import Tuner
+        from tilery.schedules.tuning import records
+
+        require_sane(snapshot, shapes)
+        records.append(config.records_path, [])  # a file that cannot be written fails before the work
+        if options.tracker:
+            machine = enlist(crew, options.tracker, options.key, config)
+        else:
+            crew.add(LocalRunner())
+            may_fall_back = SessionMode.BACKEND_AUTO in config.modes
+            machine, _ = choose_machine(config.target, config.threads or usable_cores(), may_fall_back)
+        tuner = Tuner(
+            snapshot,
+            shapes,
+            machine,
+            SessionMode.CODEGEN_DISABLE not in config.modes,
+            crew,
+            config.records_path,
+            options.max_trials or math.inf,
+            options.trial_timeout_s,
+            options.seed,
+            on_progress,
+        )
+        tuner.run(started + budget)
+    return TuningReport(
+        tuner.kernels(),
+        dict(tuner.failures),
+        time.monotonic() - started,
+        str(machine),
+        machine.threads,
+        config.records_path,
+        (*dict.fromkeys(tuner.notes), *([f"{crew.lost} server(s) were lost."] if crew.lost else [])),
+    )
+
+
+@contextlib.contextmanager
+def _progress(budget: float, started: float, shown: bool) -> Iterator[Callable[[int], None]]:
+    """A bar in a notebook or a terminal, and nothing in a pipe."""
+    from tqdm.auto import tqdm
+
+    class Bar(tqdm):  # type: ignore[misc]
+        monitor_interval = 0  # or tqdm leaves a thread behind
+
+    layout = "{l_bar}{bar}| {n:.0f}/{total:.0f} s{postfix}"
+    with Bar(
+        total=budget, desc="Tuning", bar_format=layout, leave=False, disable=None if shown else True
+    ) as bar:
+
+        def advance(trials: int) -> None:
+            bar.n = min(time.monotonic() - started, budget)
+            bar.set_postfix_str(f"{trials} trials")
+
+        yield advance

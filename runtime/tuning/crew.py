@@ -1,0 +1,89 @@
+"""The processes that work for one tuning run."""
+
+import queue
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from tilery.runtime.tuning.jobs import Job, Times
+from tilery.runtime.tuning.runners import Lost, Runner
+from tilery.runtime.tuning.worker import Failed, Worker
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Crew:
+    """Builders and runners, which threads borrow. Nothing that they do outlasts `deadline`."""
+
+    def __init__(self, builders: int, deadline: float) -> None:
+        self.deadline, self.lost = deadline, 0
+        self._builders = [Worker("tilery.runtime.tuning.routines") for _ in range(builders)]
+        self._runners: list[Runner] = []
+        self._idle_builders = queue.LifoQueue[Worker]()  # the last one used has the most in its caches
+        self._idle_runners = queue.Queue[Runner | None]()
+        for builder in self._builders:
+            self._idle_builders.put(builder)
+
+    def add(self, runner: Runner) -> None:
+        self._runners.append(runner)
+        self._idle_runners.put(runner)
+
+    @property
+    def width(self) -> int:
+        """How many candidates to work on at once."""
+        return max(len(self._builders), len(self._runners) - self.lost)
+
+    @property
+    def has_runners(self) -> bool:
+        return self.lost < len(self._runners)
+
+    def _within(self, seconds: float) -> float:
+        return min(seconds, self.deadline - time.monotonic())
+
+    def build(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
+        builder = self._idle_builders.get()
+        try:
+            return builder.call(self._within(seconds), function, *arguments)
+        finally:
+            self._idle_builders.put(builder)
+
+    def measure(self, job: Job, seconds: float) -> Times:
+        """If a machine is lost, another takes the job."""
+        while runner := self._idle_runners.get():
+            idle: Runner | None = runner
+            try:
+                return runner.measure(job, self._within(seconds))
+            except Lost:
+                idle, self.lost = None, self.lost + 1
+            finally:
+                if idle or not self.has_runners:  # None wakes the threads that wait
+                    self._idle_runners.put(idle)
+        self._idle_runners.put(None)
+        raise Lost("no server is left")
+
+    def each(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result | Failed]:
+        """The function's result or its failure for each item, side by side."""
+
+        def attempt(item: Item) -> Result | Failed:
+            try:
+                return function(item)
+            except Failed as failure:
+                return failure
+
+        with ThreadPoolExecutor(max(len(items), 1), "tilery-tune") as threads:
+            try:
+                return list(threads.map(attempt, items))
+            except BaseException:  # an interrupt must not wait for the calls under way
+                self.deadline = 0
+                for worker in self._workers():
+                    worker.kill()
+                raise
+
+    def _workers(self) -> list[Worker]:
+        return [*self._builders, *(runner.worker for runner in self._runners)]
+
+    def close(self) -> None:
+        for worker in self._workers():
+            worker.close()

@@ -1,0 +1,127 @@
+"""Measuring on other machines, through TVM's RPC tracker.
+
+TVM's client has no time limits of its own, so each connection lives in a worker.
+"""
+
+import dataclasses
+import json
+import pickle
+import socket
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import rpc
+
+from tilery.dsl.errors import ArgumentError, ToolchainError
+from tilery.runtime.config import SessionConfig
+from tilery.runtime.tuning.crew import Crew
+from tilery.runtime.tuning.jobs import JOB_VERSION, Job, Times
+from tilery.runtime.tuning.runners import Lost
+from tilery.runtime.tuning.worker import Failed, TimedOut, Worker
+from tilery.schedules.cpu.machine import Machine
+
+CONNECT_SECONDS = 3.0
+"""A server needs a moment to report back to the tracker after a session."""
+REPLY_SECONDS = 0.5
+"""A server gives up on a job this much sooner than its client, so that the session survives."""
+
+
+@dataclass(frozen=True)
+class Farm:
+    """The servers that a tracker lists under one key. `request` asks each for its machine."""
+
+    address: tuple[str, int]
+    key: str
+    request: str
+
+    def __str__(self) -> str:
+        return f"the key {self.key!r} at the tracker {self.address[0]}:{self.address[1]}"
+
+    def free_servers(self) -> int:
+        """Waits briefly for one."""
+        try:
+            socket.create_connection(self.address, CONNECT_SECONDS).close()  # TVM would retry for a minute
+        except OSError as error:
+            raise Failed(f"the tracker does not answer ({error})") from None
+        tracker, end = rpc.connect_tracker(*self.address), time.monotonic() + CONNECT_SECONDS
+        while True:
+            free = int(tracker.summary()["queue_info"].get(self.key, {}).get("free", 0))
+            if free or time.monotonic() > end:
+                return free
+            time.sleep(0.1)
+
+
+_sessions: dict[Farm, tuple[Any, dict[str, Any]]] = {}
+
+
+def _attach(farm: Farm) -> dict[str, Any]:
+    """Hold a server for as long as this worker lives, and return what it says of itself."""
+    if farm not in _sessions:
+        if not farm.free_servers():
+            raise Failed("no server is free")
+        session = rpc.connect_tracker(*farm.address).request(farm.key, max_retry=1)
+        _sessions[farm] = session, json.loads(session.get_function("tilery.describe")(farm.request))
+    return _sessions[farm][1]
+
+
+def _measure(farm: Farm, description: dict[str, Any], job: Job, seconds: float) -> dict[str, Any]:
+    if _attach(farm) != description:
+        raise Failed("another kind of machine has taken the server's place")
+    function = _sessions[farm][0].get_function("tilery.measure")
+    return dict(json.loads(function(bytearray(pickle.dumps(job)), seconds)))
+
+
+class RemoteRunner:
+    def __init__(self, farm: Farm) -> None:
+        self.farm, self.worker = farm, Worker(__name__)
+        self.description: dict[str, Any] = {}
+
+    def measure(self, job: Job, seconds: float) -> Times:
+        try:
+            reply = self.worker.call(
+                seconds, _measure, self.farm, self.description, job, seconds - REPLY_SECONDS
+            )
+        except TimedOut:
+            raise
+        except Failed as failure:  # the job's own failures come in the reply
+            raise Lost(str(failure)) from None
+        if "error" in reply:
+            raise (TimedOut if reply["timed_out"] else Failed)(reply["error"])
+        return list(reply["times"])
+
+
+def enlist(crew: Crew, address: tuple[str, int], key: str, config: SessionConfig) -> Machine:
+    """Give the crew a runner for each free server, and return the machine that they all are."""
+    request = {"version": JOB_VERSION, "target": config.target, "threads": config.threads}
+    farm = Farm(address, key, json.dumps(request))
+    runners = [RemoteRunner(farm)]
+    crew.add(runners[0])
+
+    def attach(runner: RemoteRunner) -> None:
+        runner.description = runner.worker.call(crew.deadline - time.monotonic(), _attach, farm)
+
+    try:
+        count = runners[0].worker.call(crew.deadline - time.monotonic(), farm.free_servers)
+        if not count:
+            raise Failed("no server is free")
+        for _ in range(count - 1):
+            runners.append(RemoteRunner(farm))
+            crew.add(runners[-1])
+        outcomes = crew.each(attach, runners)
+        if isinstance(outcomes[0], Failed) and all(outcomes):
+            raise outcomes[0]
+    except Failed as failure:
+        raise ToolchainError(
+            f"cannot tune with {farm}: {failure}. `python -m tilery tracker` starts a tracker, "
+            "and `python -m tilery server` a server"
+        ) from None
+    first, *others = (runner.description for runner in runners if runner.description)
+    for description in (first, *others):
+        if "error" in description:
+            raise ArgumentError(f"a server with {farm} refuses: {description['error']}")
+        if description != first:
+            raise ArgumentError(f"the servers with {farm} differ: {first}, {description}. Use a key for each")
+    for runner in runners:
+        runner.description = first
+    return Machine(*(first[field.name] for field in dataclasses.fields(Machine)))

@@ -1,0 +1,75 @@
+"""What tuning found."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    """One kernel, timed within the network.
+
+    Attributes:
+        names: The steps that call it. Its times are the sum over those.
+        changed: Whether later sessions use another schedule than before.
+    """
+
+    names: tuple[str, ...]
+    trials: int
+    changed: bool
+    schedule_before: str
+    schedule_after: str
+    seconds_before: float
+    seconds_after: float
+
+
+@dataclass(frozen=True, repr=False)
+class TuningReport:
+    """What `ty.tune` returns. It prints as a table.
+
+    Attributes:
+        failures: How many trials failed, by reason.
+        records: The file that the results were added to.
+        notes: Why there are fewer results than there might be.
+    """
+
+    kernels: tuple[KernelReport, ...]
+    failures: Mapping[str, int]
+    elapsed_s: float
+    target: str
+    threads: int
+    records: Path
+    notes: tuple[str, ...]
+
+    @property
+    def trials(self) -> int:
+        """The candidates that were tried, failures included."""
+        return sum(kernel.trials for kernel in self.kernels)
+
+    @property
+    def seconds_before(self) -> float:
+        """A run with the schedules that `compile` used before."""
+        return sum(kernel.seconds_before for kernel in self.kernels)
+
+    @property
+    def seconds_after(self) -> float:
+        """A run with those that it uses now."""
+        return sum(kernel.seconds_after for kernel in self.kernels)
+
+    @property
+    def speedup(self) -> float:
+        """Of the whole network. It is 1 if nothing was confirmed."""
+        return self.seconds_before / self.seconds_after if self.seconds_after else 1.0
+
+    def __repr__(self) -> str:
+        names = [k.names[0] + (f" ×{len(k.names)}" if len(k.names) > 1 else "") for k in self.kernels]
+        width = max(map(len, [*names, "kernel"])) + 2
+        lines = [f"{'kernel':{width}}{'trials':>6}{'ms before':>11}{'ms after':>10}  schedule"]
+        for name, k in zip(names, self.kernels, strict=True):
+            times = f"{k.seconds_before * 1e3:11.3f}{k.seconds_after * 1e3:10.3f}"
+            schedule = f"{k.schedule_before} → {k.schedule_after}" if k.changed else k.schedule_before
+            lines.append(f"{name:{width}}{k.trials:6}{times}  {schedule}")
+        times = f"{self.seconds_before * 1e3:11.3f}{self.seconds_after * 1e3:10.3f}"
+        lines.append(f"{'total':{width}}{self.trials:6}{times}  {self.speedup:.2f}× on {self.target}")
+        lines += [f"{count} trial(s) failed: {reason}" for reason, count in self.failures.items()]
+        return "\n".join([*lines, *self.notes])

@@ -1,0 +1,26 @@
+"""The machines that measure jobs."""
+
+from typing import Protocol
+
+from tilery.runtime.tuning import measurement
+from tilery.runtime.tuning.jobs import Job, Times
+from tilery.runtime.tuning.worker import Failed, Worker
+
+
+class Lost(Failed):
+    """A machine has gone away, through no fault of the job."""
+
+
+class Runner(Protocol):
+    worker: Worker
+
+    def measure(self, job: Job, seconds: float) -> Times:
+        """The job's times within `seconds`, or `Failed`."""
+
+
+class LocalRunner:
+    def __init__(self) -> None:
+        self.worker = Worker(measurement.__name__)
+
+    def measure(self, job: Job, seconds: float) -> Times:
+        return self.worker.call(seconds, measurement.measure, job)

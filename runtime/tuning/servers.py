@@ -1,0 +1,68 @@
+"""TVM's RPC tracker, and its server with the two functions that tuning calls."""
+
+import functools
+import json
+import multiprocessing
+import pickle
+from typing import Any
+
+import tvm_ffi
+from tvm.rpc.server import PopenRPCServerState
+from tvm.target import codegen
+
+from tilery.dsl.errors import TileryError, ToolchainError
+from tilery.runtime import native
+from tilery.runtime.backend import choose_machine
+from tilery.runtime.config import usable_cores
+from tilery.runtime.tuning.jobs import JOB_VERSION
+from tilery.runtime.tuning.runners import LocalRunner
+from tilery.runtime.tuning.worker import Failed, TimedOut
+
+_runner = functools.cache(LocalRunner)
+"""Each session is a process with a worker of its own, so no candidate can take the server down."""
+
+
+def _describe(text: str) -> str:
+    request = json.loads(text)
+    if request["version"] != JOB_VERSION:
+        return json.dumps({"error": "it has another version of Tilery"})
+    try:
+        machine, _ = choose_machine(request["target"], request["threads"] or usable_cores(), False)
+    except TileryError as error:
+        return json.dumps({"error": str(error)})
+    _runner()
+    target = {"mtriple": str(codegen.llvm_get_system_triple()), **json.loads(machine.target)}
+    return json.dumps({**vars(machine), "target": json.dumps(target, sort_keys=True)})
+
+
+def _measure(job: bytes, seconds: float) -> str:
+    try:
+        # A job is machine code to run, so unpickling it trusts the client no further.
+        return json.dumps({"times": _runner().measure(pickle.loads(job), seconds)})
+    except Failed as failure:
+        return json.dumps({"error": str(failure), "timed_out": isinstance(failure, TimedOut)})
+
+
+def _listening(start: Any, host: str, ports: range, **options: Any) -> Any:
+    try:
+        return start(host, ports.start, ports.stop, silent=True, **options)
+    except (OSError, ValueError, OverflowError) as error:
+        raise ToolchainError(f"cannot listen on {host}:{ports.start}: {error}") from None
+
+
+def start_tracker(host: str, ports: range) -> int:
+    """Serve in a thread, on the first of `ports` that is free, and return that."""
+    try:
+        from tvm.rpc.tracker import PopenTrackerServerState
+    except ImportError:
+        raise ToolchainError("the tracker needs tornado. Run: pip install 'tilery[tune]'") from None
+    return int(_listening(PopenTrackerServerState, host, ports).port)
+
+
+def start_server(host: str, ports: range, tracker: tuple[str, int], key: str) -> int:
+    """Serve in a thread, on the first of `ports` that is free, and return that."""
+    native.core()  # built now, and not out of a client's budget
+    multiprocessing.set_start_method("fork", force=True)  # sessions inherit the functions
+    tvm_ffi.register_global_func("tilery.describe", _describe)
+    tvm_ffi.register_global_func("tilery.measure", _measure)
+    return int(_listening(PopenRPCServerState, host, ports, tracker_addr=tracker, key=key).port)

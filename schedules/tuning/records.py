@@ -1,0 +1,191 @@
+"""Tuning records: JSON Lines that are only ever appended to, so that they merge and survive a kill."""
+
+import codecs
+import dataclasses
+import fcntl
+import functools
+import hashlib
+import json
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tilery.dsl import dims
+from tilery.dsl.errors import FileError
+from tilery.schedules.cpu.knobs import TEMPLATE_VERSION, Choice
+from tilery.schedules.definition import Definition
+
+if TYPE_CHECKING:
+    from tilery.schedules.cpu.machine import Machine
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    """A choice of knobs that was found to be faster.
+
+    Attributes:
+        workload: A hash of the kernel's definition.
+        templates: The `TEMPLATE_VERSION` that gives the knobs their meaning.
+        family: The kind of the kernel's heavy op. With `sizes`, it finds similar kernels.
+        confirmed: Whether the whole network was faster with it. Sessions use no others.
+        time: When it was measured, in seconds since 1970. The latest record of a workload wins.
+    """
+
+    workload: str
+    target: str
+    threads: int
+    templates: int
+    family: str
+    sizes: tuple[int, ...]
+    choice: Choice
+    speedup: float
+    confirmed: bool
+    time: float
+
+    @staticmethod
+    def of(
+        definition: Definition, machine: "Machine", choice: Choice, speedup: float, confirmed: bool
+    ) -> "Record":
+        key = workload_of(definition), target_of(machine), machine.threads, TEMPLATE_VERSION
+        return Record(*key, *_likeness(definition), choice, round(speedup, 3), confirmed, time.time())
+
+    def line(self) -> str:
+        return json.dumps({"version": FORMAT_VERSION, **vars(self), "choice": dict(self.choice)}) + "\n"
+
+
+def workload_of(definition: Definition) -> str:
+    return hashlib.sha256(repr(definition).encode()).hexdigest()[:32]
+
+
+def target_of(machine: "Machine") -> str:
+    """The CPU without its operating system, so that records made for a board also serve on it."""
+    target = json.loads(machine.target)
+    return " ".join([machine.architecture, target.get("mcpu", "generic"), *sorted(target.get("mattr", ()))])
+
+
+def _likeness(definition: Definition) -> tuple[str, tuple[int, ...]]:
+    stage = definition.anchor or definition.stages[-1]
+    shapes = (stage.shape, *map(definition.shape_at, stage.sources[:2]))
+    return stage.op.kind, tuple(dims.typical(size) for shape in shapes for size in shape)
+
+
+def _parse(line: bytes) -> Record:
+    fields: Any = json.loads(line)
+    if not isinstance(fields, dict) or type(fields.get("version")) is not int:
+        raise ValueError("it has no format version")
+    if fields["version"] != FORMAT_VERSION:
+        raise ValueError(f"it has format version {fields['version']}, and this Tilery reads {FORMAT_VERSION}")
+    kinds = dict.fromkeys(("workload", "target", "family"), str) | dict.fromkeys(
+        ("threads", "templates"), int
+    )
+    for name, kind in {**kinds, "sizes": list, "choice": dict, "confirmed": bool}.items():
+        if type(fields.get(name)) is not kind:
+            raise ValueError(f"its {name!r} is no {kind.__name__}")
+    for name in ("speedup", "time"):
+        if type(fields.get(name)) not in (int, float) or not math.isfinite(fields[name]):
+            raise ValueError(f"its {name!r} is no number")
+    if any(type(size) is not int or size < 0 for size in fields["sizes"]):
+        raise ValueError("its sizes are not all counts")
+    if any(type(value) not in (int, str) for value in fields["choice"].values()):
+        raise ValueError("a knob is neither an integer nor text")
+    fields |= {"sizes": tuple(fields["sizes"]), "choice": tuple(sorted(fields["choice"].items()))}
+    return Record(*(fields[field.name] for field in dataclasses.fields(Record)))
+
+
+def read(path: Path) -> tuple[Record, ...]:
+    """A file's records. Lines that cannot be read are skipped, with one warning."""
+    try:
+        status = path.stat()
+        return _read(path, status.st_ino, status.st_size, status.st_mtime_ns)
+    except (FileNotFoundError, NotADirectoryError):
+        return ()
+    except OSError as error:
+        raise FileError(f"cannot read the tuning records {path}: {error.strerror}") from None
+
+
+@functools.lru_cache(maxsize=8)
+def _read(path: Path, *_identity: int) -> tuple[Record, ...]:
+    content = path.read_bytes()
+    if _is_utf16(content):
+        content = content.decode("utf-16", "replace").encode()
+    records, problems = [], []
+    for number, line in enumerate(content.splitlines(), 1):
+        # Files that were joined have a byte-order mark in the middle.
+        if line := line.removeprefix(codecs.BOM_UTF8).strip():
+            try:
+                records.append(_parse(line))
+            except json.JSONDecodeError:
+                problems.append(f"line {number}: it is not JSON")
+            except (ValueError, OverflowError, RecursionError) as error:
+                problems.append(f"line {number}: {error}")
+    if problems:
+        warnings.warn(f"skipped {len(problems)} of the tuning records in {path}; {problems[0]}", stacklevel=1)
+    return tuple(records)
+
+
+def _is_utf16(content: bytes) -> bool:
+    return content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+
+
+def append(path: Path, records: Iterable[Record]) -> None:
+    """Add records in one write, under a lock."""
+    text = "".join(record.line() for record in records).encode()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            size = os.fstat(file.fileno()).st_size
+            if _is_utf16(os.pread(file.fileno(), 2, 0)):
+                raise OSError(0, "it is in UTF-16; save it as UTF-8")
+            # A writer that was killed may have left half a line, which must not spoil the next.
+            torn = text and size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            file.write(b"\n" + text if torn else text)
+    except OSError as error:
+        raise FileError(f"cannot write the tuning records {path}: {error.strerror}") from None
+
+
+def merge(sources: Iterable[Path], destination: Path) -> int:
+    """Add the records that `destination` lacks, and return how many those were."""
+    offered: list[Record] = []
+    for source in sources:
+        if not source.exists():
+            raise FileError(f"there are no tuning records at {source}")
+        offered += read(source)
+    known = set(read(destination))
+    new = [record for record in dict.fromkeys(offered) if record not in known]
+    append(destination, new)
+    return len(new)
+
+
+def usable(records: Iterable[Record], machine: "Machine") -> list[Record]:
+    """Those that are for this machine and are not stale, oldest first."""
+    key = target_of(machine), machine.threads, TEMPLATE_VERSION
+    return sorted((r for r in records if (r.target, r.threads, r.templates) == key), key=lambda r: r.time)
+
+
+def choices(records: Iterable[Record], machine: "Machine") -> dict[str, Choice]:
+    """What a session uses, by workload."""
+    return {record.workload: record.choice for record in usable(records, machine) if record.confirmed}
+
+
+def chooser(by_workload: dict[str, Choice]) -> Callable[[Definition], Choice]:
+    return lambda definition: by_workload.get(workload_of(definition), ()) if by_workload else ()
+
+
+def similar(records: Iterable[Record], definition: Definition) -> list[Choice]:
+    """The latest choice for each kernel of the same family, nearest in shape first."""
+    own, (family, sizes) = workload_of(definition), _likeness(definition)
+    latest = {r.workload: r for r in records if r.family == family and len(r.sizes) == len(sizes)}
+
+    def distance(record: Record) -> tuple[bool, float]:
+        pairs = zip(record.sizes, sizes, strict=True)
+        return record.workload != own, sum(abs(math.log(a + 1) - math.log(b + 1)) for a, b in pairs)
+
+    return [record.choice for record in sorted(latest.values(), key=distance)]

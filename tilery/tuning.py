@@ -1,0 +1,79 @@
+"""`tune`: search for faster kernels, and keep records of them for every later `compile`."""
+
+import numbers
+import os
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tilery.dsl.errors import ArgumentError, DTypeError
+from tilery.dsl.graph import Graph
+from tilery.dsl.modes import SessionMode
+from tilery.dsl.snapshot import take_snapshot
+from tilery.runtime.config import SessionConfig, checked_seconds
+from tilery.runtime.resizing import Sizing, checked_shapes
+from tilery.runtime.tuning.budget import DEFAULT_KEY, Options, checked_address, checked_key, tune_within
+from tilery.runtime.tuning.report import TuningReport
+
+
+def tune(
+    graph: Graph,
+    shapes: Any = None,
+    *,
+    budget_s: float,
+    target: str | Mapping[str, Any] = "llvm",
+    threads: int | None = None,
+    modes: Iterable[SessionMode | int | str] = (),
+    records: str | os.PathLike[str] | None = None,
+    tracker: str | None = None,
+    key: str = DEFAULT_KEY,
+    max_trials: int | None = None,
+    trial_timeout_s: float | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> TuningReport:
+    """Search each kernel's algorithm and knobs, and record those that make the network faster.
+
+    Every later `compile` for the same CPU and thread count uses the records. Candidates run on noise,
+    in other processes. An interrupt confirms and keeps what was found, and a second one stops at once.
+
+    Args:
+        shapes: Input shapes by handle, as for `compile`. So are `target`, `threads` and `modes`.
+        budget_s: The seconds to spend. They are kept to within 10% plus 5 s.
+        records: The file to start from and add to. By default, it is the one that `compile` reads.
+        tracker: "host:port" of an RPC tracker, to measure on its servers. `target` and `threads` are
+            then theirs.
+        key: Which of the tracker's servers to use.
+        max_trials: Stop after this many candidates.
+        trial_timeout_s: The time limit for checking and timing one. By default, it grows with the kernel.
+        seed: Varies the order of the search.
+        progress: Whether to show a bar in a notebook or a terminal.
+
+    Example:
+        >>> report = ty.tune(graph, {"x": (1, 3, 256, 256)}, budget_s=60)
+        >>> session = ty.compile(graph, {"x": (1, 3, 256, 256)})
+    """
+    started = time.monotonic()
+    if not isinstance(graph, Graph):
+        raise DTypeError(f"tune takes a Graph, as in ty.Graph(result), and got {type(graph).__name__}")
+    config = SessionConfig(target, modes, threads, None, checked_seconds("budget_s", budget_s), records)
+    options = Options(
+        None if max_trials is None else _checked_integer("max_trials", max_trials, 1),
+        None if trial_timeout_s is None else checked_seconds("trial_timeout_s", trial_timeout_s),
+        _checked_integer("seed", seed, 0),
+        progress,
+        None if tracker is None else checked_address(tracker),
+        checked_key(key),
+    )
+    snapshot, _, _ = take_snapshot(graph)
+    given = checked_shapes(shapes, snapshot)
+    sizing = Sizing.start(snapshot.inputs, given)
+    known = sizing.declared_shapes() | given
+    sizing.require_allowed(known)
+    return tune_within(snapshot, known, config, options, started)
+
+
+def _checked_integer(name: str, value: object, least: int) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        raise ArgumentError(f"{name} must be an integer of at least {least}, and got {value!r}")
+    return int(value)
