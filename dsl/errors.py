@@ -63,6 +63,15 @@ class RunStopped(TileryError, RuntimeError):
     """An `after` callback returned False. The next run starts from the top."""
 
 
+class DivergenceError(TileryError, FloatingPointError):
+    """`fit` met a loss or a weight that is not finite."""
+
+    @property
+    def losses(self) -> list[float]:
+        """The loss of each step up to there."""
+        return list(self.args[1])
+
+
 class WorkspaceError(TileryError, RuntimeError):
     """A workspace, or an array in one, was used outside its scope or against its configuration."""
 

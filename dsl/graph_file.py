@@ -221,7 +221,7 @@ def _build(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Graph:
     for entry in description["nodes"]:
         node = nodes[entry["handle"]] = _node(entry, nodes, arrays, classes)
         _set_flags(node, entry)
-        if "trainable" in entry:
+        if isinstance(node, ParameterNode | ConstantNode) and "trainable" in entry:
             node.trainable = bool(entry["trainable"])
         if node.filter and node.filter.state:
             state = nodes[entry["state"]["handle"]] = node.filter.state

@@ -65,9 +65,9 @@ class Node:
 
 def _operator(function: str, reflected: bool = False) -> Callable[["ImageNode", Operand], "ImageNode"]:
     def method(self: "ImageNode", other: Operand) -> "ImageNode":
-        from tilery.dsl.filters import arithmetic  # which imports this module
+        from tilery.dsl import filters  # which imports this module
 
-        node: ImageNode = getattr(arithmetic, function)(*((other, self) if reflected else (self, other)))
+        node: ImageNode = getattr(filters, function)(*((other, self) if reflected else (self, other)))
         return node
 
     return method
@@ -132,9 +132,20 @@ class ImageNode(Node):
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", reflected=True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
 
     def __neg__(self) -> "ImageNode":
         return self * -1
+
+    def __pos__(self) -> "ImageNode":
+        return self
+
+    def __abs__(self) -> "ImageNode":
+        from tilery.dsl import filters
+
+        return filters.absolute(self)
 
     def __repr__(self) -> str:
         origin = self.filter.kind if self.filter else type(self).__name__.removesuffix("Node").lower()

@@ -78,8 +78,8 @@ def training_graph(
         if optimizer is not None:
             optimizer.add_updates(updates, gradients)
         counters = [counter] if any(counter in maker.sources for maker in variants.values()) else []
-        for node in counters:
-            updates.assign(node, CountSteps(wraps=True))
+        if counters:
+            updates.assign(counter, CountSteps(wraps=True))
 
         # Each update follows its gradient, which can then go, unless clipping waits for them all.
         prompt = optimizer is not None and optimizer.clip_norm is None

@@ -260,6 +260,11 @@ class Session:
         return dict(self._engine.shapes)
 
     @property
+    def feeds(self) -> tuple[str, ...]:
+        """The handles that a run must be given: the graph's inputs, and then its labels."""
+        return tuple(dict.fromkeys([*self._engine.snapshot.inputs, *self._engine.feeds]))
+
+    @property
     def threads(self) -> int:
         """How many threads a run uses, the caller's included."""
         return self._engine.threads

@@ -304,7 +304,7 @@ def test_survives_the_graph_file(row, tmp_path):
 
 def test_every_filter_has_a_case():
     functions = {name for name in filters.__all__ if inspect.isfunction(getattr(filters, name))}
-    others = {"image", "tensor", "parameter", "constant", "elementwise", "compute"}
+    others = {"image", "tensor", "parameter", "constant", "elementwise", "compute", "loss"}
     assert functions - others == {row.filter.__name__ for row in CASES}
 
 

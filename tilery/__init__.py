@@ -5,6 +5,7 @@ from tilery.compiler import compile
 from tilery.dsl import filters as _filters
 from tilery.dsl.errors import (
     ArgumentError,
+    DivergenceError,
     DTypeError,
     FileError,
     GraphError,
@@ -26,6 +27,7 @@ from tilery.dsl.onnx import from_onnx
 from tilery.dsl.optimizers import SGD, Adam, Optimizer, RMSProp
 from tilery.dsl.training import training_graph
 from tilery.dsl.workspaces import CONVOLUTION_WORKSPACE_KEY, ArrayType, Workspace
+from tilery.fitting import fit
 from tilery.runtime.config import SessionConfig
 from tilery.runtime.inspection import Profile, StepInfo
 from tilery.runtime.plan import Plan
@@ -42,6 +44,7 @@ __all__ = [
     "ArgumentError",
     "ArrayType",
     "DTypeError",
+    "DivergenceError",
     "FileError",
     "Filter",
     "GradientStateNode",
@@ -73,6 +76,7 @@ __all__ = [
     "WorkspaceManager",
     "check",
     "compile",
+    "fit",
     "from_onnx",
     "training_graph",
     "tune",

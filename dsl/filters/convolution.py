@@ -257,6 +257,7 @@ def conv(
     weight: Values = None,
     data_source: object | None = None,
     seed: int | None = None,
+    trainable: bool = True,
     name: str | None = None,
 ) -> ImageNode:
     """Convolution, as PyTorch's `Conv2d`: `y[n, o] = bias[o] + Σ weight[o, c] ⋆ x[n, c]`.
@@ -270,6 +271,7 @@ def conv(
         weight: (channels, in channels / groups, *kernel), as an array or as a node to share.
         data_source: An object with `weight()` and `bias()`, which `session.reload()` reads again.
         seed: For parameters that are not given. By default their names seed them.
+        trainable: If False, training passes gradients through it and leaves its parameters alone.
 
     Example:
         >>> y = ty.conv(ty.image("x", channels=3), 32, kernel=3, padding=1, name="c1")
@@ -279,7 +281,7 @@ def conv(
     window = window_of(x, _kernel(kernel, known), stride, dilation, padding)
     out = _count("channels", channels, known[0] if known else None)
     shape = (out, _split_in_groups("input", x.shape[1], groups), *window.kernel)
-    return _weighted(Conv(window, groups), x, weight, shape, bias, out, data_source, seed, name)
+    return _weighted(Conv(window, groups), x, weight, shape, bias, out, data_source, seed, trainable, name)
 
 
 @filter_function
@@ -297,6 +299,7 @@ def conv_transpose(
     weight: Values = None,
     data_source: object | None = None,
     seed: int | None = None,
+    trainable: bool = True,
     name: str | None = None,
 ) -> ImageNode:
     """Transposed convolution, as PyTorch's `ConvTranspose2d`. The arguments are those of `conv`.
@@ -315,7 +318,7 @@ def conv_transpose(
     out = _count("channels", channels, known[1] * groups if known else None)
     shape = (x.shape[1], _split_in_groups("output", out, groups), *window.kernel)
     return _weighted(
-        ConvTranspose(window, groups, extra), x, weight, shape, bias, out, data_source, seed, name
+        ConvTranspose(window, groups, extra), x, weight, shape, bias, out, data_source, seed, trainable, name
     )
 
 
@@ -328,6 +331,7 @@ def dense(
     weight: Values = None,
     data_source: object | None = None,
     seed: int | None = None,
+    trainable: bool = True,
     name: str | None = None,
 ) -> ImageNode:
     """A fully connected layer over the last axis, as PyTorch's `Linear`: `y = x @ weight.T + bias`.
@@ -340,7 +344,7 @@ def dense(
     expect_rank(arguments.node(x).shape, 1, "..., features")
     weight, known = _given_weight(weight, data_source, 2)
     out = _count("features", features, known[0] if known else None)
-    return _weighted(Dense(), x, weight, (out, x.shape[-1]), bias, out, data_source, seed, name)
+    return _weighted(Dense(), x, weight, (out, x.shape[-1]), bias, out, data_source, seed, trainable, name)
 
 
 def _given_weight(weight: Values, source: object | None, rank: int) -> tuple[Values, Shape]:
@@ -383,6 +387,7 @@ def _weighted(
     out: Size,
     source: object | None,
     seed: int | None,
+    trainable: bool,
     name: str | None,
 ) -> ImageNode:
     fan_in = math.prod(map(dims.typical, shape[1:]))
@@ -395,6 +400,6 @@ def _weighted(
         sources.append(
             arguments.parameter_node("bias", values, (out,), arguments.uniform("bias", fan_in, seed))
         )
-    made = Filter(op, sources, name)
+    made = Filter(op, sources, name, trainable)
     made.data_source = source
     return made.result

@@ -267,7 +267,7 @@ class Rescale(Op):
 
 @dataclass(frozen=True)
 class TrainingBatchNorm(Op):
-    """Normalizes by the batch's own statistics. It has the inputs of `BatchNorm`, and skips the stored ones."""
+    """Normalizes by the batch's statistics. It has the inputs of `BatchNorm`, and skips the stored ones."""
 
     unbiased: bool = True
     """Whether the running variance follows the unbiased estimate, as in PyTorch, or not, as in ONNX."""
@@ -282,7 +282,8 @@ class TrainingBatchNorm(Op):
         x = BatchNorm().shape(*shapes)
         if dims.below(x[0] * dims.volume(x[2:]), 1 + self.unbiased):
             raise ShapeError(
-                f"shape {dims.show(x)} has too few values in each channel for batch statistics; use a larger batch, or freeze it"
+                f"shape {dims.show(x)} has too few values in each channel for batch statistics; "
+                "use a larger batch, or freeze it"
             )
         return x
 

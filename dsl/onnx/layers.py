@@ -9,7 +9,7 @@ from tilery.dsl.errors import GraphError, ShapeError, UnsupportedError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.convolution import Conv, ConvTranspose, Dense
-from tilery.dsl.filters.pooling import AvgPool, MaxIndices, MaxPool
+from tilery.dsl.filters.pooling import AvgPool, LpPool, MaxIndices, MaxPool
 from tilery.dsl.filters.window import Window, spatial_rank, window_of
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx.call import Call, Operator, Outputs
@@ -87,11 +87,8 @@ def _average_pool(call: Call) -> ImageNode:
 
 
 def _lp_pool(call: Call) -> ImageNode:
-    w = _window(call, call.attribute("kernel_shape"))
-    p = call.attribute("p", 2)
-    return filters.l2_pool(
-        call[0], w.kernel, w.stride, w.padding, dilation=w.dilation, ceil_mode=w.ceil_mode, p=p
-    )
+    p = arguments.integer("p", call.attribute("p", 2), 1)
+    return apply(LpPool(_window(call, call.attribute("kernel_shape")), float(p)), call[0])
 
 
 def _global_lp_pool(call: Call) -> ImageNode:

@@ -1,0 +1,155 @@
+"""`fit`: a training loop with a progress bar, which an interrupt or a NaN leaves in good order."""
+
+import contextlib
+import itertools
+import math
+import signal
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any, NoReturn
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from tilery.dsl.errors import ArgumentError, DivergenceError, DTypeError, SessionError, about
+from tilery.dsl.filters import arguments
+from tilery.dsl.optimizers import LEARNING_RATE
+from tilery.runtime.session import Session
+
+STEPS_BETWEEN_COPIES = 100
+"""Copying and checking the weights costs less than one step, and so under 1% at this spacing."""
+
+
+class Losses(list[float]):
+    """The loss of each step that `fit` took.
+
+    Attributes:
+        interrupted: Whether an interrupt ended the loop, so that a loop over epochs can end too.
+    """
+
+    interrupted = False
+
+
+def fit(
+    session: Session, batches: Iterable[Any], *, steps: int | None = None, progress: bool = True
+) -> Losses:
+    """Take one training step for each batch, and return the losses.
+
+    An interrupt ends the loop once the present step is done. A loss or a weight that is not finite
+    raises `DivergenceError`, and leaves the session with finite weights.
+
+    Args:
+        session: Compiled from a `training_graph` with an optimizer.
+        batches: Any iterable. A batch is what `run` takes, or a tuple or list with the graph's
+            inputs and then its labels, as a PyTorch `DataLoader` gives.
+        steps: Stop after this many batches, of which there may then be no end.
+        progress: Show a bar in a notebook or a terminal. A pipe never gets one.
+
+    Example:
+        >>> trainer = ty.compile(ty.training_graph(loss, ty.Adam(1e-3)))
+        >>> losses = ty.fit(trainer, ({"x": x, "target": t} for x, t in pairs))
+    """
+    with about("fit"):
+        total = _checked_total(session, batches, steps)
+        fallback = _Fallback(session)
+    losses, handles = Losses(), session.feeds
+    try:
+        with _Bar(total=total, desc="Training", unit="step", disable=None if progress else True) as bar:
+            for batch in itertools.islice(batches, steps):
+                with _interrupt_held_back():
+                    results = session.run(_by_handle(batch, handles))
+                    losses.append(float(np.mean(next(iter(results.values())))))
+                if not math.isfinite(losses[-1]):
+                    fallback.stop(losses)
+                if len(losses) % STEPS_BETWEEN_COPIES == 0:
+                    fallback.advance(losses)
+                bar.set_postfix_str(f"loss {losses[-1]:.4g}", refresh=False)
+                bar.update()
+    except KeyboardInterrupt:
+        losses.interrupted = True
+        print(f"Interrupted after {len(losses)} steps. The session keeps its weights.", file=sys.stderr)
+    fallback.advance(losses)
+    return losses
+
+
+def _checked_total(session: object, batches: object, steps: int | None) -> int | None:
+    """How many steps there will be, if that is known."""
+    if not isinstance(session, Session):
+        raise DTypeError(f"needs a session, as from ty.compile(graph), and got {type(session).__name__}")
+    if isinstance(batches, Mapping | str) or not (
+        isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+    ):
+        raise DTypeError(f"needs an iterable of batches, such as [batch], and got {type(batches).__name__}")
+    limits = [] if steps is None else [arguments.integer("steps", steps, 0)]
+    with contextlib.suppress(TypeError):  # a DataLoader over a stream has a `__len__` that raises
+        limits += [len(batches)] if isinstance(batches, Sized) else []
+    return min(limits, default=None)
+
+
+def _by_handle(batch: Any, handles: tuple[str, ...]) -> Any:
+    if not isinstance(batch, tuple | list):
+        return batch
+    if len(batch) != len(handles):
+        raise ArgumentError(
+            f"a batch has {len(batch)} parts, and the graph takes {', '.join(map(repr, handles))}"
+        )
+    return dict(zip(handles, batch, strict=True))
+
+
+class _Fallback:
+    """A recent copy of the weights. A step guards them against a NaN loss, but not a NaN gradient."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._good, self._step = session, session.variables, 0
+        if self._good.pop(LEARNING_RATE, None) is None:
+            raise SessionError("the session updates nothing; give ty.training_graph an optimizer")
+
+    def advance(self, losses: Losses) -> None:
+        """Take a new copy, or go back to the old one and raise."""
+        present = self._session.variables
+        for name, old in self._good.items():
+            # An imported mask may have held infinities from the start.
+            if not np.isfinite(present[name]).all() and np.any(np.isfinite(old) > np.isfinite(present[name])):
+                self._session.reload(self._good)
+                raise DivergenceError(
+                    f"{name!r} is not finite after step {len(losses)}, so the session is back at its weights "
+                    f"after step {self._step}. Look for an infinite slope, such as that of sqrt at 0, "
+                    "or lower the learning rate",
+                    losses,
+                )
+        self._good, self._step = {name: present[name] for name in self._good}, len(losses)
+
+    def stop(self, losses: Losses) -> NoReturn:
+        self.advance(losses)
+        raise DivergenceError(
+            f"the loss is {losses[-1]} at step {len(losses)}, which changed no weights. "
+            "Check that batch for NaN, or lower the learning rate",
+            losses,
+        )
+
+
+@contextlib.contextmanager
+def _interrupt_held_back() -> Iterator[None]:
+    """A first interrupt waits for the block to end. A second does not, since a step may have to compile."""
+    usual = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(usual):
+        yield
+        return
+    held: list[Any] = []
+
+    def hold(_: int, frame: Any) -> None:
+        held.append(frame)
+        signal.signal(signal.SIGINT, usual)
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    if held:
+        usual(signal.SIGINT, held[0])
+
+
+class _Bar(tqdm):  # type: ignore[misc]
+    monitor_interval = 0  # or tqdm leaves a thread behind
