@@ -16,8 +16,9 @@ from tilery.runtime.resizing import Shapes
 from tilery.runtime.tuning.crew import Crew
 from tilery.runtime.tuning.report import TuningReport
 from tilery.runtime.tuning.runners import LocalRunner
+from tilery.runtime.tuning.worker import Deadline
 
-GRACE_SHARE, GRACE_SECONDS = 0.08, 4.0
+GRACE_SHARE, GRACE_SECONDS = 0.08, 3.5
 """Work that overruns the budget by this much is cut off. The rest of 10% plus 5 s is for closing down."""
 SECONDS_PER_BUILDER, MOST_BUILDERS = 10, 8
 """A builder takes seconds to start, and holds a copy of TVM."""
@@ -55,8 +56,10 @@ def tune_within(
     require_tvm()
     budget = config.tune
     builders = max(min(usable_cores(), int(budget // SECONDS_PER_BUILDER), MOST_BUILDERS), 1)
-    crew = Crew(builders, started + budget * (1 + GRACE_SHARE) + GRACE_SECONDS)
+    crew = Crew(builders, Deadline(started + budget * (1 + GRACE_SHARE) + GRACE_SECONDS))
     with contextlib.closing(crew), _progress(budget, started, options.progress) as on_progress:
+        if not options.tracker:
+            crew.add(LocalRunner(crew.deadline))
         # These import TVM, while the builders do the same.
         from tilery.runtime.backend import choose_machine
         from tilery.runtime.planned import require_sane
@@ -69,7 +72,6 @@ def tune_within(
         if options.tracker:
             machine = enlist(crew, options.tracker, options.key, config)
         else:
-            crew.add(LocalRunner())
             may_fall_back = SessionMode.BACKEND_AUTO in config.modes
             machine, _ = choose_machine(config.target, config.threads or usable_cores(), may_fall_back)
         tuner = Tuner(
@@ -87,12 +89,12 @@ def tune_within(
         tuner.run(started + budget)
     return TuningReport(
         tuner.kernels(),
-        dict(tuner.failures),
+        tuner.failures(),
         time.monotonic() - started,
         str(machine),
         machine.threads,
         config.records_path,
-        (*dict.fromkeys(tuner.notes), *([f"{crew.lost} server(s) were lost."] if crew.lost else [])),
+        (*dict.fromkeys(tuner.notes), *([f"{len(crew.lost)} server(s) were lost."] if crew.lost else [])),
     )
 
 

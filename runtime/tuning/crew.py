@@ -1,14 +1,13 @@
 """The processes that work for one tuning run."""
 
 import queue
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from tilery.runtime.tuning.jobs import Job, Times
 from tilery.runtime.tuning.runners import Lost, Runner
-from tilery.runtime.tuning.worker import Failed, Worker
+from tilery.runtime.tuning.worker import Deadline, Failed, Worker
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -17,9 +16,9 @@ Result = TypeVar("Result")
 class Crew:
     """Builders and runners, which threads borrow. Nothing that they do outlasts `deadline`."""
 
-    def __init__(self, builders: int, deadline: float) -> None:
-        self.deadline, self.lost = deadline, 0
-        self._builders = [Worker("tilery.runtime.tuning.routines") for _ in range(builders)]
+    def __init__(self, builders: int, deadline: Deadline) -> None:
+        self.deadline, self.lost = deadline, list[Runner]()
+        self._builders = [Worker("tilery.runtime.tuning.routines", deadline) for _ in range(builders)]
         self._runners: list[Runner] = []
         self._idle_builders = queue.LifoQueue[Worker]()  # the last one used has the most in its caches
         self._idle_runners = queue.Queue[Runner | None]()
@@ -33,19 +32,16 @@ class Crew:
     @property
     def width(self) -> int:
         """How many candidates to work on at once."""
-        return max(len(self._builders), len(self._runners) - self.lost)
+        return max(len(self._builders), len(self._runners) - len(self.lost))
 
     @property
     def has_runners(self) -> bool:
-        return self.lost < len(self._runners)
-
-    def _within(self, seconds: float) -> float:
-        return min(seconds, self.deadline - time.monotonic())
+        return len(self.lost) < len(self._runners)
 
     def build(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
         builder = self._idle_builders.get()
         try:
-            return builder.call(self._within(seconds), function, *arguments)
+            return builder.call(seconds, function, *arguments)
         finally:
             self._idle_builders.put(builder)
 
@@ -54,9 +50,11 @@ class Crew:
         while runner := self._idle_runners.get():
             idle: Runner | None = runner
             try:
-                return runner.measure(job, self._within(seconds))
+                return runner.measure(job, seconds)
             except Lost:
-                idle, self.lost = None, self.lost + 1
+                idle = None
+                self.lost.append(runner)
+                runner.worker.kill()
             finally:
                 if idle or not self.has_runners:  # None wakes the threads that wait
                     self._idle_runners.put(idle)
@@ -76,14 +74,9 @@ class Crew:
             try:
                 return list(threads.map(attempt, items))
             except BaseException:  # an interrupt must not wait for the calls under way
-                self.deadline = 0
-                for worker in self._workers():
-                    worker.kill()
+                self.deadline.at = 0
                 raise
 
-    def _workers(self) -> list[Worker]:
-        return [*self._builders, *(runner.worker for runner in self._runners)]
-
     def close(self) -> None:
-        for worker in self._workers():
+        for worker in (*self._builders, *(runner.worker for runner in self._runners)):
             worker.close()

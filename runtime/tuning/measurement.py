@@ -101,7 +101,7 @@ def _copy(array: np.ndarray) -> np.ndarray:
     return copy
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=256)
 def _expected(
     objects: _Objects, buffers: tuple[Buffer, ...], calls: tuple[Call, ...], threads: int, elements: int
 ) -> tuple[np.ndarray, bool]:

@@ -5,6 +5,7 @@ TVM's client has no time limits of its own, so each connection lives in a worker
 
 import dataclasses
 import json
+import math
 import pickle
 import socket
 import time
@@ -18,13 +19,13 @@ from tilery.runtime.config import SessionConfig
 from tilery.runtime.tuning.crew import Crew
 from tilery.runtime.tuning.jobs import JOB_VERSION, Job, Times
 from tilery.runtime.tuning.runners import Lost
-from tilery.runtime.tuning.worker import Failed, TimedOut, Worker
+from tilery.runtime.tuning.worker import Deadline, Failed, TimedOut, Worker
 from tilery.schedules.cpu.machine import Machine
 
 CONNECT_SECONDS = 3.0
 """A server needs a moment to report back to the tracker after a session."""
-REPLY_SECONDS = 0.5
-"""A server gives up on a job this much sooner than its client, so that the session survives."""
+SILENT_SECONDS = 20.0
+"""A server that is this late with a reply is lost. It may have had to start a worker first."""
 
 
 @dataclass(frozen=True)
@@ -73,18 +74,20 @@ def _measure(farm: Farm, description: dict[str, Any], job: Job, seconds: float) 
 
 
 class RemoteRunner:
-    def __init__(self, farm: Farm) -> None:
-        self.farm, self.worker = farm, Worker(__name__)
+    def __init__(self, farm: Farm, deadline: Deadline) -> None:
+        self.farm, self.worker = farm, Worker(__name__, deadline)
         self.description: dict[str, Any] = {}
 
     def measure(self, job: Job, seconds: float) -> Times:
+        # The server keeps the limit, so that a candidate which hangs does not end the session.
+        seconds = min(seconds, self.worker.deadline.left)
         try:
             reply = self.worker.call(
-                seconds, _measure, self.farm, self.description, job, seconds - REPLY_SECONDS
+                seconds + SILENT_SECONDS, _measure, self.farm, self.description, job, seconds
             )
-        except TimedOut:
-            raise
         except Failed as failure:  # the job's own failures come in the reply
+            if self.worker.deadline.left <= 0:
+                raise TimedOut("no time was left") from None
             raise Lost(str(failure)) from None
         if "error" in reply:
             raise (TimedOut if reply["timed_out"] else Failed)(reply["error"])
@@ -95,26 +98,26 @@ def enlist(crew: Crew, address: tuple[str, int], key: str, config: SessionConfig
     """Give the crew a runner for each free server, and return the machine that they all are."""
     request = {"version": JOB_VERSION, "target": config.target, "threads": config.threads}
     farm = Farm(address, key, json.dumps(request))
-    runners = [RemoteRunner(farm)]
+    runners = [RemoteRunner(farm, crew.deadline)]
     crew.add(runners[0])
 
     def attach(runner: RemoteRunner) -> None:
-        runner.description = runner.worker.call(crew.deadline - time.monotonic(), _attach, farm)
+        runner.description = runner.worker.call(math.inf, _attach, farm)
 
     try:
-        count = runners[0].worker.call(crew.deadline - time.monotonic(), farm.free_servers)
+        count = runners[0].worker.call(math.inf, farm.free_servers)
         if not count:
             raise Failed("no server is free")
         for _ in range(count - 1):
-            runners.append(RemoteRunner(farm))
+            runners.append(RemoteRunner(farm, crew.deadline))
             crew.add(runners[-1])
         outcomes = crew.each(attach, runners)
         if isinstance(outcomes[0], Failed) and all(outcomes):
             raise outcomes[0]
     except Failed as failure:
         raise ToolchainError(
-            f"cannot tune with {farm}: {failure}. `python -m tilery tracker` starts a tracker, "
-            "and `python -m tilery server` a server"
+            f"cannot tune with {farm}: {failure}. `tilery tracker` starts a tracker, "
+            "and `tilery server` a server"
         ) from None
     first, *others = (runner.description for runner in runners if runner.description)
     for description in (first, *others):

@@ -1,8 +1,10 @@
 """What tuning found."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,11 @@ class TuningReport:
     def speedup(self) -> float:
         """Of the whole network. It is 1 if nothing was confirmed."""
         return self.seconds_before / self.seconds_after if self.seconds_after else 1.0
+
+    def as_dict(self) -> dict[str, Any]:
+        """The fields and the totals, as data that `json.dumps` takes."""
+        totals = {n: getattr(self, n) for n in ("trials", "seconds_before", "seconds_after", "speedup")}
+        return {**totals, **dataclasses.asdict(self), "records": str(self.records)}
 
     def __repr__(self) -> str:
         names = [k.names[0] + (f" ×{len(k.names)}" if len(k.names) > 1 else "") for k in self.kernels]

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from tilery.runtime.tuning import measurement
 from tilery.runtime.tuning.jobs import Job, Times
-from tilery.runtime.tuning.worker import Failed, Worker
+from tilery.runtime.tuning.worker import Deadline, Failed, Worker
 
 
 class Lost(Failed):
@@ -19,8 +19,8 @@ class Runner(Protocol):
 
 
 class LocalRunner:
-    def __init__(self) -> None:
-        self.worker = Worker(measurement.__name__)
+    def __init__(self, deadline: Deadline) -> None:
+        self.worker = Worker("tilery.runtime.native:core", deadline)  # which a cold cache must build
 
     def measure(self, job: Job, seconds: float) -> Times:
         return self.worker.call(seconds, measurement.measure, job)

@@ -16,10 +16,13 @@ from tilery.runtime.backend import choose_machine
 from tilery.runtime.config import usable_cores
 from tilery.runtime.tuning.jobs import JOB_VERSION
 from tilery.runtime.tuning.runners import LocalRunner
-from tilery.runtime.tuning.worker import Failed, TimedOut
+from tilery.runtime.tuning.worker import Deadline, Failed, TimedOut
 
-_runner = functools.cache(LocalRunner)
-"""Each session is a process with a worker of its own, so no candidate can take the server down."""
+
+@functools.cache
+def _runner() -> LocalRunner:
+    """Each session is a process with a worker of its own, so no candidate can take the server down."""
+    return LocalRunner(Deadline())
 
 
 def _describe(text: str) -> str:

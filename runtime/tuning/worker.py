@@ -4,7 +4,10 @@ It is a fresh interpreter. Unlike one from `multiprocessing`, it does not import
 """
 
 import contextlib
+import math
 import os
+import pickle
+import pkgutil
 import resource
 import signal
 import socket
@@ -13,6 +16,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
@@ -20,6 +24,7 @@ Result = TypeVar("Result")
 
 # tvm_ffi imports torch if it can, which takes seconds.
 _BOOT = "import sys; sys.modules['torch'] = None; from {} import serve; serve(*sys.argv[1:])"
+_POLL_SECONDS = 0.1
 
 
 class Failed(Exception):
@@ -30,11 +35,25 @@ class TimedOut(Failed):
     """A call ran out of time."""
 
 
-class Worker:
-    """One caller at a time. `preload` is a module to import while the caller does other things."""
+@dataclass
+class Deadline:
+    """A time on the monotonic clock. Moving it also reaches the calls that are under way."""
 
-    def __init__(self, preload: str) -> None:
-        self._preload = preload
+    at: float = math.inf
+
+    @property
+    def left(self) -> float:
+        return self.at - time.monotonic()
+
+
+class Worker:
+    """One caller at a time, and no call outlasts `deadline`.
+
+    `preload` names a module to import, or a `module:function` to call, while the caller does other things.
+    """
+
+    def __init__(self, preload: str, deadline: Deadline) -> None:
+        self._preload, self.deadline = preload, deadline
         self._start()
 
     def _start(self) -> None:
@@ -52,19 +71,20 @@ class Worker:
                 start_new_session=True,  # Ctrl-C is for the caller, and a kill must reach the linker too
             )
             self._connection = Connection(ours.detach())
+        self._is_ready = False
 
     def call(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
-        if seconds <= 0:
+        """`seconds` count from when the process is ready, so that a restart costs no second trial."""
+        if self.deadline.left <= 0:
             raise TimedOut("no time was left")
         if self._process.poll() is not None:
             self._connection.close()
             self._start()
         try:
+            self._is_ready = self._is_ready or self._receive(math.inf)
             self._connection.send((function, arguments))
-            if not self._connection.poll(seconds):
-                raise TimedOut("it passed its time limit")
             result: Result
-            result, error = self._connection.recv()
+            result, error = self._receive(seconds)
         except (EOFError, OSError):
             self.kill()
             code = self._process.returncode
@@ -76,13 +96,19 @@ class Worker:
             raise Failed(error)
         return result
 
+    def _receive(self, seconds: float) -> Any:
+        limit = Deadline(time.monotonic() + seconds)
+        while not self._connection.poll(_POLL_SECONDS):
+            if min(limit.left, self.deadline.left) <= 0:
+                raise TimedOut("it passed its time limit")
+        return self._connection.recv()
+
     def kill(self) -> None:
-        """End the process, from any thread. The next call starts another."""
-        process = self._process
-        if process.poll() is None:
+        """End the process. The next call starts another."""
+        if self._process.poll() is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
 
     def close(self) -> None:
         self.kill()
@@ -93,11 +119,15 @@ def serve(descriptor: str, parent: str, preload: str) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash leaves no file
     threading.Thread(target=_exit_with, args=[int(parent)], daemon=True).start()
     connection = Connection(int(descriptor))
-    __import__(preload)
+    with contextlib.suppress(Exception):  # the first call meets the same fault, and reports it
+        if callable(loaded := pkgutil.resolve_name(preload)):
+            loaded()
+    connection.send(True)
     while True:
-        function, arguments = connection.recv()
+        message = connection.recv_bytes()
         reply: tuple[object, str | None]
         try:
+            function, arguments = pickle.loads(message)
             reply = function(*arguments), None
         except Failed as error:
             reply = None, str(error)
@@ -110,4 +140,4 @@ def _exit_with(parent: int) -> None:
     """A candidate that hangs must not outlive a tuner that was killed."""
     while os.getppid() == parent:
         time.sleep(0.5)
-    os._exit(1)
+    os.killpg(0, signal.SIGKILL)

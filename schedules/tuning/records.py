@@ -1,6 +1,7 @@
 """Tuning records: JSON Lines that are only ever appended to, so that they merge and survive a kill."""
 
 import codecs
+import contextlib
 import dataclasses
 import fcntl
 import functools
@@ -112,7 +113,10 @@ def read(path: Path) -> tuple[Record, ...]:
 
 @functools.lru_cache(maxsize=8)
 def _read(path: Path, *_identity: int) -> tuple[Record, ...]:
-    content = path.read_bytes()
+    with path.open("rb") as file:
+        with contextlib.suppress(OSError):  # where nothing can be locked, nothing is being appended
+            fcntl.flock(file, fcntl.LOCK_SH)
+        content = file.read()
     if _is_utf16(content):
         content = content.decode("utf-16", "replace").encode()
     records, problems = [], []

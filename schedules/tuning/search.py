@@ -1,7 +1,9 @@
 """Which knobs to try next for one kernel: a local search around the fastest so far."""
 
+import collections
 import random
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 from tilery.schedules.cpu.knobs import Choice
 from tilery.schedules.cpu.machine import Machine
@@ -17,16 +19,42 @@ PATIENCE = 40
 """After this many random changes in a row that give nothing new, the space is taken to be used up."""
 NEW_TRACE: Choice = (("algorithm", replay.ALGORITHM),)
 """Stands for a choice that MetaSchedule is to make."""
+STEP_COST = 0.015
+"""How much less is expected of a change for each option that it passes over."""
+
+Move: TypeAlias = tuple[int | str, str, int | str]
+"""An algorithm, one of its knobs, and the direction of the change or else the new algorithm."""
+
+
+class Experience:
+    """What each kind of change has done for a network's kernels, so that the others try the best first."""
+
+    HOPE, WORST = 0.97, 1.2
+    """The time ratio that an untried change is credited with, and the most that one trial can count."""
+
+    def __init__(self) -> None:
+        self._ratios = collections.defaultdict[Move, list[float]](lambda: [self.HOPE])
+
+    def add(self, move: Move, ratio: float) -> None:
+        self._ratios[move].append(min(ratio, self.WORST))
+
+    def expected(self, move: Move) -> float:
+        # A loss costs only its trial, so the best outcome counts as much as the mean.
+        ratios = self._ratios[move]
+        return (min(ratios) + sum(ratios) / len(ratios)) / 2
 
 
 class Search:
     """Proposes each choice at most once, in its canonical form."""
 
-    def __init__(self, definition: Definition, machine: Machine, start: Choice, seed: int) -> None:
+    def __init__(
+        self, definition: Definition, machine: Machine, start: Choice, seed: int, experience: Experience
+    ) -> None:
         self._definition, self._machine, self._random = definition, machine, random.Random(seed)
+        self._experience, self._moves = experience, dict[Choice, tuple[Choice, Move]]()
         self._schedules: dict[Choice, tuple[Choice, dict[str, tuple[int | str, ...]]]] = {}
         self._turn = 0
-        self.start = self._resolve(start)[0]
+        self.start = self.best = self._resolve(start)[0]
         self.costs = {self.start: 1.0}
         """The time of each choice that passed its check, relative to that of the start."""
         self.proposed = {self.start}
@@ -49,7 +77,14 @@ class Search:
 
     @property
     def ranked(self) -> list[Choice]:
-        return sorted(self.costs, key=self.costs.__getitem__)
+        """The best, and then the rest by their costs."""
+        return sorted(self.costs, key=lambda choice: (choice != self.best, self.costs[choice]))
+
+    def learn(self, choice: Choice, cost: float) -> None:
+        self.costs[choice] = cost
+        if choice in self._moves:
+            parent, move = self._moves[choice]
+            self._experience.add(move, cost / self.costs[parent])
 
     def propose(self, borrowed: Sequence[Choice] = ()) -> Choice | None:
         """A new choice, or None if there is none. `borrowed` are those of similar kernels."""
@@ -73,9 +108,9 @@ class Search:
     def _ideas(self, borrowed: Sequence[Choice]) -> Iterator[Choice]:
         yield from borrowed[:BORROWED]
         yield ()
-        for name in self._options(()).get("algorithm", ()):
-            yield (("algorithm", name),)
-        yield from self._neighbours(self.ranked[0])
+        for choice, move in self._neighbours(self.best):
+            self._moves.setdefault(self._resolve(choice)[0], (self.best, move))
+            yield choice
         for _ in range(PATIENCE):
             choice = self._random.choice(self.ranked[:PARENTS])
             for _ in range(self._random.randint(1, 3)):
@@ -84,14 +119,20 @@ class Search:
                     choice = _changed(choice, knob, self._random.choice(options[knob]))
             yield choice
 
-    def _neighbours(self, choice: Choice) -> list[Choice]:
-        """With one knob changed, the smallest changes first."""
-        values, steps = dict(choice), []
+    def _neighbours(self, choice: Choice) -> list[tuple[Choice, Move]]:
+        """With one knob changed, the most promising first."""
+        values = dict(choice)
+        steps: list[tuple[Choice, Move, int]] = []
         for knob, options in self._options(choice).items():
-            if values[knob] in options:
-                at = options.index(values[knob])
-                steps += [(abs(n - at), self._random.random(), knob, v) for n, v in enumerate(options)]
-        return [_changed(choice, knob, value) for distance, _, knob, value in sorted(steps) if distance]
+            for n, value in enumerate(options):
+                if knob == "algorithm":  # the other knobs would mean something else to it
+                    steps.append((((knob, value),), (values[knob], knob, value), 0))
+                elif distance := n - options.index(values[knob]):
+                    move = values["algorithm"], knob, "up" if distance > 0 else "down"
+                    steps.append((_changed(choice, knob, value), move, abs(distance)))
+        self._random.shuffle(steps)
+        steps.sort(key=lambda step: self._experience.expected(step[1]) + STEP_COST * step[2])
+        return [(changed, move) for changed, move, _ in steps if move[0] != move[2]]
 
 
 def _changed(choice: Choice, knob: str, value: int | str) -> Choice:
