@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from tilery.dsl.errors import DTypeError, FileError, GraphError, about
 from tilery.dsl.graph import Graph
-from tilery.dsl.nodes import ParameterNode, checked_parameter
+from tilery.dsl.nodes import ConstantNode, ParameterNode, checked_parameter
 
 TORCH_ROLES = {"gamma": "weight", "beta": "bias", "mean": "running_mean", "variance": "running_var"}
 
@@ -49,8 +49,10 @@ def load_state_dict(graph: Graph, state: Mapping[str, Any]) -> None:
         node.value = value
 
 
-def _torch_name(node: ParameterNode) -> str:
-    return f"{node.owner.name}.{TORCH_ROLES.get(node.role, node.role)}" if node.owner else node.handle
+def _torch_name(node: ParameterNode | ConstantNode) -> str:
+    if isinstance(node, ConstantNode) or node.owner is None:
+        return node.handle
+    return f"{node.owner.name}.{TORCH_ROLES.get(node.role, node.role)}"
 
 
 def _some(names: Sequence[str], shown: int = 3) -> str:
