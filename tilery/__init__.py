@@ -28,6 +28,7 @@ from tilery.dsl.optimizers import SGD, Adam, Optimizer, RMSProp
 from tilery.dsl.training import training_graph
 from tilery.dsl.workspaces import CONVOLUTION_WORKSPACE_KEY, ArrayType, Workspace
 from tilery.fitting import fit
+from tilery.images import load_image, to_image
 from tilery.runtime.config import SessionConfig
 from tilery.runtime.inspection import Profile, StepInfo
 from tilery.runtime.plan import Plan
@@ -78,6 +79,8 @@ __all__ = [
     "compile",
     "fit",
     "from_onnx",
+    "load_image",
+    "to_image",
     "training_graph",
     "tune",
 ]

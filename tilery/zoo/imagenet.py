@@ -4,9 +4,9 @@ import json
 import os
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from tilery.dsl.errors import DTypeError, FileError
+from tilery import viewing
 from tilery.dsl.filters.arguments import integer
 from tilery.zoo.hub import download
 
@@ -25,24 +25,12 @@ def imagenet_input(photo: Image.Image | str | os.PathLike[str], size: int = 224)
         photo: A Pillow image, or the path of an image file.
     """
     size = integer("size", size, 1)
-    image = _upright_rgb(photo)
+    image = viewing.eight_bit(viewing.on_white(*viewing.view(photo)))
     side = min(image.size) * CROP_FRACTION
     left, top = (image.width - side) / 2, (image.height - side) / 2
     square = image.resize((size, size), Image.Resampling.BICUBIC, box=(left, top, left + side, top + side))
     pixels = (np.asarray(square, np.float32) / 255 - MEAN) / DEVIATION
     return np.ascontiguousarray(pixels.transpose(2, 0, 1)[None])
-
-
-def _upright_rgb(photo: object) -> Image.Image:
-    if isinstance(photo, Image.Image):
-        return ImageOps.exif_transpose(photo).convert("RGB")
-    if not isinstance(photo, str | os.PathLike):
-        raise DTypeError(f"photo must be a Pillow image or a path, and got {type(photo).__name__}")
-    try:
-        with Image.open(photo) as image:
-            return _upright_rgb(image)
-    except OSError as error:
-        raise FileError(f"cannot read the image {os.fspath(photo)!r}: {error}") from error
 
 
 def imagenet_classes() -> list[str]:
