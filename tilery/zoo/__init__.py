@@ -37,16 +37,21 @@ __all__ = [
 
 @dataclass(frozen=True)
 class Network:
-    """A builder, and the input shape at which its network is usually measured."""
+    """A builder, and the input shape at which its network is usually measured.
+
+    Attributes:
+        classifies: Whether it gives scores, and so wants a photograph scaled to that shape.
+    """
 
     build: Callable[[], Graph]
     shape: tuple[int, int, int, int]
+    classifies: bool = False
 
 
 NETWORKS = {
-    "resnet18": Network(resnet18, (1, 3, 224, 224)),
-    "resnet50": Network(resnet50, (1, 3, 224, 224)),
-    "mobilenet_v2": Network(mobilenet_v2, (1, 3, 224, 224)),
+    "resnet18": Network(resnet18, (1, 3, 224, 224), classifies=True),
+    "resnet50": Network(resnet50, (1, 3, 224, 224), classifies=True),
+    "mobilenet_v2": Network(mobilenet_v2, (1, 3, 224, 224), classifies=True),
     "style": Network(style, (1, 3, 256, 256)),
     "unet": Network(unet, (1, 3, 256, 256)),
 }

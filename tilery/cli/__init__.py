@@ -1,0 +1,5 @@
+"""The `tilery` command. Each subcommand is a module with `add_arguments` and `execute`."""
+
+from tilery.cli.entry import main
+
+__all__ = ["main"]

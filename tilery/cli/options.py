@@ -1,0 +1,115 @@
+"""The arguments that several subcommands share, and how they are typed."""
+
+import argparse
+import math
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import TypeAlias, TypeVar
+
+from tilery.dsl.errors import ArgumentError, UnknownNameError
+from tilery.dsl.modes import SessionMode, checked_mode
+
+Shape: TypeAlias = tuple[int, ...]
+Value = TypeVar("Value")
+
+PIXELS = ("0-1", "0-255", "imagenet")
+
+
+def add_model(parser: argparse.ArgumentParser, kinds: str) -> None:
+    parser.add_argument("model", metavar="MODEL", help=kinds)
+    parser.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        type=shape,
+        metavar="[HANDLE=]SHAPE",
+        help="an input's shape, as 1x3x224x224 or 1,3,224,224; repeat it for each input",
+    )
+
+
+def add_session(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--mode",
+        action="extend",
+        default=[],
+        type=modes,
+        help="session modes in any case, such as release,input_user",
+    )
+    parser.add_argument("--threads", type=count, metavar="N", help="default: the cores that it may use")
+    parser.add_argument(
+        "--records", type=Path, metavar="FILE", help="tuning records; default: those in the cache folder"
+    )
+
+
+def add_inputs(parser: argparse.ArgumentParser, text: str) -> None:
+    parser.add_argument("inputs", nargs="*", default=[], metavar="[HANDLE=]FILE", help=text)
+    parser.add_argument(
+        "--pixels",
+        choices=PIXELS,
+        default=PIXELS[0],
+        type=str.lower,
+        help="the values that the model has for pixels; imagenet normalizes inputs; default: %(default)s",
+    )
+
+
+def shape(text: str) -> tuple[str | None, Shape]:
+    handle, equals, sizes = text.rpartition("=")  # a handle may hold "=" itself
+    parts = re.split("[xX×,]", sizes.strip("()[] ").removesuffix(","))
+    if not all(re.fullmatch(r"\s*[0-9]{1,18}\s*", part) for part in parts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 1x3x224x224 or x=1,3,224,224")
+    return handle if equals else None, tuple(map(int, parts))
+
+
+def modes(text: str) -> list[SessionMode]:
+    names = [name.strip().replace("-", "_") for name in text.split(",")]
+    try:
+        return [checked_mode(int(name) if name.isdecimal() else name) for name in names]
+    except ArgumentError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def number(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of at least 0")
+    return value
+
+
+def named_file(text: str, handles: Collection[str]) -> tuple[str | None, Path]:
+    """Both sides of HANDLE=FILE may hold "=", so the known handles and the disk decide where it splits."""
+    if matches := [handle for handle in handles if text.startswith(f"{handle}=")]:
+        handle = max(matches, key=len)
+        return handle, Path(text[len(handle) + 1 :]).expanduser()
+    name, equals, rest = text.partition("=")
+    if equals and "/" not in name and not Path(text).exists():
+        return name, Path(rest)
+    return None, Path(text)
+
+
+def by_handle(
+    given: Sequence[tuple[str | None, Value]], handles: Collection[str], role: str, what: str
+) -> dict[str, Value]:
+    """Values that name no handle go, in order, to the handles that no other names."""
+    found: dict[str, Value] = {}
+    for handle, value in given:
+        if handle is not None:
+            if handle not in handles:
+                raise UnknownNameError.among(role, handle, handles)
+            if handle in found:
+                raise ArgumentError(f"{role} {handle!r} is given more than one {what}")
+            found[handle] = value
+    if len(given) > len(handles):
+        raise ArgumentError(f"got {len(given)} {what}s, and the model has {len(handles)} {role}(s)")
+    unnamed = [value for handle, value in given if handle is None]
+    found.update(zip([handle for handle in handles if handle not in found], unnamed, strict=False))
+    return {handle: found[handle] for handle in handles if handle in found}

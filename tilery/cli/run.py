@@ -1,0 +1,129 @@
+"""Run a model on images or .npy files.
+
+Files that name no handle go to the inputs, or the outputs, in order. An image is scaled to
+the height and width that the model declares, or to --shape. A model with one input takes
+any number of files; {name} in an output then stands for each one's name.
+
+examples:
+  tilery run mnist.onnx digit.png
+  tilery run candy.onnx photo.jpg --pixels 0-255 -o styled.png
+  tilery run blend.tilery a=left.npy b=right.npy -o y=sum.npy -o everything.npz
+  tilery run model.so photos/*.jpg -o 'results/{name}.png'
+"""
+
+import argparse
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tilery as ty
+from tilery.cli import models, options, outputs
+from tilery.cli.inputs import read_inputs, shapes_of
+from tilery.cli.replies import Reply, say, show_shape
+
+PLACEHOLDER = "{name}"
+TOP = 5
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One run: the file for each input, and the outputs for each file."""
+
+    sources: Mapping[str, Path]
+    destinations: list[tuple[Path, tuple[str, ...]]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser, models.MODELS)
+    options.add_inputs(parser, "an image or a .npy file")
+    parser.add_argument(
+        "-o",
+        "--output",
+        action="append",
+        default=[],
+        metavar="[HANDLE=]FILE",
+        help="write an output as .npy or as an image, or all of them as .npz; repeatable",
+    )
+    options.add_session(parser)
+
+
+def execute(arguments: argparse.Namespace) -> Reply:
+    model = models.open_model(arguments)
+    jobs = [
+        _Job(files, _destinations(model, files, arguments.output)) for files in _sources(model, arguments)
+    ]
+    read = [path for job in jobs for path in job.sources.values()] + ([model.path] if model.path else [])
+    outputs.require_writable((path for job in jobs for path, _ in job.destinations), read)
+
+    runs, lines, session = [], [], None
+    with contextlib.ExitStack() as stack:
+        for job in jobs:
+            arrays = read_inputs(model, job.sources, arguments)
+            shapes = shapes_of(model, arrays, arguments)
+            session = session or stack.enter_context(model.session(shapes, arguments))
+            session.resize(shapes)
+            results = session.run(arrays)
+            for path, handles in job.destinations:
+                outputs.write(path, {handle: results[handle] for handle in handles}, arguments.pixels)
+            summaries = {name: _summary(array) for name, array in outputs.arrays_in(results).items()}
+            written = [path for path, _ in job.destinations]
+            runs.append({"inputs": job.sources, "outputs": summaries, "written": written})
+            lines += [f"{path}:" for path in job.sources.values() if len(jobs) > 1]
+            lines += [_line(name, summary) for name, summary in summaries.items()]
+            lines += [f"wrote {path}" for path in written]
+    if model.path is None:
+        say("note", f"{arguments.model} has seeded weights, and has not been trained")
+    return Reply({"runs": runs}, "\n".join(lines))
+
+
+def _sources(model: models.Model, arguments: argparse.Namespace) -> list[dict[str, Path]]:
+    named = [options.named_file(text, model.inputs) for text in arguments.inputs]
+    groups = [[item] for item in named] if named and len(model.inputs) == 1 else [named]
+    sources = [options.by_handle(group, model.inputs, "input", "file") for group in groups]
+    if missing := [handle for handle in model.inputs if handle not in sources[0]]:
+        raise ty.ArgumentError(f"give an image or a .npy file for input {', '.join(map(repr, missing))}")
+    if len(sources) > 1 and not all(PLACEHOLDER in text for text in arguments.output):
+        raise ty.ArgumentError(f"with several files, an output needs {PLACEHOLDER}, as in -o '{{name}}.npy'")
+    return sources
+
+
+def _destinations(
+    model: models.Model, sources: Mapping[str, Path], typed: list[str]
+) -> list[tuple[Path, tuple[str, ...]]]:
+    name = next((path.stem for path in sources.values()), "output")
+    archives, singles = [], []
+    for text in typed:
+        handle, pattern = options.named_file(text, model.outputs)
+        path = Path(str(pattern).replace(PLACEHOLDER, name))
+        if outputs.format_of(path) == "npz" and handle is None:
+            archives.append((path, model.outputs))
+        else:
+            singles.append((handle, path))
+    chosen = options.by_handle(singles, model.outputs, "output", "file")
+    return [*((path, (handle,)) for handle, path in chosen.items()), *archives]
+
+
+def _summary(array: np.ndarray) -> dict[str, Any]:
+    summary: dict[str, Any] = {"shape": array.shape, "dtype": array.dtype.name}
+    finite = array[np.isfinite(array)]
+    statistics = (finite.min(), finite.mean(dtype=np.float64), finite.max()) if finite.size else [np.nan] * 3
+    summary |= dict(zip(("min", "mean", "max"), statistics, strict=True))
+    summary["not_finite"] = array.size - finite.size
+    if array.ndim > 1 and array.size == array.shape[1] > 1:  # one score for each class
+        scores = array.ravel().astype(np.float64)
+        summary["top"] = [{"index": i, "value": scores[i]} for i in np.argsort(-scores, kind="stable")[:TOP]]
+    return summary
+
+
+def _line(name: str, summary: Mapping[str, Any]) -> str:
+    statistics = ", ".join(f"{key} {summary[key]:.4g}" for key in ("min", "mean", "max"))
+    line = f"{name}: {summary['dtype']} {show_shape(summary['shape'])}, {statistics}"
+    if summary["not_finite"]:
+        line += f", and {summary['not_finite']} NaN or infinite"
+    if "top" in summary:
+        line += "\n  highest: " + ", ".join(f"{t['index']} ({t['value']:.4g})" for t in summary["top"])
+    return line
