@@ -2,7 +2,7 @@
 
 import sys
 
-from tilery.cli import main
+from tilery.cli import console
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(console())

@@ -1,5 +1,5 @@
 """The `tilery` command. Each subcommand is a module with `add_arguments` and `execute`."""
 
-from tilery.cli.entry import main
+from tilery.cli.entry import console, main
 
-__all__ = ["main"]
+__all__ = ["console", "main"]

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> Reply:
     if Path(arguments.model).suffix.lower() != ".onnx":
         raise ty.ArgumentError(f"ONNX Runtime runs only .onnx files, and got {arguments.model!r}")
-    arrays, _ = files_or_noise(models.open_graph(arguments.model), arguments)
+    arrays, _ = files_or_noise(models.open_graph(arguments), arguments)
     report = ty.check(arguments.model, arrays, tolerance=arguments.tolerance)
     first = report.first_difference
     data = {

@@ -41,6 +41,12 @@ class _Parser(argparse.ArgumentParser):
         raise SystemExit(MISUSED)
 
 
+def console() -> int:
+    """`main`, in a process that does nothing else."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # or tvm_ffi takes seconds to import it
+    return main()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -5,7 +5,7 @@ shape stay open, up to those of --max-shape.
 
 examples:
   tilery export model.onnx -o model.so
-  tilery export resnet18 -o resnet.so --target aarch64 --prefix resnet
+  tilery export resnet18 --pretrained -o resnet.so --target aarch64 --prefix resnet
   tilery export style -o style.so --shape 1x3x256x256 --max-shape 1x3x1080x1920
 """
 
@@ -21,6 +21,7 @@ from tilery.runtime.blocks import show_bytes
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, models.GRAPHS)
+    options.add_weights(parser)
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="a .so or .dylib")
     parser.add_argument(
         "--max-shape",
@@ -38,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> Reply:
-    model, library = models.open_graph(arguments.model), arguments.output
+    model, library = models.open_graph(arguments), arguments.output
     if library.suffix not in models.LIBRARY_SUFFIXES:
         raise ty.ArgumentError(f"{library} must end in {' or '.join(models.LIBRARY_SUFFIXES)}")
     header = library.with_suffix(".h")
@@ -56,10 +57,7 @@ def execute(arguments: argparse.Namespace) -> Reply:
     largest = shapes | limits
     with model.session(shapes, arguments) as session:
         if largest != shapes:
-            session.set_mode(ty.SessionMode.RESIZE_CHECK)
-            session.resize(largest)
-            session.set_mode(ty.SessionMode.RESIZE_FIX)
-            session.resize(shapes)
+            models.make_generic(session, [largest])
         session.export(
             library,
             target=arguments.target,

@@ -13,7 +13,7 @@ from tilery.cli.options import Shape
 from tilery.cli.replies import show_shape
 from tilery.dsl.errors import about
 from tilery.images import CHANNELS
-from tilery.zoo.imagenet import DEVIATION, MEAN
+from tilery.zoo.imagenet import DEVIATION, MEAN, imagenet_input
 
 
 def read_inputs(
@@ -26,8 +26,10 @@ def read_inputs(
             shape = shapes.get(handle)
             if path.suffix.lower() == ".npy":
                 array = _read_array(path)
+            elif path.suffix.lower() == ".npz":
+                raise ty.ArgumentError(f"{path} is an archive; give one array, as a .npy file")
             else:
-                array = _read_image(path, model.inputs[handle], shape, arguments.pixels)
+                array = _read_image(path, model.inputs[handle], shape, arguments.pixels or model.pixels)
             if shape not in (None, array.shape):
                 raise ty.ShapeError(f"{path} gives {show_shape(array.shape)}, unlike --shape")
             arrays[handle] = array
@@ -45,9 +47,8 @@ def shapes_of(
             size in (None, found) for size, found in zip(wanted.sizes, array.shape, strict=True)
         )
         if model.path and not (fits or handle in typed or wanted.is_label):
-            raise ty.ShapeError(
-                f"input {handle!r} is {show_shape(wanted.sizes)}, and its file holds {show_shape(array.shape)}"
-            )
+            sizes, found = show_shape(wanted.sizes), show_shape(array.shape)
+            raise ty.ShapeError(f"input {handle!r} is {sizes}, and its file holds {found}")
     return model.complete(typed | {handle: array.shape for handle, array in arrays.items()})
 
 
@@ -83,6 +84,8 @@ def _read_array(path: Path) -> np.ndarray:
         raise ty.FileError(f"cannot read {path}: {error.strerror}") from None
     except Exception as error:  # the header is Python text, which fails to parse in many ways
         raise ty.FileError(f"{path} is not a whole .npy file of numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise ty.DTypeError(f"{path} holds {array.dtype}, and not real numbers")
     return np.asarray(array, order="C")
 
 
@@ -99,6 +102,8 @@ def _read_image(path: Path, wanted: Input, shape: Shape | None, pixels: str) -> 
             f"its shape is {show_shape(sizes)}, which is not that of one image; give a .npy file"
         )
     channels, height, width = (sizes[3], *sizes[1:3]) if last else sizes[1:]
+    if wanted.is_cropped and pixels == "imagenet" and channels == len(MEAN) and height and height == width:
+        return imagenet_input(path, height)
     takes_floats = wanted.dtype.kind == "f"
     dtype = "float32" if takes_floats else "uint16" if wanted.dtype == np.uint16 else "uint8"
     if (height is None) != (width is None):

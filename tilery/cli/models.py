@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,11 @@ from tilery import zoo
 from tilery.cli.options import Shape, by_handle
 from tilery.cli.replies import show_shape
 from tilery.dsl import formats
+from tilery.dsl.modes import checked_modes
 from tilery.dsl.snapshot import take_snapshot
 
 LIBRARY_SUFFIXES = (".so", ".dylib")
+RESIZE_COMMANDS = (ty.SessionMode.RESIZE_CHECK, ty.SessionMode.RESIZE_FIX)
 GRAPHS = f"an .onnx or .tilery file, or one of {', '.join(zoo.NETWORKS)}"
 MODELS = f"an .onnx, .tilery, .so or .dylib file, or one of {', '.join(zoo.NETWORKS)}"
 
@@ -28,12 +30,14 @@ class Input:
     Attributes:
         sizes: None where a size is open.
         usual: Its shape if nothing else decides that.
+        is_cropped: Whether it takes the central square of a photograph, as the zoo's classifiers do.
     """
 
     sizes: tuple[int | None, ...]
     dtype: np.dtype[Any]
     usual: Shape | None = None
     is_label: bool = False
+    is_cropped: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,12 +47,14 @@ class Model:
     Attributes:
         path: None for a network of the zoo.
         outputs: Results first, and then exports.
+        pixels: The default of --pixels.
     """
 
     source: ty.Graph | ty.Session
     path: Path | None
     inputs: Mapping[str, Input]
     outputs: tuple[str, ...]
+    pixels: str = "0-1"
 
     @property
     def graph(self) -> ty.Graph:
@@ -89,15 +95,16 @@ class Model:
 
     def session(self, shapes: Mapping[str, Shape], arguments: argparse.Namespace) -> ty.Session:
         """A session for these complete shapes, with the options of `add_session`."""
+        modes = [mode for mode in checked_modes(arguments.mode) if mode not in RESIZE_COMMANDS]
         if isinstance(self.source, ty.Session):
             session = self.source
-            for mode in arguments.mode:
+            for mode in modes:
                 session.set_mode(mode)
         else:
             session = ty.compile(
                 self.source,
                 shapes,
-                modes=arguments.mode,
+                modes=modes,
                 threads=arguments.threads,
                 records=arguments.records,
             )
@@ -105,32 +112,64 @@ class Model:
         return session
 
 
+def make_generic(session: ty.Session, others: Iterable[Mapping[str, Shape]]) -> None:
+    """Build kernels that are generic in each size in which any of `others` differs from the session's."""
+    first, varied = session.shapes, set[tuple[str, int]]()
+    session.set_mode(ty.SessionMode.RESIZE_CHECK)
+    for shapes in others:
+        axes = {(h, axis) for h in first for axis, size in enumerate(first[h]) if shapes[h][axis] != size}
+        if not axes <= varied:  # each resize compiles, so only those that show something new are made
+            session.resize(shapes)
+            varied |= axes
+    session.set_mode(ty.SessionMode.RESIZE_FIX)
+    session.resize(first)
+
+
 def open_model(arguments: argparse.Namespace) -> Model:
     """Any kind of model."""
     if Path(arguments.model).suffix.lower() not in LIBRARY_SUFFIXES:
-        return open_graph(arguments.model)
+        return open_graph(arguments)
+    _require_own_weights(arguments)
     if arguments.records:
         raise ty.ArgumentError("an exported library keeps the kernels that it has; leave out --records")
     return _of_library(Path(arguments.model), arguments.threads)
 
 
-def open_graph(name: str) -> Model:
+def open_graph(arguments: argparse.Namespace) -> Model:
     """A model that can be compiled."""
+    name = arguments.model
+    if name.lower() in zoo.NETWORKS:
+        return _of_network(name.lower(), arguments)
     path = Path(name)
     suffix = path.suffix.lower()
+    if suffix in (".onnx", ".tilery"):
+        _require_own_weights(arguments)
     if suffix == ".onnx":
         return _of_graph(ty.from_onnx(path), path)
     if suffix == ".tilery":
         return _of_graph(ty.Graph.load(path), path)
-    if network := zoo.NETWORKS.get(name.lower()):
-        graph = network.build()
-        # An image is scaled to the sizes that are not open.
-        sizes = (None, *network.shape[1:]) if network.classifies else (None, network.shape[1], None, None)
-        return Model(graph, None, {"x": Input(sizes, np.dtype(np.float32), network.shape)}, ("y",))
     if suffix in LIBRARY_SUFFIXES:
         raise ty.ArgumentError(f"{name} is compiled already; this command takes {GRAPHS}")
     problem = "is no kind of model that Tilery knows" if os.path.exists(name) else "is no file or zoo network"
     raise ty.ArgumentError(f"{name!r} {problem}; give {MODELS}")
+
+
+def _require_own_weights(arguments: argparse.Namespace) -> None:
+    if arguments.pretrained or arguments.weights:
+        raise ty.ArgumentError(f"--pretrained and --weights are for zoo networks, and got {arguments.model}")
+
+
+def _of_network(name: str, arguments: argparse.Namespace) -> Model:
+    network = zoo.network(name)
+    if arguments.pretrained and name != "resnet18":
+        raise ty.ArgumentError(f"only resnet18 has pretrained weights; give {name} its own with --weights")
+    graph = zoo.resnet18(pretrained=True) if arguments.pretrained else network.build()
+    if arguments.weights:
+        zoo.load_weights(graph, arguments.weights)
+    # An image is scaled to the sizes that are not open.
+    sizes = (None, *network.shape[1:]) if network.classifies else (None, network.shape[1], None, None)
+    x = Input(sizes, np.dtype(np.float32), network.shape, is_cropped=network.classifies)
+    return Model(graph, None, {"x": x}, ("y",), "imagenet" if network.classifies else "0-1")
 
 
 def _of_graph(graph: ty.Graph, path: Path) -> Model:

@@ -1,6 +1,7 @@
 """The arguments that several subcommands share, and how they are typed."""
 
 import argparse
+import contextlib
 import math
 import re
 from collections.abc import Collection, Sequence
@@ -18,6 +19,7 @@ PIXELS = ("0-1", "0-255", "imagenet")
 
 def add_model(parser: argparse.ArgumentParser, kinds: str) -> None:
     parser.add_argument("model", metavar="MODEL", help=kinds)
+    parser.set_defaults(pretrained=False, weights=None)
     parser.add_argument(
         "--shape",
         action="append",
@@ -25,6 +27,14 @@ def add_model(parser: argparse.ArgumentParser, kinds: str) -> None:
         type=shape,
         metavar="[HANDLE=]SHAPE",
         help="an input's shape, as 1x3x224x224 or 1,3,224,224; repeat it for each input",
+    )
+
+
+def add_weights(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_mutually_exclusive_group()
+    group.add_argument("--pretrained", action="store_true", help="fetch resnet18's weights from Hugging Face")
+    group.add_argument(
+        "--weights", type=Path, metavar="FILE", help="a PyTorch state dict as safetensors, for a zoo network"
     )
 
 
@@ -47,9 +57,9 @@ def add_inputs(parser: argparse.ArgumentParser, text: str) -> None:
     parser.add_argument(
         "--pixels",
         choices=PIXELS,
-        default=PIXELS[0],
         type=str.lower,
-        help="the values that the model has for pixels; imagenet normalizes inputs; default: %(default)s",
+        help="the values that the model has for pixels; imagenet normalizes inputs; "
+        "default: 0-1, or imagenet for a classifier of the zoo",
     )
 
 
@@ -83,6 +93,13 @@ def number(text: str) -> float:
     if not 0 <= value < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of at least 0")
     return value
+
+
+def seconds(text: str) -> float:
+    with contextlib.suppress(argparse.ArgumentTypeError):
+        if value := number(text):
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
 
 
 def named_file(text: str, handles: Collection[str]) -> tuple[str | None, Path]:

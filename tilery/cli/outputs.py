@@ -1,8 +1,10 @@
 """Writing a run's outputs to files."""
 
+import contextlib
 import dataclasses
 import io
 import os
+import shutil
 import uuid
 import zipfile
 from collections.abc import Iterable, Mapping
@@ -27,7 +29,7 @@ def arrays_in(results: Mapping[str, Any]) -> dict[str, np.ndarray]:
         if dataclasses.is_dataclass(value):
             fields = dataclasses.fields(value)
             arrays |= arrays_in({f"{handle}.{field.name}": getattr(value, field.name) for field in fields})
-        elif value is not None:
+        elif isinstance(value, np.ndarray | np.generic):  # a state also names its filter
             arrays[handle] = np.asarray(value)
     return arrays
 
@@ -103,6 +105,8 @@ def _replace(path: Path, content: bytes) -> None:
     try:
         try:
             draft.write_bytes(content)
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(target, draft)  # a private file stays private
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)

@@ -9,13 +9,15 @@ examples:
 """
 
 import argparse
+import re
+from pathlib import Path
 
 import tilery as ty
 from tilery.cli import models, options
-from tilery.cli.outputs import require_writable
 from tilery.cli.replies import Reply, fields_of
 from tilery.runtime.tuning.budget import DEFAULT_KEY
 
+_RECORD = re.compile(rb'^(\xef\xbb\xbf)?\s*\{.*"workload"', re.MULTILINE)
 _TIMES = ("trials", "seconds_before", "seconds_after")
 _REPORT = ("target", "threads", "records", "elapsed_s", *_TIMES, "speedup", "failures", "notes")
 _KERNEL = ("names", "changed", "schedule_before", "schedule_after", *_TIMES)
@@ -24,7 +26,7 @@ _KERNEL = ("names", "changed", "schedule_before", "schedule_after", *_TIMES)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, models.GRAPHS)
     parser.add_argument(
-        "--budget", type=options.number, default=60, metavar="SECONDS", help="default: %(default)s"
+        "--budget", type=options.seconds, default=60, metavar="SECONDS", help="default: %(default)s"
     )
     options.add_session(parser)
     parser.add_argument("--tracker", metavar="HOST:PORT", help="measure on this tracker's servers")
@@ -32,9 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> Reply:
-    model = models.open_graph(arguments.model)
-    if arguments.records and model.path:
-        require_writable([arguments.records], [model.path])
+    model = models.open_graph(arguments)
+    if arguments.records:
+        _require_records(arguments.records)
     report = ty.tune(
         model.graph,
         model.complete(model.typed_shapes(arguments.shape)),
@@ -47,3 +49,10 @@ def execute(arguments: argparse.Namespace) -> Reply:
     )
     data = fields_of(report, *_REPORT) | {"kernels": [fields_of(k, *_KERNEL) for k in report.kernels]}
     return Reply(data, f"{report}\nRecords: {report.records}")
+
+
+def _require_records(path: Path) -> None:
+    """Tuning appends to the file, which would spoil one that holds anything else."""
+    content = path.read_bytes() if path.is_file() else b""
+    if content.strip() and not _RECORD.search(content):
+        raise ty.ArgumentError(f"{path} holds something other than tuning records; choose another name")
