@@ -1,5 +1,6 @@
 """The op of a gradient node, and the small parts that many gradients are made of."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -48,6 +49,25 @@ class Traced(Pointwise):
 
     def scalar(self, *values: Expr) -> Expr:
         return Builder(values, sizes=self.sizes)(self.formula)
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        # A derivative repeats its function's calls, and each copy would be compiled as a polynomial.
+        known = list(inputs)
+
+        def stage(formula: Formula) -> Tensor:
+            return tensors.compute(
+                shape, lambda i: Builder([x.broadcast(i) for x in known], sizes=self.sizes)(formula)
+            )
+
+        @functools.cache
+        def staged(formula: Formula) -> Formula:
+            flat = tuple(staged(part) if isinstance(part, tuple) else part for part in formula)
+            if formula[0] != "call" or formula[1] == "isnan":
+                return flat
+            known.append(stage(flat))
+            return ("value", len(known) - 1)
+
+        return stage(staged(self.formula))
 
 
 def _leaves(formula: Formula) -> Iterator[Formula]:

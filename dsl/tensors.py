@@ -233,6 +233,7 @@ def differ(a: Expr, b: Expr) -> Expr:
 
 def converted(x: Expr, dtype: str) -> Expr:
     """`x` as another type, by NumPy's rules."""
+    x = tirx.convert(x)  # `a == b` is not an expression until it is converted
     found = dtype_of(x)
     if found != dtype and "bool" in (found, dtype):  # TVM's own cast fails on vectors of bool
         return select(x, constant(1, dtype), 0) if found == "bool" else differ(x, constant(0, found))

@@ -1,4 +1,4 @@
-"""Every filter against PyTorch in float64, from one table."""
+"""Every filter and its gradients against PyTorch in float64, from one table."""
 
 import inspect
 import math
@@ -52,8 +52,15 @@ def case(function, expected, *arguments, shapes=(IMAGE,), values=Case.values, **
     return Case(function, expected, arguments, keywords, shapes, values)
 
 
+LEAVES = []
+"""Each float tensor that `t` has made, so that a parameter's gradient can be found by its values."""
+
+
 def t(array):
-    return torch.tensor(array).double() if array.dtype.kind == "f" else torch.tensor(array)
+    if array.dtype.kind != "f":
+        return torch.tensor(array)
+    LEAVES.append(torch.tensor(array, dtype=torch.float64, requires_grad=True))
+    return LEAVES[-1]
 
 
 def positive(x):
@@ -73,12 +80,11 @@ def truths(x):
 
 
 def lanczos(height, width):
-    def resized(x):
-        planes = [Image.fromarray(plane.float().numpy()) for plane in x.flatten(0, 1)]
-        scaled = [np.array(plane.resize((width, height), Image.Resampling.LANCZOS)) for plane in planes]
-        return torch.tensor(np.array(scaled)).unflatten(0, x.shape[:2])
+    def matrix(old, new):
+        identity = Image.fromarray(np.eye(old, dtype=np.float32))
+        return torch.tensor(np.array(identity.resize((new, old), Image.Resampling.LANCZOS))).double()
 
-    return resized
+    return lambda x: matrix(x.shape[2], height).T @ x @ matrix(x.shape[3], width)
 
 
 def local_contrast(x):
@@ -158,6 +164,10 @@ CASES = [
         )
         for name in ("not_equal", "less", "less_equal", "greater", "greater_equal", "maximum")
     ),
+    case(ty.minimum, torch.minimum, shapes=PAIR, values=whole),
+    case(ty.reduce_max, lambda x: x.amax((0, 3)), (0, 3), values=whole),
+    case(ty.reduce_prod, lambda x: x.prod(1), 1, values=whole),
+    case(ty.max_pool, lambda x: F.max_pool2d(x, 2), 2, values=whole),
     case(ty.equal, torch.eq, shapes=PAIR, values=whole),
     *(
         case(getattr(ty, name), getattr(torch, name), shapes=PAIR, values=truths)
@@ -218,7 +228,7 @@ CASES = [
     case(ty.global_avg_pool, lambda x: x.mean((2, 3), keepdim=True)),
     case(ty.global_max_pool, lambda x: x.amax((2, 3), keepdim=True)),
     case(ty.instance_norm, lambda x: F.instance_norm(x, weight=t(G[0]), bias=t(G[1])), *G[:2]),
-    case(ty.batch_norm, lambda x: F.batch_norm(x, *map(t, G[2:] + G[:2])), *G),
+    case(ty.batch_norm, lambda x: F.batch_norm(x, *(t(g).detach() for g in G[2:]), *map(t, G[:2])), *G),
     case(ty.group_norm, lambda x: F.group_norm(x, 2, t(G[0]), t(G[1])), 2, *G[:2]),
     case(ty.group_norm, lambda x: F.group_norm(x, 3), 3, values=lambda x: x + 30),
     case(ty.layer_norm, lambda x: F.layer_norm(x, [6], t(G[0]), t(G[1])), *G[:2], shapes=((2, 5, 6),)),
@@ -290,7 +300,36 @@ def test_values(row):
     expected = row.expected(*map(t, inputs.values()))
     found = run(row.graph(), inputs).values()
     for array, wanted in zip(found, expected if isinstance(expected, tuple) else [expected], strict=True):
-        assert_close(array, wanted)
+        assert_close(array, wanted.detach())
+
+
+def has_gradient(row):
+    """Dropout is another function in training, and has tests of its own."""
+    graph = row.graph()
+    floats = graph.results[0].dtype == graph.inputs[0].dtype == "float32"
+    return floats and row.filter is not ty.dropout and not np.isnan(row.inputs()["x0"]).any()
+
+
+@pytest.mark.parametrize("row", [*filter(has_gradient, CASES)], ids=lambda row: row.filter.__name__)
+def test_gradients(row):
+    LEAVES.clear()
+    inputs, forward = row.inputs(), row.graph()
+    leaves = {name: t(array) for name, array in inputs.items()}
+    expected = row.expected(*leaves.values())
+    expected = expected[-1] if isinstance(expected, tuple) else expected
+    incoming = np.asarray(random(*expected.shape, seed=9))
+    expected.backward(torch.tensor(incoming).double())
+    for name, node in forward.parameters.items():
+        equal = [leaf for leaf in LEAVES if np.array_equal(leaf.detach(), node.value)]
+        if equal and node.role not in ("mean", "variance"):
+            (leaves[name],) = equal
+
+    graph = ty.training_graph(forward.results[-1], source_gradient="dy", freeze_batch_norm=True)
+    wanted = Graph(*(graph[f"{name}.grad"] for name in leaves))
+    with ty.compile(wanted, {name: array.shape for name, array in inputs.items()}) as session:
+        found = session.run({**inputs, "dy": incoming} if "dy" in session.feeds else inputs)
+    for name, leaf in leaves.items():
+        assert_close(found[f"{name}.grad"], leaf.grad, 1e-4)
 
 
 @every_case

@@ -273,6 +273,11 @@ class Mish(Neuron):
     def function(self, x: Expr) -> Expr:
         return x * tirx.tanh(Softplus().function(x))
 
+    def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
+        (x,) = values
+        gate = tirx.tanh(Softplus().function(x))
+        return incoming * (gate + x * tirx.sigmoid(x) * (1 - gate * gate))
+
 
 @filter_function
 def mish(x: ImageNode, *, name: str | None = None) -> ImageNode:
