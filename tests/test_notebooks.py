@@ -1,6 +1,7 @@
 """Every notebook runs from top to bottom."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -17,10 +18,20 @@ def test_there_are_notebooks():
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_saved_notebook_is_clean(path):
+    outputs = [
+        output for cell in nbformat.read(path, as_version=4).cells for output in cell.get("outputs", ())
+    ]
+    assert not [output for output in outputs if output.output_type == "error"]
+    assert not re.search(r"site-packages|/(home|Users|root|tmp|work)/", path.read_text("utf-8"))
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook_runs(path, tmp_path, monkeypatch):
     # The kernel must be this environment's Python, whether or not the environment is activated.
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.setenv("JUPYTER_PREFER_ENV_PATH", "1")
+    monkeypatch.setenv("TILERY_QUICK", "1")  # notebooks that train or tune do less of it
     notebook = nbformat.read(path, as_version=4)
     nbformat.validate(notebook)
     try:

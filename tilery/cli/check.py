@@ -41,4 +41,4 @@ def execute(arguments: argparse.Namespace) -> Reply:
         "nodes": [fields_of(item, *_COMPARISON) for item in report.nodes],
         "outputs": [fields_of(item, *_COMPARISON) for item in report.outputs],
     }
-    return Reply(data, str(report), first and f"{first.handle!r} differs from ONNX Runtime")
+    return Reply(data, str(report), f"{first.handle!r} differs from ONNX Runtime" if first else None)

@@ -80,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(words: Sequence[str]) -> int:
     try:
-        arguments = _parse(words)
+        arguments = parse(words)
     except SystemExit as stop:  # after help, or a usage error
         return int(stop.code or 0)
     with warnings.catch_warnings():
@@ -88,7 +88,7 @@ def _dispatch(words: Sequence[str]) -> int:
         return int(arguments.handler(arguments) or 0)
 
 
-def _parse(words: Sequence[str]) -> argparse.Namespace:
+def parse(words: Sequence[str]) -> argparse.Namespace:
     parser: argparse.ArgumentParser = _Parser(
         prog="tilery", description="Compile, run, measure and ship image models.", epilog=EPILOG
     )

@@ -24,7 +24,7 @@ _OVERSHOOT = 2.0
 
 def arrays_in(results: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """The results, with each field of a state as an array of its own: "norm1.state.mean"."""
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for handle, value in results.items():
         if dataclasses.is_dataclass(value):
             fields = dataclasses.fields(value)
@@ -79,13 +79,15 @@ def write(path: Path, results: Mapping[str, Any], pixels: str) -> None:
         elif arrays.keys() != results.keys():
             raise ty.ArgumentError(f"{next(iter(results))!r} is a state of several arrays; use an .npz file")
         elif form == "npy":
-            np.save(content, *arrays.values())
+            np.save(content, next(iter(arrays.values())))
         else:
             _encode_image(content, next(iter(arrays.values())), form, pixels)
         _replace(path, content.getvalue())
 
 
 def _encode_image(content: io.BytesIO, array: np.ndarray, form: str, pixels: str) -> None:
+    if array.ndim == 2 and len(array) == 1:
+        raise ty.ShapeError("the output is a row of scores, and not an image; use a .npy file")
     if channels_come_last(array.shape):
         array = array.transpose(0, 3, 1, 2)
     if array.dtype.kind == "f" and pixels == "0-255":

@@ -88,9 +88,7 @@ def execute(arguments: argparse.Namespace) -> Reply:
                     raise
                 run["error"] = str(error)  # one bad file must not cost the results of the others
             else:
-                run["outputs"] = {
-                    name: _summary(a, classes) for name, a in outputs.arrays_in(results).items()
-                }
+                run["outputs"] = _summaries(results, classes)
     if model.path is None and not (arguments.pretrained or arguments.weights):
         say("note", f"{arguments.model} has seeded weights, and has not been trained")
     errors = [run["error"] for run in runs if "error" in run]
@@ -133,19 +131,25 @@ def _destinations(
     return [*((path, (handle,)) for handle, path in chosen.items()), *archives]
 
 
-def _summary(array: np.ndarray, classes: list[str] | None) -> dict[str, Any]:
+def _summaries(results: Mapping[str, Any], classes: list[str] | None) -> dict[str, dict[str, Any]]:
+    summaries = {}
+    for name, array in outputs.arrays_in(results).items():
+        summaries[name] = _summary(array)
+        if name in results and array.ndim > 1 and array.size == array.shape[1] > 1:  # a score for each class
+            scores = array.ravel().astype(np.float64)
+            summaries[name]["top"] = [
+                {"index": i, "value": scores[i]} | ({"name": classes[i]} if classes else {})
+                for i in np.argsort(-scores, kind="stable")[:TOP]
+            ]
+    return summaries
+
+
+def _summary(array: np.ndarray) -> dict[str, Any]:
     summary: dict[str, Any] = {"shape": array.shape, "dtype": array.dtype.name}
     finite = array[np.isfinite(array)]
     statistics = (finite.min(), finite.mean(dtype=np.float64), finite.max()) if finite.size else [np.nan] * 3
     summary |= dict(zip(("min", "mean", "max"), statistics, strict=True))
-    summary["not_finite"] = array.size - finite.size
-    if array.ndim > 1 and array.size == array.shape[1] > 1:  # one score for each class
-        scores = array.ravel().astype(np.float64)
-        summary["top"] = [
-            {"index": i, "value": scores[i]} | ({"name": classes[i]} if classes else {})
-            for i in np.argsort(-scores, kind="stable")[:TOP]
-        ]
-    return summary
+    return summary | {"not_finite": array.size - finite.size}
 
 
 def _text(run: Mapping[str, Any], is_headed: bool) -> str:
