@@ -57,7 +57,7 @@ def tune_within(
     budget = config.tune
     builders = max(min(usable_cores(), int(budget // SECONDS_PER_BUILDER), MOST_BUILDERS), 1)
     crew = Crew(builders, Deadline(started + budget * (1 + GRACE_SHARE) + GRACE_SECONDS))
-    with contextlib.closing(crew), _progress(budget, started, options.progress) as on_progress:
+    with contextlib.closing(crew), _progress(budget, started, options.progress) as advance:
         if not options.tracker:
             crew.add(LocalRunner(crew.deadline))
         # These import TVM, while the builders do the same.
@@ -68,7 +68,8 @@ def tune_within(
         from tilery.schedules.tuning import records
 
         require_sane(snapshot, shapes)
-        records.append(config.records_path, [])  # a file that cannot be written fails before the work
+        records.read(config.records_path)  # a file that cannot be read or written fails before the work
+        records.append(config.records_path, [])
         if options.tracker:
             machine = enlist(crew, options.tracker, options.key, config)
         else:
@@ -84,8 +85,8 @@ def tune_within(
             options.max_trials or math.inf,
             options.trial_timeout_s,
             options.seed,
-            on_progress,
         )
+        crew.tick = lambda: advance(tuner.trials)
         tuner.run(started + budget)
     return TuningReport(
         tuner.kernels(),

@@ -1,49 +1,74 @@
 """Deciding whether a network has become faster, from times that other work disturbs."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tilery.runtime.tuning.jobs import Times
 from tilery.runtime.tuning.routines import Network
 from tilery.schedules.definition import Definition
 
-CERTAINTY = 2.0
-"""By how many standard deviations the rounds that were won must exceed a coin's."""
+RISK = 0.03
+"""The chance that noise alone passes for a gain. Six rounds are the fewest that can get under it."""
+SHUFFLES = 1000
 _TICK = 1e-9
 
 
-def ratios(before: Any, after: Any) -> np.ndarray:
-    return np.asarray(np.maximum(after, _TICK) / np.maximum(before, _TICK))
+def undisturbed(seconds: Any) -> Any:
+    """The mean of the fastest third along the first axis. Other work on the machine only ever adds time."""
+    return np.sort(seconds, axis=0)[: -(-len(seconds) // 3)].mean(axis=0)
 
 
-class Comparison:
-    """A network before and after a change, timed by turns."""
+def ratio(before: float, after: float) -> float:
+    return float(max(after, _TICK) / max(before, _TICK))
 
-    def __init__(self, before: Network, after: Network, times: Times) -> None:
-        self._sides = [(before.uses, np.array(times[0])), (after.uses, np.array(times[1]))]
 
-    def _ratios(self, kernels: Sequence[Definition]) -> np.ndarray:
-        """By round. A kernel that one side lacks has become part of another kernel's packing."""
-        shared = [kernel for kernel in kernels if all(kernel in uses for uses, _ in self._sides)]
-        before, after = (
-            seconds[:, [call for kernel in shared for call in uses[kernel].calls]].sum(axis=1)
-            for uses, seconds in self._sides
+class Timed:
+    """A network, and its seconds by round and call."""
+
+    def __init__(self, network: Network, seconds: Any) -> None:
+        self.uses, self._seconds = network.uses, np.array(seconds)
+
+    def rounds(self, kernels: Sequence[Definition]) -> np.ndarray:
+        """By round and step. A step includes the packing of its weight, whose calls vary with the knobs."""
+        steps = [calls for kernel in kernels for calls in self.uses[kernel].calls]
+        return np.stack([self._seconds[:, list(calls)].sum(axis=1) for calls in steps], axis=1)
+
+    def seconds(self, kernel: Definition) -> float:
+        return float(undisturbed(self.rounds([kernel])).sum())
+
+    @property
+    def total(self) -> float:
+        return float(undisturbed(self._seconds).sum())
+
+
+def cost(kernel: Definition, before: Timed, after: Timed) -> float:
+    """Its time after, over its time before. It is 1 if it has become part of another kernel's packing."""
+    return ratio(before.seconds(kernel), after.seconds(kernel)) if _in_both(kernel, before, after) else 1.0
+
+
+def _in_both(kernel: Definition, *sides: Timed) -> bool:
+    return all(kernel in side.uses for side in sides) and len({len(s.uses[kernel].calls) for s in sides}) == 1
+
+
+def is_faster(changed: Sequence[Definition], before: Timed, after: Timed) -> bool:
+    """Whether the changed kernels clearly win, and the others do not lose what those gain.
+
+    A permutation test: if the two were as fast, swapping their times in some rounds would gain as much.
+    """
+    changed = [kernel for kernel in changed if _in_both(kernel, before, after)]
+    if not changed or after.total >= before.total:
+        return False
+    old, new = before.rounds(changed), after.rounds(changed)
+
+    def gain(swapped: np.ndarray) -> float:
+        return float(
+            (undisturbed(np.where(swapped, new, old)) - undisturbed(np.where(swapped, old, new))).sum()
         )
-        return ratios(before, after)
 
-    def ratio(self, kernel: Definition) -> float:
-        """Its time after, over its time before."""
-        return float(np.median(self._ratios([kernel])))
-
-    def is_faster(self, changed: Sequence[Definition]) -> bool:
-        """Whether the changed kernels clearly win, and the others do not lose what those gain.
-
-        A sign test and medians by step, so that no outlier can sway it.
-        """
-        rounds = self._ratios(changed)
-        wins_clearly = (rounds < 1).sum() >= (len(rounds) + CERTAINTY * math.sqrt(len(rounds))) / 2
-        before, after = (np.median(seconds, axis=0).sum() for _, seconds in self._sides)
-        return bool(wins_clearly and after < before)
+    swaps = np.random.default_rng(0).random((SHUFFLES, len(old), 1)) < 0.5
+    found = gain(np.zeros((len(old), 1), bool))
+    if sum(gain(swapped) >= found for swapped in swaps) <= RISK * SHUFFLES:
+        return True
+    # With few rounds the fastest third is too coarse to shuffle, but one side may have won them all.
+    return bool(0.5 ** len(old) <= RISK and (new.sum(axis=1) < old.sum(axis=1)).all())

@@ -2,15 +2,17 @@
 
 import queue
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 from tilery.runtime.tuning.jobs import Job, Times
-from tilery.runtime.tuning.runners import Lost, Runner
+from tilery.runtime.tuning.runners import LocalRunner, Lost, Runner
 from tilery.runtime.tuning.worker import Deadline, Failed, Worker
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+TICK_SECONDS = 0.25
 
 
 class Crew:
@@ -19,6 +21,8 @@ class Crew:
     def __init__(self, builders: int, deadline: Deadline) -> None:
         self.deadline, self.lost = deadline, list[Runner]()
         self._builders = [Worker("tilery.runtime.tuning.routines", deadline) for _ in range(builders)]
+        self.tick: Callable[[], None] = lambda: None
+        """Called now and then while `each` waits."""
         self._runners: list[Runner] = []
         self._idle_builders = queue.LifoQueue[Worker]()  # the last one used has the most in its caches
         self._idle_runners = queue.Queue[Runner | None]()
@@ -33,6 +37,10 @@ class Crew:
     def width(self) -> int:
         """How many candidates to work on at once."""
         return max(len(self._builders), len(self._runners) - len(self.lost))
+
+    @property
+    def is_local(self) -> bool:
+        return all(isinstance(runner, LocalRunner) for runner in self._runners)
 
     @property
     def has_runners(self) -> bool:
@@ -72,10 +80,23 @@ class Crew:
 
         with ThreadPoolExecutor(max(len(items), 1), "tilery-tune") as threads:
             try:
-                return list(threads.map(attempt, items))
+                attempts = [threads.submit(attempt, item) for item in items]
+                while wait(attempts, TICK_SECONDS).not_done:
+                    self.tick()
+                self.tick()
+                return [each.result() for each in attempts]
             except BaseException:  # an interrupt must not wait for the calls under way
                 self.deadline.at = 0
                 raise
+
+    def all(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """Like `each`, and a failure is raised."""
+        results = []
+        for outcome in self.each(function, items):
+            if isinstance(outcome, Failed):
+                raise outcome
+            results.append(outcome)
+        return results
 
     def close(self) -> None:
         for worker in (*self._builders, *(runner.worker for runner in self._runners)):

@@ -1,5 +1,6 @@
 """What a machine is asked to measure. It is plain data, and running it needs no TVM."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ class Buffer:
 
     Attributes:
         seed: That of the noise which fills it. With None, kernels write it before they read it.
+            A job's routines share the buffers that have a seed and are equal.
         scale: The noise's standard deviation.
         cold: Whether a network reads it only once a run, so that it has left the caches by then.
     """
@@ -31,12 +33,17 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Routine:
-    """Kernel calls: `setup` once, and then `calls` for each run. A kernel's output is the last buffer."""
+    """Kernel calls: `setup` once, and then `calls` for each run. A kernel's output is the last buffer.
+
+    Attributes:
+        library: The objects linked for this system, if that is done already.
+    """
 
     objects: Mapping[str, bytes]
     buffers: tuple[Buffer, ...]
     setup: tuple[Call, ...]
     calls: tuple[Call, ...]
+    library: bytes | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,7 @@ class Job:
         reference: What the last routine must agree with.
         elements: How many elements of its output buffer the reference writes.
         footprint: The bytes that the network goes through between two runs of this kernel.
+        hopeless: Stop early once the last routine's best time is this many times the first one's.
     """
 
     routines: tuple[Routine, ...]
@@ -57,6 +65,7 @@ class Job:
     reference: Routine | None = None
     elements: int = 0
     footprint: int = 0
+    hopeless: float = math.inf
 
 
 Times = list[list[list[float]]]

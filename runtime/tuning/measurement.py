@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import time
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -22,21 +23,27 @@ LARGEST_SWEEP = 64 << 20
 BURST, BURST_SECONDS = 8, 2e-3
 """A round runs a short routine several times in one native call, so that the pool stays awake."""
 MOST_ROUNDS = 200
+KEPT_OUTPUT_BYTES = 512 << 20
 
 _Objects = tuple[tuple[str, bytes], ...]
 _pool = functools.cache(native.Pool)
 
 
-@functools.lru_cache(maxsize=64)
-def _library(objects: _Objects) -> ctypes.CDLL:
+def link(objects: Mapping[str, bytes]) -> bytes:
     with cache.working_folder() as folder:
-        for symbol, content in objects:
+        for symbol, content in objects.items():
             (folder / f"{symbol}.o").write_bytes(content)
-        library = native.open_library(toolchain.link([f"{symbol}.o" for symbol, _ in objects], folder))
+        return toolchain.link([f"{symbol}.o" for symbol in objects], folder)
+
+
+@functools.lru_cache(maxsize=64)
+def _library(objects: _Objects, linked: bytes | None) -> ctypes.CDLL:
+    library = native.open_library(linked or link(dict(objects)))
     native.close_when_dropped(library)
     return library
 
 
+@functools.lru_cache(maxsize=128)
 def _noise(buffer: Buffer, positive: bool) -> np.ndarray:
     dtype, random = formats.array_dtype(buffer.encoding), np.random.default_rng(buffer.seed)
     count = min(buffer.nbytes // dtype.itemsize, NOISE_PERIOD)
@@ -48,19 +55,33 @@ def _noise(buffer: Buffer, positive: bool) -> np.ndarray:
     return random.integers(0, largest + 1, count).astype(dtype).view(np.uint8)
 
 
+def _block(buffer: Buffer, positive: bool) -> np.ndarray:
+    """A buffer between two guards."""
+    block = allocate_block(buffer.nbytes + 2 * GUARD, "a measurement")
+    if buffer.seed is None or not buffer.nbytes:
+        block.fill(POISON)
+        return block
+    block[:GUARD] = block[-GUARD:] = POISON
+    noise = _noise(buffer, positive)
+    whole, rest = np.split(block[GUARD:-GUARD], [buffer.nbytes - buffer.nbytes % len(noise)])
+    whole.reshape(-1, len(noise))[:], rest[:] = noise, noise[: len(rest)]
+    return block
+
+
 class _Loaded:
     """A routine with its code and its memory, after its setup."""
 
-    def __init__(self, routine: Routine, threads: int, positive: bool = False) -> None:
-        require_memory(sum(buffer.nbytes for buffer in routine.buffers), "a measurement")
+    def __init__(
+        self, routine: Routine, threads: int, positive: bool, shared: dict[Buffer, np.ndarray]
+    ) -> None:
+        require_memory(sum(b.nbytes for b in routine.buffers if b not in shared), "a measurement")
         self.routine, self._pool = routine, _pool(threads)
-        self._library = _library(tuple(routine.objects.items()))
-        self._blocks = [allocate_block(b.nbytes + 2 * GUARD, "a measurement") for b in routine.buffers]
+        self._library = _library(tuple(routine.objects.items()), routine.library)
+        self._blocks = [shared[b] if b in shared else _block(b, positive) for b in routine.buffers]
+        shared |= {
+            b: block for b, block in zip(routine.buffers, self._blocks, strict=True) if b.seed is not None
+        }
         self.arrays = [block[GUARD:-GUARD] for block in self._blocks]
-        for buffer, block, array in zip(routine.buffers, self._blocks, self.arrays, strict=True):
-            block.fill(POISON)
-            if buffer.seed is not None and buffer.nbytes:
-                array[:] = np.resize(_noise(buffer, positive), buffer.nbytes)
         if routine.setup:
             self._tabulate(routine.setup, [self.arrays]).run(0, len(routine.setup))
         self._sets = [self.arrays]
@@ -101,17 +122,24 @@ def _copy(array: np.ndarray) -> np.ndarray:
     return copy
 
 
-@functools.lru_cache(maxsize=256)
-def _expected(
-    objects: _Objects, buffers: tuple[Buffer, ...], calls: tuple[Call, ...], threads: int, elements: int
-) -> tuple[np.ndarray, bool]:
+_outputs: dict[object, tuple[np.ndarray, bool]] = {}
+"""The latest used last."""
+
+
+def _expected(reference: Routine, threads: int, elements: int) -> tuple[np.ndarray, bool]:
     """The reference's output, and whether it took positive inputs."""
-    for positive in (False, True):  # a root or a logarithm may make the check an empty one
-        loaded = _Loaded(Routine(dict(objects), buffers, (), calls), threads, positive)
-        loaded.run()
-        if np.isfinite(loaded.output()).sum() >= elements:
-            break
-    return loaded.output(), positive
+    key = tuple(reference.objects), reference.buffers, reference.calls
+    if key not in _outputs:
+        for positive in (False, True):  # a root or a logarithm may make the check an empty one
+            loaded = _Loaded(reference, threads, positive, {})
+            loaded.run()
+            if np.isfinite(loaded.output()).sum() >= elements:
+                break
+        _outputs[key] = loaded.output(), positive
+    found = _outputs[key] = _outputs.pop(key)
+    while len(_outputs) > 1 and sum(output.nbytes for output, _ in _outputs.values()) > KEPT_OUTPUT_BYTES:
+        del _outputs[next(iter(_outputs))]
+    return found
 
 
 def _compare(found: np.ndarray, wanted: np.ndarray, encoding: str) -> None:
@@ -136,11 +164,12 @@ def _other_data(nbytes: int) -> np.ndarray:
 def measure(job: Job) -> Times:
     """The routines' times, or `Failed` if the last disagrees with the reference."""
     wanted, positive = None, False
-    if reference := job.reference:
-        objects = tuple(reference.objects.items())
-        wanted, positive = _expected(objects, reference.buffers, reference.calls, job.threads, job.elements)
-    loaded = [_Loaded(routine, job.threads, positive) for routine in job.routines]
-    longest = max(float(each.run().sum()) for each in loaded)
+    if job.reference:
+        wanted, positive = _expected(job.reference, job.threads, job.elements)
+    shared: dict[Buffer, np.ndarray] = {}
+    loaded = [_Loaded(routine, job.threads, positive, shared) for routine in job.routines]
+    first = [float(each.run().sum()) for each in loaded]
+    longest = max(first)
     if wanted is not None:
         _compare(loaded[-1].output(), wanted, job.routines[-1].buffers[-1].encoding)
     if longest < 10 * BURST_SECONDS:
@@ -150,10 +179,14 @@ def measure(job: Job) -> Times:
     times: Times = [[] for _ in loaded]
     end, turns = time.monotonic() + job.seconds, list(zip(loaded, times, strict=True))
     while len(times[0]) < job.rounds or (time.monotonic() < end and len(times[0]) < MOST_ROUNDS):
+        other_data.sum()  # pushes out of the caches what the rest of the network would
         for each, rounds in turns:
-            other_data.sum()  # pushes out of the caches what the rest of the network would
             runs = each.run()
             # The first run of a burst wakes the pool and warms the inputs, as the step before would.
             rounds.append(np.median(runs[1:] if len(runs) > 1 else runs, axis=0).tolist())
-        turns.reverse()
+        turns.append(turns.pop(0))
+        best = [min(map(sum, rounds)) for rounds in times]
+        # It must lose in the checking run too, since any one time may be an outlier.
+        if min(best[-1], first[-1]) > job.hopeless * best[0]:
+            break
     return times

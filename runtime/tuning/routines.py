@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from tilery.runtime.library import write_objects
 from tilery.runtime.plan import make_plan
 from tilery.runtime.resizing import Shapes
 from tilery.runtime.tuning.jobs import Buffer, Call, Routine
+from tilery.runtime.tuning.measurement import link
 from tilery.runtime.workspaces import WorkspaceManager
 from tilery.schedules.cpu import generic
 from tilery.schedules.cpu.entry import symbol_for
@@ -37,13 +39,13 @@ class Use:
 
     Attributes:
         names: What it writes, once for each step that calls it.
-        calls: Those steps, and the ones that pack its weight within a run.
+        calls: For each of those, its call and the ones that pack its weight within a run.
         weights: Which of its inputs are weights.
     """
 
     names: tuple[str, ...]
     schedule: str
-    calls: tuple[int, ...]
+    calls: tuple[tuple[int, ...], ...]
     weights: frozenset[int]
 
 
@@ -65,9 +67,13 @@ def _objects(sources: Iterable[Source], machine: Machine) -> dict[str, bytes]:
 
 
 def build_kernel(
-    definition: Definition, machine: Machine, choice: Choice | None, weights: frozenset[int]
+    definition: Definition, machine: Machine, choice: Choice | None, weights: frozenset[int], links: bool
 ) -> Routine:
-    """One kernel on noise, with the packing of its weight. With no choice, it is the generic rule's."""
+    """One kernel on noise, with the packing of its weight. With no choice, it is the generic rule's.
+
+    Args:
+        links: Whether it is to run on this system. Builders are many, so they then spare the runner the link.
+    """
     if choice is None:
         source = write_kernel(definition, machine, generic.rule(definition, machine, Knobs()))
     else:
@@ -106,24 +112,27 @@ def build_kernel(
         inputs.append(weight)
     add(source, inputs, _buffer(definition.output))
     once = 0 if definition.repacks else len(calls) - 1
-    return Routine(_objects(sources, machine), tuple(buffers), tuple(calls[:once]), tuple(calls[once:]))
+    objects = _objects(sources, machine)
+    library = link(objects) if links else None
+    return Routine(objects, tuple(buffers), tuple(calls[:once]), tuple(calls[once:]), library)
 
 
 def build_network(
     snapshot: Snapshot, shapes: Shapes, machine: Machine, fused: bool, choices: dict[str, Choice]
 ) -> Network:
-    """A run as a session would plan it, on noise."""
+    """A run as a session would plan it, on noise. The first buffer is the arena."""
     program = lower(snapshot, shapes, machine, fused, records.chooser(choices))
     manager = WorkspaceManager()
     modes = switched(DEFAULT_MODES, SessionMode.CODEGEN_ENABLE if fused else SessionMode.CODEGEN_DISABLE)
     needs = find_needs(program, {}, modes, manager)
     plan = make_plan(needs.requests, manager, step_names=(), parameter_bytes=0, exports={})
-    buffers = [Buffer(max((b.offset + b.size for b in plan.buffers), default=0))]
+    buffers = [Buffer(max((b.offset + b.size for b in plan.buffers), default=0), seed=0)]
     given = {needs.homes[slot] for slot in program.inputs.values()}
     places: dict[Home, tuple[int, int]] = {}
     for home in dict.fromkeys(needs.homes.values()):
         if home.request is None or home in given:
-            buffers.append(_buffer(home.slots[0].storage, len(buffers), NETWORK_NOISE))
+            slot = home.slots[0]  # seeded by name, so that variants of a network share what they can
+            buffers.append(_buffer(slot.storage, zlib.crc32(slot.name.encode()), NETWORK_NOISE))
             places[home] = len(buffers), 0
         else:
             places[home] = 1, plan.buffers[home.request].offset
@@ -160,7 +169,7 @@ def _uses(steps: tuple[Step, ...], weights: set[str]) -> dict[Definition, Use]:
         uses[step.definition] = Use(
             (step.output.name, *later.names),
             step.source.schedule.description,
-            (*own, *later.calls),
+            (tuple(own), *later.calls),
             frozenset(cold),
         )
     return dict(reversed(uses.items()))

@@ -52,10 +52,11 @@ class Record:
 
     @staticmethod
     def of(
-        definition: Definition, machine: "Machine", choice: Choice, speedup: float, confirmed: bool
+        definition: Definition, machine: "Machine", choice: Choice, cost: float, confirmed: bool
     ) -> "Record":
+        """`cost` is the kernel's time over what it was."""
         key = workload_of(definition), target_of(machine), machine.threads, TEMPLATE_VERSION
-        return Record(*key, *_likeness(definition), choice, round(speedup, 3), confirmed, time.time())
+        return Record(*key, *_likeness(definition), choice, round(1 / cost, 3), confirmed, time.time())
 
     def line(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **vars(self), "choice": dict(self.choice)}) + "\n"
@@ -77,12 +78,16 @@ def _likeness(definition: Definition) -> tuple[str, tuple[int, ...]]:
     return stage.op.kind, tuple(dims.typical(size) for shape in shapes for size in shape)
 
 
+class _Newer(Exception):
+    """A later Tilery wrote the line."""
+
+
 def _parse(line: bytes) -> Record:
     fields: Any = json.loads(line)
-    if not isinstance(fields, dict) or type(fields.get("version")) is not int:
+    if not isinstance(fields, dict) or type(fields.get("version")) is not int or fields["version"] < 1:
         raise ValueError("it has no format version")
-    if fields["version"] != FORMAT_VERSION:
-        raise ValueError(f"it has format version {fields['version']}, and this Tilery reads {FORMAT_VERSION}")
+    if fields["version"] > FORMAT_VERSION:
+        raise _Newer(f"has format version {fields['version']}, and this Tilery reads up to {FORMAT_VERSION}")
     kinds = dict.fromkeys(("workload", "target", "family"), str) | dict.fromkeys(
         ("threads", "templates"), int
     )
@@ -101,12 +106,14 @@ def _parse(line: bytes) -> Record:
 
 
 def read(path: Path) -> tuple[Record, ...]:
-    """A file's records. Lines that cannot be read are skipped, with one warning."""
+    """A file's records. Damaged lines are skipped, with one warning, and a newer format is refused."""
     try:
         status = path.stat()
         return _read(path, status.st_ino, status.st_size, status.st_mtime_ns)
     except (FileNotFoundError, NotADirectoryError):
         return ()
+    except FileError:
+        raise
     except OSError as error:
         raise FileError(f"cannot read the tuning records {path}: {error.strerror}") from None
 
@@ -125,7 +132,10 @@ def _read(path: Path, *_identity: int) -> tuple[Record, ...]:
         if line := line.removeprefix(codecs.BOM_UTF8).strip():
             try:
                 records.append(_parse(line))
-            except json.JSONDecodeError:
+            except _Newer as error:
+                fix = "Upgrade Tilery, or use another file"
+                raise FileError(f"line {number} of the tuning records {path} {error}. {fix}") from None
+            except (json.JSONDecodeError, UnicodeDecodeError):
                 problems.append(f"line {number}: it is not JSON")
             except (ValueError, OverflowError, RecursionError) as error:
                 problems.append(f"line {number}: {error}")

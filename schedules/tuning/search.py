@@ -19,11 +19,13 @@ PATIENCE = 40
 """After this many random changes in a row that give nothing new, the space is taken to be used up."""
 NEW_TRACE: Choice = (("algorithm", replay.ALGORITHM),)
 """Stands for a choice that MetaSchedule is to make."""
+RIVAL = 0.995
+"""A choice that costs less than this share of another is worth timing against it in the network."""
 STEP_COST = 0.015
 """How much less is expected of a change for each option that it passes over."""
 
 Move: TypeAlias = tuple[int | str, str, int | str]
-"""An algorithm, one of its knobs, and the direction of the change or else the new algorithm."""
+"""An algorithm, one of its knobs, and the direction in which a number changes or else the new name."""
 
 
 class Experience:
@@ -80,6 +82,10 @@ class Search:
         """The best, and then the rest by their costs."""
         return sorted(self.costs, key=lambda choice: (choice != self.best, self.costs[choice]))
 
+    def rivals_of(self, incumbent: Choice) -> list[Choice]:
+        """The choices that seem faster, best first."""
+        return [choice for choice in self.ranked if self.costs[choice] < RIVAL * self.costs[incumbent]]
+
     def learn(self, choice: Choice, cost: float) -> None:
         self.costs[choice] = cost
         if choice in self._moves:
@@ -127,6 +133,10 @@ class Search:
             for n, value in enumerate(options):
                 if knob == "algorithm":  # the other knobs would mean something else to it
                     steps.append((((knob, value),), (values[knob], knob, value), 0))
+                elif isinstance(value, str):  # names have no order, so none is further than another
+                    if value != values[knob]:
+                        move = values["algorithm"], knob, f"{values[knob]} to {value}"
+                        steps.append((_changed(choice, knob, value), move, 1))
                 elif distance := n - options.index(values[knob]):
                     move = values["algorithm"], knob, "up" if distance > 0 else "down"
                     steps.append((_changed(choice, knob, value), move, abs(distance)))

@@ -1,0 +1,112 @@
+"""Timing the winners within the whole network: once to choose among them, and once more to confirm."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tilery.runtime.tuning import comparison
+from tilery.runtime.tuning.comparison import Timed
+from tilery.runtime.tuning.crew import Crew
+from tilery.runtime.tuning.jobs import Job
+from tilery.runtime.tuning.routines import Network
+from tilery.runtime.tuning.trials import Task
+from tilery.schedules.cpu.knobs import Choice
+
+FINALISTS = 2
+"""For each kernel. Timed alone, close candidates often come out in the wrong order."""
+MARGIN = 0.99
+"""A finalist must cost less than this share of the kernel that it would replace."""
+CHOOSING_ROUNDS, CONFIRMING_ROUNDS = 3, 6
+"""The least. With fewer, nothing could be told from noise."""
+LEAST_SECONDS, AMPLE_SECONDS, AMPLE_ROUNDS = 0.3, 2.0, 30
+PASS_SHARE = 0.07
+"""Each pass goes on until it has ample rounds and seconds, or has taken this share of the search's time."""
+
+Changes = Mapping[Task, Choice]
+
+
+@dataclass(frozen=True)
+class Gain:
+    choice: Choice
+    schedule: str
+    cost: float
+    """The kernel's time over what it was."""
+
+
+@dataclass
+class Confirmation:
+    """Decides which winners sessions get.
+
+    Attributes:
+        build: Gives the network as sessions have it now, but for some changes.
+        run_seconds: The time of one run.
+        overhead: The time to build and load one network whose kernels are cached.
+    """
+
+    crew: Crew
+    threads: int
+    build: Callable[[Changes], Network]
+    run_seconds: float
+    overhead: float
+
+    def seconds(self, searched: float) -> float:
+        """About how long it takes after a search of that length."""
+        passes = (1 + FINALISTS, CHOOSING_ROUNDS), (2, CONFIRMING_ROUNDS)
+        loading = self.overhead + self.run_seconds
+        return sum(count * loading + self._timing(count, rounds, searched) for count, rounds in passes)
+
+    def _timing(self, networks: int, least_rounds: int, searched: float) -> float:
+        one_round = networks * self.run_seconds
+        ample = max(AMPLE_ROUNDS * one_round, AMPLE_SECONDS)
+        return max(least_rounds * one_round, LEAST_SECONDS, min(ample, PASS_SHARE * searched))
+
+    def run(self, tasks: Sequence[Task], searched: float) -> dict[Task, Gain] | None:
+        """The changes that make the network faster. None if there was none to try."""
+        finalists = {task: best for task in tasks if (best := task.search.rivals_of(task.kept)[:FINALISTS])}
+        if not finalists:
+            return None
+        if self.crew.deadline.left > self.seconds(0):
+            changes = self._choose(finalists, searched)
+        else:
+            changes = {task: task.search.best for task in finalists if task.search.best != task.kept}
+        gains = self._confirm(changes, searched) if changes else {}
+        for task in finalists:  # the search goes on from what is known to be good
+            task.search.best = gains[task].choice if task in gains else task.kept
+        return gains
+
+    def _choose(self, finalists: Mapping[Task, Sequence[Choice]], searched: float) -> dict[Task, Choice]:
+        variants = [
+            {task: choices[rank] for task, choices in finalists.items() if rank < len(choices)}
+            for rank in range(max(map(len, finalists.values())))
+        ]
+        before, *afters = self._time([{}, *variants], CHOOSING_ROUNDS, searched)
+        chosen, costs = dict[Task, Choice](), dict[Task, float]()
+        for variant, after in zip(variants, afters, strict=True):
+            for task, choice in variant.items():
+                cost = comparison.cost(task.definition, before, after)
+                task.search.costs[choice] = cost * task.search.costs[task.kept]
+                if cost < costs.get(task, MARGIN):
+                    chosen[task], costs[task] = choice, cost
+        return chosen
+
+    def _confirm(self, changes: Changes, searched: float) -> dict[Task, Gain]:
+        """On new times, since those that chose the winners flatter them."""
+        before, after = self._time([{}, changes], CONFIRMING_ROUNDS, searched)
+        if not comparison.is_faster([task.definition for task in changes], before, after):
+            return {}
+        return {
+            task: Gain(choice, after.uses[task.definition].schedule, cost)
+            for task, choice in changes.items()
+            if (cost := comparison.cost(task.definition, before, after)) < 1
+        }
+
+    def _time(self, variants: Sequence[Changes], rounds: int, searched: float) -> list[Timed]:
+        networks = self.crew.all(self.build, variants)
+        # With one arena for all, where it happens to lie in memory favours none.
+        arena = max((network.routine.buffers[0] for network in networks), key=lambda buffer: buffer.nbytes)
+        routines = [dataclasses.replace(n.routine, buffers=(arena, *n.routine.buffers[1:])) for n in networks]
+        seconds = min(self._timing(len(networks), rounds, searched), self.crew.deadline.left / 3)
+        job = Job(tuple(routines), self.threads, rounds, seconds)
+        (times,) = self.crew.all(lambda job: self.crew.measure(job, math.inf), [job])
+        return [Timed(network, own) for network, own in zip(networks, times, strict=True)]

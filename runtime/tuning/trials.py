@@ -1,0 +1,165 @@
+"""Trials: building candidates for kernels, checking them, and racing each against the best so far."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tilery.dsl import dims
+from tilery.runtime.tuning.comparison import ratio, undisturbed
+from tilery.runtime.tuning.crew import Crew
+from tilery.runtime.tuning.jobs import Job, Routine
+from tilery.runtime.tuning.report import KernelReport
+from tilery.runtime.tuning.routines import Use, build_kernel
+from tilery.runtime.tuning.runners import Lost
+from tilery.runtime.tuning.worker import Failed, TimedOut
+from tilery.schedules.cpu.knobs import Choice
+from tilery.schedules.cpu.machine import Machine
+from tilery.schedules.definition import Definition
+from tilery.schedules.tuning import proposals
+from tilery.schedules.tuning.search import NEW_TRACE, Search
+
+MARGIN = 0.985
+"""A candidate must cost less than this share of the best so far. Smaller gains are mostly noise."""
+HOPELESS = 1.15
+"""A candidate that costs this much in its first round gets no second."""
+FIRST, AGAIN = (3, 0.01), (6, 0.05)
+"""The least rounds and seconds: for a candidate, and for one that seems to win."""
+BUILD_SECONDS = 20.0
+TRIAL_OVERHEAD = 0.2
+"""About the seconds that a trial takes however short its kernel is."""
+
+
+class _NothingNew(Failed):
+    """There is no candidate, or it has the code of an earlier one. This is no trial."""
+
+
+@dataclass(eq=False)
+class Task:
+    """One kernel's tuning."""
+
+    definition: Definition
+    use: Use
+    seconds: float
+    search: Search
+    kept: Choice
+    """What sessions use."""
+    kept_schedule: str
+    kept_seconds: float
+    routines: dict[Choice | None, Routine] = field(default_factory=dict)
+    """Those of the choices that have been the best, and under None that of the definition."""
+    seen: set[tuple[str, ...]] = field(default_factory=set)
+    """The symbols of each routine that was built."""
+    trials: int = 0
+    proposals: int = 0
+    spent: float = 0.0
+    exhausted: bool = False
+
+    @property
+    def priority(self) -> float:
+        """Effort goes to each kernel in proportion to its time."""
+        effort = self.spent + TRIAL_OVERHEAD * (self.proposals + 1)
+        return self.seconds * self.search.costs[self.search.best] / effort
+
+    def report(self) -> KernelReport:
+        schedules, times = (self.use.schedule, self.kept_schedule), (self.seconds, self.kept_seconds)
+        return KernelReport(self.use.names, self.trials, self.kept != self.search.start, *schedules, *times)
+
+
+@dataclass
+class Trials:
+    """Runs batches of candidates.
+
+    Attributes:
+        footprint: The bytes that a run of the network goes through.
+        seconds: The time limit for checking and timing one candidate, if the user has set one.
+        on_winner: Called when a kernel has a new best.
+    """
+
+    crew: Crew
+    machine: Machine
+    footprint: int
+    seconds: float | None
+    on_winner: Callable[[Task], None]
+    failures: list[str] = field(default_factory=list)
+
+    def run(self, batch: list[tuple[Task, Choice]]) -> None:
+        needed = {(task, choice): None for task, _ in batch for choice in (None, task.search.best)}
+        missing = [(task, choice) for task, choice in needed if choice not in task.routines]
+        # All are built before any is timed, since a build would disturb the timing.
+        built = self.crew.each(lambda trial: self._build(*trial), [*missing, *batch])
+        for (task, choice), outcome in zip(missing, built, strict=False):
+            if not isinstance(outcome, Failed):
+                task.routines[choice] = outcome[1]
+            elif not self._was_cut_off(outcome):
+                task.exhausted = True  # no candidate could be judged
+                self.failures.append(f"{task.use.names[0]} could not be built alone: {_reason(outcome)}")
+        by_task = collections.defaultdict[Task, list[tuple[Choice | None, Routine] | Failed]](list)
+        for (task, _), candidate in zip(batch, built[len(missing) :], strict=True):
+            if None in task.routines and task.search.best in task.routines:
+                by_task[task].append(candidate)
+        self.crew.each(lambda task: [self._judge(task, each) for each in by_task[task]], list(by_task))
+
+    def _was_cut_off(self, failure: Failed) -> bool:
+        return isinstance(failure, TimedOut) and self.crew.deadline.left <= 0
+
+    def _build(self, task: Task, choice: Choice | None) -> tuple[Choice | None, Routine]:
+        if choice == NEW_TRACE:
+            request = task.definition, self.machine.threads, *task.search.trace_request()
+            choice = self.crew.build(BUILD_SECONDS, proposals.propose, *request)
+            if choice is None:
+                task.search.wants_traces = False
+                raise _NothingNew
+            task.search.proposed.add(choice)
+        arguments = task.definition, self.machine, choice, task.use.weights, self.crew.is_local
+        return choice, self.crew.build(BUILD_SECONDS, build_kernel, *arguments)
+
+    def _judge(self, task: Task, built: tuple[Choice | None, Routine] | Failed) -> None:
+        search, champion = task.search, task.routines[task.search.best]
+        task.seen.add(tuple(champion.objects))
+        try:
+            if isinstance(built, Failed):
+                raise built
+            choice, candidate = built
+            if choice is None or tuple(candidate.objects) in task.seen:
+                return
+            task.seen.add(tuple(candidate.objects))
+            cost = self._race(task, champion, candidate)
+        except (Lost, _NothingNew):
+            return
+        except Failed as failure:
+            if self._was_cut_off(failure):
+                return
+            self.failures.append(_reason(failure))
+        else:
+            search.learn(choice, cost * search.costs[search.best])
+            if cost < MARGIN:
+                search.best, task.routines[choice] = choice, candidate
+                self.on_winner(task)
+        task.trials += 1
+
+    def _race(self, task: Task, champion: Routine, candidate: Routine) -> float:
+        """Check a candidate, and return its time over the champion's."""
+        # Time to load, for the reference at half a GFLOP/s, and for every round of a slow candidate.
+        flops, each = dims.typical(task.definition.flops), task.seconds / len(task.use.names)
+        limit = self.seconds or 4 + flops / 5e8 + 100 * each
+
+        def race(job: Job) -> float:
+            times = [np.sum(rounds, axis=1) for rounds in self.crew.measure(job, limit)]
+            task.spent += sum(rounds.sum() for rounds in times)
+            return ratio(*map(undisturbed, times))
+
+        elements = dims.typical_volume(task.definition.output.shape)
+        check = task.routines[None], elements
+        job = Job((champion, candidate), self.machine.threads, *FIRST, *check, self.footprint, HOPELESS)
+        if (cost := race(job)) >= MARGIN:
+            return cost
+        # The best of many trials is the luckiest too, so its first time does not count.
+        return race(dataclasses.replace(job, rounds=AGAIN[0], seconds=AGAIN[1], hopeless=math.inf))
+
+
+def _reason(failure: Failed) -> str:
+    return str(failure).partition("\n")[0]
