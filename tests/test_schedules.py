@@ -33,7 +33,16 @@ def draw_layer(kind, random):
     layer = {"kernel": pair(1, 5), "stride": pair(1, 3), "dilation": pair(1, 2), "groups": pick(1, 1, 2, 3)}
     layer["padding"] = (pair(0, 3), pair(0, 3))
     depth, channels = pick(1, 3, 7, 16, 19), pick(1, 5, 9, 16, 27, 70)
-    if kind.startswith("winograd"):
+    if kind == "polyphase":
+        layer |= {"groups": 1, "kernel": (pick(1, 2, 3, 4, 5, 7, 9), pick(4, 5, 7, 9)), "dilation": (1, 1)}
+        depth, channels = pick(1, 3, 7, 16, 19), pick(1, 2, 3, 9, 27)
+    elif kind == "polyphase dilated":
+        layer |= {"groups": 1, "kernel": pair(2, 3), "stride": (1, 1), "dilation": pair(1, 4)}
+    elif kind == "polyphase transposed":
+        layer |= {"groups": 1, "kernel": (pick(1, 2, 3, 4), pick(4, 5)), "dilation": (1, 1)}
+        layer["output_padding"] = tuple(int(random.integers(s)) for s in layer["stride"])
+        channels = pick(1, 3, 9, 27)
+    elif kind.startswith("winograd"):
         layer |= {"kernel": (3, 3), "stride": (1, 1), "dilation": (1, 1), "groups": 1}
         depth, channels = max(depth, 9), max(channels, 8)
     elif kind == "matmul":
@@ -69,12 +78,12 @@ def draw_case(kind, random, tag=""):
             h, wanted = ty.pad(h, (2, 1, 0, 3), mode), F.pad(wanted, (2, 1, 0, 3), mode)
 
     groups, ((top, bottom), (left, right)) = layer["groups"], layer["padding"]
-    front = (depth, channels // groups) if kind == "transposed" else (channels, depth // groups)
+    front = (depth, channels // groups) if "transposed" in kind else (channels, depth // groups)
     weight = random.standard_normal((*front, *layer["kernel"])).astype(np.float32)
     bias = random.standard_normal(channels).astype(np.float32)
     common = {"stride": layer["stride"], "dilation": layer["dilation"], "groups": groups}
     parameters = torch.tensor(weight).double(), torch.tensor(bias).double()
-    if kind == "transposed":
+    if "transposed" in kind:
         h = ty.conv_transpose(h, weight=weight, bias=bias, **layer)
         wanted = F.conv_transpose2d(wanted, *parameters, output_padding=layer["output_padding"], **common)
         wanted = F.pad(wanted, (-left, -right, -top, -bottom))
@@ -101,6 +110,9 @@ RULES = {
     "winograd4": "Winograd F(4,3)",
     "winograd6": "Winograd F(6,3)",
     "generic": "generic",
+    "polyphase": "Winograd",
+    "polyphase dilated": "Winograd",
+    "polyphase transposed": "Winograd",
 }
 
 
@@ -132,15 +144,41 @@ def test_schedule_matches_float64(kind, seed):
     cache_bytes, threads = int(random.choice([4096, 32768, 2**19])), int(random.integers(1, 4))
     machine = dataclasses.replace(host(threads), lanes=lanes, registers=registers, cache_bytes=cache_bytes)
     result, inputs, wanted = draw_case(kind, random)
-    settled = (
-        {"algorithm": "winograd", "m": int(kind[-1])}
-        if "winograd" in kind
-        else {"algorithm": kind.replace("unfolded", "matmul")}
-    )
+    settled = {"algorithm": "winograd" if "polyphase" in kind else kind.replace("unfolded", "matmul")}
+    if "winograd" in kind:
+        settled = {"algorithm": "winograd", "form": "3 taps", "side": int(kind[-1]) + 2}
     tuned = random_knobs(machine, random, **settled)
     outputs, schedules = run_guarded(ty.Graph(result), inputs, machine, generic=seed % 3 == 2, tuned=tuned)
     assert any(schedule.startswith(RULES[kind]) for schedule in schedules)
     assert_close(outputs[result.handle], wanted)
+
+
+@pytest.mark.parametrize(
+    ("mode", "scale", "side", "depth", "channels"),
+    [
+        ("reflect", (2, 2), 8, 16, 19),
+        ("replicate", (2, 1), 6, 19, 3),
+        ("circular", (2, 2), 4, 5, 8),
+        ("constant", (3, 2), 8, 16, 8),
+        (None, (2, 2), 6, 32, 2),
+    ],
+)
+def test_upsampling_becomes_sub_pixel_taps(mode, scale, side, depth, channels):
+    values = np.random.default_rng(0).standard_normal((2, depth, 19, 7 + side)).astype(np.float32)
+    h = ty.upsample(ty.image("x", depth), scale)
+    wanted = F.interpolate(torch.tensor(values).double(), scale_factor=scale)
+    if mode:
+        h, wanted = ty.pad(h, (1,) * 4, mode), F.pad(wanted, (1,) * 4, mode)
+    h = ty.conv(h, channels, 3, padding=0 if mode else 1, bias=False)
+    weight = torch.tensor(h.filter.parameters["weight"].value).double()
+    wanted = F.conv2d(wanted, weight, padding=0 if mode else 1)
+    form = ", ".join(dict.fromkeys("sub-pixel" if factor == 2 else "3 taps" for factor in scale))
+    choice = (("algorithm", "winograd"), ("form", form), ("side", side))
+    outputs, (schedule,) = run_guarded(
+        ty.Graph(h), {"x": values}, host(2), generic=side == 6, tuned=lambda _: choice
+    )
+    assert f"on 1→{2 ** scale.count(2)} phases" in schedule
+    assert_close(outputs[h.handle], wanted.numpy())
 
 
 @pytest.mark.parametrize("size", [(1, 1, 1), (1, 2, 3), (3, 5, 1), (0, 4, 4)])
@@ -253,8 +291,8 @@ def test_a_widely_dilated_layer_needs_little_scratch():
 
 
 def test_rules_say_why_they_decline():
-    graph = ty.Graph(ty.conv(ty.image("x", 16), 16, 3, stride=2))
+    graph = ty.Graph(ty.conv(ty.image("x", 16), 16, 3, stride=2, groups=2))
     step = lower(take_snapshot(graph)[0], {"x": (1, 16, 9, 9)}, host(), fused=False).steps[0]
     schedule, declined = rules.choose_schedule(step.definition, host())
     assert schedule.description.startswith("direct")
-    assert "stride 1" in declined["winograd"]
+    assert "groups" in declined["winograd"]

@@ -18,9 +18,6 @@ from tilery.schedules.cpu.loops import Buffer
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.definition import Definition
 
-WINOGRAD_CHANNELS = 8
-"""Fewer do not repay the transforms."""
-
 
 @dataclass(frozen=True)
 class Layer:
@@ -36,12 +33,14 @@ class Layer:
     before: Shape
     flops: Size
     repacks: bool
+    is_transposed: bool
 
     @staticmethod
-    def of(definition: Definition, kind: type[Conv] | type[ConvTranspose] = Conv) -> "Layer":
-        anchor = definition.anchor
-        if anchor is None or not isinstance(anchor.op, Conv | ConvTranspose) or type(anchor.op) is not kind:
-            raise Declined(f"it is no {kind.__name__}")
+    def of(definition: Definition, *kinds: type[Conv] | type[ConvTranspose]) -> "Layer":
+        """The anchor, if it is of one of `kinds`: by default, a plain convolution."""
+        anchor, kinds = definition.anchor, kinds or (Conv,)
+        if anchor is None or not isinstance(anchor.op, Conv | ConvTranspose) or type(anchor.op) not in kinds:
+            raise Declined(f"it is no {' or '.join(kind.__name__ for kind in kinds)}")
         return Layer._between(definition, anchor.op, anchor.shape)
 
     @staticmethod
@@ -64,12 +63,8 @@ class Layer:
         pads = op.pads(x[2:]) if isinstance(op, ConvTranspose) else op.window.pads(x[2:])
         depth, width = (count // op.groups for count in channels)
         sizes = x[0], x[2:], out[2:], tuple(pad[0] for pad in pads)
-        return Layer(op.window, op.groups, depth, width, *sizes, definition.flops, definition.repacks)
-
-    @property
-    def suits_winograd(self) -> bool:
-        form = (self.window.kernel, self.window.stride, self.window.dilation, self.groups)
-        return form == ((3, 3), (1, 1), (1, 1), 1) and min(self.depth, self.channels) >= WINOGRAD_CHANNELS
+        costs = definition.flops, definition.repacks
+        return Layer(op.window, op.groups, depth, width, *sizes, *costs, isinstance(op, ConvTranspose))
 
     @property
     def is_sparse(self) -> bool:

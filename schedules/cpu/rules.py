@@ -48,8 +48,8 @@ def _concat(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 
 RULES: dict[str, Rule] = {
     "depthwise": depthwise.rule,
-    "narrow": narrow.rule,
     "winograd": winograd.rule,
+    "narrow": narrow.rule,
     "matmul": matmul.rule,
     "direct": direct.rule,
     "transposed": transposed.rule,

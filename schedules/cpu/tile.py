@@ -60,17 +60,22 @@ class Tile:
         return f"tile {self.rows}×{self.width}"
 
 
-def choose_tile(knobs: Knobs, machine: Machine, pixels: int, channels: int) -> Tile:
-    tiles = {f"{tile.rows}x{tile.vectors}": tile for tile in best_tiles(machine, pixels, channels)}
+def choose_tile(knobs: Knobs, machine: Machine, pixels: int, channels: int, whole: bool = False) -> Tile:
+    tiles = {f"{tile.rows}x{tile.vectors}": tile for tile in best_tiles(machine, pixels, channels, whole)}
     return tiles[knobs.pick("tile", next(iter(tiles)), tiles)]
 
 
 @functools.cache
-def best_tiles(machine: Machine, pixels: int, channels: int) -> list[Tile]:
-    """The most promising tiles that fit in registers, best first, counting the work wasted at the edges."""
+def best_tiles(machine: Machine, pixels: int, channels: int, whole: bool = False) -> list[Tile]:
+    """The most promising tiles that fit in registers, best first, counting the work wasted at the edges.
+
+    Args:
+        whole: Only those whose one panel holds all the channels.
+    """
+    widest = min(MAX_VECTORS, -(-channels // machine.lanes))
     tiles = [
         Tile(rows, vectors, machine.lanes)
-        for vectors in range(1, min(MAX_VECTORS, -(-channels // machine.lanes)) + 1)
+        for vectors in range(widest if whole else 1, widest + 1)
         for rows in range(1, MAX_ROWS + 1)
         if rows * vectors + (vectors if rows > 1 else 0) + 1 <= machine.registers
     ]

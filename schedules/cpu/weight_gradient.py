@@ -18,12 +18,16 @@ from tilery.schedules.cpu.convolution import Image, Layer, even_block
 from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
 from tilery.schedules.cpu.knobs import Knobs
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
+from tilery.schedules.cpu.polyphase import Axis
 from tilery.schedules.cpu.tile import Sums, Tile, choose_tile, each_panel, rows_from
-from tilery.schedules.cpu.winograd import SKEW, cell_grid, transform_cell
+from tilery.schedules.cpu.winograd import SKEW
+from tilery.schedules.cpu.winograd_cells import Cells, Place, Points
 from tilery.schedules.cpu.winograd_transforms import on_both_axes, transforms
 from tilery.schedules.definition import Definition
 
 WINOGRAD_M = 4
+WINOGRAD_CHANNELS = 8
+"""Fewer do not repay the transforms."""
 WINOGRAD_CELLS = 24
 """With fewer cells, transforming the totals back costs more than the products save."""
 BLOCKS = (64, 256)
@@ -52,18 +56,30 @@ class Tiling:
         return -(-self.rows // self.tile.rows) * self.tile.rows * self.tile.width
 
 
+def _cells(layer: Layer, m: int) -> Cells:
+    """For the direct algorithm they are single pixels."""
+    taps = 1 if m == 1 else 3
+    down, along = (Axis(taps, taps, before) for before in layer.before)
+    return Cells(layer, (down, along), m + taps - 1)
+
+
+def _suits_winograd(layer: Layer) -> bool:
+    form = (layer.window.kernel, layer.window.stride, layer.window.dilation, layer.groups)
+    return form == ((3, 3), (1, 1), (1, 1), 1) and min(layer.depth, layer.channels) >= WINOGRAD_CHANNELS
+
+
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer = Layer.of_weight_gradient(definition)
     if layer.groups > 1 and layer.channels == 1:
         raise Declined("its groups are single channels, which would use one lane")
-    many = dims.typical(dims.volume(cell_grid(layer, WINOGRAD_M)), 1024) >= WINOGRAD_CELLS
-    sizes = (1, 2, WINOGRAD_M) if layer.suits_winograd else (1,)
+    many = dims.typical(dims.volume(_cells(layer, WINOGRAD_M).grid), 1024) >= WINOGRAD_CELLS
+    sizes = (1, 2, WINOGRAD_M) if _suits_winograd(layer) else (1,)
     m = knobs.pick("m", sizes[-1] if many else 1, sizes)
     rows, points = (layer.taps * layer.depth, 1) if m == 1 else (layer.depth, (m + 2) ** 2)
     tile = choose_tile(knobs, machine, rows, layer.channels)
     fitting = machine.cache_bytes // (points * (rows * layer.groups + tile.width) * FLOAT_BYTES)
     most = knobs.pick("block", min(max(fitting, BLOCKS[0]), BLOCKS[1]), (16, 32, 64, 128, 256))
-    block = even_block(dims.volume(cell_grid(layer, m)), most)
+    block = even_block(dims.volume(_cells(layer, m).grid), most)
     is_small = points * rows * layer.channels * layer.groups * FLOAT_BYTES <= 2 * machine.cache_bytes
     panels = tile.panels(layer.channels) * layer.groups
     spread = min(machine.threads, panels)
@@ -75,8 +91,8 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 
 def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
     m, tile, block = tiling.m, tiling.tile, tiling.block
-    grid, channels_in = cell_grid(layer, m), layer.depth * layer.groups
-    cells, panels = dims.volume(grid), tile.panels(layer.channels) * layer.groups
+    geometry, channels_in = _cells(layer, m), layer.depth * layer.groups
+    cells, panels = dims.volume(geometry.grid), tile.panels(layer.channels) * layer.groups
     # A part with no cells still runs one empty block, which sets its totals to zero.
     rounds = dims.maximum(dims.ceil_div(dims.ceil_div(cells, block), tiling.parts), 1)
     pitch = tiling.rows * layer.groups + SKEW
@@ -86,10 +102,6 @@ def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
     def totals_at(part: Expr, panel: Expr, point: Expr) -> Expr:
         return ((part * panels + panel) * tiling.points + point) * tiling.point_size
 
-    def locate(cell: Expr) -> list[Expr]:
-        n, y, x = tensors.unravel(cell, grid)
-        return [loops.bind(n, "n"), loops.bind(y * m, "top"), loops.bind(x * m, "left")]
-
     with kernel.phase([tiling.parts, tiling.splits], layer.flops) as (part, split):
         data = kernel.scratch(tiling.points * data_step, "data")
         incoming = kernel.scratch(tiling.points * incoming_step, "incoming")
@@ -97,14 +109,15 @@ def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
             first = loops.bind((part * tensors.size(rounds) + number) * block, "first")
             count = loops.bind(tirx.max(tirx.min(tensors.size(cells) - first, block), 0), "count")
             with loops.serial(count, "cell") as cell:
+                place = geometry.locate(first + cell)
                 if m == 1:
-                    Image(kernel).unfold(layer, data, cell * pitch, *locate(first + cell))
+                    Image(kernel).unfold(layer, data, cell * pitch, place.n, *place.output)
                 else:
-                    transform_cell(kernel, layer, m, locate(first + cell), data, cell * pitch, data_step)
+                    geometry.transform_input(kernel, place, Points(data, cell * pitch, data_step))
 
             def multiply(panel: Expr, group: Expr, first_channel: Expr, channels: int) -> None:
                 with loops.serial(count, "cell") as cell:
-                    where = locate(first + cell)
+                    where = geometry.locate(first + cell)
 
                     def spread(channel: Expr) -> None:
                         for point, value in enumerate(
@@ -151,9 +164,9 @@ def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
         each_panel(tile, layer.channels, layer.groups, task, panels, write)
 
 
-def _incoming(kernel: Kernel, layer: Layer, m: int, where: list[Expr], channel: Expr) -> list[Expr]:
+def _incoming(kernel: Kernel, layer: Layer, m: int, where: Place, channel: Expr) -> list[Expr]:
     """One cell of the incoming gradient, at each point."""
-    n, top, left = where
+    n, (top, left) = where.n, where.output
 
     def read(y: int, x: int) -> Expr:
         axes = list(zip((top + y, left + x), (y, x), layer.size, strict=True))
@@ -164,7 +177,9 @@ def _incoming(kernel: Kernel, layer: Layer, m: int, where: list[Expr], channel: 
 
     cell = [[read(y, x) for x in range(m)] for y in range(m)]
     return [
-        value for row in (cell if m == 1 else on_both_axes(transforms(m).result.T, cell)) for value in row
+        value
+        for row in (cell if m == 1 else on_both_axes(transforms(m + 2, 3).result.T, cell))
+        for value in row
     ]
 
 
@@ -187,6 +202,6 @@ def _finish(
         return
     with loops.lanes(lanes) as lane:
         points = [[total(y * (m + 2) + x, channel, start + lane) for x in range(m + 2)] for y in range(m + 2)]
-        for ky, row in enumerate(on_both_axes(transforms(m).weight.T, points)):
+        for ky, row in enumerate(on_both_axes(transforms(m + 2, 3).weight.T, points)):
             for kx, value in enumerate(row):
                 kernel.finish((first_output + start + lane, channel, ky, kx), value)

@@ -1,25 +1,27 @@
-"""Winograd convolution, for 3×3 kernels with stride 1.
+"""Winograd convolution, for any layer that `polyphase` can give stride 1 and a small kernel.
 
-The output is cut into cells of m×m pixels. A task takes a block of cells from input transform,
-through (m + 2)² matrix products, to output transform, while all of it stays in cache.
+The output is cut into cells. A task takes a block of cells from input transform, through one matrix
+product for each point, to output transform, while all of it stays in cache.
 """
 
-from collections.abc import Callable
+import functools
+import itertools
+import math
 from dataclasses import dataclass
 from functools import partial
 
 from tvm import tirx
 
 from tilery.dsl import dims, tensors
-from tilery.dsl.dims import Shape
+from tilery.dsl.filters.convolution import Conv, ConvTranspose
 from tilery.dsl.tensors import Expr
 from tilery.schedules.cpu import loops
-from tilery.schedules.cpu.convolution import Image, Layer, even_block
+from tilery.schedules.cpu.convolution import Layer, even_block
 from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
 from tilery.schedules.cpu.knobs import Knobs
-from tilery.schedules.cpu.loops import Buffer
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.cpu.packing import PackPanels
+from tilery.schedules.cpu.polyphase import Axis, Form, Regroup, forms_of, phases
 from tilery.schedules.cpu.tile import (
     Sums,
     Tile,
@@ -29,49 +31,114 @@ from tilery.schedules.cpu.tile import (
     each_panel,
     prefetch_next,
 )
-from tilery.schedules.cpu.winograd_transforms import TransformWeights, transform_data, transform_result
+from tilery.schedules.cpu.winograd_cells import Cells, Points
+from tilery.schedules.cpu.winograd_transforms import SIDES, TransformWeights
 from tilery.schedules.definition import Definition
 
-SIZES = (2, 4, 6)
-"""Beyond 6, rounding errors grow faster than the savings."""
 TRANSFORM_CYCLES = 3.5
 """To transform one vector of one point, in or out."""
+GATHER_CYCLES = 1.0
+"""To copy one value of an input with few channels."""
 MEMORY_BYTES_PER_CYCLE = 5
 """At which weights arrive when a run first needs them."""
 SKEW = 16
 """Values between the points of the scratch, so that a power of two does not put them in one cache set."""
+SKIPPED_DEPTH = 16
+"""A phase with fewer channels is multiplied by its zeros sooner than it is skipped."""
+WORTHWHILE = 0.85
+"""Of the direct time. A smaller gain does not repay larger weights and rounding errors."""
+PIXELS = 48**2
+"""Assumed of an output whose size is open."""
 
 
 @dataclass(frozen=True)
 class Tiling:
-    m: int
+    """A panel has channels of one output phase, or if `mixed`, all channels of all of them."""
+
+    cells: Cells
+    mixed: bool
     tile: Tile
     block: int
     splits: int
     prefetch: bool
 
     @property
-    def points(self) -> int:
-        return (self.m + 2) ** 2
+    def outputs(self) -> tuple[int, int]:
+        return _outputs(self.cells, self.mixed)
 
 
-def cell_grid(layer: Layer, m: int) -> Shape:
-    return (layer.batch, *(dims.ceil_div(size, m) for size in layer.size))
+def _outputs(cells: Cells, mixed: bool) -> tuple[int, int]:
+    """The groups of panels, and the channels in each."""
+    count = phases(cells.form)[1]
+    return (1, count * cells.layer.channels) if mixed else (count, cells.layer.channels)
 
 
-def choose_tiling(knobs: Knobs, layer: Layer, machine: Machine, m: int) -> Tiling:
-    cells = dims.typical(dims.volume(cell_grid(layer, m)), 240)
-    tile = choose_tile(knobs, machine, cells, layer.channels)
-    cell_bytes = (m + 2) ** 2 * (layer.depth + tile.width) * FLOAT_BYTES
+def _count(cells: Cells) -> int:
+    outputs = math.prod(cells.sizes) * phases(cells.form)[1]
+    return dims.typical(dims.volume(cells.grid), max(PIXELS // outputs, 1))
+
+
+def _weight_bytes(cells: Cells) -> int:
+    return cells.points * cells.depth * math.prod(_outputs(cells, False)) * FLOAT_BYTES
+
+
+def choose_tiling(knobs: Knobs, cells: Cells, machine: Machine) -> Tiling:
+    count, outputs = _count(cells), phases(cells.form)[1]
+    mixed = outputs > 1 and 2 * cells.layer.channels <= machine.lanes and outputs <= 8
+    groups, channels = _outputs(cells, mixed)
+    tile = choose_tile(knobs, machine, count, channels, whole=mixed)
+    cell_bytes = cells.points * (cells.depth + tile.width) * FLOAT_BYTES
     # Weights that outgrow the cache are read again for each block, so larger blocks then pay.
-    is_cold = layer.weight_bytes * (m + 2) ** 2 // 9 > machine.cache_bytes // 2
+    is_cold = _weight_bytes(cells) > machine.cache_bytes // 2
     fitting = machine.cache_bytes // (1 if is_cold else 4) // (cell_bytes * tile.rows)
-    tiles = -(-cells // tile.rows)
+    tiles = -(-count // tile.rows)
     default = even_block(tiles, min(max(fitting, 4 if is_cold else 1), 6))
     block = knobs.pick("block", default, (even_block(tiles, most) for most in (1, 2, 3, 4, 6, 9, 12)))
     setup = 2 * TRANSFORM_CYCLES / tile.width
-    splits = choose_splits(knobs, machine, -(-tiles // block), tile.panels(layer.channels), setup)
-    return Tiling(m, tile, block * tile.rows, splits, knobs.flag("prefetch", is_cold))
+    splits = choose_splits(knobs, machine, -(-tiles // block), groups * tile.panels(channels), setup)
+    return Tiling(cells, mixed, tile, block * tile.rows, splits, knobs.flag("prefetch", is_cold))
+
+
+@functools.cache
+def _zero_ends(axis: Axis) -> list[int]:
+    """For the first and the last point, a bit for each pair of phases whose weights there are zero.
+
+    Those two points see only the first and the last tap.
+    """
+    pairs = list(itertools.product(range(axis.outputs), range(axis.inputs)))
+    return [
+        sum(axis.is_zero(*pair, tap) << bit for bit, pair in enumerate(pairs)) for tap in (0, axis.taps - 1)
+    ]
+
+
+def _skips(tiling: Tiling) -> bool:
+    is_deep = tiling.cells.layer.depth >= SKIPPED_DEPTH
+    return is_deep and not tiling.mixed and any(any(_zero_ends(axis)) for axis in tiling.cells.form)
+
+
+def _share_multiplied(tiling: Tiling) -> float:
+    if not _skips(tiling):
+        return 1
+    return math.prod(
+        1 - sum(map(int.bit_count, _zero_ends(axis)[:side])) / (side * axis.inputs * axis.outputs)
+        for axis, side in zip(tiling.cells.form, tiling.cells.sides, strict=True)
+    )
+
+
+def _is_multiplied(cells: Cells, point: Expr, output: Expr, phase: Expr) -> Expr:
+    conditions = []
+    for axis, side, at, q, p in zip(
+        cells.form,
+        cells.sides,
+        tensors.unravel(point, cells.sides),
+        tensors.unravel(output, [axis.outputs for axis in cells.form]),
+        tensors.unravel(phase, [axis.inputs for axis in cells.form]),
+        strict=True,
+    ):
+        first, last = map(tensors.size, _zero_ends(axis))
+        zeros = tirx.Select(at == 0, first, tirx.Select(at == side - 1, last, tensors.size(0)))
+        conditions.append((zeros >> (q * axis.inputs + p)) & 1 == 0)
+    return tirx.all(*conditions)
 
 
 def _overlapped(arithmetic: float, weight_bytes: float) -> float:
@@ -79,136 +146,101 @@ def _overlapped(arithmetic: float, weight_bytes: float) -> float:
     return max(arithmetic, memory) + min(arithmetic, memory) / 4
 
 
-def _cycles(layer: Layer, tiling: Tiling) -> float:
-    cells = dims.typical(dims.volume(cell_grid(layer, tiling.m)), 48**2 // tiling.m**2)
-    products = tiling.points * layer.depth * tiling.tile.cycles(cells, layer.channels)
-    vectors = sum(-(-count // tiling.tile.lanes) for count in (layer.depth, layer.channels))
-    transforms = cells * tiling.points * vectors * TRANSFORM_CYCLES
-    weight_bytes = layer.weight_bytes * tiling.points / 9
-    repacking = weight_bytes / MEMORY_BYTES_PER_CYCLE if layer.repacks else 0
-    return _overlapped(products, weight_bytes) + transforms + repacking
+def _cycles(tiling: Tiling) -> float:
+    cells, tile, (groups, channels) = tiling.cells, tiling.tile, tiling.outputs
+    count, share, inputs = _count(cells), _share_multiplied(tiling), phases(cells.form)[0]
+    products = share * cells.points * cells.depth * groups * tile.cycles(count, channels)
+    gathers = cells.gathers(tile.lanes)
+    vectors = -(-cells.depth // tile.lanes) if gathers else inputs * -(-cells.layer.depth // tile.lanes)
+    vectors += groups * -(-channels // tile.lanes)
+    transforms = count * cells.points * (vectors * TRANSFORM_CYCLES + gathers * cells.depth * GATHER_CYCLES)
+    repacking = _weight_bytes(cells) / MEMORY_BYTES_PER_CYCLE if cells.layer.repacks else 0
+    return _overlapped(products, share * _weight_bytes(cells)) + transforms + repacking
+
+
+def _direct_cycles(layer: Layer, machine: Machine) -> float:
+    pixels = dims.typical(dims.volume((layer.batch, *layer.size)), PIXELS)
+    step = best_tiles(machine, pixels, layer.channels)[0].cycles(pixels, layer.channels)
+    if layer.is_transposed:
+        arithmetic = layer.taps * layer.depth * step / math.prod(layer.window.stride)
+    else:
+        narrow = pixels * layer.channels * -(-layer.depth // machine.lanes) / 2
+        arithmetic = layer.taps * min(layer.depth * step, narrow)
+    return _overlapped(arithmetic, layer.weight_bytes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _estimates(layer: Layer, form: Form, machine: Machine) -> dict[int, float]:
+    """The cycles for each side that leaves two outputs or more in a cell."""
+    sides = [side for side in SIDES if side > max(axis.taps for axis in form)]
+    return {side: _cycles(choose_tiling(Knobs(), Cells(layer, form, side), machine)) for side in sides}
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
-    layer = Layer.of(definition)
-    if not layer.suits_winograd:
-        raise Declined("it is not 3×3 with stride 1, no dilation, one group and enough channels")
-    cycles = {m: _cycles(layer, choose_tiling(Knobs(), layer, machine, m)) for m in SIZES}
-    pixels = dims.typical(dims.volume(cell_grid(layer, 1)), 48**2)
-    direct = 9 * layer.depth * best_tiles(machine, pixels, layer.channels)[0].cycles(pixels, layer.channels)
-    if _overlapped(direct, layer.weight_bytes) < min(cycles.values()) and not knobs.insists:
-        raise Declined("the direct algorithm is faster on so few pixels")
-    tiling = choose_tiling(knobs, layer, machine, knobs.pick("m", min(SIZES, key=cycles.__getitem__), SIZES))
+    layer = Layer.of(definition, Conv, ConvTranspose)
+    forms = forms_of(definition, layer) if layer.groups == 1 else {}
+    if not forms:
+        raise Declined("it has groups, or a window that no phases turn into a small one with stride 1")
+    least = {name: min(_estimates(layer, form, machine).values()) for name, form in forms.items()}
+    if min(least.values()) > WORTHWHILE * _direct_cycles(layer, machine) and not knobs.insists:
+        raise Declined("the direct algorithm is about as fast on so few pixels or channels")
+    name = knobs.pick("form", min(least, key=least.__getitem__), forms)
+    form, cycles = forms[name], _estimates(layer, forms[name], machine)
+    cells = Cells(layer, form, knobs.pick("side", min(cycles, key=cycles.__getitem__), cycles))
+    tiling = choose_tiling(knobs, cells, machine)
+    is_plain = phases(form) == (1, 1) and not layer.is_transposed
+    regrouping = () if is_plain else (Regroup(form, layer.is_transposed),)
+    sizes = dict.fromkeys(f"F({m},{axis.taps})" for m, axis in zip(cells.sizes, form, strict=True))
+    dealt = "" if is_plain else " on {}→{} phases".format(*phases(form))
     return Schedule(
-        f"Winograd F({tiling.m},3), {tiling.tile}, block {tiling.block}",
-        partial(_emit, layer, tiling),
-        (PackPanels(tiling.tile.width), TransformWeights(tiling.m)),
+        f"Winograd {'×'.join(sizes)}{dealt}, {tiling.tile}, block {tiling.block}",
+        partial(_emit, tiling),
+        (*regrouping, PackPanels(tiling.tile.width, tiling.outputs[0]), TransformWeights(*cells.sides)),
     )
 
 
-def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
-    m, tile, block, depth = tiling.m, tiling.tile, tiling.block, layer.depth
-    grid = cell_grid(layer, m)
-    cells = dims.volume(grid)
+def _emit(tiling: Tiling, kernel: Kernel) -> None:
+    cells, tile, block, (groups, channels) = tiling.cells, tiling.tile, tiling.block, tiling.outputs
+    total, depth, skips = dims.volume(cells.grid), cells.depth, _skips(tiling)
+    run = cells.layer.depth if skips else depth
     data_step, product_step = block * depth + SKEW, block * tile.width + SKEW
 
-    def locate(cell: Expr) -> list[Expr]:
-        n, y, x = tensors.unravel(cell, grid)
-        return [loops.bind(n, "n"), loops.bind(y * m, "top"), loops.bind(x * m, "left")]
-
-    with kernel.phase([tiling.splits, dims.ceil_div(cells, block)], layer.flops) as (split, number):
-        data = kernel.scratch(tiling.points * data_step, "data")
-        products = kernel.scratch(tiling.points * product_step, "products")
+    with kernel.phase([tiling.splits, dims.ceil_div(total, block)], cells.layer.flops) as (split, number):
+        data = kernel.scratch(cells.points * data_step, "data")
+        products = kernel.scratch(cells.points * product_step, "products")
         first = number * block
-        count = loops.block_extent(first, block, cells)
+        count = loops.block_extent(first, block, total)
         with loops.serial(count, "cell") as cell:
-            transform_cell(kernel, layer, m, locate(first + cell), data, cell * depth, data_step)
+            cells.transform_input(kernel, cells.locate(first + cell), Points(data, cell * depth, data_step))
 
-        def multiply(panel: Expr, _: Expr, first_channel: Expr, channels: int) -> None:
+        def multiply(panel: Expr, group: Expr, first_channel: Expr, width: int) -> None:
             # The rows of a last tile that lie past `count` hold stale scratch, and are never read back.
-            with loops.serial(tiling.points, "point") as point:
-                weights = (panel * tiling.points + point) * depth * tile.width
+            with loops.serial(cells.points, "point") as point:
+                weights = (panel * cells.points + point) * depth * tile.width
                 with loops.serial(loops.blocks_in(count, tile.rows), "tile") as step:
                     origin = loops.bind(point * data_step + step * tile.rows * depth, "origin")
-                    sums = Sums(tile, channels)
-                    with loops.serial(depth, "k") as k:
-                        rows = [origin + k + row * depth for row in range(tile.rows)]
-                        sums.add(data, rows, kernel.weights, weights + k * tile.width)
-                        if tiling.prefetch:
-                            following = weights + depth * tile.width
-                            prefetch_next(
-                                tile, kernel.weights, following, step * depth + k, block // tile.rows
-                            )
+                    sums = Sums(tile, width)
+                    with loops.serial(depth // run, "phase") as phase:
+
+                        def add_phase() -> None:
+                            with loops.serial(run, "k") as within:
+                                k = phase * run + within
+                                rows = [origin + k + row * depth for row in range(tile.rows)]
+                                sums.add(data, rows, kernel.weights, weights + k * tile.width)
+                                if tiling.prefetch:
+                                    following = weights + (depth + phase * run) * tile.width
+                                    passes = block // tile.rows
+                                    prefetch_next(
+                                        tile, kernel.weights, following, step * run + within, passes
+                                    )
+
+                        loops.branch(_is_multiplied(cells, point, group, phase) if skips else True, add_phase)
                     sums.copy_to(products, point * product_step + step * tile.rows * tile.width)
             with loops.serial(count, "cell") as cell:
-                where = locate(first + cell)
+                place, points = cells.locate(first + cell), Points(products, cell * tile.width, product_step)
+                if tiling.mixed:
+                    cells.finish_all_phases(kernel, place, points)
+                else:
+                    cells.finish_phase(kernel, place, points, group, first_channel - group * channels, width)
 
-                def finish(start: Expr, lanes: int) -> None:
-                    at = cell * tile.width + start
-                    _finish_cell(
-                        kernel, layer, m, where, first_channel + start, lanes, products, at, product_step
-                    )
-
-                loops.in_vectors(channels, tile.lanes, finish)
-
-        each_panel(tile, layer.channels, 1, split, tiling.splits, multiply)
-
-
-def transform_cell(
-    kernel: Kernel, layer: Layer, m: int, where: list[Expr], data: Buffer, at: Expr, step: int
-) -> None:
-    """Transform the input under one cell, down its columns and then along its rows."""
-    side, width, image = m + 2, kernel.machine.lanes, Image(kernel)
-    n, (top, left) = where[0], layer.corner(*where[1:])
-
-    def transform(read: Callable[[Expr, Expr, Expr, Expr], Expr], start: Expr, lanes: int) -> None:
-        half = loops.allocate(side * side * width, "half")
-        with loops.serial(side, "x") as x, loops.lanes(lanes) as lane:
-            column = [loops.bind(read(n, start + lane, top + y, left + x)) for y in range(side)]
-            for y, value in enumerate(transform_data(m, column)):
-                loops.store(half, (x + y * side) * width + lane, value)
-        with loops.serial(side, "y") as y, loops.lanes(lanes) as lane:
-            row = [loops.bind(loops.load(half, (y * side + x) * width + lane)) for x in range(side)]
-            for x, value in enumerate(transform_data(m, row)):
-                loops.store(data, (y * side + x) * step + at + start + lane, value)
-
-    loops.branch(
-        image.is_interior(top, left, side, side),
-        lambda: loops.in_vectors(layer.depth, width, partial(transform, image.interior)),
-        lambda: loops.in_vectors(layer.depth, width, partial(transform, image.anywhere)),
-    )
-
-
-def _finish_cell(
-    kernel: Kernel,
-    layer: Layer,
-    m: int,
-    where: list[Expr],
-    channel: Expr,
-    lanes: int,
-    products: Buffer,
-    at: Expr,
-    step: int,
-) -> None:
-    """Transform one vector of one cell back, and store the pixels that lie inside the output."""
-    side, width, (n, top, left) = m + 2, kernel.machine.lanes, where
-    half = loops.allocate(m * side * width, "half")
-    with loops.serial(side, "x") as x, loops.lanes(lanes) as lane:
-        column = [loops.bind(loops.load(products, (x + y * side) * step + at + lane)) for y in range(side)]
-        for y, value in enumerate(transform_result(m, column)):
-            loops.store(half, (x + y * side) * width + lane, value)
-    with loops.serial(loops.block_extent(top, m, layer.size[0]), "y") as y:
-        pixels = loops.allocate(m * width, "pixels")
-        with loops.lanes(lanes) as lane:
-            row = [loops.bind(loops.load(half, (y * side + x) * width + lane)) for x in range(side)]
-            for x, value in enumerate(transform_result(m, row)):
-                loops.store(pixels, lane + x * width, value)
-        with loops.unrolled(m, "x") as x:
-
-            def write() -> None:
-                with loops.lanes(lanes) as lane:
-                    kernel.finish(
-                        (n, channel + lane, top + y, left + x), loops.load(pixels, x * width + lane)
-                    )
-
-            loops.branch(layer.size[1] % m == 0 or tirx.LT(left + x, tensors.size(layer.size[1])), write)
+        each_panel(tile, channels, groups, split, tiling.splits, multiply)
