@@ -45,6 +45,18 @@ def lanes(count: int) -> Iterator[Expr]:
         yield lane
 
 
+@contextmanager
+def apart() -> Iterator[None]:
+    """Code that LLVM compiles as a function of its own, so that it has every register to itself.
+
+    LLVM favours the deepest loops, which need not be the hottest, and would spill a tile's sums for them.
+    """
+    anchor = allocate(1, "apart")
+    with T.attr(0, "compute_scope", "apart"):
+        store(anchor, 0, constant(0))  # TVM forbids inlining only if some argument is on the stack
+        yield
+
+
 def bind(value: Expr, name: str = "v") -> Expr:
     """Compute `value` once, here."""
     # TVM's code generator cannot bind a vector of booleans.

@@ -215,7 +215,7 @@ def _emit(tiling: Tiling, kernel: Kernel) -> None:
 
         def multiply(panel: Expr, group: Expr, first_channel: Expr, width: int) -> None:
             # The rows of a last tile that lie past `count` hold stale scratch, and are never read back.
-            with loops.serial(cells.points, "point") as point:
+            with loops.apart(), loops.serial(cells.points, "point") as point:
                 weights = (panel * cells.points + point) * depth * tile.width
                 with loops.serial(loops.blocks_in(count, tile.rows), "tile") as step:
                     origin = loops.bind(point * data_step + step * tile.rows * depth, "origin")
