@@ -4,11 +4,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from tilery.dsl import formats
+from tilery.dsl.backward import Backward
 from tilery.dsl.dims import Shape
 from tilery.dsl.errors import ArgumentError, UnsupportedError, about
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arithmetic import Add
 from tilery.dsl.filters.indexing import Expand
+from tilery.dsl.filters.neurons import Clip
 from tilery.dsl.nodes import (
     ConstantNode,
     Filter,
@@ -118,7 +120,7 @@ class BackwardPass:
             elif node in self._shares:
                 self._complete(node)
                 if maker:
-                    self._pass_through(maker, self.gradients[node])
+                    self._pass_through(maker, _before_storing(node, self.gradients[node]))
         for node in self._trained:
             if node not in self.gradients:
                 self._refuse_if_cut_off(node, root)
@@ -171,6 +173,13 @@ class BackwardPass:
                     f"{node.filter.kind} {node.handle!r}: has no gradient, and {root.handle!r} depends on "
                     f"{parameter.handle!r} only through it; set stop_gradient on it, or freeze the parameter"
                 )
+
+
+def _before_storing(node: ImageNode, gradient: ImageNode) -> ImageNode:
+    """A gradient passes through a format's rounding, and stops where the format clamps."""
+    if node.format not in formats.UNORM_ONE:
+        return gradient
+    return Filter(Backward(Clip(0.0, 1.0), 0), (gradient, node, node)).result
 
 
 def _downstream(

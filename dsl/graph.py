@@ -2,12 +2,12 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tilery.dsl import formats
-from tilery.dsl.errors import DTypeError, GraphError, UnknownNameError
+from tilery.dsl.errors import DTypeError, GraphError, UnknownNameError, UnsupportedError
 from tilery.dsl.nodes import (
     ConstantNode,
     Filter,
@@ -16,6 +16,7 @@ from tilery.dsl.nodes import (
     LabelsNode,
     Node,
     ParameterNode,
+    Phase,
     is_listed,
     upstream,
 )
@@ -53,9 +54,12 @@ class Graph:
         for result in results:
             if not isinstance(result, Node):
                 raise DTypeError(f"Graph takes nodes, as in Graph(a, b), and got {type(result).__name__}")
-        self.format = format
         self._results = tuple(dict.fromkeys(results))
-        self.training = training or Training()
+        self.training = training or _implied_training(results)
+        for node in self.training.nodes:
+            if node.filter and node.filter.phase is not Phase.FORWARD and not node.filter.variants:
+                node.filter.variants = self.training.variants
+        self.format = format
         self._images = tuple(upstream([*self.training.nodes, *results]))
         self._inputs = tuple(node for node in self._images if isinstance(node, InputNode))
         self._index = self.by_handle()
@@ -67,7 +71,12 @@ class Graph:
 
     @format.setter
     def format(self, name: str) -> None:
-        self._format = formats.checked_format(name)
+        if formats.checked_format(name) in formats.UNORM_ONE and self.training.nodes:
+            raise UnsupportedError(
+                f"a training graph cannot default to {name}, whose clamping its gradients would miss; "
+                "set that format on single nodes, before training_graph"
+            )
+        self._format = name
 
     @property
     def results(self) -> tuple[Node, ...]:
@@ -170,6 +179,17 @@ class Graph:
     def __repr__(self) -> str:
         inputs, results = (", ".join(node.handle for node in nodes) for nodes in (self.inputs, self.results))
         return f"<Graph ({inputs}) -> ({results}), {sum(bool(n.filter) for n in self._images)} filters>"
+
+
+def _implied_training(results: Sequence[Node]) -> Training:
+    """Gradients picked out of a training graph are right only after the forward pass that it runs."""
+    nodes = upstream(results)
+    passes = {id(n.filter.variants): n.filter.variants for n in nodes if n.filter}
+    variants = {node: own[node] for own in passes.values() for node in nodes if node in own}
+    if not variants:
+        return Training()
+    counters = [s for maker in variants.values() for s in maker.sources if isinstance(s, ParameterNode)]
+    return Training(tuple(upstream([*counters, *nodes])), {}, variants)
 
 
 def _is_unnamed(node: ImageNode) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 import enum
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, TypeAlias, TypeGuard
 
 import numpy as np
@@ -306,6 +306,8 @@ class Filter:
         # Unlike a counter, depth gives the same name each time a cell runs. Graph settles ties.
         self.name = f"{op.kind}_{self.depth}" if name is None else checked_name(name)
         self.data_source: object | None = None
+        self.variants: Mapping[Node, Filter] = {}
+        """For a gradient filter, the stand-ins of the forward pass that it belongs to."""
         with about(f"{op.kind} {self.name!r}"):
             dtype = op.dtype(*(node.dtype for node in sources))
             shape = op.with_sizes(lambda symbol: symbol.declared).shape(*(node.shape for node in sources))

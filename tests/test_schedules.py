@@ -186,7 +186,7 @@ def test_generic_kernels_take_maps_narrower_than_a_tile(size):
     random = np.random.default_rng(0)
     values = random.standard_normal((size[0], 16, *size[1:])).astype(np.float32)
     h, wanted = ty.image("x", 16), torch.tensor(values).double()
-    for channels, kernel, groups in [(32, 3, 1), (32, 3, 32), (16, 1, 1), (16, 5, 1), (2, 3, 1)]:
+    for channels, kernel, groups in [(32, 3, 1), (32, 3, 32), (16, 1, 1), (16, 5, 1), (16, 5, 2), (2, 3, 1)]:
         h = ty.conv(h, channels, kernel, padding=kernel // 2, groups=groups, bias=False)
         wanted = F.conv2d(
             wanted, torch.tensor(h.filter.parameters["weight"].value).double(), None, 1, "same", 1, groups

@@ -1,6 +1,8 @@
 """Dropout. Its mask is a hash of the seed, the step and the position, so it is never stored."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from operator import add, mul
 
 from tilery.dsl import tensors
 from tilery.dsl.dims import Shape
@@ -24,11 +26,18 @@ def _word(value: int) -> Expr:
     return tirx.const(value, "uint32")
 
 
+def _wrapping(operation: Callable[[Expr, Expr], Expr], a: Expr, b: Expr) -> Expr:
+    """TVM promises LLVM that even unsigned arithmetic never overflows, so this is done in wider words."""
+    return operation(a.astype("uint64"), b.astype("uint64")).astype("uint32")
+
+
 def _mixed(x: Tensor) -> Tensor:
     """MurmurHash3's finalizer. Each round is a stage, so that its operand is computed once."""
 
     def stirred(x: Tensor, shift: int, factor: int) -> Tensor:
-        return tensors.compute(x.shape, lambda i: (x[i] ^ (x[i] >> _word(shift))) * _word(factor))
+        return tensors.compute(
+            x.shape, lambda i: _wrapping(mul, x[i] ^ (x[i] >> _word(shift)), _word(factor))
+        )
 
     return stirred(stirred(stirred(x, 16, 0x85EBCA6B), 13, 0xC2B2AE35), 16, 1)
 
@@ -51,12 +60,12 @@ class TrainingDropout(Op):
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         x, step = inputs
         salt = _mixed(
-            tensors.compute((), lambda _: step[()].astype("int32").astype("uint32") + _word(self.key))
+            tensors.compute((), lambda _: _wrapping(add, step[()].astype("int32"), _word(self.key)))
         )
         places = _mixed(
             tensors.compute(shape, lambda i: tensors.ravel(i, shape).astype("uint32") ^ _word(self.key))
         )
-        draws = _mixed(tensors.compute(shape, lambda i: places[i] + salt[()]))
+        draws = _mixed(tensors.compute(shape, lambda i: _wrapping(add, places[i], salt[()])))
 
         def element(i: Index) -> Expr:
             return tensors.select(draws[i] < _word(int(self.rate * 2**32)), 0, x[i] * (1 / (1 - self.rate)))

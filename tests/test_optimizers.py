@@ -1,0 +1,96 @@
+"""The optimizers against PyTorch's in float64, step by step."""
+
+import numpy as np
+import pytest
+import torch
+from onnx_models import assert_close, random
+
+import tilery as ty
+
+START = {"a": random(5, 7), "b": random(7)}
+TORCH = {ty.SGD: torch.optim.SGD, ty.Adam: torch.optim.Adam, ty.RMSProp: torch.optim.RMSprop}
+
+
+def trainer(optimizer):
+    a, b = (ty.parameter(name, array) for name, array in START.items())
+    return ty.compile(ty.training_graph(ty.loss(a * b, "mse", labels="t", name="loss"), optimizer))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (ty.SGD, {}),
+        (ty.SGD, {"momentum": 0.9, "weight_decay": 0.1}),
+        (ty.SGD, {"momentum": 0.8, "dampening": 0.3, "clip_value": 0.05}),
+        (ty.SGD, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1, "clip_norm": 0.7}),
+        (ty.Adam, {}),
+        (ty.Adam, {"betas": (0.5, 0.9), "eps": 1e-2, "weight_decay": 0.1}),
+        (ty.Adam, {"betas": (0.0, 0.99), "weight_decay": 0.3, "decoupled_weight_decay": True}),
+        (ty.Adam, {"clip_value": 0.1, "clip_norm": 0.3}),
+        (ty.RMSProp, {}),
+        (ty.RMSProp, {"alpha": 0.9, "eps": 1e-3, "momentum": 0.5, "centered": True, "weight_decay": 0.1}),
+    ],
+)
+def test_steps_match_pytorch(kind, options):
+    session = trainer(kind(0.05, **options))
+    compiled = session.kernels_compiled
+    a, b = leaves = [torch.tensor(v, dtype=torch.float64, requires_grad=True) for v in START.values()]
+    theirs = TORCH[kind](leaves, 0.05, **{k: v for k, v in options.items() if not k.startswith("clip")})
+    for step in range(80):  # Adam's bias correction changes its formula at step 50
+        if step == 40:
+            session.learning_rate = theirs.param_groups[0]["lr"] = 0.01
+        target = random(5, 7, seed=step + 1)
+        theirs.zero_grad()
+        loss = (a * b - torch.tensor(target)).square().mean()
+        loss.backward()
+        if "clip_value" in options:
+            torch.nn.utils.clip_grad_value_(leaves, options["clip_value"])
+        if "clip_norm" in options:
+            torch.nn.utils.clip_grad_norm_(leaves, options["clip_norm"])
+        theirs.step()
+        assert_close(session.run({"t": target})["loss"], loss.detach())
+        for name, leaf in zip(START, leaves, strict=True):
+            assert_close(session.parameters[name], leaf.detach(), 1e-4)
+    assert (session.learning_rate, session.kernels_compiled) == (0.01, compiled)
+
+
+def test_the_optimizers_state_is_not_among_the_parameters():
+    session = trainer(ty.Adam(0.05))
+    session.run({"t": random(5, 7)})
+    assert list(session.parameters) == ["a", "b"]
+    assert session.variables.keys() - START.keys() == {
+        *("learning_rate", "optimizer.step"),
+        *(f"{name}.{role}" for name in START for role in ("average", "square_average")),
+    }
+
+
+def test_a_loss_that_is_not_finite_changes_nothing():
+    session = trainer(ty.Adam(0.05))
+    session.run({"t": random(5, 7)})
+    before = session.variables
+    for bad in (np.nan, np.inf):
+        assert not np.isfinite(session.run({"t": np.full((5, 7), bad)})["loss"])
+        np.testing.assert_equal(session.variables, before)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: ty.SGD(-1), "SGD: lr must be a finite number"),
+        (lambda: ty.SGD("fast"), "lr must be a number"),
+        (lambda: ty.SGD(0.1, nesterov=True), "nesterov needs a momentum"),
+        (lambda: ty.Adam(betas=(0.9, 1)), "each of betas must be at least 0 and below 1"),
+        (lambda: ty.Adam(betas=0.9), "betas must be two numbers"),
+        (lambda: ty.Adam(clip_norm=0), "clip_norm must be positive"),
+        (lambda: ty.RMSProp(alpha=1), "alpha must be at least 0 and below 1"),
+        (lambda: setattr(trainer(ty.SGD(0.05)), "learning_rate", np.nan), "learning_rate must be a finite"),
+    ],
+)
+def test_errors(make, message):
+    with pytest.raises(ty.ArgumentError, match=message):
+        make()
+
+
+def test_a_session_with_no_optimizer_has_no_learning_rate():
+    with pytest.raises(ty.SessionError, match="no optimizer"):
+        trainer(None).learning_rate = 0.1
