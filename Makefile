@@ -12,7 +12,7 @@ demo: $(VENV)/base.stamp
 	$(BIN)/python -m tilery.demo $(ARGS)
 
 test: $(VENV)/test.stamp
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
 
 lint: $(VENV)/test.stamp
 	$(BIN)/ruff check

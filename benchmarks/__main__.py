@@ -1,16 +1,19 @@
 """Time Tilery beside ONNX Runtime, OpenVINO and MNN on the same ONNX files, in float32."""
 
 import argparse
+import itertools
 import platform
+import statistics
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import workloads
-from benchmarks.engines import ENGINES, onnx_runtime
+from benchmarks.engines import ENGINES, Engine, onnx_runtime, tilery
 from benchmarks.measure import medians_in_turns, relative_error
 from benchmarks.workloads import Workload
 
@@ -21,13 +24,18 @@ Error: against float64 PyTorch, relative to the largest output; with *, against 
 ROW = "{:<22} {:>7}  {:<12} {:>9} {:>9} {:>9}"
 
 
-def compare(workload: Workload, engines: Sequence[str], threads: int, rounds: int) -> bool:
-    """Print a row for each engine. False if Tilery could not run the workload."""
+OURS = ("tilery", "tuned")
+Times = dict[tuple[str, int], dict[str, float]]
+"""Each engine's seconds, by network and threads."""
+
+
+def compare(workload: Workload, engines: Mapping[str, Engine], threads: int, rounds: int) -> dict[str, float]:
+    """Print a row for each engine, and return the seconds of those that ran."""
     expected = _expected(workload)
     runs, errors = {}, {}
     for name in engines:
         try:
-            run = ENGINES[name].load(workload, threads)
+            run = engines[name].load(workload, threads)
             outputs = run()
             if expected:
                 worst = np.max([relative_error(*pair) for pair in zip(outputs, expected, strict=True)])
@@ -42,7 +50,23 @@ def compare(workload: Workload, engines: Sequence[str], threads: int, rounds: in
             ROW.format(workload.name, threads, name, f"{seconds * 1e3:.2f}", speed_up, errors.get(name, ""))
         )
     print(flush=True)
-    return "tilery" in runs or "tilery" not in engines
+    return times
+
+
+def summarize(times: Times) -> None:
+    """Each network's speed-up over its fastest peer."""
+    for ours, threads in itertools.product(OURS, dict.fromkeys(threads for _, threads in times)):
+        leads = {
+            network: min(peers) / row[ours]
+            for (network, count), row in times.items()
+            if count == threads and ours in row and (peers := [row[name] for name in row if name not in OURS])
+        }
+        if leads:
+            listed = ", ".join(f"{network} {lead:.2f}" for network, lead in leads.items())
+            mean = statistics.geometric_mean(leads.values())
+            print(
+                f"{ours}, {threads} thread(s), against the fastest peer: {listed}; geometric mean {mean:.2f}"
+            )
 
 
 def _expected(workload: Workload) -> list[np.ndarray] | None:
@@ -80,6 +104,7 @@ def main() -> int:
     parser.add_argument("--threads", nargs="+", type=positive, default=[1, 2])
     parser.add_argument("--rounds", type=positive, default=5, help="turns that each engine takes")
     parser.add_argument("--size", type=positive, default=224, help="for an .onnx file's open dimensions")
+    parser.add_argument("--tune", type=positive, metavar="SECONDS", help="also time Tilery tuned this long")
     options = parser.parse_args()
     try:
         names = workloads.expand(options.networks)
@@ -87,17 +112,21 @@ def main() -> int:
         parser.error(str(error))
 
     versions = {name: ENGINES[name].version for name in options.engines}
-    engines = [name for name, version in versions.items() if version]
+    engines = {name: ENGINES[name] for name, version in versions.items() if version}
+    if options.tune:
+        engines["tuned"] = Engine("tilery", partial(tilery, tune=options.tune))
     print(_processor())
     for name, version in versions.items():
         print(f"{name} {version or 'is not installed, and is skipped'}")
     print(f"\n{LEGEND}\n{ROW.format('network', 'threads', 'engine', 'ms', 'speed-up', 'error ')}", flush=True)
-    ran = []
+    times: Times = {}
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             workload = workloads.prepare(name, Path(folder), options.size)
-            ran += [compare(workload, engines, threads, options.rounds) for threads in options.threads]
-    return 0 if all(ran) else 1
+            for threads in options.threads:
+                times[workload.name, threads] = compare(workload, engines, threads, options.rounds)
+    summarize(times)
+    return 0 if all(name in row for row in times.values() for name in OURS if name in engines) else 1
 
 
 if __name__ == "__main__":

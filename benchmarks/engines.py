@@ -15,9 +15,11 @@ from benchmarks.workloads import Workload
 Run = Callable[[], list[np.ndarray]]
 
 
-def tilery(workload: Workload, threads: int) -> Run:
+def tilery(workload: Workload, threads: int, tune: float | None = None) -> Run:
     shapes = {name: array.shape for name, array in workload.inputs.items()}
-    session = ty.compile(ty.from_onnx(workload.path), shapes, threads=threads)
+    records = workload.path.with_name(f"{threads}-{tune}.jsonl")  # so that no earlier tuning counts
+    records.touch()
+    session = ty.compile(ty.from_onnx(workload.path), shapes, threads=threads, tune=tune, records=records)
 
     def run() -> list[np.ndarray]:
         results = session.run(workload.inputs)

@@ -156,7 +156,7 @@ def volume(shape: Shape) -> Size:
 
 
 def below(size: Size, limit: Size) -> bool:
-    """Whether `size < limit` is certain. Open sizes are checked again once they are known."""
+    """Whether `size < limit` is certain."""
     difference = size - limit
     return isinstance(difference, int) and difference < 0
 
@@ -219,9 +219,19 @@ def unify(a: Size, b: Size) -> Size | None:
     return b if isinstance(b, int) else a
 
 
+def falls_short(size: Size, least: Size) -> bool:
+    """Whether a shape rule must refuse `size`. If that is still open, it is assumed that it need not."""
+    difference = size - least
+    if isinstance(difference, int):
+        return difference < 0
+    if (pairs := _assumed.get()) is not None:
+        pairs.add((maximum(-difference, 0), 0))
+    return False
+
+
 @contextmanager
 def assumptions() -> Iterator[set[tuple[Size, Size]]]:
-    """Collect the pairs that `unify` takes to be equal: a generic kernel is right only if they are."""
+    """Collect the pairs that shape rules take to be equal: a generic kernel is right only if they are."""
     pairs: set[tuple[Size, Size]] = set()
     token = _assumed.set(pairs)
     try:

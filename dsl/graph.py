@@ -185,7 +185,9 @@ def _implied_training(results: Sequence[Node]) -> Training:
     """Gradients picked out of a training graph are right only after the forward pass that it runs."""
     nodes = upstream(results)
     passes = {id(n.filter.variants): n.filter.variants for n in nodes if n.filter}
-    variants = {node: own[node] for own in passes.values() for node in nodes if node in own}
+    variants: dict[Node, Filter] = {
+        node: own[node] for own in passes.values() for node in nodes if node in own
+    }
     if not variants:
         return Training()
     counters = [s for maker in variants.values() for s in maker.sources if isinstance(s, ParameterNode)]

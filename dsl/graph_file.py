@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ import safetensors.numpy
 from tilery.dsl import dims, formats
 from tilery.dsl.data_sources import DataSource
 from tilery.dsl.errors import FileError, GraphError, TileryError, UnknownNameError, UnsupportedError
+from tilery.dsl.files import write_atomically
 from tilery.dsl.filters.losses import LossFilter
 from tilery.dsl.filters.normalization import BatchNormFilter, NormalizationFilter
 from tilery.dsl.filters.window import Window
@@ -104,7 +104,7 @@ def save(graph: Graph, path: str | os.PathLike[str], replacements: Mapping[str, 
         description["training"] = _describe_training(graph.training, names)
     metadata = {"tilery.version": str(FORMAT_VERSION), "tilery.graph": json.dumps(description)}
     arrays = {_key(handle): array for handle, array in values.items()}
-    _write_atomically(Path(path), safetensors.numpy.save(arrays, metadata))
+    write_atomically({Path(path): safetensors.numpy.save(arrays, metadata)})
 
 
 def _describe_training(training: Training, names: dict[type, str]) -> dict[str, Any]:
@@ -170,21 +170,6 @@ def _describe(node: ImageNode, names: dict[type, str], classes: set[str]) -> dic
     kind = next(kind.__name__ for kind in type(maker).__mro__ if kind in _FILTERS.values())
     entry |= {"phase": int(maker.phase), "settings": {name: getattr(maker, name) for name in maker.settings}}
     return {**entry, "kind": kind, "name": maker.name, "op": op, "sources": sources, "state": state}
-
-
-def _write_atomically(path: Path, data: bytes) -> None:
-    draft = path.parent / f".{uuid.uuid4().hex}.tmp"
-    try:
-        with draft.open("xb") as file:
-            try:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise FileError(f"cannot write {path}: {error.strerror}") from None
 
 
 def load(path: str | os.PathLike[str]) -> Graph:

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import importlib.metadata
 from typing import Any
 
 from tilery.dsl.errors import ToolchainError
@@ -14,9 +13,11 @@ FFI_VERSION = "0.1.14.post1"
 @functools.cache
 def require_tvm() -> None:
     """Raise, with the fix, where importing TVM would fail or lead to a crash."""
+    from importlib import metadata  # slow to import
+
     try:
-        found = importlib.metadata.version("apache-tvm-ffi")
-    except importlib.metadata.PackageNotFoundError:
+        found = metadata.version("apache-tvm-ffi")
+    except metadata.PackageNotFoundError:
         found = "none"
     if found != FFI_VERSION:
         raise ToolchainError(

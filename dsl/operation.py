@@ -130,8 +130,9 @@ class Op:
 class StateOp(Op):
     """Computes the fields of a state as one array."""
 
-    def unpack(self, array: np.ndarray, owner: "Filter") -> object:
-        """The frozen dataclass that a run returns for the state."""
+    @staticmethod
+    def unpack(array: np.ndarray, owner: "Filter | None") -> object:
+        """The frozen dataclass that a run returns for the state. An exported library has no `owner`."""
         raise NotImplementedError
 
 

@@ -107,5 +107,9 @@ def working_folder() -> Iterator[Path]:
             folder = tempfile.TemporaryDirectory(prefix="tilery-", ignore_cleanup_errors=True)
         with folder as name:
             yield Path(name)
+    except FileError:
+        raise
     except OSError as error:
-        raise FileError(f"cannot build kernels: {error}. TILERY_CACHE_DIR chooses another folder") from error
+        raise FileError(
+            f"cannot build or load kernels: {error}. TILERY_CACHE_DIR chooses another folder"
+        ) from error

@@ -27,6 +27,16 @@ def usable_cores() -> int:
     return max(cores, 1)
 
 
+def checked_threads(threads: object) -> int:
+    if (
+        isinstance(threads, numbers.Integral)
+        and not isinstance(threads, bool)
+        and 0 < int(threads) <= MAX_THREADS
+    ):
+        return int(threads)
+    raise ArgumentError(f"threads must be an integer from 1 to {MAX_THREADS}, and got {threads!r}")
+
+
 def checked_seconds(name: str, value: object) -> float:
     if not isinstance(value, numbers.Real) or isinstance(value, bool) or not 0 < float(value) < math.inf:
         raise ArgumentError(f"{name} must be a positive number of seconds, and got {value!r}")
@@ -63,12 +73,7 @@ class SessionConfig:
                 f"and got {self.target!r}"
             )
         if self.threads is not None:
-            is_count = isinstance(self.threads, numbers.Integral) and not isinstance(self.threads, bool)
-            if not is_count or not 1 <= self.threads <= MAX_THREADS:
-                raise ArgumentError(
-                    f"threads must be an integer from 1 to {MAX_THREADS}, and got {self.threads!r}"
-                )
-            object.__setattr__(self, "threads", int(self.threads))
+            object.__setattr__(self, "threads", checked_threads(self.threads))
         if self.workspaces is not None and not isinstance(self.workspaces, WorkspaceManager):
             raise DTypeError(
                 f"workspaces must be a WorkspaceManager, and got {type(self.workspaces).__name__}"

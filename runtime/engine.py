@@ -4,16 +4,17 @@ Each change is worked out in full before anything is replaced, so one that fails
 """
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from tilery.dsl import formats
 from tilery.dsl.errors import SessionError
 from tilery.dsl.graph import Graph
-from tilery.dsl.modes import SessionMode
+from tilery.dsl.modes import SessionMode, switched
 from tilery.dsl.snapshot import Role, Snapshot
 from tilery.runtime import arrays
 from tilery.runtime.backend import choose_machine
@@ -65,8 +66,41 @@ class Engine:
             self.config.target, self.threads, SessionMode.BACKEND_AUTO in self.modes
         )
         self.memory = self.manager.session_memory()
-        self.feeds = dict.fromkeys(r.handle for r in self.snapshot.needed() if r.role is Role.INPUT)
-        """The inputs and the labels that a run needs."""
+        self.inputs, self.labels = self.snapshot.inputs, self.snapshot.labels
+        fed = {r.handle: r.encoding for r in self.snapshot.needed() if r.role is Role.INPUT}
+        self.feeds = {handle: fed[handle] for handle in (*self.inputs, *fed)}
+        """The encoding of each input, and then of each of the labels that a run needs."""
+
+    @property
+    def target(self) -> str:
+        return str(self.machine)
+
+    @property
+    def reserved_bytes(self) -> int:
+        return self.memory.reserved_bytes
+
+    def release(self) -> None:
+        self.memory.release()
+
+    def values(self, *roles: Role) -> dict[str, np.ndarray]:
+        return self.parameters.having(*roles)
+
+    def setting(self, name: str) -> np.ndarray | None:
+        return self.parameters.setting(name)
+
+    def reload(self, changes: Mapping[str, Any] | None) -> None:
+        self.use_parameters(self.parameters.reloaded(changes))
+
+    def resize(self, shapes: Shapes) -> Execution:
+        return self.arrange(shapes, self.modes, self.sizing)
+
+    def set_mode(self, mode: SessionMode) -> None:
+        if mode is SessionMode.RESIZE_CHECK:
+            self.sizing = self.sizing.checking(self.shapes if self.execution else None)
+        elif mode is SessionMode.RESIZE_FIX:
+            self.switch(self.modes, self.sizing.fixed())
+        elif mode not in self.modes:
+            self.switch(switched(self.modes, mode), self.sizing)
 
     def read_records(self) -> None:
         self.choices = records.choices(records.read(self.config.records_path), self.machine)
@@ -117,7 +151,7 @@ class Engine:
                 self.manager,
                 self.parameters.nbytes_with(program),
                 self.memory.reserved_bytes,
-                lambda: library or Library(program, self._count_kernel),
+                lambda: library or Library(program, self.count_kernel),
             )
             known = _Known(planned, self.parameters, self._weights(planned, self.parameters))
         elif known.parameters is not self.parameters:
@@ -133,7 +167,7 @@ class Engine:
         self.libraries = (self.libraries if caching else {}) | {code: (planned.program, planned.library)}
         return self.execution
 
-    def _count_kernel(self) -> None:
+    def count_kernel(self) -> None:
         self.kernels_compiled += 1
 
     def _weights(self, planned: Planned, parameters: Parameters) -> list[np.ndarray]:

@@ -9,17 +9,18 @@ from tilery.dsl import formats
 from tilery.dsl.errors import ArgumentError, SessionError
 from tilery.dsl.modes import SessionMode
 from tilery.runtime import arrays
-from tilery.runtime.execution import Execution
 from tilery.runtime.labels import checked_labels
+from tilery.runtime.ports import Ports
 
 if TYPE_CHECKING:
     from tilery.runtime.engine import Engine
+    from tilery.runtime.export.loaded import LoadedEngine
 
 
-def accept(engine: "Engine", inputs: Any) -> tuple[Execution, dict[str, np.ndarray]]:
+def accept(engine: "Engine | LoadedEngine", inputs: Any) -> tuple[Ports, dict[str, np.ndarray]]:
     """Check a run's inputs, and resize for them if need be."""
     given = arrays.by_handle({} if inputs is None else inputs, engine.feeds, "input")
-    labels, checked, resized = engine.snapshot.labels, {}, False
+    labels, checked, resized = engine.labels, {}, False
     for handle, value in given.items():
         if handle not in labels:
             array = checked[handle] = _array_for(engine, handle, value)
@@ -29,15 +30,16 @@ def accept(engine: "Engine", inputs: Any) -> tuple[Execution, dict[str, np.ndarr
     if len(given) < len(engine.feeds):
         _require_filled(engine, given, keeps_plan)
     if keeps_plan:
-        execution = engine.current()
+        execution: Ports = engine.current()
     else:
         shapes = {**engine.shapes, **{handle: array.shape for handle, array in checked.items()}}
         if deferred:
+            engine.current()  # which says so if there has been no resize at all
             raise SessionError(
-                f"the session is sized for {dict(engine.current().shapes)}, and got {shapes}; "
+                f"the session is sized for {dict(engine.shapes)}, and got {shapes}; "
                 "under RESIZE_DEFER, call resize first"
             )
-        execution = engine.arrange(shapes, engine.modes, engine.sizing)
+        execution = engine.resize(shapes)
     for handle in labels:
         if handle in given:
             value = checked_labels(handle, given[handle], labels[handle], execution.inputs[handle].shape)
@@ -45,8 +47,8 @@ def accept(engine: "Engine", inputs: Any) -> tuple[Execution, dict[str, np.ndarr
     return execution, checked
 
 
-def _array_for(engine: "Engine", handle: str, value: Any) -> np.ndarray:
-    encoding = engine.snapshot.records[handle].encoding
+def _array_for(engine: "Engine | LoadedEngine", handle: str, value: Any) -> np.ndarray:
+    encoding = engine.feeds[handle]
     if SessionMode.INPUT_USER in engine.modes:
         fix = "; INPUT_USER reads it in place, and INPUT_INSIDE would copy it"
         array: np.ndarray = arrays.as_array(handle, value) if hasattr(value, "__dlpack__") else value
@@ -56,7 +58,7 @@ def _array_for(engine: "Engine", handle: str, value: Any) -> np.ndarray:
     return array if array.dtype == formats.array_dtype(encoding) else arrays.castable(handle, array, encoding)
 
 
-def _require_filled(engine: "Engine", given: Mapping[str, Any], keeps_plan: bool) -> None:
+def _require_filled(engine: "Engine | LoadedEngine", given: Mapping[str, Any], keeps_plan: bool) -> None:
     ready: set[str] = set()
     if keeps_plan:  # an input left out of a dict is more likely forgotten than meant to repeat
         ready = engine.current().lent if given else engine.current().filled

@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-from tqdm.auto import tqdm
-
 from tilery.runtime import cache, native, toolchain
 from tilery.runtime.config import usable_cores
+from tilery.runtime.progress import progress_bar
 from tilery.schedules.cpu.entry import symbol_for, write_object
 from tilery.schedules.cpu.kernel import Source
 from tilery.schedules.cpu.machine import Machine
@@ -62,11 +61,12 @@ def write_objects(
             missing.append(symbol)
         else:
             (folder / f"{symbol}.o").write_bytes(content)
-    with _builders() as builders, _progress(len(missing)) as advance:
+    bar = progress_bar(total=len(missing), desc="Compiling", unit="kernel", delay=PROGRESS_DELAY, leave=False)
+    with bar, _builders() as builders:
         for built in as_completed([builders.submit(build, symbol) for symbol in missing]):
             built.result()
             on_compiled()
-            advance()
+            bar.update()
     return [f"{symbol}.o" for symbol in sources]
 
 
@@ -77,16 +77,3 @@ def _builders() -> Iterator[ThreadPoolExecutor]:
         yield builders
     finally:
         builders.shutdown(cancel_futures=True)
-
-
-@contextlib.contextmanager
-def _progress(total: int) -> Iterator[Callable[[], object]]:
-    """A bar in a notebook or a terminal, and nothing in a pipe."""
-    with _Bar(
-        total=total, desc="Compiling", unit="kernel", delay=PROGRESS_DELAY, leave=False, disable=None
-    ) as bar:
-        yield bar.update
-
-
-class _Bar(tqdm):  # type: ignore[misc]
-    monitor_interval = 0  # or tqdm leaves a thread behind

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilery.dsl import dims, formats
 from tilery.dsl.data_sources import DataSource, Slot
-from tilery.dsl.errors import DTypeError, SessionError, UnknownNameError, about
+from tilery.dsl.errors import DTypeError, UnknownNameError, about
 from tilery.dsl.filters.normalization import GammaAndBeta, InstanceNormState
 from tilery.dsl.snapshot import Role, Snapshot
 from tilery.runtime.blocks import aligned_empty
@@ -51,10 +51,8 @@ class Parameters:
             if self._snapshot.records[name].role in roles
         }
 
-    def setting(self, name: str) -> np.ndarray:
-        if name not in self._arrays:
-            raise SessionError(f"the session has no {name}: its graph was made with no optimizer")
-        return self._arrays[name]
+    def setting(self, name: str) -> np.ndarray | None:
+        return self._arrays.get(name)
 
     def detached(self) -> "Parameters":
         """With variables of its own, and all else shared."""

@@ -50,6 +50,17 @@ def require_sane(snapshot: Snapshot, shapes: Mapping[str, tuple[int, ...]]) -> N
             require_memory(elements * np.dtype(np.float32).itemsize, f"node {handle!r}")
 
 
+def require_assumed(
+    program: Program, sizes: Mapping[Symbol, int], shapes: Mapping[str, tuple[int, ...]]
+) -> None:
+    for a, b in program.assumptions:
+        if dims.evaluate(a, sizes) != dims.evaluate(b, sizes):
+            raise ShapeError(
+                f"the kernels that RESIZE_FIX built need {a} to equal {b}, which shapes {dict(shapes)} "
+                "do not give; RESIZE_CHECK thaws them"
+            )
+
+
 def plan_program(
     program: Program,
     snapshot: Snapshot,
@@ -62,12 +73,7 @@ def plan_program(
     load: Callable[[], Library],
 ) -> Planned:
     """Plan first and `load` the kernels after, so that a plan too large is refused at once."""
-    for a, b in program.assumptions:
-        if dims.evaluate(a, sizes) != dims.evaluate(b, sizes):
-            raise ShapeError(
-                f"the kernels that RESIZE_FIX built need {a} to equal {b}, which shapes {dict(shapes)} "
-                "do not give; RESIZE_CHECK thaws them"
-            )
+    require_assumed(program, sizes, shapes)
     revision, needs = manager.revision, find_needs(program, sizes, modes, manager)
     output_bytes = {h: dims.evaluate(slot.storage.nbytes, sizes) for h, slot in program.outputs.items()}
     plan = make_plan(

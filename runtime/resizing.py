@@ -3,22 +3,29 @@
 import dataclasses
 import numbers
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias
 
 from tilery.dsl.dims import Dim, Shape, Symbol
 from tilery.dsl.errors import SessionError, ShapeError
-from tilery.dsl.snapshot import Snapshot
 from tilery.runtime.arrays import by_handle
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 
-def checked_shapes(shapes: Any, snapshot: Snapshot) -> dict[str, tuple[int, ...]]:
+class _Fed(Protocol):
+    @property
+    def inputs(self) -> Mapping[str, tuple[Symbol, ...]]: ...
+
+    @property
+    def labels(self) -> Mapping[str, object]: ...
+
+
+def checked_shapes(shapes: Any, graph: _Fed) -> dict[str, tuple[int, ...]]:
     """Shapes by input handle, from what the user wrote. Labels may be named, but follow their node."""
-    checked, inputs = {}, snapshot.inputs
+    checked, inputs = {}, graph.inputs
     if isinstance(shapes, Mapping):
-        shapes = {handle: shape for handle, shape in shapes.items() if handle not in snapshot.labels}
+        shapes = {handle: shape for handle, shape in shapes.items() if handle not in graph.labels}
     for handle, shape in by_handle({} if shapes is None else shapes, inputs, "input").items():
         sizes = list(shape) if isinstance(shape, Iterable) and getattr(shape, "ndim", 1) == 1 else [None]
         if not all(
@@ -29,11 +36,11 @@ def checked_shapes(shapes: Any, snapshot: Snapshot) -> dict[str, tuple[int, ...]
                 f"the shape of input {handle!r} must be integers that are not negative, and is {shown}"
             )
         checked[handle] = tuple(int(n) for n in sizes if n is not None)
-        _require_rank(handle, checked[handle], inputs[handle])
+        require_rank(handle, checked[handle], inputs[handle])
     return checked
 
 
-def _require_rank(handle: str, shape: tuple[int, ...], axes: tuple[Symbol, ...]) -> None:
+def require_rank(handle: str, shape: tuple[int, ...], axes: tuple[Symbol, ...]) -> None:
     if len(shape) != len(axes):
         hint = "; add a batch axis, as in array[None]" if (len(shape), len(axes)) == (3, 4) else ""
         raise ShapeError(f"input {handle!r} has {len(axes)} axes, and got shape {shape}{hint}")
@@ -47,12 +54,14 @@ class Sizing:
         declared: The sizes that never change.
         seen: While checking, the sizes that each axis has had.
         frozen: After RESIZE_FIX, the sizes that did not vary. Kernels are generic in the rest.
+        largest: After RESIZE_FIX, the most that each axis was seen to have.
     """
 
     inputs: Mapping[str, tuple[Symbol, ...]]
     declared: Mapping[Symbol, int]
     seen: Mapping[Symbol, frozenset[int]] | None = None
     frozen: Mapping[Symbol, int] | None = None
+    largest: Mapping[Symbol, int] = field(default_factory=dict)
 
     @staticmethod
     def start(inputs: Mapping[str, tuple[Symbol, ...]], shapes: Shapes) -> "Sizing":
@@ -80,7 +89,7 @@ class Sizing:
             if handle not in shapes:
                 raise ShapeError(f"the shape of input {handle!r} is not known; give it too")
             shape = shapes[handle]
-            _require_rank(handle, shape, axes)
+            require_rank(handle, shape, axes)
             for number, (axis, size) in enumerate(zip(axes, shape, strict=True)):
                 problem = f"input {handle!r} got shape {shape}, but axis {number} is"
                 if self.declared.get(axis, size) != size:
@@ -98,8 +107,15 @@ class Sizing:
             return dict(shapes)
         return {h: tuple(self.frozen.get(a, Dim.of(a)) for a in axes) for h, axes in self.inputs.items()}
 
+    def largest_shapes(self, shapes: Shapes) -> dict[str, tuple[int, ...]]:
+        """`shapes`, with each axis at least as long as RESIZE_CHECK saw it."""
+        sizes = self.sizes(shapes)
+        return {
+            h: tuple(max(sizes[a], self.largest.get(a, 0)) for a in axes) for h, axes in self.inputs.items()
+        }
+
     def checking(self, shapes: Shapes | None) -> "Sizing":
-        thawed = dataclasses.replace(self, seen={}, frozen=None)
+        thawed = dataclasses.replace(self, seen={}, frozen=None, largest={})
         return thawed if shapes is None else thawed.having_seen(shapes)
 
     def having_seen(self, shapes: Shapes) -> "Sizing":
@@ -116,4 +132,5 @@ class Sizing:
         if not self.seen and any(self.inputs.values()):
             raise SessionError("RESIZE_FIX has seen no shape since RESIZE_CHECK; resize or run first")
         frozen = {axis: min(sizes) for axis, sizes in self.seen.items() if len(sizes) == 1}
-        return dataclasses.replace(self, seen=None, frozen=frozen)
+        largest = {axis: max(sizes) for axis, sizes in self.seen.items()}
+        return dataclasses.replace(self, seen=None, frozen=frozen, largest=largest)

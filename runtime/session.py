@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from tilery.dsl import dims
 from tilery.dsl.errors import ArgumentError, DTypeError, SessionError, UnknownNameError
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_mode, switched
+from tilery.dsl.optimizers import LEARNING_RATE
 from tilery.dsl.snapshot import Role
 from tilery.runtime.execution import Callback, Execution
+from tilery.runtime.export.loaded import LoadedEngine
 from tilery.runtime.feeding import accept
 from tilery.runtime.inspection import Profile, StepInfo, StepProfile, describe_steps
 from tilery.runtime.plan import Plan
+from tilery.runtime.ports import Ports
 from tilery.runtime.resizing import checked_shapes
 from tilery.runtime.turns import Turns
 from tilery.runtime.workspaces import WorkspaceManager
@@ -22,34 +24,49 @@ from tilery.runtime.workspaces import WorkspaceManager
 if TYPE_CHECKING:
     from tilery.runtime.engine import Engine
 
-LEARNING_RATE = "learning_rate"
-
 
 class Session:
-    """What `ty.compile` returns. It is a context manager, and threads that call it take turns."""
+    """What `ty.compile` and `ty.load` return. It is a context manager, and calling threads take turns."""
 
-    def __init__(self, engine: "Engine") -> None:
-        self._open: Engine | None = engine
+    def __init__(self, engine: "Engine | LoadedEngine") -> None:
+        self._open: Engine | LoadedEngine | None = engine
         self._turns = Turns()
         self._compiled_before_closing = 0
 
     @property
-    def _engine(self) -> "Engine":
+    def _engine(self) -> "Engine | LoadedEngine":
         if self._open is None:
             raise SessionError("the session is closed")
         return self._open
 
-    def _inspected(self) -> Execution:
+    def _compiled(self, what: str) -> "Engine":
+        """The engine, for something that needs the graph."""
+        engine = self._engine
+        if isinstance(engine, LoadedEngine):
+            raise SessionError(
+                f"{what} needs the graph, and an exported library holds only kernels, weights and a plan; "
+                "use ty.compile"
+            )
+        return engine
+
+    def _debugged(self, what: str) -> "Engine":
+        engine = self._compiled(what)
+        if SessionMode.RELEASE in engine.modes:
+            raise SessionError(
+                f"{what} needs the mode DEBUG; under RELEASE a session keeps no step information"
+            )
+        return engine
+
+    def _inspected(self) -> Ports:
         """The present plan, for properties, which a callback may read."""
         with self._turns.lock:
             execution = self._engine.execution
             return execution if execution and self._turns.busy else self._engine.current()
 
-    def _require_debug(self, what: str) -> None:
-        if SessionMode.RELEASE in self._engine.modes:
-            raise SessionError(
-                f"{what} needs the mode DEBUG; under RELEASE a session keeps no step information"
-            )
+    def _steps(self) -> Execution:
+        execution = self._inspected()
+        assert isinstance(execution, Execution)
+        return execution
 
     def run(
         self,
@@ -71,15 +88,15 @@ class Session:
         with self._turns:
             watched = before is not None or after is not None
             if watched:
-                self._require_debug("a callback")
+                manager = self._debugged("a callback").manager
                 if not all(callback is None or callable(callback) for callback in (before, after)):
                     raise DTypeError("before and after must be functions of (arrays, info)")
             execution, checked = accept(self._engine, inputs)
             destinations = execution.bind(checked, out, watched)
             if watched:
-                execution.run_with_callbacks(checked, destinations, self._engine.manager, before, after)
+                self._steps().run_with_callbacks(checked, destinations, manager, before, after)
             else:
-                execution.table.run(0, execution.table.count)
+                execution.run()
             return execution.results(destinations)
 
     def input(self, handle: str) -> np.ndarray:
@@ -105,25 +122,19 @@ class Session:
         """
         with self._turns:
             engine = self._engine
-            wanted = {**engine.shapes, **checked_shapes(shapes, engine.snapshot)}
+            wanted = {**engine.shapes, **checked_shapes(shapes, engine)}
             if wanted != engine.shapes or engine.execution is None:
-                engine.arrange(wanted, engine.modes, engine.sizing)
+                engine.resize(wanted)
 
     def set_mode(self, mode: SessionMode | int | str) -> None:
         """Switch to a mode from its opposite, or give the command RESIZE_CHECK or RESIZE_FIX."""
         with self._turns:
-            engine, chosen = self._engine, checked_mode(mode)
-            if chosen is SessionMode.RESIZE_CHECK:
-                engine.sizing = engine.sizing.checking(engine.shapes if engine.execution else None)
-            elif chosen is SessionMode.RESIZE_FIX:
-                engine.switch(engine.modes, engine.sizing.fixed())
-            elif chosen not in engine.modes:
-                engine.switch(switched(engine.modes, chosen), engine.sizing)
+            self._engine.set_mode(checked_mode(mode))
 
     def peek(self, handle: str, inputs: Any = None) -> Any:
         """The value of any node, exported or not. The session is left as it was."""
         with self._turns:
-            engine = self._engine
+            engine = self._compiled("peek")
             fusion = (
                 SessionMode.CODEGEN_ENABLE
                 if SessionMode.CODEGEN_ENABLE in engine.modes
@@ -148,25 +159,25 @@ class Session:
 
     def profile(self, inputs: Any = None, *, runs: int = 5) -> Profile:
         """Each step's median time over some runs, after one to warm up. It changes no parameter."""
-        from tilery.runtime.peaks import measure_peaks  # which imports TVM
-
         with self._turns:
-            self._require_debug("profile")
+            engine = self._debugged("profile")
+            from tilery.runtime.peaks import measure_peaks  # which imports TVM
+
             if not isinstance(runs, int) or runs < 1:
                 raise ArgumentError(f"runs must be a positive integer, and got {runs!r}")
-            execution, checked = accept(self._engine, inputs)
+            checked, execution = accept(engine, inputs)[1], engine.current()
             destinations = execution.bind(checked, None)
             seconds = np.zeros((runs + 1, execution.table.count))
-            kept = self._engine.parameters
-            self._engine.use_parameters(kept.detached())  # profiling must not train
+            kept = engine.parameters
+            engine.use_parameters(kept.detached())  # profiling must not train
             try:
                 for row in seconds:
                     execution.table.run(0, len(row), row)
             finally:
-                self._engine.use_parameters(kept)
+                engine.use_parameters(kept)
             del destinations  # the table pointed at them until here
             steps = zip(describe_steps(execution.planned), np.median(seconds[1:], axis=0), strict=True)
-            peaks = measure_peaks(self._engine.machine)
+            peaks = measure_peaks(engine.machine)
             timed = (StepProfile(**vars(step), seconds=float(time), peaks=peaks) for step, time in steps)
             return Profile(tuple(timed), peaks)
 
@@ -184,11 +195,36 @@ class Session:
             if not mapping:
                 raise ArgumentError("the two sessions have no parameter name in common")
         with self._turns:
-            self._engine.use_parameters(self._engine.parameters.reloaded(mapping))
+            self._engine.reload(mapping)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph with this session's values: a checkpoint, which `Graph.load` reads."""
-        self._engine.graph.save(path, values=self.variables)
+        self._compiled("save").graph.save(path, values=self.variables)
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        target: str | Mapping[str, Any] | None = None,
+        max_shapes: Any = None,
+        prefix: str = "tilery",
+    ) -> None:
+        """Write one library with the kernels, the present weights and the plan, and a C header beside it.
+
+        It needs neither Python nor TVM, and `ty.load` opens it. A failure leaves the old files whole.
+
+        Args:
+            path: A `.so`, or for macOS a `.dylib`.
+            target: "x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64", "apple-m1" or a TVM target dict.
+                By default it is the session's.
+            max_shapes: After RESIZE_FIX, the largest input shapes to plan for. By default, the largest seen.
+            prefix: What the C names start with. Two models in one program need two.
+        """
+        with self._turns:
+            engine = self._compiled("export")
+            from tilery.runtime.export.writer import export  # which imports TVM
+
+            export(engine, path, target, max_shapes, prefix)
 
     def clone(self) -> "Session":
         """A session for another thread. It has its own arenas, and shares kernels and parameters.
@@ -203,7 +239,7 @@ class Session:
         with self._turns:
             if self._open:
                 self._compiled_before_closing = self._open.kernels_compiled
-                self._open.memory.release()
+                self._open.release()
             self._open = None
 
     def __enter__(self) -> Self:
@@ -220,34 +256,40 @@ class Session:
     @property
     def plan(self) -> Plan:
         """Where every byte of a run lives, and for which steps."""
-        return self._inspected().planned.plan
+        return self._inspected().plan
 
     @property
     def parameters(self) -> dict[str, np.ndarray]:
         """The parameters by name, as read-only arrays."""
         with self._turns.lock:
-            return self._engine.parameters.having(Role.PARAMETER)
+            return self._engine.values(Role.PARAMETER)
 
     @property
     def variables(self) -> dict[str, np.ndarray]:
         """The parameters, and all else that `reload` takes: epsilons, and an optimizer's state and rate."""
         with self._turns.lock:
-            return self._engine.parameters.having(Role.PARAMETER, Role.SETTING)
+            return self._engine.values(Role.PARAMETER, Role.SETTING)
 
     @property
     def learning_rate(self) -> float:
         """A training session's rate. Setting it compiles nothing."""
-        return float(str(self._engine.parameters.setting(LEARNING_RATE)))
+        return float(str(self._rate()))
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
-        self._engine.parameters.setting(LEARNING_RATE)
+        self._rate()
         self.reload({LEARNING_RATE: rate})
+
+    def _rate(self) -> np.ndarray:
+        rate = self._engine.setting(LEARNING_RATE)
+        if rate is None:
+            raise SessionError(f"the session has no {LEARNING_RATE}: its graph was made with no optimizer")
+        return rate
 
     @property
     def workspaces(self) -> WorkspaceManager:
         """The session's allocator, which callbacks and other code can draw on too."""
-        return self._engine.manager
+        return self._compiled("workspaces").manager
 
     @property
     def modes(self) -> frozenset[SessionMode]:
@@ -262,7 +304,7 @@ class Session:
     @property
     def feeds(self) -> tuple[str, ...]:
         """The handles that a run must be given: the graph's inputs, and then its labels."""
-        return tuple(dict.fromkeys([*self._engine.snapshot.inputs, *self._engine.feeds]))
+        return tuple(self._engine.feeds)
 
     @property
     def threads(self) -> int:
@@ -273,7 +315,7 @@ class Session:
     def reserved_bytes(self) -> int:
         """The arena bytes held now."""
         engine = self._open
-        return engine.memory.reserved_bytes if engine else 0
+        return engine.reserved_bytes if engine else 0
 
     @property
     def kernels_compiled(self) -> int:
@@ -284,7 +326,7 @@ class Session:
     @property
     def target(self) -> str:
         """The target in use."""
-        return str(self._engine.machine)
+        return self._engine.target
 
     @property
     def target_reason(self) -> str:
@@ -294,25 +336,25 @@ class Session:
     @property
     def flops(self) -> int:
         """The operations in one run, by the plain algorithms."""
-        planned = self._inspected().planned
-        return sum(dims.evaluate(step.definition.flops, planned.sizes) for step in planned.program.steps)
+        return self._inspected().flops
 
     @property
     def kernels(self) -> list[StepInfo]:
         """Each step's nodes, schedule and source."""
-        self._require_debug("kernels")
-        return describe_steps(self._inspected().planned)
+        self._debugged("kernels")
+        return describe_steps(self._steps().planned)
 
     @property
     def ir(self) -> Any:
         """The program as a `tvm.IRModule`. Its `main` takes the inputs, and has the weights built in."""
+        self._compiled("ir")
         from tilery.schedules.lowering import with_weights  # which imports TVM
 
-        execution = self._inspected()
+        execution = self._steps()
         return with_weights(execution.planned.program, execution.weights)
 
     def __repr__(self) -> str:
         engine = self._open
         if engine is None:
             return "<Session, closed>"
-        return f"<Session on {engine.machine}, {engine.threads} thread(s), shapes {dict(engine.shapes)}>"
+        return f"<Session on {engine.target}, {engine.threads} thread(s), shapes {dict(engine.shapes)}>"

@@ -1,6 +1,5 @@
 """The C compiler and linker, which the ziglang package brings."""
 
-import importlib.metadata
 import importlib.util
 import os
 import platform
@@ -15,15 +14,26 @@ from tilery.runtime.cache import cache_folder
 CORE = Path(__file__).with_name("core")
 
 
-def host_target() -> str:
-    """Zig's name for this system. The glibc is old, so that the result loads on any since."""
+def host_platform() -> tuple[str, str]:
+    """This machine's architecture and system."""
     architecture = {"arm64": "aarch64", "amd64": "x86_64"}.get(platform.machine().lower(), platform.machine())
-    return f"{architecture}-macos" if sys.platform == "darwin" else f"{architecture}-linux-gnu.2.28"
+    return architecture, "macos" if sys.platform == "darwin" else "linux"
+
+
+def target_for(architecture: str, system: str) -> str:
+    """Zig's name for a platform. The system is an old one, so that the result loads on any since."""
+    return f"{architecture}-macos.11.0" if system == "macos" else f"{architecture}-linux-gnu.2.28"
+
+
+def host_target() -> str:
+    return target_for(*host_platform())
 
 
 def identity() -> str:
     """What, besides its inputs, decides a linked library."""
-    return f"zig {importlib.metadata.version('ziglang')} {host_target()}"
+    from importlib import metadata  # slow to import
+
+    return f"zig {metadata.version('ziglang')} {host_target()}"
 
 
 def core_sources() -> list[Path]:
@@ -51,7 +61,15 @@ def cc(arguments: Sequence[str | Path], folder: Path, target: str | None = None)
         raise ToolchainError(f"the C compiler failed: {done.stderr.decode(errors='replace').strip()[-2000:]}")
 
 
-def link(inputs: Sequence[str | Path], folder: Path) -> bytes:
+def link_file(inputs: Sequence[str | Path], folder: Path, target: str | None = None) -> Path:
     """A shared library. Zig's own runtime is left out: nothing needs it, and it takes seconds to build."""
-    cc(["-shared", "-O2", "-s", "-nostdlib", *inputs, "-lc", "-lm", "-lpthread", "-o", "linked.so"], folder)
-    return (folder / "linked.so").read_bytes()
+    cc(
+        ["-shared", "-O2", "-s", "-nostdlib", *inputs, "-lc", "-lm", "-lpthread", "-o", "linked.so"],
+        folder,
+        target,
+    )
+    return folder / "linked.so"
+
+
+def link(inputs: Sequence[str | Path], folder: Path) -> bytes:
+    return link_file(inputs, folder).read_bytes()

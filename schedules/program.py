@@ -67,3 +67,7 @@ class Program:
     outputs: Mapping[str, Slot]
     aliases: tuple[tuple[Slot, Slot], ...]
     assumptions: frozenset[tuple[Size, Size]]
+
+    @property
+    def flops(self) -> Size:
+        return sum(step.definition.flops for step in self.steps)

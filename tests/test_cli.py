@@ -420,3 +420,21 @@ def test_clearing_the_cache_keeps_what_cannot_be_rebuilt(tilery, empty_cache):
     assert all(path.exists() for path in kept)
     assert list((empty_cache / "kernels").iterdir()) == kept[2:]
     assert tilery("bench invert.tilery photo.png --runs 1 --json").data["kernels_compiled"] == 1
+
+
+def test_export_and_the_commands_that_take_a_library(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    ty.Graph(ty.relu(ty.image("x", 3), name="y")).save("relu.tilery")
+    np.save("x.npy", x := np.random.default_rng(0).standard_normal((1, 3, 5, 9), np.float32))
+    for line in (
+        "export relu.tilery -o relu.so --shape 1x3x4x4 --max-shape 1,3,8,9 --prefix relu",
+        "run relu.so x.npy -o y.npy --mode output_inside",
+        "plan relu.so --shape 1x3x8x8",
+        "bench relu.so --runs 2",
+    ):
+        assert main(line.split()) == 0
+    np.testing.assert_array_equal(np.load("y.npy"), np.maximum(x, 0))
+    assert "relu_create(" in (tmp_path / "relu.h").read_text()
+    capsys.readouterr()
+    assert main(["plan", "relu.so", "--shape", "1x3x9x9"]) == 1
+    assert "must be at most 8" in capsys.readouterr().err

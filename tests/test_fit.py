@@ -36,7 +36,8 @@ def test_it_learns_from_an_endless_iterable(capsys):
 
 def test_it_takes_a_pytorch_data_loader():
     data = torch.utils.data.TensorDataset(*(torch.tensor(np.tile(a, (3, 1))) for a in BATCH.values()))
-    assert len(ty.fit(session := trainer(), torch.utils.data.DataLoader(data, 8))) == 3
+    session = trainer()
+    assert len(ty.fit(session, torch.utils.data.DataLoader(data, 8))) == 3
     assert_has_taken(session, 3)
 
 

@@ -29,6 +29,7 @@ from tilery.dsl.training import training_graph
 from tilery.dsl.workspaces import CONVOLUTION_WORKSPACE_KEY, ArrayType, Workspace
 from tilery.fitting import fit
 from tilery.images import load_image, to_image
+from tilery.loading import load
 from tilery.runtime.config import SessionConfig
 from tilery.runtime.inspection import Profile, StepInfo
 from tilery.runtime.plan import Plan
@@ -79,6 +80,7 @@ __all__ = [
     "compile",
     "fit",
     "from_onnx",
+    "load",
     "load_image",
     "to_image",
     "training_graph",

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any, NoReturn
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from tilery.dsl.errors import ArgumentError, DivergenceError, DTypeError, SessionError, about
 from tilery.dsl.filters import arguments
 from tilery.dsl.optimizers import LEARNING_RATE
+from tilery.runtime.progress import progress_bar
 from tilery.runtime.session import Session
 
 STEPS_BETWEEN_COPIES = 100
@@ -55,7 +55,7 @@ def fit(
         fallback = _Fallback(session)
     losses, handles = Losses(), session.feeds
     try:
-        with _Bar(total=total, desc="Training", unit="step", disable=None if progress else True) as bar:
+        with progress_bar(progress, total=total, desc="Training", unit="step") as bar:
             for batch in itertools.islice(batches, steps):
                 with _interrupt_held_back():
                     results = session.run(_by_handle(batch, handles))
@@ -149,7 +149,3 @@ def _interrupt_held_back() -> Iterator[None]:
         signal.signal(signal.SIGINT, usual)
     if held:
         usual(signal.SIGINT, held[0])
-
-
-class _Bar(tqdm):  # type: ignore[misc]
-    monitor_interval = 0  # or tqdm leaves a thread behind

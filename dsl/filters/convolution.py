@@ -162,10 +162,10 @@ class ConvTranspose(Weighted):
         expect_shape("weight", weight, (x[1], weight[1], *self.window.kernel))
         _split_in_groups("input", weight[0], self.groups)
         sizes = [n - a - b for n, (a, b) in zip(self._full_size(x[2:]), self.pads(x[2:]), strict=True)]
-        if any(dims.below(size, 1) for size in (*sizes, *x[2:])):
+        if any(dims.falls_short(size, 1) for size in (*sizes, *x[2:])):
             raise ShapeError(f"padding {self.window.padding} leaves nothing of an input of {dims.show(x)}")
         for (_, after), stride in zip(self.pads(x[2:]), self.window.stride, strict=True):
-            if dims.below(after, -stride):
+            if dims.falls_short(after, -stride):
                 raise ShapeError(f"an input of {dims.show(x)} cannot fill an output of {self.output_size}")
         return (x[0], weight[1] * self.groups, *sizes)
 

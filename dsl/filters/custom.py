@@ -134,7 +134,7 @@ class Compute(Op):
         for number, shape in enumerate(shapes):
             expect_shape(f"input {number}", shape, all_shapes[number])
         for (_, body), shape in zip(self.stages, all_shapes[len(shapes) :], strict=True):
-            if any(dims.below(size, 0) for size in shape):
+            if any(dims.falls_short(size, 0) for size in shape):
                 raise ShapeError(f"the definition gives a tensor of shape {dims.show(shape)}")
             box, term = _loops(body, sizes)
             for tensor, ranges in bounds.reads(term, bounds.facts_of((*shape, *box), sizes)):
@@ -169,7 +169,7 @@ def _loops(body: Formula, sizes: Sequence[Size]) -> tuple[Shape, Formula]:
 
 def _check_read(what: str, shape: Shape, ranges: list[bounds.Range]) -> None:
     for axis, (size, (low, high)) in enumerate(zip(shape, ranges, strict=True)):
-        if dims.below(low, 0) or dims.below(size - 1, high):
+        if dims.falls_short(low, 0) or dims.falls_short(size - 1, high):
             reach = "is not bounded" if dims.below(low, -(2**30)) else f"runs from {low} to {high}"
             raise ShapeError(
                 f"may read {what}, of shape {dims.show(shape)}, out of bounds: the index on axis {axis} "

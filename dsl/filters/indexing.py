@@ -146,7 +146,7 @@ class Split(Move):
             sizes = (each,) * (self.shares - 1) + (size - each * (self.shares - 1),)
         else:
             sizes = self.shares
-        if dims.unify(sum(sizes), size) is None or any(dims.below(n, 0) for n in sizes):
+        if dims.unify(sum(sizes), size) is None or any(dims.falls_short(n, 0) for n in sizes):
             raise ShapeError(f"cannot split {size} values on axis {self.axis} into {self.shares}")
         return sum(sizes[: self.piece]), sizes[self.piece]
 
@@ -201,7 +201,7 @@ class Gather(Move):
 
     def shape(self, *shapes: Shape) -> Shape:
         x, indices = shapes
-        if 0 not in indices and dims.below(x[self.axis], max(self.reach, 1)):
+        if 0 not in indices and dims.falls_short(x[self.axis], max(self.reach, 1)):
             raise ShapeError(f"an index is out of range for axis {self.axis} of {dims.show(x)}")
         return (*x[: self.axis], *indices, *x[self.axis + 1 :])
 
@@ -262,7 +262,7 @@ class Expand(Move):
     cheap = True
 
     def shape(self, *shapes: Shape) -> Shape:
-        if any(dims.below(size, 0) for size in self.target):
+        if any(dims.falls_short(size, 0) for size in self.target):
             raise ShapeError(f"cannot expand to {dims.show(self.target)}")
         return broadcast(shapes[0], self.target)
 
@@ -286,7 +286,7 @@ class Tile(Move):
     repeats: Shape
 
     def shape(self, *shapes: Shape) -> Shape:
-        if len(self.repeats) != len(shapes[0]) or any(dims.below(n, 0) for n in self.repeats):
+        if len(self.repeats) != len(shapes[0]) or any(dims.falls_short(n, 0) for n in self.repeats):
             raise ShapeError(f"needs a count for each axis of {dims.show(shapes[0])}, and got {self.repeats}")
         return tuple(size * count for size, count in zip(shapes[0], self.repeats, strict=True))
 

@@ -82,7 +82,10 @@ class Reshape(Reshaping):
             known = -dims.volume(sizes[shared:])
             rest = dims.volume(x[shared:]) // known if known != 0 else -1
             result = tuple(rest if size == -1 else size for size in sizes)
-        if any(dims.below(n, 0) for n in result) or dims.unify(dims.volume(x), dims.volume(result)) is None:
+        if (
+            any(dims.falls_short(n, 0) for n in result)
+            or dims.unify(dims.volume(x), dims.volume(result)) is None
+        ):
             raise ShapeError(f"cannot reshape {dims.show(x)} to {dims.show(sizes)}")
         return result
 
@@ -234,10 +237,10 @@ class Pad(Move):
         (x,) = shapes
         for axis, (size, pad) in enumerate(zip(x, self.pads, strict=True)):
             kept, widest = self._kept(axis, size), dims.maximum(*pad)
-            is_starved = self.mode != "constant" and dims.below(0, widest) and dims.below(kept, 1)
-            if is_starved or dims.below(size + sum(pad), 0):
+            is_starved = self.mode != "constant" and dims.falls_short(kept, dims.minimum(widest, 1))
+            if is_starved or dims.falls_short(size + sum(pad), 0):
                 raise ShapeError(f"padding {pad} finds nothing to keep on axis {axis} of {dims.show(x)}")
-            if self.mode == "reflect" and dims.below(0, widest) and dims.below(kept - 1, widest):
+            if self.mode == "reflect" and dims.falls_short(kept, widest + dims.minimum(widest, 1)):
                 raise ShapeError(f"reflecting by {widest} needs more than {kept} values on axis {axis}")
         return tuple(size + before + after for size, (before, after) in zip(x, self.pads, strict=True))
 

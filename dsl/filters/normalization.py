@@ -89,7 +89,7 @@ class InstanceNormState:
         gradient_for_beta: Likewise.
     """
 
-    instance_normalization: Filter
+    instance_normalization: Filter | None
     mean: np.ndarray
     inv_std: np.ndarray
     gamma_and_beta: GammaAndBeta
@@ -108,7 +108,7 @@ class InstanceStatistics(StateOp):
         x = shapes[0]
         expect_rank(x, 2 if self.across_batch else 3, "batch, channels, height, width")
         _check_per_channel(self, x, shapes[1:])
-        if any(dims.below(size, 1) for size in x[2:]):
+        if any(dims.falls_short(size, 1) for size in x[2:]):
             raise ShapeError(f"needs at least one pixel, and got shape {dims.show(x)}")
         return _table_shape(len(ROWS), x, 1 if self.across_batch else x[0])
 
@@ -139,7 +139,8 @@ class InstanceStatistics(StateOp):
     def flops(self, shape: Shape, *shapes: Shape) -> Size:
         return 3 * dims.volume(shapes[0])
 
-    def unpack(self, array: np.ndarray, owner: Filter) -> InstanceNormState:
+    @staticmethod
+    def unpack(array: np.ndarray, owner: Filter | None) -> InstanceNormState:
         rows = dict(zip(ROWS, array.reshape(array.shape[:3]), strict=True))
         # Every image has the same gamma and beta. An empty batch shows none.
         gamma, beta = (rows[role][:1].reshape(-1) for role in ("gamma", "beta"))
@@ -162,9 +163,10 @@ class InstanceGradientState(StateOp):
         table = emit(InstanceStatistics(), *inputs[1:])
         return emit(Concat(0), table, emit(NormSums(across_batch=False), *inputs[:2], table))
 
-    def unpack(self, array: np.ndarray, owner: Filter) -> InstanceNormState:
+    @staticmethod
+    def unpack(array: np.ndarray, owner: Filter | None) -> InstanceNormState:
         beta, gamma = array[len(ROWS) :].reshape(2, *array.shape[1:3]).sum(1)
-        state = InstanceStatistics().unpack(array[: len(ROWS)], owner)
+        state = InstanceStatistics.unpack(array[: len(ROWS)], owner)
         return dataclasses.replace(state, gradient_for_gamma=gamma, gradient_for_beta=beta)
 
 
@@ -280,7 +282,7 @@ class TrainingBatchNorm(Op):
 
     def shape(self, *shapes: Shape) -> Shape:
         x = BatchNorm().shape(*shapes)
-        if dims.below(x[0] * dims.volume(x[2:]), 1 + self.unbiased):
+        if dims.falls_short(x[0] * dims.volume(x[2:]), 1 + self.unbiased):
             raise ShapeError(
                 f"shape {dims.show(x)} has too few values in each channel for batch statistics; "
                 "use a larger batch, or freeze it"

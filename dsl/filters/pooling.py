@@ -29,7 +29,7 @@ class Pool(Op):
     def shape(self, *shapes: Shape) -> Shape:
         (x,) = shapes
         for span, pad in zip(self.window.span, self.window.pads(x[2:]), strict=True):
-            if any(dims.below(span - 1, side) for side in pad):
+            if any(dims.falls_short(span - 1, side) for side in pad):
                 raise ShapeError(f"padding {pad} leaves a window of {span} wholly outside the input")
         return (*x[:2], *self.window.output(x[2:]))
 
@@ -160,7 +160,8 @@ class MaxPositions(Pool, StateOp):
             shape, lambda i: tensors.fold(tirx.Min, nowhere, window.kernel, lambda k: position(i, k))
         )
 
-    def unpack(self, array: np.ndarray, owner: Filter) -> MaxPoolState:
+    @staticmethod
+    def unpack(array: np.ndarray, owner: Filter | None) -> MaxPoolState:
         return MaxPoolState(array)
 
 

@@ -242,7 +242,7 @@ class Position(Op):
         return "int64"
 
     def shape(self, *shapes: Shape) -> Shape:
-        if shapes[0][self.axis] == 0:
+        if dims.falls_short(shapes[0][self.axis], 1):
             raise ShapeError(f"axis {self.axis} of {dims.show(shapes[0])} is empty")
         return self._extreme.shape(*shapes)
 

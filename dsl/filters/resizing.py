@@ -78,7 +78,10 @@ class Resize(Op):
             size if size is not None else n * scale[0] // scale[1] if scale else n
             for n, size, scale in zip(x, self.sizes, self.scales, strict=True)
         )
-        if any(n != m and (dims.below(n, 1) or dims.below(m, 1)) for n, m in zip(x, shape, strict=True)):
+        if any(
+            n != m and (dims.falls_short(n, 1) or dims.falls_short(m, 1))
+            for n, m in zip(x, shape, strict=True)
+        ):
             raise ShapeError(f"cannot resize {dims.show(x)} to {dims.show(shape)}")
         return shape
 

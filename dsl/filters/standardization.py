@@ -101,7 +101,7 @@ class GroupStatistics(Op):
 
     def shape(self, *shapes: Shape) -> Shape:
         (x,) = shapes
-        if dims.unify(x[1] % self.groups, 0) is None or x[1] == 0:
+        if dims.unify(x[1] % self.groups, 0) is None or dims.falls_short(x[1], 1):
             raise ShapeError(f"{x[1]} channels cannot be split into {self.groups} groups")
         return (2, *x[:2], *(1,) * (len(x) - 2))
 

@@ -65,7 +65,7 @@ class Window:
                 count = dims.minimum(dims.ceil_div(room, stride), (n + before - 1) // stride) + 1
             else:
                 count = room // stride + 1
-            if dims.below(count, 1) or dims.below(n, 1):
+            if dims.falls_short(count, 1) or dims.falls_short(n, 1):
                 raise ShapeError(
                     f"a window of {'×'.join(map(str, self.span))} does not fit an input of "
                     f"{'×'.join(map(str, sizes))} with padding {self.padding}"

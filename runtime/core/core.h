@@ -13,6 +13,8 @@ typedef struct tilery_pool tilery_pool;
 
 /* NULL if memory is short. Workers start with the first phase that can use them. */
 tilery_pool *tilery_pool_create(int threads);
+/* Starts the workers now, unless this process has them. */
+void tilery_pool_start(tilery_pool *pool);
 void tilery_pool_destroy(tilery_pool *pool);
 /* Returns when all tasks are done. One caller at a time; it works too, as worker 0. */
 void tilery_pool_run(tilery_pool *pool, tilery_kernel kernel, const int64_t *args, int64_t phase,

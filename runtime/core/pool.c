@@ -111,7 +111,8 @@ static void *serve(void *self) {
 }
 
 /* If the system refuses a thread, the others take its share. */
-static void start_workers(tilery_pool *pool) {
+void tilery_pool_start(tilery_pool *pool) {
+  if (pool->process == getpid()) return;
   pool->process = getpid();
   /* A fork may have come in the middle of another thread's phase. */
   for (int i = 0; i < pool->threads; i++) atomic_store(&pool->workers[i].share, 0);
@@ -155,7 +156,7 @@ void tilery_pool_run(tilery_pool *pool, tilery_kernel kernel, const int64_t *arg
     if (tasks > 0) kernel(args, phase, 0, tasks, 0, NULL);
     return;
   }
-  if (pool->process != getpid()) start_workers(pool);
+  tilery_pool_start(pool);
   for (int64_t base = 0; base < tasks; base += MAX_ROUND) {
     uint64_t count = (uint64_t)(tasks - base < MAX_ROUND ? tasks - base : MAX_ROUND);
     uint64_t threads = (uint64_t)pool->threads;

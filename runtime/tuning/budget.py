@@ -12,6 +12,7 @@ from tilery.dsl.lazy_tvm import require_tvm
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.snapshot import Snapshot
 from tilery.runtime.config import SessionConfig, usable_cores
+from tilery.runtime.progress import progress_bar
 from tilery.runtime.resizing import Shapes
 from tilery.runtime.tuning.crew import Crew
 from tilery.runtime.tuning.report import TuningReport
@@ -101,16 +102,8 @@ def tune_within(
 
 @contextlib.contextmanager
 def _progress(budget: float, started: float, shown: bool) -> Iterator[Callable[[int], None]]:
-    """A bar in a notebook or a terminal, and nothing in a pipe."""
-    from tqdm.auto import tqdm
-
-    class Bar(tqdm):  # type: ignore[misc]
-        monitor_interval = 0  # or tqdm leaves a thread behind
-
     layout = "{l_bar}{bar}| {n:.0f}/{total:.0f} s{postfix}"
-    with Bar(
-        total=budget, desc="Tuning", bar_format=layout, leave=False, disable=None if shown else True
-    ) as bar:
+    with progress_bar(shown, total=budget, desc="Tuning", bar_format=layout, leave=False) as bar:
 
         def advance(trials: int) -> None:
             bar.n = min(time.monotonic() - started, budget)

@@ -101,7 +101,12 @@ class Trials:
         for (task, _), candidate in zip(batch, built[len(missing) :], strict=True):
             if None in task.routines and task.search.best in task.routines:
                 by_task[task].append(candidate)
-        self.crew.each(lambda task: [self._judge(task, each) for each in by_task[task]], list(by_task))
+
+        def judge_all(task: Task) -> None:
+            for candidate in by_task[task]:
+                self._judge(task, candidate)
+
+        self.crew.each(judge_all, list(by_task))
 
     def _was_cut_off(self, failure: Failed) -> bool:
         return isinstance(failure, TimedOut) and self.crew.deadline.left <= 0

@@ -25,7 +25,7 @@ class Knobs:
 
     def pick(self, name: str, default: Option, options: Iterable[Option]) -> Option:
         """The wanted value if it is among the options, so that no record can make an unsafe kernel."""
-        offered: list[Option] = sorted({default, *options})
+        offered: list[Option] = sorted(set(options) | {default})
         value = {str(option): option for option in offered}.get(str(self.wanted.get(name)), default)
         self.space[name], self.chosen[name] = tuple(offered), value
         return value

@@ -13,15 +13,10 @@ import tvm
 from tvm.target import codegen
 
 from tilery.dsl.errors import ArgumentError, UnsupportedError
+from tilery.schedules.cpu.features import PROBES, listed_by_linux
 
 KIB = 1024
 FLOAT_BYTES = 4
-
-_PROBED = {
-    "x86_64": ("avx", "avx2", "fma", "f16c", "bmi2", "avx512f", "avx512bw", "avx512dq", "avx512vl"),
-    "aarch64": ("sve", "sve2"),
-}
-"""The features that a hypervisor may hide although the CPU's model has them. Linux uses LLVM's names."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +44,8 @@ class Machine:
         return _architecture(json.loads(self.target).get("mtriple", platform.machine()))
 
     def features(self) -> set[str]:
-        return _features(json.loads(self.target))
+        """Those beyond the architecture's baseline that its kernels may use."""
+        return _features(json.loads(self.target)) & PROBES[self.architecture].keys()
 
     def __str__(self) -> str:
         return f"llvm ({json.loads(self.target).get('mcpu', self.architecture)}, {self.lanes} lanes)"
@@ -67,7 +63,7 @@ def _features(target: Mapping[str, Any]) -> set[str]:
 def describe(target: Mapping[str, Any], threads: int = 1, cache_bytes: int = 512 * KIB) -> Machine:
     """The machine for a TVM target dict of kind "llvm"."""
     triple = str(target.get("mtriple") or codegen.llvm_get_system_triple())
-    if _architecture(triple) not in _PROBED:
+    if _architecture(triple) not in PROBES:
         raise UnsupportedError(f"there are kernels for x86-64 and aarch64, and none for {triple}")
     try:
         baseline = tvm.target.Target({"kind": "llvm", "mtriple": triple})
@@ -94,8 +90,9 @@ def host(threads: int = 1) -> Machine:
     with contextlib.suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         flags = next(line for line in lines if line.startswith(("flags", "Features"))).split()
-        named, probed = _features(target), _PROBED.get(_architecture(platform.machine()), ())
-        if changes := [("+" if f in flags else "-") + f for f in probed if (f in flags) != (f in named)]:
+        # A hypervisor may hide features that the CPU's model has.
+        named, listed = _features(target), listed_by_linux(_architecture(platform.machine()), flags)
+        if changes := [("+" if has else "-") + f for f, has in listed.items() if has != (f in named)]:
             target["mattr"] = changes
     return describe(target, threads, _host_cache_bytes())
 
@@ -113,6 +110,5 @@ def why_not_runnable(machine: Machine) -> str | None:
     here = host()
     if machine.architecture != here.architecture:
         return f"it is for {machine.architecture} and this CPU is {here.architecture}"
-    extensions = ("sse", "ssse", "avx", "fma", "f16c", "bmi", "xop", "amx", "gfni", "sve", "sme", "fullfp16")
-    missing = sorted(f for f in machine.features() - here.features() if f.startswith(extensions))
+    missing = sorted(machine.features() - here.features())
     return f"this CPU lacks {', '.join(missing)}" if missing else None

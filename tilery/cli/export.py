@@ -32,7 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="an input's largest shape; repeat it for each input",
     )
     parser.add_argument(
-        "--target", type=str.lower, help="x86-64-v3, x86-64-v4, aarch64 or apple-m1; default: this CPU"
+        "--target",
+        type=str.lower,
+        help="x86-64-v2, x86-64-v3, x86-64-v4, aarch64 or apple-m1; default: this CPU",
     )
     parser.add_argument("--prefix", default="tilery", help="of the C functions; default: %(default)s")
     options.add_session(parser)

@@ -16,6 +16,9 @@ from tilery.cli.replies import show_shape
 from tilery.dsl import formats
 from tilery.dsl.modes import checked_modes
 from tilery.dsl.snapshot import take_snapshot
+from tilery.runtime.config import checked_threads, usable_cores
+from tilery.runtime.export.loaded import LoadedEngine
+from tilery.runtime.export.opening import Artifact
 
 LIBRARY_SUFFIXES = (".so", ".dylib")
 RESIZE_COMMANDS = (ty.SessionMode.RESIZE_CHECK, ty.SessionMode.RESIZE_FIX)
@@ -90,6 +93,8 @@ class Model:
         """The complete `shapes`, and those that they give the labels."""
         if len(shapes) == len(self.inputs):
             return dict(shapes)
+        if isinstance(self.source, ty.Session):
+            raise ty.ArgumentError("a library that trains needs a file for each input and each of its labels")
         inferred = take_snapshot(self.graph)[0].infer(shapes)
         return {h: tuple(size for size in inferred[h] if isinstance(size, int)) for h in self.inputs}
 
@@ -185,4 +190,8 @@ def _of_graph(graph: ty.Graph, path: Path) -> Model:
 
 
 def _of_library(path: Path, threads: int | None) -> Model:
-    raise ty.UnsupportedError("this version cannot load an exported library")
+    engine, inputs = LoadedEngine(Artifact(path), checked_threads(threads or usable_cores())), {}
+    for port in engine.manifest["inputs"]:
+        sizes = tuple(None if axis in port["open_axes"] else size for axis, size in enumerate(port["shape"]))
+        inputs[port["name"]] = Input(sizes, np.dtype(port["dtype"]), tuple(port["shape"]), "labels" in port)
+    return Model(ty.Session(engine), path, inputs, tuple(port["name"] for port in engine.manifest["outputs"]))

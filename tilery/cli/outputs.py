@@ -1,11 +1,8 @@
 """Writing a run's outputs to files."""
 
-import contextlib
 import dataclasses
 import io
 import os
-import shutil
-import uuid
 import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -17,6 +14,7 @@ import tilery as ty
 from tilery.cli.inputs import channels_come_last
 from tilery.cli.replies import say
 from tilery.dsl.errors import about
+from tilery.dsl.files import write_atomically
 
 _OVERSHOOT = 2.0
 """Networks overshoot 0 to 1 a little. An image that goes beyond this is on another scale."""
@@ -82,7 +80,7 @@ def write(path: Path, results: Mapping[str, Any], pixels: str) -> None:
             np.save(content, next(iter(arrays.values())))
         else:
             _encode_image(content, next(iter(arrays.values())), form, pixels)
-        _replace(path, content.getvalue())
+    write_atomically({path: content.getvalue()})
 
 
 def _encode_image(content: io.BytesIO, array: np.ndarray, form: str, pixels: str) -> None:
@@ -99,18 +97,3 @@ def _encode_image(content: io.BytesIO, array: np.ndarray, form: str, pixels: str
         image.save(content, form)
     except (OSError, ValueError) as error:
         raise ty.FileError(str(error)) from None
-
-
-def _replace(path: Path, content: bytes) -> None:
-    target = Path(os.path.realpath(path))  # so that a link stays a link
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        try:
-            draft.write_bytes(content)
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copymode(target, draft)  # a private file stays private
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise ty.FileError(error.strerror) from None

@@ -1,0 +1,1 @@
+"""Exported libraries: writing one from a session, and loading one with no TVM."""

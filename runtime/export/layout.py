@@ -1,0 +1,132 @@
+"""Where everything lies in an exported library's memory."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from tilery.dsl import dims
+from tilery.dsl.dims import Symbol
+from tilery.dsl.modes import SessionMode
+from tilery.dsl.optimizers import LEARNING_RATE
+from tilery.dsl.snapshot import Snapshot
+from tilery.runtime.buffers import Home, Needs, find_needs
+from tilery.runtime.plan import Plan, make_plan
+from tilery.runtime.planner import aligned
+from tilery.runtime.workspaces import WorkspaceManager
+from tilery.schedules.program import Program, Slot, Step
+
+Argument = tuple[str, int]
+"""A base, as C names it, and an offset."""
+
+
+@dataclass
+class Shelf:
+    """Arrays one after another. One that is added twice is stored once."""
+
+    arrays: list[tuple[int, np.ndarray]] = field(default_factory=list)
+    size: int = 0
+    _offsets: dict[tuple[int, int], int] = field(default_factory=dict)
+
+    def add(self, array: np.ndarray) -> int:
+        key = array.ctypes.data, array.nbytes
+        if key not in self._offsets:
+            self._offsets[key] = self.size
+            self.arrays.append((self.size, array))
+            self.size += aligned(array.nbytes)
+        return self._offsets[key]
+
+
+class Layout:
+    """A program planned for its largest sizes, with the caller's arrays as its inputs and outputs.
+
+    Attributes:
+        weights: What sessions share.
+        variables: The first values of what each session has its own copy of.
+        variable_offsets: By handle.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        snapshot: Snapshot,
+        feeds: Sequence[str],
+        limits: Mapping[Symbol, int],
+        fused: bool,
+        arrays: Sequence[np.ndarray],
+    ) -> None:
+        self.program, self.snapshot, self.limits = program, snapshot, limits
+        self.inputs = {handle: program.inputs[handle] for handle in feeds}
+        self.outputs = {handle: program.outputs[handle] for handle in snapshot.outputs}
+        modes = {SessionMode.INPUT_USER, SessionMode.OUTPUT_USER, *[SessionMode.CODEGEN_ENABLE] * fused}
+        self.needs: Needs = find_needs(program, limits, frozenset(modes), WorkspaceManager())
+        self.weights, self.variables, self.variable_offsets = Shelf(), Shelf(), dict[str, int]()
+
+        homes = self.needs.homes
+        self._places: dict[Home, Argument] = {
+            home: ("BASE_ARENA", self._offset(home.request))
+            for home in homes.values()
+            if home.request is not None
+        }
+        for number, slot in enumerate(self.ports):
+            assert homes[slot] not in self._places
+            self._places[homes[slot]] = f"BASE_PORTS + {number}", 0
+        folded = {slot for step in program.prepare for slot in step.inputs}
+        handles = {slot: handle for handle, slot in program.arrays.items() if slot not in folded}
+        for slot, array in zip(program.weights, arrays, strict=True):
+            if (handle := handles.get(slot)) in snapshot.variables or handle == LEARNING_RATE:
+                self.variable_offsets[slot.name] = self.variables.add(array)
+                self._places[homes[slot]] = "BASE_VARIABLES", self.variable_offsets[slot.name]
+            else:
+                self._places[homes[slot]] = "BASE_WEIGHTS", self.weights.add(array)
+
+    @property
+    def ports(self) -> list[Slot]:
+        return [*self.inputs.values(), *self.outputs.values()]
+
+    @property
+    def worker_scratch_bytes(self) -> int:
+        return max((step.source.worker_scratch for step in self.program.steps), default=0)
+
+    @cached_property
+    def plan(self) -> Plan:
+        exports = {
+            h: dims.evaluate(self.outputs[h].storage.nbytes, self.limits) for h in self.snapshot.exports
+        }
+        names = [step.output.name for step in self.program.steps]
+        return make_plan(
+            self.needs.requests, WorkspaceManager(), step_names=names, parameter_bytes=0, exports=exports
+        )
+
+    @cached_property
+    def _block_offsets(self) -> dict[str, int]:
+        starts = itertools.accumulate((block.size for block in self.plan.blocks), initial=0)
+        return {block.name: start for block, start in zip(self.plan.blocks, starts, strict=False)}
+
+    def _offset(self, request: int) -> int:
+        buffer = self.plan.buffers[request]
+        return self._block_offsets[buffer.workspace] + buffer.offset
+
+    def arguments(self, number: int, step: Step) -> Iterator[Argument]:
+        """A step's arguments, in the order in which its kernel reads them."""
+        sizes = [size for slot in self.inputs.values() for size in slot.storage.shape]
+        yield from (self._places[self.needs.homes[slot]] for slot in step.inputs)
+        for symbol in step.source.symbols:
+            yield f"BASE_PORTS + {len(self.ports) + sizes.index(dims.Dim.of(symbol))}", 0
+        yield self._places[self.needs.homes[step.output]]
+        if number not in self.needs.scratch:
+            yield from [("BASE_ZERO", 0)] * (len(step.source.shared_scratch) + 1)
+            return
+        request, (*shared, own) = self.needs.scratch[number]
+        yield from (("BASE_ARENA", self._offset(request) + at) for at in shared)
+        yield "BASE_WORKER_SCRATCH", self._offset(request) + own
+
+    def planned_sizes(self) -> Iterator[tuple[str, dims.Size]]:
+        """The bytes of each buffer and scratch, which the plan has room for as of the limits."""
+        for home in dict.fromkeys(self.needs.homes.values()):
+            if home.request is not None:
+                yield from ((slot.name, slot.storage.nbytes) for slot in home.slots)
+        for step in self.program.steps:
+            yield from ((step.output.name, size) for size in step.source.shared_scratch)

@@ -1,0 +1,61 @@
+"""The data in an exported library, which can be found and checked without running any of its code.
+
+A header, the manifest as JSON with a zero byte after it, and the weights from a page boundary on.
+"""
+
+import json
+import mmap
+import struct
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilery.dsl.errors import GraphError, UnsupportedError
+
+FORMAT_VERSION = 1
+PAGE = 4096
+
+_MARK = b"\x89Tilery library\n"
+_HEADER = struct.Struct("<16sIIQQI4x")
+"""The mark, the format version, the manifest's checksum and bytes, and the weights' bytes and checksum."""
+MANIFEST_OFFSET = _HEADER.size
+
+
+def weights_offset(manifest_bytes: int) -> int:
+    return -(-(MANIFEST_OFFSET + manifest_bytes + 1) // PAGE) * PAGE
+
+
+def write(path: Path, manifest: Mapping[str, Any], weights: Iterable[tuple[int, np.ndarray]]) -> int:
+    """Write arrays at ascending offsets among the weights, and return where the weights start."""
+    text = json.dumps({"format_version": FORMAT_VERSION, **manifest}).encode()
+    start, size, checksum = weights_offset(len(text)), 0, 0
+    with path.open("wb") as file:
+        file.write((bytes(MANIFEST_OFFSET) + text).ljust(start, b"\0"))
+        for offset, array in weights:
+            for part in (bytes(offset - size), np.ascontiguousarray(array).reshape(-1).view(np.uint8).data):
+                size, checksum = size + file.write(part), zlib.crc32(part, checksum)
+        file.seek(0)
+        file.write(_HEADER.pack(_MARK, FORMAT_VERSION, zlib.crc32(text), len(text), size, checksum))
+    return start
+
+
+def read_manifest(content: mmap.mmap, name: object) -> tuple[dict[str, Any], slice, int]:
+    """The manifest, where in `content` the weights are, and the checksum that they should have."""
+    at = content.find(_MARK)
+    if at < 0 or at + _HEADER.size > len(content):
+        raise GraphError(f"{name} is a library, but not one that Tilery exported")
+    _, version, checksum, size, weight_bytes, weights_checksum = _HEADER.unpack_from(content, at)
+    if version > FORMAT_VERSION:
+        raise UnsupportedError(
+            f"{name} has format version {version}, and this Tilery reads up to {FORMAT_VERSION}; upgrade it"
+        )
+    start = at + weights_offset(size)
+    if start + weight_bytes > len(content):
+        raise GraphError(f"{name} is truncated or damaged: its weights end beyond the file")
+    text = content[at + MANIFEST_OFFSET : at + MANIFEST_OFFSET + size]
+    if not text or zlib.crc32(text) != checksum:
+        raise GraphError(f"{name} is damaged: its manifest fails its checksum")
+    return json.loads(text), slice(start, start + weight_bytes), weights_checksum

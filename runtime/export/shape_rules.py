@@ -1,0 +1,83 @@
+"""A graph's shape rules as the C function `measure`, which an export runs at each resize."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from tilery.dsl import dims
+from tilery.dsl.dims import Atom, Quotient, Shape, Size, Symbol
+from tilery.dsl.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A size that must be zero, and what to say if it is not."""
+
+    excess: Size
+    refusal: str
+
+
+def c_string(text: str) -> str:
+    """A literal in which nothing but letters, digits and spaces stands for itself."""
+    raw = text.encode(errors="backslashreplace")
+    return '"' + "".join(chr(b) if bytes([b]).isalnum() or b == 32 else f"\\{b:03o}" for b in raw) + '"'
+
+
+def node_rules(snapshot: Snapshot, shapes: Mapping[str, Shape]) -> Iterator[Rule]:
+    """What each node's shape rule takes for granted about the open sizes in the input `shapes`."""
+    sizes, inferred = snapshot.bind(shapes), snapshot.infer(shapes)
+    for record in snapshot.needed():
+        if record.op is not None:
+            with dims.assumptions() as pairs:
+                record.op.with_sizes(sizes.get).shape(*(inferred[source] for source in record.sources))
+            for a, b in sorted(pairs, key=str):
+                yield Rule(a - b, f"{record.op.kind} {record.handle!r} does not fit these shapes")
+
+
+def measure_function(
+    inputs: Mapping[str, Shape], limits: Mapping[Symbol, int], rules: Sequence[Rule], results: Sequence[Size]
+) -> str:
+    """It checks the inputs' sizes, which come first in its array, and writes `results` after them."""
+    writer, place = _Writer(), 0
+    for handle, shape in inputs.items():
+        for axis, size in enumerate(shape):
+            given, problem = f"sizes[{place}]", f"axis {axis} of input {handle!r} must be"
+            if isinstance(size, int):
+                writer.refuse(f"{given} != {size}", f"{problem} {size}, as it was when exported")
+            else:
+                symbol = next(symbol for symbol in limits if dims.Dim.of(symbol) == size)
+                writer.names[symbol], most = given, limits[symbol]
+                writer.refuse(f"{given} < 0 || {given} > {most}", f"{problem} at most {most}, by max_shapes")
+            place += 1
+    checked: set[Size] = {0}
+    for rule in rules:
+        if rule.excess not in checked:
+            checked.add(rule.excess)
+            writer.refuse(writer.value(rule.excess), rule.refusal)
+    for place, size in enumerate(results, place):  # noqa: B020
+        writer.lines.append(f"sizes[{place}] = {writer.value(size)};")
+    body = "".join(f"  {line}\n" for line in writer.lines)
+    return f"static const char *measure(int64_t *sizes) {{\n{body}  return 0;\n}}"
+
+
+class _Writer:
+    """Writes statements, with each quotient and maximum computed once."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.names: dict[Atom, str] = {}
+
+    def refuse(self, condition: str, refusal: str) -> None:
+        self.lines.append(f"if ({condition}) return {c_string(refusal)};")
+
+    def value(self, size: Size) -> str:
+        terms = [((), size)] if isinstance(size, int) else size.terms
+        return " + ".join(" * ".join([f"{factor}LL", *map(self._atom, atoms)]) for atoms, factor in terms)
+
+    def _atom(self, atom: Atom) -> str:
+        if atom not in self.names:
+            assert not isinstance(atom, Symbol)
+            function = "quotient" if isinstance(atom, Quotient) else "maximum"
+            call = f"{function}({self.value(atom.a)}, {self.value(atom.b)})"
+            self.names[atom] = f"n{len(self.names)}"
+            self.lines.append(f"int64_t {self.names[atom]} = {call};")
+        return self.names[atom]

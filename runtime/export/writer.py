@@ -1,0 +1,144 @@
+"""From a session to a library and its header."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilery.dsl import dims
+from tilery.dsl.errors import ArgumentError, ShapeError, UnsupportedError, about
+from tilery.dsl.files import checked_path, write_atomically
+from tilery.dsl.modes import SessionMode
+from tilery.dsl.snapshot import Phase, Role, Snapshot
+from tilery.runtime import cache, toolchain
+from tilery.runtime.blocks import show_bytes
+from tilery.runtime.engine import Engine
+from tilery.runtime.export import binaries, manifest, payload, sources
+from tilery.runtime.export.layout import Layout
+from tilery.runtime.export.targets import choose_target, system_of
+from tilery.runtime.library import Library, write_objects
+from tilery.runtime.planned import require_assumed, require_sane
+from tilery.runtime.resizing import Shapes, checked_shapes
+from tilery.schedules.cpu.entry import symbol_for
+from tilery.schedules.lowering import lower
+from tilery.schedules.program import Program
+from tilery.schedules.tuning import records
+
+MAX_WEIGHT_BYTES = 2**31 - 2**26
+"""Code reaches its constants, across the weights, by offsets of 32 bits."""
+_RESERVED_PREFIXES = ("tilery_pool",)
+"""The core has functions that would get the same names."""
+
+
+def export(
+    engine: Engine,
+    where: str | os.PathLike[str],
+    target: str | Mapping[str, Any] | None,
+    max_shapes: Any,
+    prefix: str,
+) -> None:
+    path = checked_path(where)
+    machine = choose_target(path, target, engine.machine)
+    is_name = isinstance(prefix, str) and re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", prefix)
+    if not is_name or prefix in _RESERVED_PREFIXES:
+        raise ArgumentError(f"prefix must be a C name that starts with a letter, and got {prefix!r}")
+    first, largest = _shapes(engine, max_shapes)
+    limits, fused = engine.sizing.sizes(largest), SessionMode.CODEGEN_ENABLE in engine.modes
+    snapshot, choices = _without_allocators(engine.snapshot), engine.choices
+    if machine != engine.machine:
+        choices = records.choices(records.read(engine.config.records_path), machine)
+    # A node with an allocator function is laid out as an output is, and that decides its kernels.
+    laid_out = [r.handle for r in engine.snapshot.needed() if callable(r.allocator) and r.op]
+    lowered = dataclasses.replace(snapshot, outputs=tuple(dict.fromkeys([*snapshot.outputs, *laid_out])))
+    program = lower(lowered, engine.sizing.kernel_shapes(first), machine, fused, records.chooser(choices))
+    with about("max_shapes"):
+        require_assumed(program, limits, largest)
+
+    layout = Layout(program, snapshot, list(engine.feeds), limits, fused, _weights(engine, program))
+    frozen = {}
+    if any(record.phase is not Phase.FORWARD for record in snapshot.records.values()):
+        kept = {h: a for h, a in engine.values(Role.PARAMETER).items() if h not in layout.variable_offsets}
+        frozen = {handle: layout.weights.add(array) for handle, array in kept.items()}
+    if (size := layout.weights.size + layout.variables.size) > MAX_WEIGHT_BYTES:
+        raise UnsupportedError(
+            f"a library holds at most {show_bytes(MAX_WEIGHT_BYTES)} of weights, "
+            f"and these are {show_bytes(size)}"
+        )
+    first_sizes = engine.sizing.sizes(first)
+    described = manifest.describe(layout, first_sizes, frozen, prefix, system_of(machine), fused)
+    with cache.working_folder() as folder:
+        library = _link(layout, described, first_sizes, folder, path.name, engine)
+        write_atomically({path: library, path.with_suffix(".h"): sources.header(prefix, described).encode()})
+
+
+def _shapes(engine: Engine, max_shapes: Any) -> tuple[Shapes, Shapes]:
+    """The shapes that the library starts at, and the largest that it takes."""
+    if not engine.is_sized:
+        engine.current()  # which says how to give the shapes
+    present = {handle: engine.shapes[handle] for handle in engine.inputs}
+    with about("max_shapes"):
+        largest = engine.sizing.largest_shapes(present) | checked_shapes(max_shapes, engine)
+        if largest != present and engine.sizing.frozen is None:
+            raise ShapeError(
+                f"the session's kernels are for {present} alone. To leave sizes open, set RESIZE_CHECK, "
+                "resize to shapes that differ in them, and set RESIZE_FIX"
+            )
+        engine.sizing.require_allowed(largest)
+        require_sane(engine.snapshot, largest)
+    fits = all(n <= most for h in present for n, most in zip(present[h], largest[h], strict=True))
+    return present if fits else largest, largest
+
+
+def _without_allocators(snapshot: Snapshot) -> Snapshot:
+    """The caller owns a library's inputs and outputs. Other nodes keep blocks of their own."""
+    ports = {*snapshot.inputs, *snapshot.labels, *snapshot.outputs}
+    changed = {
+        handle: dataclasses.replace(record, allocator="temporary" if handle in ports else "persistent")
+        for handle, record in snapshot.records.items()
+        if record.allocator != "temporary"
+    }
+    return dataclasses.replace(snapshot, records={**snapshot.records, **changed})
+
+
+def _weights(engine: Engine, program: Program) -> list[np.ndarray]:
+    """Packed as the target's kernels want them, by code built for this CPU."""
+    here = dataclasses.replace(program.machine, target=engine.machine.target)
+    library = Library(dataclasses.replace(program, machine=here, steps=()), engine.count_kernel)
+    return engine.parameters.weights(program, library, engine.pool)
+
+
+def _link(
+    layout: Layout,
+    described: Mapping[str, Any],
+    first: Mapping[dims.Symbol, int],
+    folder: Path,
+    name: str,
+    engine: Engine,
+) -> Path:
+    machine, system, prefix = layout.program.machine, described["system"], described["prefix"]
+    steps = [step.source for step in layout.program.steps]
+    symbols = [symbol_for(source.function, machine) for source in steps]
+    objects = write_objects(dict(zip(symbols, steps, strict=True)), machine, folder, engine.count_kernel)
+    variables = [(layout.weights.size + at, array) for at, array in layout.variables.arrays]
+    end = layout.weights.size + layout.variables.size, np.empty(0)
+    weights_at = payload.write(folder / "payload.bin", described, [*layout.weights.arrays, *variables, end])
+    (folder / "model.c").write_text(sources.model(layout, symbols, first, weights_at))
+    (folder / "payload.s").write_text(sources.payload_assembly(system, "payload.bin"))
+    functions = sources.public_functions()
+    if system == "macos":
+        for file in (folder / name for name in objects):
+            file.write_bytes(binaries.with_private_symbols(file.read_bytes()))
+        exports = ["-Xlinker", "-install_name", "-Xlinker", f"@loader_path/{name}"]
+    else:
+        listed = " ".join(f"{prefix}_{function};" for function in functions)
+        (folder / "exports.map").write_text(f"{{ global: {listed} local: *; }};")
+        exports = ["-Wl,--version-script=exports.map", "-Wl,-z,defs"]
+    names = [f"-Dtilery_{function}={prefix}_{function}" for function in functions]
+    options = ["-fvisibility=hidden", f"-I{sources.FOLDER}", *exports, *names]
+    core = [*sorted(sources.FOLDER.glob("*.c")), *toolchain.core_sources()]
+    inputs = [*options, "model.c", *map(str, core), *objects, "payload.s"]
+    return toolchain.link_file(inputs, folder, toolchain.target_for(machine.architecture, system))

@@ -1,0 +1,41 @@
+"""Building and running C programs against exported libraries."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tilery.runtime import cache, toolchain
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "run_model.c"
+
+needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="needs a system C compiler")
+
+
+def build(folder, *arguments, target=None):
+    """The program `main` in `folder`, by the system's compiler if there is one that will do."""
+    arguments = ["-Wall", "-Werror", "-I.", *map(str, arguments), "-lpthread", "-o", "main"]
+    if target is None and shutil.which("cc"):
+        subprocess.run(["cc", *arguments], cwd=folder, check=True)
+        return
+    with cache.working_folder() as work:
+        shutil.copytree(folder, work, dirs_exist_ok=True)
+        toolchain.cc([*arguments, "-Wl,-rpath,$ORIGIN"], work, target)
+        shutil.copy(work / "main", folder)
+
+
+def run(folder, *arguments, emulator=(), **options):
+    return subprocess.run(
+        [*emulator, "./main", *arguments], cwd=folder, capture_output=True, timeout=120, **options
+    )
+
+
+def run_example(folder, inputs, threads=2, emulator=()):
+    """The bytes of every output, from the example program that was built in `folder`."""
+    for number, array in enumerate(inputs):
+        np.ascontiguousarray(array).tofile(folder / f"{number}.bin")
+    done = run(folder, str(threads), *(f"{number}.bin" for number in range(len(inputs))), emulator=emulator)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
