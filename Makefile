@@ -23,6 +23,7 @@ lint: $(VENV)/test.stamp
 bench: $(VENV)/bench.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(BIN)/python -m benchmarks.overheads
+	$(BIN)/python -m benchmarks.training
 
 $(VENV)/venv.stamp:
 	$(PYTHON) -m venv $(VENV)

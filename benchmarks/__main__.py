@@ -64,9 +64,7 @@ def summarize(times: Times) -> None:
         if leads:
             listed = ", ".join(f"{network} {lead:.2f}" for network, lead in leads.items())
             mean = statistics.geometric_mean(leads.values())
-            print(
-                f"{ours}, {threads} thread(s), against the fastest peer: {listed}; geometric mean {mean:.2f}"
-            )
+            print(f"{ours}, {threads} thread(s), over the fastest peer: {listed}; geomean {mean:.2f}")
 
 
 def _expected(workload: Workload) -> list[np.ndarray] | None:

@@ -110,6 +110,17 @@ def fixed_resize() -> Iterator[Reading]:
     yield Reading("style after RESIZE_FIX, run against kernels for that size", ratio, 1.25, "×")
 
 
+def per_pixel() -> Iterator[Reading]:
+    sides = {"small": 256, "large": 812}
+    for threads in (1, 2):
+        images = {name: random_input((1, 3, side, side)) for name, side in sides.items()}
+        runs = {name: partial(ty.compile(zoo.style(), threads=threads).run, x) for name, x in images.items()}
+        small, large = (seconds / sides[name] ** 2 for name, seconds in medians_in_turns(runs, 5).items())
+        yield Reading(
+            f"style, {threads} thread(s), time per pixel at 812² against 256²", large / small, 1.2, "×"
+        )
+
+
 def planning() -> Iterator[Reading]:
     chance = random.Random(0)
     for kind, longest in (("short-lived", 20), ("long-lived", 5000)):

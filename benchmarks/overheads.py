@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable, Iterator
 
-from benchmarks import latency, memory
+from benchmarks import deployment, latency, memory
 from benchmarks.readings import Reading
 
 MEASUREMENTS: dict[str, Callable[[], Iterator[Reading]]] = {
@@ -18,6 +18,8 @@ MEASUREMENTS: dict[str, Callable[[], Iterator[Reading]]] = {
     "plan-bound": memory.plan_bound,
     "collect": memory.collect,
     "steady": memory.steady,
+    "per-pixel": latency.per_pixel,
+    "export": deployment.exported_resnet50,
 }
 
 

@@ -11,6 +11,7 @@ from tilery.dsl.filters.layout import Identity, Pad, Upsample
 from tilery.dsl.filters.normalization import InstanceNorm, InstanceStatistics, Normalize
 from tilery.dsl.operation import Op, StateOp
 from tilery.dsl.snapshot import Phase, Record, Role, Snapshot
+from tilery.schedules.patterns import replace_layer_norms
 
 MAX_REDONE = 4
 """Activations in a row that the backward pass computes again."""
@@ -138,6 +139,8 @@ def build_values(snapshot: Snapshot, input_shapes: Mapping[str, Shape], fuse: bo
         new.phase, new.encoding = Phase.UPDATE, new.dtype
         graph.updates[readable[variable]] = new
     graph.outputs = {handle: graph.outputs[handle] for handle in (*snapshot.outputs, *graph.outputs)}
+    if fuse:
+        replace_layer_norms(maker.values)
     graph.values = _needed(maker.values, graph)
     link_readers(graph.values)
     return graph

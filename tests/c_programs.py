@@ -11,6 +11,12 @@ from tilery.runtime import cache, toolchain
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "run_model.c"
 
+QEMU_ARM = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
+
+needs_arm = pytest.mark.skipif(
+    not (shutil.which(QEMU_ARM[0]) and Path(QEMU_ARM[2]).exists()),
+    reason="needs qemu-user and libc6-arm64-cross",
+)
 needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="needs a system C compiler")
 
 

@@ -116,9 +116,11 @@ def _emulate(emulator, objects, calls, memory, machine, folder):
     )
     sources = ["driver.c", *toolchain.core_sources(), *objects]
     toolchain.cc(
-        ["-O2", "-I", toolchain.CORE, *sources, "-o", "driver"], folder, f"{machine.architecture}-linux-musl"
+        ["-O2", "-I", toolchain.CORE, *sources, "-o", "driver"],
+        folder,
+        toolchain.target_for(machine.architecture, "linux"),
     )
     done = subprocess.run(
-        [emulator, folder / "driver"], input=memory.tobytes(), capture_output=True, check=True
+        [*emulator, folder / "driver"], input=memory.tobytes(), capture_output=True, check=True
     )
     return np.frombuffer(done.stdout, np.uint8)

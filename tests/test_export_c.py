@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from c_programs import EXAMPLE, build, needs_cc, run, run_example
+from c_programs import EXAMPLE, QEMU_ARM, build, needs_arm, needs_cc, run, run_example
 from networks import assert_close, noise, small_graph, small_reference
 
 import tilery as ty
@@ -19,7 +19,6 @@ from tilery.runtime.export import sources
 
 SHAPE = (2, 3, 24, 24)
 EXERCISE = Path(__file__).parent / "data" / "exercise_interface.c"
-ARM_ROOT = Path("/usr/aarch64-linux-gnu")
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 machine")
 
 
@@ -155,13 +154,11 @@ def test_two_models_with_odd_handles_link_into_one_program(tmp_path):
         ty.load(tmp_path / "negate.so").run(noise(2))
 
 
-@pytest.mark.skipif(
-    not (shutil.which("qemu-aarch64") and ARM_ROOT.exists()), reason="needs qemu-user and libc6-arm64-cross"
-)
+@needs_arm
 def test_aarch64_under_qemu(session, tmp_path):
     session.export(tmp_path / "model.so", target="aarch64")
     build(tmp_path, EXAMPLE, "./model.so", target="aarch64-linux-gnu.2.28")
-    x, emulator = noise(*SHAPE), ["qemu-aarch64", "-L", ARM_ROOT, "-cpu", "cortex-a53"]
+    x, emulator = noise(*SHAPE), [*QEMU_ARM, "-cpu", "cortex-a53"]
     y = np.frombuffer(run_example(tmp_path, [x], emulator=emulator), np.float32)
     assert_close(y.reshape(SHAPE), small_reference(session.parameters, x)["y"])
 

@@ -1,12 +1,12 @@
 """Every convolution schedule against float64 PyTorch, over odd sizes and with guard bands."""
 
 import dataclasses
-import shutil
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from c_programs import QEMU_ARM, needs_arm
 from guarded import run_guarded
 
 import tilery as ty
@@ -263,15 +263,30 @@ def one_of_each():
     return ty.Graph(*(case[0] for case in cases)), inputs, [case[2] for case in cases]
 
 
-@pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs qemu-user")
+@needs_arm
 def test_neon_kernels_under_qemu():
     machine = describe({"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "cortex-a72"}, threads=2)
     assert (machine.lanes, machine.registers) == (4, 32)
     graph, inputs, wanted = one_of_each()
-    outputs, schedules = run_guarded(graph, inputs, machine, emulator="qemu-aarch64")
+    outputs, schedules = run_guarded(
+        graph, inputs, machine, emulator=QEMU_ARM, tuned=lambda _: (("side", 6),)
+    )
     assert any(text.startswith("Winograd") for text in schedules)
     for result, value in zip(graph.results, wanted, strict=True):
         assert_close(outputs[result.handle], value)
+
+
+@needs_arm
+@pytest.mark.parametrize("kind", ["winograd6", "polyphase", "polyphase transposed"])
+def test_neon_kernels_of_the_largest_winograd_cells(kind):
+    machine = describe({"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "cortex-a72"})
+    result, inputs, wanted = draw_case(kind, np.random.default_rng(1))
+    choice = (("algorithm", "winograd"), ("side", 8))
+    outputs, schedules = run_guarded(
+        ty.Graph(result), inputs, machine, emulator=QEMU_ARM, tuned=lambda _: choice
+    )
+    assert any(text.startswith("Winograd") for text in schedules)
+    assert_close(outputs[result.handle], wanted)
 
 
 def test_avx512_kernels_build(tmp_path):

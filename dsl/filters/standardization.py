@@ -1,6 +1,7 @@
 """Layer and group normalization. Both find the mean first, so a large offset costs no precision."""
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tilery.dsl import dims, tensors
@@ -20,6 +21,32 @@ from tilery.dsl.operation import Access, Emit, Op, Part, broadcast, expect_rank,
 from tilery.dsl.tensors import Expr, Index, Tensor
 
 
+def _standardized(x: Tensor, axes: tuple[int, ...], epsilon: Callable[[Index], Expr]) -> Tensor:
+    share = tensors.ratio(tensors.real(1), tensors.real(dims.volume(tuple(x.shape[a] for a in axes))))
+    total = reduced(x, axes, tensors.sum_over)
+    centred = tensors.compute(x.shape, lambda i: x[i] - total.broadcast(i) * share)
+    spread = reduced(tensors.compute(x.shape, lambda i: centred[i] * centred[i]), axes, tensors.sum_over)
+    return tensors.compute(
+        x.shape, lambda i: centred[i] * (1 / tirx.sqrt(spread.broadcast(i) * share + epsilon(i)))
+    )
+
+
+@dataclass(frozen=True)
+class Standardize(Op):
+    """Layer norm with no gamma or beta, and epsilon as its second input. Spelled-out ones become this."""
+
+    axes: tuple[int, ...]
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return shapes[0]
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        return _standardized(inputs[0], self.axes, inputs[1].broadcast)
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        return 5 * dims.volume(shape)
+
+
 @dataclass(frozen=True)
 class LayerNorm(Op):
     axes: tuple[int, ...]
@@ -32,17 +59,12 @@ class LayerNorm(Op):
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         x, gamma, *beta = inputs
-        share = tensors.ratio(tensors.real(1), tensors.real(dims.volume(tuple(shape[a] for a in self.axes))))
-        total = reduced(x, self.axes, tensors.sum_over)
-        centred = tensors.compute(shape, lambda i: x[i] - total.broadcast(i) * share)
-        squares = tensors.compute(shape, lambda i: centred[i] * centred[i])
-        spread = reduced(squares, self.axes, tensors.sum_over)
+        unit = _standardized(x, self.axes, lambda _: self.epsilon)
 
         def element(i: Index) -> Expr:
-            value = (
-                centred[i] * (1 / tirx.sqrt(spread.broadcast(i) * share + self.epsilon)) * gamma.broadcast(i)
+            return (
+                unit[i] * gamma.broadcast(i) + beta[0].broadcast(i) if beta else unit[i] * gamma.broadcast(i)
             )
-            return value + beta[0].broadcast(i) if beta else value
 
         return tensors.compute(shape, element)
 

@@ -182,7 +182,7 @@ class LoadedEngine:
             return
         if mode not in _SWITCHABLE:
             raise SessionError(
-                f"an exported library cannot take the mode {mode.name}, because its kernels and plan are final; "
+                f"an exported library cannot take the mode {mode.name}: its kernels and plan are final; "
                 "it can change the INPUT and OUTPUT modes, and RESIZE_DIRECT or RESIZE_DEFER"
             )
         modes = switched(self.modes, mode)

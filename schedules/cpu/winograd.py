@@ -47,6 +47,8 @@ SKIPPED_DEPTH = 16
 """A phase with fewer channels is multiplied by its zeros sooner than it is skipped."""
 WORTHWHILE = 0.85
 """Of the direct time. A smaller gain does not repay larger weights and rounding errors."""
+MAX_SCRATCH = 2**20
+"""Bytes. Each thread adds this to the plan, and only tuning may find that more is worth it."""
 PIXELS = 48**2
 """Assumed of an output whose size is open."""
 
@@ -92,7 +94,8 @@ def choose_tiling(knobs: Knobs, cells: Cells, machine: Machine) -> Tiling:
     is_cold = _weight_bytes(cells) > machine.cache_bytes // 2
     fitting = machine.cache_bytes // (1 if is_cold else 4) // (cell_bytes * tile.rows)
     tiles = -(-count // tile.rows)
-    default = even_block(tiles, min(max(fitting, 4 if is_cold else 1), 6))
+    allowed = max(MAX_SCRATCH // (cell_bytes * tile.rows), 1)
+    default = even_block(tiles, min(max(fitting, 4 if is_cold else 1), 6, allowed))
     block = knobs.pick("block", default, (even_block(tiles, most) for most in (1, 2, 3, 4, 6, 9, 12)))
     setup = 2 * TRANSFORM_CYCLES / tile.width
     splits = choose_splits(knobs, machine, -(-tiles // block), groups * tile.panels(channels), setup)
