@@ -64,6 +64,7 @@ class Record:
     name: str = ""
     """The filter's name."""
     phase: Phase = Phase.FORWARD
+    synchronize: bool = False
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,10 @@ def take_snapshot(graph: Graph) -> tuple[Snapshot, dict[str, np.ndarray], dict[s
         arrays.update(source.read(include_settings=False))
     results = [node.handle for node in graph.results]
     exports = [handle for handle, node in nodes.items() if node.export and handle not in results]
-    records = {handle: _record(node, graph) for handle, node in nodes.items()}
+    records = {
+        handle: dataclasses.replace(_record(node, graph), synchronize=node.synchronize)
+        for handle, node in nodes.items()
+    }
     _add_gradients_to_states(records)
     updates = {old.handle: new.handle for old, new in graph.training.updates.items()}
     classes = {node.handle for node in graph.nodes() if isinstance(node, LabelsNode) and node.takes_classes}

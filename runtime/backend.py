@@ -1,31 +1,71 @@
 """Which target a session runs on, and why."""
 
+import dataclasses
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from tilery.dsl.errors import ArgumentError, UnsupportedError
+from tilery.runtime.metal.device import Device, local_device
 from tilery.schedules.cpu.machine import Machine, describe, host, why_not_runnable
+from tilery.schedules.gpu.machine import METAL
+
+ASKED_FOR = "it is the target asked for"
+EMULATED = "metal-emulated"
 
 
-def choose_machine(target: str | Mapping[str, Any], threads: int, may_fall_back: bool) -> tuple[Machine, str]:
-    """The machine to compile for, and the reason for the choice."""
-    here = host(threads)
-    if target == "llvm":
-        return here, "it is the target asked for"
+@dataclass(frozen=True)
+class Backend:
+    """The machine to compile for, the reason for the choice, and the GPU if it is one."""
+
+    machine: Machine
+    reason: str = dataclasses.field(compare=False)
+    device: Device | None = None
+
+    def __str__(self) -> str:
+        return str(self.device or self.machine)
+
+
+def fallback(target: object, threads: int, obstacle: object) -> Backend:
+    return Backend(host(threads), f"fell back to the CPU from {target!r}: {obstacle}")
+
+
+def choose_backend(
+    target: str | Mapping[str, Any],
+    threads: int,
+    may_fall_back: bool,
+    server: tuple[tuple[str, int], str] | None = None,
+) -> Backend:
+    """`server` is a tracker's address and a key, for a GPU on another machine."""
     kind = target if isinstance(target, str) else target.get("kind")
     if not isinstance(kind, str):
         raise ArgumentError(f"a target dict needs a 'kind', such as 'llvm', and got {target}")
-    if kind == "llvm" and not isinstance(target, str):
-        try:
-            machine = describe(target, threads, here.cache_bytes)
-            if (obstacle := why_not_runnable(machine)) is None:
-                return machine, "it is the target asked for"
-        except UnsupportedError as error:
-            obstacle = str(error)
-    else:
-        obstacle = f"Tilery has no {kind} backend"
-    if not may_fall_back:
+    try:
+        if kind == "llvm":
+            return Backend(_cpu(target, threads), ASKED_FOR)
+        if kind not in ("metal", EMULATED):
+            raise UnsupportedError(f"Tilery has no {kind} backend")
+        if kind == EMULATED and may_fall_back:
+            raise UnsupportedError("BACKEND_AUTO never chooses the emulator")
+        if server is None:
+            return Backend(METAL, ASKED_FOR, local_device(kind == EMULATED))
+        from tilery.runtime.metal.remote import remote_device  # whose server side imports this module
+
+        return Backend(METAL, ASKED_FOR, remote_device(*server, kind == EMULATED))
+    except UnsupportedError as obstacle:
+        if may_fall_back:
+            return fallback(target, threads, obstacle)
+        others = f"target={EMULATED!r}, tracker= for a Mac elsewhere, " if kind == "metal" else ""
         raise UnsupportedError(
-            f"cannot run on target {target!r}: {obstacle}. Use target='llvm', or the mode BACKEND_AUTO"
-        )
-    return here, f"fell back to the CPU from {target!r}: {obstacle}"
+            f"cannot run on target {target!r}: {obstacle}. "
+            f"Use target='llvm', {others}or the mode BACKEND_AUTO"
+        ) from None
+
+
+def _cpu(target: str | Mapping[str, Any], threads: int) -> Machine:
+    if isinstance(target, str):
+        return host(threads)
+    machine = describe(target, threads, host().cache_bytes)
+    if obstacle := why_not_runnable(machine):
+        raise UnsupportedError(obstacle)
+    return machine

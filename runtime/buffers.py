@@ -64,7 +64,9 @@ def array_type(slot: Slot, read_by_backward: bool = False) -> ArrayType:
 def find_needs(
     program: Program, sizes: Mapping[Symbol, int], modes: frozenset[SessionMode], manager: WorkspaceManager
 ) -> Needs:
-    needs = Needs(_share_homes(program, SessionMode.CODEGEN_ENABLE in modes, manager))
+    # A GPU cannot reach the caller's memory, and Metal forbids two arguments to overlap.
+    is_host = not program.machine.is_gpu
+    needs = Needs(_share_homes(program, is_host and SessionMode.CODEGEN_ENABLE in modes, manager))
     needs.last_read = {handle: needs.homes[slot].last_step for handle, slot in program.outputs.items()}
     inputs, outputs, weights = (
         {needs.homes[slot] for slot in slots}
@@ -78,7 +80,7 @@ def find_needs(
         is_callers = (home in inputs and SessionMode.INPUT_USER in modes) or (
             home in outputs and SessionMode.OUTPUT_USER in modes and not persistent
         )
-        if home in weights or is_callers or callable(home.allocator):
+        if home in weights or (is_host and (is_callers or callable(home.allocator))):
             continue
         home.request = len(needs.requests)
         named = next((slot for slot in home.slots if slot.pinned), home.slots[-1])
@@ -100,7 +102,10 @@ def find_needs(
         total = offsets[-1] + step.source.worker_scratch * program.machine.threads
         if total:
             needs.scratch[number] = len(needs.requests), offsets
-            name, is_convolution = f"{step.output.name} scratch", bool(step.source.schedule.packing)
+            name, is_convolution = (
+                f"{step.output.name} scratch",
+                is_host and bool(step.source.schedule.packing),
+            )
             request = Request(
                 name, _SCRATCH[step.output.phase], total, number, number, convolution_scratch=is_convolution
             )

@@ -4,6 +4,7 @@ import contextlib
 import math
 import numbers
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from tilery.runtime.cache import records_file
 from tilery.runtime.workspaces import WorkspaceManager
 
 MAX_THREADS = 1024
+DEFAULT_KEY = "tilery"
 TARGETS = ("llvm", "metal", "metal-emulated")
 
 
@@ -37,6 +39,19 @@ def checked_threads(threads: object) -> int:
     raise ArgumentError(f"threads must be an integer from 1 to {MAX_THREADS}, and got {threads!r}")
 
 
+def checked_address(text: object) -> tuple[str, int]:
+    found = re.fullmatch(r"([\w.-]+):(\d{1,5})", text) if isinstance(text, str) else None
+    if found is None or not 0 < int(found[2]) < 2**16:
+        raise ArgumentError(f"tracker must be a host and a port, as in '127.0.0.1:9190', and got {text!r}")
+    return found[1], int(found[2])
+
+
+def checked_key(key: object) -> str:
+    if not isinstance(key, str) or not re.fullmatch(r"[\w.-]+", key, re.ASCII):
+        raise ArgumentError(f"key must be letters, digits, '_', '.' and '-', and got {key!r}")
+    return key
+
+
 def checked_seconds(name: str, value: object) -> float:
     if not isinstance(value, numbers.Real) or isinstance(value, bool) or not 0 < float(value) < math.inf:
         raise ArgumentError(f"{name} must be a positive number of seconds, and got {value!r}")
@@ -48,12 +63,15 @@ class SessionConfig:
     """The keywords of `compile`, as one value.
 
     Attributes:
-        target: "llvm" for this CPU, or a TVM target dict for a CPU whose code this one can run.
+        target: "llvm" for this CPU, a TVM target dict for a CPU whose code this one can run, "metal",
+            or "metal-emulated".
         modes: At most one of each pair of `SessionMode`s. The others keep their defaults.
         threads: By default, the cores that this process may use.
         workspaces: The session's allocator. By default every array type shares one arena.
         tune: Seconds to spend on tuning first, as `ty.tune` would. It needs every input's shape.
         records: The file of tuning records. By default, it is one in the cache folder.
+        tracker: "host:port" of an RPC tracker, to run on the Metal device of one of its servers.
+        key: Which of the tracker's servers.
     """
 
     target: str | Mapping[str, Any] = "llvm"
@@ -62,6 +80,8 @@ class SessionConfig:
     workspaces: WorkspaceManager | None = None
     tune: float | None = None
     records: str | os.PathLike[str] | None = None
+    tracker: str | None = None
+    key: str = DEFAULT_KEY
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "modes", checked_modes(self.modes))
@@ -78,12 +98,19 @@ class SessionConfig:
             raise DTypeError(
                 f"workspaces must be a WorkspaceManager, and got {type(self.workspaces).__name__}"
             )
+        if self.tracker is not None:
+            checked_address(self.tracker)
+        checked_key(self.key)
         if self.tune is not None:
             object.__setattr__(self, "tune", checked_seconds("tune", self.tune))
         if self.records is not None:
             if not isinstance(self.records, str | os.PathLike):
                 raise DTypeError(f"records must be a path, and got {type(self.records).__name__}")
             object.__setattr__(self, "records", Path(self.records).expanduser().absolute())
+
+    @property
+    def server(self) -> tuple[tuple[str, int], str] | None:
+        return None if self.tracker is None else (checked_address(self.tracker), self.key)
 
     @property
     def records_path(self) -> Path:

@@ -1,7 +1,10 @@
 """A plan bound to memory and weights: the thing that runs."""
 
+import abc
+import ctypes
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,41 +30,33 @@ Callback = Callable[[dict[str, WorkspaceArray], StepInfo], bool | None]
 
 
 class Execution(Ports):
+    """A planned program on some device."""
+
+    weights: list[np.ndarray]
+
     def __init__(
         self,
         planned: "Planned",
-        views: list[np.ndarray],
-        weights: list[np.ndarray],
-        pool: Pool,
+        inputs: dict[str, Port],
+        outputs: dict[str, Port],
         returned: tuple[str, ...],
-        input_arrays: Mapping[str, np.ndarray],
+        bases: "ctypes.Array[ctypes.c_int64]",
+        own: list[np.ndarray],
     ) -> None:
-        self.planned, self.weights, self._views = planned, weights, views
-        bases = [0, *map(address_of, views)]
-        self.table = Table(planned.steps, bases + [0] * (planned.bases - len(bases)), pool)
-        inputs = {handle: self._port(slot) for handle, slot in planned.program.inputs.items()}
-        outputs = {handle: self._port(slot) for handle, slot in planned.program.outputs.items()}
-        for handle, array in input_arrays.items():
-            inputs[handle].inside = array
-        # Buffers are slices of a few blocks, and overlap checks need only those.
-        blocks = (view.base if isinstance(view.base, np.ndarray) else view for view in views)
-        own = [*{id(block): block for block in blocks}.values(), *input_arrays.values()]
-        super().__init__(inputs, outputs, returned, planned.modes, self.table.bases, own)
-        self.use_weights(weights)
+        self.planned = planned
+        super().__init__(inputs, outputs, returned, planned.modes, bases, own)
 
-    def _port(self, slot: Slot) -> Port:
-        home, record = self.planned.needs.homes[slot], slot.record
-        shape = dims.evaluate_shape(slot.storage.shape, self.planned.sizes)
+    @staticmethod
+    def port_for(planned: "Planned", slot: Slot, base: int) -> Port:
+        """With no slot yet."""
+        allocator, record = planned.needs.homes[slot].allocator, slot.record
+        shape = dims.evaluate_shape(slot.storage.shape, planned.sizes)
         dtype = formats.array_dtype(slot.storage.encoding)
-        inside = None if home.request is None else np.ndarray(shape, dtype, self._views[home.request])
-        port = Port(shape, dtype, home.base, inside, home.allocator if callable(home.allocator) else None)
+        port = Port(shape, dtype, base, None, allocator if callable(allocator) else None)
         if record and record.role is Role.STATE:
             assert isinstance(record.op, StateOp)
             port.unpack = functools.partial(record.op.unpack, owner=record.filter)
         return port
-
-    def run(self) -> None:
-        self.table.run(0, self.table.count)
 
     @property
     def plan(self) -> Plan:
@@ -71,11 +66,29 @@ class Execution(Ports):
     def flops(self) -> int:
         return dims.evaluate(self.planned.program.flops, self.planned.sizes)
 
-    def use_weights(self, weights: list[np.ndarray]) -> None:
-        before, self.weights = self.weights, weights
-        for slot, array in zip(self.planned.program.weights, weights, strict=True):
-            self.table.bases[self.planned.needs.homes[slot].base] = address_of(array)
-        del before  # only now, so that the table never points at freed memory
+    @abc.abstractmethod
+    def use_weights(self, weights: list[np.ndarray]) -> None: ...
+
+    @abc.abstractmethod
+    def run_steps(self, first: int, last: int) -> None:
+        """Within `running`."""
+
+    @abc.abstractmethod
+    def time_steps(self, seconds: np.ndarray) -> None:
+        """Run once, and write each step's time."""
+
+    @abc.abstractmethod
+    def visiting(
+        self, slots: Sequence[Slot], inputs: Mapping[str, np.ndarray], destinations: Mapping[str, np.ndarray]
+    ) -> AbstractContextManager[dict[Slot, np.ndarray]]:
+        """The bytes of those slots that are no weights, to read and write between two steps."""
+
+    def running(self) -> AbstractContextManager[None]:
+        """Brings the inputs to the kernels, and afterwards the outputs to the caller."""
+        return nullcontext()
+
+    def settle(self) -> None:
+        """Bring what training has made of the variables into their arrays."""
 
     def run_with_callbacks(
         self,
@@ -86,29 +99,84 @@ class Execution(Ports):
         after: Callback | None,
     ) -> None:
         program, homes = self.planned.program, self.planned.needs.homes
-        outside = {homes[program.outputs[handle]]: array for handle, array in destinations.items()}
-        for handle, port in self.inputs.items():
-            array = (inputs[handle] if port.inside is None else port.inside).view()
-            array.flags.writeable &= port.inside is not None  # the caller's inputs are never written
-            outside[homes[program.inputs[handle]]] = array
         input_homes = {homes[slot] for slot in program.inputs.values()}
 
         def goes_on(callback: Callback | None, slots: tuple[Slot, ...], info: StepInfo) -> bool:
             if callback is None:
                 return True
-            with manager.lend() as lend:
+            with self.visiting(slots, inputs, destinations) as memories, manager.lend() as lend:
                 shown = {}
-                for slot in slots:
-                    home = homes[slot]
-                    memory = outside.get(home) if home.request is None else self._views[home.request]
-                    if memory is not None:  # or it is a weight
-                        kind = ArrayType.INPUT if home in input_homes else array_type(slot)
-                        shown[slot.handle] = lend(kind, slot.storage.view(memory, self.planned.sizes))
+                for slot, memory in memories.items():
+                    kind = ArrayType.INPUT if homes[slot] in input_homes else array_type(slot)
+                    shown[slot.handle] = lend(kind, slot.storage.view(memory, self.planned.sizes))
                 verdict = callback(shown, info)
             return not (isinstance(verdict, bool | np.bool_) and not verdict)
 
-        for number, (step, info) in enumerate(zip(program.steps, describe_steps(self.planned), strict=True)):
-            if goes_on(before, step.inputs, info):
-                self.table.run(number, number + 1)
-            if not goes_on(after, (step.output,), info):
-                raise RunStopped(f"the `after` callback stopped the run at step {info.name!r}")
+        with self.running():
+            for number, (step, info) in enumerate(
+                zip(program.steps, describe_steps(self.planned), strict=True)
+            ):
+                if goes_on(before, step.inputs, info):
+                    self.run_steps(number, number + 1)
+                if not goes_on(after, (step.output,), info):
+                    raise RunStopped(f"the `after` callback stopped the run at step {info.name!r}")
+
+
+class CpuExecution(Execution):
+    def __init__(
+        self,
+        planned: "Planned",
+        views: list[np.ndarray],
+        weights: list[np.ndarray],
+        pool: Pool,
+        returned: tuple[str, ...],
+        input_arrays: Mapping[str, np.ndarray],
+    ) -> None:
+        self.weights, self._views = weights, views
+        bases = [0, *map(address_of, views)]
+        self.table = Table(planned.steps, bases + [0] * (planned.bases - len(bases)), pool)
+
+        def port_for(slot: Slot) -> Port:
+            home = planned.needs.homes[slot]
+            port = self.port_for(planned, slot, home.base)
+            if home.request is not None:
+                port.inside = np.ndarray(port.shape, port.dtype, views[home.request])
+            return port
+
+        inputs = {handle: port_for(slot) for handle, slot in planned.program.inputs.items()}
+        outputs = {handle: port_for(slot) for handle, slot in planned.program.outputs.items()}
+        for handle, array in input_arrays.items():
+            inputs[handle].inside = array
+        # Buffers are slices of a few blocks, and overlap checks need only those.
+        blocks = (view.base if isinstance(view.base, np.ndarray) else view for view in views)
+        own = [*{id(block): block for block in blocks}.values(), *input_arrays.values()]
+        super().__init__(planned, inputs, outputs, returned, self.table.bases, own)
+        self.use_weights(weights)
+
+    def use_weights(self, weights: list[np.ndarray]) -> None:
+        before, self.weights = self.weights, weights
+        for slot, array in zip(self.planned.program.weights, weights, strict=True):
+            self.table.bases[self.planned.needs.homes[slot].base] = address_of(array)
+        del before  # only now, so that the table never points at freed memory
+
+    def run(self) -> None:
+        self.table.run(0, self.table.count)
+
+    def run_steps(self, first: int, last: int) -> None:
+        self.table.run(first, last)
+
+    def time_steps(self, seconds: np.ndarray) -> None:
+        self.table.run(0, len(seconds), seconds)
+
+    def visiting(
+        self, slots: Sequence[Slot], inputs: Mapping[str, np.ndarray], destinations: Mapping[str, np.ndarray]
+    ) -> AbstractContextManager[dict[Slot, np.ndarray]]:
+        program, homes = self.planned.program, self.planned.needs.homes
+        memory = {homes[program.outputs[handle]]: array for handle, array in destinations.items()}
+        for handle, port in self.inputs.items():
+            array = memory[homes[program.inputs[handle]]] = (
+                inputs[handle] if port.inside is None else port.inside
+            ).view()
+            array.flags.writeable &= port.inside is not None  # the caller's inputs are never written
+        memory |= {homes[slot]: self._views[n] for slot in slots if (n := homes[slot].request) is not None}
+        return nullcontext({slot: memory[homes[slot]] for slot in slots if homes[slot] in memory})

@@ -70,13 +70,14 @@ class StepProfile(StepInfo):
     """A step, and its median time."""
 
     seconds: float
-    peaks: Peaks = field(repr=False)
+    peaks: Peaks | None = field(repr=False)
+    """None on a GPU, whose peaks are not measured."""
 
     @property
     def limit(self) -> str:
-        """What it needs more time for at peak rates: "compute" or "memory"."""
+        """What it needs more time for at peak rates: "compute" or "memory". Empty with no peaks."""
         compute, memory = self._least_seconds()
-        return "compute" if compute >= memory else "memory"
+        return "" if self.peaks is None else "compute" if compute >= memory else "memory"
 
     @property
     def share_of_peak(self) -> float:
@@ -84,6 +85,8 @@ class StepProfile(StepInfo):
         return max(self._least_seconds()) / self.seconds if self.seconds else 0.0
 
     def _least_seconds(self) -> tuple[float, float]:
+        if self.peaks is None:
+            return 0, 0
         return self.flops / self.peaks.flops_per_second, self.bytes / self.peaks.bytes_per_second
 
     @property
@@ -97,7 +100,7 @@ class Profile:
     """The time of each step of a run. It prints as a table."""
 
     steps: tuple[StepProfile, ...]
-    peaks: Peaks
+    peaks: Peaks | None
 
     @property
     def seconds(self) -> float:
@@ -114,10 +117,12 @@ class Profile:
         lines = [f"{'step':{width}}{'ms':>9}{'GFLOP/s':>9}{'bytes':>11}{'of peak':>15}  schedule"]
         lines += [
             f"{s.name:{width}}{s.seconds * 1e3:9.3f}{s.gflops:9.1f}{show_bytes(s.bytes):>11}"
-            f"{s.share_of_peak:>7.0%} {s.limit:<7}  {s.schedule}"
+            f"{f'{s.share_of_peak:.0%}' if s.peaks else '':>7} {s.limit:<7}  {s.schedule}"
             for s in self.steps
         ]
         rate = self.flops / self.seconds / 1e9 if self.seconds else 0
-        compute, memory = self.peaks.flops_per_second / 1e9, self.peaks.bytes_per_second / 1e9
         lines.append(f"{'total':{width}}{self.seconds * 1e3:9.3f}{rate:9.1f}")
-        return "\n".join([*lines, f"Measured peaks: {compute:.0f} GFLOP/s and {memory:.0f} GB/s"])
+        if self.peaks:
+            compute, memory = self.peaks.flops_per_second / 1e9, self.peaks.bytes_per_second / 1e9
+            lines.append(f"Measured peaks: {compute:.0f} GFLOP/s and {memory:.0f} GB/s")
+        return "\n".join(lines)

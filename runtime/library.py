@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import hashlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -11,8 +12,8 @@ from tilery.runtime import cache, native, toolchain
 from tilery.runtime.config import usable_cores
 from tilery.runtime.progress import progress_bar
 from tilery.schedules.cpu.entry import symbol_for, write_object
-from tilery.schedules.cpu.kernel import Source
 from tilery.schedules.cpu.machine import Machine
+from tilery.schedules.kernel import Source
 from tilery.schedules.program import Program
 
 PROGRESS_DELAY = 2.0
@@ -42,6 +43,11 @@ class Library:
         for source, symbol in symbols.items():
             # Unlike a function object, this makes no reference cycle to keep the library loaded.
             self.addresses[source] = ctypes.addressof(ctypes.c_char.in_dll(self._library, symbol))
+
+
+def preparing_library(program: Program, here: Machine, on_compiled: Callable[[], None]) -> Library:
+    """The kernels that fold and pack a program's weights, built for this CPU whatever its target is."""
+    return Library(dataclasses.replace(program, machine=here, steps=()), on_compiled)
 
 
 def write_objects(

@@ -20,6 +20,15 @@ def address_of(array: np.ndarray) -> int:
     return array.ctypes.data
 
 
+def bytes_at(address: int, size: int) -> np.ndarray:
+    """Memory that something else owns."""
+    return (
+        np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        if size
+        else np.empty(0, np.uint8)
+    )
+
+
 def open_library(content: bytes) -> ctypes.CDLL:
     """Load a private copy, which nothing that happens to the cache can harm."""
     with cache.working_folder() as folder:

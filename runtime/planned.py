@@ -13,6 +13,7 @@ from tilery.dsl.snapshot import Snapshot
 from tilery.runtime.blocks import require_memory
 from tilery.runtime.buffers import Needs, find_needs
 from tilery.runtime.library import Library
+from tilery.runtime.metal.library import GpuLibrary
 from tilery.runtime.native import Argument, Steps
 from tilery.runtime.plan import Plan, make_plan
 from tilery.runtime.workspaces import WorkspaceManager
@@ -30,7 +31,7 @@ class Planned:
     """
 
     program: Program
-    library: Library
+    library: "Library | GpuLibrary"
     shapes: Mapping[str, tuple[int, ...]]
     sizes: Mapping[Symbol, int]
     modes: frozenset[SessionMode]
@@ -70,7 +71,7 @@ def plan_program(
     manager: WorkspaceManager,
     parameter_bytes: int,
     held_bytes: int,
-    load: Callable[[], Library],
+    load: Callable[[], "Library | GpuLibrary"],
 ) -> Planned:
     """Plan first and `load` the kernels after, so that a plan too large is refused at once."""
     require_assumed(program, sizes, shapes)
@@ -93,6 +94,8 @@ def plan_program(
         bases += home.request is None
     library, calls = load(), []
     for number, step in enumerate(program.steps):
+        if isinstance(library, GpuLibrary):  # its dispatches name buffers, which do not exist yet
+            break
         arguments: list[Argument] = [(needs.homes[slot].base, 0) for slot in step.inputs]
         arguments += [(0, sizes[symbol]) for symbol in step.source.symbols]
         arguments.append((needs.homes[step.output].base, 0))

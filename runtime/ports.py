@@ -2,6 +2,7 @@
 
 import abc
 import ctypes
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,10 @@ class Port:
     allocator: Callable[..., np.ndarray] | None = None
     unpack: Callable[[np.ndarray], object] | None = None
     """For a state, what turns its array into the value that a run returns."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Ports(abc.ABC):
@@ -135,7 +140,7 @@ class Ports(abc.ABC):
 
     def results(self, destinations: dict[str, np.ndarray]) -> dict[str, Any]:
         results: dict[str, Any] = {}
-        for handle in self._returned:
+        for handle in filter(destinations.__contains__, self._returned):
             port = self.outputs[handle]
             array = results[handle] = destinations[handle]
             if port.inside is not None and not self._outputs_inside:  # a persistent node

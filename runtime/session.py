@@ -143,8 +143,9 @@ class Session:
             side = dataclasses.replace(
                 engine,
                 snapshot=engine.snapshot.peeking_at(handle),
+                parameters=engine.settle(),
                 manager=WorkspaceManager(),
-                modes=switched(DEFAULT_MODES, fusion, SessionMode.BACKEND_AUTO),
+                modes=switched(DEFAULT_MODES, fusion),
                 sizing=engine.sizing.checking(None),
                 execution=None,
                 libraries={},
@@ -167,17 +168,17 @@ class Session:
                 raise ArgumentError(f"runs must be a positive integer, and got {runs!r}")
             checked, execution = accept(engine, inputs)[1], engine.current()
             destinations = execution.bind(checked, None)
-            seconds = np.zeros((runs + 1, execution.table.count))
-            kept = engine.parameters
+            seconds = np.zeros((runs + 1, len(execution.planned.program.steps)))
+            kept = engine.settle()
             engine.use_parameters(kept.detached())  # profiling must not train
             try:
                 for row in seconds:
-                    execution.table.run(0, len(row), row)
+                    execution.time_steps(row)
             finally:
                 engine.use_parameters(kept)
             del destinations  # the table pointed at them until here
             steps = zip(describe_steps(execution.planned), np.median(seconds[1:], axis=0), strict=True)
-            peaks = measure_peaks(engine.machine)
+            peaks = None if engine.machine.is_gpu else measure_peaks(engine.machine)
             timed = (StepProfile(**vars(step), seconds=float(time), peaks=peaks) for step, time in steps)
             return Profile(tuple(timed), peaks)
 

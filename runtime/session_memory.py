@@ -1,12 +1,13 @@
 """The blocks that one session holds for its plan."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tilery.dsl.errors import DTypeError, MemoryLimitError, WorkspaceError
 from tilery.dsl.workspaces import CONVOLUTION_WORKSPACE_KEY
-from tilery.runtime.blocks import allocate_block, exact_bytes, require_memory
+from tilery.runtime.blocks import exact_bytes, require_memory
 from tilery.runtime.plan_report import Plan
 from tilery.runtime.planner import ALIGNMENT
 
@@ -32,10 +33,11 @@ def scratch_bytes(buffer: Any) -> np.ndarray:
 class SessionMemory:
     """One session's allocator. Get one from `WorkspaceManager.session_memory`."""
 
-    def __init__(self, manager: "WorkspaceManager") -> None:
-        self._manager = manager
+    def __init__(self, manager: "WorkspaceManager", allocate: Callable[[int, str], Any]) -> None:
+        """`allocate` gives a block of bytes that has a `size`, and can be sliced and assigned to."""
+        self._manager, self._allocate = manager, allocate
         self._revision = manager.revision
-        self._held: dict[str, np.ndarray] = {}
+        self._held: dict[str, Any] = {}
         self._sizes: dict[str, int] = {}  # what the last plan asked of each block
 
     @property
@@ -43,7 +45,7 @@ class SessionMemory:
         """The bytes held now. Scratch that the caller supplied is not among them."""
         return sum(block.size for block in self._held.values())
 
-    def reserve(self, plan: Plan, keep_largest: bool) -> list[np.ndarray]:
+    def reserve(self, plan: Plan, keep_largest: bool) -> list[Any]:
         """A writable, aligned uint8 view for each of the plan's buffers. A view keeps its block alive.
 
         With `keep_largest`, blocks only grow. Without, just this plan's are held afterwards.
@@ -68,7 +70,7 @@ class SessionMemory:
             sizes = {name: block.size for name, block in held.items()} | {b.name: b.size for b in missing}
             require_memory(sum(sizes.values()), "the memory plan", held=self.reserved_bytes)
         for block in missing:
-            held[block.name] = allocate_block(block.size, f"block {block.name!r} of the memory plan")
+            held[block.name] = self._allocate(block.size, f"block {block.name!r} of the memory plan")
             if block.kind == "persistent" and self._sizes.get(block.name) == block.size:
                 held[block.name][:] = self._held[block.name][: block.size]  # out of a larger, cached block
 

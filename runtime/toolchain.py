@@ -42,6 +42,17 @@ def core_sources() -> list[Path]:
 
 def cc(arguments: Sequence[str | Path], folder: Path, target: str | None = None) -> None:
     """Run the compiler in a working folder."""
+    _zig(["cc", "-target", target or host_target(), *arguments], folder)
+
+
+def clang(arguments: Sequence[str | Path], folder: Path, target: str) -> None:
+    """Run plain clang, which unlike `cc` takes any language and adds no options of its own."""
+    architecture, system = target.split("-")[:2]
+    triple = f"{architecture}-linux-gnu" if system == "linux" else f"{architecture}-apple-macos11"
+    _zig(["clang", "-target", triple, *arguments], folder)
+
+
+def _zig(arguments: Sequence[str | Path], folder: Path) -> None:
     package = importlib.util.find_spec("ziglang")
     if package is None or package.origin is None:
         raise ToolchainError("Tilery links kernels with the ziglang package. Run: pip install ziglang")
@@ -50,7 +61,7 @@ def cc(arguments: Sequence[str | Path], folder: Path, target: str | None = None)
         "ZIG_GLOBAL_CACHE_DIR": str(store),
         "ZIG_LOCAL_CACHE_DIR": str(folder / "zig"),
     }
-    command = [Path(package.origin).with_name("zig"), "cc", "-target", target or host_target(), *arguments]
+    command = [Path(package.origin).with_name("zig"), *arguments]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, stdin=subprocess.DEVNULL)
     if done.returncode and store != folder / "zig":  # its own cache may be what is damaged
         environment["ZIG_GLOBAL_CACHE_DIR"] = str(folder / "zig")

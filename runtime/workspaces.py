@@ -15,7 +15,7 @@ from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, WorkspaceEr
 from tilery.dsl.nodes import checked_name
 from tilery.dsl.workspaces import CONVOLUTION_WORKSPACE_KEY, ArrayType, Workspace, checked_array_type
 from tilery.runtime.arenas import Arena
-from tilery.runtime.blocks import aligned_empty
+from tilery.runtime.blocks import aligned_empty, allocate_block
 from tilery.runtime.session_memory import SessionMemory, scratch_bytes
 from tilery.runtime.workspace_arrays import Openings, Scope, WorkspaceArray, unwrapped
 
@@ -343,9 +343,9 @@ class WorkspaceManager:
             self._scratch = scratch
         return self._revision
 
-    def session_memory(self) -> SessionMemory:
+    def session_memory(self, allocate: Callable[[int, str], Any] = allocate_block) -> SessionMemory:
         """An allocator for one session. It shares no arena with any other."""
-        return SessionMemory(self)
+        return SessionMemory(self, allocate)
 
     @contextmanager
     def lend(self) -> Iterator[Callable[[ArrayType, np.ndarray], WorkspaceArray]]:

@@ -16,15 +16,15 @@ from tvm import relax
 from tilery.dsl import dims, tensors
 from tilery.dsl.dims import Shape
 from tilery.dsl.snapshot import Phase, Role, Snapshot
-from tilery.schedules.cpu.kernel import Source
-from tilery.schedules.cpu.knobs import Choice
-from tilery.schedules.cpu.machine import Machine
-from tilery.schedules.cpu.rules import schedule_kernel
+from tilery.schedules.cpu.machine import Machine, host
 from tilery.schedules.definition import Definition, element_type
 from tilery.schedules.fusion import Group, fuse
+from tilery.schedules.kernel import Source
+from tilery.schedules.knobs import Choice
 from tilery.schedules.layout import choose_layouts, find_views, write_into_concatenations
 from tilery.schedules.ordering import order_for_training
 from tilery.schedules.program import Program, Slot, Step
+from tilery.schedules.rules import schedule_kernel
 from tilery.schedules.storage import Storage
 from tilery.schedules.values import Value, build_values, derive
 
@@ -61,7 +61,13 @@ def lower(
         groups, idle = write_into_concatenations(groups, storage)
         taken = {v for group in idle for v in (group.result, *group.inputs)}
         views = find_views(groups, storage, {*taken, *graph.updates, *graph.updates.values()})
-    calls = _schedule(groups, views, idle, storage, lambda d: schedule_kernel(d, machine, tuned(d)))
+
+    def write(definition: Definition, static: bool) -> Source:
+        if static and machine.is_gpu:  # weights are folded and packed here, and then uploaded
+            return schedule_kernel(definition, host())
+        return schedule_kernel(definition, machine, tuned(definition))
+
+    calls = _schedule(groups, views, idle, storage, write)
 
     arrays = [v for v in graph.values if v.op is None and v.is_weight]
     before = [call for call in calls if call.group.result.static]
@@ -102,7 +108,7 @@ def _schedule(
     views: set[Group],
     idle: set[Group],
     storage: dict[Value, Storage],
-    write: Callable[[Definition], Source],
+    write: Callable[[Definition, bool], Source],
 ) -> list[_Call]:
     """A call for each group, after the calls that pack its weight."""
     calls: list[_Call] = []
@@ -113,7 +119,7 @@ def _schedule(
         if group in views:
             calls.append(_Call(group, definition, None, group.inputs))
             return
-        source, inputs = write(definition), group.inputs
+        source, inputs = write(definition, group.result.static), group.inputs
         arguments = [inputs[number] for number in source.inputs]
         if source.schedule.packing:
             assert group.anchor is not None

@@ -10,8 +10,8 @@ from tilery.schedules.definition import Definition
 from tilery.schedules.storage import Storage
 
 if TYPE_CHECKING:
-    from tilery.schedules.cpu.kernel import Source
     from tilery.schedules.cpu.machine import Machine
+    from tilery.schedules.kernel import Source
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,3 +32,9 @@ def empty_cache(tmp_path, monkeypatch):
 def unused_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+@pytest.fixture(params=["llvm", "metal-emulated"])
+def target(request):
+    """The emulator runs each dispatch in both thread orders."""
+    return request.param

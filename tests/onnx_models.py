@@ -31,8 +31,8 @@ def sample_file(name):
     return path
 
 
-def run(graph, inputs):
-    with ty.compile(graph, {name: np.shape(array) for name, array in inputs.items()}) as session:
+def run(graph, inputs, target="llvm"):
+    with ty.compile(graph, {name: np.shape(array) for name, array in inputs.items()}, target=target) as session:
         return session.run(inputs)
 
 

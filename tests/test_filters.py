@@ -295,10 +295,10 @@ every_case = pytest.mark.parametrize("row", CASES, ids=lambda row: row.filter.__
 
 
 @every_case
-def test_values(row):
+def test_values(row, target):
     inputs = row.inputs()
     expected = row.expected(*map(t, inputs.values()))
-    found = run(row.graph(), inputs).values()
+    found = run(row.graph(), inputs, target).values()
     for array, wanted in zip(found, expected if isinstance(expected, tuple) else [expected], strict=True):
         assert_close(array, wanted.detach())
 
@@ -311,7 +311,7 @@ def has_gradient(row):
 
 
 @pytest.mark.parametrize("row", [*filter(has_gradient, CASES)], ids=lambda row: row.filter.__name__)
-def test_gradients(row):
+def test_gradients(row, target):
     LEAVES.clear()
     inputs, forward = row.inputs(), row.graph()
     leaves = {name: t(array) for name, array in inputs.items()}
@@ -326,7 +326,7 @@ def test_gradients(row):
 
     graph = ty.training_graph(forward.results[-1], source_gradient="dy", freeze_batch_norm=True)
     wanted = Graph(*(graph[f"{name}.grad"] for name in leaves))
-    with ty.compile(wanted, {name: array.shape for name, array in inputs.items()}) as session:
+    with ty.compile(wanted, {name: array.shape for name, array in inputs.items()}, target=target) as session:
         found = session.run({**inputs, "dy": incoming} if "dy" in session.feeds else inputs)
     for name, leaf in leaves.items():
         assert_close(found[f"{name}.grad"], leaf.grad, 1e-4)

@@ -12,7 +12,7 @@ import pytest
 
 from tilery.dsl.errors import MemoryLimitError
 from tilery.dsl.workspaces import CONVOLUTION_WORKSPACE_KEY, ArrayType, Workspace
-from tilery.runtime import blocks, session_memory
+from tilery.runtime import blocks
 from tilery.runtime import plan as plan_module
 from tilery.runtime.plan import Request, make_plan
 from tilery.runtime.verifier import InvalidPlan, verify
@@ -192,7 +192,7 @@ def test_cache_allocates_nothing_for_a_known_plan_until_reconfigured(monkeypatch
     memory, large, small = manager.session_memory(), planned(chain(MIB)), planned(chain(64))
     memory.reserve(large, keep_largest=True)
     with monkeypatch.context() as patch:
-        patch.setattr(session_memory, "allocate_block", None)
+        patch.setattr(memory, "_allocate", None)
         for plan in (small, large, small):
             memory.reserve(plan, keep_largest=True)
             assert memory.reserved_bytes == large.total_bytes

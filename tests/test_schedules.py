@@ -12,7 +12,7 @@ from guarded import run_guarded
 import tilery as ty
 from tilery.dsl.snapshot import take_snapshot
 from tilery.runtime.library import write_objects
-from tilery.schedules.cpu import rules
+from tilery.schedules import rules
 from tilery.schedules.cpu.entry import symbol_for
 from tilery.schedules.cpu.machine import describe, host
 from tilery.schedules.lowering import lower

@@ -32,6 +32,7 @@ from tilery.images import load_image, to_image
 from tilery.loading import load
 from tilery.runtime.config import SessionConfig
 from tilery.runtime.inspection import Profile, StepInfo
+from tilery.runtime.metal.device_array import DeviceArray
 from tilery.runtime.plan import Plan
 from tilery.runtime.session import Session
 from tilery.runtime.tuning.report import TuningReport
@@ -46,6 +47,7 @@ __all__ = [
     "ArgumentError",
     "ArrayType",
     "DTypeError",
+    "DeviceArray",
     "DivergenceError",
     "FileError",
     "Filter",

@@ -9,7 +9,7 @@ from tilery.dsl.errors import ArgumentError, DTypeError, FileError
 from tilery.dsl.graph import Graph
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_modes, switched
 from tilery.dsl.snapshot import take_snapshot
-from tilery.runtime.config import SessionConfig, usable_cores
+from tilery.runtime.config import DEFAULT_KEY, SessionConfig, usable_cores
 from tilery.runtime.parameters import Parameters
 from tilery.runtime.resizing import Sizing, checked_shapes
 from tilery.runtime.session import Session
@@ -28,6 +28,8 @@ def compile(
     workspaces: WorkspaceManager | None = None,
     tune: float | None = None,
     records: str | os.PathLike[str] | None = None,
+    tracker: str | None = None,
+    key: str = DEFAULT_KEY,
 ) -> Session:
     """Generate kernels for a graph, plan its memory, and return a session.
 
@@ -46,13 +48,18 @@ def compile(
         raise DTypeError(f"compile takes a Graph, as in ty.Graph(result), and got {type(graph).__name__}")
     if isinstance(shapes, SessionConfig) and config is None:
         shapes, config = None, shapes
-    keywords = SessionConfig(target, modes, threads, workspaces, tune, records)
+    keywords = SessionConfig(target, modes, threads, workspaces, tune, records, tracker, key)
     if config is None:
         config = keywords
     elif not isinstance(config, SessionConfig):
         raise DTypeError(f"config must be a SessionConfig, and got {type(config).__name__}")
     elif keywords != SessionConfig():
         raise ArgumentError("give compile either a SessionConfig or its keywords, and not both")
+
+    if config.tracker is not None and "metal" not in str(config.target):
+        raise ArgumentError(
+            "only a Metal session can run through a tracker; ty.tune measures CPU kernels through one"
+        )
 
     snapshot, arrays, sources = take_snapshot(graph)
     given = checked_shapes(shapes, snapshot)
@@ -83,7 +90,6 @@ def compile(
         sizing,
         sizing.declared_shapes() | given,
     )
-    engine.read_records()
     if engine.is_sized and SessionMode.RESIZE_DIRECT in engine.modes:
         engine.arrange(engine.shapes, engine.modes, sizing)
     elif engine.is_sized:

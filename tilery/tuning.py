@@ -10,9 +10,9 @@ from tilery.dsl.errors import ArgumentError, DTypeError
 from tilery.dsl.graph import Graph
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.snapshot import take_snapshot
-from tilery.runtime.config import SessionConfig, checked_seconds
+from tilery.runtime.config import DEFAULT_KEY, SessionConfig, checked_seconds
 from tilery.runtime.resizing import Sizing, checked_shapes
-from tilery.runtime.tuning.budget import DEFAULT_KEY, Options, checked_address, checked_key, tune_within
+from tilery.runtime.tuning.budget import Options, tune_within
 from tilery.runtime.tuning.report import TuningReport
 
 
@@ -56,14 +56,14 @@ def tune(
     started = time.monotonic()
     if not isinstance(graph, Graph):
         raise DTypeError(f"tune takes a Graph, as in ty.Graph(result), and got {type(graph).__name__}")
-    config = SessionConfig(target, modes, threads, None, checked_seconds("budget_s", budget_s), records)
+    config = SessionConfig(
+        target, modes, threads, None, checked_seconds("budget_s", budget_s), records, tracker, key
+    )
     options = Options(
         None if max_trials is None else _checked_integer("max_trials", max_trials, 1),
         None if trial_timeout_s is None else checked_seconds("trial_timeout_s", trial_timeout_s),
         _checked_integer("seed", seed, 0),
         progress,
-        None if tracker is None else checked_address(tracker),
-        checked_key(key),
     )
     snapshot, _, _ = take_snapshot(graph)
     given = checked_shapes(shapes, snapshot)

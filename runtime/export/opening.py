@@ -2,6 +2,7 @@
 
 import _ctypes
 import ctypes
+import math
 import mmap
 import os
 import shutil
@@ -15,6 +16,7 @@ import numpy as np
 from tilery.dsl.errors import FileError, GraphError, MemoryLimitError, SessionError, UnsupportedError
 from tilery.runtime import cache, toolchain
 from tilery.runtime.export import binaries, payload
+from tilery.runtime.native import bytes_at
 
 _POINTER, _INT, _NUMBER = ctypes.c_void_p, ctypes.c_int, ctypes.c_int64
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -76,8 +78,7 @@ class Artifact:
 
 
 def floats_at(address: int, shape: tuple[int, ...]) -> np.ndarray:
-    memory = (ctypes.c_float * int(np.prod(shape))).from_address(address)
-    return np.ndarray(shape, np.float32, memoryview(memory))
+    return bytes_at(address, 4 * math.prod(shape)).view(np.float32).reshape(shape)
 
 
 def _checked_copy(path: Path, copy: Path) -> dict[str, Any]:

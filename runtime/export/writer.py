@@ -20,10 +20,11 @@ from tilery.runtime.engine import Engine
 from tilery.runtime.export import binaries, manifest, payload, sources
 from tilery.runtime.export.layout import Layout
 from tilery.runtime.export.targets import choose_target, system_of
-from tilery.runtime.library import Library, write_objects
+from tilery.runtime.library import preparing_library, write_objects
 from tilery.runtime.planned import require_assumed, require_sane
 from tilery.runtime.resizing import Shapes, checked_shapes
 from tilery.schedules.cpu.entry import symbol_for
+from tilery.schedules.cpu.machine import host
 from tilery.schedules.lowering import lower
 from tilery.schedules.program import Program
 from tilery.schedules.tuning import records
@@ -42,15 +43,14 @@ def export(
     prefix: str,
 ) -> None:
     path = checked_path(where)
+    engine.settle()
     machine = choose_target(path, target, engine.machine)
     is_name = isinstance(prefix, str) and re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", prefix)
     if not is_name or prefix in _RESERVED_PREFIXES:
         raise ArgumentError(f"prefix must be a C name that starts with a letter, and got {prefix!r}")
     first, largest = _shapes(engine, max_shapes)
     limits, fused = engine.sizing.sizes(largest), SessionMode.CODEGEN_ENABLE in engine.modes
-    snapshot, choices = _without_allocators(engine.snapshot), engine.choices
-    if machine != engine.machine:
-        choices = records.choices(records.read(engine.config.records_path), machine)
+    snapshot, choices = _without_allocators(engine.snapshot), engine.choices_for(machine)
     # A node with an allocator function is laid out as an output is, and that decides its kernels.
     laid_out = [r.handle for r in engine.snapshot.needed() if callable(r.allocator) and r.op]
     lowered = dataclasses.replace(snapshot, outputs=tuple(dict.fromkeys([*snapshot.outputs, *laid_out])))
@@ -106,8 +106,9 @@ def _without_allocators(snapshot: Snapshot) -> Snapshot:
 
 def _weights(engine: Engine, program: Program) -> list[np.ndarray]:
     """Packed as the target's kernels want them, by code built for this CPU."""
-    here = dataclasses.replace(program.machine, target=engine.machine.target)
-    library = Library(dataclasses.replace(program, machine=here, steps=()), engine.count_kernel)
+    library = preparing_library(
+        program, host() if engine.machine.is_gpu else engine.machine, engine.count_kernel
+    )
     return engine.parameters.weights(program, library, engine.pool)
 
 

@@ -2,12 +2,10 @@
 
 import contextlib
 import math
-import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from tilery.dsl.errors import ArgumentError
 from tilery.dsl.lazy_tvm import require_tvm
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.snapshot import Snapshot
@@ -23,7 +21,6 @@ GRACE_SHARE, GRACE_SECONDS = 0.08, 3.5
 """Work that overruns the budget by this much is cut off. The rest of 10% plus 5 s is for closing down."""
 SECONDS_PER_BUILDER, MOST_BUILDERS = 10, 8
 """A builder takes seconds to start, and holds a copy of TVM."""
-DEFAULT_KEY = "tilery"
 
 
 @dataclass(frozen=True)
@@ -32,21 +29,6 @@ class Options:
     trial_timeout_s: float | None = None
     seed: int = 0
     progress: bool = True
-    tracker: tuple[str, int] | None = None
-    key: str = DEFAULT_KEY
-
-
-def checked_address(text: object) -> tuple[str, int]:
-    found = re.fullmatch(r"([\w.-]+):(\d{1,5})", text) if isinstance(text, str) else None
-    if found is None or not 0 < int(found[2]) < 2**16:
-        raise ArgumentError(f"tracker must be a host and a port, as in '127.0.0.1:9190', and got {text!r}")
-    return found[1], int(found[2])
-
-
-def checked_key(key: object) -> str:
-    if not isinstance(key, str) or not re.fullmatch(r"[\w.-]+", key, re.ASCII):
-        raise ArgumentError(f"key must be letters, digits, '_', '.' and '-', and got {key!r}")
-    return key
 
 
 def tune_within(
@@ -59,10 +41,10 @@ def tune_within(
     builders = max(min(usable_cores(), int(budget // SECONDS_PER_BUILDER), MOST_BUILDERS), 1)
     crew = Crew(builders, Deadline(started + budget * (1 + GRACE_SHARE) + GRACE_SECONDS))
     with contextlib.closing(crew), _progress(budget, started, options.progress) as advance:
-        if not options.tracker:
+        if not config.server:
             crew.add(LocalRunner(crew.deadline))
         # These import TVM, while the builders do the same.
-        from tilery.runtime.backend import choose_machine
+        from tilery.runtime.backend import choose_backend
         from tilery.runtime.planned import require_sane
         from tilery.runtime.tuning.remote import enlist
         from tilery.runtime.tuning.tuner import Tuner
@@ -71,11 +53,11 @@ def tune_within(
         require_sane(snapshot, shapes)
         records.read(config.records_path)  # a file that cannot be read or written fails before the work
         records.append(config.records_path, [])
-        if options.tracker:
-            machine = enlist(crew, options.tracker, options.key, config)
+        if config.server:
+            machine = enlist(crew, *config.server, config)
         else:
             may_fall_back = SessionMode.BACKEND_AUTO in config.modes
-            machine, _ = choose_machine(config.target, config.threads or usable_cores(), may_fall_back)
+            machine = choose_backend(config.target, config.threads or usable_cores(), may_fall_back).machine
         tuner = Tuner(
             snapshot,
             shapes,

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from tilery.dsl.lazy_tvm import require_tvm
 from tilery.runtime.cache import records_file
-from tilery.runtime.tuning.budget import DEFAULT_KEY, checked_address, checked_key
+from tilery.runtime.config import DEFAULT_KEY, checked_address, checked_key
 
 LOOPBACK, TRACKER_PORT = "127.0.0.1", 9190
 SERVER_PORTS = range(9091, 9190)

@@ -17,15 +17,14 @@ from tilery.runtime.resizing import Shapes
 from tilery.runtime.tuning.jobs import Buffer, Call, Routine
 from tilery.runtime.tuning.measurement import link
 from tilery.runtime.workspaces import WorkspaceManager
-from tilery.schedules.cpu import generic
 from tilery.schedules.cpu.entry import symbol_for
-from tilery.schedules.cpu.kernel import Source, write_kernel
-from tilery.schedules.cpu.knobs import Choice, Knobs
 from tilery.schedules.cpu.machine import Machine
-from tilery.schedules.cpu.rules import schedule_kernel
 from tilery.schedules.definition import Definition, Stage
+from tilery.schedules.kernel import Source
+from tilery.schedules.knobs import Choice
 from tilery.schedules.lowering import lower
 from tilery.schedules.program import Step
+from tilery.schedules.rules import schedule_kernel
 from tilery.schedules.storage import Storage
 from tilery.schedules.tuning import records
 
@@ -75,7 +74,7 @@ def build_kernel(
         links: Whether it is to run on this system. Builders are many, so they then spare the runner the link.
     """
     if choice is None:
-        source = write_kernel(definition, machine, generic.rule(definition, machine, Knobs()))
+        source = schedule_kernel(definition, machine, (("algorithm", "generic"),))
     else:
         source = schedule_kernel(definition, machine, choice)
     anchor, scales = definition.anchor, {}

@@ -12,7 +12,7 @@ from tvm.target import codegen
 
 from tilery.dsl.errors import TileryError, ToolchainError
 from tilery.runtime import native
-from tilery.runtime.backend import choose_machine
+from tilery.runtime.backend import choose_backend
 from tilery.runtime.config import usable_cores
 from tilery.runtime.tuning.jobs import JOB_VERSION
 from tilery.runtime.tuning.runners import LocalRunner
@@ -30,7 +30,7 @@ def _describe(text: str) -> str:
     if request["version"] != JOB_VERSION:
         return json.dumps({"error": "it has another version of Tilery"})
     try:
-        machine, _ = choose_machine(request["target"], request["threads"] or usable_cores(), False)
+        machine = choose_backend(request["target"], request["threads"] or usable_cores(), False).machine
     except TileryError as error:
         return json.dumps({"error": str(error)})
     _runner()

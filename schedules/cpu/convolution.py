@@ -12,11 +12,12 @@ from tilery.dsl.filters.convolution_gradients import ConvWeightGradient
 from tilery.dsl.filters.layout import Pad
 from tilery.dsl.filters.window import Window
 from tilery.dsl.tensors import Expr
-from tilery.schedules.cpu import loops
-from tilery.schedules.cpu.kernel import Declined, Kernel
-from tilery.schedules.cpu.loops import Buffer
+from tilery.schedules import loops
+from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.definition import Definition
+from tilery.schedules.kernel import Declined
+from tilery.schedules.loops import Buffer
 
 
 @dataclass(frozen=True)

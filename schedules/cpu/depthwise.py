@@ -5,13 +5,14 @@ from functools import partial
 
 from tilery.dsl import dims, tensors
 from tilery.dsl.tensors import Expr
-from tilery.schedules.cpu import loops
+from tilery.schedules import loops
 from tilery.schedules.cpu.convolution import Image, Layer, even_block
-from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
-from tilery.schedules.cpu.knobs import Knobs
+from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.cpu.packing import PackPanels
 from tilery.schedules.definition import Definition
+from tilery.schedules.kernel import Declined, Schedule
+from tilery.schedules.knobs import Knobs
 
 MAX_WIDTH = 15
 """A row of the window is unrolled, and its weights are kept in registers."""

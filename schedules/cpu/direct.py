@@ -8,10 +8,9 @@ from functools import partial
 
 from tilery.dsl import dims, tensors
 from tilery.dsl.tensors import Expr
-from tilery.schedules.cpu import loops
+from tilery.schedules import loops
 from tilery.schedules.cpu.convolution import Image, Layer, choose_block
-from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
-from tilery.schedules.cpu.knobs import Knobs
+from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.cpu.packing import PackPanels
 from tilery.schedules.cpu.tile import (
@@ -25,6 +24,8 @@ from tilery.schedules.cpu.tile import (
     rows_from,
 )
 from tilery.schedules.definition import Definition
+from tilery.schedules.kernel import Declined, Schedule
+from tilery.schedules.knobs import Knobs
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:

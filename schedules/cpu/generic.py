@@ -4,7 +4,6 @@ Stages that do not reduce are inlined. Each reduction is a phase that writes scr
 the last one is finished straight into the output when the output reads it element for element.
 """
 
-import dataclasses
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,25 +12,18 @@ from functools import partial
 from tvm import tirx
 
 from tilery.dsl import dims, tensors
-from tilery.dsl.operation import Pointwise
 from tilery.dsl.tensors import Expr, Index
-from tilery.schedules.cpu import loops
-from tilery.schedules.cpu.expressions import (
+from tilery.schedules import loops
+from tilery.schedules.cpu.kernel import Kernel
+from tilery.schedules.cpu.machine import Machine
+from tilery.schedules.definition import Definition
+from tilery.schedules.expressions import (
     TeTensor,
     axes_of,
-    body_of,
-    dtype_of,
-    is_reduction,
-    loads_in,
-    parts_of,
-    shape_of,
-    size_of,
 )
-from tilery.schedules.cpu.kernel import Kernel, Operand, Schedule
-from tilery.schedules.cpu.knobs import Knobs
-from tilery.schedules.cpu.machine import Machine
-from tilery.schedules.definition import Definition, element_type
-from tilery.schedules.storage import Storage
+from tilery.schedules.kernel import Operand, Schedule
+from tilery.schedules.knobs import Knobs
+from tilery.schedules.stages import Reduction, emit_stages, ignores_axes, streaming_variables
 
 TASK_WORK = 8192
 """Operations in a task: enough to hide its index arithmetic, and few enough to share out evenly."""
@@ -55,7 +47,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     reduces = definition.anchor is not None
     chains = knobs.pick("chains", CHAINS if reduces else 1, (1, 2, 4, 8))
     grain = Grain(chains, knobs.pick("task", TASK_WORK, (1024, 8192, 65536)))
-    return Schedule("generic", partial(_emit, grain))
+    return Schedule("generic", lambda kernel: emit_stages(kernel, partial(emit_stage, kernel, grain)))
 
 
 def _emit_nothing(kernel: Kernel) -> None:
@@ -63,121 +55,16 @@ def _emit_nothing(kernel: Kernel) -> None:
         loops.store(loops.allocate(1, "unused"), 0, tensors.constant(0))
 
 
-def _emit(grain: Grain, kernel: Kernel) -> None:
-    result = kernel.tensors[-1].te.op
-    reductions = _reductions_under(result)
-    last = reductions[-1] if reductions and _is_read_in_place(reductions[-1], result) else None
-    for reduction in reductions:
-        if not reduction.same_as(last):
-            storage = _storage_for(kernel, reduction)
-            buffer = kernel.shared(dims.volume(storage.shape), "reduced", element_type(storage.encoding))
-            emit_stage(kernel, grain, reduction, Operand(buffer, storage), reduction)
-            kernel.operands[reduction] = Operand(buffer, storage)
-    emit_stage(kernel, grain, result, kernel.output, last)
-
-
-def _reductions_under(tensor: TeTensor) -> list[TeTensor]:
-    """Each after those that it reads."""
-    order: list[TeTensor] = []
-    seen: set[TeTensor] = set()
-
-    def visit(stage: TeTensor) -> None:
-        if stage not in seen:
-            seen.add(stage)
-            for source in stage.input_tensors:
-                visit(source.op)
-            order.extend([stage] if is_reduction(stage) else [])
-
-    visit(tensor)
-    return order
-
-
-def _is_read_in_place(reduction: TeTensor, reader: TeTensor) -> bool:
-    """Whether each element of `reader` needs just the same element of `reduction`."""
-    verdicts = {reduction: True}
-
-    def holds(tensor: TeTensor) -> bool:
-        if tensor not in verdicts:
-            shape, axes = shape_of(tensor), axes_of(tensor)
-            verdicts[tensor] = not is_reduction(tensor) and all(
-                shape_of(source) == shape
-                and all(n == 1 or i.same_as(axis) for i, axis, n in zip(index, axes, shape, strict=True))
-                and holds(source)
-                for source, index in loads_in(body_of(tensor))
-                if any(reduction.same_as(under) for under in _reductions_under(source))
-            )
-        return verdicts[tensor]
-
-    return holds(reader)
-
-
-def _storage_for(kernel: Kernel, tensor: TeTensor) -> Storage:
-    """Scratch laid out like the first input of the same rank."""
-    storage = Storage.dense(shape_of(tensor), dtype_of(tensor), dtype_of(tensor))
-    orders = [s.order for s in kernel.definition.inputs if len(s.order) == len(storage.order)]
-    return dataclasses.replace(storage, order=orders[0]) if orders else storage
-
-
-def _streaming_variables(kernel: Kernel, tensor: TeTensor) -> set[Expr]:
-    """The loop variables of `tensor` that step through its largest input from element to element."""
-    largest: dict[TeTensor, tuple[int, set[Expr]]] = {}
-
-    def search(stage: TeTensor) -> tuple[int, set[Expr]]:
-        if stage not in largest:
-            largest[stage] = 0, set()
-            for source, index in loads_in(body_of(stage)):
-                if source in kernel.operands:
-                    storage = kernel.operands[source].storage
-                    volume, axes = dims.typical_volume(storage.shape), storage.long_axes[-1:]
-                else:
-                    volume, variables = search(source)
-                    axes = [axis for axis, variable in enumerate(axes_of(source)) if variable in variables]
-                if volume > largest[stage][0]:
-                    used = {
-                        part for axis in axes for part in parts_of(index[axis]) if isinstance(part, tirx.Var)
-                    }
-                    largest[stage] = volume, used
-        return largest[stage]
-
-    return set() if tensor in kernel.operands else search(tensor)[1]
-
-
-@dataclass
-class _Reduction:
-    """One reduce stage, and how to accumulate it."""
+class _Reduction(Reduction):
+    """How a CPU accumulates."""
 
     kernel: Kernel
-    tensor: TeTensor
 
     def __post_init__(self) -> None:
-        self.reduce = body_of(self.tensor)
-        self.variables = [axis.var for axis in self.reduce.axis]
-        self.extents = [size_of(axis.dom.extent) for axis in self.reduce.axis]
-        self.terms = dims.volume(tuple(self.extents))
-        self.result_type = self.dtype = dtype_of(self.tensor)
+        super().__post_init__()
         is_sum = isinstance(self.reduce.combiner.result[0], tirx.Add)
         if is_sum and self.dtype == "float32" and not dims.below(self.terms, LONG_SUM):
             self.dtype = "float64"
-
-    def start(self) -> Expr:
-        return self.reduce.combiner.identity_element[0].astype(self.dtype)
-
-    def combine(self, total: Expr, term: Expr) -> Expr:
-        combiner = self.reduce.combiner
-        if self.dtype != self.result_type:
-            return total + term.astype(self.dtype)
-        arguments = {combiner.lhs[0]: loops.bind(total), combiner.rhs[0]: loops.bind(term)}
-        return self.kernel.evaluator().expression(combiner.result[0], arguments)
-
-    def add_term(self, totals: loops.Buffer, slot: Expr, index: Index, steps: list[Expr]) -> None:
-        variables = dict(zip(axes_of(self.tensor), index, strict=True))
-        for axis, step in zip(self.reduce.axis, steps, strict=True):
-            variables[axis.var] = (step + axis.dom.min).astype(tensors.dtype_of(axis.var))
-        evaluator, before = self.kernel.evaluator(), loops.load(totals, slot)
-        after = self.combine(before, evaluator.expression(self.reduce.source[0], variables))
-        if not isinstance(self.reduce.condition, tirx.IntImm) or not self.reduce.condition.value:
-            after = tirx.Select(evaluator.expression(self.reduce.condition, variables), after, before)
-        loops.store(totals, slot, after)
 
     def totals(self, count: int) -> loops.Buffer:
         totals = loops.allocate(count, "totals", self.dtype)
@@ -233,15 +120,6 @@ def _in_strips(start: Expr, extent: dims.Size | Expr, width: int, body: Callable
         body(start + whole * width + step, 1)
 
 
-def _is_flat(definition: Definition) -> bool:
-    """Whether every operand is one number or lies just as the output does, so that axes do not matter."""
-    out = definition.output
-    return all(isinstance(stage.op, Pointwise) for stage in definition.stages) and all(
-        dims.volume(s.shape) == 1 or (s.shape, s.whole, s.long_axes) == (out.shape, out.shape, out.long_axes)
-        for s in (*definition.inputs, out)
-    )
-
-
 def emit_stage(
     kernel: Kernel, grain: Grain, tensor: TeTensor, out: Operand, reduce: TeTensor | None = None
 ) -> None:
@@ -249,7 +127,7 @@ def emit_stage(
     shape, lanes = out.storage.shape, kernel.machine.lanes
     reduction = None if reduce is None else _Reduction(kernel, reduce)
     looped = tensor if reduce is None else reduce
-    streaming = _streaming_variables(kernel, looped)
+    streaming = streaming_variables(kernel, looped)
     axes = [axis for axis in out.storage.order if shape[axis] != 1]
     streamed = [axis for axis in axes if streaming and axes_of(looped)[axis] in streaming]
     reduced_axis = None
@@ -261,7 +139,7 @@ def emit_stage(
         axes.append(axes.pop(axes.index(streamed[-1])))
     elif streamed and streamed[-1] != axes[-1]:
         axes.insert(-1, axes.pop(axes.index(streamed[-1])))  # a transposition: keep both sides in cache
-    is_flat = tensor.same_as(kernel.tensors[-1].te.op) and _is_flat(kernel.definition)
+    is_flat = tensor.same_as(kernel.tensors[-1].te.op) and ignores_axes(kernel.definition)
     sizes = [shape[axis] for axis in axes]
     extents = [1, 1, *([dims.volume(shape)] if is_flat else sizes)]
     *outer, rows, columns = extents

@@ -7,7 +7,7 @@ import platform
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import tvm
 from tvm.target import codegen
@@ -34,6 +34,7 @@ class Machine:
     registers: int
     cache_bytes: int = 512 * KIB
     threads: int = 1
+    is_gpu: ClassVar[bool] = False
 
     @property
     def tvm_target(self) -> Any:

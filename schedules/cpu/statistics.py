@@ -11,11 +11,12 @@ from tvm import tirx
 from tilery.dsl import dims, tensors
 from tilery.dsl.filters.normalization import InstanceStatistics
 from tilery.dsl.tensors import Expr
-from tilery.schedules.cpu import loops
-from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
-from tilery.schedules.cpu.knobs import Knobs
+from tilery.schedules import loops
+from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition
+from tilery.schedules.kernel import Declined, Schedule
+from tilery.schedules.knobs import Knobs
 
 BANDS = 16
 RUN = 8

@@ -12,10 +12,10 @@ from tvm import tirx
 
 from tilery.dsl import tensors
 from tilery.dsl.tensors import Expr
-from tilery.schedules.cpu import loops
-from tilery.schedules.cpu.knobs import Knobs
-from tilery.schedules.cpu.loops import Buffer
+from tilery.schedules import loops
 from tilery.schedules.cpu.machine import Machine
+from tilery.schedules.knobs import Knobs
+from tilery.schedules.loops import Buffer
 
 MAX_ROWS = 8
 """Each row needs a general register for its address."""

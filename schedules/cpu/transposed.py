@@ -12,14 +12,15 @@ from tilery.dsl import dims, tensors
 from tilery.dsl.dims import Shape
 from tilery.dsl.filters.convolution import ConvTranspose
 from tilery.dsl.tensors import Expr
-from tilery.schedules.cpu import loops
+from tilery.schedules import loops
 from tilery.schedules.cpu.convolution import Image, Layer, choose_block
-from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
-from tilery.schedules.cpu.knobs import Knobs
+from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.cpu.packing import PackPanels
 from tilery.schedules.cpu.tile import Sums, Tile, choose_splits, choose_tile, each_panel, rows_from
 from tilery.schedules.definition import Definition
+from tilery.schedules.kernel import Declined, Schedule
+from tilery.schedules.knobs import Knobs
 
 
 def _reach(layer: Layer) -> list[int]:

@@ -15,10 +15,9 @@ from tvm import tirx
 from tilery.dsl import dims, tensors
 from tilery.dsl.filters.convolution import Conv, ConvTranspose
 from tilery.dsl.tensors import Expr
-from tilery.schedules.cpu import loops
+from tilery.schedules import loops
 from tilery.schedules.cpu.convolution import Layer, even_block
-from tilery.schedules.cpu.kernel import Declined, Kernel, Schedule
-from tilery.schedules.cpu.knobs import Knobs
+from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.cpu.packing import PackPanels
 from tilery.schedules.cpu.polyphase import Axis, Form, Regroup, forms_of, phases
@@ -34,6 +33,8 @@ from tilery.schedules.cpu.tile import (
 from tilery.schedules.cpu.winograd_cells import Cells, Points
 from tilery.schedules.cpu.winograd_transforms import SIDES, TransformWeights
 from tilery.schedules.definition import Definition
+from tilery.schedules.kernel import Declined, Schedule
+from tilery.schedules.knobs import Knobs
 
 TRANSFORM_CYCLES = 3.5
 """To transform one vector of one point, in or out."""

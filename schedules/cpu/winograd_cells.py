@@ -11,12 +11,12 @@ from tvm import tirx
 from tilery.dsl import dims, tensors
 from tilery.dsl.dims import Shape
 from tilery.dsl.tensors import Expr
-from tilery.schedules.cpu import loops
+from tilery.schedules import loops
 from tilery.schedules.cpu.convolution import Image, Layer
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.loops import Buffer
 from tilery.schedules.cpu.polyphase import Form, phases
 from tilery.schedules.cpu.winograd_transforms import transform_data, transform_result
+from tilery.schedules.loops import Buffer
 
 Read = Callable[[Expr, Expr, Expr, Expr], Expr]
 

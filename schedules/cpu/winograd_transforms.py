@@ -11,7 +11,7 @@ from tilery.dsl import dims, tensors
 from tilery.dsl.dims import Shape
 from tilery.dsl.operation import Move
 from tilery.dsl.tensors import Expr, Index, Tensor
-from tilery.schedules.cpu.loops import bind
+from tilery.schedules.loops import bind
 
 SIDES = {4: (1.0,), 6: (0.625, 1.5), 8: (1.0, 2.0, 0.5)}
 """For each count of points, polynomials are evaluated at 0, at plus and minus these, and at infinity.

@@ -11,20 +11,23 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tilery.dsl import dims
 from tilery.dsl.errors import FileError
-from tilery.schedules.cpu.knobs import TEMPLATE_VERSION, Choice
+from tilery.dsl.snapshot import Snapshot
 from tilery.schedules.definition import Definition
+from tilery.schedules.knobs import TEMPLATE_VERSION, Choice
 
 if TYPE_CHECKING:
     from tilery.schedules.cpu.machine import Machine
 
 FORMAT_VERSION = 1
+WHOLE_RUN = "whole run"
+"""The family of a record whose one size is the nanoseconds that a network took."""
 
 
 @dataclass(frozen=True)
@@ -187,6 +190,33 @@ def usable(records: Iterable[Record], machine: "Machine") -> list[Record]:
 def choices(records: Iterable[Record], machine: "Machine") -> dict[str, Choice]:
     """What a session uses, by workload."""
     return {record.workload: record.choice for record in usable(records, machine) if record.confirmed}
+
+
+def _network_of(snapshot: Snapshot, shapes: Mapping[str, tuple[int, ...]]) -> str:
+    """A hash of what a run computes, free of names."""
+    needed, inferred = snapshot.needed(), snapshot.infer(shapes)
+    numbers = {record.handle: number for number, record in enumerate(needed)}
+    facts = [
+        (r.op, r.encoding, inferred[r.handle], [numbers[source] for source in r.sources]) for r in needed
+    ]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def of_run(
+    snapshot: Snapshot, shapes: Mapping[str, tuple[int, ...]], machine: "Machine", seconds: float
+) -> Record:
+    """The time of a whole run, by which BACKEND_AUTO chooses."""
+    key = _network_of(snapshot, shapes), target_of(machine), machine.threads, TEMPLATE_VERSION
+    return Record(*key, WHOLE_RUN, (round(seconds * 1e9),), (), 1.0, False, time.time())
+
+
+def run_seconds(
+    records: Iterable[Record], snapshot: Snapshot, shapes: Mapping[str, tuple[int, ...]], machine: "Machine"
+) -> float | None:
+    runs = {
+        r.workload: r.sizes[0] / 1e9 for r in usable(records, machine) if r.family == WHOLE_RUN and r.sizes
+    }
+    return runs.get(_network_of(snapshot, shapes)) if runs else None
 
 
 def chooser(by_workload: dict[str, Choice]) -> Callable[[Definition], Choice]:

@@ -18,8 +18,11 @@ from tvm import s_tir, te, tirx
 
 from tilery.dsl import dims, tensors
 from tilery.dsl.tensors import Expr, Index, Tensor
-from tilery.schedules.cpu import generic, loops
-from tilery.schedules.cpu.expressions import (
+from tilery.schedules import loops
+from tilery.schedules.cpu import generic
+from tilery.schedules.cpu.kernel import PARALLEL_WORK, Kernel
+from tilery.schedules.definition import Definition, decode, element_type
+from tilery.schedules.expressions import (
     Evaluator,
     Readers,
     TeTensor,
@@ -30,9 +33,8 @@ from tilery.schedules.cpu.expressions import (
     shape_of,
     size_of,
 )
-from tilery.schedules.cpu.kernel import PARALLEL_WORK, Kernel, Operand, Schedule
-from tilery.schedules.cpu.knobs import Choice
-from tilery.schedules.definition import Definition, decode, element_type
+from tilery.schedules.kernel import Operand, Schedule
+from tilery.schedules.knobs import Choice
 from tilery.schedules.storage import Storage
 
 ALGORITHM = "metaschedule"

@@ -5,10 +5,10 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from tilery.schedules.cpu.knobs import Choice
 from tilery.schedules.cpu.machine import Machine
-from tilery.schedules.cpu.rules import choose_schedule
 from tilery.schedules.definition import Definition
+from tilery.schedules.knobs import Choice
+from tilery.schedules.rules import choose_schedule
 from tilery.schedules.tuning import replay
 
 BORROWED = 2
@@ -61,7 +61,7 @@ class Search:
         """The time of each choice that passed its check, relative to that of the start."""
         self.proposed = {self.start}
         has_template = self._resolve(())[1]["algorithm"] != ("generic",)
-        self.wants_traces = not has_template and replay.workload(definition) is not None
+        self.wants_traces = not (has_template or machine.is_gpu) and replay.workload(definition) is not None
 
     def _resolve(self, choice: Choice) -> tuple[Choice, dict[str, tuple[int | str, ...]]]:
         if replay.is_traced(choice):

@@ -15,7 +15,7 @@ from pathlib import Path
 import tilery as ty
 from tilery.cli import models, options
 from tilery.cli.replies import Reply, fields_of
-from tilery.runtime.tuning.budget import DEFAULT_KEY
+from tilery.runtime.config import DEFAULT_KEY
 
 _RECORD = re.compile(rb'^(\xef\xbb\xbf)?\s*\{.*"workload"', re.MULTILINE)
 _TIMES = ("trials", "seconds_before", "seconds_after")

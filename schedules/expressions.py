@@ -5,20 +5,20 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 
 from tilery.dsl import dims, tensors
 from tilery.dsl.dims import Dim, Shape, Size
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.tensors import Expr, Index
-from tilery.schedules.cpu.functions import VECTOR_FORMS
-from tilery.schedules.cpu.loops import bind
+from tilery.schedules.loops import bind
 
 TeTensor: TypeAlias = Any
 """A TE tensor, known by its operation: the tensors themselves overload `==`."""
 Readers: TypeAlias = Mapping[TeTensor, Callable[[Index], Expr]]
 """For each tensor that is not to be inlined, how to get its element."""
+Forms: TypeAlias = Mapping[str, Callable[[Expr], Expr]]
+"""By name, what to emit in place of a call of a float32 function."""
 
 _FOLDING: dict[type, Callable[[Expr, Expr], Expr]] = {
     tirx.Add: operator.add,
@@ -33,8 +33,6 @@ _FOLDING: dict[type, Callable[[Expr, Expr], Expr]] = {
     tirx.And: tirx.all,
 }
 """Operators that fold constants. They are for integers: on floats they ignore NaN and signed zero."""
-
-_VECTOR_CALLS = {"ceil", "fabs", "floor", "reinterpret", "round", "sqrt", "trunc"}
 
 _ON_SIZES: dict[type, Callable[[Size, Size], Size]] = {
     tirx.Add: operator.add,
@@ -120,30 +118,12 @@ def _children(e: Expr) -> list[Expr]:
     return [e.a, e.b] if hasattr(e, "b") else [e.a]
 
 
-def without_lanes_around(body: Any, calls: set[str]) -> Any:
-    """`body` with plain loops for the vector loops in which TVM could not vectorize one of `calls`."""
-    scalar = {name for name in calls if name.rpartition(".")[2] not in _VECTOR_CALLS}
-
-    def revise(loop: Any) -> Any:
-        if loop.kind != tirx.ForKind.VECTORIZED:
-            return loop
-        used: set[str] = set()
-        tvm_ffi.structural_walk(loop.body, (tvm.ir.Call, lambda call: used.add(call.op.name)))
-        return (
-            tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
-            if used & scalar
-            else loop
-        )
-
-    return tvm_ffi.structural_map(body, (tirx.For, revise)) if scalar else body
-
-
 class Evaluator:
     """Emits the statements for one element. Values that are read twice are computed once."""
 
-    def __init__(self, readers: Readers, calls: set[str]) -> None:
+    def __init__(self, readers: Readers, calls: set[str], forms: Forms) -> None:
         """`calls` gains the name of each function that is called."""
-        self._readers, self._calls = readers, calls
+        self._readers, self._calls, self._forms = readers, calls, forms
         self._known: dict[TeTensor, list[tuple[Index, Expr]]] = {}
         self._guarded = False
 
@@ -176,7 +156,7 @@ class Evaluator:
         if _is_load(e):
             return self.element(e.args[0].op, tuple(part.astype("int64") for part in parts))
         if isinstance(e, tvm.ir.Call):
-            function = VECTOR_FORMS.get(e.op.name.rpartition(".")[2])
+            function = self._forms.get(e.op.name.rpartition(".")[2])
             if function and not self._guarded and tensors.dtype_of(parts[0]) == "float32":
                 return function(bind(parts[0]))
             self._calls.add(e.op.name)

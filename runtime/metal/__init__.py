@@ -1,0 +1,1 @@
+"""Running on a Metal GPU: here, on another machine, or emulated on the CPU."""

@@ -1,0 +1,173 @@
+"""Running unchanged Metal source on the CPU, and catching what a GPU would get silently wrong.
+
+Each dispatch runs twice, with groups and threads in opposite orders, and must give the same bytes.
+"""
+
+import ctypes
+import functools
+import hashlib
+import mmap
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilery.dsl.errors import SessionError, UnsupportedError
+from tilery.dsl.lazy_tvm import tvm
+from tilery.runtime import cache, native, toolchain
+from tilery.runtime.metal import modules
+from tilery.runtime.metal.driver import Dispatch, Driver
+
+FOLDER = Path(__file__).with_name("emulator")
+MAX_THREADS, STACK_BYTES = 1024, 2**15 + 2**10
+"""A stack is not a power of two, so that the threads' frames do not share cache sets."""
+
+_KERNEL_OPTIONS = (
+    *(
+        "-x",
+        "clcpp",
+        "-cl-std=clc++2021",
+        "-cl-no-stdinc",
+        "-Xclang",
+        "-cl-ext=-cl_khr_fp64,-__opencl_c_fp64",
+    ),
+    *("-Wno-unknown-attributes", "-Werror", f"-Wframe-larger-than={STACK_BYTES // 2}", "-fPIC", "-fwrapv"),
+    # Each access must reach a hook as it was written, and not as a wider one or a call of memset.
+    *("-O1", "-fno-vectorize", "-fno-slp-vectorize", "-fno-builtin-memset", "-fno-builtin-memcpy"),
+    *("-fsanitize-coverage=func,trace-loads,trace-stores", "-fsanitize=local-bounds"),
+    *("-fno-sanitize-trap=local-bounds", "-fsanitize-recover=local-bounds", "-fsanitize-minimal-runtime"),
+)
+
+
+class KernelFault(SessionError):
+    """A kernel did what Metal leaves undefined."""
+
+
+class _Job(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("entry", "buffers", "scalars", "extents", "stacks")),
+        *(
+            (name, ctypes.c_uint64)
+            for name in ("count", "stack_bytes", "groups", "threads", "reversed", "read")
+        ),
+        ("fault", ctypes.c_char * 256),
+    )
+
+
+def build(functions: Mapping[str, modules.Function], architecture: str) -> bytes:
+    """A library with `emulator_run`, and for each function an entry that takes its arguments as arrays."""
+    parts = list(dict.fromkeys(function.code.decode() for function in functions.values()))
+    for name, function in functions.items():
+        arguments = [f"emulator_argument{{buffers[{number}]}}" for number in range(function.buffers)]
+        arguments += [f"*(constant {name}_args_t *)scalars"] * bool(function.scalars)
+        parts.append(
+            f'extern "C" void enter_{name}(const ulong *buffers, ulong scalars, uint group, uint lane) '
+            f"{{ {name}({', '.join(arguments)}, group, lane); }}"
+        )
+    text, target = "\n".join(parts), toolchain.target_for(architecture, toolchain.host_platform()[1])
+    facts = [
+        toolchain.identity(),
+        target,
+        *_KERNEL_OPTIONS,
+        text,
+        *map(Path.read_text, sorted(FOLDER.iterdir())),
+    ]
+    key = "emulated" + hashlib.sha256("\0".join(facts).encode()).hexdigest()
+    if (content := cache.read(key)) is None:
+        with cache.working_folder() as folder:
+            (folder / "kernels.metal").write_text(text)
+            # The baseline of x86-64 cannot convert float16.
+            options = [*_KERNEL_OPTIONS, f"-I{FOLDER}", *["-mf16c"] * (architecture == "x86_64")]
+            toolchain.clang([*options, "-c", "kernels.metal", "-o", "kernels.o"], folder, target)
+            content = toolchain.link_file(
+                ["kernels.o", FOLDER / "threads.c", "-ldl"], folder, target
+            ).read_bytes()
+        cache.write(key, content)
+    return content
+
+
+class EmulatedModule:
+    """Stands where TVM's Metal module does, and is loaded from the same bytes."""
+
+    _lock = threading.Lock()
+
+    def __init__(self, serialized: bytes) -> None:
+        form, self._functions = modules.parse(serialized)
+        if form != "metal":
+            raise UnsupportedError("the emulator runs Metal source, and not a compiled library")
+        self._library = native.open_library(build(self._functions, toolchain.host_platform()[0]))
+        native.close_when_dropped(self._library)
+        self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint64)(self._address("emulator_run"))
+
+    def _address(self, symbol: str) -> int:
+        return ctypes.addressof(ctypes.c_char.in_dll(self._library, symbol))
+
+    def get_function(self, name: str) -> Callable[..., int]:
+        return functools.partial(self._launch, name)
+
+    def _launch(self, name: str, *arguments: Any, extents: Sequence[tuple[int, int, bool]]) -> int:
+        """Takes what TVM's function does, and each buffer's first address, end and whether it is written.
+
+        Returns the bytes that it loaded from them.
+        """
+        function, (*given, groups, threads) = self._functions[name], arguments
+        if len(given) != function.buffers + function.scalars or not 0 < threads <= MAX_THREADS:
+            raise KernelFault(f"{name} was launched with {len(given)} arguments and {threads} threads")
+        buffers = np.array([pointer.value for pointer in given[: function.buffers]], np.uint64)
+        scalars = np.zeros((function.scalars, 2), np.int32)
+        scalars[:, 0] = given[function.buffers :]
+        table = np.array(extents, np.uint64)
+        outputs = [native.bytes_at(start, end - start) for start, end, written in extents if written]
+        before, results = [output.copy() for output in outputs], []
+        with self._lock:
+            for reverse in (False, True):
+                for output, content in zip(outputs, before, strict=True):
+                    output[:] = content
+                arrays = map(native.address_of, (buffers, scalars, table, _stacks()))
+                job = _Job(
+                    self._address(f"enter_{name}"), *arrays, len(table), STACK_BYTES, groups, threads, reverse
+                )
+                self._run(ctypes.addressof(job), function.scalars)
+                if job.fault:
+                    raise KernelFault(f"the Metal function {name} is at fault: {job.fault.decode()}")
+                results.append([output.tobytes() for output in outputs])
+        if results[0] != results[1]:
+            raise KernelFault(
+                f"the Metal function {name} is at fault: its result depends on the order of threads"
+            )
+        return int(job.read)
+
+
+@functools.cache
+def _stacks() -> np.ndarray:
+    memory = mmap.mmap(-1, MAX_THREADS * STACK_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return np.frombuffer(memory, np.uint8)
+
+
+class EmulatedDriver(Driver):
+    """Attributes:
+    bytes_read: What each function loaded from device memory when it last ran.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(tvm.cpu(), EmulatedModule)
+        self.bytes_read: dict[str, int] = {}
+
+    def allocate(self, size: int) -> int:
+        """As NaN, so that reading what was never written shows."""
+        buffer = super().allocate(size)
+        native.bytes_at(self._held[buffer].data_ptr(), size)[:] = 0xFF
+        return buffer
+
+    def _call(self, function: Callable[..., Any], dispatch: Dispatch) -> Callable[[], None]:
+        extents = []
+        for binding in dispatch.bindings:
+            start = self._view(binding.buffer, 0, binding.offset + binding.size).data_ptr() + binding.offset
+            extents.append((start, start + binding.size, binding.written))
+
+        def counted(*arguments: Any) -> None:
+            self.bytes_read[dispatch.function] = function(*arguments, extents=extents)
+
+        return super()._call(counted, dispatch)

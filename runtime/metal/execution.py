@@ -1,0 +1,160 @@
+"""A plan bound to a GPU's memory and weights."""
+
+import contextlib
+import ctypes
+import itertools
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilery.dsl import dims
+from tilery.dsl.errors import SessionError
+from tilery.dsl.modes import SessionMode
+from tilery.dsl.snapshot import Snapshot
+from tilery.runtime.blocks import aligned_empty
+from tilery.runtime.execution import Execution
+from tilery.runtime.metal.device import Memory, Queue
+from tilery.runtime.metal.device_array import DeviceArray
+from tilery.runtime.metal.library import GpuLibrary, step_dispatches
+from tilery.runtime.native import bytes_at
+from tilery.runtime.ports import Port
+from tilery.schedules.program import Slot
+
+if TYPE_CHECKING:
+    from tilery.runtime.planned import Planned
+
+Uploads = dict[int, tuple[np.ndarray, Memory]]
+"""By the id of each weight: it, and its copy on the device."""
+
+
+class GpuExecution(Execution):
+    """Inputs and outputs have slots on the device in every mode, and on the host if INSIDE."""
+
+    def __init__(
+        self,
+        planned: "Planned",
+        views: Sequence[Memory],
+        weights: list[np.ndarray],
+        snapshot: Snapshot,
+        input_arrays: Mapping[str, np.ndarray],
+        uploads: Uploads,
+    ) -> None:
+        assert isinstance(planned.library, GpuLibrary)
+        self._library, self.device, self.uploads = planned.library, planned.library.module.device, uploads
+        program, homes = planned.program, planned.needs.homes
+        self._buffers, self._trained = views, False
+        self._variables = [n for n, slot in enumerate(program.weights) if slot.name in snapshot.variables]
+        self._memory = {home: views[home.request] for home in homes.values() if home.request is not None}
+        self._lazy = [handle for handle in snapshot.exports if not snapshot.records[handle].synchronize]
+        self._staying: list[str] = []
+        numbers = itertools.count()
+
+        def ports(slots: Mapping[str, Slot], inside: SessionMode) -> dict[str, Port]:
+            made = {handle: self.port_for(planned, slot, next(numbers)) for handle, slot in slots.items()}
+            for handle, port in made.items():
+                if inside in planned.modes and port.allocator is None:
+                    port.inside = aligned_empty(port.shape, port.dtype)
+                elif inside is SessionMode.INPUT_INSIDE:
+                    port.inside = input_arrays.get(handle)
+            return made
+
+        inputs = ports(program.inputs, SessionMode.INPUT_INSIDE)
+        outputs = ports(program.outputs, SessionMode.OUTPUT_INSIDE)
+        own = [port.inside for port in (*inputs.values(), *outputs.values()) if port.inside is not None]
+        bases = (ctypes.c_int64 * next(numbers))()
+        super().__init__(planned, inputs, outputs, snapshot.outputs, bases, own)
+        self.use_weights(weights)
+
+    def use_weights(self, weights: list[np.ndarray]) -> None:
+        """Only arrays that are new to the device go there. So a variable keeps what training made of it."""
+        planned, uploads = self.planned, {}
+        memory = dict(self._memory)
+        for slot, array in zip(planned.program.weights, weights, strict=True):
+            known = self.uploads.get(id(array))
+            uploads[id(array)] = known or (array, self.device.upload(array, f"weight {slot.name!r}"))
+            memory[planned.needs.homes[slot]] = uploads[id(array)][1]
+        steps = []
+        for number, step in enumerate(planned.program.steps):
+            parts = [memory[planned.needs.homes[slot]] for slot in (*step.inputs, step.output)]
+            request, offsets = planned.needs.scratch.get(number, (0, []))
+            parts += [self._buffers[request][offset:] for offset in offsets]
+            places = [(part.buffer.number, part.offset) for part in parts]
+            steps.append(step_dispatches(step, self._library.phases[step], planned.sizes, places))
+        self.queue = Queue(self._library.module, [*itertools.chain(*steps)], (memory, self._buffers))
+        self._starts = [0, *itertools.accumulate(map(len, steps))]
+        self.weights, self.uploads = weights, uploads
+
+    def settle(self) -> None:
+        if self._trained:
+            for array in (self.weights[number] for number in self._variables):
+                array[...] = (
+                    self.uploads[id(array)][1].read(array.nbytes).view(array.dtype).reshape(array.shape)
+                )
+            self._trained = False
+
+    def _slot(self, slot: Slot) -> Memory:
+        return self._memory[self.planned.needs.homes[slot]]
+
+    def _host(self, port: Port) -> np.ndarray:
+        return bytes_at(self._bases[port.base], port.nbytes)
+
+    def bind(self, inputs: Mapping[str, np.ndarray], out: Any, clear: bool = False) -> dict[str, np.ndarray]:
+        destinations = super().bind(inputs, out, clear)
+        asked_for = () if out is None else self._checked_out(out)
+        self._staying = [h for h in self._lazy if h not in asked_for and self.outputs[h].allocator is None]
+        return destinations
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        program = self.planned.program
+        for handle, port in self.inputs.items():
+            self._slot(program.inputs[handle]).write(self._host(port))
+        yield
+        self.device.call("wait")
+        for handle, port in self.outputs.items():
+            if handle not in self._staying:
+                self._host(port)[:] = self._slot(program.outputs[handle]).read(port.nbytes)
+
+    def run_steps(self, first: int, last: int) -> None:
+        self._trained = True
+        self.queue.launch(self._starts[first], self._starts[last])
+
+    def run(self) -> None:
+        with self.running():
+            self.run_steps(0, len(self._starts) - 1)
+
+    def time_steps(self, seconds: np.ndarray) -> None:
+        if self.device.emulated:
+            raise SessionError("the emulator's times say nothing about a GPU, so it has no profile")
+        with self.running():
+            for number in range(len(seconds)):
+                self.device.call("wait")
+                start = time.perf_counter()
+                self.run_steps(number, number + 1)
+                self.device.call("wait")
+                seconds[number] = time.perf_counter() - start
+
+    def results(self, destinations: dict[str, np.ndarray]) -> dict[str, Any]:
+        results = super().results({h: array for h, array in destinations.items() if h not in self._staying})
+        for handle in self._staying:
+            port, memory = self.outputs[handle], self._slot(self.planned.program.outputs[handle])
+            if port.inside is None:  # the caller's own, which the next run must not change
+                slot, memory = memory, self.device.allocate(port.nbytes, f"export {handle!r}")
+                memory[:] = slot
+            results[handle] = DeviceArray(memory, port.shape, port.dtype, port.unpack)
+        return {handle: results[handle] for handle in self._returned}
+
+    @contextlib.contextmanager
+    def visiting(
+        self, slots: Sequence[Slot], *_: Mapping[str, np.ndarray]
+    ) -> Iterator[dict[Slot, np.ndarray]]:
+        homes, sizes = self.planned.needs.homes, self.planned.sizes
+        lengths = {
+            homes[s]: dims.evaluate(s.storage.nbytes, sizes) for s in slots if homes[s] in self._memory
+        }
+        copies = {home: self._memory[home].read(length) for home, length in lengths.items()}
+        yield {slot: copies[homes[slot]] for slot in slots if homes[slot] in copies}
+        for home, content in copies.items():
+            self._memory[home].write(content)

@@ -1,0 +1,101 @@
+"""A program's kernels as Metal source, through the cache, and its steps as dispatches."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from tilery.dsl import dims
+from tilery.dsl.dims import Symbol
+from tilery.dsl.errors import ShapeError, about
+from tilery.runtime import cache
+from tilery.runtime.library import preparing_library
+from tilery.runtime.metal import modules
+from tilery.runtime.metal.device import Device, Held
+from tilery.runtime.metal.driver import Binding, Dispatch
+from tilery.schedules.cpu.machine import host
+from tilery.schedules.gpu import metal
+from tilery.schedules.gpu.machine import METAL
+from tilery.schedules.gpu.phases import MAX_OPEN_SIZE
+from tilery.schedules.gpu.scalars import INFINITY_BITS
+from tilery.schedules.kernel import Source
+from tilery.schedules.program import Program, Step
+
+Phases: TypeAlias = Sequence[Mapping[str, Any]]
+"""As `metal.translate` gives them."""
+Range: TypeAlias = tuple[int, int, int]
+"""A buffer's number, an offset in it, and a size."""
+
+
+def translated(source: Source, in_place: frozenset[int], on_compiled: Callable[[], None]) -> Phases:
+    key = metal.name_for(source, in_place, METAL)
+    if (content := cache.read(key)) is None:
+        content = json.dumps(metal.translate(source, in_place, METAL)).encode()
+        cache.write(key, content)
+        on_compiled()
+    return list(json.loads(content))
+
+
+def translate_steps(program: Program, on_compiled: Callable[[], None]) -> dict[Step, Phases]:
+    updated = {new: old for old, new in program.aliases if old in program.weights}
+    phases = {}
+    for step in program.steps:
+        in_place = frozenset(n for n, slot in enumerate(step.inputs) if slot is updated.get(step.output))
+        with about(f"step {step.output.name!r}"):
+            phases[step] = translated(step.source, in_place, on_compiled)
+    return phases
+
+
+def functions_in(kernels: Sequence[Phases]) -> dict[str, modules.Function]:
+    return {
+        phase["name"]: modules.Function(
+            len(phase["buffers"]),
+            len(phase["buffers"]) + len(phase["sizes"]) + phase["wants_infinity"],
+            modules.source_with([phase["text"]]).encode(),
+        )
+        for phases in kernels
+        for phase in phases
+    }
+
+
+def dispatches_of(
+    phases: Phases, launches: Sequence[tuple[int, int]], arguments: Sequence[Range | int]
+) -> list[Dispatch]:
+    """`arguments` are a kernel's inputs, sizes, output and scratch. An empty grid is left out."""
+    dispatches = []
+    for phase, (groups, threads) in zip(phases, launches, strict=True):
+        ranges = {n: given for n in phase["buffers"] if isinstance(given := arguments[n], tuple)}
+        sizes = [given for n in phase["sizes"] if isinstance(given := arguments[n], int)]
+        if max(sizes, default=0) > MAX_OPEN_SIZE:
+            raise ShapeError(f"on Metal an open size is at most {MAX_OPEN_SIZE}, and got {max(sizes)}")
+        bindings = tuple(Binding(*place, n in phase["written"]) for n, place in ranges.items())
+        constants = (*sizes, *[INFINITY_BITS] * phase["wants_infinity"])
+        dispatches += [Dispatch(phase["name"], groups, threads, bindings, constants)] * bool(groups)
+    return dispatches
+
+
+def step_dispatches(
+    step: Step, phases: Phases, sizes: Mapping[Symbol, int], places: Sequence[tuple[int, int]]
+) -> list[Dispatch]:
+    """`places` has a buffer and an offset for each input, for the output, and for each scratch."""
+    source, slots = step.source, (*step.inputs, step.output)
+    lengths = [*(slot.storage.nbytes for slot in slots), *source.shared_scratch]
+    arguments: list[Range | int] = [
+        (*at, dims.evaluate(n, sizes)) for at, n in zip(places, lengths, strict=False)
+    ]
+    arguments[len(step.inputs) : len(step.inputs)] = [sizes[symbol] for symbol in source.symbols]
+    return dispatches_of(
+        phases, [(dims.evaluate(n, sizes), threads) for n, threads in source.launches], arguments
+    )
+
+
+class GpuLibrary:
+    """A program's kernels, loaded on a device.
+
+    Attributes:
+        host: The kernels that fold and pack its weights, on the CPU.
+    """
+
+    def __init__(self, program: Program, device: Device, on_compiled: Callable[[], None]) -> None:
+        self.phases = translate_steps(program, on_compiled)
+        self.module = Held(device, "load", modules.serialize(functions_in(list(self.phases.values()))))
+        self.host = preparing_library(program, host(), on_compiled)

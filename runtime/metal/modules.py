@@ -1,0 +1,98 @@
+"""Metal source, and the serialized form in which TVM's runtime loads it. Writing that needs no compiler."""
+
+import io
+import struct
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+PRELUDE = """\
+#include <metal_stdlib>
+using namespace metal;
+
+#ifndef TILERY_PRELUDE
+#define TILERY_PRELUDE
+// Fast-math may assume that isnan is false, and cannot assume this.
+inline bool tilery_isnan(float x) { return (as_type<uint>(x) & 0x7fffffffu) > 0x7f800000u; }
+
+inline float tilery_sigmoid(float x) {
+  return tilery_isnan(x) ? x : 1.0f / (1.0f + precise::exp(-max(x, -87.0f)));
+}
+
+// Near zero its series, and beyond that formula 7.1.26 of Abramowitz and Stegun.
+inline float tilery_erf(float x) {
+  float a = min(fabs(x), 9.0f), s = a * a, t = 1.0f / (1.0f + 0.3275911f * a);
+  float series = 1.0f - s * (1.0f / 3 - s * (0.1f - s * (1.0f / 42 - s * (1.0f / 216 - s / 1320))));
+  float tail = 0.2548296f + t * (-0.28449674f + t * (1.4214137f + t * (-1.4531520f + t * 1.0614054f)));
+  float y = a < 0.5f ? 1.1283792f * a * series : 1.0f - t * tail * precise::exp(-s);
+  return tilery_isnan(x) ? x : x < 0.0f ? -y : y;
+}
+
+// Metal's own has no answer for a negative base under fast-math.
+inline float tilery_pow(float x, float y, int infinity) {
+  if (y == 0.0f || x == 1.0f) return 1.0f;
+  if (x == 0.0f) return y > 0.0f ? 0.0f : as_type<float>(infinity);
+  float size = pow(fabs(x), y);
+  if (x > 0.0f) return size;
+  return y != rint(y) ? as_type<float>(infinity | 0x400000) : fmod(y, 2.0f) != 0.0f ? -size : size;
+}
+#endif
+"""
+
+_HANDLE, _INT32 = struct.pack("<BBH", 3, 64, 1), struct.pack("<BBH", 0, 32, 1)
+_LAUNCH_TAGS = b"blockIdx.x", b"threadIdx.x"
+
+
+@dataclass(frozen=True)
+class Function:
+    """A kernel function. It takes buffers, and then one struct of 32-bit integers that lie 8 bytes apart."""
+
+    buffers: int
+    scalars: int
+    code: bytes
+    """Source that defines it, or a compiled library that holds it."""
+
+
+def source_with(texts: Iterable[str]) -> str:
+    return "\n".join([PRELUDE, *texts])
+
+
+def _counted(parts: Iterable[bytes]) -> bytes:
+    listed = list(parts)
+    return struct.pack("<Q", len(listed)) + b"".join(listed)
+
+
+def _string(content: bytes) -> bytes:
+    return struct.pack("<Q", len(content)) + content
+
+
+def serialize(functions: Mapping[str, Function], compiled: bool = False) -> bytes:
+    def signature(name: str, function: Function) -> bytes:
+        types = _counted([_HANDLE] * function.buffers + [_INT32] * function.scalars)
+        return _string(name.encode()) * 2 + types + _counted(map(_string, _LAUNCH_TAGS)) + _counted([])
+
+    return (
+        _string(b"metallib" if compiled else b"metal")
+        + _counted(signature(name, function) for name, function in functions.items())
+        + _counted(_string(name.encode()) + _string(function.code) for name, function in functions.items())
+    )
+
+
+def parse(serialized: bytes) -> tuple[str, dict[str, Function]]:
+    """The form, "metal" or "metallib", and the functions."""
+    stream = io.BytesIO(serialized)
+
+    def count() -> int:
+        return int.from_bytes(stream.read(8), "little")
+
+    def string() -> bytes:
+        return stream.read(count())
+
+    form, types = string().decode(), {}
+    for _ in range(count()):
+        name, _ = string(), string()
+        types[name] = [stream.read(4) for _ in range(count())]
+        if tuple(string() for _ in range(count())) != _LAUNCH_TAGS:
+            raise ValueError("only grids of one dimension are read")
+        stream.read(4 * count())
+    codes = {string(): string() for _ in range(count())}
+    return form, {n.decode(): Function(t.count(_HANDLE), t.count(_INT32), codes[n]) for n, t in types.items()}

@@ -1,0 +1,89 @@
+"""A Metal device on another machine, through TVM's RPC tracker.
+
+TVM's client has no time limits and cannot be interrupted, so the connection lives in a worker.
+"""
+
+import functools
+import math
+import pickle
+import weakref
+from typing import Any
+
+from tvm import rpc
+
+from tilery.dsl.errors import SessionError, TileryError, UnsupportedError
+from tilery.runtime.metal.device import Device
+from tilery.runtime.metal.driver import open_driver
+from tilery.runtime.tuning.jobs import JOB_VERSION
+from tilery.runtime.tuning.remote import Farm
+from tilery.runtime.tuning.worker import Deadline, Failed, Worker
+
+SILENT_SECONDS = 600.0
+"""A server that takes this long over one call is lost."""
+
+_driver = functools.cache(open_driver)
+
+
+def serve(request: bytes) -> bytes:
+    """On the server: one call of a driver. Its client may run any code here, so its pickles are trusted."""
+    version, emulated, method, arguments = pickle.loads(request)
+    try:
+        if version != JOB_VERSION:
+            raise UnsupportedError("the server has another version of Tilery")
+        return pickle.dumps((getattr(_driver(emulated), method)(*arguments), None))
+    except TileryError as error:
+        return pickle.dumps((None, error))
+
+
+@functools.cache
+def _function(farm: Farm) -> tuple[Any, Any]:
+    if not farm.free_servers():
+        raise Failed("no server is free")
+    session = rpc.connect_tracker(*farm.address).request(farm.key, max_retry=1)
+    return session, session.get_function("tilery.metal")
+
+
+def _forward(farm: Farm, request: bytes) -> bytes:
+    return bytes(_function(farm)[1](bytearray(request)))
+
+
+class _Connection:
+    def __init__(self, farm: Farm, emulated: bool) -> None:
+        self._farm, self._emulated, self._worker = farm, emulated, Worker(__name__, Deadline(math.inf))
+        self._lost: str | None = None
+        self._close = weakref.finalize(self, self._worker.close)
+
+    def __call__(self, method: str, *arguments: Any) -> Any:
+        if self._lost is None:
+            request = pickle.dumps((JOB_VERSION, self._emulated, method, arguments))
+            self._lost = "a call was interrupted"  # another connection would not have this one's buffers
+            try:
+                value, error = pickle.loads(self._worker.call(SILENT_SECONDS, _forward, self._farm, request))
+            except Failed as failure:
+                self._lost = str(failure).strip().partition("\n")[0]
+            else:
+                self._lost = None
+                if error is not None:
+                    raise error
+                return value
+        self._close()
+        raise SessionError(f"there is no connection to a server with {self._farm}: {self._lost}")
+
+
+_devices = weakref.WeakValueDictionary[tuple[Farm, bool], Device]()
+
+
+def remote_device(address: tuple[str, int], key: str, emulated: bool) -> Device:
+    """Sessions share one connection, which holds its server until the last of them is gone."""
+    farm = Farm(address, key, "")
+    for device in (_devices.get((farm, emulated)), None):
+        fresh = device or Device(_Connection(farm, emulated), emulated, str(farm))
+        try:
+            fresh.collect()
+        except SessionError as error:
+            if device is None:
+                raise UnsupportedError(str(error)) from None
+        else:
+            break
+    _devices[farm, emulated] = fresh
+    return fresh

@@ -1,0 +1,1 @@
+"""Schedules for GPUs, and their translation to Metal."""

@@ -1,0 +1,76 @@
+"""Depthwise convolution: a thread takes a strip of outputs for four channels, and loads each input once."""
+
+from functools import partial
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.tensors import Expr
+from tilery.schedules import loops
+from tilery.schedules.cpu.convolution import Layer
+from tilery.schedules.cpu.machine import Machine
+from tilery.schedules.cpu.packing import PackPanels
+from tilery.schedules.definition import Definition
+from tilery.schedules.gpu.kernel import Kernel, quad_width
+from tilery.schedules.kernel import Declined, Schedule
+from tilery.schedules.knobs import Knobs
+
+MAX_WIDTH = 15
+"""A row of the window is unrolled, and its weights are kept in registers."""
+
+
+def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
+    layer = Layer.of(definition)
+    if layer.depth != 1 or layer.channels != 1 or layer.groups == 1:
+        raise Declined("its groups are not single channels")
+    if layer.window.kernel[1] > MAX_WIDTH:
+        raise Declined("its window is too wide to unroll")
+    strip = knobs.pick("strip", 4 if dims.typical(layer.size[1]) > 8 else 2, (1, 2, 4, 8))
+    threads = knobs.pick("threads", 128, (64, 128, 256))
+    return Schedule(
+        f"depthwise, strip {strip}", partial(_emit, layer, strip, threads), (PackPanels(layer.groups),)
+    )
+
+
+def _emit(layer: Layer, strip: int, threads: int, kernel: Kernel) -> None:
+    window, width, (height, span) = layer.window, quad_width((layer.groups,)), layer.source
+    box = (layer.batch, layer.size[0], dims.ceil_div(layer.size[1], strip), layer.groups // width)
+    taps = window.kernel[1]
+    readers: dict[int, list[tuple[int, int]]] = {}
+    """For each column of the input, the outputs that read it and their taps."""
+    for output in range(strip):
+        for tap in range(taps):
+            readers.setdefault(output * window.stride[1] + tap * window.dilation[1], []).append((output, tap))
+
+    def compute(position: Expr) -> None:
+        n, y, first, quad = (loops.bind(at, "at") for at in tensors.unravel(position, box))
+        top, left = layer.corner(y, first * strip)
+        sums, weights = loops.allocate(strip * width, "sums"), loops.allocate(taps * width, "taps")
+        with loops.unrolled(strip * width, "slot") as slot:
+            loops.store(sums, slot, tensors.constant(0))
+
+        def add_column(row: Expr, column: int) -> None:
+            with loops.lanes(width) as lane:
+                x = kernel.read(kernel.source(0), (n, quad * width + lane, row, left + column))
+                for output, tap in readers[column]:
+                    at = output * width + lane
+                    loops.store(sums, at, x * loops.load(weights, tap * width + lane) + loops.load(sums, at))
+
+        def add_row(ky: Expr, row: Expr) -> None:
+            with loops.unrolled(taps, "kx") as kx, loops.lanes(width) as lane:
+                weight = loops.load(kernel.weights, (ky * taps + kx) * layer.groups + quad * width + lane)
+                loops.store(weights, kx * width + lane, weight)
+            for column in sorted(readers):
+                loops.branch(tensors.within(left + column, span), partial(add_column, row, column))
+
+        with loops.serial(window.kernel[0], "ky") as ky:
+            row = loops.bind(top + ky * window.dilation[0], "row")
+            loops.branch(tensors.within(row, height), lambda: add_row(ky, row))
+
+        def write(output: Expr) -> None:
+            with loops.lanes(width) as lane:
+                index = n, quad * width + lane, y, first * strip + output
+                kernel.finish(index, loops.load(sums, output * width + lane))
+
+        with loops.unrolled(strip, "output") as output:
+            loops.branch(first * strip + output < tensors.size(layer.size[1]), lambda: write(output))
+
+    kernel.each(dims.volume(box), compute, threads)

@@ -1,0 +1,193 @@
+"""The schedule for any definition on a GPU.
+
+A thread takes one output, or four that lie side by side. The terms of a long reduction are dealt to
+the threads of a group, which combine them by SIMD shuffles, and if outputs are few, to several groups.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from tvm import tirx
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.dims import Shape
+from tilery.dsl.tensors import Expr, Index
+from tilery.schedules import loops
+from tilery.schedules.cpu.machine import Machine
+from tilery.schedules.definition import Definition
+from tilery.schedules.expressions import TeTensor, axes_of
+from tilery.schedules.gpu.kernel import THREADS, Kernel, barrier, quad_width, shuffled, spread
+from tilery.schedules.kernel import Operand, Schedule
+from tilery.schedules.knobs import Knobs
+from tilery.schedules.stages import Reduction, emit_stages, ignores_axes, streaming_variables
+
+BUSY_THREADS = 16384
+"""About as many as keep a small GPU busy."""
+MAX_SPLITS = 64
+
+
+@dataclass(frozen=True)
+class Grain:
+    """The threads of a group, and the fewest terms that one of them adds up alone."""
+
+    threads: int = THREADS
+    terms: int = 8
+
+
+def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
+    if dims.volume(definition.output.shape) == 0:
+        return Schedule("empty", lambda kernel: kernel.each(0, lambda _: barrier()))
+    terms = knobs.pick("terms", Grain.terms, (2, 8, 32, 128)) if definition.anchor else Grain.terms
+    grain = Grain(knobs.pick("threads", THREADS, (64, 128, 256)), terms)
+    return Schedule("generic", lambda kernel: emit_stages(kernel, partial(emit_stage, kernel, grain)))
+
+
+def emit_stage(kernel: Kernel, grain: Grain, tensor: TeTensor, out: Operand, reduce: TeTensor | None) -> None:
+    shape = out.storage.shape
+    axes = [axis for axis in out.storage.order if shape[axis] != 1]
+    streaming = streaming_variables(kernel, tensor if reduce is None else reduce)
+    streamed = [] if reduce is None else [axis for axis in axes if axes_of(reduce)[axis] in streaming]
+    if streamed:  # a reduction follows its input, which is the larger
+        axes.append(axes.pop(axes.index(streamed[-1])))
+    sizes = tuple(shape[axis] for axis in axes)
+
+    def placed(at: Index) -> Index:
+        return tensors.replaced((tensors.size(0),) * len(shape), axes, at)
+
+    def finish(index: Index, total: Expr = None) -> None:
+        out.store(index, kernel.evaluator({} if reduce is None else {reduce: total}).element(tensor, index))
+
+    if reduce is not None:
+        reduction = Reduction(kernel, reduce)
+        along = (
+            [] if streamed else [n for n, variable in enumerate(reduction.variables) if variable in streaming]
+        )
+        _Reducer(kernel, grain, reduction, sizes, along, placed, finish).emit()
+        return
+    is_flat = tensor.same_as(kernel.tensors[-1].te.op) and ignores_axes(kernel.definition)
+    looped = (dims.volume(sizes),) if is_flat and dims.fixed(sizes) is not None else sizes
+    width = quad_width(looped)
+
+    def compute(quad: Expr) -> None:
+        index_of = spread(quad, looped, width)
+        with loops.lanes(width) as lane:
+            at = index_of(lane)
+            finish(placed(at if looped is sizes else tensors.unravel(at[0], sizes)))
+
+    kernel.each(dims.volume(looped) // width, compute, grain.threads)
+
+
+def _power_of_two_within(limit: int) -> int:
+    return 1 << (max(limit, 1).bit_length() - 1)
+
+
+@dataclass
+class _Reducer:
+    """Attributes:
+    along: The reduced axes whose terms lie side by side in memory. If none does, the outputs do.
+    """
+
+    kernel: Kernel
+    grain: Grain
+    reduction: Reduction
+    sizes: Shape
+    along: list[int]
+    placed: Callable[[Index], Index]
+    finish: Callable[[Index, Expr], None]
+
+    def __post_init__(self) -> None:
+        extents, threads = tuple(self.reduction.extents), self.grain.threads
+        self.outputs, self.order = (
+            dims.volume(self.sizes),
+            sorted(range(len(extents)), key=self.along.__contains__),
+        )
+        outputs, runs = (
+            max(dims.typical_volume(self.sizes), 1),
+            dims.typical_volume(extents) // self.grain.terms,
+        )
+        # Neighbouring threads must read neighbouring values: terms, or else at least eight outputs.
+        most = threads if self.along else threads // _power_of_two_within(min(outputs, 8))
+        wanted = max(BUSY_THREADS // outputs, self.kernel.machine.lanes if self.along else 1)
+        shuffles = self.reduction.dtype in ("float32", "int32")
+        self.parts = _power_of_two_within(min(most, wanted, runs)) if shuffles else 1
+        self.splits = (
+            max(min(wanted // self.parts, runs // self.parts // 4, MAX_SPLITS), 1) if shuffles else 1
+        )
+
+    def index(self, output: Expr) -> Index:
+        return self.placed(tensors.unravel(output, self.sizes))
+
+    def emit(self) -> None:
+        kernel, reduction, threads = self.kernel, self.reduction, self.grain.threads
+        columns, count = threads // self.parts, tensors.size(self.outputs)
+        partial_sums = (
+            kernel.shared(self.outputs * self.splits, "partial", reduction.dtype) if self.splits > 1 else None
+        )
+        blocks = dims.ceil_div(self.outputs, columns)
+        with kernel.launch(self.splits * blocks, threads) as (group, thread):
+            split, block = tensors.unravel(group, (self.splits, blocks))
+            if self.along:
+                column, part = tensors.unravel(thread, (columns, self.parts))
+            else:
+                part, column = tensors.unravel(thread, (self.parts, columns))
+            output = loops.bind(block * columns + column, "output")
+            total = self._started()
+            loops.branch(output < count, lambda: self._add_terms(total, output, split * self.parts + part))
+            self._combine(total, thread, 1 if self.along else columns)
+
+            def write() -> None:
+                if partial_sums is None:
+                    self.finish(self.index(output), loops.load(total, 0))
+                else:
+                    loops.store(partial_sums, split * count + output, loops.load(total, 0))
+
+            loops.branch(tirx.all(output < count, part == 0), write)
+
+        def gather(output: Expr) -> None:
+            total = self._started()
+            with loops.serial(self.splits, "split") as split:
+                self._add(total, loops.load(partial_sums, split * count + output))
+            self.finish(self.index(output), loops.load(total, 0))
+
+        if partial_sums is not None:
+            kernel.each(self.outputs, gather, threads)
+
+    def _started(self) -> loops.Buffer:
+        total = loops.allocate(1, "total", self.reduction.dtype)
+        loops.store(total, 0, self.reduction.start())
+        return total
+
+    def _add(self, total: loops.Buffer, term: Expr) -> None:
+        loops.store(total, 0, self.reduction.combine(loops.load(total, 0), term))
+
+    def _add_terms(self, total: loops.Buffer, output: Expr, first: Expr) -> None:
+        reduction, stride = self.reduction, self.parts * self.splits
+        index = tuple(loops.bind(at, "at") for at in self.index(output))
+        with loops.serial(dims.ceil_div(reduction.terms, stride), "turn") as turn:
+            term = loops.bind(turn * stride + first, "term")
+            at = tensors.unravel(term, [reduction.extents[axis] for axis in self.order])
+            steps = list(tensors.replaced(at, self.order, at))
+            is_exact = reduction.terms % stride == 0
+            loops.branch(
+                is_exact or term < tensors.size(reduction.terms),
+                lambda: reduction.add_term(total, tensors.size(0), index, steps),
+            )
+
+    def _combine(self, total: loops.Buffer, thread: Expr, apart: int) -> None:
+        """Leave in each output's first thread the total of all its threads, which lie `apart`."""
+        lanes, span = self.kernel.machine.lanes, apart * self.parts
+        while apart < min(span, lanes):
+            self._add(total, shuffled(loops.load(total, 0), apart))
+            apart *= 2
+        if apart == span:
+            return
+        totals = loops.allocate(self.grain.threads, "totals", self.reduction.dtype, scope="shared")
+        loops.store(totals, thread, loops.load(total, 0))
+        barrier()
+
+        def add_others() -> None:
+            with loops.serial(span // apart - 1, "other") as other:
+                self._add(total, loops.load(totals, thread + (other + 1) * apart))
+
+        loops.branch(tensors.divide(thread, span)[1] < apart, add_others)

@@ -1,0 +1,63 @@
+"""The context in which a GPU schedule writes one kernel. Each phase is one dispatch."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import tvm.script.ir_builder.tirx as T
+from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.dims import Shape, Size
+from tilery.dsl.tensors import Expr, Index
+from tilery.schedules import loops
+from tilery.schedules.kernel import BaseKernel
+
+THREADS = 256
+"""In a threadgroup, unless a schedule needs otherwise. Any kernel can have this many."""
+QUAD = 4
+"""The floats in one load."""
+
+
+class Kernel(BaseKernel):
+    @contextmanager
+    def launch(self, groups: Size, threads: int = THREADS) -> Iterator[tuple[Expr, Expr]]:
+        """A dispatch, and the positions of the threadgroup and of the thread in it."""
+        self.launches.append((groups, threads))
+        with (
+            T.thread_binding(tensors.size(0), tensors.size(groups), "blockIdx.x") as group,
+            T.thread_binding(tensors.size(0), tensors.size(threads), "threadIdx.x") as thread,
+        ):
+            yield IRBuilder.name("group", group), IRBuilder.name("thread", thread)
+
+    def each(self, count: Size, body: Callable[[Expr], None], threads: int = THREADS) -> None:
+        """A dispatch that calls `body(position)` in a thread of its own for each position."""
+        with self.launch(dims.ceil_div(count, threads), threads) as (group, thread):
+            position = loops.bind(group * threads + thread, "position")
+            is_exact = isinstance(count, int) and count % threads == 0
+            loops.branch(is_exact or position < tensors.size(count), lambda: body(position))
+
+
+def barrier() -> None:
+    """Every thread of the group must reach it. What they wrote to threadgroup memory is then visible."""
+    T.evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))
+
+
+def shuffled(value: Expr, mask: int) -> Expr:
+    """The value in the lane whose number differs by the bits of `mask`. Every lane must ask at once."""
+    call = tirx.call_extern(tensors.dtype_of(value), "simd_shuffle_xor", value, tirx.const(mask, "uint16"))
+    return loops.bind(call, "other")
+
+
+def quad_width(shape: Shape) -> int:
+    """How many neighbours on the last axis one thread takes."""
+    return QUAD if shape and isinstance(shape[-1], int) and shape[-1] % QUAD == 0 else 1
+
+
+def spread(quad: Expr, shape: Shape, width: int) -> Callable[[Expr], Index]:
+    """The index of each lane of a quad, written so that its elements are seen to lie side by side."""
+    if width == 1:
+        index = tensors.unravel(quad, shape)
+        return lambda _: index
+    *outer, last = tensors.unravel(quad, (*shape[:-1], shape[-1] // width))
+    return lambda lane: (*outer, last * width + lane)

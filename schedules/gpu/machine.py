@@ -1,0 +1,32 @@
+"""What the schedules need to know about a GPU."""
+
+import json
+from dataclasses import dataclass
+from typing import ClassVar
+
+from tilery.schedules.cpu.machine import KIB, Machine
+
+
+@dataclass(frozen=True)
+class Gpu(Machine):
+    """`lanes` are the threads of a SIMD group, and `cache_bytes` is a threadgroup's memory."""
+
+    max_threads: int = 1024
+    max_buffers: int = 31
+    is_gpu: ClassVar[bool] = True
+
+    @property
+    def architecture(self) -> str:
+        return str(json.loads(self.target)["kind"])
+
+    def features(self) -> set[str]:
+        return set()
+
+    def __str__(self) -> str:
+        return self.architecture
+
+
+METAL = Gpu(
+    json.dumps({"kind": "metal", "thread_warp_size": 32}), lanes=32, registers=128, cache_bytes=32 * KIB
+)
+"""Apple's GPUs from the A14 and M1 on, which have SIMD-group matrices."""

@@ -1,0 +1,299 @@
+"""Matrix products in tiles.
+
+A threadgroup stages a slab of each factor in its memory, through the ops fused before the product.
+Each of its SIMD groups multiplies a part of those with 8×8 matrices, and keeps float32 sums in registers.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import tvm.script.ir_builder.tirx as T
+from tvm import tirx
+from tvm.backend.metal import op as metal
+
+from tilery.dsl import dims, tensors
+from tilery.dsl.dims import Shape, Size
+from tilery.dsl.tensors import Expr, Index
+from tilery.schedules import loops
+from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
+from tilery.schedules.definition import Definition
+from tilery.schedules.gpu.kernel import QUAD, Kernel, barrier, quad_width, spread
+from tilery.schedules.gpu.products import Factor, Product, product_of
+from tilery.schedules.kernel import Declined, Schedule
+from tilery.schedules.knobs import Knobs
+
+SIDE = 8
+"""Of a SIMD-group matrix."""
+SIMD_GROUPS = 4
+TILES = ((64, 64), (32, 64), (64, 32), (32, 32), (128, 16), (128, 8), (16, 128), (8, 128), (32, 8))
+"""Rows and columns. A SIMD group has registers for 16 matrices of sums."""
+SKEW = 4
+"""Floats after each row in threadgroup memory, so that a column does not lie in one bank."""
+BUSY_GROUPS, LONG_DEPTH = 64, 8192
+"""A product with fewer tiles and at least this depth is split along its depth."""
+OPEN_SIZE = 4096
+"""Assumed of a side whose size is open."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    columns: int
+    depth: int
+    splits: int
+    lanes: int
+
+    @property
+    def threads(self) -> int:
+        return SIMD_GROUPS * self.lanes
+
+    @property
+    def across(self) -> int:
+        """The SIMD groups side by side along the columns, so that each one's part is nearly square."""
+        counts = [n for n in (1, 2, 4) if self.columns >= n * SIDE and self.rows * n >= SIMD_GROUPS * SIDE]
+        return min(counts, key=lambda n: self.columns / n + self.rows * n / SIMD_GROUPS)
+
+    @property
+    def right_start(self) -> int:
+        return self.rows * (self.depth + SKEW)
+
+    @property
+    def floats(self) -> int:
+        """Of threadgroup memory, which holds the two slabs and at the end the sums."""
+        return max(self.right_start + self.depth * (self.columns + SKEW), self.rows * (self.columns + SKEW))
+
+
+def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
+    product = product_of(definition)
+    rows, columns, depth = (
+        dims.typical(dims.volume(box), OPEN_SIZE) for box in (product.rows, product.columns, product.depth)
+    )
+    if (rows < SIDE // 2 or rows * columns < 2 * SIDE) and not knobs.insists:
+        raise Declined("it has too few rows or columns for 8×8 matrices, and a reduction serves it better")
+
+    def cost(tile: tuple[int, int]) -> float:
+        """Multiplications and staging, counting what is wasted at the edges."""
+        return -(-rows // tile[0]) * -(-columns // tile[1]) * (tile[0] * tile[1] + 2 * SIDE * sum(tile))
+
+    tiles = {f"{m}x{n}": (m, n) for m, n in sorted(TILES, key=cost)[:4]}
+    m, n = tiles[knobs.pick("tile", next(iter(tiles)), tiles)]
+    groups = dims.typical_volume(product.batch) * -(-rows // m) * -(-columns // n)
+    is_long = depth >= LONG_DEPTH or dims.fixed(product.depth) is None
+    splits = knobs.pick("splits", max(min(BUSY_GROUPS // groups, 16), 1) if is_long else 1, (1, 2, 4, 8, 16))
+    steps = [k for k in (8, 16, 32) if Tiling(m, n, k, 1, 1).floats * FLOAT_BYTES <= machine.cache_bytes]
+    tiling = Tiling(m, n, knobs.pick("depth", 16 if depth > SIDE else SIDE, steps), splits, machine.lanes)
+    split = f", {splits} splits" if splits > 1 else ""
+    return Schedule(
+        f"SIMD-group matrices, tile {m}×{n}×{tiling.depth}{split}",
+        partial(_emit, product, tiling),
+        product.packing,
+    )
+
+
+def _cover(
+    tiling: Tiling,
+    thread: Expr,
+    corner: tuple[Expr, Expr],
+    extents: tuple[int, int],
+    boxes: tuple[Shape, Shape],
+    inside: Callable[[Index, Callable[[Expr], Index], Expr, Expr, int], None],
+    outside: Callable[[Expr, Expr, int], None] | None = None,
+) -> None:
+    """Share a block of a matrix among the threads, a quad of the second axis at a time.
+
+    `inside` gets the first index, the second by lane, the place in the block, and the quad's width.
+    """
+    width = quad_width(boxes[1])
+    quads = extents[0] * extents[1] // width
+    with (loops.unrolled if width == QUAD else loops.serial)(-(-quads // tiling.threads), "turn") as turn:
+        number = turn * tiling.threads + thread
+        line, quad = (loops.bind(at, "at") for at in tensors.divide(number, extents[1] // width))
+        first = loops.bind(corner[0] * extents[0] + line, "first")
+        second = loops.bind(corner[1] * (extents[1] // width) + quad, "second")
+        limits = (
+            (first, dims.volume(boxes[0]), extents[0]),
+            (second, dims.volume(boxes[1]) // width, extents[1] // width),
+        )
+        exists = [at < tensors.size(total) for at, total, block in limits if total % block != 0]
+
+        def visit() -> None:
+            loops.branch(
+                tensors.every(exists),
+                lambda: inside(
+                    tensors.unravel(first, boxes[0]),
+                    spread(second, boxes[1], width),
+                    line,
+                    quad * width,
+                    width,
+                ),
+                outside and (lambda: outside(line, quad * width, width)),
+            )
+
+        loops.branch(quads % tiling.threads == 0 or number < quads, visit)
+
+
+@dataclass
+class _Block:
+    """One threadgroup's work."""
+
+    product: Product
+    tiling: Tiling
+    kernel: Kernel
+    thread: Expr
+    batch: Index
+    row: Expr
+    column: Expr
+
+    def __post_init__(self) -> None:
+        tiling = self.tiling
+        down = SIMD_GROUPS // tiling.across
+        self.memory = loops.allocate(tiling.floats, "slabs", scope="shared")
+        self.height, self.width = tiling.rows // down // SIDE, tiling.columns // tiling.across // SIDE
+        y, x = tensors.divide(tensors.divide(self.thread, tiling.lanes)[0], tiling.across)
+        self.top, self.left = (
+            loops.bind(y * self.height * SIDE, "top"),
+            loops.bind(x * self.width * SIDE, "left"),
+        )
+        self.sums, self.a, self.b = (
+            loops.allocate(count * SIDE * SIDE, name, scope="metal.simdgroup").data
+            for name, count in (("sums", self.height * self.width), ("a", self.height), ("b", self.width))
+        )
+        for number in range(self.height * self.width):
+            T.evaluate(metal.make_filled_simdgroup_matrix(self.sums, number, tensors.constant(0)))
+
+    def _address(self, offset: Expr) -> Expr:
+        return tirx.address_of(loops.load(self.memory, offset))
+
+    def stage(
+        self, factor: Factor, tile: Expr, size: int, step: Expr, slot: Callable[[Expr, Expr], Expr]
+    ) -> None:
+        """Copy a slab to where `slot(row or column, position in the depth)` says."""
+        order = slice(None, None, 1 if factor.along_depth else -1)
+
+        def fill(line: Expr, start: Expr, width: int, value: Callable[[Expr], Expr]) -> None:
+            with loops.lanes(width) as lane:
+                loops.store(self.memory, slot(*(line, start + lane)[order]), value(lane))
+
+        def clear(line: Expr, start: Expr, width: int) -> None:
+            fill(line, start, width, lambda _: tensors.constant(0))
+
+        def copy(first: Index, second: Callable[[Expr], Index], line: Expr, start: Expr, width: int) -> None:
+            def locate(lane: Expr) -> tuple[list[Expr], Index]:
+                return factor.locate(self.batch, *(first, second(lane))[order])
+
+            loops.branch(
+                tensors.every(locate(tensors.size(0))[0]),
+                lambda: fill(line, start, width, lambda lane: factor.read(self.kernel, locate(lane)[1])),
+                lambda: clear(line, start, width),
+            )
+
+        sides = (tile, step), (size, self.tiling.depth), (factor.outer, self.product.depth)
+        _cover(self.tiling, self.thread, *(pair[order] for pair in sides), copy, clear)
+
+    def multiply(self, step: Expr) -> None:
+        tiling = self.tiling
+        left_pitch, right_pitch = tiling.depth + SKEW, tiling.columns + SKEW
+        self.stage(self.product.left, self.row, tiling.rows, step, lambda m, k: m * left_pitch + k)
+        self.stage(
+            self.product.right,
+            self.column,
+            tiling.columns,
+            step,
+            lambda n, k: k * right_pitch + n + tiling.right_start,
+        )
+        barrier()
+        with loops.serial(tiling.depth // SIDE, "k") as k:
+            for y in range(self.height):
+                at = (self.top + y * SIDE) * left_pitch + k * SIDE
+                T.evaluate(metal.simdgroup_load(self.a, y, self._address(at), left_pitch))
+            for x in range(self.width):
+                at = k * (SIDE * right_pitch) + self.left + (x * SIDE + tiling.right_start)
+                T.evaluate(metal.simdgroup_load(self.b, x, self._address(at), right_pitch))
+            for n, (y, x) in enumerate(itertools.product(range(self.height), range(self.width))):
+                T.evaluate(
+                    metal.simdgroup_multiply_accumulate(self.sums, n, self.a, y, self.b, x, self.sums, n)
+                )
+        barrier()
+
+    def unload(
+        self, write: Callable[[Index, Index, Expr], None], wanted: Callable[[Index, Index], Expr]
+    ) -> None:
+        """Call `write(row, column, sum)` for each `wanted` element, in the order of the output's memory."""
+        product, tiling, pitch = self.product, self.tiling, self.tiling.columns + SKEW
+        for n, (y, x) in enumerate(itertools.product(range(self.height), range(self.width))):
+            at = (self.top + y * SIDE) * pitch + self.left + x * SIDE
+            T.evaluate(metal.simdgroup_store(self.sums, n, self._address(at), pitch))
+        barrier()
+        order = slice(None, None, 1 if product.along_columns else -1)
+
+        def inside(
+            first: Index, second: Callable[[Expr], Index], line: Expr, start: Expr, width: int
+        ) -> None:
+            def write_lane(lane: Expr) -> None:
+                (row, column), (m, n) = (first, second(lane))[order], (line, start + lane)[order]
+                write(row, column, loops.load(self.memory, m * pitch + n))
+
+            def write_quad() -> None:
+                with loops.lanes(width) as lane:
+                    write_lane(lane)
+
+            if product.along_columns:  # they are channels, so all of a quad is wanted or none
+                loops.branch(wanted(first, second(tensors.size(0))), write_quad)
+                return
+            with loops.serial(width, "lane") as lane:
+                loops.branch(wanted(second(lane), first), lambda: write_lane(lane))
+
+        sides = (self.row, self.column), (tiling.rows, tiling.columns), (product.rows, product.columns)
+        _cover(tiling, self.thread, *(pair[order] for pair in sides), inside)
+
+
+def _emit(product: Product, tiling: Tiling, kernel: Kernel) -> None:
+    rows, columns = dims.volume(product.rows), dims.volume(product.columns)
+    grid = (
+        tiling.splits,
+        *product.batch,
+        dims.ceil_div(rows, tiling.rows),
+        dims.ceil_div(columns, tiling.columns),
+    )
+    steps = dims.ceil_div(dims.volume(product.depth), tiling.depth)
+    whole = (*product.batch, *product.rows, *product.columns)
+    outputs: Size = dims.volume(whole)
+    partial_sums = kernel.shared(tiling.splits * outputs, "partial") if tiling.splits > 1 else None
+
+    with kernel.launch(dims.volume(grid), tiling.threads) as (group, thread):
+        split, *batch, row, column = (loops.bind(at, "tile") for at in tensors.unravel(group, grid))
+        block = _Block(product, tiling, kernel, thread, tuple(batch), row, column)
+        share = (
+            steps
+            if partial_sums is None
+            else tensors.divide(tensors.size(steps + tiling.splits - 1) - split, tiling.splits)[0]
+        )
+        with loops.serial(share, "step") as step:
+            block.multiply(step * tiling.splits + split)
+
+        def write(row: Index, column: Index, total: Expr) -> None:
+            if partial_sums is None:
+                kernel.finish(product.place(block.batch, row, column)[1], total)
+            else:
+                loops.store(
+                    partial_sums,
+                    tensors.ravel((split, *batch, *row, *column), (tiling.splits, *whole)),
+                    total,
+                )
+
+        block.unload(write, lambda row, column: tensors.every(product.place(block.batch, row, column)[0]))
+
+    def gather(position: Expr) -> None:
+        at, first_row, first_column = (
+            tensors.unravel(position, whole),
+            len(product.batch),
+            len(whole) - len(product.columns),
+        )
+        conditions, index = product.place(at[:first_row], at[first_row:first_column], at[first_column:])
+        terms = [loops.load(partial_sums, position + tensors.size(outputs * n)) for n in range(tiling.splits)]
+        loops.branch(tensors.every(conditions), lambda: kernel.finish(index, sum(terms[1:], terms[0])))
+
+    if partial_sums is not None:
+        kernel.each(outputs, gather)
