@@ -19,6 +19,16 @@ def checked_path(path: object) -> Path:
     return Path(os.path.expanduser(text))
 
 
+def require_readable(path: Path) -> Path:
+    """A pipe or a device might never end."""
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        problem = (
+            "it is not a plain file that may be read" if os.path.exists(path) else "there is no such file"
+        )
+        raise FileError(f"cannot read {path}: {problem}")
+    return path
+
+
 def write_atomically(files: Mapping[Path, bytes | Path]) -> None:
     """Give each path some bytes, or a copy of a file. None is replaced until all have been written."""
     targets = {path: Path(os.path.realpath(path)) for path in files}  # so that a link stays a link

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilery.dsl.errors import ArgumentError, UnsupportedError
-from tilery.runtime.metal.device import Device, local_device
+from tilery.runtime.metal.device import Device, find_device
 from tilery.schedules.cpu.machine import Machine, describe, host, why_not_runnable
-from tilery.schedules.gpu.machine import METAL
+from tilery.schedules.gpu.machine import EMULATED_METAL, METAL
 
 ASKED_FOR = "it is the target asked for"
 EMULATED = "metal-emulated"
@@ -47,11 +47,9 @@ def choose_backend(
             raise UnsupportedError(f"Tilery has no {kind} backend")
         if kind == EMULATED and may_fall_back:
             raise UnsupportedError("BACKEND_AUTO never chooses the emulator")
-        if server is None:
-            return Backend(METAL, ASKED_FOR, local_device(kind == EMULATED))
-        from tilery.runtime.metal.remote import remote_device  # whose server side imports this module
-
-        return Backend(METAL, ASKED_FOR, remote_device(*server, kind == EMULATED))
+        return Backend(
+            EMULATED_METAL if kind == EMULATED else METAL, ASKED_FOR, find_device(kind == EMULATED, server)
+        )
     except UnsupportedError as obstacle:
         if may_fall_back:
             return fallback(target, threads, obstacle)

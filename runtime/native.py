@@ -23,7 +23,7 @@ def address_of(array: np.ndarray) -> int:
 def bytes_at(address: int, size: int) -> np.ndarray:
     """Memory that something else owns."""
     return (
-        np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
         if size
         else np.empty(0, np.uint8)
     )

@@ -215,9 +215,10 @@ class Session:
         It needs neither Python nor TVM, and `ty.load` opens it. A failure leaves the old files whole.
 
         Args:
-            path: A `.so`, or for macOS a `.dylib`.
+            path: A `.so`, or for macOS a `.dylib`. A `.metal` or `.metallib` is for a GPU, and gets a
+                manifest and the weights beside it.
             target: "x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64", "apple-m1" or a TVM target dict.
-                By default it is the session's.
+                By default it is the session's. For a GPU, "metal" or "metal-ios".
             max_shapes: After RESIZE_FIX, the largest input shapes to plan for. By default, the largest seen.
             prefix: What the C names start with. Two models in one program need two.
         """

@@ -32,7 +32,9 @@ def sample_file(name):
 
 
 def run(graph, inputs, target="llvm"):
-    with ty.compile(graph, {name: np.shape(array) for name, array in inputs.items()}, target=target) as session:
+    with ty.compile(
+        graph, {name: np.shape(array) for name, array in inputs.items()}, target=target
+    ) as session:
         return session.run(inputs)
 
 

@@ -392,7 +392,7 @@ def test_check(tilery, attempt, monkeypatch):
 
 def test_doctor(tilery):
     data = tilery("doctor --json").data
-    assert (data["ok"], data["versions"]["numpy"], data["metal"]["backend"]) == (True, np.__version__, False)
+    assert (data["ok"], data["versions"]["numpy"], "device" in data["metal"]) == (True, np.__version__, True)
     assert data["cpu"]["features"]
 
 
@@ -405,7 +405,7 @@ def test_doctor_tells_the_rest_when_the_compiler_fails(attempt, monkeypatch):
     assert outcome.status == 1
     assert outcome.err.startswith("error: failed: toolchain")
     assert "FAILED: the C compiler failed" in outcome.out
-    assert "no Metal backend" in outcome.out
+    assert "xcrun" in outcome.out
 
 
 def test_clearing_the_cache_keeps_what_cannot_be_rebuilt(tilery, empty_cache):

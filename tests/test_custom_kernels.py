@@ -46,15 +46,15 @@ def halved(x):
         (lambda a, b: a > b, np.greater),
     ],
 )
-def test_elementwise(function, expected):
+def test_elementwise(function, expected, target):
     a, b = random(2, 3, 4, 9), random(9)
     y = ty.elementwise(function, ty.image("a", 3), ty.tensor("b", (9,)), name="y")
-    assert_close(run(ty.Graph(y), {"a": a, "b": b})["y"], expected(a.astype(float), b.astype(float)))
+    assert_close(run(ty.Graph(y), {"a": a, "b": b}, target)["y"], expected(a.astype(float), b.astype(float)))
 
 
-def test_integer_division_by_zero_does_not_trap():
+def test_integer_division_by_zero_does_not_trap(target):
     y = ty.elementwise(lambda a, b: a // b, *(ty.tensor(name, (3,), "int64") for name in "ab"), name="y")
-    found = run(ty.Graph(y), {"a": np.int64([-7, 1, -(2**63)]), "b": np.int64([2, 0, -1])})
+    found = run(ty.Graph(y), {"a": np.int64([-7, 1, -(2**63)]), "b": np.int64([2, 0, -1])}, target)
     assert found["y"].tolist()[:2] == [-4, 0]
 
 
@@ -86,10 +86,10 @@ def test_equal_functions_are_equal_filters():
         (lambda x: x, lambda x: x),
     ],
 )
-def test_compute(definition, expected, shape, tmp_path):
+def test_compute(definition, expected, shape, tmp_path, target):
     ty.Graph(ty.compute(definition, ty.tensor("x", shape), name="y")).save(tmp_path / "g.tilery")
     x = random(5, 11)
-    assert_close(run(ty.Graph.load(tmp_path / "g.tilery"), {"x": x})["y"], expected(x.astype(float)))
+    assert_close(run(ty.Graph.load(tmp_path / "g.tilery"), {"x": x}, target)["y"], expected(x.astype(float)))
 
 
 def test_a_gradient_is_checked_and_kept():

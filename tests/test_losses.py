@@ -50,10 +50,10 @@ def reduced(kind, terms, weights, reduction):
     return totals.get(reduction, terms.sum() / used.sum())
 
 
-def check(losses, feeds):
+def check(losses, feeds, target):
     """Each pair is a loss of the input "y", and PyTorch's as a function of that."""
     graph = ty.Graph(*(node for loss, _ in losses for node in (loss, loss.gradient_image)))
-    found = ty.compile(graph).run(feeds)
+    found = ty.compile(graph, target=target).run(feeds)
     for loss, function in losses:
         expected = function(y := leaf(feeds["y"]))
         expected.sum().backward()
@@ -66,7 +66,7 @@ def test_the_table_has_every_kind():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_values_and_gradients(kind):
+def test_values_and_gradients(kind, target):
     predictions, labels, term = TERMS[kind]
     settings = [("mean", None), ("sum_by_nonzero_weights", WEIGHTS)]
     if kind in ("mse", "softmax_cross_entropy"):  # reductions know only whether a kind sums channels
@@ -75,14 +75,14 @@ def test_values_and_gradients(kind):
     for number, (reduction, weights) in enumerate(settings):
         options = {"weights": None if weights is None else "w", "reduction": reduction, "weight": 0.7}
         loss = ty.loss(y, kind, labels="t", epsilon=1e-3, delta=1.5, name=f"loss{number}", **options)
-        target = torch.tensor(labels).double()
+        wanted = torch.tensor(labels).double()
         losses.append(
-            (loss, lambda y, w=weights, r=reduction, t=target: 0.7 * reduced(kind, term(y, t), w, r))
+            (loss, lambda y, w=weights, r=reduction, t=wanted: 0.7 * reduced(kind, term(y, t), w, r))
         )
-    check(losses, {"y": predictions, "t": labels, "w": WEIGHTS})
+    check(losses, {"y": predictions, "t": labels, "w": WEIGHTS}, target)
 
 
-def test_classes_and_smoothing():
+def test_classes_and_smoothing(target):
     y, classes, binary = ty.tensor("y", SHAPE), torch.tensor(CLASSES), torch.tensor(BINARY).double()
     computed = ty.tensor("node", CLASSES.shape, "int64")
     losses = [
@@ -98,7 +98,11 @@ def test_classes_and_smoothing():
             lambda y: F.binary_cross_entropy_with_logits(y, binary * 0.8 + 0.1),
         )
     )
-    check(losses, {"y": SCORES, "classes": CLASSES.astype(np.uint8), "node": CLASSES, "binary": BINARY > 0})
+    check(
+        losses,
+        {"y": SCORES, "classes": CLASSES.astype(np.uint8), "node": CLASSES, "binary": BINARY > 0},
+        target,
+    )
 
 
 def test_labels_and_weights_that_are_nodes_get_gradients():

@@ -11,9 +11,11 @@ START = {"a": random(5, 7), "b": random(7)}
 TORCH = {ty.SGD: torch.optim.SGD, ty.Adam: torch.optim.Adam, ty.RMSProp: torch.optim.RMSprop}
 
 
-def trainer(optimizer):
+def trainer(optimizer, target="llvm"):
     a, b = (ty.parameter(name, array) for name, array in START.items())
-    return ty.compile(ty.training_graph(ty.loss(a * b, "mse", labels="t", name="loss"), optimizer))
+    return ty.compile(
+        ty.training_graph(ty.loss(a * b, "mse", labels="t", name="loss"), optimizer), target=target
+    )
 
 
 @pytest.mark.parametrize(
@@ -31,24 +33,24 @@ def trainer(optimizer):
         (ty.RMSProp, {"alpha": 0.9, "eps": 1e-3, "momentum": 0.5, "centered": True, "weight_decay": 0.1}),
     ],
 )
-def test_steps_match_pytorch(kind, options):
-    session = trainer(kind(0.05, **options))
+def test_steps_match_pytorch(kind, options, target):
+    session = trainer(kind(0.05, **options), target)
     compiled = session.kernels_compiled
     a, b = leaves = [torch.tensor(v, dtype=torch.float64, requires_grad=True) for v in START.values()]
     theirs = TORCH[kind](leaves, 0.05, **{k: v for k, v in options.items() if not k.startswith("clip")})
     for step in range(80):  # Adam's bias correction changes its formula at step 50
         if step == 40:
             session.learning_rate = theirs.param_groups[0]["lr"] = 0.01
-        target = random(5, 7, seed=step + 1)
+        wanted = random(5, 7, seed=step + 1)
         theirs.zero_grad()
-        loss = (a * b - torch.tensor(target)).square().mean()
+        loss = (a * b - torch.tensor(wanted)).square().mean()
         loss.backward()
         if "clip_value" in options:
             torch.nn.utils.clip_grad_value_(leaves, options["clip_value"])
         if "clip_norm" in options:
             torch.nn.utils.clip_grad_norm_(leaves, options["clip_norm"])
         theirs.step()
-        assert_close(session.run({"t": target})["loss"], loss.detach())
+        assert_close(session.run({"t": wanted})["loss"], loss.detach())
         for name, leaf in zip(START, leaves, strict=True):
             assert_close(session.parameters[name], leaf.detach(), 1e-4)
     assert (session.learning_rate, session.kernels_compiled) == (0.01, compiled)
@@ -64,8 +66,8 @@ def test_the_optimizers_state_is_not_among_the_parameters():
     }
 
 
-def test_a_loss_that_is_not_finite_changes_nothing():
-    session = trainer(ty.Adam(0.05))
+def test_a_loss_that_is_not_finite_changes_nothing(target):
+    session = trainer(ty.Adam(0.05), target)
     session.run({"t": random(5, 7)})
     before = session.variables
     for bad in (np.nan, np.inf):

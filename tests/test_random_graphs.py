@@ -83,8 +83,11 @@ def poisoner(session):
     return after
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
-def test_every_configuration_gives_the_same_values(seed):
+@pytest.mark.parametrize(
+    ("seed", "target"),
+    [*((n, "llvm") for n in range(SEEDS)), *((n, "metal-emulated") for n in range(SEEDS // 6))],
+)
+def test_every_configuration_gives_the_same_values(seed, target):
     random = np.random.default_rng(seed)
     graph = draw_graph(random)
     plain = ty.compile(
@@ -92,8 +95,14 @@ def test_every_configuration_gives_the_same_values(seed):
     )
     modes = [Mode(2 * pair + int(random.integers(2))) for pair in (1, 2, 3, 4, 5)]
     modes += [Mode.RESIZE_CHECK, Mode.CODEGEN_DISABLE if random.random() < 0.15 else Mode.CODEGEN_ENABLE]
+    if target != "llvm":
+        modes = [mode for mode in modes if mode is not Mode.BACKEND_AUTO]
     session = ty.compile(
-        graph, modes=modes, workspaces=draw_workspaces(random), threads=int(random.integers(1, 4))
+        graph,
+        target=target,
+        modes=modes,
+        workspaces=draw_workspaces(random),
+        threads=int(random.integers(1, 4)),
     )
     channels = graph.inputs[0].shape[1]
     first, second, third = (
@@ -107,9 +116,9 @@ def test_every_configuration_gives_the_same_values(seed):
         session.resize(shape)
         verify(session.plan)
         wanted = plain.run(x)
-        watchers = [None, poisoner(session)] if Mode.DEBUG in session.modes else [None]
+        watchers = [None, poisoner(session)] if Mode.DEBUG in session.modes and target == "llvm" else [None]
         for after in watchers:
             got = session.run(x, after=after)
             assert list(got) == list(wanted)
             for handle, value in got.items():
-                assert_close(value, wanted[handle], 1e-4)
+                assert_close(np.asarray(value), wanted[handle], 1e-4)

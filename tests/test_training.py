@@ -73,6 +73,7 @@ def trainer(**options):
         {"modes": [Mode.CODEGEN_DISABLE]},
         {"modes": [Mode.RELEASE, Mode.INPUT_USER, Mode.OUTPUT_INSIDE, Mode.MEMORY_CACHE]},
         {"workspaces": ty.WorkspaceManager.no_workspaces()},
+        {"target": "metal-emulated"},
     ],
 )
 def test_ten_steps_of_a_classifier(options):
@@ -108,8 +109,8 @@ def test_ten_steps_of_an_image_to_image_network():
     Twin(function, session.parameters).follow(session, batches, 1e-3)
 
 
-def test_training_goes_on_across_resizes():
-    session, twin = trainer(modes=[Mode.RESIZE_CHECK])
+def test_training_goes_on_across_resizes(target):
+    session, twin = trainer(target=target, modes=[Mode.RESIZE_CHECK])
     twin.follow(session, [batch(0), batch(1, (3, 3, 6, 10))])
     session.set_mode(Mode.RESIZE_FIX)
     compiled = session.kernels_compiled
@@ -118,8 +119,8 @@ def test_training_goes_on_across_resizes():
     assert session.kernels_compiled == compiled
 
 
-def test_a_clone_trains_on_its_own():
-    session, twin = trainer()
+def test_a_clone_trains_on_its_own(target):
+    session, twin = trainer(target=target)
     twin.follow(session, [batch(0)])
     clone, before = session.clone(), session.variables
     losses = [clone.run(batch(step))["loss"] for step in (1, 2)]
@@ -145,8 +146,8 @@ def test_looking_does_not_train():
     twin.follow(session, map(batch, range(2)))
 
 
-def test_reloading_a_trainer():
-    session, _ = trainer()
+def test_reloading_a_trainer(target):
+    session, _ = trainer(target=target)
     session.reload({"c1.weight": (weight := random(8, 3, 3, 3))})
     Twin(torch_classifier, session.parameters).follow(session, map(batch, range(2)))
     np.testing.assert_array_equal(weight, random(8, 3, 3, 3))

@@ -1,34 +1,69 @@
-"""`load`: from an exported library to a session."""
+"""`load`: from an export to a session."""
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
+from tilery.dsl.errors import ArgumentError, UnsupportedError
 from tilery.dsl.files import checked_path
 from tilery.dsl.modes import SessionMode, checked_modes
-from tilery.runtime.config import checked_threads, usable_cores
-from tilery.runtime.export.loaded import LoadedEngine
-from tilery.runtime.export.opening import Artifact
+from tilery.runtime.config import DEFAULT_KEY, SessionConfig, usable_cores
+from tilery.runtime.export import bundle_files
+from tilery.runtime.export.bundle_instance import Bundle, BundleInstance
+from tilery.runtime.export.loaded import Instance, LoadedEngine
+from tilery.runtime.export.opening import Artifact, LibraryInstance
+from tilery.runtime.metal.device import find_device
 from tilery.runtime.session import Session
 
 
 def load(
-    path: str | os.PathLike[str], threads: int | None = None, *, modes: Iterable[SessionMode | int | str] = ()
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    *,
+    modes: Iterable[SessionMode | int | str] = (),
+    target: str | None = None,
+    tracker: str | None = None,
+    key: str = DEFAULT_KEY,
 ) -> Session:
-    """A session over a library that `session.export` wrote. It needs no TVM, and compiles nothing.
+    """A session over what `session.export` wrote. A CPU library needs no TVM, and compiles nothing.
 
-    A library is code: load only one from someone you trust. A file that is truncated, foreign or for
+    An export is code: load only one from someone you trust. A file that is truncated, foreign or for
     another machine is refused before any of it runs.
 
     Args:
         threads: By default, the cores that this process may use.
         modes: The INPUT and OUTPUT modes, and RESIZE_DIRECT or RESIZE_DEFER.
+        target: For a `.metal` or a `.metallib`: "metal", the default, or "metal-emulated".
+        tracker: With `key`, a Metal device on another machine, as for `compile`.
 
     Example:
         >>> session.export("model.so")
         >>> ty.load("model.so").run({"x": photo})["y"]
     """
-    chosen, count = checked_modes(modes), usable_cores() if threads is None else checked_threads(threads)
-    engine = LoadedEngine(Artifact(checked_path(path)), count)
-    for mode in chosen:
+    return Session(
+        load_engine(
+            checked_path(path), SessionConfig(target or "llvm", modes, threads, tracker=tracker, key=key)
+        )
+    )
+
+
+def load_engine(path: Path, config: SessionConfig) -> LoadedEngine:
+    threads = config.threads or usable_cores()
+    instance: Instance
+    if path.suffix.lower() in bundle_files.SUFFIXES:
+        emulated = config.target == "metal-emulated"
+        bundle = Bundle(path, emulated)
+        try:
+            instance = BundleInstance(bundle, find_device(emulated, config.server))
+        except UnsupportedError as error:
+            raise UnsupportedError(
+                f"cannot run {path}: {error}. Use target='metal-emulated', or tracker="
+            ) from None
+    elif config.target != "llvm" or config.tracker:
+        raise ArgumentError(f"{path} is for a CPU, and so takes no target or tracker")
+    else:
+        instance = LibraryInstance(Artifact(path), threads)
+    engine = LoadedEngine(instance, threads)
+    for mode in checked_modes(config.modes):
         engine.set_mode(mode)
-    return Session(engine)
+    return engine

@@ -40,7 +40,7 @@ class Shelf:
 
 
 class Layout:
-    """A program planned for its largest sizes, with the caller's arrays as its inputs and outputs.
+    """A program planned for its largest sizes. On a CPU its inputs and outputs are the caller's arrays.
 
     Attributes:
         weights: What sessions share.
@@ -71,8 +71,8 @@ class Layout:
             if home.request is not None
         }
         for number, slot in enumerate(self.ports):
-            assert homes[slot] not in self._places
-            self._places[homes[slot]] = f"BASE_PORTS + {number}", 0
+            if not program.machine.is_gpu:  # there they are in the arena
+                self._places[homes[slot]] = f"BASE_PORTS + {number}", 0
         folded = {slot for step in program.prepare for slot in step.inputs}
         handles = {slot: handle for handle, slot in program.arrays.items() if slot not in folded}
         for slot, array in zip(program.weights, arrays, strict=True):
@@ -109,19 +109,29 @@ class Layout:
         buffer = self.plan.buffers[request]
         return self._block_offsets[buffer.workspace] + buffer.offset
 
-    def arguments(self, number: int, step: Step) -> Iterator[Argument]:
-        """A step's arguments, in the order in which its kernel reads them."""
-        sizes = [size for slot in self.inputs.values() for size in slot.storage.shape]
-        yield from (self._places[self.needs.homes[slot]] for slot in step.inputs)
-        for symbol in step.source.symbols:
-            yield f"BASE_PORTS + {len(self.ports) + sizes.index(dims.Dim.of(symbol))}", 0
-        yield self._places[self.needs.homes[step.output]]
+    def stored_arrays(self) -> list[tuple[int, np.ndarray]]:
+        """The weights and then the variables, by offset, and an empty array at the end."""
+        variables = [(self.weights.size + at, array) for at, array in self.variables.arrays]
+        return [*self.weights.arrays, *variables, (self.weights.size + self.variables.size, np.empty(0))]
+
+    def place(self, slot: Slot) -> Argument:
+        return self._places[self.needs.homes[slot]]
+
+    def places(self, number: int, step: Step) -> list[Argument]:
+        """Of a step's inputs, its output, its shared scratch and its threads' own."""
+        places = [self.place(slot) for slot in (*step.inputs, step.output)]
         if number not in self.needs.scratch:
-            yield from [("BASE_ZERO", 0)] * (len(step.source.shared_scratch) + 1)
-            return
+            return places + [("BASE_ZERO", 0)] * (len(step.source.shared_scratch) + 1)
         request, (*shared, own) = self.needs.scratch[number]
-        yield from (("BASE_ARENA", self._offset(request) + at) for at in shared)
-        yield "BASE_WORKER_SCRATCH", self._offset(request) + own
+        start = self._offset(request)
+        return [*places, *(("BASE_ARENA", start + at) for at in shared), ("BASE_WORKER_SCRATCH", start + own)]
+
+    def arguments(self, number: int, step: Step) -> list[Argument]:
+        """A CPU step's arguments, in the order in which its kernel reads them."""
+        sizes = [size for slot in self.inputs.values() for size in slot.storage.shape]
+        bases = (len(self.ports) + sizes.index(dims.Dim.of(symbol)) for symbol in step.source.symbols)
+        places, count = self.places(number, step), len(step.inputs)
+        return [*places[:count], *((f"BASE_PORTS + {base}", 0) for base in bases), *places[count:]]
 
     def planned_sizes(self) -> Iterator[tuple[str, dims.Size]]:
         """The bytes of each buffer and scratch, which the plan has room for as of the limits."""

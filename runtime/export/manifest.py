@@ -30,8 +30,6 @@ def describe(
     layout: "Layout",
     first: Mapping[Symbol, int],
     frozen: Mapping[str, int],
-    prefix: str,
-    system: str,
     fused: bool,
 ) -> dict[str, Any]:
     """`frozen` has the offsets, among the weights, of the parameters that a training session leaves alone."""
@@ -61,16 +59,10 @@ def describe(
         return {"name": handle, "shape": list(snapshot.array_shapes[handle]), "is_parameter": is_parameter}
 
     return {
-        "prefix": prefix,
         "target": str(machine),
-        "system": system,
-        "architecture": machine.architecture,
-        "cpu_features": sorted(machine.features()),
         "inputs": [port(handle, slot) for handle, slot in layout.inputs.items()],
         "outputs": [port(handle, slot) for handle, slot in layout.outputs.items()],
         "arena_bytes": plan.total_bytes,
-        "planned_threads": machine.threads,
-        "worker_scratch_bytes": layout.worker_scratch_bytes,
         "weight_bytes": layout.weights.size,
         "variable_bytes": layout.variables.size,
         "variables": [array(handle) for handle in layout.variable_offsets],

@@ -1,22 +1,31 @@
-"""Checking an exported library, and only then loading it."""
+"""An exported library: checking it, only then loading it, and calling its C interface."""
 
 import _ctypes
 import ctypes
 import math
 import mmap
-import os
 import shutil
 import weakref
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tilery.dsl.errors import FileError, GraphError, MemoryLimitError, SessionError, UnsupportedError
+from tilery.dsl.errors import (
+    GraphError,
+    MemoryLimitError,
+    SessionError,
+    ShapeError,
+    UnsupportedError,
+)
+from tilery.dsl.files import require_readable
 from tilery.runtime import cache, toolchain
+from tilery.runtime.blocks import require_memory
 from tilery.runtime.export import binaries, payload
 from tilery.runtime.native import bytes_at
+from tilery.runtime.resizing import Shapes
 
 _POINTER, _INT, _NUMBER = ctypes.c_void_p, ctypes.c_int, ctypes.c_int64
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -70,25 +79,69 @@ class Artifact:
             kind = MemoryLimitError if status == _NO_MEMORY else SessionError
             raise kind(f"{self.path}: {self.functions['error'](status).decode()}")
 
-    def weight(self, offset: int, shape: tuple[int, ...]) -> np.ndarray:
-        """A float32 array among the weights. It is valid only while the library is loaded."""
-        text = self.functions["manifest"]()
+
+class LibraryInstance:
+    """A C session, destroyed when this is dropped."""
+
+    def __init__(self, artifact: Artifact, threads: int) -> None:
+        self.manifest, self.target, pointer = artifact.manifest, str(artifact.manifest["target"]), _POINTER()
+        beyond_plan = threads > self.manifest["planned_threads"]
+        self.extra_bytes: int = threads * self.manifest["worker_scratch_bytes"] * beyond_plan
+        needed = self.manifest["arena_bytes"] + self.manifest["variable_bytes"] + self.extra_bytes
+        require_memory(needed, str(artifact.path))
+        artifact.check(artifact.functions["create"](threads, ctypes.byref(pointer)))
+        self._artifact, self._threads, self._pointer = artifact, threads, pointer.value
+        weakref.finalize(self, _destroy, artifact, self._pointer).atexit = False
+
+    def _call(self, function: str, *arguments: Any) -> Any:
+        return self._artifact.functions[function](self._pointer, *arguments)
+
+    def another(self) -> "LibraryInstance":
+        return LibraryInstance(self._artifact, self._threads)
+
+    def resize(self, shapes: Shapes) -> None:
+        rows = [(_NUMBER * len(shape))(*(min(n, 2**62) for n in shape)) for shape in shapes.values()]
+        if self._call("resize", (_POINTER * len(rows))(*map(ctypes.addressof, rows))):
+            raise ShapeError(f"got shapes {dict(shapes)}, but {self._call('refusal').decode()}")
+
+    def shape(self, kind: str, number: int) -> tuple[int, ...]:
+        sizes = (_NUMBER * len(self.manifest[f"{kind}s"][number]["shape"]))()
+        self._artifact.check(self._call(f"{kind}_shape", number, sizes))
+        return tuple(sizes)
+
+    def flops(self) -> int:
+        return int(self._call("flops"))
+
+    def run(self, addresses: "ctypes.Array[ctypes.c_int64]") -> None:
+        outputs = ctypes.byref(addresses, len(self.manifest["inputs"]) * ctypes.sizeof(_NUMBER))
+        self._artifact.check(self._call("run", addresses, outputs))
+
+    def frozen(self, entry: Mapping[str, Any]) -> np.ndarray:
+        """Like `variable`, a view that is valid only while this lives."""
+        text = self._artifact.functions["manifest"]()
         start = text - payload.MANIFEST_OFFSET + payload.weights_offset(len(ctypes.string_at(text)))
-        return floats_at(start + offset, shape)
+        return _floats_at(start + entry["offset"], entry["shape"])
+
+    def variable(self, number: int) -> np.ndarray:
+        name, values, count = (_NUMBER() for _ in range(3))
+        self._artifact.check(self._call("variable", number, *map(ctypes.byref, (name, values, count))))
+        return _floats_at(values.value, self.manifest["variables"][number]["shape"])
+
+    def set_variable(self, number: int, values: np.ndarray) -> None:
+        self.variable(number)[...] = values
 
 
-def floats_at(address: int, shape: tuple[int, ...]) -> np.ndarray:
+def _destroy(artifact: Artifact, pointer: int | None) -> None:
+    artifact.functions["destroy"](pointer)
+
+
+def _floats_at(address: int, shape: list[int]) -> np.ndarray:
     return bytes_at(address, 4 * math.prod(shape)).view(np.float32).reshape(shape)
 
 
 def _checked_copy(path: Path, copy: Path) -> dict[str, Any]:
     """Copy a library that is whole, Tilery's, and for this machine, and return its manifest."""
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
-        problem = (
-            "it is not a plain file that may be read" if os.path.exists(path) else "there is no such file"
-        )
-        raise FileError(f"cannot read {path}: {problem}")
-    shutil.copyfile(path, copy)
+    shutil.copyfile(require_readable(path), copy)
     if not copy.stat().st_size:
         raise GraphError(f"{path} is empty")
     with copy.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:

@@ -9,7 +9,7 @@ import struct
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -28,15 +28,22 @@ def weights_offset(manifest_bytes: int) -> int:
     return -(-(MANIFEST_OFFSET + manifest_bytes + 1) // PAGE) * PAGE
 
 
+def write_arrays(file: BinaryIO, arrays: Iterable[tuple[int, np.ndarray]]) -> tuple[int, int]:
+    """Write arrays at ascending offsets, and return the bytes and their checksum."""
+    size = checksum = 0
+    for offset, array in arrays:
+        for part in (bytes(offset - size), np.ascontiguousarray(array).reshape(-1).view(np.uint8).data):
+            size, checksum = size + file.write(part), zlib.crc32(part, checksum)
+    return size, checksum
+
+
 def write(path: Path, manifest: Mapping[str, Any], weights: Iterable[tuple[int, np.ndarray]]) -> int:
-    """Write arrays at ascending offsets among the weights, and return where the weights start."""
+    """Returns where the weights start."""
     text = json.dumps({"format_version": FORMAT_VERSION, **manifest}).encode()
-    start, size, checksum = weights_offset(len(text)), 0, 0
+    start = weights_offset(len(text))
     with path.open("wb") as file:
         file.write((bytes(MANIFEST_OFFSET) + text).ljust(start, b"\0"))
-        for offset, array in weights:
-            for part in (bytes(offset - size), np.ascontiguousarray(array).reshape(-1).view(np.uint8).data):
-                size, checksum = size + file.write(part), zlib.crc32(part, checksum)
+        size, checksum = write_arrays(file, weights)
         file.seek(0)
         file.write(_HEADER.pack(_MARK, FORMAT_VERSION, zlib.crc32(text), len(text), size, checksum))
     return start

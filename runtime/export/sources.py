@@ -63,7 +63,7 @@ def model(layout: Layout, symbols: Sequence[str], first: Mapping[dims.Symbol, in
     program, machine, inputs = layout.program, layout.program.machine, len(layout.snapshot.inputs)
     steps, arguments = [], list[tuple[str, int]]()
     for number, (symbol, step) in enumerate(zip(symbols, program.steps, strict=True)):
-        own = list(layout.arguments(number, step))
+        own = layout.arguments(number, step)
         steps.append((symbol, len(arguments), len(own)))
         arguments += own
     ports, sizes = [], list[Size]()

@@ -34,10 +34,10 @@ def system_of(machine: Machine) -> str:
 def choose_target(path: Path, target: str | Mapping[str, Any] | None, own: Machine) -> Machine:
     """The machine that `target` names, if it goes with the suffix of `path`."""
     suffix = path.suffix.lower()
-    if suffix in (".metal", ".metallib") or target in ("metal", "metal-emulated"):
-        raise UnsupportedError("Tilery has no Metal backend; export a .so or a .dylib for a CPU")
+    if target in ("metal", "metal-ios"):
+        raise ArgumentError(f"an export for Metal ends in .metal or .metallib, and got {path}")
     if suffix not in (".so", ".dylib"):
-        raise ArgumentError(f"{path} must end in .so or .dylib")
+        raise ArgumentError(f"{path} must end in .so or .dylib, or for a GPU in .metal or .metallib")
     if target is None and suffix == ".dylib" and system_of(own) != "macos":
         target = "apple-m1"
     machine = own if target is None else _described(target, own.threads)

@@ -1,4 +1,4 @@
-"""From a session to a library and its header."""
+"""From a session to a library and its header, or to a Metal bundle."""
 
 import dataclasses
 import os
@@ -17,14 +17,15 @@ from tilery.dsl.snapshot import Phase, Role, Snapshot
 from tilery.runtime import cache, toolchain
 from tilery.runtime.blocks import show_bytes
 from tilery.runtime.engine import Engine
-from tilery.runtime.export import binaries, manifest, payload, sources
+from tilery.runtime.export import binaries, bundle, bundle_files, manifest, payload, sources
 from tilery.runtime.export.layout import Layout
 from tilery.runtime.export.targets import choose_target, system_of
 from tilery.runtime.library import preparing_library, write_objects
 from tilery.runtime.planned import require_assumed, require_sane
 from tilery.runtime.resizing import Shapes, checked_shapes
 from tilery.schedules.cpu.entry import symbol_for
-from tilery.schedules.cpu.machine import host
+from tilery.schedules.cpu.machine import Machine, host
+from tilery.schedules.gpu.machine import METAL
 from tilery.schedules.lowering import lower
 from tilery.schedules.program import Program
 from tilery.schedules.tuning import records
@@ -44,21 +45,28 @@ def export(
 ) -> None:
     path = checked_path(where)
     engine.settle()
-    machine = choose_target(path, target, engine.machine)
+    is_bundle = path.suffix.lower() in bundle_files.SUFFIXES
+    if is_bundle and (target not in (None, *bundle.SDKS) or max_shapes is not None):
+        raise ArgumentError("a Metal export takes target 'metal' or 'metal-ios', and no max_shapes")
+    own = host(engine.threads) if engine.machine.is_gpu else engine.machine
+    machine = METAL if is_bundle else choose_target(path, target, own)
     is_name = isinstance(prefix, str) and re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", prefix)
     if not is_name or prefix in _RESERVED_PREFIXES:
         raise ArgumentError(f"prefix must be a C name that starts with a letter, and got {prefix!r}")
     first, largest = _shapes(engine, max_shapes)
+    if is_bundle:
+        first = largest = {handle: engine.shapes[handle] for handle in engine.inputs}
     limits, fused = engine.sizing.sizes(largest), SessionMode.CODEGEN_ENABLE in engine.modes
     snapshot, choices = _without_allocators(engine.snapshot), engine.choices_for(machine)
     # A node with an allocator function is laid out as an output is, and that decides its kernels.
     laid_out = [r.handle for r in engine.snapshot.needed() if callable(r.allocator) and r.op]
     lowered = dataclasses.replace(snapshot, outputs=tuple(dict.fromkeys([*snapshot.outputs, *laid_out])))
-    program = lower(lowered, engine.sizing.kernel_shapes(first), machine, fused, records.chooser(choices))
+    kernel_shapes = first if is_bundle else engine.sizing.kernel_shapes(first)
+    program = lower(lowered, kernel_shapes, machine, fused, records.chooser(choices))
     with about("max_shapes"):
         require_assumed(program, limits, largest)
 
-    layout = Layout(program, snapshot, list(engine.feeds), limits, fused, _weights(engine, program))
+    layout = Layout(program, snapshot, list(engine.feeds), limits, fused, _weights(engine, program, own))
     frozen = {}
     if any(record.phase is not Phase.FORWARD for record in snapshot.records.values()):
         kept = {h: a for h, a in engine.values(Role.PARAMETER).items() if h not in layout.variable_offsets}
@@ -69,7 +77,18 @@ def export(
             f"and these are {show_bytes(size)}"
         )
     first_sizes = engine.sizing.sizes(first)
-    described = manifest.describe(layout, first_sizes, frozen, prefix, system_of(machine), fused)
+    described = manifest.describe(layout, first_sizes, frozen, fused)
+    if is_bundle:
+        bundle.write_bundle(layout, described, path, str(target or "metal"), engine.count_kernel)
+        return
+    described |= {
+        "prefix": prefix,
+        "system": system_of(machine),
+        "architecture": machine.architecture,
+        "cpu_features": sorted(machine.features()),
+        "planned_threads": machine.threads,
+        "worker_scratch_bytes": layout.worker_scratch_bytes,
+    }
     with cache.working_folder() as folder:
         library = _link(layout, described, first_sizes, folder, path.name, engine)
         write_atomically({path: library, path.with_suffix(".h"): sources.header(prefix, described).encode()})
@@ -104,11 +123,9 @@ def _without_allocators(snapshot: Snapshot) -> Snapshot:
     return dataclasses.replace(snapshot, records={**snapshot.records, **changed})
 
 
-def _weights(engine: Engine, program: Program) -> list[np.ndarray]:
+def _weights(engine: Engine, program: Program, here: Machine) -> list[np.ndarray]:
     """Packed as the target's kernels want them, by code built for this CPU."""
-    library = preparing_library(
-        program, host() if engine.machine.is_gpu else engine.machine, engine.count_kernel
-    )
+    library = preparing_library(program, here, engine.count_kernel)
     return engine.parameters.weights(program, library, engine.pool)
 
 
@@ -124,9 +141,7 @@ def _link(
     steps = [step.source for step in layout.program.steps]
     symbols = [symbol_for(source.function, machine) for source in steps]
     objects = write_objects(dict(zip(symbols, steps, strict=True)), machine, folder, engine.count_kernel)
-    variables = [(layout.weights.size + at, array) for at, array in layout.variables.arrays]
-    end = layout.weights.size + layout.variables.size, np.empty(0)
-    weights_at = payload.write(folder / "payload.bin", described, [*layout.weights.arrays, *variables, end])
+    weights_at = payload.write(folder / "payload.bin", described, layout.stored_arrays())
     (folder / "model.c").write_text(sources.model(layout, symbols, first, weights_at))
     (folder / "payload.s").write_text(sources.payload_assembly(system, "payload.bin"))
     functions = sources.public_functions()

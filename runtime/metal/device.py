@@ -124,3 +124,12 @@ def local_device(emulated: bool) -> Device:
     """Raises `UnsupportedError` if there is none."""
     driver = open_driver(emulated)
     return Device(lambda method, *arguments: getattr(driver, method)(*arguments), emulated)
+
+
+def find_device(emulated: bool, server: tuple[tuple[str, int], str] | None) -> Device:
+    """`server` is a tracker's address and a key, for a device on another machine."""
+    if server is None:
+        return local_device(emulated)
+    from tilery.runtime.metal.remote import remote_device  # which imports TVM and this module
+
+    return remote_device(*server, emulated)

@@ -31,7 +31,7 @@ _KERNEL_OPTIONS = (
         "-cl-std=clc++2021",
         "-cl-no-stdinc",
         "-Xclang",
-        "-cl-ext=-cl_khr_fp64,-__opencl_c_fp64",
+        "-cl-ext=+all,-cl_khr_fp64,-__opencl_c_fp64",
     ),
     *("-Wno-unknown-attributes", "-Werror", f"-Wframe-larger-than={STACK_BYTES // 2}", "-fPIC", "-fwrapv"),
     # Each access must reach a hook as it was written, and not as a wider one or a call of memset.
@@ -125,7 +125,7 @@ class EmulatedModule:
             for reverse in (False, True):
                 for output, content in zip(outputs, before, strict=True):
                     output[:] = content
-                arrays = map(native.address_of, (buffers, scalars, table, _stacks()))
+                arrays = [array.ctypes.data for array in (buffers, scalars, table, _stacks())]
                 job = _Job(
                     self._address(f"enter_{name}"), *arrays, len(table), STACK_BYTES, groups, threads, reverse
                 )

@@ -67,7 +67,7 @@ def dispatches_of(
         sizes = [given for n in phase["sizes"] if isinstance(given := arguments[n], int)]
         if max(sizes, default=0) > MAX_OPEN_SIZE:
             raise ShapeError(f"on Metal an open size is at most {MAX_OPEN_SIZE}, and got {max(sizes)}")
-        bindings = tuple(Binding(*place, n in phase["written"]) for n, place in ranges.items())
+        bindings = tuple(Binding(b, at, size, n in phase["written"]) for n, (b, at, size) in ranges.items())
         constants = (*sizes, *[INFINITY_BITS] * phase["wants_infinity"])
         dispatches += [Dispatch(phase["name"], groups, threads, bindings, constants)] * bool(groups)
     return dispatches

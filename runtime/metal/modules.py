@@ -14,6 +14,10 @@ using namespace metal;
 // Fast-math may assume that isnan is false, and cannot assume this.
 inline bool tilery_isnan(float x) { return (as_type<uint>(x) & 0x7fffffffu) > 0x7f800000u; }
 
+// Unlike Metal's own, these keep a NaN in b, as the filters' definitions expect.
+inline float tilery_min(float a, float b) { return a < b ? a : b; }
+inline float tilery_max(float a, float b) { return a > b ? a : b; }
+
 inline float tilery_sigmoid(float x) {
   return tilery_isnan(x) ? x : 1.0f / (1.0f + precise::exp(-max(x, -87.0f)));
 }
@@ -68,7 +72,8 @@ def _string(content: bytes) -> bytes:
 def serialize(functions: Mapping[str, Function], compiled: bool = False) -> bytes:
     def signature(name: str, function: Function) -> bytes:
         types = _counted([_HANDLE] * function.buffers + [_INT32] * function.scalars)
-        return _string(name.encode()) * 2 + types + _counted(map(_string, _LAUNCH_TAGS)) + _counted([])
+        untagged = _counted([bytes(4)] * (function.buffers + function.scalars))
+        return _string(name.encode()) * 2 + types + _counted(map(_string, _LAUNCH_TAGS)) + untagged
 
     return (
         _string(b"metallib" if compiled else b"metal")

@@ -37,6 +37,7 @@ class Routine:
 
     Attributes:
         library: The objects linked for this system, if that is done already.
+        device: The Metal target that it is for, if any. Its objects are then JSON: phases and their grids.
     """
 
     objects: Mapping[str, bytes]
@@ -44,6 +45,7 @@ class Routine:
     setup: tuple[Call, ...]
     calls: tuple[Call, ...]
     library: bytes | None = None
+    device: str | None = None
 
 
 @dataclass(frozen=True)

@@ -76,12 +76,16 @@ class _Loaded:
     ) -> None:
         require_memory(sum(b.nbytes for b in routine.buffers if b not in shared), "a measurement")
         self.routine, self._pool = routine, _pool(threads)
-        self._library = _library(tuple(routine.objects.items()), routine.library)
         self._blocks = [shared[b] if b in shared else _block(b, positive) for b in routine.buffers]
         shared |= {
             b: block for b, block in zip(routine.buffers, self._blocks, strict=True) if b.seed is not None
         }
         self.arrays = [block[GUARD:-GUARD] for block in self._blocks]
+        self._start()
+
+    def _start(self) -> None:
+        routine = self.routine
+        self._library = _library(tuple(routine.objects.items()), routine.library)
         if routine.setup:
             self._tabulate(routine.setup, [self.arrays]).run(0, len(routine.setup))
         self._sets = [self.arrays]
@@ -116,6 +120,28 @@ class _Loaded:
         return self.arrays[-1].view(np.uint8 if encoding == "bool" else formats.array_dtype(encoding))
 
 
+class _LoadedOnGpu(_Loaded):
+    def _start(self) -> None:
+        from tilery.runtime.tuning.gpu_measurement import GpuRoutine  # which imports TVM
+
+        self._gpu = GpuRoutine(self.routine, self._blocks, GUARD)
+
+    def repeat(self, count: int) -> None:
+        """It repeats each call by itself."""
+
+    def run(self) -> np.ndarray:
+        return np.array([self._gpu.run()])
+
+    def output(self) -> np.ndarray:
+        self._blocks = self._gpu.blocks()
+        self.arrays = [block[GUARD:-GUARD] for block in self._blocks]
+        return super().output()
+
+
+def _load(routine: Routine, threads: int, positive: bool, shared: dict[Buffer, np.ndarray]) -> _Loaded:
+    return (_LoadedOnGpu if routine.device else _Loaded)(routine, threads, positive, shared)
+
+
 def _copy(array: np.ndarray) -> np.ndarray:
     copy = allocate_block(len(array), "a measurement")
     copy[:] = array
@@ -131,7 +157,7 @@ def _expected(reference: Routine, threads: int, elements: int) -> tuple[np.ndarr
     key = tuple(reference.objects), reference.buffers, reference.calls
     if key not in _outputs:
         for positive in (False, True):  # a root or a logarithm may make the check an empty one
-            loaded = _Loaded(reference, threads, positive, {})
+            loaded = _load(reference, threads, positive, {})
             loaded.run()
             if np.isfinite(loaded.output()).sum() >= elements:
                 break
@@ -167,7 +193,7 @@ def measure(job: Job) -> Times:
     if job.reference:
         wanted, positive = _expected(job.reference, job.threads, job.elements)
     shared: dict[Buffer, np.ndarray] = {}
-    loaded = [_Loaded(routine, job.threads, positive, shared) for routine in job.routines]
+    loaded = [_load(routine, job.threads, positive, shared) for routine in job.routines]
     first = [float(each.run().sum()) for each in loaded]
     longest = max(first)
     if wanted is not None:

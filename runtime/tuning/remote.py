@@ -3,7 +3,6 @@
 TVM's client has no time limits of its own, so each connection lives in a worker.
 """
 
-import dataclasses
 import json
 import math
 import pickle
@@ -21,6 +20,7 @@ from tilery.runtime.tuning.jobs import JOB_VERSION, Job, Times
 from tilery.runtime.tuning.runners import Lost
 from tilery.runtime.tuning.worker import Deadline, Failed, TimedOut, Worker
 from tilery.schedules.cpu.machine import Machine
+from tilery.schedules.gpu.machine import Gpu
 
 CONNECT_SECONDS = 3.0
 """A server needs a moment to report back to the tracker after a session."""
@@ -127,4 +127,4 @@ def enlist(crew: Crew, address: tuple[str, int], key: str, config: SessionConfig
             raise ArgumentError(f"the servers with {farm} differ: {first}, {description}. Use a key for each")
     for runner in runners:
         runner.description = first
-    return Machine(*(first[field.name] for field in dataclasses.fields(Machine)))
+    return Gpu(**first) if "emulated" in first else Machine(**first)

@@ -1,6 +1,7 @@
 """Building a kernel or a whole network into a routine. A candidate may hang LLVM, so a worker does it."""
 
 import dataclasses
+import json
 import math
 import zlib
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from tilery.dsl.snapshot import Snapshot
 from tilery.runtime import cache
 from tilery.runtime.buffers import Home, find_needs
 from tilery.runtime.library import write_objects
+from tilery.runtime.metal.library import translated
 from tilery.runtime.plan import make_plan
 from tilery.runtime.resizing import Shapes
 from tilery.runtime.tuning.jobs import Buffer, Call, Routine
@@ -20,6 +22,7 @@ from tilery.runtime.workspaces import WorkspaceManager
 from tilery.schedules.cpu.entry import symbol_for
 from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition, Stage
+from tilery.schedules.gpu.machine import Gpu
 from tilery.schedules.kernel import Source
 from tilery.schedules.knobs import Choice
 from tilery.schedules.lowering import lower
@@ -58,8 +61,19 @@ def _buffer(storage: Storage, seed: int | None = None, scale: float = 1, cold: b
     return Buffer(dims.evaluate(storage.nbytes, {}), storage.encoding, seed, scale, cold)
 
 
+def _device(machine: Machine) -> str | None:
+    return "metal" + "-emulated" * machine.emulated if isinstance(machine, Gpu) else None
+
+
+def _gpu_object(source: Source) -> bytes:
+    phases = translated(source, frozenset(), lambda: None)
+    return json.dumps({"phases": phases, "launches": source.launches}).encode()
+
+
 def _objects(sources: Iterable[Source], machine: Machine) -> dict[str, bytes]:
     unique = {symbol_for(source.function, machine): source for source in sources}
+    if machine.is_gpu:
+        return {symbol: _gpu_object(source) for symbol, source in unique.items()}
     with cache.working_folder() as folder:
         names = write_objects(unique, machine, folder, lambda: None)
         return {symbol: (folder / name).read_bytes() for symbol, name in zip(unique, names, strict=True)}
@@ -112,8 +126,10 @@ def build_kernel(
     add(source, inputs, _buffer(definition.output))
     once = 0 if definition.repacks else len(calls) - 1
     objects = _objects(sources, machine)
-    library = link(objects) if links else None
-    return Routine(objects, tuple(buffers), tuple(calls[:once]), tuple(calls[once:]), library)
+    library = link(objects) if links and not machine.is_gpu else None
+    return Routine(
+        objects, tuple(buffers), tuple(calls[:once]), tuple(calls[once:]), library, _device(machine)
+    )
 
 
 def build_network(
@@ -146,7 +162,7 @@ def build_network(
         calls.append((symbol_for(step.source.function, machine), tuple(arguments)))
     objects = _objects((step.source for step in program.steps), machine)
     uses = _uses(program.steps, {slot.name for slot in program.weights})
-    return Network(Routine(objects, tuple(buffers), (), tuple(calls)), uses)
+    return Network(Routine(objects, tuple(buffers), (), tuple(calls), None, _device(machine)), uses)
 
 
 def _uses(steps: tuple[Step, ...], weights: set[str]) -> dict[Definition, Use]:

@@ -1,7 +1,8 @@
-"""TVM's RPC tracker, and its server with the two functions that tuning calls."""
+"""TVM's RPC tracker, and its server with the functions that tuning and remote Metal sessions call."""
 
 import functools
 import json
+import math
 import multiprocessing
 import pickle
 from typing import Any
@@ -14,6 +15,7 @@ from tilery.dsl.errors import TileryError, ToolchainError
 from tilery.runtime import native
 from tilery.runtime.backend import choose_backend
 from tilery.runtime.config import usable_cores
+from tilery.runtime.metal import remote
 from tilery.runtime.tuning.jobs import JOB_VERSION
 from tilery.runtime.tuning.runners import LocalRunner
 from tilery.runtime.tuning.worker import Deadline, Failed, TimedOut
@@ -29,11 +31,19 @@ def _describe(text: str) -> str:
     request = json.loads(text)
     if request["version"] != JOB_VERSION:
         return json.dumps({"error": "it has another version of Tilery"})
+    if "metal" in str(request["target"]):  # Metal cannot start in a forked process, as this one is
+        return _runner().worker.call(math.inf, _machine, request)
+    _runner()
+    return _machine(request)
+
+
+def _machine(request: dict[str, Any]) -> str:
     try:
         machine = choose_backend(request["target"], request["threads"] or usable_cores(), False).machine
     except TileryError as error:
         return json.dumps({"error": str(error)})
-    _runner()
+    if machine.is_gpu:
+        return json.dumps(vars(machine))
     target = {"mtriple": str(codegen.llvm_get_system_triple()), **json.loads(machine.target)}
     return json.dumps({**vars(machine), "target": json.dumps(target, sort_keys=True)})
 
@@ -44,6 +54,10 @@ def _measure(job: bytes, seconds: float) -> str:
         return json.dumps({"times": _runner().measure(pickle.loads(job), seconds)})
     except Failed as failure:
         return json.dumps({"error": str(failure), "timed_out": isinstance(failure, TimedOut)})
+
+
+def _metal(request: bytes) -> bytearray:
+    return bytearray(_runner().worker.call(math.inf, remote.serve, bytes(request)))
 
 
 def _listening(start: Any, host: str, ports: range, **options: Any) -> Any:
@@ -68,4 +82,5 @@ def start_server(host: str, ports: range, tracker: tuple[str, int], key: str) ->
     multiprocessing.set_start_method("fork", force=True)  # sessions inherit the functions
     tvm_ffi.register_global_func("tilery.describe", _describe)
     tvm_ffi.register_global_func("tilery.measure", _measure)
+    tvm_ffi.register_global_func("tilery.metal", _metal)
     return int(_listening(PopenRPCServerState, host, ports, tracker_addr=tracker, key=key).port)

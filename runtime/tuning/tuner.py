@@ -22,6 +22,7 @@ from tilery.runtime.tuning.routines import Network, build_network
 from tilery.runtime.tuning.trials import Task, Trials
 from tilery.runtime.tuning.worker import Failed, TimedOut
 from tilery.schedules.cpu.machine import Machine
+from tilery.schedules.gpu.machine import Gpu
 from tilery.schedules.knobs import Choice
 from tilery.schedules.tuning import records
 from tilery.schedules.tuning.search import Experience, Search
@@ -58,8 +59,22 @@ class Tuner:
         self._tasks: list[Task] = []
         self._trials = Trials(self.crew, self.machine, 0, self.trial_seconds, self._note_winner)
 
+    @property
+    def _is_emulated(self) -> bool:
+        return isinstance(self.machine, Gpu) and self.machine.emulated
+
     def run(self, end: float) -> None:
         """Aim to finish by `end`. The crew's deadline, a little later, cuts short what overruns."""
+        if self._is_emulated:
+            self.notes.append(
+                "These times are the emulator's, and say nothing about a GPU. Nothing is recorded."
+            )
+        self._search(end)
+        if self._tasks:
+            seconds = sum(task.kept_seconds for task in self._tasks)
+            self._record([records.of_run(self.snapshot, self.shapes, self.machine, seconds)])
+
+    def _search(self, end: float) -> None:
         deadline, latest = self.crew.deadline, self.crew.deadline.at
         if (confirmation := self._profile()) is None:
             return
@@ -150,7 +165,8 @@ class Tuner:
         self._record([records.Record.of(task.definition, self.machine, best, task.search.costs[best], False)])
 
     def _record(self, new: list[records.Record]) -> None:
-        records.append(self.path, new)
+        if not self._is_emulated:
+            records.append(self.path, new)
         self._records.extend(new)
 
     def _confirm(self, confirmation: Confirmation, searched: float) -> None:

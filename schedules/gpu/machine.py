@@ -1,5 +1,6 @@
 """What the schedules need to know about a GPU."""
 
+import dataclasses
 import json
 from dataclasses import dataclass
 from typing import ClassVar
@@ -13,6 +14,7 @@ class Gpu(Machine):
 
     max_threads: int = 1024
     max_buffers: int = 31
+    emulated: bool = False
     is_gpu: ClassVar[bool] = True
 
     @property
@@ -23,10 +25,12 @@ class Gpu(Machine):
         return set()
 
     def __str__(self) -> str:
-        return self.architecture
+        return self.architecture + " (emulated on the CPU)" * self.emulated
 
 
 METAL = Gpu(
     json.dumps({"kind": "metal", "thread_warp_size": 32}), lanes=32, registers=128, cache_bytes=32 * KIB
 )
 """Apple's GPUs from the A14 and M1 on, which have SIMD-group matrices."""
+EMULATED_METAL = dataclasses.replace(METAL, emulated=True)
+"""It has the same kernels, and reads the same tuning records."""

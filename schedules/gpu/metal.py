@@ -56,7 +56,8 @@ def translate(source: Source, in_place: frozenset[int], gpu: Gpu) -> list[dict[s
     return translated
 
 
-def _text(phase: Phase, name: str, gpu: Gpu) -> str:
+def built(phase: Phase, name: str, gpu: Gpu) -> Any:
+    """TVM's Metal module for a phase."""
     if len(phase.buffers) >= gpu.max_buffers:  # one more holds the scalars
         raise UnsupportedError(
             f"a kernel would take {len(phase.buffers) + 1} buffers, and Metal allows {gpu.max_buffers}; "
@@ -69,7 +70,11 @@ def _text(phase: Phase, name: str, gpu: Gpu) -> str:
         "tirx.kernel_launch_params": ["blockIdx.x", "threadIdx.x"],
     }
     module = tvm.IRModule({name: phase.function.with_attrs(attributes)})
-    text = str(tvm.get_global_func("target.build.metal")(module, gpu.tvm_target).inspect_source())
+    return tvm.get_global_func("target.build.metal")(module, gpu.tvm_target)
+
+
+def _text(phase: Phase, name: str, gpu: Gpu) -> str:
+    text = str(built(phase, name, gpu).inspect_source())
     text = text[text.index("};\n") + 3 :].strip()  # what comes before is the same for all, and in the prelude
     # Metal has no long long, and would read the least int as a long.
     return re.sub(r"-2147483648\b", "(-2147483647 - 1)", re.sub(r"(?<=\d)(U?)LL\b", r"\1L", text)) + "\n"

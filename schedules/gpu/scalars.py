@@ -26,7 +26,7 @@ FUNCTIONS = {
     **{name: name for name in ("floor", "ceil", "trunc", "fabs", "fmod")},
     "round": "rint",
     "nearbyint": "rint",
-    **{name: f"tilery_{name}" for name in ("erf", "sigmoid", "isnan", "pow")},
+    **{name: f"tilery_{name}" for name in ("erf", "sigmoid", "isnan", "pow", "min", "max")},
 }
 """TVM's name for each float32 function, and Metal's. The last few are in the prelude."""
 
@@ -38,6 +38,7 @@ _MODULAR: dict[type, Callable[[Expr, Expr], Expr]] = {
     tirx.Sub: operator.sub,
     tirx.Mul: operator.mul,
 }
+_AS_CALLS = {tirx.Mod: "fmod", tirx.Min: "min", tirx.Max: "max"}
 _DIVISIONS = tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod
 _SAME_IN_METAL = (
     "if_then_else",
@@ -196,8 +197,8 @@ class Scalars:
         a, b = self.value(e.a), self.value(e.b)
         if dtype in ("uint8", "uint16"):  # C++ would widen the result, and not wrap it
             return cast(_arithmetic(type(e), cast(a, "int32"), cast(b, "int32"), natural=True), dtype)
-        if dtype == "float32" and isinstance(e, tirx.Mod):
-            return tirx.call_pure_extern(dtype, "fmod", a, b)
+        if dtype == "float32" and type(e) in _AS_CALLS:
+            return tirx.call_pure_extern(dtype, FUNCTIONS[_AS_CALLS[type(e)]], a, b)
         return _arithmetic(type(e), a, b) if "int" in dtype and isinstance(e, _DIVISIONS) else type(e)(a, b)
 
     def _real(self, value: float) -> Expr:

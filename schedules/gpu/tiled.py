@@ -5,7 +5,7 @@ Each of its SIMD groups multiplies a part of those with 8×8 matrices, and keeps
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -95,16 +95,16 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 def _cover(
     tiling: Tiling,
     thread: Expr,
-    corner: tuple[Expr, Expr],
-    extents: tuple[int, int],
-    boxes: tuple[Shape, Shape],
+    axes: Sequence[tuple[Expr, int, Shape]],
     inside: Callable[[Index, Callable[[Expr], Index], Expr, Expr, int], None],
     outside: Callable[[Expr, Expr, int], None] | None = None,
 ) -> None:
     """Share a block of a matrix among the threads, a quad of the second axis at a time.
 
+    Each of the two `axes` has the block's number, its extent, and the matrix's box on that axis.
     `inside` gets the first index, the second by lane, the place in the block, and the quad's width.
     """
+    corner, extents, boxes = zip(*axes, strict=True)
     width = quad_width(boxes[1])
     quads = extents[0] * extents[1] // width
     with (loops.unrolled if width == QUAD else loops.serial)(-(-quads // tiling.threads), "turn") as turn:
@@ -189,8 +189,8 @@ class _Block:
                 lambda: clear(line, start, width),
             )
 
-        sides = (tile, step), (size, self.tiling.depth), (factor.outer, self.product.depth)
-        _cover(self.tiling, self.thread, *(pair[order] for pair in sides), copy, clear)
+        axes = [(tile, size, factor.outer), (step, self.tiling.depth, self.product.depth)]
+        _cover(self.tiling, self.thread, axes[order], copy, clear)
 
     def multiply(self, step: Expr) -> None:
         tiling = self.tiling
@@ -245,8 +245,8 @@ class _Block:
             with loops.serial(width, "lane") as lane:
                 loops.branch(wanted(second(lane), first), lambda: write_lane(lane))
 
-        sides = (self.row, self.column), (tiling.rows, tiling.columns), (product.rows, product.columns)
-        _cover(tiling, self.thread, *(pair[order] for pair in sides), inside)
+        axes = [(self.row, tiling.rows, product.rows), (self.column, tiling.columns, product.columns)]
+        _cover(tiling, self.thread, axes[order], inside)
 
 
 def _emit(product: Product, tiling: Tiling, kernel: Kernel) -> None:

@@ -46,7 +46,7 @@ class _Inliner(Evaluator):
     """Gives one expression, with no statement before it, as TE needs."""
 
     def __init__(self, readers: Readers, calls: set[str]) -> None:
-        super().__init__(readers, calls)
+        super().__init__(readers, calls, {})
         self._guarded = True
 
 

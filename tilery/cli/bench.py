@@ -35,10 +35,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--profile", action="store_true", help="also time each step")
     options.add_session(parser)
+    options.add_device(parser)
 
 
 def execute(arguments: argparse.Namespace) -> Reply:
     started = time.perf_counter()
+    if arguments.target == "metal-emulated":
+        raise ty.ArgumentError(
+            "the emulator's times say nothing about a GPU; use `tilery run` to check results"
+        )
     model = models.open_model(arguments)
     arrays, shapes = files_or_noise(model, arguments)
     with model.session(shapes, arguments) as session:

@@ -1,10 +1,12 @@
 """Check the installation: versions, CPU, compilers, cache and Metal.
 
 It compiles and runs a C function and a small network, and exits with status 1 if either
-fails. Attach its output to a bug report.
+fails. Attach its output to a bug report. With --target metal it also compares every
+family of Metal kernels with the CPU, and builds and loads a .metallib.
 
 examples:
   tilery doctor
+  tilery doctor --target metal
   tilery doctor --json
 """
 
@@ -20,11 +22,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import tilery as ty
+from tilery.cli import options, self_test
 from tilery.cli.replies import Reply, table
 from tilery.dsl.lazy_tvm import require_tvm
 from tilery.runtime import cache, native, toolchain
 from tilery.runtime.blocks import show_bytes
 from tilery.runtime.config import usable_cores
+from tilery.runtime.metal.device import find_device
 
 Finding: TypeAlias = tuple[dict[str, Any], str]
 """Facts, and a sentence that tells them."""
@@ -34,17 +38,17 @@ _VECTOR_FEATURES = ("sse4", "avx", "fma", "f16c", "neon", "sve", "fullfp16")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none of its own."""
+    options.add_device(parser)
 
 
-def execute(_: argparse.Namespace) -> Reply:
+def execute(arguments: argparse.Namespace) -> Reply:
     examinations: dict[str, Callable[[], Finding]] = {
         "versions": _versions,
         "cpu": _cpu,
         "toolchain": _toolchain,
         "kernels": _kernels,
         "cache": _cache,
-        "metal": _metal,
+        "metal": lambda: _metal(arguments),
     }
     data, rows, failed = {}, [], []
     for name, examine in examinations.items():
@@ -56,6 +60,11 @@ def execute(_: argparse.Namespace) -> Reply:
             failed.append(name)
         data[name] = facts
         rows.append((name, text))
+    if arguments.target != "llvm" and "metal" not in failed:
+        outcomes = list(self_test.examine(options.device_of(arguments)))
+        data["self_test"] = {name: text for name, text, _ in outcomes}
+        rows += data["self_test"].items()
+        failed += [name for name, _, passed in outcomes if not passed]
     return Reply({"ok": not failed, **data}, table(rows), f"failed: {', '.join(failed)}" if failed else None)
 
 
@@ -119,7 +128,13 @@ def _cache() -> Finding:
     return {"folder": folder, "writable": writable, "limit_bytes": limit}, f"{folder} {text}"
 
 
-def _metal() -> Finding:
-    xcrun = shutil.which("xcrun")
+def _metal(arguments: argparse.Namespace) -> Finding:
+    xcrun, server = shutil.which("xcrun"), ty.SessionConfig(**options.device_of(arguments)).server
     found = f"xcrun is at {xcrun}" if xcrun else "xcrun was not found"
-    return {"backend": False, "xcrun": xcrun}, f"this version of Tilery has no Metal backend; {found}"
+    try:
+        device = find_device(arguments.target == "metal-emulated", server)
+    except ty.UnsupportedError as error:
+        if arguments.target != "llvm":
+            raise
+        return {"device": None, "xcrun": xcrun}, f"{error}; {found}"
+    return {"device": str(device), "xcrun": xcrun}, f"the device is {device}; {found}"

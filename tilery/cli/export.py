@@ -17,12 +17,15 @@ from tilery.cli import models, options
 from tilery.cli.outputs import require_writable
 from tilery.cli.replies import Reply, show_shape
 from tilery.runtime.blocks import show_bytes
+from tilery.runtime.export import bundle_files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, models.GRAPHS)
     options.add_weights(parser)
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="a .so or .dylib")
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="FILE", help="a .so, .dylib, .metal or .metallib"
+    )
     parser.add_argument(
         "--max-shape",
         action="append",
@@ -34,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target",
         type=str.lower,
-        help="x86-64-v2, x86-64-v3, x86-64-v4, aarch64 or apple-m1; default: this CPU",
+        help="x86-64-v2, x86-64-v3, x86-64-v4, aarch64, apple-m1, metal or metal-ios; default: this CPU",
     )
     parser.add_argument("--prefix", default="tilery", help="of the C functions; default: %(default)s")
     options.add_session(parser)
@@ -42,10 +45,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> Reply:
     model, library = models.open_graph(arguments), arguments.output
-    if library.suffix not in models.LIBRARY_SUFFIXES:
-        raise ty.ArgumentError(f"{library} must end in {' or '.join(models.LIBRARY_SUFFIXES)}")
-    header = library.with_suffix(".h")
-    require_writable([library, header], [model.path] if model.path else [])
+    is_bundle = library.suffix.lower() in bundle_files.SUFFIXES
+    beside = (
+        vars(bundle_files.BundlePaths.beside(library)).values() if is_bundle else [library.with_suffix(".h")]
+    )
+    files = list(dict.fromkeys([library, *beside]))
+    if library.suffix.lower() not in models.LIBRARY_SUFFIXES:
+        raise ty.ArgumentError(f"{library} must end in .so or .dylib, or for a GPU in .metal or .metallib")
+    require_writable(files, [model.path] if model.path else [])
     shapes, limits = (
         model.complete(model.typed_shapes(arguments.shape)),
         model.typed_shapes(arguments.max_shape),
@@ -67,5 +74,5 @@ def execute(arguments: argparse.Namespace) -> Reply:
             prefix=arguments.prefix,
         )
     size = library.stat().st_size
-    data = {"library": library, "header": header, "bytes": size, "shapes": shapes, "max_shapes": largest}
-    return Reply(data, f"wrote {library} ({show_bytes(size)}) and {header}")
+    data = {"library": library, "files": files, "bytes": size, "shapes": shapes, "max_shapes": largest}
+    return Reply(data, f"wrote {library} ({show_bytes(size)}) and {', '.join(map(str, files[1:]))}")

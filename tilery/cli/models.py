@@ -11,19 +11,18 @@ import numpy as np
 
 import tilery as ty
 from tilery import zoo
+from tilery.cli import options
 from tilery.cli.options import Shape, by_handle
 from tilery.cli.replies import show_shape
 from tilery.dsl import formats
 from tilery.dsl.modes import checked_modes
 from tilery.dsl.snapshot import take_snapshot
-from tilery.runtime.config import checked_threads, usable_cores
-from tilery.runtime.export.loaded import LoadedEngine
-from tilery.runtime.export.opening import Artifact
+from tilery.loading import load_engine
 
-LIBRARY_SUFFIXES = (".so", ".dylib")
+LIBRARY_SUFFIXES = (".so", ".dylib", ".metal", ".metallib")
 RESIZE_COMMANDS = (ty.SessionMode.RESIZE_CHECK, ty.SessionMode.RESIZE_FIX)
 GRAPHS = f"an .onnx or .tilery file, or one of {', '.join(zoo.NETWORKS)}"
-MODELS = f"an .onnx, .tilery, .so or .dylib file, or one of {', '.join(zoo.NETWORKS)}"
+MODELS = f"an .onnx, .tilery or exported file, or one of {', '.join(zoo.NETWORKS)}"
 
 
 @dataclass(frozen=True)
@@ -112,6 +111,7 @@ class Model:
                 modes=modes,
                 threads=arguments.threads,
                 records=arguments.records,
+                **(options.device_of(arguments) if "tracker" in arguments else {}),
             )
         session.resize(shapes)  # RESIZE_DEFER waits for this
         return session
@@ -137,7 +137,9 @@ def open_model(arguments: argparse.Namespace) -> Model:
     _require_own_weights(arguments)
     if arguments.records:
         raise ty.ArgumentError("an exported library keeps the kernels that it has; leave out --records")
-    return _of_library(Path(arguments.model), arguments.threads)
+    return _of_library(
+        Path(arguments.model), ty.SessionConfig(threads=arguments.threads, **options.device_of(arguments))
+    )
 
 
 def open_graph(arguments: argparse.Namespace) -> Model:
@@ -189,8 +191,8 @@ def _of_graph(graph: ty.Graph, path: Path) -> Model:
     return Model(graph, path, inputs, snapshot.outputs)
 
 
-def _of_library(path: Path, threads: int | None) -> Model:
-    engine, inputs = LoadedEngine(Artifact(path), checked_threads(threads or usable_cores())), {}
+def _of_library(path: Path, config: ty.SessionConfig) -> Model:
+    engine, inputs = load_engine(path, config), {}
     for port in engine.manifest["inputs"]:
         sizes = tuple(None if axis in port["open_axes"] else size for axis, size in enumerate(port["shape"]))
         inputs[port["name"]] = Input(sizes, np.dtype(port["dtype"]), tuple(port["shape"]), "labels" in port)

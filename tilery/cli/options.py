@@ -6,10 +6,11 @@ import math
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from tilery.dsl.errors import ArgumentError, UnknownNameError
 from tilery.dsl.modes import SessionMode, checked_mode
+from tilery.runtime.config import DEFAULT_KEY, TARGETS
 
 Shape: TypeAlias = tuple[int, ...]
 Value = TypeVar("Value")
@@ -50,6 +51,16 @@ def add_session(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--records", type=Path, metavar="FILE", help="tuning records; default: those in the cache folder"
     )
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", type=str.lower, choices=TARGETS, default="llvm", help="default: this CPU")
+    parser.add_argument("--tracker", metavar="HOST:PORT", help="use the servers of this RPC tracker")
+    parser.add_argument("--key", default=DEFAULT_KEY, help="which of its servers; default: %(default)s")
+
+
+def device_of(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in ("target", "tracker", "key")}
 
 
 def add_inputs(parser: argparse.ArgumentParser, text: str) -> None:

@@ -15,7 +15,6 @@ from pathlib import Path
 import tilery as ty
 from tilery.cli import models, options
 from tilery.cli.replies import Reply, fields_of
-from tilery.runtime.config import DEFAULT_KEY
 
 _RECORD = re.compile(rb'^(\xef\xbb\xbf)?\s*\{.*"workload"', re.MULTILINE)
 _TIMES = ("trials", "seconds_before", "seconds_after")
@@ -29,8 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--budget", type=options.seconds, default=60, metavar="SECONDS", help="default: %(default)s"
     )
     options.add_session(parser)
-    parser.add_argument("--tracker", metavar="HOST:PORT", help="measure on this tracker's servers")
-    parser.add_argument("--key", default=DEFAULT_KEY, help="which of its servers; default: %(default)s")
+    options.add_device(parser)
 
 
 def execute(arguments: argparse.Namespace) -> Reply:
@@ -44,8 +42,7 @@ def execute(arguments: argparse.Namespace) -> Reply:
         threads=arguments.threads,
         modes=arguments.mode,
         records=arguments.records,
-        tracker=arguments.tracker,
-        key=arguments.key,
+        **options.device_of(arguments),
     )
     data = fields_of(report, *_REPORT) | {"kernels": [fields_of(k, *_KERNEL) for k in report.kernels]}
     return Reply(data, f"{report}\nRecords: {report.records}")

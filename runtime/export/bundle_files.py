@@ -1,0 +1,79 @@
+"""Reading and checking the files of a Metal export."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tilery.dsl.errors import GraphError, UnsupportedError
+from tilery.dsl.files import require_readable
+
+FORMAT_VERSION = 1
+SUFFIXES = (".metal", ".metallib")
+
+
+@dataclass(frozen=True)
+class BundlePaths:
+    source: Path
+    manifest: Path
+    weights: Path
+
+    @staticmethod
+    def beside(path: Path) -> "BundlePaths":
+        source = path if path.suffix.lower() == ".metal" else path.with_suffix(".metal")
+        return BundlePaths(source, path.with_suffix(".json"), path.with_suffix(".weights"))
+
+
+def source_checksum(source: str) -> int:
+    """The same whatever an editor or git does to line ends."""
+    return zlib.crc32("\n".join(source.removeprefix("\ufeff").splitlines()).strip().encode())
+
+
+def manifest_checksum(manifest: Mapping[str, Any]) -> int:
+    """Of its values, so that it may be laid out in any way."""
+    return zlib.crc32(json.dumps({**manifest, "checksum": None}, sort_keys=True).encode())
+
+
+def _content(path: Path) -> bytes:
+    return require_readable(path).read_bytes()
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads(_content(path))
+    except (ValueError, RecursionError) as error:
+        raise GraphError(f"{path} is truncated, or is not JSON: {error}") from None
+    version = manifest.get("format_version") if isinstance(manifest, dict) else None
+    if not isinstance(version, int):
+        raise GraphError(f"{path} is not the manifest of a Metal export")
+    if version > FORMAT_VERSION:
+        raise UnsupportedError(
+            f"{path} has format version {version}, and this Tilery reads up to {FORMAT_VERSION}; upgrade it"
+        )
+    if manifest.get("checksum") != manifest_checksum(manifest):
+        raise GraphError(f"{path} is damaged, or has been edited: it fails its checksum")
+    return dict(manifest)
+
+
+def read_source(path: Path, manifest: Mapping[str, Any]) -> bytes:
+    source = _content(path).decode(errors="replace").removeprefix("\ufeff")
+    if source_checksum(source) != manifest["source_checksum"]:
+        raise GraphError(f"{path} is damaged, or is from another export than its manifest")
+    return source.encode()
+
+
+def read_library(path: Path) -> bytes:
+    content = _content(path)
+    if not content.startswith(b"MTLB"):
+        raise GraphError(f"{path} is not a compiled Metal library")
+    return content
+
+
+def read_weights(path: Path, manifest: Mapping[str, Any]) -> bytes:
+    weights = _content(path)
+    size = manifest["weight_bytes"] + manifest["variable_bytes"]
+    if len(weights) != size or zlib.crc32(weights) != manifest["weights_checksum"]:
+        raise GraphError(f"{path} is truncated or damaged, or is from another export than its manifest")
+    return weights

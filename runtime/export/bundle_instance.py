@@ -1,0 +1,108 @@
+"""A Metal export on a device."""
+
+import ctypes
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilery.dsl.errors import ShapeError
+from tilery.runtime.export import bundle_files
+from tilery.runtime.metal import modules
+from tilery.runtime.metal.device import Device, Held, Memory, Queue
+from tilery.runtime.metal.driver import Binding, Dispatch
+from tilery.runtime.native import bytes_at
+from tilery.runtime.resizing import Shapes
+
+Entry = Mapping[str, Any]
+
+
+class Bundle:
+    """The files of an export, read and checked."""
+
+    def __init__(self, path: Path, emulated: bool) -> None:
+        paths = bundle_files.BundlePaths.beside(path)
+        self.manifest = bundle_files.read_manifest(paths.manifest)
+        self.weights = np.frombuffer(bundle_files.read_weights(paths.weights, self.manifest), np.uint8)
+        is_compiled = path != paths.source
+        code = bundle_files.read_library(path) if is_compiled else b""
+        if emulated or not is_compiled:  # the emulator cannot run Apple's binary form
+            code, is_compiled = bundle_files.read_source(paths.source, self.manifest), False
+        functions = {
+            entry["function"]: modules.Function(
+                len(entry["bindings"]), len(entry["bindings"]) + len(entry["constants"]), code
+            )
+            for entry in self.manifest["dispatches"]
+        }
+        self.serialized = modules.serialize(functions, is_compiled)
+
+
+def _size(entry: Entry, dtype: str = "float32") -> int:
+    return math.prod(entry["shape"]) * np.dtype(entry.get("dtype", dtype)).itemsize
+
+
+class BundleInstance:
+    """One session's buffers. Its shapes are those that it was exported with."""
+
+    extra_bytes = 0
+
+    def __init__(self, bundle: Bundle, device: Device, module: Held | None = None) -> None:
+        self._bundle, self._device, self.manifest, self.target = bundle, device, bundle.manifest, str(device)
+        self._module = module or Held(device, "load", bundle.serialized)
+        self._arena = device.allocate(self.manifest["arena_bytes"], "the arena")
+        self._weights = device.upload(bundle.weights, "the weights")
+        buffers = {"arena": self._arena.buffer.number, "weights": self._weights.buffer.number}
+        dispatches = [
+            Dispatch(
+                entry["function"],
+                entry["groups"],
+                entry["threads"],
+                tuple(
+                    Binding(**binding | {"buffer": buffers[binding["buffer"]]})
+                    for binding in entry["bindings"]
+                ),
+                tuple(entry["constants"]),
+            )
+            for entry in self.manifest["dispatches"]
+        ]
+        self._queue = Queue(self._module, dispatches, (self._arena, self._weights))
+
+    def another(self) -> "BundleInstance":
+        return BundleInstance(self._bundle, self._device, self._module)
+
+    def resize(self, shapes: Shapes) -> None:
+        own = {entry["name"]: tuple(entry["shape"]) for entry in self.manifest["inputs"]}
+        for handle, shape in shapes.items():
+            if shape != own[handle]:
+                raise ShapeError(
+                    f"input {handle!r} got shape {shape}, and the Metal export is for {own[handle]}"
+                )
+
+    def shape(self, kind: str, number: int) -> tuple[int, ...]:
+        return tuple(self.manifest[f"{kind}s"][number]["shape"])
+
+    def flops(self) -> int:
+        return int(self.manifest["flops"])
+
+    def run(self, addresses: "ctypes.Array[ctypes.c_int64]") -> None:
+        inputs, outputs = self.manifest["inputs"], self.manifest["outputs"]
+        for entry, address in zip(inputs, addresses, strict=False):
+            self._arena[entry["offset"] :].write(bytes_at(address, _size(entry)))
+        self._queue.launch()
+        self._device.call("wait")
+        for entry, address in zip(outputs, addresses[len(inputs) :], strict=True):
+            bytes_at(address, _size(entry))[:] = self._arena[entry["offset"] :].read(_size(entry))
+
+    def _stored(self, entry: Entry) -> Memory:
+        return self._weights[entry["offset"] :]
+
+    def frozen(self, entry: Entry) -> np.ndarray:
+        return self._stored(entry).read(_size(entry)).view(np.float32).reshape(entry["shape"])
+
+    def variable(self, number: int) -> np.ndarray:
+        return self.frozen(self.manifest["variables"][number])
+
+    def set_variable(self, number: int, values: np.ndarray) -> None:
+        self._stored(self.manifest["variables"][number]).write(values)

@@ -1,0 +1,122 @@
+"""The self-test of a Metal device: every family of kernels against the CPU, and both forms of export."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tilery as ty
+
+SHAPE, TOLERANCE = (2, 16, 20, 24), 1e-4
+Node = ty.ImageNode
+Maker = Callable[[Node], Node | list[Node]]
+
+
+def _noise(shape: tuple[int, ...] = SHAPE) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def _network(x: Node) -> Node:
+    """Its steps take one arena as several of their arguments."""
+    h = ty.relu(ty.instance_norm(ty.conv(ty.pad(x, 1, "reflect"), 32, 3, bias=False)))
+    h = ty.concat([h, ty.upsample(ty.conv(ty.max_pool(h, 2), 8, 1), 2)])
+    return ty.dense(ty.dropout(ty.flatten(ty.global_avg_pool(ty.batch_norm(h))), 0.25), 10)
+
+
+def _mathematics(x: Node) -> list[Node]:
+    functions = ty.exp, ty.tanh, ty.erf, ty.sigmoid, ty.sin, ty.cos, ty.atan, ty.asinh, ty.rint, ty.floor
+    positive = ty.absolute(x) + 0.5
+    return [*(f(x) for f in functions), ty.log(positive), ty.sqrt(positive), positive**x, ty.tanh(x * 50)]
+
+
+def _stored_as(name: str, x: Node) -> Node:
+    h = ty.sigmoid(ty.conv(x, 16, 3))
+    h.format = name
+    return ty.reduce_mean(ty.conv(h, 8, 3), (2, 3))
+
+
+_FAMILIES: dict[str, Maker] = {
+    "elementwise": lambda x: ty.clip(x * x - x, 0, 3),
+    "mathematics": _mathematics,
+    "integers": lambda x: ty.argmax(x, 1) * 2**33 % 7 + ty.reduce_sum(ty.cast(ty.greater(x, 0), "int64"), 1),
+    "convolution": lambda x: ty.relu(ty.conv(ty.conv(x, 80, 3, padding=1), 19, 5, 2)),
+    "grouped convolution": lambda x: ty.conv(x, 24, 3, dilation=2, groups=2),
+    "depthwise convolution": lambda x: ty.conv(ty.conv(x, 16, 5, 2, 2, groups=16), 16, 3, groups=16),
+    "transposed convolution": lambda x: ty.conv_transpose(x, 12, 3, 2, 1),
+    "matrix products": lambda x: ty.gram_matrix(ty.dense(x, weight=_noise((40, SHAPE[3]))) @ _noise((40, 9))),
+    "norms": lambda x: ty.layer_norm(ty.group_norm(ty.instance_norm(x + 100), 4), _noise(SHAPE[3:]), False),
+    "softmax": lambda x: ty.softmax(x, 1) + ty.reshape(ty.softmax(ty.reshape(x, (2, -1)), 1), SHAPE) * 100,
+    "pooling": lambda x: ty.global_max_pool(ty.avg_pool(ty.max_pool(x, 3, 2, 1), 2)),
+    "resizing": lambda x: ty.resize(x, (31, 17)),
+    "float16 storage": partial(_stored_as, "float16"),
+    "unorm8 storage": partial(_stored_as, "unorm8"),
+    "a network in one arena": _network,
+}
+
+
+def _error(got: dict[str, Any], wanted: dict[str, Any]) -> float:
+    """NaN if there is one."""
+    errors = [np.abs(got[h] - array).max() / (np.abs(array).max() or 1) for h, array in wanted.items()]
+    return float(np.max(errors))
+
+
+def _graph(make: Maker) -> ty.Graph:
+    made = make(ty.image("x", SHAPE[1]))
+    return ty.Graph(*made) if isinstance(made, list) else ty.Graph(made)
+
+
+def _family(make: Maker, options: dict[str, Any]) -> float:
+    graph = _graph(make)
+    return _error(ty.compile(graph, **options).run(_noise()), ty.compile(graph).run(_noise()))
+
+
+def _open_sizes(options: dict[str, Any]) -> float:
+    session = ty.compile(_graph(_network), {"x": SHAPE}, modes=["RESIZE_CHECK"], **options)
+    session.resize({"x": (1, 16, 4, 6)})
+    session.set_mode("RESIZE_FIX")
+    x = _noise((3, 16, 14, 10))
+    return _error(session.run(x), ty.compile(_graph(_network)).run(x))
+
+
+def _training(options: dict[str, Any]) -> float:
+    loss = ty.loss(_network(ty.image("x", SHAPE[1])), "softmax_cross_entropy", labels="t", name="loss")
+    graph = ty.training_graph(loss, ty.SGD(0.1, momentum=0.9))
+    gpu, cpu = ty.compile(graph, **options), ty.compile(graph)
+    for session in (gpu, cpu):
+        ty.fit(session, [(_noise(), np.array([3, 7]))] * 2, progress=False)
+    got, wanted = (np.concatenate([a.ravel() for a in s.parameters.values()]) for s in (gpu, cpu))
+    return _error({"": got}, {"": wanted})
+
+
+def _export(suffix: str, options: dict[str, Any]) -> float | None:
+    if suffix == ".metallib" and not shutil.which("xcrun"):
+        return None
+    session = ty.compile(_graph(_network), {"x": SHAPE})
+    with tempfile.TemporaryDirectory() as folder:
+        session.export(Path(folder, "model" + suffix))
+        return _error(ty.load(Path(folder, "model" + suffix), **options).run(_noise()), session.run(_noise()))
+
+
+def examine(options: dict[str, Any]) -> Iterator[tuple[str, str, bool]]:
+    """Each check's name, its outcome in words, and whether it did not fail. `options` name the device."""
+    checks: dict[str, Callable[[dict[str, Any]], float | None]] = {
+        **{name: partial(_family, make) for name, make in _FAMILIES.items()},
+        "open sizes": _open_sizes,
+        "training": _training,
+        "exported source": partial(_export, ".metal"),
+        "exported .metallib": partial(_export, ".metallib"),
+    }
+    for name, check in checks.items():
+        try:
+            error = check(options)
+        except Exception as problem:  # a device that is at fault fails in any way, and the rest must be told
+            yield name, f"FAILED: {type(problem).__name__}: {problem}", False
+            continue
+        if error is None:
+            yield name, "not tried, since xcrun was not found", True
+        else:
+            yield name, f"{'ok' if error <= TOLERANCE else 'FAILED'}, error {error:.1e}", error <= TOLERANCE
