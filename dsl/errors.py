@@ -1,6 +1,8 @@
 """Every error that a user can cause. Each also inherits the builtin that it resembles."""
 
 import difflib
+import sys
+import types
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -14,6 +16,22 @@ class TileryError(Exception):
     def __str__(self) -> str:
         message = str(self.args[0]) if self.args else ""
         return f"{self.subject}: {message}" if self.subject else message
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of the whole traceback: the user's own frames, and the message."""
+        kept, link = [], self.__traceback__
+        while link is not None:
+            if sys.flags.dev_mode or not link.tb_frame.f_globals.get("__name__", "").startswith(
+                ("tilery.", "contextlib")
+            ):
+                kept.append(link)
+            link = link.tb_next
+        for frame in reversed(kept):
+            link = types.TracebackType(link, frame.tb_frame, frame.tb_lasti, frame.tb_lineno)
+        alone = type(self)(str(self))  # with none of the errors that led to it
+        return list(
+            sys.modules["IPython"].get_ipython().InteractiveTB.structured_traceback(type(self), alone, link)
+        )
 
 
 class ArgumentError(TileryError, ValueError):

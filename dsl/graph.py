@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilery.dsl import formats
+from tilery.dsl.display import Viewable
 from tilery.dsl.errors import DTypeError, GraphError, UnknownNameError, UnsupportedError
 from tilery.dsl.nodes import (
     ConstantNode,
@@ -34,7 +35,7 @@ class Training:
     """The filters that stand in for the user's, which other graphs go on using."""
 
 
-class Graph:
+class Graph(Viewable):
     """The network that computes `results`. `graph[handle]` is any of its nodes.
 
     Args:

@@ -1,7 +1,9 @@
 """TVM, imported on first use: it takes seconds, and describing a graph does not need it."""
 
+import contextlib
 import functools
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 from tilery.dsl.errors import ToolchainError
@@ -24,6 +26,17 @@ def require_tvm() -> None:
             f"Tilery needs apache-tvm-ffi {FFI_VERSION}, and found {found}. "
             f"Run: pip install apache-tvm-ffi=={FFI_VERSION}"
         )
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """An interrupt that comes while TVM is calling Python returns from it as an error with no message."""
+    try:
+        yield
+    except RuntimeError as error:
+        if type(error) is RuntimeError and not str(error):
+            raise KeyboardInterrupt from None
+        raise
 
 
 class _LazyModule:

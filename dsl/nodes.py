@@ -9,6 +9,7 @@ import numpy as np
 
 from tilery.dsl import dims, formats
 from tilery.dsl.dims import Shape, Symbol
+from tilery.dsl.display import Viewable
 from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, UnknownNameError, about
 from tilery.dsl.operation import Op
 
@@ -32,7 +33,7 @@ def checked_name(name: object) -> str:
     return name
 
 
-class Node:
+class Node(Viewable):
     """A value in a graph.
 
     Attributes:

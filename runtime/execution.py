@@ -26,6 +26,9 @@ from tilery.schedules.program import Slot
 if TYPE_CHECKING:
     from tilery.runtime.planned import Planned
 
+LONG_RUN_BYTES = 2**25
+"""A plan of more than this may take a good part of a second."""
+
 Callback = Callable[[dict[str, WorkspaceArray], StepInfo], bool | None]
 
 
@@ -151,6 +154,10 @@ class CpuExecution(Execution):
         blocks = (view.base if isinstance(view.base, np.ndarray) else view for view in views)
         own = [*{id(block): block for block in blocks}.values(), *input_arrays.values()]
         super().__init__(planned, inputs, outputs, returned, self.table.bases, own)
+        # Python sees an interrupt only between native calls. A training step must be whole, or not taken.
+        steps = range(self.table.count)
+        is_long = planned.plan.total_bytes > LONG_RUN_BYTES and not planned.program.trains
+        self._stretches = [(step, step + 1) for step in steps] if is_long else [(0, len(steps))]
         self.use_weights(weights)
 
     def use_weights(self, weights: list[np.ndarray]) -> None:
@@ -160,7 +167,8 @@ class CpuExecution(Execution):
         del before  # only now, so that the table never points at freed memory
 
     def run(self) -> None:
-        self.table.run(0, self.table.count)
+        for first, last in self._stretches:
+            self.table.run(first, last)
 
     def run_steps(self, first: int, last: int) -> None:
         self.table.run(first, last)

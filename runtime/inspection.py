@@ -1,17 +1,23 @@
 """What a session tells about its steps: their kernels, and their times."""
 
+import json
+import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tilery.dsl import dims, formats
+from tilery.dsl.display import Viewable, views
+from tilery.dsl.files import checked_path, write_atomically
 from tilery.runtime.blocks import show_bytes
 
 if TYPE_CHECKING:
     from tilery.runtime.planned import Planned
+    from tilery.schedules.cpu.machine import Machine
+    from tilery.schedules.program import Step
 
 
 @dataclass(frozen=True)
-class StepInfo:
+class StepInfo(Viewable):
     """One step of a run.
 
     Attributes:
@@ -21,7 +27,6 @@ class StepInfo:
         schedule: The algorithm and its tile sizes.
         flops: The operations of the plain algorithm, which Winograd's undercuts.
         bytes: What it reads and writes, with each array counted once.
-        function: Its scheduled TIR function.
     """
 
     name: str
@@ -30,12 +35,43 @@ class StepInfo:
     schedule: str
     flops: int
     bytes: int
-    function: Any = field(repr=False, compare=False)
+    _step: "Step" = field(repr=False, compare=False)
+    _machine: "Machine" = field(repr=False, compare=False)
+    _updates: frozenset[int] = field(repr=False, compare=False)
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether it is a step of a Metal session."""
+        return self._machine.is_gpu
+
+    @property
+    def function(self) -> Any:
+        """Its scheduled TIR function."""
+        return self._step.source.function
 
     @property
     def source(self) -> str:
         """Its kernel, as TVMScript."""
         return str(self.function.script())
+
+    @property
+    def relax(self) -> str:
+        """Its call in the Relax function `main`."""
+        return str(self._step.binding.script())
+
+    @property
+    def assembly(self) -> str:
+        """Its machine code, or for a GPU's step what this CPU's would be. Asking compiles it."""
+        from tilery.schedules.listings import assembly  # which imports TVM
+
+        return assembly(self._step, self._machine)
+
+    @property
+    def metal_source(self) -> str:
+        """Its Metal functions, or for a CPU's step what a GPU's would be."""
+        from tilery.schedules.listings import metal_source
+
+        return metal_source(self._step, self._machine, self._updates)
 
 
 def describe_steps(planned: "Planned") -> list[StepInfo]:
@@ -51,7 +87,9 @@ def describe_steps(planned: "Planned") -> list[StepInfo]:
                 step.source.schedule.description,
                 dims.evaluate(step.definition.flops, planned.sizes),
                 sum(dims.evaluate(size, planned.sizes) for size in moved),
-                step.source.function,
+                step,
+                planned.program.machine,
+                planned.program.updated_inputs(step),
             )
         )
     return described
@@ -96,7 +134,7 @@ class StepProfile(StepInfo):
 
 
 @dataclass(frozen=True, repr=False)
-class Profile:
+class Profile(Viewable):
     """The time of each step of a run. It prints as a table."""
 
     steps: tuple[StepProfile, ...]
@@ -111,6 +149,24 @@ class Profile:
     def flops(self) -> int:
         """The sum over the steps."""
         return sum(step.flops for step in self.steps)
+
+    def plot(self) -> Any:
+        """A matplotlib figure of the slowest steps."""
+        return views("figures").profile(self)
+
+    def roofline(self) -> Any:
+        """A matplotlib figure of each step's rate against its operations for each byte."""
+        return views("figures").roofline(self)
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the steps, end to end, as a Chrome trace, which Perfetto also opens."""
+        events, start = [], 0.0
+        for step in self.steps:
+            facts = {name: getattr(step, name) for name in ("nodes", "schedule", "flops", "bytes", "gflops")}
+            span = {"ph": "X", "pid": 0, "tid": 0, "ts": start * 1e6, "dur": step.seconds * 1e6}
+            events.append({"name": step.name, "cat": ",".join(step.filters), **span, "args": facts})
+            start += step.seconds
+        write_atomically({checked_path(path): json.dumps({"traceEvents": events}).encode()})
 
     def __repr__(self) -> str:
         width = max((len(step.name) for step in self.steps), default=0) + 2

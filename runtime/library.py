@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tilery.runtime import cache, native, toolchain
 from tilery.runtime.config import usable_cores
-from tilery.runtime.progress import progress_bar
+from tilery.runtime.progress import Work, showing
 from tilery.schedules.cpu.entry import symbol_for, write_object
 from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.kernel import Source
@@ -67,12 +67,14 @@ def write_objects(
             missing.append(symbol)
         else:
             (folder / f"{symbol}.o").write_bytes(content)
-    bar = progress_bar(total=len(missing), desc="Compiling", unit="kernel", delay=PROGRESS_DELAY, leave=False)
-    with bar, _builders() as builders:
-        for built in as_completed([builders.submit(build, symbol) for symbol in missing]):
+    work = Work("Compiling", len(missing), "kernels", PROGRESS_DELAY)
+    with showing(work, bool(missing)) as progress, _builders() as builders:
+        for count, built in enumerate(
+            as_completed([builders.submit(build, symbol) for symbol in missing]), 1
+        ):
             built.result()
             on_compiled()
-            bar.update()
+            progress.update(count)
     return [f"{symbol}.o" for symbol in sources]
 
 

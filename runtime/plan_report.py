@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
+from tilery.dsl.display import Viewable, views
 from tilery.dsl.workspaces import ArrayType
 from tilery.runtime.blocks import show_bytes
 from tilery.runtime.planner import Lifetime, live_bytes, lower_bound
@@ -81,8 +82,8 @@ class ExportCost:
 
 
 @dataclass(frozen=True, repr=False)
-class Plan:
-    """Where each buffer of a run lives. Print it for a summary.
+class Plan(Viewable):
+    """Where each buffer of a run lives. It prints as a summary, and in a notebook draws itself.
 
     Attributes:
         total_bytes: All blocks together, parameters apart.
@@ -142,6 +143,10 @@ class Plan:
             added = self._added_by(handle, home, loads[home.workspace]) if home else 0
             costs[handle] = ExportCost(handle, size, added, home.name if home else None)
         return costs
+
+    def plot(self) -> Any:
+        """A matplotlib figure: steps across, offsets up, and a rectangle for each buffer."""
+        return views("figures").plan(self)
 
     def _added_by(self, handle: str, home: Buffer, load: dict[int, int]) -> int:
         if any(other != handle and other in self.exports for other in home.handles):

@@ -62,6 +62,26 @@ def require_assumed(
             )
 
 
+def plan_memory(
+    program: Program,
+    snapshot: Snapshot,
+    sizes: Mapping[Symbol, int],
+    modes: frozenset[SessionMode],
+    manager: WorkspaceManager,
+    parameter_bytes: int,
+) -> tuple[Needs, Plan]:
+    needs = find_needs(program, sizes, modes, manager)
+    output_bytes = {h: dims.evaluate(slot.storage.nbytes, sizes) for h, slot in program.outputs.items()}
+    return needs, make_plan(
+        needs.requests,
+        manager,
+        step_names=[step.output.name for step in program.steps] if SessionMode.DEBUG in modes else [],
+        parameter_bytes=parameter_bytes,
+        exports={handle: output_bytes[handle] for handle in snapshot.exports},
+        natural_last_step={handle: needs.last_read[handle] for handle in snapshot.exports},
+    )
+
+
 def plan_program(
     program: Program,
     snapshot: Snapshot,
@@ -75,17 +95,10 @@ def plan_program(
 ) -> Planned:
     """Plan first and `load` the kernels after, so that a plan too large is refused at once."""
     require_assumed(program, sizes, shapes)
-    revision, needs = manager.revision, find_needs(program, sizes, modes, manager)
-    output_bytes = {h: dims.evaluate(slot.storage.nbytes, sizes) for h, slot in program.outputs.items()}
-    plan = make_plan(
-        needs.requests,
-        manager,
-        step_names=[step.output.name for step in program.steps] if SessionMode.DEBUG in modes else [],
-        parameter_bytes=parameter_bytes,
-        exports={handle: output_bytes[handle] for handle in snapshot.exports},
-        natural_last_step={handle: needs.last_read[handle] for handle in snapshot.exports},
-    )
-    returned = sum(n for h, n in output_bytes.items() if needs.homes[program.outputs[h]].request is None)
+    revision = manager.revision
+    needs, plan = plan_memory(program, snapshot, sizes, modes, manager, parameter_bytes)
+    outside = (slot for slot in program.outputs.values() if needs.homes[slot].request is None)
+    returned = sum(dims.evaluate(slot.storage.nbytes, sizes) for slot in outside)
     require_memory(plan.total_bytes + returned, f"a run with input shapes {dict(shapes)}", held=held_bytes)
 
     bases = 1 + len(needs.requests)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from tilery.dsl.display import Viewable
 from tilery.dsl.errors import ArgumentError, DTypeError, SessionError, UnknownNameError
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_mode, switched
 from tilery.dsl.optimizers import LEARNING_RATE
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from tilery.runtime.engine import Engine
 
 
-class Session:
+class Session(Viewable):
     """What `ty.compile` and `ty.load` return. It is a context manager, and calling threads take turns."""
 
     def __init__(self, engine: "Engine | LoadedEngine") -> None:

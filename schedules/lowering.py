@@ -15,6 +15,7 @@ from tvm import relax
 
 from tilery.dsl import dims, tensors
 from tilery.dsl.dims import Shape
+from tilery.dsl.lazy_tvm import interruptible
 from tilery.dsl.snapshot import Phase, Role, Snapshot
 from tilery.schedules.cpu.machine import Machine, host
 from tilery.schedules.definition import Definition, element_type
@@ -49,6 +50,17 @@ def lower(
     tuned: Callable[[Definition], Choice] = lambda _: (),
 ) -> Program:
     """`tuned` gives the knobs to set for a kernel."""
+    with interruptible():
+        return _lower(snapshot, input_shapes, machine, fused, tuned)
+
+
+def _lower(
+    snapshot: Snapshot,
+    input_shapes: Mapping[str, Shape],
+    machine: Machine,
+    fused: bool,
+    tuned: Callable[[Definition], Choice],
+) -> Program:
     with dims.assumptions() as assumed:
         graph = build_values(snapshot, input_shapes, fused)
     groups = fuse(graph.values, fused)
@@ -205,11 +217,13 @@ class _Writer:
             if call.source is None or call.idle:
                 aliases += [(slot, slots[value]) for slot in inputs]
             else:
-                steps.append(_step(call, call.source, inputs, slots))
+                steps.append(_step(call, call.source, inputs, slots, binding))
         return steps, aliases
 
 
-def _step(call: _Call, source: Source, inputs: tuple[Slot, ...], slots: Mapping[Value, Slot]) -> Step:
+def _step(
+    call: _Call, source: Source, inputs: tuple[Slot, ...], slots: Mapping[Value, Slot], binding: Any
+) -> Step:
     group, output = call.group, slots[call.group.result]
     records = [value.record for value in group.members if value.record and value.original is None]
     kinds = [r.op.kind for r in records if r.op and r.role is Role.IMAGE]
@@ -221,6 +235,7 @@ def _step(call: _Call, source: Source, inputs: tuple[Slot, ...], slots: Mapping[
         nodes=tuple(record.handle for record in records),
         filters=tuple(kinds or [stage.op.kind for stage in call.definition.stages]),
         overwritable=tuple(slots[v] for v in group.overwritable() if slots[v].storage == output.storage),
+        binding=binding,
     )
 
 

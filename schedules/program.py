@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tilery.dsl.dims import Size
@@ -42,6 +43,8 @@ class Step:
     filters: tuple[str, ...]
     overwritable: tuple[Slot, ...]
     """The inputs whose bytes the output may take over."""
+    binding: Any
+    """Its call in the Relax module."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +70,19 @@ class Program:
     outputs: Mapping[str, Slot]
     aliases: tuple[tuple[Slot, Slot], ...]
     assumptions: frozenset[tuple[Size, Size]]
+
+    @cached_property
+    def _updated(self) -> dict[Slot, Slot]:
+        weights = set(self.weights)
+        return {new: old for old, new in self.aliases if old in weights}
+
+    @property
+    def trains(self) -> bool:
+        return bool(self._updated)
+
+    def updated_inputs(self, step: Step) -> frozenset[int]:
+        """Which of a step's inputs is the parameter that it updates in place."""
+        return frozenset(n for n, slot in enumerate(step.inputs) if slot is self._updated.get(step.output))
 
     @property
     def flops(self) -> Size:

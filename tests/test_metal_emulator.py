@@ -28,6 +28,7 @@ kernel void k(device float* xs [[ buffer(0) ]], device float* ys [[ buffer(1) ]]
   %s
 }"""
 BARRIER = "\nthreadgroup_barrier(mem_flags::mem_threadgroup);\n"
+FILLED = "make_filled_simdgroup_matrix<float, 8, 8>(1.0f)"
 RIGHT = f"tile[t] = x[i]; {BARRIER} y[i] = simd_shuffle_xor(tile[63 - t], 1);"
 WANTED = np.arange(128.0).reshape(2, 32, 2)[:, ::-1].ravel()
 
@@ -65,7 +66,7 @@ def test_a_right_kernel():
         ("if (t % 2) y[i] = simd_shuffle_xor(x[i], 2);", "not all threads reach the shuffle"),
         ("simdgroup_float8x8 m; if (t < 16) simdgroup_load(m, tile, 8, 0, false);", "diverge at a matrix"),
         (
-            "simdgroup_float8x8 m; simdgroup_store(m, tile, 9, 0, false); y[i] = tile[t];",
+            f"simdgroup_store({FILLED}, tile + t / 32, 8, 0, false); {BARRIER} y[i] = tile[t];",
             "array",
         ),
         ("tile[t] = x[i]; y[i] = tile[63 - t];", "depends on the order of threads"),

@@ -184,6 +184,12 @@ def test_the_gate(body, threads, message):
         metal.check(f"kernel void k(\n) {{\n  {body}\n}}", threads, METAL)
 
 
+def test_empty_tensors():
+    x = ty.tensor("x", (None, 3))
+    outputs, _ = emulated(ty.Graph(x + 1, ty.reduce_sum(x, 0), ty.dense(x, 2)), {"x": np.zeros((0, 3))})
+    assert [array.tolist() for array in outputs.values()] == [[], [0, 0, 0], []]
+
+
 def too_many_buffers():
     x = ty.tensor("x", (4,))
     h = x

@@ -119,6 +119,10 @@ def test_an_interrupt_keeps_what_was_found(handicap, monkeypatch):
     monkeypatch.setattr(trials.Trials, "run", interrupted)
     with pytest.raises(KeyboardInterrupt):
         ty.tune(layer(), SHAPES, budget_s=120, threads=1, records=handicap)
+    assert psutil.Process().children() == []
+    monkeypatch.setattr(trials.Trials, "run", run)
+    assert any(record.speedup > 2 and not record.confirmed for record in records.read(handicap))
+    ty.tune(layer(), SHAPES, budget_s=120, max_trials=1, threads=1, records=handicap)
     assert schedule(handicap) != "generic"
 
 

@@ -27,6 +27,7 @@ from tilery.dsl.onnx import from_onnx
 from tilery.dsl.optimizers import SGD, Adam, Optimizer, RMSProp
 from tilery.dsl.training import training_graph
 from tilery.dsl.workspaces import CONVOLUTION_WORKSPACE_KEY, ArrayType, Workspace
+from tilery.exploring import explore
 from tilery.fitting import fit
 from tilery.images import load_image, to_image
 from tilery.loading import load
@@ -80,6 +81,7 @@ __all__ = [
     "WorkspaceManager",
     "check",
     "compile",
+    "explore",
     "fit",
     "from_onnx",
     "load",

@@ -11,17 +11,18 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from tilery.dsl.display import Viewable
 from tilery.dsl.errors import ArgumentError, DivergenceError, DTypeError, SessionError, about
 from tilery.dsl.filters import arguments
 from tilery.dsl.optimizers import LEARNING_RATE
-from tilery.runtime.progress import progress_bar
+from tilery.runtime.progress import Work, showing
 from tilery.runtime.session import Session
 
 STEPS_BETWEEN_COPIES = 100
 """Copying and checking the weights costs less than one step, and so under 1% at this spacing."""
 
 
-class Losses(list[float]):
+class Losses(list[float], Viewable):
     """The loss of each step that `fit` took.
 
     Attributes:
@@ -44,7 +45,7 @@ def fit(
         batches: Any iterable. A batch is what `run` takes, or a tuple or list with the graph's
             inputs and then its labels, as a PyTorch `DataLoader` gives.
         steps: Stop after this many batches, of which there may then be no end.
-        progress: Show a bar in a notebook or a terminal. A pipe never gets one.
+        progress: Show a loss curve in a notebook, or a bar in a terminal. A pipe gets neither.
 
     Example:
         >>> trainer = ty.compile(ty.training_graph(loss, ty.Adam(1e-3)))
@@ -55,7 +56,7 @@ def fit(
         fallback = _Fallback(session)
     losses, handles = Losses(), session.feeds
     try:
-        with progress_bar(progress, total=total, desc="Training", unit="step") as bar:
+        with showing(Work("Training", total, "steps", curve="loss", stays=True), progress) as view:
             for batch in itertools.islice(batches, steps):
                 with _interrupt_held_back():
                     results = session.run(_by_handle(batch, handles))
@@ -64,8 +65,7 @@ def fit(
                     fallback.stop(losses)
                 if len(losses) % STEPS_BETWEEN_COPIES == 0:
                     fallback.advance(losses)
-                bar.set_postfix_str(f"loss {losses[-1]:.4g}", refresh=False)
-                bar.update()
+                view.update(len(losses), f"loss {losses[-1]:.4g}", losses[-1])
     except KeyboardInterrupt:
         losses.interrupted = True
         print(f"Interrupted after {len(losses)} steps. The session keeps its weights.", file=sys.stderr)

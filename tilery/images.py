@@ -37,17 +37,17 @@ def load_image(
     """
     from PIL import Image
 
-    from tilery import viewing
+    from tilery import image_files
 
     if integer("channels", channels, 1) not in CHANNELS:
         raise ArgumentError(f"channels must be 1 for grey, 3 for RGB or 4 for RGBA, and got {channels}")
     name = _checked_dtype(dtype)
-    wanted = None if size is None else _checked_size(size, viewing.most_pixels())
-    picture, alpha = viewing.view(path)
+    wanted = None if size is None else _checked_size(size, image_files.most_pixels())
+    picture, alpha = image_files.view(path)
     if channels != 4:
-        picture = viewing.on_white(picture, alpha)
+        picture = image_files.on_white(picture, alpha)
     if picture.mode == "F" and channels == 4 and alpha:  # Pillow has no deep mode with alpha
-        picture = viewing.eight_bit(picture)
+        picture = image_files.eight_bit(picture)
     if picture.mode != "F":
         picture = picture.convert({1: "L", 3: "RGB", 4: "RGBA"}[channels])
         if channels == 4 and alpha:

@@ -35,7 +35,8 @@ def tune(
     """Search each kernel's algorithm and knobs, and record those that make the network faster.
 
     Every later `compile` for the same CPU and thread count uses the records. Candidates run on noise,
-    in other processes. An interrupt confirms and keeps what was found, and a second one stops at once.
+    in other processes. In a notebook, a button stops the search and keeps what it found. An interrupt
+    stops at once, and leaves the winners that are not confirmed yet as leads for the next tuning.
 
     Args:
         shapes: Input shapes by handle, as for `compile`. So are `target`, `threads` and `modes`.
@@ -47,7 +48,7 @@ def tune(
         max_trials: Stop after this many candidates.
         trial_timeout_s: The time limit for checking and timing one. By default, it grows with the kernel.
         seed: Varies the order of the search.
-        progress: Whether to show a bar in a notebook or a terminal.
+        progress: Whether to show a curve in a notebook, or a bar in a terminal.
 
     Example:
         >>> report = ty.tune(graph, {"x": (1, 3, 256, 256)}, budget_s=60)

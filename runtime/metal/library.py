@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from tilery.dsl import dims
 from tilery.dsl.dims import Symbol
 from tilery.dsl.errors import ShapeError, about
+from tilery.dsl.lazy_tvm import interruptible
 from tilery.runtime import cache
 from tilery.runtime.library import preparing_library
 from tilery.runtime.metal import modules
@@ -36,12 +37,10 @@ def translated(source: Source, in_place: frozenset[int], on_compiled: Callable[[
 
 
 def translate_steps(program: Program, on_compiled: Callable[[], None]) -> dict[Step, Phases]:
-    updated = {new: old for old, new in program.aliases if old in program.weights}
     phases = {}
     for step in program.steps:
-        in_place = frozenset(n for n, slot in enumerate(step.inputs) if slot is updated.get(step.output))
-        with about(f"step {step.output.name!r}"):
-            phases[step] = translated(step.source, in_place, on_compiled)
+        with about(f"step {step.output.name!r}"), interruptible():
+            phases[step] = translated(step.source, program.updated_inputs(step), on_compiled)
     return phases
 
 

@@ -3,14 +3,13 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tilery.dsl.lazy_tvm import require_tvm
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.snapshot import Snapshot
 from tilery.runtime.config import SessionConfig, usable_cores
-from tilery.runtime.progress import progress_bar
+from tilery.runtime.progress import Work, showing
 from tilery.runtime.resizing import Shapes
 from tilery.runtime.tuning.crew import Crew
 from tilery.runtime.tuning.report import TuningReport
@@ -40,7 +39,8 @@ def tune_within(
     budget = config.tune
     builders = max(min(usable_cores(), int(budget // SECONDS_PER_BUILDER), MOST_BUILDERS), 1)
     crew = Crew(builders, Deadline(started + budget * (1 + GRACE_SHARE) + GRACE_SECONDS))
-    with contextlib.closing(crew), _progress(budget, started, options.progress) as advance:
+    work = Work("Tuning", budget, "s", curve="ms for a run, before confirmation", stays=True, stoppable=True)
+    with contextlib.closing(crew), showing(work, options.progress) as progress:
         if not config.server:
             crew.add(LocalRunner(crew.deadline))
         # These import TVM, while the builders do the same.
@@ -69,7 +69,14 @@ def tune_within(
             options.trial_timeout_s,
             options.seed,
         )
-        crew.tick = lambda: advance(tuner.trials)
+
+        def tick() -> None:
+            elapsed = min(time.monotonic() - started, budget)
+            progress.update(elapsed, f"{tuner.trials} trials", tuner.estimate * 1e3 or None)
+            if progress.stop_requested:
+                tuner.stop()
+
+        crew.tick = tick
         tuner.run(started + budget)
     return TuningReport(
         tuner.kernels(),
@@ -80,15 +87,3 @@ def tune_within(
         config.records_path,
         (*dict.fromkeys(tuner.notes), *([f"{len(crew.lost)} server(s) were lost."] if crew.lost else [])),
     )
-
-
-@contextlib.contextmanager
-def _progress(budget: float, started: float, shown: bool) -> Iterator[Callable[[int], None]]:
-    layout = "{l_bar}{bar}| {n:.0f}/{total:.0f} s{postfix}"
-    with progress_bar(shown, total=budget, desc="Tuning", bar_format=layout, leave=False) as bar:
-
-        def advance(trials: int) -> None:
-            bar.n = min(time.monotonic() - started, budget)
-            bar.set_postfix_str(f"{trials} trials")
-
-        yield advance

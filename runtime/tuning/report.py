@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tilery.dsl.display import Viewable, views
+
 
 @dataclass(frozen=True)
 class KernelReport:
@@ -26,7 +28,7 @@ class KernelReport:
 
 
 @dataclass(frozen=True, repr=False)
-class TuningReport:
+class TuningReport(Viewable):
     """What `ty.tune` returns. It prints as a table.
 
     Attributes:
@@ -62,6 +64,10 @@ class TuningReport:
     def speedup(self) -> float:
         """Of the whole network. It is 1 if nothing was confirmed."""
         return self.seconds_before / self.seconds_after if self.seconds_after else 1.0
+
+    def plot(self) -> Any:
+        """A matplotlib figure of the slowest kernels, before and after."""
+        return views("figures").report(self)
 
     def as_dict(self) -> dict[str, Any]:
         """The fields and the totals, as data that `json.dumps` takes."""

@@ -33,10 +33,8 @@ TRIALS_PER_BUILDER = 3
 """In one batch. Builds differ in length, and with one each the builders would wait for the slowest."""
 LOWERING_SECONDS = 0.02
 """For each kernel of a network."""
-RESTART_SECONDS = 30.0
-"""After an interrupt, the time allowed for workers to start again."""
-STAGE_SECONDS = 120.0
-"""A long run confirms its winners this often, so that a kill loses little."""
+FIRST_STAGE_SECONDS, LONGEST_STAGE_SECONDS = 30.0, 240.0
+"""A run confirms its winners after stages that double, so that an interrupt or a kill loses little."""
 
 
 @dataclass
@@ -57,6 +55,7 @@ class Tuner:
         self._records = records.usable(records.read(self.path), self.machine)
         self._choices = records.choices(self._records, self.machine)
         self._tasks: list[Task] = []
+        self._stopped = False
         self._trials = Trials(self.crew, self.machine, 0, self.trial_seconds, self._note_winner)
 
     @property
@@ -78,27 +77,37 @@ class Tuner:
         deadline, latest = self.crew.deadline, self.crew.deadline.at
         if (confirmation := self._profile()) is None:
             return
+        stage = FIRST_STAGE_SECONDS
         while True:
             started = time.monotonic()
-            reserve = confirmation.seconds(min(end - started, STAGE_SECONDS))
+            # A stage takes in what would be too short for another.
+            stage = end - started if end - started < 1.5 * stage else stage
+            reserve = confirmation.seconds(stage)
             # A short search may leave its confirmation to the time between the end and the deadline.
             last = min(max(end - reserve, (started + end) / 2), latest - 1.25 * reserve)
             if last <= started:
-                self.notes.append("The budget ended before there was time to try and confirm candidates.")
+                if not self.trials:
+                    self.notes.append("The budget ended before there was time to try and confirm candidates.")
                 return
-            stop = min(last, started + STAGE_SECONDS)
-            deadline.at = latest - 1.1 * reserve
-            try:
-                while (more := self._try_some()) and time.monotonic() < stop:
-                    pass
-            except KeyboardInterrupt:
-                deadline.at = min(latest, time.monotonic() + RESTART_SECONDS + 2 * reserve)
-                self._confirm(confirmation, time.monotonic() - started)
-                raise
+            stop, deadline.at = min(last, started + stage), latest - 1.1 * reserve
+            while (more := not self._stopped and self._try_some()) and time.monotonic() < stop:
+                pass
             deadline.at = latest
             self._confirm(confirmation, time.monotonic() - started)
             if not more or time.monotonic() >= last:
                 return
+            stage = min(2 * stage, LONGEST_STAGE_SECONDS)
+
+    def stop(self) -> None:
+        """End the search after the trials under way. What it found is still confirmed."""
+        if not self._stopped:
+            self._stopped = True
+            self.notes.append("The search was stopped.")
+
+    @property
+    def estimate(self) -> float:
+        """The seconds of a run with each kernel's best so far."""
+        return sum(task.seconds * task.search.costs[task.search.best] for task in self._tasks)
 
     @property
     def trials(self) -> int:

@@ -86,8 +86,8 @@ def as_c_function(function: Any, worker_scratch: int) -> Any:
     )
 
 
-def write_object(function: Any, worker_scratch: int, symbol: str, machine: Machine, path: Path) -> None:
-    """Compile a kernel. Its loops are final, so few of TVM's passes are needed, and LLVM does the rest."""
+def compiled(function: Any, worker_scratch: int, symbol: str, machine: Machine) -> Any:
+    """A kernel's LLVM module. Its loops are final, so few of TVM's passes are needed."""
     target = machine.tvm_target
     attributes = {"global_symbol": symbol, "calling_conv": -1, "target": target}
     module = tvm.IRModule({symbol: as_c_function(function, worker_scratch).with_attrs(attributes)})
@@ -95,4 +95,8 @@ def write_object(function: Any, worker_scratch: int, symbol: str, machine: Machi
     # Buffers are flat already. FlattenBuffer would disguise their vector indices as gathers.
     for step in (passes.VectorizeLoop(), passes.UnrollLoop(), passes.LowerIntrin()):
         module = step(module)
-    tvm.get_global_func("target.build.llvm")(module, target).write_to_file(str(path), "o")
+    return tvm.get_global_func("target.build.llvm")(module, target)
+
+
+def write_object(function: Any, worker_scratch: int, symbol: str, machine: Machine, path: Path) -> None:
+    compiled(function, worker_scratch, symbol, machine).write_to_file(str(path), "o")

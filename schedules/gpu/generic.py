@@ -37,7 +37,7 @@ class Grain:
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     if dims.volume(definition.output.shape) == 0:
-        return Schedule("empty", lambda kernel: kernel.each(0, lambda _: barrier()))
+        return Schedule("empty", lambda _: None)
     terms = knobs.pick("terms", Grain.terms, (2, 8, 32, 128)) if definition.anchor else Grain.terms
     grain = Grain(knobs.pick("threads", THREADS, (64, 128, 256)), terms)
     return Schedule("generic", lambda kernel: emit_stages(kernel, partial(emit_stage, kernel, grain)))

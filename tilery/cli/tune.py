@@ -1,7 +1,7 @@
 """Search for faster kernels, and record them for later commands and sessions.
 
-Records apply to the CPU, shapes and thread count that they were made for. Ctrl-C confirms
-and keeps what was found, and a second one stops at once.
+Records apply to the CPU, shapes and thread count that they were made for. After Ctrl-C,
+the next tuning goes on from what was found.
 
 examples:
   tilery tune resnet18 --budget 120

@@ -6,7 +6,7 @@ import os
 import numpy as np
 from PIL import Image
 
-from tilery import viewing
+from tilery import image_files
 from tilery.dsl.filters.arguments import integer
 from tilery.zoo.hub import download
 
@@ -25,7 +25,7 @@ def imagenet_input(photo: Image.Image | str | os.PathLike[str], size: int = 224)
         photo: A Pillow image, or the path of an image file.
     """
     size = integer("size", size, 1)
-    image = viewing.eight_bit(viewing.on_white(*viewing.view(photo)))
+    image = image_files.eight_bit(image_files.on_white(*image_files.view(photo)))
     side = min(image.size) * CROP_FRACTION
     left, top = (image.width - side) / 2, (image.height - side) / 2
     square = image.resize((size, size), Image.Resampling.BICUBIC, box=(left, top, left + side, top + side))

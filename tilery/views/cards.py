@@ -1,0 +1,230 @@
+"""The static view of each kind of object. A view needs no JavaScript, and compiles nothing."""
+
+import functools
+import math
+
+from tilery.dsl import dims
+from tilery.dsl.graph import Graph
+from tilery.dsl.nodes import ImageNode, Node
+from tilery.fitting import Losses
+from tilery.runtime.blocks import show_bytes
+from tilery.runtime.inspection import Profile, StepInfo
+from tilery.runtime.plan_report import Plan
+from tilery.runtime.session import Session
+from tilery.runtime.tuning.report import TuningReport
+from tilery.views import charts, diagram, plan_picture
+from tilery.views.markup import (
+    BLUE,
+    FAINT,
+    GREEN,
+    Markup,
+    bar,
+    card,
+    fold,
+    joined,
+    milliseconds,
+    scrolling,
+    shortened,
+    table,
+    tag,
+)
+from tilery.views.source import highlighted
+
+
+@functools.singledispatch
+def html_for(thing: object) -> Markup:
+    raise NotImplementedError
+
+
+def _listed(names: object) -> str:
+    return shortened(", ".join(names) if isinstance(names, list | tuple) else str(names), 120)
+
+
+def _by(shape: tuple[int, ...]) -> str:
+    return "×".join(map(str, shape)) or "scalar"
+
+
+@html_for.register
+def _node(node: Node) -> Markup:
+    maker, facts = node.filter, list[tuple[str, object]]()
+    if not isinstance(node, ImageNode):
+        return card(
+            node.handle, f"the state of {maker.kind if maker else 'a filter'}" + ", exported" * node.export
+        )
+    if maker:
+        own = maker.parameters.values()
+        facts.append(
+            ("reads", _listed([s.handle for s in maker.sources if s.filter or not hasattr(s, "role")]))
+        )
+        facts += [(parameter.handle, diagram.show_shape(parameter)) for parameter in own]
+        facts += [("window", window) for window in [getattr(maker.op, "window", None)] if window]
+    if marks := diagram.marks_of(node):
+        facts.append(("flags", _listed([label for label, _ in marks])))
+    kind = maker.kind if maker else type(node).__name__.removesuffix("Node").lower()
+    return card(node.handle, f"{kind}, {node.dtype} {diagram.show_shape(node)}", table([], facts))
+
+
+@html_for.register
+def _graph(graph: Graph) -> Markup:
+    parameters, filters = (
+        graph.parameters,
+        sum(node.filter is not None for node in graph.nodes() if isinstance(node, ImageNode)),
+    )
+    count = sum(dims.typical_volume(node.shape) for node in parameters.values())
+    returned = [
+        *graph.results,
+        *(node for node in graph.nodes() if node.export and node not in graph.results),
+    ]
+    summary = f"{filters:,} filters, {count:,} parameters, {graph.format}"
+    summary += f"; returns {_listed([node.handle for node in returned])}"
+    rows = [(name, diagram.show_shape(node)) for name, node in parameters.items()]
+    listing = [fold("Parameters", scrolling(table(["name", "shape"], rows)))] * bool(rows)
+    title = "Training graph" if graph.training.nodes else "Graph"
+    return card(title, summary, scrolling(diagram.diagram(graph), height=520), *listing)
+
+
+def plan_summary(plan: Plan) -> str:
+    ratio = (
+        f" ({plan.total_bytes / plan.lower_bound_bytes:.2f}× the lower bound)"
+        if plan.lower_bound_bytes
+        else ""
+    )
+    arenas = f"{show_bytes(plan.total_bytes)} for {len(plan.buffers)} buffers{ratio}"
+    return f"{arenas}; parameters {show_bytes(plan.parameter_bytes)}"
+
+
+@html_for.register
+def _plan(plan: Plan) -> Markup:
+    peak = plan.peak
+    alive = [
+        (b.name, show_bytes(b.size), b.array_type.name, f"{b.first_step} to {b.last_step}")
+        for b in peak.buffers
+    ]
+    where = f"step {peak.step}" + (f" ({peak.step_name})" if peak.step_name else "")
+    costs = [
+        (
+            cost.handle,
+            show_bytes(cost.size),
+            show_bytes(cost.added_bytes) if cost.buffer else "nothing: it is the caller's",
+        )
+        for cost in plan.export_costs.values()
+    ]
+    blocks = [(block.name, block.kind, show_bytes(block.size)) for block in plan.blocks]
+    return card(
+        "Memory plan",
+        plan_summary(plan),
+        plan_picture.picture(plan),
+        fold(
+            f"Peak at {where}: {show_bytes(peak.live_bytes)}",
+            scrolling(table(["buffer", "size", "type", "steps"], alive, [1])),
+        ),
+        *[fold("Exports", table(["export", "size", "adds to the arenas"], costs, [1]))] * bool(costs),
+        *[fold("Workspaces", scrolling(table(["block", "kind", "size"], blocks, [2])))] * (len(blocks) > 1),
+    )
+
+
+@html_for.register
+def _session(session: Session) -> Markup:
+    engine = session._open
+    if engine is None:
+        return card("Session", "closed")
+    facts = [("modes", " ".join(mode.name for mode in sorted(engine.modes)))]
+    execution = engine.execution  # as it is, since asking the session might make it plan again
+    if execution is None:
+        return card("Session", f"on {engine.target}, with no plan yet", table([], facts))
+    for role, ports in (("takes", execution.inputs), ("gives", execution.outputs)):
+        facts += [
+            (role, f"{shortened(handle, 60)}: {port.dtype} {_by(port.shape)}")
+            for handle, port in ports.items()
+        ]
+    facts.append(("memory", plan_summary(execution.plan)))
+    summary = f"on {engine.target}, {engine.threads} thread(s); {execution.flops / 1e9:.3g} GFLOP in a run"
+    return card(
+        "Session",
+        summary,
+        scrolling(table([], facts)),
+        fold("Memory plan", plan_picture.picture(execution.plan)),
+    )
+
+
+@html_for.register
+def _profile(profile: Profile) -> Markup:
+    longest = max((step.seconds for step in profile.steps), default=0) or math.inf
+    rows = [
+        (
+            shortened(s.name, 36),
+            bar(s.seconds / longest),
+            milliseconds(s.seconds),
+            f"{s.gflops:.0f}",
+            f"{s.share_of_peak:.0%} of {s.limit}" if s.peaks else "",
+            s.schedule,
+        )
+        for s in profile.steps
+    ]
+    rate = profile.flops / profile.seconds / 1e9 if profile.seconds else 0
+    summary = f"{milliseconds(profile.seconds)} ms in {len(rows)} steps, {rate:.0f} GFLOP/s"
+    if profile.peaks:
+        compute, memory = profile.peaks.flops_per_second / 1e9, profile.peaks.bytes_per_second / 1e9
+        summary += f"; measured peaks {compute:.0f} GFLOP/s and {memory:.0f} GB/s"
+    return card(
+        "Profile", summary, scrolling(table(["step", "", "ms", "GFLOP/s", "peak", "schedule"], rows, [2, 3]))
+    )
+
+
+@html_for.register
+def _report(report: TuningReport) -> Markup:
+    longest = max((kernel.seconds_before for kernel in report.kernels), default=0) or math.inf
+    rows = []
+    for k in sorted(report.kernels, key=lambda kernel: -kernel.seconds_before):
+        saved = (k.seconds_before - k.seconds_after) / longest
+        bars = joined(
+            [bar(k.seconds_after / longest, GREEN if k.changed else BLUE), *[bar(saved, FAINT)] * k.changed]
+        )
+        name = shortened(k.names[0], 36) + f" ×{len(k.names)}" * (len(k.names) > 1)
+        schedule = (
+            joined([tag("s", k.schedule_before, style="opacity:.6"), " ", k.schedule_after])
+            if k.changed
+            else k.schedule_before
+        )
+        rows.append(
+            (name, bars, milliseconds(k.seconds_before), milliseconds(k.seconds_after), k.trials, schedule)
+        )
+    times = f"{milliseconds(report.seconds_before)} → {milliseconds(report.seconds_after)} ms"
+    effort = f"{report.trials} trials in {report.elapsed_s:.0f} s"
+    notes = [
+        *(f"{count} trial(s) failed: {reason}" for reason, count in report.failures.items()),
+        *report.notes,
+    ]
+    return card(
+        "Tuning",
+        f"{report.speedup:.2f}×, {times}; {effort} on {report.target}",
+        scrolling(table(["kernel", "", "ms before", "ms after", "trials", "schedule"], rows, [2, 3, 4])),
+        *(tag("div", note) for note in notes),
+    )
+
+
+def step_facts(step: StepInfo) -> Markup:
+    work = f"{step.flops / 1e6:.4g} MFLOP, {show_bytes(step.bytes)} read and written"
+    return table([], [("nodes", _listed(step.nodes)), ("filters", " → ".join(step.filters)), ("work", work)])
+
+
+@html_for.register
+def _step(step: StepInfo) -> Markup:
+    sources = {"TIR": highlighted(step.source, "python")}
+    if step.on_gpu:
+        sources["Metal"] = highlighted(step.metal_source, "cpp")
+    columns = (
+        tag("div", tag("b", name), code, style="flex:1 1 20em;min-width:0") for name, code in sources.items()
+    )
+    return card(
+        step.name,
+        step.schedule,
+        step_facts(step),
+        tag("div", *columns, style="display:flex;flex-wrap:wrap;gap:1em;margin-top:.4em"),
+    )
+
+
+@html_for.register
+def _losses(losses: Losses) -> Markup:
+    summary = f"{len(losses)} steps" + (f", from {losses[0]:.4g} to {losses[-1]:.4g}" if losses else "")
+    return card("Losses", summary, charts.curve(range(1, len(losses) + 1), losses, "step", "loss"))

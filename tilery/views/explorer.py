@@ -1,0 +1,219 @@
+"""The dashboard of `ty.explore`: one tab each for memory, layers and kernels."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ipywidgets as widgets
+import numpy as np
+from IPython import get_ipython
+
+from tilery.dsl import formats
+from tilery.dsl.errors import TileryError
+from tilery.dsl.modes import SessionMode
+from tilery.runtime.inspection import StepProfile
+from tilery.runtime.progress import SILENCED
+from tilery.runtime.sandbox import Sandbox
+from tilery.views import cards, figures
+from tilery.views.markup import RED, card, milliseconds, table, tag
+from tilery.views.source import highlighted
+
+PLAN_MODES = (SessionMode.INPUT_INSIDE, SessionMode.OUTPUT_INSIDE, SessionMode.CODEGEN_DISABLE)
+"""One of each pair that changes a plan."""
+LANGUAGES = {
+    "Relax": ("relax", "python"),
+    "TIR": ("source", "python"),
+    "Assembly": ("assembly", "gas"),
+    "Metal": ("metal_source", "cpp"),
+}
+
+_by_cell: dict[str, "Explorer"] = {}
+
+
+class Explorer(widgets.Tab):  # type: ignore[misc]
+    """Attributes:
+    controls: Each control and display, by name.
+    """
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox: Sandbox | None = sandbox
+        self.controls: dict[str, Any] = {}
+        self._draw: list[Callable[[], None]] = []
+        self._drawn: set[int] = set()
+        tabs = [self._memory(sandbox), self._layers(sandbox), self._kernels(sandbox)]
+        super().__init__(tabs, titles=("Memory", "Layers", "Kernels"), layout={"max_width": "62em"})
+        self.observe(self._open_tab, "selected_index")
+        self._open_tab()
+        _replace_in_cell(self)
+
+    def _open_tab(self, _: object = None) -> None:
+        """A tab does its work only once it is looked at."""
+        if self.selected_index is not None and self.selected_index not in self._drawn:
+            self._drawn.add(self.selected_index)
+            self._draw[self.selected_index]()
+
+    def _tab(
+        self, name: str, rows: list[dict[str, Any]], shown: dict[str, Any], draw: Callable[[], None]
+    ) -> Any:
+        status = widgets.HTML()
+        self.controls |= (
+            {key: control for row in rows for key, control in row.items()}
+            | shown
+            | {f"{name} status": status}
+        )
+
+        def redraw(_: object = None) -> None:
+            with _reporting(status):
+                draw()
+
+        for control in (control for row in rows for control in row.values()):
+            control.observe(redraw, "value")
+        self._draw.append(redraw)
+        boxes = [widgets.HBox(list(row.values()), layout={"flex_flow": "row wrap"}) for row in rows]
+        return widgets.VBox([*boxes, *shown.values(), status])
+
+    def _memory(self, sandbox: Sandbox) -> Any:
+        modes = {
+            mode.name.split("_")[0].lower(): widgets.ToggleButtons(
+                options=[(m.name, m) for m in (mode, mode.opposite)],
+                value=mode if mode in sandbox.modes else mode.opposite,
+                style={"button_width": "auto"},
+                layout={"margin": "0 1em 0 0"},
+            )
+            for mode in PLAN_MODES
+        }
+        storage = widgets.Dropdown(
+            options=list(formats.FORMATS), value=sandbox.format, description="format", **_sized("13em")
+        )
+        sides = {
+            name: widgets.BoundedIntText(size, min=1, max=2**20, description=name, **_sized("10em"))
+            for name, size in sandbox.image_size().items()
+        }
+        exports = widgets.SelectMultiple(
+            options=sandbox.exportable(),
+            value=sandbox.exports(),
+            rows=4,
+            description="exports",
+            **_sized("22em"),
+        )
+        picture = widgets.HTML()
+
+        def draw() -> None:
+            chosen, size = (
+                [control.value for control in modes.values()],
+                {name: box.value for name, box in sides.items()},
+            )
+            picture.value = cards.html_for(sandbox.plan(chosen, storage.value, exports.value, size))
+
+        return self._tab(
+            "memory", [modes, {"format": storage, **sides, "exports": exports}], {"plan": picture}, draw
+        )
+
+    def _layers(self, sandbox: Sandbox) -> Any:
+        handles = sandbox.images()
+        layer = widgets.Dropdown(options=handles, description="node", **_sized("28em"))
+        gradient = widgets.Checkbox(description="its gradient", indent=False, disabled=not sandbox.trains)
+        facts, maps = (
+            widgets.HTML(),
+            widgets.Image(format="png", layout={"max_width": "100%", "width": "810px", "display": "none"}),
+        )
+
+        def draw() -> None:
+            handle = layer.value + ".grad" * gradient.value
+            values = sandbox.value(handle)
+            finite = values[np.isfinite(values)].astype(np.float64)
+            row = [
+                np.isnan(values).sum(),
+                np.isinf(values).sum(),
+                f"{np.mean(values == 0) if values.size else 0:.0%}",
+            ]
+            row += [f"{f(finite):.4g}" if finite.size else "" for f in (np.min, np.mean, np.max, np.std)]
+            heads = ["NaN", "infinite", "zero", "least", "mean", "most", "deviation"]
+            maps.value, maps.layout.display = figures.png(figures.feature_maps(values)), None
+            facts.value = card(
+                handle, f"{values.dtype} {'×'.join(map(str, values.shape))}", table(heads, [row], range(7))
+            )
+
+        return self._tab(
+            "layers", [{"layer": layer, "gradient": gradient}], {"facts": facts, "maps": maps}, draw
+        )
+
+    def _kernels(self, sandbox: Sandbox) -> Any:
+        names = [(f"{number}: {name}", number) for number, name in enumerate(sandbox.step_names())]
+        choice = widgets.Dropdown(options=names, description="step", **_sized("24em"))
+        language = widgets.ToggleButtons(options=list(LANGUAGES), value="TIR", style={"button_width": "auto"})
+        code, steps = (
+            widgets.HTML(layout={"max_width": "100%", "overflow": "hidden"}),
+            functools.cache(sandbox.steps),
+        )
+
+        def draw() -> None:
+            step, (attribute, lexer) = steps()[choice.value], LANGUAGES[language.value]
+            time = (
+                f"; {milliseconds(step.seconds)} ms, {step.gflops:.0f} GFLOP/s"
+                if isinstance(step, StepProfile)
+                else ""
+            )
+            code.value = card(
+                step.name,
+                step.schedule + time,
+                cards.step_facts(step),
+                highlighted(getattr(step, attribute), lexer),
+            )
+
+        return self._tab("kernels", [{"step": choice, "language": language}], {"code": code}, draw)
+
+    def close(self) -> None:
+        """Give back its copy of the session, and all its widgets."""
+        if getattr(self, "_sandbox", None) is not None:
+            self._sandbox, self.controls, self._draw = None, {}, []
+            for part in _parts(self):
+                part.unobserve_all()
+                part.close()
+        super().close()
+
+
+def _sized(width: str) -> dict[str, Any]:
+    return {"layout": {"width": width, "margin": "4px 1em 4px 0"}, "style": {"description_width": "initial"}}
+
+
+def _parts(widget: Any) -> Iterator[Any]:
+    for part in (
+        *getattr(widget, "children", ()),
+        *(getattr(widget, name, None) for name in ("layout", "style")),
+    ):
+        if isinstance(part, widgets.Widget):
+            yield from _parts(part)
+            yield part
+
+
+def _replace_in_cell(explorer: Explorer) -> None:
+    """ipywidgets keeps every widget for good, so a cell that runs again closes the dashboard that it made."""
+    shell = get_ipython()
+    request = shell.get_parent() if hasattr(shell, "kernel") else {}
+    cell = request.get("metadata", {}).get("cellId") or request.get("content", {}).get("code")
+    if cell:
+        explorer.request = request["header"]["msg_id"]
+        for key in [
+            key
+            for key, old in _by_cell.items()
+            if key.startswith(f"{cell}\0") and old.request != explorer.request
+        ]:
+            _by_cell.pop(key).close()
+        _by_cell[f"{cell}\0{id(explorer)}"] = explorer
+
+
+@contextlib.contextmanager
+def _reporting(status: Any) -> Iterator[None]:
+    status.value, token = tag("span", "Working…", style="opacity:.6"), SILENCED.set(True)
+    try:
+        yield
+        status.value = ""
+    except Exception as error:  # nothing else would show it
+        kind = "" if isinstance(error, TileryError) else f"{type(error).__name__}: "
+        status.value = tag(
+            "span", f"{kind}{error}", style=f"color:{RED}", class_="mathjax_ignore tex2jax_ignore"
+        )
+    finally:
+        SILENCED.reset(token)

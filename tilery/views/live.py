@@ -1,0 +1,72 @@
+"""The progress of long work in a notebook. When the work ends it becomes static, or goes."""
+
+import time
+from typing import Any
+
+from IPython.display import DisplayHandle
+
+from tilery.runtime.progress import Progress, Work
+from tilery.views import charts
+from tilery.views.markup import BLUE, TINT, Markup, bar, card, tag
+
+REDRAW_SECONDS = 0.25
+BAR_WIDTH = 560
+
+
+class LiveView(Progress):
+    def __init__(self, work: Work) -> None:
+        self._work, self._started = work, time.monotonic()
+        self._due, self._done, self._note = self._started + work.delay, 0.0, ""
+        self._points: tuple[list[float], list[float]] = [], []
+        self._output: Any = None
+        self._button: Any = None
+        if work.stoppable:
+            self._show_button()
+        self.update(0)
+
+    def _show_button(self) -> None:
+        import ipywidgets
+
+        def stop(button: Any) -> None:
+            self.stop_requested, button.disabled, button.description = True, True, "Stopping…"
+
+        self._button = ipywidgets.Button(description="Stop", tooltip="End the search, and keep what it found")
+        self._button.on_click(stop)
+        self._button_output: Any = DisplayHandle()
+        self._button_output.display(self._button)
+
+    def update(self, done: float, note: str = "", value: float | None = None) -> None:
+        self._done, self._note = done, note
+        if value is not None:
+            self._points[0].append(done)
+            self._points[1].append(value)
+        if time.monotonic() >= self._due:
+            self._draw()
+            self._due = time.monotonic() + REDRAW_SECONDS
+
+    def _html(self) -> Markup:
+        work = self._work
+        count = f"{self._done:.0f}" + (f" of {work.total:.0f}" if work.total else "") + f" {work.unit}"
+        track = f"max-width:{BAR_WIDTH}px;line-height:0;overflow:hidden;background:{TINT}"
+        share = [tag("div", bar(self._done / work.total, BLUE, BAR_WIDTH), style=track)] if work.total else []
+        curve = charts.curve(*self._points, work.unit, work.curve, work.total) if work.curve else ""
+        return card(work.title, f"{count}{'; ' * bool(self._note)}{self._note}", *share, curve)
+
+    def _draw(self) -> None:
+        content = {"text/html": str(self._html()), "text/plain": f"{self._work.title}: {self._note}"}
+        if self._output is None:
+            self._output = DisplayHandle()
+            self._output.display(content, raw=True)
+        else:
+            self._output.update(content, raw=True)
+
+    def close(self) -> None:
+        nothing = {"text/html": "", "text/plain": ""}
+        if self._button is not None:
+            self._button_output.update(nothing, raw=True)
+            for widget in (self._button.layout, self._button.style, self._button):
+                widget.close()
+        if self._work.stays:
+            self._draw()
+        elif self._output is not None:
+            self._output.update(nothing, raw=True)
