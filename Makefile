@@ -1,18 +1,32 @@
-# Each target does its own set-up in $(VENV). ARGS goes to the demo, to pytest or to the comparison.
+# Each target does its own set-up in $(VENV). ARGS goes to the program that it runs.
 PYTHON ?= python3
+PYTHONS ?= $(PYTHON)
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: demo test lint bench
+.PHONY: demo lab test browser-test install-test lint bench
 # Two installs must not write to the environment at once.
 .NOTPARALLEL:
 
 demo: $(VENV)/base.stamp
 	$(BIN)/python -m tilery.demo $(ARGS)
 
+lab: $(VENV)/lab.stamp
+	JUPYTER_PREFER_ENV_PATH=1 PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m jupyterlab --ip=127.0.0.1 \
+		--LabApp.news_url=None --LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate \
+		--ServerApp.root_dir=notebooks $(ARGS) notebooks/01-first-graph.ipynb
+
 test: $(VENV)/test.stamp
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
+
+# It needs Chromium on PATH.
+browser-test: $(VENV)/test.stamp
+	$(BIN)/python -m pytest tests/in_browser.py $(ARGS)
+
+# PYTHONS lists the interpreters to install into.
+install-test: $(VENV)/test.stamp
+	PYTHONS="$(PYTHONS)" $(BIN)/python -m pytest tests/installing.py $(ARGS)
 
 lint: $(VENV)/test.stamp
 	$(BIN)/ruff check
@@ -31,6 +45,10 @@ $(VENV)/venv.stamp:
 
 $(VENV)/base.stamp: pyproject.toml | $(VENV)/venv.stamp
 	$(PIP) install --editable .
+	touch $@
+
+$(VENV)/lab.stamp: pyproject.toml | $(VENV)/venv.stamp
+	$(PIP) install --editable ".[lab]"
 	touch $@
 
 $(VENV)/test.stamp: pyproject.toml | $(VENV)/venv.stamp

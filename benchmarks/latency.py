@@ -55,6 +55,15 @@ def _seconds_to_first_result(model: Path) -> float:
     return seconds_of(lambda: ty.compile(graph, {"x": x.shape}).run(x))
 
 
+def denormals() -> Iterator[Reading]:
+    session, x = ty.compile(zoo.mobilenet_v2()), random_input(CLASSIFIER_SHAPE)
+    runs = {"plain": partial(session.run, x), "denormal": partial(session.run, x * 1e-40)}
+    times = medians_in_turns(runs, 6)
+    yield Reading(
+        "mobilenet_v2 on denormals, against plain numbers", times["denormal"] / times["plain"], 1.1, "×"
+    )
+
+
 def recompile() -> Iterator[Reading]:
     with tempfile.TemporaryDirectory() as folder:
         count = _in_fresh_process(_kernels_after_a_change, _exported("resnet18", folder))

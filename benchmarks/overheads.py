@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable, Iterator
 
-from benchmarks import deployment, latency, memory
+from benchmarks import deployment, latency, memory, notebook, scale
 from benchmarks.readings import Reading
 
 MEASUREMENTS: dict[str, Callable[[], Iterator[Reading]]] = {
@@ -20,6 +20,11 @@ MEASUREMENTS: dict[str, Callable[[], Iterator[Reading]]] = {
     "steady": memory.steady,
     "per-pixel": latency.per_pixel,
     "export": deployment.exported_resnet50,
+    "views": notebook.views,
+    "interrupts": notebook.interrupts,
+    "scale": scale.growth,
+    "refusals": scale.refusals,
+    "denormals": latency.denormals,
 }
 
 

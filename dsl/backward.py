@@ -24,9 +24,11 @@ class Backward(Op):
         return f"{self.forward.kind}_gradient"
 
     def dtype(self, *dtypes: str) -> str:
+        self.forward.dtype(*dtypes[2:])
         return super().dtype(dtypes[0], dtypes[2 + self.source])
 
     def shape(self, *shapes: Shape) -> Shape:
+        expect_shape("the forward result", shapes[1], self.forward.shape(*shapes[2:]))
         expect_shape("the incoming gradient", shapes[0], shapes[1])
         return shapes[2 + self.source]
 

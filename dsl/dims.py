@@ -4,6 +4,7 @@ Shape rules are written once, over `Size`. They run on symbols when a node is ma
 when a session is sized, and on a mixture for kernels that are generic in batch, height or width.
 """
 
+import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +13,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeAlias
+
+from tilery.dsl.errors import UnsupportedError
+from tilery.dsl.limits import MAX_SIZE_DEPTH, MAX_SIZE_LETTERS, MAX_SIZE_TERMS
+
+TOO_INVOLVED = "an open size is too involved to follow; declare the input's sizes, or do without RESIZE_FIX"
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,10 @@ class Dim:
 
     terms: tuple[tuple[Product, int], ...]
 
+    def __post_init__(self) -> None:
+        if len(self._text) > MAX_SIZE_LETTERS or self._depth > MAX_SIZE_DEPTH:
+            raise UnsupportedError(TOO_INVOLVED)
+
     @staticmethod
     def of(atom: Atom) -> "Dim":
         return Dim((((atom,), 1),))
@@ -65,6 +75,8 @@ class Dim:
         return _collect([*self.terms, *_terms(other)])
 
     def __mul__(self, other: "Size") -> "Size":
+        if len(self.terms) * len(_terms(other)) > MAX_SIZE_TERMS:
+            raise UnsupportedError(TOO_INVOLVED)
         return _collect([(p + q, a * b) for p, a in self.terms for q, b in _terms(other)])
 
     __radd__ = __add__
@@ -100,6 +112,11 @@ class Dim:
         return self._text
 
     @cached_property
+    def _depth(self) -> int:
+        parts = (part for p, _ in self.terms for a in p if not isinstance(a, Symbol) for part in (a.a, a.b))
+        return 1 + max((part._depth for part in parts if isinstance(part, Dim)), default=0)
+
+    @cached_property
     def _text(self) -> str:
         terms = ["*".join([str(a)] * (a != 1 or not p) + [*map(str, p)]) for p, a in self.terms]
         return " + ".join(terms).replace("+ -", "- ")
@@ -131,6 +148,18 @@ def _exact_quotient(a: Dim, b: Dim) -> Size | None:
         term = _collect([(tuple((Counter(product) - Counter(lead)).elements()), factor // lead_factor)])
         quotient, rest = quotient + term, rest - term * b
     return quotient
+
+
+def abridged(size: Size) -> Size:
+    """A new symbol in place of a long formula, which a chain of slices, say, would double at each node.
+
+    Nothing is lost unless a filter is built from it, since a session works every shape out again.
+    """
+    if isinstance(size, int) or (
+        len(size._text) < MAX_SIZE_LETTERS // 25 and size._depth < MAX_SIZE_DEPTH // 3
+    ):
+        return size
+    return Dim.of(Symbol(f"size {hashlib.sha256(size._text.encode(errors='replace')).hexdigest()[:16]}"))
 
 
 def maximum(a: Size, b: Size) -> Size:
@@ -188,7 +217,8 @@ def substitute(size: Size, value_of: Callable[[Symbol], Size | None]) -> Size:
 
 def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
     result = substitute(size, values.get)
-    assert isinstance(result, int), f"{result} has no value"
+    if not isinstance(result, int):
+        raise UnsupportedError(TOO_INVOLVED)
     return result
 
 

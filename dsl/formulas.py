@@ -27,37 +27,9 @@ DIVISIONS = ("Div", "Mod", "FloorDiv", "FloorMod")
 COMPARISONS = ("EQ", "NE", "LT", "LE", "GT", "GE")
 BINARY = ("Add", "Sub", "Mul", "Min", "Max", "And", "Or", *DIVISIONS, *COMPARISONS)
 FUNCTIONS = (
-    *(
-        "exp",
-        "exp2",
-        "exp10",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "sqrt",
-        "rsqrt",
-        "pow",
-        "hypot",
-        "sigmoid",
-        "erf",
-    ),
-    *(
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "atan2",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asinh",
-        "acosh",
-        "atanh",
-    ),
-    *("fabs", "floor", "ceil", "trunc", "round", "nearbyint", "copysign", "isnan"),
+    *("exp", "exp2", "exp10", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "hypot", "sigmoid"),
+    *("erf", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh"),
+    *("atanh", "fabs", "floor", "ceil", "trunc", "round", "nearbyint", "copysign", "isnan"),
 )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from tilery.dsl import formats
 from tilery.dsl.display import Viewable
 from tilery.dsl.errors import DTypeError, GraphError, UnknownNameError, UnsupportedError
+from tilery.dsl.limits import MAX_NODES, require_at_most
 from tilery.dsl.nodes import (
     ConstantNode,
     Filter,
@@ -62,6 +63,7 @@ class Graph(Viewable):
                 node.filter.variants = self.training.variants
         self.format = format
         self._images = tuple(upstream([*self.training.nodes, *results]))
+        require_at_most(len(self._images), MAX_NODES, "nodes in a graph")
         self._inputs = tuple(node for node in self._images if isinstance(node, InputNode))
         self._index = self.by_handle()
 

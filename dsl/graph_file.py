@@ -4,7 +4,6 @@ import dataclasses
 import json
 import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,13 @@ import safetensors.numpy
 from tilery.dsl import dims, formats
 from tilery.dsl.data_sources import DataSource
 from tilery.dsl.errors import FileError, GraphError, TileryError, UnknownNameError, UnsupportedError
-from tilery.dsl.files import write_atomically
+from tilery.dsl.files import checked_path, require_readable, write_atomically
+from tilery.dsl.filters.arguments import integer
 from tilery.dsl.filters.losses import LossFilter
 from tilery.dsl.filters.normalization import BatchNormFilter, NormalizationFilter
 from tilery.dsl.filters.window import Window
 from tilery.dsl.graph import Graph, Training
+from tilery.dsl.limits import MAX_NODES, require_at_most
 from tilery.dsl.nodes import (
     ConstantNode,
     Filter,
@@ -32,6 +33,7 @@ from tilery.dsl.nodes import (
     is_listed,
 )
 from tilery.dsl.operation import Op
+from tilery.dsl.vetting import vet
 
 FORMAT_VERSION = 1
 
@@ -104,7 +106,7 @@ def save(graph: Graph, path: str | os.PathLike[str], replacements: Mapping[str, 
         description["training"] = _describe_training(graph.training, names)
     metadata = {"tilery.version": str(FORMAT_VERSION), "tilery.graph": json.dumps(description)}
     arrays = {_key(handle): array for handle, array in values.items()}
-    write_atomically({Path(path): safetensors.numpy.save(arrays, metadata)})
+    write_atomically({checked_path(path): safetensors.numpy.save(arrays, metadata)})
 
 
 def _describe_training(training: Training, names: dict[type, str]) -> dict[str, Any]:
@@ -117,13 +119,22 @@ def _describe_training(training: Training, names: dict[type, str]) -> dict[str, 
     }
 
 
+def _op_and_sources(
+    entry: dict[str, Any], nodes: dict[str, Any], classes: dict[str, type]
+) -> tuple[Op, list[ImageNode]]:
+    op, sources = _decode(entry["op"], classes), [nodes[source] for source in entry["sources"]]
+    vet(op, [source.shape for source in sources])
+    return op, sources
+
+
 def _training(entry: dict[str, Any], nodes: dict[str, Any], classes: dict[str, type]) -> Training:
-    variants = {
-        nodes[handle]: nodes[handle].filter.variant(
-            _decode(v["op"], classes), [nodes[s] for s in v["sources"]]
-        )
-        for handle, v in entry["variants"].items()
-    }
+    variants, order = {}, {handle: number for number, handle in enumerate(nodes)}
+    for handle, variant in entry["variants"].items():
+        node, maker = nodes[handle], Filter(*_op_and_sources(variant, nodes, classes))
+        is_like = (maker.result.shape, maker.result.dtype) == (node.shape, node.dtype)
+        if not is_like or any(order[source] >= order[handle] for source in variant["sources"]):
+            raise GraphError(f"a {maker.kind} cannot stand in for {handle!r}")
+        variants[node] = node.filter.variant(maker.op, maker.sources)
     updates = {nodes[old]: nodes[new] for old, new in entry["updates"].items()}
     for old, new in updates.items():
         if not (isinstance(old, ParameterNode) or is_listed(old)) or (old.shape, old.dtype) != (
@@ -173,6 +184,7 @@ def _describe(node: ImageNode, names: dict[type, str], classes: set[str]) -> dic
 
 
 def load(path: str | os.PathLike[str]) -> Graph:
+    path = require_readable(checked_path(path))
     try:
         with safetensors.safe_open(path, "np") as file:
             metadata = file.metadata() or {}
@@ -180,7 +192,7 @@ def load(path: str | os.PathLike[str]) -> Graph:
             arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     except OSError as error:
         raise FileError(f"cannot read {path}: {error}") from None
-    except safetensors.SafetensorError as error:
+    except (safetensors.SafetensorError, TypeError, AttributeError) as error:
         raise GraphError(f"{path} is truncated, or is not a Tilery graph file: {error}") from None
     try:
         return _build(json.loads(metadata["tilery.graph"]), arrays)
@@ -192,7 +204,7 @@ def load(path: str | os.PathLike[str]) -> Graph:
 
 def _check_version(path: object, metadata: dict[str, str]) -> None:
     version = metadata.get("tilery.version", "")
-    if not version.isdecimal():
+    if not version.isdecimal() or len(version) > 9:
         raise GraphError(f"{path} is a safetensors file, but holds no Tilery graph")
     if int(version) > FORMAT_VERSION:
         raise UnsupportedError(
@@ -203,6 +215,7 @@ def _check_version(path: object, metadata: dict[str, str]) -> None:
 def _build(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Graph:
     nodes: dict[str, Any] = {}
     classes = _classes()
+    require_at_most(len(description["nodes"]), MAX_NODES, "nodes in a graph")
     for entry in description["nodes"]:
         node = nodes[entry["handle"]] = _node(entry, nodes, arrays, classes)
         _set_flags(node, entry)
@@ -240,6 +253,8 @@ def _node(
     handle, kind = entry["handle"], entry["kind"]
     if kind == "input":
         axes = _decode(entry["axes"], classes)
+        for axis in axes:
+            integer("a size", axis.declared or 0, 0)
         # The symbols are named after the handle that the input had when it was made.
         first_handle = axes[0].name.rpartition("[")[0] if axes else handle
         return InputNode(
@@ -254,8 +269,7 @@ def _node(
         parameter = ParameterNode(value, value.shape, entry["role"], None if entry["role"] else handle)
         parameter.listed = entry["listed"]
         return parameter
-    sources = [nodes[source] for source in entry["sources"]]
-    maker = _FILTERS[kind](_decode(entry["op"], classes), sources, entry["name"])
+    maker = _FILTERS[kind](*_op_and_sources(entry, nodes, classes), entry["name"])
     maker.phase = Phase(entry.get("phase", Phase.FORWARD))
     for name in maker.settings:
         setattr(maker, name, entry.get("settings", {}).get(name, getattr(maker, name)))

@@ -11,12 +11,11 @@ from tilery.dsl import dims, formats
 from tilery.dsl.dims import Shape, Symbol
 from tilery.dsl.display import Viewable
 from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, UnknownNameError, about
+from tilery.dsl.limits import MAX_RANK
 from tilery.dsl.operation import Op
 
 Allocator: TypeAlias = Literal["temporary", "persistent"] | Callable[[tuple[int, ...], Any], np.ndarray]
 Operand: TypeAlias = "ImageNode | np.ndarray | float"
-
-MAX_RANK = 8
 
 
 class Phase(enum.IntEnum):
@@ -312,7 +311,7 @@ class Filter:
         with about(f"{op.kind} {self.name!r}"):
             dtype = op.dtype(*(node.dtype for node in sources))
             shape = op.with_sizes(lambda symbol: symbol.declared).shape(*(node.shape for node in sources))
-            self.result = self.result_type(self, shape, dtype)
+            self.result = self.result_type(self, tuple(map(dims.abridged, shape)), dtype)
         self.state: StateNode | None = None
         if op.state() is not None:
             self.state = object.__new__(GradientStateNode)

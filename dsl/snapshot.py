@@ -9,8 +9,8 @@ import numpy as np
 
 from tilery.dsl.backward import Backward
 from tilery.dsl.data_sources import DataSource
-from tilery.dsl.dims import Shape, Size, Symbol
-from tilery.dsl.errors import UnknownNameError, about
+from tilery.dsl.dims import TOO_INVOLVED, Shape, Size, Symbol
+from tilery.dsl.errors import UnknownNameError, UnsupportedError, about
 from tilery.dsl.graph import Graph
 from tilery.dsl.nodes import (
     Allocator,
@@ -110,12 +110,18 @@ class Snapshot:
     def infer(self, input_shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         """The shape of each needed node, or a `ShapeError` that names the first that does not fit."""
         sizes, shapes = self.bind(input_shapes), {**self.array_shapes, **input_shapes}
+
+        def size_of(symbol: Symbol) -> Size:
+            if symbol not in sizes:
+                raise UnsupportedError(f"uses a size that no input gives, or {TOO_INVOLVED}")
+            return sizes[symbol]
+
         for record in self.needed():
             if record.handle in self.labels:
                 shapes[record.handle] = shapes[self.labels[record.handle].like]
             elif record.op is not None:
                 with about(f"{record.op.kind} {record.handle!r}"):
-                    op = record.op.with_sizes(sizes.get)
+                    op = record.op.with_sizes(size_of)
                     shapes[record.handle] = op.shape(*(shapes[source] for source in record.sources))
         return shapes
 

@@ -26,6 +26,7 @@ def as_array(handle: str, value: Any) -> np.ndarray:
     """An ndarray over the same memory if possible, from a list, a PyTorch tensor or a DLPack object."""
     if hasattr(value, "requires_grad"):
         value = value.detach()
+        value = value.float() if str(value.dtype).endswith("bfloat16") else value  # which NumPy lacks
     try:
         only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
         return np.from_dlpack(value) if only_dlpack else np.asarray(value)

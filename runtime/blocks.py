@@ -3,22 +3,18 @@
 import contextlib
 import math
 import mmap
-import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tilery.dsl.errors import MemoryLimitError
+from tilery.runtime.allowance import available_bytes
 from tilery.runtime.planner import ALIGNMENT
 
 _HUGE_PAGE = 2 << 20
 _MAP_FROM = 64 << 10  # smaller blocks would waste much of a page each, and the process's count of mappings
 _CHECK_FROM = 32 << 20  # reading the limits costs more than a small allocation, which no machine refuses
-# By version: where the controller is mounted, then the limit, the use, and the prefix of its statistics.
-_CGROUP_V2 = ("sys/fs/cgroup", "memory.max", "memory.current", "")
-_CGROUP_V1 = ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
 
 
 def show_bytes(nbytes: int) -> str:
@@ -81,43 +77,6 @@ def require_memory(nbytes: int, what: str, *, held: int = 0) -> None:
         raise MemoryLimitError(
             f"{what} needs {exact_bytes(nbytes)}, and this machine can give {exact_bytes(available)}"
         )
-
-
-def available_bytes(root: Path = Path("/")) -> int:
-    """What this process can still use: free memory and swap, within the limits of its control groups."""
-    try:
-        machine = _table(root / "proc/meminfo")
-        free = (machine["MemAvailable:"] + machine.get("SwapFree:", 0)) * 1024
-    except (OSError, KeyError, ValueError):  # not Linux
-        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return max(0, min([free, *_cgroup_headroom(root)]))
-
-
-def _cgroup_headroom(root: Path) -> Iterator[int]:
-    try:
-        memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
-    except OSError:
-        return
-    for _, controllers, path in memberships:
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, limit_file, usage_file, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
-        group = Path(path.lstrip("/"))
-        for folder in (root / mount / part for part in (group, *group.parents)):
-            try:
-                limit = int((folder / limit_file).read_text())
-                used = int((folder / usage_file).read_text())
-            except (OSError, ValueError):  # not mounted here, or the limit is "max"
-                continue
-            with contextlib.suppress(OSError, ValueError):
-                # Cached files count as used, and the kernel drops them on demand.
-                stats = _table(folder / "memory.stat")
-                used -= stats.get(f"{prefix}inactive_file", 0) + stats.get(f"{prefix}active_file", 0)
-            yield limit - used
-
-
-def _table(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
 
 
 def _refused(what: str, nbytes: int) -> MemoryLimitError:

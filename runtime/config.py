@@ -1,6 +1,5 @@
 """A session's configuration, and the choice of its target."""
 
-import contextlib
 import math
 import numbers
 import os
@@ -18,15 +17,6 @@ from tilery.runtime.workspaces import WorkspaceManager
 MAX_THREADS = 1024
 DEFAULT_KEY = "tilery"
 TARGETS = ("llvm", "metal", "metal-emulated")
-
-
-def usable_cores() -> int:
-    """The cores that this process may use, by its affinity and its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return max(cores, 1)
 
 
 def checked_threads(threads: object) -> int:

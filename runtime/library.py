@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from tilery.runtime import cache, native, toolchain
-from tilery.runtime.config import usable_cores
+from tilery.runtime.allowance import usable_cores
 from tilery.runtime.progress import Work, showing
 from tilery.schedules.cpu.entry import symbol_for, write_object
 from tilery.schedules.cpu.machine import Machine

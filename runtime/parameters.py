@@ -1,8 +1,9 @@
 """A session's parameters, and the folded and packed weights made from them."""
 
 import dataclasses
+import hashlib
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,11 +22,25 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Version:
-    """Stands for one array in a recipe. It keeps the array alive, so that the id stays its own."""
+class _Recipe:
+    """How a weight is made. Recipes nest to any depth, so they are compared by a digest.
 
-    identity: int
-    array: np.ndarray = dataclasses.field(compare=False)
+    It keeps its ingredients alive, so that the id of each array among them stays that array's own.
+    """
+
+    digest: bytes
+    ingredients: object = dataclasses.field(compare=False)
+
+    @staticmethod
+    def of(array: np.ndarray) -> "_Recipe":
+        return _Recipe(b"%032d" % id(array), array)
+
+    @staticmethod
+    def following(definition: object, parts: "list[_Recipe]") -> "_Recipe":
+        text = b"".join(
+            [*(part.digest for part in parts), repr(definition).encode(errors="backslashreplace")]
+        )
+        return _Recipe(hashlib.sha256(text).digest(), parts)
 
 
 class Parameters:
@@ -40,7 +55,7 @@ class Parameters:
             name: array.copy() if name in snapshot.variables and not array.flags.writeable else array
             for name, array in arrays.items()
         }
-        self._prepared = weakref.WeakValueDictionary[Hashable, np.ndarray]()
+        self._prepared = weakref.WeakValueDictionary[_Recipe, np.ndarray]()
         """The weights that some plan holds, by the recipe that made them."""
 
     def having(self, *roles: Role) -> dict[str, np.ndarray]:
@@ -101,9 +116,9 @@ class Parameters:
     def weights(self, program: lowered.Program, library: "Library", pool: Pool) -> list[np.ndarray]:
         """What the program's `main` reads. Only weights that no plan holds already are computed."""
         values = {slot: self._arrays[handle] for handle, slot in program.arrays.items()}
-        recipes: dict[lowered.Slot, Hashable] = {slot: _Version(id(a), a) for slot, a in values.items()}
+        recipes = {slot: _Recipe.of(array) for slot, array in values.items()}
         for step in program.prepare:
-            recipes[step.output] = _Recipe(step.definition, tuple(recipes[slot] for slot in step.inputs))
+            recipes[step.output] = _Recipe.following(step.definition, [recipes[slot] for slot in step.inputs])
         wanted, pending = set(program.weights), []
         for step in reversed(program.prepare):
             if step.output in wanted:
@@ -124,19 +139,6 @@ class Parameters:
                 if last_use[slot] is step:
                     del values[slot]
         return [values[slot] for slot in program.weights]
-
-
-class _Recipe:
-    """How a weight is made. Its hash is kept, since recipes nest."""
-
-    def __init__(self, *parts: Hashable) -> None:
-        self._parts, self._hash = parts, hash(parts)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Recipe) and self._parts == other._parts
 
 
 def _replaced(old: DataSource, new: object) -> DataSource:

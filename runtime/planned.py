@@ -7,10 +7,11 @@ import numpy as np
 
 from tilery.dsl import dims
 from tilery.dsl.dims import Symbol
-from tilery.dsl.errors import ShapeError
+from tilery.dsl.errors import MemoryLimitError, ShapeError
+from tilery.dsl.limits import MAX_TENSOR_BYTES
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.snapshot import Snapshot
-from tilery.runtime.blocks import require_memory
+from tilery.runtime.blocks import exact_bytes, require_memory, show_bytes
 from tilery.runtime.buffers import Needs, find_needs
 from tilery.runtime.library import Library
 from tilery.runtime.metal.library import GpuLibrary
@@ -18,9 +19,6 @@ from tilery.runtime.native import Argument, Steps
 from tilery.runtime.plan import Plan, make_plan
 from tilery.runtime.workspaces import WorkspaceManager
 from tilery.schedules.program import Program
-
-LARGEST_TENSOR = 2**56
-"""Elements. Beyond this, sizes would overflow before the plan could be refused."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +44,15 @@ class Planned:
 def require_sane(snapshot: Snapshot, shapes: Mapping[str, tuple[int, ...]]) -> None:
     """Check every node's shape, before any time goes into kernels."""
     for handle, shape in snapshot.infer(shapes).items():
-        elements = dims.typical_volume(tuple(size or 1 for size in shape))
-        if elements > LARGEST_TENSOR:
-            require_memory(elements * np.dtype(np.float32).itemsize, f"node {handle!r}")
+        if any(dims.below(size, 0) for size in shape):
+            raise ShapeError(f"node {handle!r} would have shape {shape}")
+        # An empty tensor's other axes count too, since its strides are their products.
+        nbytes = dims.typical_volume(tuple(size or 1 for size in shape)) * np.dtype(np.float32).itemsize
+        if nbytes > MAX_TENSOR_BYTES:
+            raise MemoryLimitError(
+                f"node {handle!r}, of shape {shape}, needs {exact_bytes(nbytes)}, "
+                f"and the limit for one tensor is {show_bytes(MAX_TENSOR_BYTES)}"
+            )
 
 
 def require_assumed(

@@ -82,6 +82,7 @@ def find_views(groups: list[Group], storage: dict[Value, Storage], inside: set[V
             storage[source].is_row_major
             and storage[value].is_row_major
             and source.encoding == value.encoding
+            and 0 not in value.shape  # Relax takes a 0 to mean the size that the axis had
             and not {source, value} & inside
             and not (value.pinned and any(relative.pinned for relative in relatives))
         ):

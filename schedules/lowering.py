@@ -15,6 +15,7 @@ from tvm import relax
 
 from tilery.dsl import dims, tensors
 from tilery.dsl.dims import Shape
+from tilery.dsl.errors import GraphError, TileryError
 from tilery.dsl.lazy_tvm import interruptible
 from tilery.dsl.snapshot import Phase, Role, Snapshot
 from tilery.schedules.cpu.machine import Machine, host
@@ -50,8 +51,16 @@ def lower(
     tuned: Callable[[Definition], Choice] = lambda _: (),
 ) -> Program:
     """`tuned` gives the knobs to set for a kernel."""
-    with interruptible():
-        return _lower(snapshot, input_shapes, machine, fused, tuned)
+    try:
+        with interruptible():
+            return _lower(snapshot, input_shapes, machine, fused, tuned)
+    except TileryError:
+        raise
+    except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, RuntimeError) as error:
+        raise GraphError(
+            f"the graph cannot be lowered ({type(error).__name__}: {error}). Either it comes from a "
+            "damaged graph file, or this is a fault in Tilery"
+        ) from error
 
 
 def _lower(

@@ -83,6 +83,8 @@ def run_guarded(graph, inputs, machine, generic=False, emulator=None, tuned=lamb
     before, writable = memory.copy(), np.zeros(end, bool)
     for span in regions.values():
         writable[span] = span not in spans.values()
+    for handle in snapshot.updates:
+        writable[spans[program.arrays[handle]]] = True
 
     with cache.working_folder() as folder:
         objects = write_objects(sources, machine, folder, lambda: None)

@@ -66,7 +66,7 @@ def test_a_right_kernel():
         ("if (t % 2) y[i] = simd_shuffle_xor(x[i], 2);", "not all threads reach the shuffle"),
         ("simdgroup_float8x8 m; if (t < 16) simdgroup_load(m, tile, 8, 0, false);", "diverge at a matrix"),
         (
-            f"simdgroup_store({FILLED}, tile + t / 32, 8, 0, false); {BARRIER} y[i] = tile[t];",
+            f"auto m = {FILLED}; simdgroup_store(m, tile + t / 32, 8, 0, false); {BARRIER} y[i] = tile[t];",
             "array",
         ),
         ("tile[t] = x[i]; y[i] = tile[63 - t];", "depends on the order of threads"),

@@ -1,8 +1,6 @@
 """Every notebook runs from top to bottom."""
 
-import os
 import re
-import sys
 from pathlib import Path
 
 import nbformat
@@ -27,10 +25,7 @@ def test_saved_notebook_is_clean(path):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_notebook_runs(path, tmp_path, monkeypatch):
-    # The kernel must be this environment's Python, whether or not the environment is activated.
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    monkeypatch.setenv("JUPYTER_PREFER_ENV_PATH", "1")
+def test_notebook_runs(path, tmp_path, monkeypatch, own_jupyter):
     monkeypatch.setenv("TILERY_QUICK", "1")  # notebooks that train or tune do less of it
     notebook = nbformat.read(path, as_version=4)
     nbformat.validate(notebook)

@@ -12,7 +12,7 @@ import pytest
 
 from tilery.dsl.errors import MemoryLimitError
 from tilery.dsl.workspaces import CONVOLUTION_WORKSPACE_KEY, ArrayType, Workspace
-from tilery.runtime import blocks
+from tilery.runtime import allowance, blocks
 from tilery.runtime import plan as plan_module
 from tilery.runtime.plan import Request, make_plan
 from tilery.runtime.verifier import InvalidPlan, verify
@@ -276,4 +276,4 @@ def test_available_bytes_respects_control_groups(tmp_path, membership, files, ex
     for name, text in tree.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert blocks.available_bytes(tmp_path) == expected
+    assert allowance.available_bytes(tmp_path) == expected

@@ -9,7 +9,8 @@ from tilery.dsl.errors import ArgumentError, DTypeError, FileError
 from tilery.dsl.graph import Graph
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_modes, switched
 from tilery.dsl.snapshot import take_snapshot
-from tilery.runtime.config import DEFAULT_KEY, SessionConfig, usable_cores
+from tilery.runtime.allowance import usable_cores
+from tilery.runtime.config import DEFAULT_KEY, SessionConfig
 from tilery.runtime.parameters import Parameters
 from tilery.runtime.resizing import Sizing, checked_shapes
 from tilery.runtime.session import Session

@@ -7,7 +7,8 @@ from pathlib import Path
 from tilery.dsl.errors import ArgumentError, UnsupportedError
 from tilery.dsl.files import checked_path
 from tilery.dsl.modes import SessionMode, checked_modes
-from tilery.runtime.config import DEFAULT_KEY, SessionConfig, usable_cores
+from tilery.runtime.allowance import usable_cores
+from tilery.runtime.config import DEFAULT_KEY, SessionConfig
 from tilery.runtime.export import bundle_files
 from tilery.runtime.export.bundle_instance import Bundle, BundleInstance
 from tilery.runtime.export.loaded import Instance, LoadedEngine

@@ -14,6 +14,7 @@ from tilery.dsl.data_sources import read_role
 from tilery.dsl.dims import Dim, Shape, Size
 from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, about
 from tilery.dsl.lazy_tvm import tirx
+from tilery.dsl.limits import MAX_DRAWN_BYTES, MAX_STEP, require_at_most
 from tilery.dsl.nodes import ConstantNode, Filter, ImageNode, Operand, ParameterNode
 from tilery.dsl.operation import Op, Pointwise
 
@@ -93,7 +94,10 @@ def per_axis(what: str, value: Ints, count: int, least: int = 1) -> tuple[int, .
     items = listed(value)
     if items is not None and len(items) != count:
         raise ArgumentError(f"{what} must be one integer or {count}, and got {value!r}")
-    return tuple(integer(what, item, least) for item in items or [value] * count)
+    values = tuple(integer(what, item, least) for item in items or [value] * count)
+    if max(values, default=0) > MAX_STEP:
+        raise ArgumentError(f"{what} must be at most {MAX_STEP:,}, and got {value!r}")
+    return values
 
 
 def axis_of(x: ImageNode, axis: object, extra: int = 0) -> int:
@@ -151,6 +155,7 @@ def parameter_node(
             f"cannot create {role} of shape {dims.show(shape)} from an open size; "
             f"declare that size in ty.image(...), or pass {role}"
         )
+    require_at_most(4 * math.prod(fixed), MAX_DRAWN_BYTES, f"bytes in a {role} that is not given")
     return ParameterNode(lambda name: formats.frozen_array(initial(name, fixed), "float32"), fixed, role)
 
 

@@ -120,7 +120,9 @@ class ConvGradient(Op):
     spatial = True
 
     def shape(self, *shapes: Shape) -> Shape:
-        return shapes[2]
+        incoming, weight, x = shapes
+        expect_shape("the incoming gradient", incoming, self.forward.shape(x, weight))
+        return x
 
     def parts(self, emit: Emit, *inputs: Part) -> Part:
         incoming, weight, x = inputs
@@ -204,6 +206,7 @@ class ConvTransposeGradient(Op):
     spatial = True
 
     def shape(self, *shapes: Shape) -> Shape:
+        expect_shape("the incoming gradient", shapes[0], self.forward.shape(*shapes[1:]))
         return shapes[1 + self.source]
 
     def parts(self, emit: Emit, *inputs: Part) -> Part:

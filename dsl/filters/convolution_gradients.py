@@ -9,7 +9,7 @@ from tilery.dsl.filters.indexing import Transpose
 from tilery.dsl.filters.layout import Flatten
 from tilery.dsl.filters.matrices import Matmul
 from tilery.dsl.filters.window import Window
-from tilery.dsl.operation import Emit, Move, Op, Part
+from tilery.dsl.operation import Emit, Move, Op, Part, expect_shape
 from tilery.dsl.tensors import Expr, Index, Tensor
 
 
@@ -44,6 +44,9 @@ class ConvWeightGradient(Op):
 
     def shape(self, *shapes: Shape) -> Shape:
         x, incoming = shapes
+        depths = (size // self.groups * self.groups for size in (x[1], incoming[1]))
+        expect_shape("the channels, in whole groups,", tuple(depths), (x[1], incoming[1]))
+        expect_shape("the incoming gradient", incoming, (x[0], incoming[1], *self.window.output(x[2:])))
         return (incoming[1], x[1] // self.groups, *self.window.kernel)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
@@ -69,6 +72,7 @@ class DenseWeightGradient(Op):
 
     def shape(self, *shapes: Shape) -> Shape:
         x, incoming = shapes
+        expect_shape("the incoming gradient", incoming, (*x[:-1], incoming[-1]))
         return (incoming[-1], x[-1])
 
     def parts(self, emit: Emit, *inputs: Part) -> Part:

@@ -42,6 +42,8 @@ class Reshaping(Move):
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (x,) = inputs
+        if 0 in shape:
+            return tensors.compute(shape, lambda _: tensors.constant(0, x.dtype))
 
         def element(index: Index) -> Expr:
             source: list[Expr] = []

@@ -15,7 +15,7 @@ from tilery.dsl.filters.neurons import linear
 from tilery.dsl.filters.pooling import AvgPool, Pool, avg_pool
 from tilery.dsl.filters.window import window_of
 from tilery.dsl.nodes import ImageNode
-from tilery.dsl.operation import Emit, Op, Part, expect_rank
+from tilery.dsl.operation import Emit, Op, Part, expect_rank, expect_shape
 from tilery.dsl.tensors import Expr, Index, Tensor
 
 
@@ -154,7 +154,8 @@ class LocalVariance(Pool):
     """The variance of each window about the given means, padding apart."""
 
     def shape(self, *shapes: Shape) -> Shape:
-        return super().shape(shapes[0])
+        expect_shape("the means", shapes[1], super().shape(shapes[0]))
+        return shapes[1]
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         window, (x, mean) = self.window, inputs

@@ -103,6 +103,8 @@ def raised(x: Expr, exponent: float) -> Expr:
     whole, part = int(exponent), exponent % 1
     if whole > _MOST_MULTIPLICATIONS:
         return tirx.pow(x, tensors.constant(exponent))
+    if part and exponent != 0.5:  # as in `pow`; PyTorch takes only this one for a root
+        x = tensors.select(x == tensors.constant(-math.inf), math.inf, x)
     if part % 0.25:
         return tirx.exp(tirx.log(x) * exponent)
     roots = [tirx.sqrt(x)] * (part >= 0.5) + [tirx.sqrt(tirx.sqrt(x))] * (part in (0.25, 0.75))

@@ -311,6 +311,7 @@ class BatchMoment(Op):
     unbiased: bool
 
     def shape(self, *shapes: Shape) -> Shape:
+        BatchNorm().shape(*shapes)
         return shapes[1]
 
     def parts(self, emit: Emit, *inputs: Part) -> Part:

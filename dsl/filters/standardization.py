@@ -177,6 +177,7 @@ class GroupNorm(Op):
     def shape(self, *shapes: Shape) -> Shape:
         for role, shape in zip(self.roles, shapes[1:-1], strict=False):
             expect_shape(role, shape, shapes[0][1:2])
+        expect_shape("the statistics", shapes[-1], (2, *shapes[0][:2], *(1,) * (len(shapes[0]) - 2)))
         return shapes[0]
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
 """Reading a model and its tensors, with a message that names the cause when that fails."""
 
+import graphlib
 import math
 import os
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,11 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import ModelProto, TensorProto, numpy_helper
 
 from tilery.dsl.errors import DTypeError, FileError, GraphError, UnsupportedError
+from tilery.dsl.files import checked_path, require_readable
+from tilery.dsl.limits import MAX_EXPANDED_BYTES, MAX_NODES, require_at_most
 
+MAX_MODEL_BYTES = 2**31
+"""Protobuf's own limit."""
 _SIGNATURES = {
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint",
@@ -28,16 +34,20 @@ def read_model(source: object) -> ModelProto:
     elif isinstance(source, bytes | bytearray | memoryview):
         model, folder = _parse(bytes(source), "the data"), None
     elif isinstance(source, str | os.PathLike):
-        path = Path(source)
+        path = require_readable(checked_path(source))
         try:
+            require_at_most(
+                path.stat().st_size, MAX_MODEL_BYTES, "bytes in an ONNX file, its external data apart"
+            )
             data = path.read_bytes()
-        except (OSError, ValueError) as error:
-            raise FileError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+        except OSError as error:
+            raise FileError(f"cannot read {path}: {error.strerror}") from None
         model, folder = _parse(data, str(path)), path.parent
     else:
         raise DTypeError(f"expected a path, a ModelProto or bytes, and got {type(source).__name__}")
     if not model.graph.output:
         raise GraphError("the model has no outputs")
+    require_at_most(_node_count(model), MAX_NODES, "nodes in a graph")
     if model.functions:
         from onnx import inliner
 
@@ -45,10 +55,33 @@ def read_model(source: object) -> ModelProto:
             model = inliner.inline_local_functions(model)
         except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
             raise GraphError(f"cannot inline the model's functions: {error}") from None
+    unread: dict[Path, int] = {}
     for tensor in _tensors(model.graph):
         if tensor.data_location == TensorProto.EXTERNAL:
-            _load_external(tensor, folder)
+            _load_external(tensor, folder, unread)
     return model
+
+
+def _node_count(model: ModelProto) -> int:
+    """With its functions inlined, which could multiply them at every level."""
+
+    def calls(nodes: Iterable[onnx.NodeProto]) -> Iterator[tuple[str, str]]:
+        for node in nodes:
+            yield node.domain, node.op_type
+            for attribute in node.attribute:
+                yield from calls(inner for graph in (attribute.g, *attribute.graphs) for inner in graph.node)
+
+    if not model.functions:
+        return len(model.graph.node)
+    bodies, counts = defaultdict[tuple[str, str], list[tuple[str, str]]](list), dict[tuple[str, str], int]()
+    for function in model.functions:
+        bodies[function.domain, function.name] += calls(function.node)
+    try:
+        for key in graphlib.TopologicalSorter(bodies).static_order():
+            counts[key] = min(max(sum(counts[called] for called in bodies.get(key, ())), 1), 10**18)
+    except graphlib.CycleError as error:
+        raise GraphError(f"the function {error.args[1][0][1]!r} calls itself") from None
+    return sum(counts.get(key, 1) for key in calls(model.graph.node))
 
 
 def _parse(data: bytes, what: str) -> ModelProto:
@@ -74,11 +107,14 @@ def _tensors(graph: onnx.GraphProto) -> Iterator[TensorProto]:
         sparse.append(attribute.sparse_tensor)
         if attribute.HasField("g"):
             yield from _tensors(attribute.g)
+    dense = sum(8 * abs(math.prod(tensor.dims)) for tensor in sparse if tensor.dims)
+    require_at_most(dense, MAX_EXPANDED_BYTES, "bytes in sparse tensors, at 8 for each element")
     for tensor in sparse:
         yield from (tensor.values, tensor.indices)
 
 
-def _load_external(tensor: TensorProto, folder: Path | None) -> None:
+def _load_external(tensor: TensorProto, folder: Path | None, unread: dict[Path, int]) -> None:
+    """`unread` counts down each file's bytes."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     subject = f"the external data of {tensor.name!r}, {location!r},"
@@ -94,6 +130,8 @@ def _load_external(tensor: TensorProto, folder: Path | None) -> None:
         length = int(entries.get("length", size - offset))
         if min(offset, length) < 0 or offset + length > size:
             raise FileError(f"{subject} is truncated: it has {size} bytes, and needs {offset + length}")
+        unread[path] = unread.get(path, size) - length
+        require_at_most(-unread[path], MAX_EXPANDED_BYTES, "bytes of external data that tensors read twice")
         with path.open("rb") as file:
             file.seek(offset)
             tensor.raw_data = file.read(length)

@@ -11,6 +11,7 @@ import numpy as np
 from tilery.dsl import dims
 from tilery.dsl.dims import Dim
 from tilery.dsl.errors import TileryError
+from tilery.dsl.limits import MAX_EXPANDED_BYTES
 from tilery.dsl.onnx import files
 from tilery.dsl.onnx.call import Call, Outputs
 from tilery.dsl.onnx.known import Known, Ratio, each, never_negative
@@ -18,6 +19,8 @@ from tilery.dsl.onnx.moves import slice_bounds
 
 FOLD_LIMIT = 1 << 16
 """The most elements that folding makes out of fewer. A kernel makes larger arrays, in planned memory."""
+SIZES_LIMIT = 64
+"""An array this small may hold sizes, and is folded however much has been."""
 
 
 class _DeclinedError(Exception):
@@ -45,8 +48,10 @@ def evaluate(call: Call) -> list[Known]:
 
 def _limit(call: Call, count: float) -> None:
     largest = max(call.known(i).array.size for i in range(len(call.proto.input)) if call.has(i))
-    if count > max(largest, FOLD_LIMIT):
+    is_spent = count > SIZES_LIMIT and call.scope.folded_bytes > MAX_EXPANDED_BYTES
+    if is_spent or count > max(largest, FOLD_LIMIT):
         raise _DeclinedError
+    call.scope.folded_bytes += int(count) * max(call.known(0).dtype.itemsize, 4)
 
 
 def _fixed(call: Call, position: int) -> list[int]:
@@ -134,6 +139,7 @@ def _cast(call: Call) -> Known:
     call.ignore("saturate", "round_mode")  # which apply only to 8-bit floats
     x, like = call.known(0), call.proto.op_type == "CastLike"
     dtype = call.known(1).dtype if like else files.numpy_type(call.attribute("to"))
+    _limit(call, x.array.size)
     if not x.is_open:
         return Known.of(x.array, dtype)
     if dtype.itemsize < 4:  # a size may not survive it

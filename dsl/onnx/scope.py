@@ -41,6 +41,7 @@ class Scope:
         self.varying: set[str] = set()
         self.halves: set[str] = set()
         self.conditions: dict[tuple[Size, Size], str] = {}
+        self.folded_bytes = 0
         self._shapes: dict[ImageNode, Shape] = {}
 
     def node(self, name: str) -> ImageNode:
@@ -76,7 +77,7 @@ class Scope:
             waiting = [n for n in (last.filter.sources if last.filter else ()) if n not in self._shapes]
             stack += waiting
             if not waiting and stack.pop() not in self._shapes:
-                self._shapes[last] = self._open_shape(last)
+                self._shapes[last] = tuple(map(dims.abridged, self._open_shape(last)))
         return self._shapes[node]
 
     def _open_shape(self, node: ImageNode) -> Shape:

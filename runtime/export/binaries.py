@@ -13,10 +13,14 @@ _LC_SYMTAB, _LC_SEGMENT_64 = 0x2, 0x19
 _EXTERNAL_IN_SECTION, _PRIVATE = 0x0F, 0x10
 
 
+def require_library(start: bytes, name: object) -> None:
+    if start not in (_ELF, _MACH_O):
+        raise GraphError(f"{name} is not a shared library" if start else f"{name} is empty")
+
+
 def platform_of(content: mmap.mmap, name: object) -> tuple[str, str]:
     """The system and the architecture of a library that is whole. Loading one that is not would crash."""
-    if content[:4] not in (_ELF, _MACH_O):
-        raise GraphError(f"{name} is not a shared library")
+    require_library(content[:4], name)
     try:
         if content[:4] == _ELF:
             found = "linux", _ELF_MACHINES.get(struct.unpack_from("<H", content, 18)[0], "another CPU")

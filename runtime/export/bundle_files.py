@@ -9,6 +9,7 @@ from typing import Any
 
 from tilery.dsl.errors import GraphError, UnsupportedError
 from tilery.dsl.files import require_readable
+from tilery.dsl.limits import MAX_HEADER_BYTES, require_at_most
 
 FORMAT_VERSION = 1
 SUFFIXES = (".metal", ".metallib")
@@ -41,6 +42,9 @@ def _content(path: Path) -> bytes:
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
+    require_at_most(
+        require_readable(path).stat().st_size, MAX_HEADER_BYTES, f"bytes in a manifest, such as {path}"
+    )
     try:
         manifest = json.loads(_content(path))
     except (ValueError, RecursionError) as error:

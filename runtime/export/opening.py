@@ -141,9 +141,9 @@ def _floats_at(address: int, shape: list[int]) -> np.ndarray:
 
 def _checked_copy(path: Path, copy: Path) -> dict[str, Any]:
     """Copy a library that is whole, Tilery's, and for this machine, and return its manifest."""
-    shutil.copyfile(require_readable(path), copy)
-    if not copy.stat().st_size:
-        raise GraphError(f"{path} is empty")
+    with require_readable(path).open("rb") as original:
+        binaries.require_library(original.read(4), path)  # before anything large is copied
+    shutil.copyfile(path, copy)
     with copy.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
         system, architecture = binaries.platform_of(content, path)
         manifest, weights, checksum = payload.read_manifest(content, path)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from tilery.dsl.lazy_tvm import require_tvm
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.snapshot import Snapshot
-from tilery.runtime.config import SessionConfig, usable_cores
+from tilery.runtime.allowance import usable_cores
+from tilery.runtime.config import SessionConfig
 from tilery.runtime.progress import Work, showing
 from tilery.runtime.resizing import Shapes
 from tilery.runtime.tuning.crew import Crew

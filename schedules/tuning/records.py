@@ -9,6 +9,7 @@ import hashlib
 import json
 import math
 import os
+import stat
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -18,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilery.dsl import dims
 from tilery.dsl.errors import FileError
+from tilery.dsl.limits import MAX_HEADER_BYTES, require_at_most
 from tilery.dsl.snapshot import Snapshot
 from tilery.schedules.definition import Definition
 from tilery.schedules.knobs import TEMPLATE_VERSION, Choice
@@ -112,6 +114,9 @@ def read(path: Path) -> tuple[Record, ...]:
     """A file's records. Damaged lines are skipped, with one warning, and a newer format is refused."""
     try:
         status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # a pipe or a device might never end
+            raise OSError(0, "it is not a plain file")
+        require_at_most(status.st_size, MAX_HEADER_BYTES, f"bytes in a file of records, such as {path}")
         return _read(path, status.st_ino, status.st_size, status.st_mtime_ns)
     except (FileNotFoundError, NotADirectoryError):
         return ()

@@ -26,8 +26,8 @@ from tilery.cli import options, self_test
 from tilery.cli.replies import Reply, table
 from tilery.dsl.lazy_tvm import require_tvm
 from tilery.runtime import cache, native, toolchain
+from tilery.runtime.allowance import usable_cores
 from tilery.runtime.blocks import show_bytes
-from tilery.runtime.config import usable_cores
 from tilery.runtime.metal.device import find_device
 
 Finding: TypeAlias = tuple[dict[str, Any], str]

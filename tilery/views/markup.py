@@ -42,7 +42,7 @@ def text(content: object) -> Markup:
 def tag(name: str, *children: object, **attributes: object) -> Markup:
     """An underscore in an attribute's name stands for a hyphen."""
     listed = "".join(
-        f' {key.strip("_").replace("_", "-")}="{text(round(value, 1) if isinstance(value, float) else value)}"'
+        f' {key.strip("_").replace("_", "-")}="{text(round(value, 2) if type(value) is float else value)}"'
         for key, value in attributes.items()
         if value is not None
     )

@@ -1,0 +1,201 @@
+"""Static views, figures and the dashboard."""
+
+import json
+import re
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import ipywidgets
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from networks import assert_close, noise, small_graph, small_reference
+
+import tilery as ty
+from tilery import zoo
+from tilery.runtime.blocks import show_bytes
+from tilery.runtime.tuning.report import KernelReport
+from tilery.views import figures
+
+Mode = ty.SessionMode
+SHAPE = (1, 3, 16, 16)
+AWKWARD = ["<script>", "$x_{", "$a$ \\b", '"><img src=x>', "a&b\x01", "名前"]
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(html)
+        self.pictures = [ElementTree.fromstring(svg) for svg in re.findall("<svg.*?</svg>", html, re.DOTALL)]
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes |= {name for name, _ in attributes}
+
+    def handle_data(self, data):
+        self.text += data + "\n"
+
+
+def shown(thing):
+    page = Page(thing._repr_html_())
+    assert not page.tags & {"script", "img", "link", "style", "iframe"}
+    assert not [name for name in page.attributes if name.startswith("on") or name in ("src", "href")]
+    return page
+
+
+def report_on(name):
+    kernel = KernelReport((name,), 7, True, "direct", "Winograd", 2e-3, 1e-3)
+    return ty.TuningReport((kernel,), {}, 3.0, "llvm", 1, "records.jsonl", ())
+
+
+def trainer_graph():
+    return ty.training_graph(ty.loss(small_graph()["y"], "mse", labels="target", name="loss"), ty.SGD(0.1))
+
+
+@pytest.mark.parametrize("handle", AWKWARD)
+def test_a_handle_stays_text(handle):
+    node = ty.conv(ty.image("x", channels=3), 4, kernel=3, name=handle)
+    node.export = True
+    graph = ty.Graph(ty.conv(node, 2, kernel=1, name="y"))
+    session = ty.compile(graph, SHAPE, modes=[Mode.OUTPUT_INSIDE])
+    profile, report = session.profile(noise(*SHAPE)), report_on(handle)
+    for thing in (node, graph, session, session.plan, session.kernels[0], profile, report):
+        assert handle.replace("\x01", "�") in shown(thing).text
+        assert "object at 0x" not in repr(thing)
+    for figure in (session.plan.plot(), profile.plot(), profile.roofline(), report.plot()):
+        assert isinstance(figure, Figure)
+        assert figures.png(figure).startswith(b"\x89PNG")  # bad mathematics would raise here
+
+
+def test_a_view_compiles_and_plans_nothing(empty_cache):
+    graph = small_graph(export=True)
+    deferred = ty.compile(graph, SHAPE, modes=[Mode.RESIZE_DEFER])
+    assert "no plan yet" in shown(deferred).text
+    for thing in (graph, *graph.nodes(), trainer_graph()):
+        shown(thing)
+    assert deferred.kernels_compiled == 0
+    assert not list(empty_cache.glob("kernels/*"))
+    deferred.close()
+    assert "closed" in shown(deferred).text
+
+
+def test_the_diagram_marks_formats_exports_states_and_gradients():
+    graph = small_graph(export=True)
+    graph["c1"].format = "float16"
+    text = shown(graph).text
+    assert all(word in text for word in ("float16", "export", "state", "×16×"))
+    assert "features.grad" in shown(trainer_graph()).text
+
+
+def test_the_picture_has_a_rectangle_for_each_buffer_in_its_place():
+    plan = ty.compile(small_graph(export=True), SHAPE, modes=[Mode.OUTPUT_INSIDE]).plan
+    page = shown(plan)
+    buffers = sorted(plan.buffers, key=lambda buffer: -buffer.size)
+    boxes = page.pictures[0].findall("{*}rect")
+    assert [box[0].text.split("\n")[0] for box in boxes] == [buffer.name for buffer in buffers]
+    found = [[float(box.get(key)) for key in ("x", "width", "y", "height")] for box in boxes]
+    left, width, top, height = np.transpose(found)
+    first, end, offset, size = np.transpose(
+        [(b.first_step, b.last_step + 1, b.offset, b.size) for b in buffers]
+    )
+    assert np.corrcoef([*left, *(left + width)], [*first, *end])[0, 1] > 0.9999
+    assert np.corrcoef([*top, *(top + height)], [*(offset + size), *offset])[0, 1] < -0.9999
+    assert f"lower bound {show_bytes(plan.lower_bound_bytes)}" in page.text
+    assert "export features" in page.text
+
+
+def test_large_graphs_stay_small():
+    node = ty.image("x", channels=4)
+    for _ in range(500):
+        node = ty.conv(node, 4, kernel=1) + node
+    assert len(ty.Graph(node)._repr_html_().encode()) < 1e6
+    assert len(shown(zoo.resnet50()).pictures[0].findall("{*}g")) < 80
+
+
+def test_a_profile_saves_a_chrome_trace(tmp_path):
+    profile = ty.compile(small_graph(), SHAPE).profile(noise(*SHAPE))
+    profile.save_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert [event["name"] for event in events] == [step.name for step in profile.steps]
+    assert events[-1]["ts"] + events[-1]["dur"] == pytest.approx(profile.seconds * 1e6)
+
+
+def test_a_gpu_kernel_shows_its_metal_source():
+    assert "kernel" in shown(ty.compile(small_graph(), SHAPE, target="metal-emulated").kernels[0]).text
+
+
+def text_of(dashboard, name):
+    return Page(dashboard.controls[name].value).text
+
+
+@pytest.mark.parametrize(
+    ("control", "value", "modes", "shape"),
+    [
+        ("input", Mode.INPUT_USER, [Mode.INPUT_USER], SHAPE),
+        ("output", Mode.OUTPUT_INSIDE, [Mode.OUTPUT_INSIDE], SHAPE),
+        ("codegen", Mode.CODEGEN_DISABLE, [Mode.CODEGEN_DISABLE], SHAPE),
+        ("height", 40, [], (1, 3, 40, 16)),
+        ("format", "float16", [], SHAPE),
+        ("exports", ("c1",), [], SHAPE),
+    ],
+)
+def test_the_dashboard_shows_the_plan_that_a_session_would_have(control, value, modes, shape):
+    graph = small_graph()
+    session = ty.compile(graph, SHAPE)
+    plan, dashboard = session.plan, ty.explore(session, noise(*SHAPE))
+    dashboard.controls[control].value = value
+    graph.format, graph["c1"].export = value if control == "format" else "float32", control == "exports"
+    assert dashboard.controls["plan"].value == ty.compile(graph, shape, modes=modes).plan._repr_html_()
+    assert session.plan is plan
+
+
+def test_the_dashboard_shows_a_layer_and_counts_its_nans():
+    x = noise(*SHAPE)
+    session = ty.compile(small_graph(), SHAPE, modes=[Mode.RELEASE])
+    dashboard = ty.explore(session, x)
+    dashboard.selected_index, dashboard.controls["layer"].value = 1, "norm1"
+    assert f"{small_reference(session.parameters, x)['norm1'].max():.4g}" in text_of(dashboard, "facts")
+    assert bytes(dashboard.controls["maps"].value).startswith(b"\x89PNG")
+    x[0, 0, :3, 0] = np.nan
+    dashboard = ty.explore(session, x)
+    dashboard.selected_index, dashboard.controls["layer"].value = 1, "x"
+    assert "deviation\n3\n0\n" in text_of(dashboard, "facts")
+
+
+def test_the_dashboard_shows_gradients_and_does_not_train():
+    trainer, inputs = (
+        ty.compile(trainer_graph(), SHAPE),
+        {"x": noise(*SHAPE), "target": noise(*SHAPE, seed=1)},
+    )
+    before, dashboard = trainer.parameters, ty.explore(trainer, inputs)
+    dashboard.selected_index, dashboard.controls["layer"].value = 1, "y"
+    dashboard.controls["gradient"].value = True
+    error = small_reference(before, inputs["x"])["y"] - inputs["target"]
+    assert f"{(2 * error / error.size).max():.4g}" in text_of(dashboard, "facts")
+    dashboard.selected_index = 2
+    assert " ms, " in text_of(dashboard, "code")
+    for name, array in trainer.parameters.items():
+        assert_close(array, before[name], 0)
+
+
+def test_the_dashboard_shows_a_kernel_in_four_languages(target):
+    dashboard = ty.explore(ty.compile(small_graph(), SHAPE, target=target), noise(*SHAPE))
+    dashboard.selected_index = 2
+    languages = {"Relax": "call_tir", "TIR": "prim_func", "Metal": "kernel void"}
+    for language, word in (languages | ({"Assembly": ".text"} if target == "llvm" else {})).items():
+        dashboard.controls["language"].value = language
+        assert not text_of(dashboard, "kernels status")
+        assert word in text_of(dashboard, "code")
+
+
+def test_an_error_shows_inside_the_dashboard_and_closing_frees_its_widgets():
+    alive = set(ipywidgets.widgets.widget._instances)
+    graph = ty.Graph(ty.conv(ty.image("x", channels=3), 4, kernel=5, name="wide"))
+    dashboard = ty.explore(ty.compile(graph, SHAPE), noise(*SHAPE))
+    dashboard.controls["height"].value = 2
+    assert "wide" in text_of(dashboard, "memory status")
+    dashboard.controls["height"].value = 8
+    assert not text_of(dashboard, "memory status")
+    dashboard.close()
+    assert set(ipywidgets.widgets.widget._instances) <= alive
