@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 import sys
@@ -14,13 +15,27 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of PyTorch and TVM
+
+
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    """Tests never touch the user's kernel cache, unless TILERY_CACHE_DIR asks them to."""
+def private_cache(tmp_path_factory, worker_id):
+    """Tests never touch the user's kernel cache, unless TILERY_CACHE_DIR asks them to. Workers share one."""
+    own = tmp_path_factory.getbasetemp()
+    shared = (own if worker_id == "master" else own.parent) / "kernel-cache"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(
-            "TILERY_CACHE_DIR", os.environ.get("TILERY_CACHE_DIR") or str(tmp_path_factory.mktemp("cache"))
-        )
+        patch.setenv("TILERY_CACHE_DIR", os.environ.get("TILERY_CACHE_DIR") or str(shared))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def children_without_pytorch(tmp_path_factory):
+    """As for most users. Each child that imports TVM would otherwise spend seconds importing it too."""
+    folder = tmp_path_factory.mktemp("no-torch")
+    (folder / "torch.py").write_text("raise ImportError('hidden by the tests')")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
         yield
 
 

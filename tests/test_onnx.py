@@ -323,7 +323,7 @@ def test_files_that_are_not_models(tmp_path, data, message):
 
 
 def test_a_missing_file(tmp_path):
-    with pytest.raises(ty.FileError, match="No such file"):
+    with pytest.raises(ty.FileError, match="no such file"):
         ty.from_onnx(tmp_path / "m.onnx")
 
 

@@ -182,7 +182,7 @@ def test_the_dashboard_shows_gradients_and_does_not_train():
 def test_the_dashboard_shows_a_kernel_in_four_languages(target):
     dashboard = ty.explore(ty.compile(small_graph(), SHAPE, target=target), noise(*SHAPE))
     dashboard.selected_index = 2
-    languages = {"Relax": "call_tir", "TIR": "prim_func", "Metal": "kernel void"}
+    languages = {"Relax": "call_tir", "TIR": "prim_func", "Metal": "thread_position"}
     for language, word in (languages | ({"Assembly": ".text"} if target == "llvm" else {})).items():
         dashboard.controls["language"].value = language
         assert not text_of(dashboard, "kernels status")

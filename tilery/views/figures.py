@@ -2,6 +2,7 @@
 
 import io
 import math
+import warnings
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -29,7 +30,10 @@ class _Figure(Figure):
 
 def png(figure: Figure) -> bytes:
     content = io.BytesIO()
-    figure.savefig(content, format="png")
+    with warnings.catch_warnings():
+        # A handle may be in a script that the font lacks. The picture shows that well enough.
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure.savefig(content, format="png")
     return content.getvalue()
 
 
@@ -140,7 +144,7 @@ def feature_maps(values: np.ndarray) -> Figure:
     if finite.size:
         low, high = finite.min(), finite.max()
         spread = max(high - low, abs(high) * 1e-3, 1e-12)
-        histogram.hist(finite, 48, (low, low + spread), color=BLUE, log=True)
+        histogram.hist(finite, 48, range=(low, low + spread), color=BLUE, log=True)
     histogram.set_title("values", fontsize=10)
     first = values[0] if values.ndim > 1 and len(values) else values
     if first.ndim < 2 or not first.size:
