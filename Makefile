@@ -18,7 +18,7 @@ lab: $(VENV)/lab.stamp
 		--ServerApp.root_dir=notebooks $(ARGS) notebooks/01-first-graph.ipynb
 
 test: $(VENV)/test.stamp
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
 # It needs Chromium on PATH.
 browser-test: $(VENV)/test.stamp
@@ -51,8 +51,10 @@ $(VENV)/lab.stamp: pyproject.toml | $(VENV)/venv.stamp
 	$(PIP) install --editable ".[lab]"
 	touch $@
 
+# Bytecode is written here, since the tests start many interpreters that may be told to write none.
 $(VENV)/test.stamp: pyproject.toml | $(VENV)/venv.stamp
 	$(PIP) install --editable ".[test]"
+	$(BIN)/python -m compileall -q dsl runtime schedules tilery
 	touch $@
 
 # OpenVINO brings a package that reports usage, and works without it.

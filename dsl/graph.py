@@ -150,9 +150,11 @@ class Graph(Viewable):
         """Give a suffix to unnamed nodes whose default name is taken."""
         unnamed = [node for node in self._images if _is_unnamed(node)]
         taken = {node.handle for node in self._images if not _is_unnamed(node)}
+        # A filter whose result was given a handle still names its parameters and its state.
+        unnamed += [n for n in self._images if n.filter and not n.filter.named and not _is_unnamed(n)]
         suffixes: dict[str, Iterator[int]] = {}
         for node in unnamed:
-            name = stem = node.handle
+            name = stem = node.filter.name if node.filter else node.handle
             while name in taken:
                 name = f"{stem}_{next(suffixes.setdefault(stem, itertools.count(2)))}"
             taken.add(name)

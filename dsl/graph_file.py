@@ -221,7 +221,7 @@ def _build(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Graph:
         _set_flags(node, entry)
         if isinstance(node, ParameterNode | ConstantNode) and "trainable" in entry:
             node.trainable = bool(entry["trainable"])
-        if node.filter and node.filter.state:
+        if node.filter and node.filter.state and entry["state"]:
             state = nodes[entry["state"]["handle"]] = node.filter.state
             _set_flags(state, entry["state"])
     filters = {node.filter.name: node.filter for node in nodes.values() if node.filter}

@@ -257,6 +257,12 @@ class GradientStateNode(StateNode):
     __slots__ = ()
 
 
+class BinaryGradientStateNode(StateNode):
+    """What the two gradients of an arithmetic filter need from the forward pass."""
+
+    __slots__ = ()
+
+
 class LabelsNode(StateNode, ImageNode):
     """Floats that each run supplies by handle, in the shape of another node. `ty.loss` makes them.
 
@@ -271,6 +277,7 @@ class LabelsNode(StateNode, ImageNode):
 
     @classmethod
     def shaped_like(cls, like: ImageNode, handle: str, takes_classes: bool = False) -> "LabelsNode":
+        """Labels for `like`."""
         node = object.__new__(cls)
         ImageNode.__init__(node, None, like.shape, "float32", checked_name(handle))
         node.like, node.takes_classes = like, takes_classes
@@ -313,8 +320,9 @@ class Filter:
             shape = op.with_sizes(lambda symbol: symbol.declared).shape(*(node.shape for node in sources))
             self.result = self.result_type(self, tuple(map(dims.abridged, shape)), dtype)
         self.state: StateNode | None = None
-        if op.state() is not None:
-            self.state = object.__new__(GradientStateNode)
+        state = op.state()
+        if state is not None and (dtype == "float32" or not state.binary):
+            self.state = object.__new__(BinaryGradientStateNode if state.binary else GradientStateNode)
             Node.__init__(self.state, self)
         for node in sources:
             if isinstance(node, ParameterNode) and node.role and node.owner is None:

@@ -130,6 +130,9 @@ class Op:
 class StateOp(Op):
     """Computes the fields of a state as one array."""
 
+    binary: ClassVar[bool] = False
+    """Whether it serves the gradients of two operands."""
+
     @staticmethod
     def unpack(array: np.ndarray, owner: "Filter | None") -> object:
         """The frozen dataclass that a run returns for the state. An exported library has no `owner`."""

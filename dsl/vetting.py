@@ -15,6 +15,7 @@ from tilery.dsl import backward, dims
 from tilery.dsl.dims import Shape
 from tilery.dsl.errors import GraphError
 from tilery.dsl.filters import (
+    arithmetic,
     convolution,
     convolution_gradients,
     indexing,
@@ -36,6 +37,7 @@ from tilery.dsl.limits import MAX_STEP
 from tilery.dsl.operation import Op
 
 PARTS: tuple[type[Op], ...] = (
+    arithmetic.Slopes,
     backward.Crop,
     backward.Row,
     backward.Traced,

@@ -100,8 +100,10 @@ class SessionConfig:
 
     @property
     def server(self) -> tuple[tuple[str, int], str] | None:
+        """The tracker's address and the servers' key, if work goes to another machine."""
         return None if self.tracker is None else (checked_address(self.tracker), self.key)
 
     @property
     def records_path(self) -> Path:
+        """The file of tuning records in use."""
         return records_file() if self.records is None else Path(self.records)

@@ -83,7 +83,7 @@ def run_cell(page, number):
 
 
 def test_flipping_a_mode_picking_a_layer_and_stopping_a_tuning(page):
-    expect(run_cell(page, 0).locator("svg")).to_contain_text("$x_{1}$")
+    expect(run_cell(page, 0).get_by_role("img", name="graph")).to_contain_text("$x_{1}$")
 
     dashboard = run_cell(page, 1)
     summary = dashboard.get_by_text(re.compile(r"for \d+ buffers"))

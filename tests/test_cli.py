@@ -157,7 +157,7 @@ def test_misuse(attempt, line, message):
         ("plan invert.tilery --shape z=1x3x6x8", "no input is named 'z'"),
         ("plan invert.tilery --shape x=1x3x6x8 --shape x=1x3x6x8", "more than one shape"),
         ("plan invert.tilery --shape 1x3x250000x250000", "this machine can give"),
-        ("plan invert.tilery --shape 1x3x9999999x9999999", "1 TiB"),
+        ("plan invert.tilery --shape 1x3x9999999x9999999", "limit for one tensor"),
         ("bench invert.tilery --shape 1x3x9999999x9999999", "does not fit in memory"),
         ("plan scores.onnx --mode debug,release", "opposites"),
         ("plan scores.onnx --records absent.jsonl", "no tuning records"),

@@ -1,5 +1,7 @@
 """The backward pass: what gets a gradient, under which handle, and what stops one."""
 
+import operator
+
 import numpy as np
 import pytest
 import torch
@@ -295,3 +297,30 @@ def test_a_filter_with_no_gradient_may_prepare_the_inputs():
 def test_errors(make, error, message):
     with pytest.raises(error, match=message):
         make(ty.relu(ty.tensor("x", X.shape), name="y"))
+
+
+@pytest.mark.parametrize("function", [operator.add, operator.sub, operator.mul, operator.truediv])
+@pytest.mark.parametrize("shapes", [((2, 3, 4, 5), (3, 1, 1)), ((), ())])
+def test_arithmetic_leaves_a_binary_state(function, shapes, target, tmp_path):
+    arrays = {
+        name: np.float32(random(*shape, seed=len(name)) + 4)
+        for name, shape in zip(("a", "bb"), shapes, strict=True)
+    }
+    state = function(*(ty.tensor(name, array.shape) for name, array in arrays.items())).filter.state
+    assert isinstance(state, ty.BinaryGradientStateNode)
+    ty.Graph(state).save(tmp_path / "state.tilery")
+    (found,) = ty.compile(ty.Graph.load(tmp_path / "state.tilery"), target=target).run(arrays).values()
+    leaves = [
+        torch.tensor(x, dtype=torch.float64, requires_grad=True)
+        for x in np.broadcast_arrays(*arrays.values())
+    ]
+    function(*leaves).sum().backward()
+    assert_close(found.primary_slope, leaves[0].grad)
+    assert_close(found.secondary_slope, leaves[1].grad)
+
+
+def test_a_binary_state_of_one_node_twice_is_exported(tmp_path):
+    x = ty.tensor("x", (3,))
+    ty.compile(ty.Graph(ty.multiply(x, x, name="y").filter.state)).export(tmp_path / "model.so")
+    found = ty.load(tmp_path / "model.so").run([1, 2, 3])["y.state"]
+    assert found.primary_slope.tolist() == found.secondary_slope.tolist() == [1, 2, 3]

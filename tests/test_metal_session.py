@@ -242,12 +242,13 @@ print(session.target)
 
 @no_gpu
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
-def test_the_path_through_tvms_device_api(tmp_path):
+def test_the_path_through_tvms_device_api(tmp_path, monkeypatch):
     roots = [Path(package.__file__).parent for package in (tvm, tvm_ffi)]
     options = [f"{flag}{root / part}" for root in roots for flag, part in (("-I", "include"), ("-L", "lib"))]
     source = Path(__file__).parent / "data" / "stand_in_device.cc"
     command = ["c++", "-std=c++17", "-shared", "-fPIC", source, *options, "-ltvm_runtime", "-ltvm_ffi"]
     subprocess.run([*command, "-o", tmp_path / "device.so"], check=True)
+    monkeypatch.delenv("PYTHONPATH")  # its helpers need PyTorch
     program = [sys.executable, "-c", ON_A_DEVICE_OF_TVM, tmp_path / "device.so"]
     done = subprocess.run(program, cwd=Path(__file__).parent, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("metal\n", "")

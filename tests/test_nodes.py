@@ -125,3 +125,13 @@ def test_open_sizes_do_the_arithmetic_of_integers(expression, h, w):
     assert dims.evaluate(symbolic, {dims.Symbol("h"): h, dims.Symbol("w"): w}) == value(
         expression, {"h": h, "w": w}
     )
+
+
+def test_unnamed_twins_may_be_given_handles():
+    x = ty.image("x", 3)
+    twins = [make() for make in (lambda: ty.conv(x, 4, 1), lambda: x + x) for _ in range(2)]
+    for number, node in enumerate(twins):
+        node.handle = f"twin{number}"
+    graph = ty.Graph(*twins)
+    assert len(graph.parameters) == 4
+    assert [graph[f"twin{number}"] for number in range(4)] == twins

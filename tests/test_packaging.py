@@ -4,9 +4,13 @@ import os
 import subprocess
 import sys
 import tomllib
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+
+import tilery as ty
+from tilery.dsl import lazy_tvm
 
 ROOT = Path(__file__).parent.parent
 SETUP = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
@@ -41,6 +45,15 @@ def test_every_data_file_is_listed():
 def test_symlinks_mirror_the_package_folders():
     for package, folder in SETUP["package-dir"].items():
         assert ROOT.joinpath(*package.split(".")).resolve() == (ROOT / folder).resolve()
+
+
+def test_a_wrong_tvm_ffi_gets_the_command_that_fixes_it(monkeypatch):
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    (pin,) = [need for need in needs if need.startswith("apache-tvm-ffi")]
+    monkeypatch.setattr(metadata, "version", lambda _: "0.1.15")
+    lazy_tvm.require_tvm.cache_clear()
+    with pytest.raises(ty.ToolchainError, match=f"found 0.1.15. Run: pip install {pin}"):
+        lazy_tvm.require_tvm()
 
 
 @pytest.mark.parametrize("code", ["import tilery", "from tilery import zoo; zoo.unet()"])

@@ -47,6 +47,13 @@ def handicap(tmp_path):
     return tmp_path / "records.jsonl"
 
 
+def children():
+    """Those of a tuning. `multiprocessing` keeps one of its own, once any test has spawned."""
+    return [
+        child for child in psutil.Process().children() if "resource_tracker" not in " ".join(child.cmdline())
+    ]
+
+
 def test_tuning_finds_a_faster_kernel_and_leaves_no_trace(handicap, tmp_path, monkeypatch, capfd):
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
@@ -58,7 +65,7 @@ def test_tuning_finds_a_faster_kernel_and_leaves_no_trace(handicap, tmp_path, mo
     assert changed.schedule_after in str(report) and json.dumps(report.as_dict())
     tuned, plain = ty.compile(layer(), SHAPES, records=handicap, threads=1), ty.compile(layer(), SHAPES)
     assert_close(tuned.run(noise(*SHAPES["x"]))["y"], plain.run(noise(*SHAPES["x"]))["y"], 1e-4)
-    assert (os.listdir(), capfd.readouterr(), psutil.Process().children()) == ([], ("", ""), [])
+    assert (os.listdir(), capfd.readouterr(), children()) == ([], ("", ""), [])
 
 
 def test_records_are_for_one_thread_count_target_and_template_version(handicap):
@@ -119,7 +126,7 @@ def test_an_interrupt_keeps_what_was_found(handicap, monkeypatch):
     monkeypatch.setattr(trials.Trials, "run", interrupted)
     with pytest.raises(KeyboardInterrupt):
         ty.tune(layer(), SHAPES, budget_s=120, threads=1, records=handicap)
-    assert psutil.Process().children() == []
+    assert children() == []
     monkeypatch.setattr(trials.Trials, "run", run)
     assert any(record.speedup > 2 and not record.confirmed for record in records.read(handicap))
     ty.tune(layer(), SHAPES, budget_s=120, max_trials=1, threads=1, records=handicap)

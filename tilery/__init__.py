@@ -22,7 +22,14 @@ from tilery.dsl.errors import (
 from tilery.dsl.filters import *  # noqa: F403
 from tilery.dsl.graph import Graph
 from tilery.dsl.modes import SessionMode
-from tilery.dsl.nodes import Filter, GradientStateNode, ImageNode, LabelsNode, StateNode
+from tilery.dsl.nodes import (
+    BinaryGradientStateNode,
+    Filter,
+    GradientStateNode,
+    ImageNode,
+    LabelsNode,
+    StateNode,
+)
 from tilery.dsl.onnx import from_onnx
 from tilery.dsl.optimizers import SGD, Adam, Optimizer, RMSProp
 from tilery.dsl.training import training_graph
@@ -47,6 +54,7 @@ __all__ = [
     "Adam",
     "ArgumentError",
     "ArrayType",
+    "BinaryGradientStateNode",
     "DTypeError",
     "DeviceArray",
     "DivergenceError",

@@ -1,6 +1,15 @@
 """The filters, one family to a file. Shape rule, definition and docstring stand together."""
 
-from tilery.dsl.filters.arithmetic import add, divide, maximum, minimum, multiply, remainder, subtract
+from tilery.dsl.filters.arithmetic import (
+    BinaryState,
+    add,
+    divide,
+    maximum,
+    minimum,
+    multiply,
+    remainder,
+    subtract,
+)
 from tilery.dsl.filters.convolution import conv, conv_transpose, dense
 from tilery.dsl.filters.custom import compute, elementwise
 from tilery.dsl.filters.indexing import (
@@ -113,6 +122,7 @@ from tilery.dsl.filters.sources import constant, image, parameter, tensor
 from tilery.dsl.filters.standardization import group_norm, layer_norm
 
 __all__ = [
+    "BinaryState",
     "GammaAndBeta",
     "InstanceNormState",
     "MaxPoolState",

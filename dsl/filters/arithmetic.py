@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from tilery.dsl import tensors
+from tilery.dsl.dims import Shape
 from tilery.dsl.errors import DTypeError
 from tilery.dsl.filters.arguments import apply, filter_function, operands
+from tilery.dsl.formulas import Builder, Recorder
 from tilery.dsl.lazy_tvm import tirx
-from tilery.dsl.nodes import ImageNode, Operand
-from tilery.dsl.operation import Pointwise, same_dtype
-from tilery.dsl.tensors import Expr
+from tilery.dsl.nodes import Filter, ImageNode, Operand
+from tilery.dsl.operation import Pointwise, StateOp, same_dtype
+from tilery.dsl.tensors import Expr, Index, Tensor
 
 
 class Binary(Pointwise):
@@ -28,7 +32,50 @@ class Binary(Pointwise):
         return same_dtype(*dtypes)
 
 
-class Add(Binary):
+@dataclass(frozen=True)
+class BinaryState:
+    """The state of `a + b`, `a - b`, `a * b` or `a / b`. Both arrays have the result's shape.
+
+    Attributes:
+        primary_slope: The derivative of each element of the result along `a`.
+        secondary_slope: The same along `b`.
+    """
+
+    primary_slope: np.ndarray
+    secondary_slope: np.ndarray
+
+
+@dataclass(frozen=True)
+class Slopes(StateOp):
+    forward: Pointwise
+    binary = True
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return (2, *self.forward.shape(*shapes))
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        values = [tirx.Var(name, "float32") for name in "ab"]
+        record = Recorder([(value, ("value", n)) for n, value in enumerate(values)])
+        result, one = self.forward.scalar(*values), tensors.constant(1)
+        slopes = [record(self.forward.derivative(n, one, result, *values)) for n in (0, 1)]
+
+        def slope(index: Index) -> Expr:
+            build = Builder([x.broadcast(index[1:]) for x in inputs])
+            return tensors.select(index[0] == 0, *map(build, slopes))
+
+        return tensors.compute(shape, slope)
+
+    @staticmethod
+    def unpack(array: np.ndarray, owner: Filter | None) -> BinaryState:
+        return BinaryState(array[0, ...], array[1, ...])
+
+
+class Arithmetic(Binary):
+    def state(self) -> StateOp:
+        return Slopes(self)
+
+
+class Add(Arithmetic):
     def function(self, a: Expr, b: Expr) -> Expr:
         return a + b
 
@@ -39,7 +86,7 @@ def add(a: Operand, b: Operand, *, name: str | None = None) -> ImageNode:
     return apply(Add(), *operands(a, b), name=name)
 
 
-class Subtract(Binary):
+class Subtract(Arithmetic):
     def function(self, a: Expr, b: Expr) -> Expr:
         return a - b
 
@@ -50,7 +97,7 @@ def subtract(a: Operand, b: Operand, *, name: str | None = None) -> ImageNode:
     return apply(Subtract(), *operands(a, b), name=name)
 
 
-class Multiply(Binary):
+class Multiply(Arithmetic):
     def function(self, a: Expr, b: Expr) -> Expr:
         return a * b
 
@@ -61,7 +108,7 @@ def multiply(a: Operand, b: Operand, *, name: str | None = None) -> ImageNode:
     return apply(Multiply(), *operands(a, b), name=name)
 
 
-class Divide(Binary):
+class Divide(Arithmetic):
     def function(self, a: Expr, b: Expr) -> Expr:
         dtype = tensors.dtype_of(a)
         if dtype == "float32":

@@ -8,6 +8,7 @@ import numpy as np
 from tilery.dsl import dims, formats
 from tilery.dsl.dims import Symbol
 from tilery.dsl.errors import UnsupportedError
+from tilery.dsl.filters.arithmetic import Slopes
 from tilery.dsl.filters.normalization import InstanceGradientState, InstanceStatistics
 from tilery.dsl.filters.pooling import MaxPositions
 from tilery.dsl.operation import StateOp
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from tilery.schedules.program import Slot
 
 _STATES: dict[str, type[StateOp]] = {
+    "binary": Slopes,
     "max_pool": MaxPositions,
     "norm": InstanceStatistics,
     "norm_with_gradients": InstanceGradientState,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tilery.dsl import dims
 from tilery.dsl.graph import Graph
-from tilery.dsl.nodes import ConstantNode, ImageNode, Node, ParameterNode, Phase
+from tilery.dsl.nodes import BinaryGradientStateNode, ConstantNode, ImageNode, Node, ParameterNode, Phase
 from tilery.dsl.operation import Access
 from tilery.views.markup import BLUE, GOLD, GREEN, ORANGE, PINK, RED, Markup, shortened, svg, tag
 
@@ -36,6 +36,8 @@ def show_shape(node: ImageNode) -> str:
 def marks_of(node: ImageNode, graph: Graph | None = None) -> list[tuple[str, str]]:
     """What is special about a node, each with a colour."""
     state = node.filter.state if node.filter else None
+    if isinstance(state, BinaryGradientStateNode) and not state.export:
+        state = None  # every residual sum has one
     marks = [
         ("result", GREEN) if graph and node in graph.results else None,
         ("export", RED) if node.export else None,

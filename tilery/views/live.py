@@ -7,6 +7,7 @@ from IPython.display import DisplayHandle
 
 from tilery.runtime.progress import Progress, Work
 from tilery.views import charts
+from tilery.views.clicks import EarlyClicks
 from tilery.views.markup import BLUE, TINT, Markup, bar, card, tag
 
 REDRAW_SECONDS = 0.25
@@ -27,16 +28,21 @@ class LiveView(Progress):
     def _show_button(self) -> None:
         import ipywidgets
 
-        def stop(button: Any) -> None:
-            self.stop_requested, button.disabled, button.description = True, True, "Stopping…"
+        def stop(_: object = None) -> None:
+            self.stop_requested = True
 
         self._button = ipywidgets.Button(description="Stop", tooltip="End the search, and keep what it found")
         self._button.on_click(stop)
+        self._clicks = EarlyClicks(self._button, stop)
         self._button_output: Any = DisplayHandle()
         self._button_output.display(self._button)
 
     def update(self, done: float, note: str = "", value: float | None = None) -> None:
         self._done, self._note = done, note
+        if self._button is not None:
+            self._clicks.poll()
+            if self.stop_requested:
+                self._button.disabled, self._button.description = True, "Stopping…"
         if value is not None:
             self._points[0].append(done)
             self._points[1].append(value)
@@ -63,6 +69,7 @@ class LiveView(Progress):
     def close(self) -> None:
         nothing = {"text/html": "", "text/plain": ""}
         if self._button is not None:
+            self._clicks.close()
             self._button_output.update(nothing, raw=True)
             for widget in (self._button.layout, self._button.style, self._button):
                 widget.close()

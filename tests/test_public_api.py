@@ -1,0 +1,79 @@
+"""The public names and their signatures are promises. Run this file to add new ones to the list."""
+
+import dataclasses
+import enum
+import inspect
+import re
+from pathlib import Path
+
+import tilery as ty
+from tilery import zoo
+
+PINNED = Path(__file__).with_name("public_api.txt")
+MANUAL = "".join(path.read_text("utf-8") for path in (Path(__file__).parents[1] / "docs").glob("*.md"))
+WORDS_IN_CODE = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`.*?`", MANUAL, re.DOTALL))))
+MADE_BY_USERS = (ty.Graph, ty.Optimizer, ty.SessionConfig, ty.Workspace, ty.WorkspaceManager, ty.GammaAndBeta)
+
+
+def members(kind):
+    """Those that the manual uses."""
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("tilery")]
+    names = {name for base in ours for name in vars(base)}
+    names |= {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
+    return {
+        name: getattr(kind, name, None) for name in sorted(names & WORDS_IN_CODE) if not name.startswith("_")
+    }
+
+
+def public():
+    for prefix, module in (("ty", ty), ("zoo", zoo)):
+        for name in sorted(module.__all__):
+            yield f"{prefix}.{name}", (thing := getattr(module, name))
+            if inspect.isclass(thing):
+                yield from ((f"{prefix}.{name}.{member}", value) for member, value in members(thing).items())
+
+
+def signature(function):
+    plain = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature([p for p in plain if p.name != "self"]))
+
+
+def described(name, thing):
+    if isinstance(thing, enum.IntEnum):
+        return f"{name} = {thing.value}"
+    if (
+        inspect.isfunction(thing)
+        or inspect.ismethod(thing)
+        or (inspect.isclass(thing) and issubclass(thing, MADE_BY_USERS))
+    ):
+        return name + signature(thing)
+    if inspect.isclass(thing) and issubclass(thing, Exception):
+        return f"{name}: {', '.join(base.__name__ for base in thing.__bases__)}"
+    return name
+
+
+def listing():
+    return [described(*entry) for entry in public()]
+
+
+def test_names_and_signatures_are_as_promised():
+    pinned, found = set(PINNED.read_text("utf-8").splitlines()), set(listing())
+    assert not pinned - found, "released programs may use these"
+    assert not found - pinned, "if these are meant to be public, run: python tests/test_public_api.py"
+
+
+def test_every_public_name_has_a_docstring():
+    def is_documented(thing):
+        text = inspect.getdoc(thing) or ""
+        return text and not text.startswith(f"{getattr(thing, '__name__', '')}(")  # a dataclass makes one up
+
+    things = [(name, t) for name, t in public() if callable(t) or isinstance(t, property)]
+    assert [name for name, thing in things if not is_documented(thing)] == []
+
+
+def test_the_manual_names_only_what_exists():
+    assert set(re.findall(r"\bty\.\w+(?:\.\w+)?", MANUAL)) - {name for name, _ in public()} == set()
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(listing()) + "\n", "utf-8")
