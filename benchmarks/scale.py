@@ -1,6 +1,7 @@
 """How cost grows with a graph's size, and what a refusal costs beyond the limits."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -37,12 +38,17 @@ def _stages(count: int) -> dict[str, float]:
     model = _residual_chain(count)
     graph = ty.from_onnx(model)
     session, loss = ty.compile(graph, SHAPE), ty.loss(graph.results[0], "mse", labels="t")  # type: ignore[arg-type]
-    return {
-        "import": seconds_of(partial(ty.from_onnx, model)),
-        "compile": seconds_of(partial(ty.compile, graph, SHAPE)),
-        "plan": seconds_of(partial(session.set_mode, "OUTPUT_INSIDE")),
-        "compile for training": seconds_of(lambda: ty.compile(ty.training_graph(loss, ty.SGD(0.1)), SHAPE)),
+    stages: dict[str, Callable[[], object]] = {
+        "import": partial(ty.from_onnx, model),
+        "compile": partial(ty.compile, graph, SHAPE),
+        "plan": partial(session.set_mode, "OUTPUT_INSIDE"),
+        "compile for training": lambda: ty.compile(ty.training_graph(loss, ty.SGD(0.1)), SHAPE),
     }
+    seconds = {}
+    for name, stage in stages.items():
+        gc.collect()  # so that no stage pays for another's garbage
+        seconds[name] = seconds_of(stage)
+    return seconds
 
 
 def growth() -> Iterator[Reading]:

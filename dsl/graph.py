@@ -189,7 +189,7 @@ class Graph(Viewable):
 def _implied_training(results: Sequence[Node]) -> Training:
     """Gradients picked out of a training graph are right only after the forward pass that it runs."""
     nodes = upstream(results)
-    passes = {id(n.filter.variants): n.filter.variants for n in nodes if n.filter}
+    passes = {id(n.filter.variants): n.filter.variants for n in nodes if n.filter and n.filter.variants}
     variants: dict[Node, Filter] = {
         node: own[node] for own in passes.values() for node in nodes if node in own
     }

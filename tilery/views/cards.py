@@ -166,8 +166,11 @@ def _profile(profile: Profile) -> Markup:
     if profile.peaks:
         compute, memory = profile.peaks.flops_per_second / 1e9, profile.peaks.bytes_per_second / 1e9
         summary += f"; measured peaks {compute:.0f} GFLOP/s and {memory:.0f} GB/s"
+    steps = scrolling(table(["step", "", "ms", "GFLOP/s", "peak", "schedule"], rows, [2, 3]))
+    note = "A step can pass the peak: Winograd is counted as direct, and small arrays stay in the cache."
+    passes_peak = any(step.peaks and step.share_of_peak > 1 for step in profile.steps)
     return card(
-        "Profile", summary, scrolling(table(["step", "", "ms", "GFLOP/s", "peak", "schedule"], rows, [2, 3]))
+        "Profile", summary, steps, *[tag("div", note, style="opacity:.75;font-size:12px")] * passes_peak
     )
 
 
@@ -182,7 +185,7 @@ def _report(report: TuningReport) -> Markup:
         )
         name = shortened(k.names[0], 36) + f" ×{len(k.names)}" * (len(k.names) > 1)
         schedule = (
-            joined([tag("s", k.schedule_before, style="opacity:.6"), " ", k.schedule_after])
+            joined([tag("s", k.schedule_before, style="opacity:.6;display:block"), k.schedule_after])
             if k.changed
             else k.schedule_before
         )

@@ -79,7 +79,7 @@ class Explorer(widgets.Tab):  # type: ignore[misc]
                 options=[(m.name, m) for m in (mode, mode.opposite)],
                 value=mode if mode in sandbox.modes else mode.opposite,
                 style={"button_width": "auto"},
-                layout={"margin": "0 1em 0 0"},
+                layout={"margin": "0 1em 4px 0"},
             )
             for mode in PLAN_MODES
         }

@@ -1,6 +1,7 @@
 """Highlighted source code."""
 
 import itertools
+import re
 
 from pygments import lexers, token
 
@@ -19,6 +20,7 @@ _COLOURS = {
 
 
 def highlighted(code: str, language: str, height: int = 380) -> Markup:
+    code = re.sub(r"\bT\.int64\((-?\d+)\)", r"\1", code)  # every index in TIR has that type
     lines = [line if len(line) <= LONGEST_LINE else line[:LONGEST_LINE] + " …" for line in code.splitlines()]
     tokens = lexers.get_lexer_by_name(language).get_tokens("\n".join(lines[:MOST_LINES]))
     parts: list[object] = []
