@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,6 +27,11 @@ def require_tvm() -> None:
             f"Tilery needs apache-tvm-ffi {FFI_VERSION}, and found {found}. "
             f"Run: pip install apache-tvm-ffi=={FFI_VERSION}"
         )
+
+
+def hide_pytorch() -> None:
+    """For a process of Tilery's own, where tvm_ffi would spend seconds importing it for nothing."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
 @contextlib.contextmanager

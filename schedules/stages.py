@@ -7,6 +7,7 @@ the last one is finished straight into the output when the output reads it eleme
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 from tvm import tirx
@@ -28,7 +29,7 @@ from tilery.schedules.expressions import (
     shape_of,
     size_of,
 )
-from tilery.schedules.kernel import BaseKernel, Declined, Operand
+from tilery.schedules.kernel import BaseKernel, Declined, Operand, Schedule
 from tilery.schedules.storage import Storage
 
 EmitStage: TypeAlias = Callable[[TeTensor, Operand, TeTensor | None], None]
@@ -48,13 +49,15 @@ def emit_stages(kernel: BaseKernel, emit: EmitStage) -> None:
     emit(result, kernel.output, last)
 
 
-def require_concatenation(definition: Definition) -> None:
+def concatenation(definition: Definition, emit_stage: Callable[..., None], grain: object) -> Schedule:
+    """The rule for a concatenation, given a target's way to write one stage."""
     anchor = definition.anchor
     if anchor is None or not isinstance(anchor.op, Concat) or dims.volume(anchor.shape) == 0:
         raise Declined("it is no concatenation, or is empty")
+    return Schedule("concatenation", lambda kernel: _emit_pieces(kernel, partial(emit_stage, kernel, grain)))
 
 
-def emit_pieces(kernel: BaseKernel, emit: EmitStage) -> None:
+def _emit_pieces(kernel: BaseKernel, emit: EmitStage) -> None:
     """A concatenation as a copy of each piece, which needs no choice for each element."""
     anchor, whole = kernel.definition.anchor, kernel.definition.output
     assert anchor is not None and isinstance(anchor.op, Concat)

@@ -39,7 +39,7 @@ def requirement(request, tmp_path_factory):
 def test_it_runs_and_exports_with_no_c_compiler(python, requirement, tmp_path):
     programs = tmp_path / "venv" / "bin"
     output_of(python, "-m", "venv", programs.parent)
-    output_of(programs / "python", "-m", "pip", "install", requirement)
+    output_of(programs / "python", "-m", "pip", "install", "--only-binary=:all:", requirement)
     bare = {"cwd": tmp_path, "env": {"PATH": str(programs), "HOME": str(tmp_path)}}
 
     assert "lower bound" in output_of("python", "-c", FIRST_EXAMPLE, **bare)

@@ -38,6 +38,13 @@ def filter_function(function: Callable[P, R]) -> Callable[P, R]:
     return named
 
 
+def named_filter(function: Callable[P, R], name: str, doc: str) -> Callable[P, R]:
+    """A public filter function that is one of a family, made from a table."""
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return filter_function(function)
+
+
 def apply(op: Op, *sources: ImageNode, name: str | None = None, trainable: bool = True) -> ImageNode:
     """The node that `op` makes. Inside a custom kernel, the scalar that a pointwise `op` gives."""
     if isinstance(op, Pointwise) and all(map(is_scalar, sources)):

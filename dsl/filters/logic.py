@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from tilery.dsl import formats, tensors
 from tilery.dsl.errors import ArgumentError, DTypeError
-from tilery.dsl.filters.arguments import apply, filter_function, is_scalar, number, operands
+from tilery.dsl.filters.arguments import apply, filter_function, is_scalar, named_filter, number, operands
 from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.nodes import ImageNode, Operand
 from tilery.dsl.operation import Pointwise, same_dtype
@@ -62,9 +62,7 @@ def _relation(kind: str, summary: str) -> BinaryFilter:
     def function(a: Operand, b: Operand, *, name: str | None = None) -> ImageNode:
         return apply(Relation(kind), *operands(a, b), name=name)
 
-    function.__name__ = function.__qualname__ = kind
-    function.__doc__ = summary
-    return filter_function(function)
+    return named_filter(function, kind, summary)
 
 
 equal = _relation("equal", "`a == b`, as bool.")

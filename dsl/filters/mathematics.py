@@ -8,7 +8,7 @@ from typing import Protocol
 
 from tilery.dsl import derivatives, tensors
 from tilery.dsl.errors import ArgumentError, DTypeError
-from tilery.dsl.filters.arguments import apply, filter_function, number, operands
+from tilery.dsl.filters.arguments import apply, filter_function, named_filter, number, operands
 from tilery.dsl.filters.neurons import Neuron, linear
 from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.nodes import ImageNode, Operand
@@ -65,9 +65,7 @@ def _function(kind: str, summary: str) -> UnaryFilter:
     def function(x: ImageNode, *, name: str | None = None) -> ImageNode:
         return apply(Function(kind), x, name=name)
 
-    function.__name__ = function.__qualname__ = kind
-    function.__doc__ = summary
-    return filter_function(function)
+    return named_filter(function, kind, summary)
 
 
 absolute = _function("absolute", "The absolute value.")

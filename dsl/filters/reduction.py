@@ -12,7 +12,7 @@ from tilery.dsl.backward import divided, pointwise
 from tilery.dsl.dims import Shape, Size
 from tilery.dsl.errors import DTypeError, ShapeError
 from tilery.dsl.filters import arguments
-from tilery.dsl.filters.arguments import Ints, apply, filter_function
+from tilery.dsl.filters.arguments import Ints, apply, filter_function, named_filter
 from tilery.dsl.filters.indexing import Expand
 from tilery.dsl.filters.layout import reshaped
 from tilery.dsl.lazy_tvm import tirx
@@ -182,9 +182,8 @@ def _reducing(how: str, summary: str) -> ReducingFilter:
             op = LogSumExp("sum", chosen, bool(keepdims))
         return apply(op, x, name=name)
 
-    function.__name__ = function.__qualname__ = f"reduce_{how}"
-    function.__doc__ = f"{summary} along `axes`, by default all. With `keepdims` they stay, with size 1."
-    return filter_function(function)
+    doc = f"{summary} along `axes`, by default all. With `keepdims` they stay, with size 1."
+    return named_filter(function, f"reduce_{how}", doc)
 
 
 class LogSumExp(Reduce):

@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 from typing import NoReturn
 
-from tilery.dsl.lazy_tvm import require_tvm
+from tilery.dsl.lazy_tvm import hide_pytorch, require_tvm
 from tilery.runtime.cache import records_file
 from tilery.runtime.config import DEFAULT_KEY, checked_address, checked_key
 
@@ -64,7 +64,7 @@ def _ports(port: int | None) -> range:
 
 def _prepare(host: str) -> None:
     require_tvm()
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # or tvm_ffi takes seconds to import it
+    hide_pytorch()
     if host != LOOPBACK:
         print(f"warning: whoever can reach {host} can run code on the servers", file=sys.stderr)
 

@@ -18,12 +18,17 @@ MAX_WIDTH = 15
 """A row of the window is unrolled, and its weights are kept in registers."""
 
 
-def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
+def depthwise_layer(definition: Definition) -> Layer:
     layer = Layer.of(definition)
     if layer.depth != 1 or layer.channels != 1 or layer.groups == 1:
         raise Declined("its groups are not single channels")
     if layer.window.kernel[1] > MAX_WIDTH:
         raise Declined("its window is too wide to unroll")
+    return layer
+
+
+def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
+    layer = depthwise_layer(definition)
     widest = min(max(machine.registers - layer.window.kernel[1] - 4, 4), 8)
     options = [even_block(layer.size[1], most) for most in (2, 4, 6, 8, 12)]
     strip = knobs.pick("strip", even_block(layer.size[1], widest), options)

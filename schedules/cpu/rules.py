@@ -1,7 +1,6 @@
 """The ordered rules for CPUs. The first that does not decline schedules the kernel."""
 
 from collections.abc import Callable
-from functools import partial
 
 from tilery.schedules.cpu import (
     batched,
@@ -19,16 +18,7 @@ from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition
 from tilery.schedules.kernel import Schedule
 from tilery.schedules.knobs import Knobs
-from tilery.schedules.stages import emit_pieces, require_concatenation
-
-
-def _concat(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
-    require_concatenation(definition)
-    return Schedule(
-        "concatenation",
-        lambda kernel: emit_pieces(kernel, partial(generic.emit_stage, kernel, generic.Grain())),
-    )
-
+from tilery.schedules.stages import concatenation
 
 RULES: dict[str, Callable[[Definition, Machine, Knobs], Schedule]] = {
     "depthwise": depthwise.rule,
@@ -40,6 +30,6 @@ RULES: dict[str, Callable[[Definition, Machine, Knobs], Schedule]] = {
     "weight gradient": weight_gradient.rule,
     "batched": batched.rule,
     "statistics": statistics.rule,
-    "concat": _concat,
+    "concat": lambda definition, *_: concatenation(definition, generic.emit_stage, generic.Grain()),
     "generic": generic.rule,
 }

@@ -6,23 +6,17 @@ from tilery.dsl import dims, tensors
 from tilery.dsl.tensors import Expr
 from tilery.schedules import loops
 from tilery.schedules.cpu.convolution import Layer
+from tilery.schedules.cpu.depthwise import depthwise_layer
 from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.cpu.packing import PackPanels
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.kernel import Kernel, quad_width
-from tilery.schedules.kernel import Declined, Schedule
+from tilery.schedules.kernel import Schedule
 from tilery.schedules.knobs import Knobs
-
-MAX_WIDTH = 15
-"""A row of the window is unrolled, and its weights are kept in registers."""
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
-    layer = Layer.of(definition)
-    if layer.depth != 1 or layer.channels != 1 or layer.groups == 1:
-        raise Declined("its groups are not single channels")
-    if layer.window.kernel[1] > MAX_WIDTH:
-        raise Declined("its window is too wide to unroll")
+    layer = depthwise_layer(definition)
     strip = knobs.pick("strip", 4 if dims.typical(layer.size[1]) > 8 else 2, (1, 2, 4, 8))
     threads = knobs.pick("threads", 128, (64, 128, 256))
     return Schedule(

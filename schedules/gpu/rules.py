@@ -1,27 +1,17 @@
 """The ordered rules for GPUs. The first that does not decline schedules the kernel."""
 
 from collections.abc import Callable
-from functools import partial
 
 from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu import depthwise, generic, tiled
 from tilery.schedules.kernel import Schedule
 from tilery.schedules.knobs import Knobs
-from tilery.schedules.stages import emit_pieces, require_concatenation
-
-
-def _concat(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
-    require_concatenation(definition)
-    return Schedule(
-        "concatenation",
-        lambda kernel: emit_pieces(kernel, partial(generic.emit_stage, kernel, generic.Grain())),
-    )
-
+from tilery.schedules.stages import concatenation
 
 RULES: dict[str, Callable[[Definition, Machine, Knobs], Schedule]] = {
     "depthwise": depthwise.rule,
     "tiled": tiled.rule,
-    "concat": _concat,
+    "concat": lambda definition, *_: concatenation(definition, generic.emit_stage, generic.Grain()),
     "generic": generic.rule,
 }

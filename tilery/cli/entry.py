@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from tilery.cli import bench, cache, check, doctor, export, plan, run, tune
 from tilery.cli.replies import Reply, printable, say, to_json
 from tilery.dsl.errors import TileryError
+from tilery.dsl.lazy_tvm import hide_pytorch
 from tilery.runtime.tuning.commands import add_commands
 
 COMMANDS = (run, plan, bench, tune, export, check, doctor, cache)
@@ -43,7 +44,7 @@ class _Parser(argparse.ArgumentParser):
 
 def console() -> int:
     """`main`, in a process that does nothing else."""
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # or tvm_ffi takes seconds to import it
+    hide_pytorch()
     return main()
 
 

@@ -14,8 +14,9 @@ class EarlyClicks:
 
     def __init__(self, button: Any, on_click: Callable[[], None]) -> None:
         kernel = getattr(get_ipython(), "kernel", None)
-        self._stream: Any = getattr(kernel, "shell_stream", None)
-        self._deliver: Any = getattr(self._stream, "_recv_callback", None)
+        stream: Any = getattr(kernel, "shell_stream", None)
+        self._stream = stream
+        self._deliver: Any = getattr(stream, "_recv_callback", None)
         self._has_own_thread = getattr(kernel, "shell_channel_thread", None) is not None
         words = button.model_id.encode(), b'"click"'
 
@@ -26,7 +27,7 @@ class EarlyClicks:
 
         if self._deliver is not None:
             # `on_recv` would touch the socket, which belongs to another thread.
-            self._stream._recv_callback = overhear
+            stream._recv_callback = overhear
 
     def poll(self) -> None:
         """Before ipykernel 7, no thread reads requests during a cell."""
