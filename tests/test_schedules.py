@@ -15,6 +15,7 @@ from tilery.runtime.library import write_objects
 from tilery.schedules import rules
 from tilery.schedules.cpu.entry import symbol_for
 from tilery.schedules.cpu.machine import describe, host
+from tilery.schedules.cpu.winograd import LEAST_GROUP
 from tilery.schedules.lowering import lower
 
 VECTOR_UNITS = [(8, 16), (16, 32), (4, 32), (4, 16)]
@@ -34,16 +35,16 @@ def draw_layer(kind, random):
     layer["padding"] = (pair(0, 3), pair(0, 3))
     depth, channels = pick(1, 3, 7, 16, 19), pick(1, 5, 9, 16, 27, 70)
     if kind == "polyphase":
-        layer |= {"groups": 1, "kernel": (pick(1, 2, 3, 4, 5, 7, 9), pick(4, 5, 7, 9)), "dilation": (1, 1)}
+        layer |= {"kernel": (pick(1, 2, 3, 4, 5, 7, 9), pick(4, 5, 7, 9)), "dilation": (1, 1)}
         depth, channels = pick(1, 3, 7, 16, 19), pick(1, 2, 3, 9, 27)
     elif kind == "polyphase dilated":
-        layer |= {"groups": 1, "kernel": pair(2, 3), "stride": (1, 1), "dilation": pair(1, 4)}
+        layer |= {"kernel": pair(2, 3), "stride": (1, 1), "dilation": pair(1, 4)}
     elif kind == "polyphase transposed":
-        layer |= {"groups": 1, "kernel": (pick(1, 2, 3, 4), pick(4, 5)), "dilation": (1, 1)}
+        layer |= {"kernel": (pick(1, 2, 3, 4), pick(4, 5)), "dilation": (1, 1)}
         layer["output_padding"] = tuple(int(random.integers(s)) for s in layer["stride"])
         channels = pick(1, 3, 9, 27)
     elif kind.startswith("winograd"):
-        layer |= {"kernel": (3, 3), "stride": (1, 1), "dilation": (1, 1), "groups": 1}
+        layer |= {"kernel": (3, 3), "stride": (1, 1), "dilation": (1, 1)}
         depth, channels = max(depth, 9), max(channels, 8)
     elif kind == "matmul":
         layer |= {"kernel": (1, 1), "padding": ((0, 0), (0, 0))}
@@ -58,6 +59,8 @@ def draw_layer(kind, random):
     elif kind == "transposed":
         layer["output_padding"] = tuple(int(random.integers(s)) for s in layer["stride"])
         channels = max(channels, 2)
+    if kind.startswith("polyphase") and depth < LEAST_GROUP:
+        layer["groups"] = 1
     return layer, depth * layer["groups"], channels * layer["groups"]
 
 
@@ -186,7 +189,15 @@ def test_generic_kernels_take_maps_narrower_than_a_tile(size):
     random = np.random.default_rng(0)
     values = random.standard_normal((size[0], 16, *size[1:])).astype(np.float32)
     h, wanted = ty.image("x", 16), torch.tensor(values).double()
-    for channels, kernel, groups in [(32, 3, 1), (32, 3, 32), (16, 1, 1), (16, 5, 1), (16, 5, 2), (2, 3, 1)]:
+    for channels, kernel, groups in [
+        (32, 3, 1),
+        (32, 3, 32),
+        (16, 1, 1),
+        (16, 5, 1),
+        (16, 5, 2),
+        (16, 5, 8),
+        (2, 3, 1),
+    ]:
         h = ty.conv(h, channels, kernel, padding=kernel // 2, groups=groups, bias=False)
         wanted = F.conv2d(
             wanted, torch.tensor(h.filter.parameters["weight"].value).double(), None, 1, "same", 1, groups
@@ -311,3 +322,14 @@ def test_rules_say_why_they_decline():
     schedule, declined = rules.choose_schedule(step.definition, host())
     assert schedule.description.startswith("direct")
     assert "groups" in declined["winograd"]
+
+
+@pytest.mark.parametrize(
+    ("depth", "side", "stride", "groups", "wanted"),
+    [(128, 56, 1, 2, "Winograd F(6,3)"), (512, 28, 1, 1, "Winograd F(4,3)"), (512, 14, 2, 1, "direct")],
+)
+def test_default_rules_weigh_groups_and_the_rereading_of_weights(depth, side, stride, groups, wanted):
+    graph = ty.Graph(ty.conv(ty.image("x", depth), depth, 3, stride, 1, groups=groups))
+    machine = describe({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "haswell"})
+    program = lower(take_snapshot(graph)[0], {"x": (1, depth, side, side)}, machine, fused=True)
+    assert program.steps[-1].schedule.startswith(wanted)

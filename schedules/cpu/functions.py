@@ -26,6 +26,17 @@ _EXP_SERIES = (
     ),
 )
 """For `exp` within half of log 2 of zero. At zero it is exactly 1."""
+_ERF_ABOVE = (
+    1.12837911,
+    0.207125112,
+    0.0515248664,
+    0.00399056962,
+    1.47286686e-4,
+    -1.94232052e-6,
+    1.91110221e-8,
+)
+_ERF_BELOW = (1.0, 0.516891122, 0.11797069, 0.0149580603, 0.0010211129)
+"""`erf(x) / x` as a ratio of polynomials in x², fitted for the least relative error up to 4."""
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -83,26 +94,20 @@ def sigmoid(x: Expr) -> Expr:
     return 1 / (1 + _modest_exp(x * -1))
 
 
-def _odd(x: Expr, limit: float, series: Sequence[float], far: Callable[[Expr], Expr]) -> Expr:
-    """An odd function: its series near zero, where `far` would cancel, and `far(abs(x))` beyond."""
-    magnitude = bind(tirx.abs(x))
-    outer = bind(far(magnitude))
-    return select(magnitude < limit, x * _polynomial(bind(x * x), series), select(x < 0, -outer, outer))
-
-
 def tanh(x: Expr) -> Expr:
+    """Its series near zero, where the formula would cancel."""
     series = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925)
-    return _odd(x, 0.4, series, lambda a: 1 - 2 / (_modest_exp(a * 2) + 1))
+    magnitude = bind(tirx.abs(x))
+    far = bind(1 - 2 / (_modest_exp(magnitude * 2) + 1))
+    return select(magnitude < 0.4, x * _polynomial(bind(x * x), series), select(x < 0, -far, far))
 
 
 def erf(x: Expr) -> Expr:
-    def far(a: Expr) -> Expr:  # Abramowitz and Stegun, formula 7.1.26
-        t = bind(1 / (a * 0.3275911 + 1))
-        tail = _polynomial(t, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429))
-        return 1 - t * tail * _modest_exp(-(a * a))
-
-    series = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(6)]
-    return _odd(x, 0.5, series, far)
+    """The ratio passes 1 soon after the true value rounds to it."""
+    near = bind(at_most(at_least(x, -5), 5))
+    square = bind(near * near)
+    ratio = bind(near * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW))
+    return at_most(at_least(ratio, -1), 1)
 
 
 VECTOR_FORMS: dict[str, Callable[[Expr], Expr]] = {

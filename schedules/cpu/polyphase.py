@@ -130,26 +130,31 @@ def _is_doubled(definition: Definition, layer: Layer, number: int) -> bool:
 
 @dataclass(frozen=True)
 class Regroup(Move):
-    """A weight for a form: (output phases × channels, input phases × depth, taps, taps)."""
+    """A weight for a form: (groups × output phases × channels, input phases × depth, taps, taps)."""
 
     form: Form
     transposed: bool
+    groups: int = 1
 
     def _channels(self, weight: Shape) -> tuple[Size, Size]:
-        return (weight[1], weight[0]) if self.transposed else (weight[0], weight[1])
+        """Outputs and inputs of one group."""
+        split = weight[0] // self.groups
+        return (weight[1], split) if self.transposed else (split, weight[1])
 
     def shape(self, *shapes: Shape) -> Shape:
         (channels, depth), (inputs, outputs) = self._channels(shapes[0]), phases(self.form)
-        return (outputs * channels, inputs * depth, *(axis.taps for axis in self.form))
+        return (self.groups * outputs * channels, inputs * depth, *(axis.taps for axis in self.form))
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (weight,), (down, along) = inputs, self.form
         channels, depth = self._channels(weight.shape)
 
         def element(index: Index) -> Expr:
-            *outputs, out = tensors.unravel(index[0], (down.outputs, along.outputs, channels))
+            group, *outputs, out = tensors.unravel(
+                index[0], (self.groups, down.outputs, along.outputs, channels)
+            )
             *sources, channel = tensors.unravel(index[1], (down.inputs, along.inputs, depth))
-            front = (channel, out) if self.transposed else (out, channel)
+            front = (group * depth + channel, out) if self.transposed else (group * channels + out, channel)
             terms = [
                 tensors.select(
                     tensors.every([tensors.within(y, down.kernel), tensors.within(x, along.kernel)]),

@@ -1,7 +1,8 @@
 """Winograd convolution, for any layer that `polyphase` can give stride 1 and a small kernel.
 
 The output is cut into cells. A task takes a block of cells from input transform, through one matrix
-product for each point, to output transform, while all of it stays in cache.
+product for each point, to output transform, while all of it stays in cache. Each of a layer's groups
+has tasks of its own, and costs are counted for one.
 """
 
 import functools
@@ -42,12 +43,18 @@ GATHER_CYCLES = 1.0
 """To copy one value of an input with few channels."""
 MEMORY_BYTES_PER_CYCLE = 5
 """At which weights arrive when a run first needs them."""
+REREAD_SHARE = 0.6
+"""Of that time, for each further block, if they have outgrown the core's own cache."""
 SKEW = 16
 """Values between the points of the scratch, so that a power of two does not put them in one cache set."""
 SKIPPED_DEPTH = 16
 """A phase with fewer channels is multiplied by its zeros sooner than it is skipped."""
+LEAST_GROUP = 4
+"""Input channels. Fewer leave most of each transformed vector empty."""
 WORTHWHILE = 0.85
 """Of the direct time. A smaller gain does not repay larger weights and rounding errors."""
+HANDICAPS = {4: 1.0, 6: 1.04, 8: 1.12}
+"""By side, on the same grounds: of two that are about as fast, the smaller is taken."""
 MAX_SCRATCH = 2**20
 """Bytes. Each thread adds this to the plan, and only tuning may find that more is worth it."""
 PIXELS = 48**2
@@ -56,7 +63,10 @@ PIXELS = 48**2
 
 @dataclass(frozen=True)
 class Tiling:
-    """A panel has channels of one output phase, or if `mixed`, all channels of all of them."""
+    """A panel has channels of one output phase, or if `mixed`, all channels of all of them.
+
+    With `by_group`, tasks go through the image once for each group, so that its weights stay in cache.
+    """
 
     cells: Cells
     mixed: bool
@@ -64,6 +74,7 @@ class Tiling:
     block: int
     splits: int
     prefetch: bool
+    by_group: bool
 
     @property
     def outputs(self) -> tuple[int, int]:
@@ -85,6 +96,10 @@ def _weight_bytes(cells: Cells) -> int:
     return cells.points * cells.depth * math.prod(_outputs(cells, False)) * FLOAT_BYTES
 
 
+def _is_cold(cells: Cells, machine: Machine) -> bool:
+    return _weight_bytes(cells) > machine.cache_bytes // 2
+
+
 def choose_tiling(knobs: Knobs, cells: Cells, machine: Machine) -> Tiling:
     count, outputs = _count(cells), phases(cells.form)[1]
     mixed = outputs > 1 and 2 * cells.layer.channels <= machine.lanes and outputs <= 8
@@ -92,15 +107,17 @@ def choose_tiling(knobs: Knobs, cells: Cells, machine: Machine) -> Tiling:
     tile = choose_tile(knobs, machine, count, channels, whole=mixed)
     cell_bytes = cells.points * (cells.depth + tile.width) * FLOAT_BYTES
     # Weights that outgrow the cache are read again for each block, so larger blocks then pay.
-    is_cold = _weight_bytes(cells) > machine.cache_bytes // 2
+    is_cold = _is_cold(cells, machine)
     fitting = machine.cache_bytes // (1 if is_cold else 4) // (cell_bytes * tile.rows)
     tiles = -(-count // tile.rows)
     allowed = max(MAX_SCRATCH // (cell_bytes * tile.rows), 1)
     default = even_block(tiles, min(max(fitting, 4 if is_cold else 1), 6, allowed))
     block = knobs.pick("block", default, (even_block(tiles, most) for most in (1, 2, 3, 4, 6, 9, 12)))
     setup = 2 * TRANSFORM_CYCLES / tile.width
-    splits = choose_splits(knobs, machine, -(-tiles // block), groups * tile.panels(channels), setup)
-    return Tiling(cells, mixed, tile, block * tile.rows, splits, knobs.flag("prefetch", is_cold))
+    blocks = cells.layer.groups * -(-tiles // block)
+    splits = choose_splits(knobs, machine, blocks, groups * tile.panels(channels), setup)
+    by_group = cells.layer.groups * _weight_bytes(cells) > machine.cache_bytes // 2
+    return Tiling(cells, mixed, tile, block * tile.rows, splits, knobs.flag("prefetch", by_group), by_group)
 
 
 @functools.cache
@@ -150,7 +167,7 @@ def _overlapped(arithmetic: float, weight_bytes: float) -> float:
     return max(arithmetic, memory) + min(arithmetic, memory) / 4
 
 
-def _cycles(tiling: Tiling) -> float:
+def _cycles(tiling: Tiling, machine: Machine) -> float:
     cells, tile, (groups, channels) = tiling.cells, tiling.tile, tiling.outputs
     count, share, inputs = _count(cells), _share_multiplied(tiling), phases(cells.form)[0]
     products = share * cells.points * cells.depth * groups * tile.cycles(count, channels)
@@ -159,7 +176,8 @@ def _cycles(tiling: Tiling) -> float:
     vectors += groups * -(-channels // tile.lanes)
     transforms = count * cells.points * (vectors * TRANSFORM_CYCLES + gathers * cells.depth * GATHER_CYCLES)
     repacking = _weight_bytes(cells) / MEMORY_BYTES_PER_CYCLE if cells.layer.repacks else 0
-    return _overlapped(products, share * _weight_bytes(cells)) + transforms + repacking
+    reads = 1 + _is_cold(cells, machine) * REREAD_SHARE * ((count - 1) // tiling.block)
+    return _overlapped(products, reads * share * _weight_bytes(cells)) + transforms + repacking
 
 
 def _direct_cycles(layer: Layer, machine: Machine) -> float:
@@ -170,36 +188,45 @@ def _direct_cycles(layer: Layer, machine: Machine) -> float:
     else:
         narrow = pixels * layer.channels * -(-layer.depth // machine.lanes) / 2
         arithmetic = layer.taps * min(layer.depth * step, narrow)
-    return _overlapped(arithmetic, layer.weight_bytes)
+    return _overlapped(arithmetic, layer.weight_bytes / layer.groups)
 
 
 @functools.lru_cache(maxsize=1024)
 def _estimates(layer: Layer, form: Form, machine: Machine) -> dict[int, float]:
     """The cycles for each side that leaves two outputs or more in a cell."""
     sides = [side for side in SIDES if side > max(axis.taps for axis in form)]
-    return {side: _cycles(choose_tiling(Knobs(), Cells(layer, form, side), machine)) for side in sides}
+    return {
+        side: _cycles(choose_tiling(Knobs(), Cells(layer, form, side), machine), machine) for side in sides
+    }
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer = Layer.of(definition, Conv, ConvTranspose)
-    forms = forms_of(definition, layer) if layer.groups == 1 else {}
-    if not forms:
-        raise Declined("it has groups, or a window that no phases turn into a small one with stride 1")
+    if layer.groups > 1 and layer.depth < LEAST_GROUP:
+        raise Declined("its groups are too thin to repay the transforms")
+    if not (forms := forms_of(definition, layer)):
+        raise Declined("no phases turn its window into a small one with stride 1")
     least = {name: min(_estimates(layer, form, machine).values()) for name, form in forms.items()}
     if min(least.values()) > WORTHWHILE * _direct_cycles(layer, machine) and not knobs.insists:
         raise Declined("the direct algorithm is about as fast on so few pixels or channels")
     name = knobs.pick("form", min(least, key=least.__getitem__), forms)
     form, cycles = forms[name], _estimates(layer, forms[name], machine)
-    cells = Cells(layer, form, knobs.pick("side", min(cycles, key=cycles.__getitem__), cycles))
+    cells = Cells(
+        layer, form, knobs.pick("side", min(cycles, key=lambda side: cycles[side] * HANDICAPS[side]), cycles)
+    )
     tiling = choose_tiling(knobs, cells, machine)
     is_plain = phases(form) == (1, 1) and not layer.is_transposed
-    regrouping = () if is_plain else (Regroup(form, layer.is_transposed),)
+    regrouping = () if is_plain else (Regroup(form, layer.is_transposed, layer.groups),)
     sizes = dict.fromkeys(f"F({m},{axis.taps})" for m, axis in zip(cells.sizes, form, strict=True))
     dealt = "" if is_plain else " on {}→{} phases".format(*phases(form))
     return Schedule(
         f"Winograd {'×'.join(sizes)}{dealt}, {tiling.tile}, block {tiling.block}",
         partial(_emit, tiling),
-        (*regrouping, PackPanels(tiling.tile.width, tiling.outputs[0]), TransformWeights(*cells.sides)),
+        (
+            *regrouping,
+            PackPanels(tiling.tile.width, layer.groups * tiling.outputs[0]),
+            TransformWeights(*cells.sides),
+        ),
     )
 
 
@@ -208,19 +235,25 @@ def _emit(tiling: Tiling, kernel: Kernel) -> None:
     total, depth, skips = dims.volume(cells.grid), cells.depth, _skips(tiling)
     run = cells.layer.depth if skips else depth
     data_step, product_step = block * depth + SKEW, block * tile.width + SKEW
+    order = 1 if tiling.by_group else -1
+    tasks = [tiling.splits, *[cells.layer.groups, dims.ceil_div(total, block)][::order]]
 
-    with kernel.phase([tiling.splits, dims.ceil_div(total, block)], cells.layer.flops) as (split, number):
+    with kernel.phase(tasks, cells.layer.flops) as (split, *task):
+        own_group, number = task[::order]
+        first_panel = own_group * (groups * tile.panels(channels))
         data = kernel.scratch(cells.points * data_step, "data")
         products = kernel.scratch(cells.points * product_step, "products")
         first = number * block
         count = loops.block_extent(first, block, total)
         with loops.serial(count, "cell") as cell:
-            cells.transform_input(kernel, cells.locate(first + cell), Points(data, cell * depth, data_step))
+            cells.transform_input(
+                kernel, cells.locate(first + cell, own_group), Points(data, cell * depth, data_step)
+            )
 
         def multiply(panel: Expr, group: Expr, first_channel: Expr, width: int) -> None:
             # The rows of a last tile that lie past `count` hold stale scratch, and are never read back.
             with loops.apart(), loops.serial(cells.points, "point") as point:
-                weights = (panel * cells.points + point) * depth * tile.width
+                weights = ((first_panel + panel) * cells.points + point) * depth * tile.width
                 with loops.serial(loops.blocks_in(count, tile.rows), "tile") as step:
                     origin = loops.bind(point * data_step + step * tile.rows * depth, "origin")
                     sums = Sums(tile, width)
@@ -241,7 +274,10 @@ def _emit(tiling: Tiling, kernel: Kernel) -> None:
                         loops.branch(_is_multiplied(cells, point, group, phase) if skips else True, add_phase)
                     sums.copy_to(products, point * product_step + step * tile.rows * tile.width)
             with loops.serial(count, "cell") as cell:
-                place, points = cells.locate(first + cell), Points(products, cell * tile.width, product_step)
+                place, points = (
+                    cells.locate(first + cell, own_group),
+                    Points(products, cell * tile.width, product_step),
+                )
                 if tiling.mixed:
                     cells.finish_all_phases(kernel, place, points)
                 else:

@@ -23,9 +23,10 @@ Read = Callable[[Expr, Expr, Expr, Expr], Expr]
 
 @dataclass(frozen=True)
 class Place:
-    """A cell's image, its first output pixel, and its first input pixel."""
+    """A cell's image and group, its first output pixel, and its first input pixel."""
 
     n: Expr
+    group: Expr
     output: list[Expr]
     input: list[Expr]
 
@@ -78,7 +79,7 @@ class Cells:
         """The input channels of all phases."""
         return phases(self.form)[0] * self.layer.depth
 
-    def locate(self, cell: Expr) -> Place:
+    def locate(self, cell: Expr, group: Expr = 0) -> Place:
         n, *at = tensors.unravel(cell, self.grid)
         outputs, inputs = [], []
         for i, axis, m, span in zip(at, self.form, self.sizes, self.spans, strict=True):
@@ -86,7 +87,7 @@ class Cells:
             outputs.append(loops.bind(block * span + lattice, "output"))
             first = block * (m * axis.stride * axis.spacing) + lattice - tensors.size(axis.before)
             inputs.append(loops.bind(first, "input"))
-        return Place(loops.bind(n, "n"), outputs, inputs)
+        return Place(loops.bind(n, "n"), group, outputs, inputs)
 
     def transform_input(self, kernel: Kernel, place: Place, data: Points) -> None:
         (down, along), depth, lanes = self.form, self.layer.depth, kernel.machine.lanes
@@ -111,7 +112,9 @@ class Cells:
                 def run(read: Read) -> None:
                     body(
                         (py * along.inputs + px) * depth,
-                        lambda y, x, c: read(place.n, c, top + y * steps[0], left + x * steps[1]),
+                        lambda y, x, c: read(
+                            place.n, place.group * depth + c, top + y * steps[0], left + x * steps[1]
+                        ),
                     )
 
                 box = (height - 1) * steps[0] + 1, (width - 1) * steps[1] + 1
@@ -209,6 +212,7 @@ class Cells:
     ) -> None:
         """Store the pixels of one row that lie inside the output."""
         within = tensors.unravel(phase, [axis.outputs for axis in self.form])
+        channel = place.group * self.layer.channels + channel
 
         def position(number: int, step: Expr) -> tuple[Expr, Expr]:
             axis, size = self.form[number], self.layer.size[number]
