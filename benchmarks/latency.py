@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
+from unittest import mock
 
 import onnx
 
@@ -138,3 +139,14 @@ def planning() -> Iterator[Reading]:
         ]
         seconds = seconds_of(partial(planner.plan_offsets, buffers))
         yield Reading(f"planning 5,000 {kind} buffers", seconds, 1, "s")
+
+
+def tuning_budget() -> Iterator[Reading]:
+    network = zoo.NETWORKS["resnet50"]
+    graph = network.build()
+    for budget in (5, 60):
+        with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, TILERY_CACHE_DIR=empty):
+            seconds = seconds_of(partial(ty.tune, graph, network.shape, budget_s=budget, progress=False))
+        yield Reading(
+            f"resnet50, tuning for {budget} s with no kernel cached", seconds, 1.1 * budget + 5, "s"
+        )

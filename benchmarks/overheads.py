@@ -19,6 +19,7 @@ MEASUREMENTS: dict[str, Callable[[], Iterator[Reading]]] = {
     "collect": memory.collect,
     "steady": memory.steady,
     "per-pixel": latency.per_pixel,
+    "budget": latency.tuning_budget,
     "export": deployment.exported_resnet50,
     "views": notebook.views,
     "interrupts": notebook.interrupts,

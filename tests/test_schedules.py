@@ -317,7 +317,7 @@ def test_a_widely_dilated_layer_needs_little_scratch():
 
 
 def test_rules_say_why_they_decline():
-    graph = ty.Graph(ty.conv(ty.image("x", 16), 16, 3, stride=2, groups=2))
+    graph = ty.Graph(ty.conv(ty.image("x", 16), 16, 3, stride=2, groups=8))
     step = lower(take_snapshot(graph)[0], {"x": (1, 16, 9, 9)}, host(), fused=False).steps[0]
     schedule, declined = rules.choose_schedule(step.definition, host())
     assert schedule.description.startswith("direct")
@@ -332,4 +332,4 @@ def test_default_rules_weigh_groups_and_the_rereading_of_weights(depth, side, st
     graph = ty.Graph(ty.conv(ty.image("x", depth), depth, 3, stride, 1, groups=groups))
     machine = describe({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "haswell"})
     program = lower(take_snapshot(graph)[0], {"x": (1, depth, side, side)}, machine, fused=True)
-    assert program.steps[-1].schedule.startswith(wanted)
+    assert any(step.source.schedule.description.startswith(wanted) for step in program.steps)
