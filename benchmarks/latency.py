@@ -7,7 +7,7 @@ import random
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -150,3 +150,20 @@ def tuning_budget() -> Iterator[Reading]:
         yield Reading(
             f"resnet50, tuning for {budget} s with no kernel cached", seconds, 1.1 * budget + 5, "s"
         )
+
+
+def two_threads() -> Iterator[Reading]:
+    """Two sessions side by side show what the machine's second core can give at best."""
+    for name in ("resnet50", "style"):
+        network = zoo.NETWORKS[name]
+        graph, x = network.build(), random_input(network.shape)
+        one, two = (ty.compile(graph, x.shape, threads=threads) for threads in (1, 2))
+        with ThreadPoolExecutor(2) as pool:
+            runs = {"one": partial(one.run, x), "two": partial(two.run, x)}
+            times = medians_in_turns({**runs, "both": partial(_run_each, pool, [one, one.clone()], x)}, 15)
+        what = f"{name}, 2 threads against 1 (two sessions: {times['both'] / 2 / times['one']:.3f})"
+        yield Reading(what, times["two"] / times["one"], 1 / 1.8, "×")
+
+
+def _run_each(pool: ThreadPoolExecutor, sessions: list[ty.Session], x: object) -> None:
+    list(pool.map(lambda session: session.run(x), sessions))

@@ -19,6 +19,7 @@ MEASUREMENTS: dict[str, Callable[[], Iterator[Reading]]] = {
     "collect": memory.collect,
     "steady": memory.steady,
     "per-pixel": latency.per_pixel,
+    "two-threads": latency.two_threads,
     "budget": latency.tuning_budget,
     "export": deployment.exported_resnet50,
     "views": notebook.views,

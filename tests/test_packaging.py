@@ -4,13 +4,9 @@ import os
 import subprocess
 import sys
 import tomllib
-from importlib import metadata
 from pathlib import Path
 
 import pytest
-
-import tilery as ty
-from tilery.dsl import lazy_tvm
 
 ROOT = Path(__file__).parent.parent
 SETUP = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
@@ -47,13 +43,29 @@ def test_symlinks_mirror_the_package_folders():
         assert ROOT.joinpath(*package.split(".")).resolve() == (ROOT / folder).resolve()
 
 
-def test_a_wrong_tvm_ffi_gets_the_command_that_fixes_it(monkeypatch):
+WITH_A_WRONG_FFI = """
+import sys
+from importlib import metadata
+
+version = metadata.version
+metadata.version = lambda name: "0.1.15" if name == "apache-tvm-ffi" else version(name)
+import tilery as ty, tilery.cli
+
+graph = ty.Graph(ty.relu(ty.tensor("x", (1,))))
+for action in (ty.compile, lambda graph: ty.tune(graph, budget_s=1)):
+    try:
+        action(graph)
+    except ty.ToolchainError as error:
+        print(error)
+assert tilery.cli.main(["doctor"]) == 1 and "tvm" not in sys.modules
+"""
+
+
+def test_a_wrong_tvm_ffi_gets_the_command_that_fixes_it():
     needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     (pin,) = [need for need in needs if need.startswith("apache-tvm-ffi")]
-    monkeypatch.setattr(metadata, "version", lambda _: "0.1.15")
-    lazy_tvm.require_tvm.cache_clear()
-    with pytest.raises(ty.ToolchainError, match=f"found 0.1.15. Run: pip install {pin}"):
-        lazy_tvm.require_tvm()
+    said = subprocess.check_output([sys.executable, "-c", WITH_A_WRONG_FFI], text=True)
+    assert said.count(f"found 0.1.15. Run: pip install {pin}") >= 3
 
 
 @pytest.mark.parametrize("code", ["import tilery", "from tilery import zoo; zoo.unet()"])

@@ -7,6 +7,7 @@ from typing import Any
 
 from tilery.dsl.errors import ArgumentError, DTypeError, FileError
 from tilery.dsl.graph import Graph
+from tilery.dsl.lazy_tvm import require_tvm
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_modes, switched
 from tilery.dsl.snapshot import take_snapshot
 from tilery.runtime.allowance import usable_cores
@@ -14,7 +15,6 @@ from tilery.runtime.config import DEFAULT_KEY, SessionConfig
 from tilery.runtime.parameters import Parameters
 from tilery.runtime.resizing import Sizing, checked_shapes
 from tilery.runtime.session import Session
-from tilery.runtime.tuning.budget import Options, tune_within
 from tilery.runtime.workspaces import WorkspaceManager
 
 
@@ -74,10 +74,13 @@ def compile(
         known = sizing.declared_shapes() | given
         if missing := [handle for handle in snapshot.inputs if handle not in known]:
             raise ArgumentError(f"tune needs every input's shape, and that of {missing[0]!r} is not known")
+        from tilery.runtime.tuning.budget import Options, tune_within  # slow to import
+
         tune_within(snapshot, known, config, Options(), time.monotonic())
     elif config.records is not None and not config.records_path.exists():
         raise FileError(f"there are no tuning records at {config.records_path}")
 
+    require_tvm()
     from tilery.runtime.engine import Engine  # which imports TVM
 
     engine = Engine(

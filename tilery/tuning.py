@@ -12,7 +12,6 @@ from tilery.dsl.modes import SessionMode
 from tilery.dsl.snapshot import take_snapshot
 from tilery.runtime.config import DEFAULT_KEY, SessionConfig, checked_seconds
 from tilery.runtime.resizing import Sizing, checked_shapes
-from tilery.runtime.tuning.budget import Options, tune_within
 from tilery.runtime.tuning.report import TuningReport
 
 
@@ -60,6 +59,8 @@ def tune(
     config = SessionConfig(
         target, modes, threads, None, checked_seconds("budget_s", budget_s), records, tracker, key
     )
+    from tilery.runtime.tuning.budget import Options, tune_within  # slow to import
+
     options = Options(
         None if max_trials is None else _checked_integer("max_trials", max_trials, 1),
         None if trial_timeout_s is None else checked_seconds("trial_timeout_s", trial_timeout_s),
