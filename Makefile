@@ -4,6 +4,8 @@ PYTHONS ?= $(PYTHON)
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
+# The tests start many interpreters. Bytecode is written at first use, and not for all of PyTorch at install.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo lab test browser-test install-test lint bench
 # Two installs must not write to the environment at once.
@@ -51,10 +53,8 @@ $(VENV)/lab.stamp: pyproject.toml | $(VENV)/venv.stamp
 	$(PIP) install --editable ".[lab]"
 	touch $@
 
-# Bytecode is written here, since the tests start many interpreters that may be told to write none.
 $(VENV)/test.stamp: pyproject.toml | $(VENV)/venv.stamp
-	$(PIP) install --editable ".[test]"
-	$(BIN)/python -m compileall -q dsl runtime schedules tilery
+	$(PIP) install --no-compile --editable ".[test]"
 	touch $@
 
 # OpenVINO brings a package that reports usage, and works without it.

@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from depth import first_of
 from networks import assert_close, assert_runs_right, noise, row, small_graph, small_reference
 
 import tilery as ty
@@ -194,7 +195,7 @@ def test_a_steady_run_allocates_no_array():
 
 @pytest.mark.parametrize(
     ("name", "mebibytes"),
-    [("resnet18", 6), ("resnet50", 8), ("mobilenet_v2", 8), ("unet", 20), ("style", 24)],
+    first_of([("resnet18", 6), ("unet", 20), ("style", 24), ("resnet50", 8), ("mobilenet_v2", 8)], 3),
 )
 def test_zoo_plans_are_small_and_tight(name, mebibytes):
     network = zoo.network(name)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tvm
 from c_programs import QEMU_ARM, build, needs_arm, run
+from depth import thorough
 
 import tilery as ty
 from tilery.dsl.snapshot import take_snapshot
@@ -127,6 +128,7 @@ int main(void) {
 """
 
 
+@thorough
 @needs_arm
 def test_the_emulator_on_aarch64(tmp_path):
     (tmp_path / "main.c").write_text(DRIVER)

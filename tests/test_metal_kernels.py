@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from depth import first_of
 from networks import assert_close, noise
 from test_schedules import draw_case, draw_layer, random_knobs
 
@@ -39,7 +40,7 @@ def emulated(graph, inputs, generic=False):
     return session.run(inputs), [step.schedule for step in session.kernels]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", first_of(range(6), 3))
 @pytest.mark.parametrize("kind", ["direct", "matmul", "depthwise", "transposed", "generic"])
 def test_convolutions_match_float64(kind, seed, any_knobs):
     random = np.random.default_rng([seed, len(kind)])
@@ -51,7 +52,7 @@ def test_convolutions_match_float64(kind, seed, any_knobs):
     assert_close(outputs[result.handle], wanted)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", first_of(range(4), 2))
 @pytest.mark.parametrize("kind", ["direct", "depthwise", "transposed"])
 def test_convolution_gradients_match_the_cpus(kind, seed, any_knobs):
     random = np.random.default_rng([seed, 7])
@@ -114,7 +115,7 @@ def test_integers_and_constants_keep_every_bit():
     np.testing.assert_equal(found, list(wanted))
 
 
-@pytest.mark.parametrize("name", zoo.NETWORKS)
+@pytest.mark.parametrize("name", first_of(zoo.NETWORKS, 1))
 def test_the_zoo_matches_the_cpu(name):
     graph, x = zoo.NETWORKS[name].build(), noise(1, 3, 64, 64)
     assert_close(ty.compile(graph, target=EMULATED).run(x)["y"], ty.compile(graph).run(x)["y"], 1e-4)

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from depth import first_of
 from onnx_models import assert_close, assert_matches_onnxruntime, model, random, reference, run, sample_file
 from torch import nn
 from torch.nn import functional as F
@@ -262,7 +263,7 @@ def test_candy_matches_onnxruntime():
     assert_matches_onnxruntime(sample_file("candy.onnx"), {"inputImage": photo}, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("name", ["squeezenet", "shufflenet", "inception_v1"])
+@pytest.mark.parametrize("name", first_of(["squeezenet", "shufflenet", "inception_v1"], 1))
 def test_light_networks_match_onnxruntime(name):
     assert name in light_models()
     source = seeded(name)

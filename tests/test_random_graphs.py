@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+from depth import first_of
 from networks import assert_close
 
 import tilery as ty
@@ -85,7 +86,8 @@ def poisoner(session):
 
 @pytest.mark.parametrize(
     ("seed", "target"),
-    [*((n, "llvm") for n in range(SEEDS)), *((n, "metal-emulated") for n in range(SEEDS // 6))],
+    first_of([(n, "llvm") for n in range(SEEDS)], SEEDS // 3)
+    + first_of([(n, "metal-emulated") for n in range(SEEDS // 6)], SEEDS // 12),
 )
 def test_every_configuration_gives_the_same_values(seed, target):
     random = np.random.default_rng(seed)

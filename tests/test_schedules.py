@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from c_programs import QEMU_ARM, needs_arm
+from depth import first_of
 from guarded import run_guarded
 
 import tilery as ty
@@ -138,7 +139,7 @@ def assert_close(got, wanted):
     assert np.abs(got - wanted).max() <= 2e-5 * np.abs(wanted).max()
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", first_of(range(12), len(VECTOR_UNITS)))
 @pytest.mark.parametrize("kind", RULES)
 def test_schedule_matches_float64(kind, seed):
     random = np.random.default_rng([seed, list(RULES).index(kind)])
@@ -221,7 +222,7 @@ def test_batched_product(left, right):
     assert_close(outputs[y.handle], np.maximum(inputs["a"].astype(np.float64) @ inputs["b"], 0))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", first_of(range(6), 3))
 @pytest.mark.parametrize("kind", ["direct", "winograd4", "matmul", "depthwise", "transposed"])
 def test_convolution_gradients_match_float64(kind, seed):
     random = np.random.default_rng([seed, len(kind)])

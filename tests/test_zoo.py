@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from depth import thorough
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from matplotlib import cbook
 from PIL import Image
@@ -22,7 +23,10 @@ TOLERANCE = 1e-4
 PHOTO = cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
 
 
-@pytest.fixture(scope="module", params=zoo.NETWORKS)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[thorough] * (name == "resnet50")) for name in zoo.NETWORKS],
+)
 def name(request):
     return request.param
 

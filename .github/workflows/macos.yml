@@ -25,4 +25,4 @@ jobs:
         run: .venv/bin/tilery doctor --target metal
       - name: Tests
         if: ${{ !cancelled() }}
-        run: make test PYTHON=python
+        run: make test PYTHON=python ARGS=--thorough

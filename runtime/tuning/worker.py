@@ -22,8 +22,10 @@ from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
-# tvm_ffi imports torch if it can, which takes seconds.
-_BOOT = "import sys; sys.modules['torch'] = None; from {} import serve; serve(*sys.argv[1:])"
+# tvm_ffi imports these two if it can, which takes seconds.
+_BOOT = (
+    "import sys; sys.modules.update(torch=None, ml_dtypes=None); from {} import serve; serve(*sys.argv[1:])"
+)
 _POLL_SECONDS = 0.1
 
 

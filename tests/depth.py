@@ -1,0 +1,11 @@
+"""Further seeds and networks for paths that other cases already cover. `--thorough` runs them too."""
+
+import pytest
+
+thorough = pytest.mark.thorough
+
+
+def first_of(cases, count):
+    """Parameters, of which a quick run takes the first `count`."""
+    rows = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [pytest.param(*row, marks=[thorough] * (number >= count)) for number, row in enumerate(rows)]
