@@ -1,4 +1,4 @@
-"""Further seeds and networks for paths that other cases already cover. `--thorough` runs them too."""
+"""Further seeds, networks and slow runs for paths that other cases already cover. `--thorough` runs them too."""
 
 import pytest
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from depth import first_of
+from depth import first_of, thorough
 from networks import assert_close, noise
 from test_schedules import draw_case, draw_layer, random_knobs
 
@@ -121,6 +121,7 @@ def test_the_zoo_matches_the_cpu(name):
     assert_close(ty.compile(graph, target=EMULATED).run(x)["y"], ty.compile(graph).run(x)["y"], 1e-4)
 
 
+@thorough
 def test_a_training_step_of_the_style_network_matches_the_cpu():
     graph = ty.training_graph(ty.loss(zoo.style()["y"], "mse", labels="t", name="loss"), ty.SGD(1e-3))
     gpu, cpu, batch = ty.compile(graph, target=EMULATED), ty.compile(graph), {"x": noise(1, 3, 64, 64)}

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import tvm
 import tvm_ffi
+from depth import thorough
 from networks import assert_close, assert_runs_right, noise, row, small_graph, small_reference
 from test_metal_kernels import too_many_buffers
 from test_tuning import serving
@@ -254,6 +255,7 @@ def test_the_path_through_tvms_device_api(tmp_path, monkeypatch):
     assert (done.stdout, done.stderr) == ("metal\n", "")
 
 
+@thorough
 def test_the_self_test(capsys):
     assert main(["doctor", "--target", EMULATED, "--json"]) == 0
     outcomes = json.loads(capsys.readouterr().out)["self_test"]

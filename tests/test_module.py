@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import tvm
+from depth import first_of
 from networks import assert_close, noise
 from tvm import relax
 
@@ -27,7 +28,7 @@ def run_on_vm(module, x):
     ]
 
 
-@pytest.mark.parametrize("generic", [False, True])
+@pytest.mark.parametrize("generic", first_of([False, True], 1))
 def test_stock_tvm_gets_the_sessions_numbers(generic):
     session = ty.compile(every_kernel_family(), {"x": (1, 3, 24, 20)}, modes=[ty.SessionMode.RESIZE_CHECK])
     if generic:
