@@ -1,4 +1,4 @@
-"""Further seeds, networks and slow runs for paths that other cases already cover. `--thorough` runs them too."""
+"""Further seeds, networks and slow runs, which CI has no time for. `--thorough` runs them too."""
 
 import pytest
 
