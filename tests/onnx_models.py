@@ -25,9 +25,9 @@ def random(*shape, seed=0):
 
 
 def sample_file(name):
-    path = Path(__file__).parents[2] / "shared" / "models" / name
+    path = Path(os.environ.get("TILERY_TEST_MODELS", "models"), name)
     if not path.exists():
-        pytest.skip(f"{name} is not in the repository, and was not found at {path}")
+        pytest.skip(f"model files are not in the repository; set TILERY_TEST_MODELS to a folder with {name}")
     return path
 
 
