@@ -8,6 +8,12 @@ from tilery.dsl.operation import Move
 from tilery.dsl.tensors import Expr, Index, Tensor
 
 
+def group_channels(weight: Shape, groups: int, transposed: bool) -> tuple[dims.Size, dims.Size]:
+    """Outputs and inputs of one group."""
+    split = weight[0] // groups
+    return (weight[1], split) if transposed else (split, weight[1])
+
+
 @dataclass(frozen=True)
 class PackPanels(Move):
     """To (groups, panels, *taps, input channels, width): a panel holds `width` output channels.
@@ -20,18 +26,13 @@ class PackPanels(Move):
     transposed: bool = False
     """Whether the weight starts with its input channels, as a transposed convolution's does."""
 
-    def _channels(self, weight: Shape) -> tuple[dims.Size, dims.Size]:
-        """Outputs and inputs of one group."""
-        split = weight[0] // self.groups
-        return (weight[1], split) if self.transposed else (split, weight[1])
-
     def shape(self, *shapes: Shape) -> Shape:
-        outputs, inputs = self._channels(shapes[0])
+        outputs, inputs = group_channels(shapes[0], self.groups, self.transposed)
         return (self.groups, dims.ceil_div(outputs, self.width), *shapes[0][2:], inputs, self.width)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (weight,) = inputs
-        outputs, depth = self._channels(weight.shape)
+        outputs, depth = group_channels(weight.shape, self.groups, self.transposed)
 
         def element(index: Index) -> Expr:
             group, panel, *taps, channel, lane = index

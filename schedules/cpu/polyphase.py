@@ -15,6 +15,7 @@ from tilery.dsl.filters.layout import Pad, Upsample
 from tilery.dsl.operation import Move
 from tilery.dsl.tensors import Expr, Index, Tensor
 from tilery.schedules.cpu.convolution import Layer
+from tilery.schedules.cpu.packing import group_channels
 from tilery.schedules.definition import Definition
 
 MAX_TAPS = 5
@@ -136,18 +137,16 @@ class Regroup(Move):
     transposed: bool
     groups: int = 1
 
-    def _channels(self, weight: Shape) -> tuple[Size, Size]:
-        """Outputs and inputs of one group."""
-        split = weight[0] // self.groups
-        return (weight[1], split) if self.transposed else (split, weight[1])
-
     def shape(self, *shapes: Shape) -> Shape:
-        (channels, depth), (inputs, outputs) = self._channels(shapes[0]), phases(self.form)
+        (channels, depth), (inputs, outputs) = (
+            group_channels(shapes[0], self.groups, self.transposed),
+            phases(self.form),
+        )
         return (self.groups * outputs * channels, inputs * depth, *(axis.taps for axis in self.form))
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (weight,), (down, along) = inputs, self.form
-        channels, depth = self._channels(weight.shape)
+        channels, depth = group_channels(weight.shape, self.groups, self.transposed)
 
         def element(index: Index) -> Expr:
             group, *outputs, out = tensors.unravel(
