@@ -15,7 +15,7 @@ import tilery as ty
 from benchmarks.measure import random_input, seconds_of
 from benchmarks.readings import MIB, Reading
 from tilery import zoo
-from tilery.runtime import cache, toolchain
+from tilery.runtime.kernels import cache, toolchain
 
 TURNS, RUNS = 15, 9
 LOADING = (

@@ -20,7 +20,7 @@ from benchmarks import networks
 from benchmarks.measure import medians_in_turns, random_input, seconds_of
 from benchmarks.readings import Reading
 from tilery import zoo
-from tilery.runtime import planner
+from tilery.runtime.memory import planner
 
 T = TypeVar("T")
 

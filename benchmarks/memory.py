@@ -10,7 +10,7 @@ from benchmarks.measure import random_input, resident_bytes
 from benchmarks.readings import MIB, Reading
 from tilery import SessionMode, zoo
 from tilery.dsl.modes import DEFAULT_MODES
-from tilery.runtime.plan_report import Plan
+from tilery.runtime.memory.plan import Plan
 
 ACTIVATION_MIB = {"resnet18": 6, "resnet50": 8, "mobilenet_v2": 8, "style": 24, "unet": 20}
 PLAN_CHANGING_MODES = (SessionMode.INPUT_USER, SessionMode.OUTPUT_INSIDE, SessionMode.CODEGEN_DISABLE)

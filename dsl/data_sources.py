@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tilery.dsl.dims import Shape
 from tilery.dsl.errors import ArgumentError, DTypeError
 from tilery.dsl.nodes import Filter, ParameterNode, checked_parameter
+from tilery.dsl.symbolic.dims import Shape
 
 
 def read_role(source: object, role: str, required: bool = True) -> Any:

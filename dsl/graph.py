@@ -115,14 +115,14 @@ class Graph(Viewable):
         Args:
             values: Parameters to store in place of the graph's own, by handle.
         """
-        from tilery.dsl import graph_file  # which imports this module
+        from tilery.dsl.saving import graph_file  # which imports this module
 
         graph_file.save(self, path, values or {})
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Graph":
         """The graph that `save` wrote. Loading runs no code from the file."""
-        from tilery.dsl import graph_file
+        from tilery.dsl.saving import graph_file
 
         return graph_file.load(path)
 

@@ -7,12 +7,13 @@ from typing import Any, ClassVar, Literal, TypeAlias, TypeGuard
 
 import numpy as np
 
-from tilery.dsl import dims, formats
-from tilery.dsl.dims import Shape, Symbol
+from tilery.dsl import formats
 from tilery.dsl.display import Viewable
 from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, UnknownNameError, about
 from tilery.dsl.limits import MAX_RANK
 from tilery.dsl.operation import Op
+from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.dims import Shape, Symbol
 
 Allocator: TypeAlias = Literal["temporary", "persistent"] | Callable[[tuple[int, ...], Any], np.ndarray]
 Operand: TypeAlias = "ImageNode | np.ndarray | float"
@@ -353,7 +354,7 @@ class Filter:
             source: A position in `sources`, or a parameter's role, such as "weight".
             name: By default the source's handle, with ".grad" added.
         """
-        from tilery.dsl import gradients  # which imports this module
+        from tilery.dsl.training import gradients  # which imports this module
 
         positions = {
             role: n for n, role in enumerate(self.op.roles[: len(self.sources) - 1], 1) if role != "epsilon"

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
 
-from tilery.dsl import derivatives, dims, tensors
-from tilery.dsl.dims import Dim, Shape, Size, Symbol
 from tilery.dsl.errors import DTypeError, ShapeError, UnsupportedError
-from tilery.dsl.tensors import Expr, Tensor
+from tilery.dsl.symbolic import derivatives, dims, tensors
+from tilery.dsl.symbolic.dims import Dim, Shape, Size, Symbol
+from tilery.dsl.symbolic.tensors import Expr, Tensor
 
 if TYPE_CHECKING:
     from tilery.dsl.nodes import Filter, ImageNode
@@ -94,7 +94,7 @@ class Op:
 
         By default it is one node, which `backward` fills in once shapes are known.
         """
-        from tilery.dsl.backward import Backward  # both import this module
+        from tilery.dsl.filters.backward import Backward  # both import this module
         from tilery.dsl.nodes import Filter
 
         if type(self).backward is Op.backward:
@@ -158,7 +158,7 @@ class Pointwise(Op):
         return derivatives.tangent(self.scalar(*values), values[source], incoming)
 
     def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
-        from tilery.dsl.backward import pointwise  # both import this module
+        from tilery.dsl.filters.backward import pointwise  # both import this module
         from tilery.dsl.filters.reduction import summed_to
 
         full = pointwise(emit, functools.partial(self.derivative, source), incoming, result, *inputs)

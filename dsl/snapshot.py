@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tilery.dsl.backward import Backward
 from tilery.dsl.data_sources import DataSource
-from tilery.dsl.dims import TOO_INVOLVED, Shape, Size, Symbol
 from tilery.dsl.errors import UnknownNameError, UnsupportedError, about
+from tilery.dsl.filters.backward import Backward
 from tilery.dsl.graph import Graph
 from tilery.dsl.nodes import (
     Allocator,
@@ -25,6 +24,7 @@ from tilery.dsl.nodes import (
 )
 from tilery.dsl.nodes import Phase as Phase
 from tilery.dsl.operation import Op
+from tilery.dsl.symbolic.dims import TOO_INVOLVED, Shape, Size, Symbol
 
 
 class Role(enum.Enum):

@@ -11,8 +11,8 @@ from typing import Any
 
 from tilery.dsl.errors import ArgumentError, DTypeError
 from tilery.dsl.modes import SessionMode, checked_modes
-from tilery.runtime.cache import records_file
-from tilery.runtime.workspaces import WorkspaceManager
+from tilery.runtime.kernels.cache import records_file
+from tilery.runtime.workspaces.manager import WorkspaceManager
 
 MAX_THREADS = 1024
 DEFAULT_KEY = "tilery"

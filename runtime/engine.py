@@ -17,22 +17,22 @@ from tilery.dsl.errors import SessionError, UnsupportedError
 from tilery.dsl.graph import Graph
 from tilery.dsl.modes import SessionMode, switched
 from tilery.dsl.snapshot import Role, Snapshot
-from tilery.runtime import arrays
 from tilery.runtime.backend import Backend, choose_backend, fallback
-from tilery.runtime.blocks import allocate_block
 from tilery.runtime.config import SessionConfig
 from tilery.runtime.execution import CpuExecution, Execution
-from tilery.runtime.library import Library
+from tilery.runtime.feeding import arrays
+from tilery.runtime.kernels.library import Library
+from tilery.runtime.kernels.native import Pool
+from tilery.runtime.memory.blocks import allocate_block
+from tilery.runtime.memory.session_memory import SessionMemory
 from tilery.runtime.metal.execution import GpuExecution
 from tilery.runtime.metal.library import GpuLibrary
-from tilery.runtime.native import Pool
 from tilery.runtime.parameters import Parameters
 from tilery.runtime.planned import Planned, plan_program, require_sane
 from tilery.runtime.resizing import Shapes, Sizing
-from tilery.runtime.session_memory import SessionMemory
-from tilery.runtime.workspaces import WorkspaceManager
+from tilery.runtime.workspaces.manager import WorkspaceManager
+from tilery.schedules.common.knobs import Choice
 from tilery.schedules.cpu.machine import Machine, host
-from tilery.schedules.knobs import Choice
 from tilery.schedules.lowering import lower
 from tilery.schedules.program import Program
 from tilery.schedules.tuning import records

@@ -9,18 +9,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tilery.dsl import dims, formats
+from tilery.dsl import formats
 from tilery.dsl.errors import RunStopped
 from tilery.dsl.operation import StateOp
 from tilery.dsl.snapshot import Role
+from tilery.dsl.symbolic import dims
 from tilery.dsl.workspaces import ArrayType
-from tilery.runtime.buffers import array_type
-from tilery.runtime.inspection import StepInfo, describe_steps
-from tilery.runtime.native import Pool, Table, address_of
-from tilery.runtime.plan_report import Plan
-from tilery.runtime.ports import Port, Ports
-from tilery.runtime.workspace_arrays import WorkspaceArray
-from tilery.runtime.workspaces import WorkspaceManager
+from tilery.runtime.feeding.ports import Port, Ports
+from tilery.runtime.inspection.steps import StepInfo, describe_steps
+from tilery.runtime.kernels.native import Pool, Table, address_of
+from tilery.runtime.memory.needs import array_type
+from tilery.runtime.memory.plan import Plan
+from tilery.runtime.workspaces.arrays import WorkspaceArray
+from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.program import Slot
 
 if TYPE_CHECKING:

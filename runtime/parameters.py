@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilery.dsl import dims, formats
+from tilery.dsl import formats
 from tilery.dsl.data_sources import DataSource, Slot
 from tilery.dsl.errors import DTypeError, UnknownNameError, about
 from tilery.dsl.filters.normalization import GammaAndBeta, InstanceNormState
 from tilery.dsl.snapshot import Role, Snapshot
-from tilery.runtime.blocks import aligned_empty
-from tilery.runtime.native import Pool, Steps, Table, address_of
+from tilery.dsl.symbolic import dims
+from tilery.runtime.kernels.native import Pool, Steps, Table, address_of
+from tilery.runtime.memory.blocks import aligned_empty
 from tilery.schedules import program as lowered
 
 if TYPE_CHECKING:
-    from tilery.runtime.library import Library
+    from tilery.runtime.kernels.library import Library
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,19 +5,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilery.dsl import dims
-from tilery.dsl.dims import Symbol
 from tilery.dsl.errors import MemoryLimitError, ShapeError
 from tilery.dsl.limits import MAX_TENSOR_BYTES
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.snapshot import Snapshot
-from tilery.runtime.blocks import exact_bytes, require_memory, show_bytes
-from tilery.runtime.buffers import Needs, find_needs
-from tilery.runtime.library import Library
+from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.dims import Symbol
+from tilery.runtime.kernels.library import Library
+from tilery.runtime.kernels.native import Argument, Steps
+from tilery.runtime.memory.blocks import exact_bytes, require_memory, show_bytes
+from tilery.runtime.memory.needs import Needs, find_needs
+from tilery.runtime.memory.placement import make_plan
+from tilery.runtime.memory.plan import Plan
 from tilery.runtime.metal.library import GpuLibrary
-from tilery.runtime.native import Argument, Steps
-from tilery.runtime.plan import Plan, make_plan
-from tilery.runtime.workspaces import WorkspaceManager
+from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.program import Program
 
 

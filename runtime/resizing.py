@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
-from tilery.dsl.dims import Dim, Shape, Symbol
 from tilery.dsl.errors import SessionError, ShapeError
-from tilery.runtime.arrays import by_handle
+from tilery.dsl.symbolic.dims import Dim, Shape, Symbol
+from tilery.runtime.feeding.arrays import by_handle
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 

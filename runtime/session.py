@@ -10,17 +10,17 @@ import numpy as np
 from tilery.dsl.display import Viewable
 from tilery.dsl.errors import ArgumentError, DTypeError, SessionError, UnknownNameError
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_mode, switched
-from tilery.dsl.optimizers import LEARNING_RATE
 from tilery.dsl.snapshot import Role
+from tilery.dsl.training.optimizers import LEARNING_RATE
 from tilery.runtime.execution import Callback, Execution
 from tilery.runtime.export.loaded import LoadedEngine
-from tilery.runtime.feeding import accept
-from tilery.runtime.inspection import Profile, StepInfo, StepProfile, describe_steps
-from tilery.runtime.plan import Plan
-from tilery.runtime.ports import Ports
+from tilery.runtime.feeding.inputs import accept
+from tilery.runtime.feeding.ports import Ports
+from tilery.runtime.inspection.steps import Profile, StepInfo, StepProfile, describe_steps
+from tilery.runtime.memory.plan import Plan
 from tilery.runtime.resizing import checked_shapes
 from tilery.runtime.turns import Turns
-from tilery.runtime.workspaces import WorkspaceManager
+from tilery.runtime.workspaces.manager import WorkspaceManager
 
 if TYPE_CHECKING:
     from tilery.runtime.engine import Engine
@@ -163,7 +163,7 @@ class Session(Viewable):
         """Each step's median time over some runs, after one to warm up. It changes no parameter."""
         with self._turns:
             engine = self._debugged("profile")
-            from tilery.runtime.peaks import measure_peaks  # which imports TVM
+            from tilery.runtime.inspection.peaks import measure_peaks  # which imports TVM
 
             if not isinstance(runs, int) or runs < 1:
                 raise ArgumentError(f"runs must be a positive integer, and got {runs!r}")

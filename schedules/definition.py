@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tilery.dsl import formats, tensors
-from tilery.dsl.dims import Shape, Size
+from tilery.dsl import formats
 from tilery.dsl.filters.convolution import Weighted
-from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.operation import Access, Op
-from tilery.dsl.tensors import Expr, Tensor
-from tilery.schedules.fusion import Group
+from tilery.dsl.symbolic import tensors
+from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic.lazy_tvm import tirx
+from tilery.dsl.symbolic.tensors import Expr, Tensor
+from tilery.schedules.passes.fusion import Group
+from tilery.schedules.passes.values import Value
 from tilery.schedules.storage import Storage
-from tilery.schedules.values import Value
 
 
 @dataclass(frozen=True)

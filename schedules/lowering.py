@@ -13,22 +13,22 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.dims import Shape
 from tilery.dsl.errors import GraphError, TileryError
-from tilery.dsl.lazy_tvm import interruptible
 from tilery.dsl.snapshot import Phase, Role, Snapshot
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Shape
+from tilery.dsl.symbolic.lazy_tvm import interruptible
+from tilery.schedules.common.kernel import Source
+from tilery.schedules.common.knobs import Choice
 from tilery.schedules.cpu.machine import Machine, host
 from tilery.schedules.definition import Definition, element_type
-from tilery.schedules.fusion import Group, fuse
-from tilery.schedules.kernel import Source
-from tilery.schedules.knobs import Choice
-from tilery.schedules.layout import choose_layouts, find_views, write_into_concatenations
-from tilery.schedules.ordering import order_for_training
+from tilery.schedules.passes.fusion import Group, fuse
+from tilery.schedules.passes.layout import choose_layouts, find_views, write_into_concatenations
+from tilery.schedules.passes.ordering import order_for_training
+from tilery.schedules.passes.values import Value, build_values, derive
 from tilery.schedules.program import Program, Slot, Step
 from tilery.schedules.rules import schedule_kernel
 from tilery.schedules.storage import Storage
-from tilery.schedules.values import Value, build_values, derive
 
 
 @dataclass

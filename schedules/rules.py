@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 
+from tilery.schedules.common.kernel import Declined, Schedule, Source, write_kernel
+from tilery.schedules.common.knobs import Choice, Knobs
 from tilery.schedules.cpu import kernel as cpu_kernel
 from tilery.schedules.cpu import rules as cpu_rules
 from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu import kernel as gpu_kernel
 from tilery.schedules.gpu import rules as gpu_rules
-from tilery.schedules.kernel import Declined, Schedule, Source, write_kernel
-from tilery.schedules.knobs import Choice, Knobs
 from tilery.schedules.tuning import replay
 
 

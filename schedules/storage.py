@@ -6,8 +6,9 @@ from types import EllipsisType
 
 import numpy as np
 
-from tilery.dsl import dims, formats
-from tilery.dsl.dims import Shape, Size, Symbol
+from tilery.dsl import formats
+from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.dims import Shape, Size, Symbol
 
 CHANNELS_LAST = (0, 2, 3, 1)
 

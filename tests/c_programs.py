@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tilery.runtime import cache, toolchain
+from tilery.runtime.kernels import cache, toolchain
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "run_model.c"
 

@@ -15,8 +15,8 @@ from guarded import run_guarded
 from onnx_models import model
 
 import tilery as ty
-from tilery.dsl import dims
 from tilery.dsl.snapshot import take_snapshot
+from tilery.dsl.symbolic import dims
 from tilery.runtime.planned import require_sane
 from tilery.schedules.cpu.machine import host
 from tilery.schedules.lowering import lower

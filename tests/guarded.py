@@ -5,13 +5,13 @@ import subprocess
 
 import numpy as np
 
-from tilery.dsl import dims
 from tilery.dsl.modes import DEFAULT_MODES
 from tilery.dsl.snapshot import take_snapshot
-from tilery.runtime import cache, native, toolchain
-from tilery.runtime.buffers import find_needs
-from tilery.runtime.library import write_objects
-from tilery.runtime.workspaces import WorkspaceManager
+from tilery.dsl.symbolic import dims
+from tilery.runtime.kernels import cache, native, toolchain
+from tilery.runtime.kernels.library import write_objects
+from tilery.runtime.memory.needs import find_needs
+from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.cpu.entry import symbol_for
 from tilery.schedules.lowering import lower
 

@@ -8,7 +8,7 @@ import pytest
 from networks import assert_runs_right, noise, small_graph
 
 import tilery as ty
-from tilery.runtime import cache
+from tilery.runtime.kernels import cache
 
 X = noise(1, 3, 12, 10)
 

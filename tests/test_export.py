@@ -15,7 +15,7 @@ import pytest
 from networks import assert_close, noise, small_graph, small_reference
 
 import tilery as ty
-from tilery.runtime import toolchain
+from tilery.runtime.kernels import toolchain
 
 SHAPE = (1, 3, 12, 10)
 VERSION_1 = Path(__file__).parent / "data" / "library_v1.so"

@@ -14,8 +14,8 @@ from c_programs import EXAMPLE, QEMU_ARM, build, needs_arm, needs_cc, run, run_e
 from networks import assert_close, noise, small_graph, small_reference
 
 import tilery as ty
-from tilery.runtime import toolchain
 from tilery.runtime.export import sources
+from tilery.runtime.kernels import toolchain
 
 SHAPE = (2, 3, 24, 24)
 EXERCISE = Path(__file__).parent / "data" / "exercise_interface.c"

@@ -14,9 +14,10 @@ from onnx import helper
 from onnx_models import assert_matches_onnxruntime, model, run
 
 import tilery as ty
-from tilery.dsl import graph_file, limits, vetting
+from tilery.dsl import limits
 from tilery.dsl.onnx import folding
 from tilery.dsl.operation import Op, Pointwise
+from tilery.dsl.saving import graph_file, vetting
 
 DATA = Path(__file__).parent / "data"
 

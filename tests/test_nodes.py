@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from networks import noise, small_graph
 
 import tilery as ty
-from tilery.dsl import dims
+from tilery.dsl.symbolic import dims
 
 
 def unnamed_graph():

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from tilery.runtime import planner
-from tilery.runtime.planner import ALIGNMENT, aligned, extent, lower_bound, plan_offsets
+from tilery.runtime.memory import planner
+from tilery.runtime.memory.planner import ALIGNMENT, aligned, extent, lower_bound, plan_offsets
 
 
 def assert_disjoint(buffers, offsets):

@@ -10,7 +10,7 @@ from networks import assert_close
 import tilery as ty
 from tilery import ArrayType
 from tilery import SessionMode as Mode
-from tilery.runtime.verifier import verify
+from tilery.runtime.memory.verifier import verify
 
 SEEDS = int(os.environ.get("TILERY_RANDOM_GRAPHS", "24"))
 

@@ -12,11 +12,11 @@ from guarded import run_guarded
 
 import tilery as ty
 from tilery.dsl.snapshot import take_snapshot
-from tilery.runtime.library import write_objects
+from tilery.runtime.kernels.library import write_objects
 from tilery.schedules import rules
 from tilery.schedules.cpu.entry import symbol_for
 from tilery.schedules.cpu.machine import describe, host
-from tilery.schedules.cpu.winograd import LEAST_GROUP
+from tilery.schedules.cpu.winograd.rule import LEAST_GROUP
 from tilery.schedules.lowering import lower
 
 VECTOR_UNITS = [(8, 16), (16, 32), (4, 32), (4, 16)]

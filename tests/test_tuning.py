@@ -16,8 +16,8 @@ import pytest
 from networks import assert_close, noise
 
 import tilery as ty
-from tilery.dsl.lazy_tvm import te
-from tilery.runtime import cache, toolchain
+from tilery.dsl.symbolic.lazy_tvm import te
+from tilery.runtime.kernels import cache, toolchain
 from tilery.runtime.tuning import trials
 from tilery.schedules.tuning import records
 

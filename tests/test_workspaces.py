@@ -7,7 +7,8 @@ import pytest
 
 from tilery.dsl.errors import ArgumentError, MemoryLimitError, TileryError, WorkspaceError
 from tilery.dsl.workspaces import CONVOLUTION_WORKSPACE_KEY, ArrayType, Workspace
-from tilery.runtime.workspaces import WorkspaceArray, WorkspaceManager
+from tilery.runtime.workspaces.arrays import WorkspaceArray
+from tilery.runtime.workspaces.manager import WorkspaceManager
 
 ACT, SCRATCH, INPUT = ArrayType.ACTIVATIONS, ArrayType.FF_WORKING_MEM, ArrayType.INPUT
 

@@ -31,21 +31,21 @@ from tilery.dsl.nodes import (
     StateNode,
 )
 from tilery.dsl.onnx import from_onnx
-from tilery.dsl.optimizers import SGD, Adam, Optimizer, RMSProp
-from tilery.dsl.training import training_graph
+from tilery.dsl.training.optimizers import SGD, Adam, Optimizer, RMSProp
+from tilery.dsl.training.step import training_graph
 from tilery.dsl.workspaces import CONVOLUTION_WORKSPACE_KEY, ArrayType, Workspace
 from tilery.exploring import explore
 from tilery.fitting import fit
 from tilery.images import load_image, to_image
 from tilery.loading import load
 from tilery.runtime.config import SessionConfig
-from tilery.runtime.inspection import Profile, StepInfo
+from tilery.runtime.inspection.steps import Profile, StepInfo
+from tilery.runtime.memory.plan import Plan
 from tilery.runtime.metal.device_array import DeviceArray
-from tilery.runtime.plan import Plan
 from tilery.runtime.session import Session
 from tilery.runtime.tuning.report import TuningReport
-from tilery.runtime.workspace_arrays import WorkspaceArray
-from tilery.runtime.workspaces import WorkspaceManager
+from tilery.runtime.workspaces.arrays import WorkspaceArray
+from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.tuning import tune
 
 __all__ = [

@@ -7,15 +7,15 @@ from typing import Any
 
 from tilery.dsl.errors import ArgumentError, DTypeError, FileError
 from tilery.dsl.graph import Graph
-from tilery.dsl.lazy_tvm import require_tvm
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_modes, switched
 from tilery.dsl.snapshot import take_snapshot
+from tilery.dsl.symbolic.lazy_tvm import require_tvm
 from tilery.runtime.allowance import usable_cores
 from tilery.runtime.config import DEFAULT_KEY, SessionConfig
 from tilery.runtime.parameters import Parameters
 from tilery.runtime.resizing import Sizing, checked_shapes
 from tilery.runtime.session import Session
-from tilery.runtime.workspaces import WorkspaceManager
+from tilery.runtime.workspaces.manager import WorkspaceManager
 
 
 def compile(

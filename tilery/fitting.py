@@ -14,7 +14,7 @@ import numpy as np
 from tilery.dsl.display import Viewable
 from tilery.dsl.errors import ArgumentError, DivergenceError, DTypeError, SessionError, about
 from tilery.dsl.filters import arguments
-from tilery.dsl.optimizers import LEARNING_RATE
+from tilery.dsl.training.optimizers import LEARNING_RATE
 from tilery.runtime.progress import Work, showing
 from tilery.runtime.session import Session
 

@@ -8,7 +8,7 @@ import numpy as np
 from tilery.dsl import formats
 from tilery.dsl.errors import ArgumentError, DTypeError, MemoryLimitError, ShapeError, about
 from tilery.dsl.filters.arguments import integer, listed
-from tilery.runtime.arrays import as_array
+from tilery.runtime.feeding.arrays import as_array
 
 if TYPE_CHECKING:
     from PIL.Image import Image

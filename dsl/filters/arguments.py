@@ -9,14 +9,15 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from tilery.dsl import dims, formats, tensors
+from tilery.dsl import formats
 from tilery.dsl.data_sources import read_role
-from tilery.dsl.dims import Dim, Shape, Size
 from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, about
-from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.limits import MAX_DRAWN_BYTES, MAX_STEP, require_at_most
 from tilery.dsl.nodes import ConstantNode, Filter, ImageNode, Operand, ParameterNode
 from tilery.dsl.operation import Op, Pointwise
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Dim, Shape, Size
+from tilery.dsl.symbolic.lazy_tvm import tirx
 
 Ints: TypeAlias = int | Sequence[int]
 Values: TypeAlias = Any

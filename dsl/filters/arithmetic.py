@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilery.dsl import tensors
-from tilery.dsl.dims import Shape
 from tilery.dsl.errors import DTypeError
 from tilery.dsl.filters.arguments import apply, filter_function, operands
-from tilery.dsl.formulas import Builder, Recorder
-from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.nodes import Filter, ImageNode, Operand
 from tilery.dsl.operation import Pointwise, StateOp, same_dtype
-from tilery.dsl.tensors import Expr, Index, Tensor
+from tilery.dsl.symbolic import tensors
+from tilery.dsl.symbolic.dims import Shape
+from tilery.dsl.symbolic.formulas import Builder, Recorder
+from tilery.dsl.symbolic.lazy_tvm import tirx
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
 class Binary(Pointwise):

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilery.dsl import dims, formats, tensors
-from tilery.dsl.dims import Shape, Size
+from tilery.dsl import formats
 from tilery.dsl.errors import ArgumentError, ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints, Values, apply, filter_function
@@ -21,7 +20,9 @@ from tilery.dsl.filters.reduction import Reduce
 from tilery.dsl.filters.window import Padding, Pads, Window, window_of
 from tilery.dsl.nodes import Filter, ImageNode
 from tilery.dsl.operation import Emit, Op, Part, expect_rank, expect_shape
-from tilery.dsl.tensors import Expr, Index, Tensor
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
 class Weighted(Op):

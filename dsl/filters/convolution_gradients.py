@@ -3,14 +3,14 @@
 import dataclasses
 from dataclasses import dataclass
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.dims import Shape, Size
 from tilery.dsl.filters.indexing import Transpose
 from tilery.dsl.filters.layout import Flatten
 from tilery.dsl.filters.matrices import Matmul
 from tilery.dsl.filters.window import Window
 from tilery.dsl.operation import Emit, Move, Op, Part, expect_shape
-from tilery.dsl.tensors import Expr, Index, Tensor
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
 @dataclass(frozen=True)

@@ -6,17 +6,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from tilery.dsl import bounds, dims, formulas, tensors
-from tilery.dsl.dims import Dim, Shape, Size
 from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, TileryError, UnsupportedError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply, filter_function
 from tilery.dsl.filters.mathematics import absolute, power
-from tilery.dsl.formulas import Builder, Formula, Recorder
-from tilery.dsl.lazy_tvm import te, tirx, tvm
 from tilery.dsl.nodes import Filter, ImageNode, Operand
 from tilery.dsl.operation import Op, Pointwise, expect_shape
-from tilery.dsl.tensors import Expr, Index, Tensor
+from tilery.dsl.symbolic import bounds, dims, formulas, tensors
+from tilery.dsl.symbolic.dims import Dim, Shape, Size
+from tilery.dsl.symbolic.formulas import Builder, Formula, Recorder
+from tilery.dsl.symbolic.lazy_tvm import te, tirx, tvm
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 Stage: TypeAlias = tuple[tuple[Formula, ...], Formula]
 """The shape and the body of one `te.compute`."""

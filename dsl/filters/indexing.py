@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.dims import Shape, Size
 from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints, apply, filter_function
 from tilery.dsl.filters.layout import Pad
 from tilery.dsl.nodes import ConstantNode, ImageNode, Operand
 from tilery.dsl.operation import Emit, Move, Op, Part, broadcast
-from tilery.dsl.tensors import Expr, Index, Tensor
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
 @dataclass(frozen=True)

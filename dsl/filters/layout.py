@@ -4,18 +4,18 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.backward import Crop
-from tilery.dsl.dims import Dim, Shape, Size
 from tilery.dsl.errors import ArgumentError, ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints, apply, filter_function
+from tilery.dsl.filters.backward import Crop
 from tilery.dsl.filters.layout_gradients import BlockSums, BorderGradient, ReflectGradient
 from tilery.dsl.filters.window import spatial_rank
-from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Emit, Move, Op, Part, Pointwise, same_dtype
-from tilery.dsl.tensors import Expr, Index, Tensor
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Dim, Shape, Size
+from tilery.dsl.symbolic.lazy_tvm import tirx
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
 class Identity(Pointwise):

@@ -5,10 +5,10 @@ import math
 import operator
 from dataclasses import dataclass
 
-from tilery.dsl import tensors
-from tilery.dsl.dims import Shape, Size
 from tilery.dsl.operation import Access, Move, Op
-from tilery.dsl.tensors import Expr, Index, Tensor
+from tilery.dsl.symbolic import tensors
+from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 MOST_UNROLLED = 16
 """A sum of up to this many terms is spelled out, so that it fuses with what reads it."""

@@ -3,12 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.backward import Crop, pointwise
-from tilery.dsl.dims import Shape, Size
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints, apply, filter_function, number
 from tilery.dsl.filters.arithmetic import multiply
+from tilery.dsl.filters.backward import Crop, pointwise
 from tilery.dsl.filters.layout import Pad
 from tilery.dsl.filters.mathematics import power, raised
 from tilery.dsl.filters.neurons import linear
@@ -16,7 +14,9 @@ from tilery.dsl.filters.pooling import AvgPool, Pool, avg_pool
 from tilery.dsl.filters.window import window_of
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Emit, Op, Part, expect_rank, expect_shape
-from tilery.dsl.tensors import Expr, Index, Tensor
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from tilery.dsl import formats, tensors
+from tilery.dsl import formats
 from tilery.dsl.errors import ArgumentError, DTypeError
 from tilery.dsl.filters.arguments import apply, filter_function, is_scalar, named_filter, number, operands
-from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.nodes import ImageNode, Operand
 from tilery.dsl.operation import Pointwise, same_dtype
-from tilery.dsl.tensors import Expr
+from tilery.dsl.symbolic import tensors
+from tilery.dsl.symbolic.lazy_tvm import tirx
+from tilery.dsl.symbolic.tensors import Expr
 
 _RELATIONS: dict[str, Callable[..., Expr]] = {
     "equal": lambda a, b: tirx.EQ(a, b),

@@ -9,21 +9,22 @@ from typing import NoReturn
 
 import numpy as np
 
-from tilery.dsl import derivatives, dims, formats, tensors
-from tilery.dsl.backward import divided, pointwise
+from tilery.dsl import formats
 from tilery.dsl.data_sources import checked_epsilon
-from tilery.dsl.dims import Shape, Size
 from tilery.dsl.errors import ArgumentError, DTypeError, GraphError, ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Values, apply, filter_function, number
+from tilery.dsl.filters.backward import divided, pointwise
 from tilery.dsl.filters.indexing import Expand
 from tilery.dsl.filters.layout import reshaped
 from tilery.dsl.filters.neurons import Softplus
 from tilery.dsl.filters.reduction import Reduce, Softmax, summed_to
-from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.nodes import ConstantNode, Filter, ImageNode, LabelsNode
 from tilery.dsl.operation import Emit, Move, Op, Part, broadcast, expect_rank, expect_shape
-from tilery.dsl.tensors import Expr, Index, Tensor, select
+from tilery.dsl.symbolic import derivatives, dims, tensors
+from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic.lazy_tvm import tirx
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor, select
 
 KINDS = (
     "mae",

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from tilery.dsl import derivatives, tensors
 from tilery.dsl.errors import ArgumentError, DTypeError
 from tilery.dsl.filters.arguments import apply, filter_function, named_filter, number, operands
 from tilery.dsl.filters.neurons import Neuron, linear
-from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.nodes import ImageNode, Operand
 from tilery.dsl.operation import Pointwise
-from tilery.dsl.tensors import Expr
+from tilery.dsl.symbolic import derivatives, tensors
+from tilery.dsl.symbolic.lazy_tvm import tirx
+from tilery.dsl.symbolic.tensors import Expr
 
 _MOST_MULTIPLICATIONS = 8
 """Up to this exponent, multiplying beats a call to `pow` and rounds no worse than a few ulps."""

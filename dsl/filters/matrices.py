@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.backward import divided, pointwise
-from tilery.dsl.dims import Shape, Size
 from tilery.dsl.errors import DTypeError, ShapeError
 from tilery.dsl.filters.arguments import apply, filter_function, number, operands
+from tilery.dsl.filters.backward import divided, pointwise
 from tilery.dsl.filters.indexing import Transpose
 from tilery.dsl.filters.layout import reshaped
 from tilery.dsl.filters.reduction import summed_to
 from tilery.dsl.nodes import ImageNode, Operand
 from tilery.dsl.operation import Emit, Op, Part, broadcast, expect_rank, same_dtype
-from tilery.dsl.tensors import Expr, Index, Tensor
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
 def _transposed(emit: Emit, part: Part) -> Part:

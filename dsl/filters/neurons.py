@@ -3,15 +3,15 @@
 import math
 from dataclasses import dataclass
 
-from tilery.dsl import tensors
-from tilery.dsl.dims import Shape
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Values, apply, filter_function, number
 from tilery.dsl.filters.layout import reshaped
-from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Access, Emit, Op, Part, Pointwise, expect_rank, expect_shape
-from tilery.dsl.tensors import Expr, Tensor
+from tilery.dsl.symbolic import tensors
+from tilery.dsl.symbolic.dims import Shape
+from tilery.dsl.symbolic.lazy_tvm import tirx
+from tilery.dsl.symbolic.tensors import Expr, Tensor
 
 
 class Neuron(Pointwise):

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.dims import Shape, Size
 from tilery.dsl.filters.reduction import reduced
 from tilery.dsl.operation import Access, Emit, Op, Part
-from tilery.dsl.tensors import Expr, Index, Tensor
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 ROWS = ("mean", "scale", "shift", "inv_std", "gamma", "beta", "variance")
 """The rows of a table of coefficients. `Normalize` reads the first three; states and gradients the rest."""

@@ -10,20 +10,20 @@ from typing import ClassVar
 
 import numpy as np
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.backward import Row, pointwise
 from tilery.dsl.data_sources import checked_epsilon, read_role
-from tilery.dsl.dims import Shape, Size
 from tilery.dsl.errors import ArgumentError, ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Values, filter_function
+from tilery.dsl.filters.backward import Row, pointwise
 from tilery.dsl.filters.layout import Concat, reshaped
 from tilery.dsl.filters.norm_gradients import ROWS, NormSums, norm_gradient
 from tilery.dsl.filters.reduction import reduced, summed_to
-from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.nodes import Filter, ImageNode, ParameterNode
 from tilery.dsl.operation import Access, Emit, Op, Part, StateOp, expect_rank, expect_shape
-from tilery.dsl.tensors import Expr, Index, Tensor
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic.lazy_tvm import tirx
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 DEFAULT_EPSILON = 1e-5
 DEFAULT_MOMENTUM = 0.1

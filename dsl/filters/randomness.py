@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import add, mul
 
-from tilery.dsl import tensors
-from tilery.dsl.dims import Shape
 from tilery.dsl.errors import ArgumentError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply, filter_function
 from tilery.dsl.filters.layout import Identity
-from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Access, Emit, Op, Part
-from tilery.dsl.tensors import Expr, Index, Tensor
+from tilery.dsl.symbolic import tensors
+from tilery.dsl.symbolic.dims import Shape
+from tilery.dsl.symbolic.lazy_tvm import tirx
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
 @dataclass(frozen=True)

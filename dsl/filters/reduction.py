@@ -7,18 +7,18 @@ from typing import Protocol
 
 import numpy as np
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.backward import divided, pointwise
-from tilery.dsl.dims import Shape, Size
 from tilery.dsl.errors import DTypeError, ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints, apply, filter_function, named_filter
+from tilery.dsl.filters.backward import divided, pointwise
 from tilery.dsl.filters.indexing import Expand
 from tilery.dsl.filters.layout import reshaped
-from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Emit, Op, Part
-from tilery.dsl.tensors import Expr, Index, Tensor
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic.lazy_tvm import tirx
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
 def reduced(

@@ -13,16 +13,16 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.dims import Dim, Shape, Size
 from tilery.dsl.errors import ArgumentError, ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply, filter_function
 from tilery.dsl.filters.window import spatial_rank
-from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Emit, Op, Part
-from tilery.dsl.tensors import Expr, Index, Tensor
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Dim, Shape, Size
+from tilery.dsl.symbolic.lazy_tvm import tirx
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 Rational: TypeAlias = tuple[int, int]
 

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.dims import Shape, Size
 from tilery.dsl.errors import ShapeError
 from tilery.dsl.filters.layout import Identity
 from tilery.dsl.operation import Op
-from tilery.dsl.tensors import Expr, Index, Tensor
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
 @dataclass(frozen=True)

@@ -4,21 +4,21 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.backward import Row, pointwise
 from tilery.dsl.data_sources import checked_epsilon
-from tilery.dsl.dims import Shape, Size
 from tilery.dsl.errors import ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Values, apply, filter_function
+from tilery.dsl.filters.backward import Row, pointwise
 from tilery.dsl.filters.indexing import Expand
 from tilery.dsl.filters.layout import Concat, reshaped
 from tilery.dsl.filters.normalization import DEFAULT_EPSILON
 from tilery.dsl.filters.reduction import Reduce, reduced, summed_to
-from tilery.dsl.lazy_tvm import tirx
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Access, Emit, Op, Part, broadcast, expect_rank, expect_shape
-from tilery.dsl.tensors import Expr, Index, Tensor
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic.lazy_tvm import tirx
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
 def _standardized(x: Tensor, axes: tuple[int, ...], epsilon: Callable[[Index], Expr]) -> Tensor:

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.dims import Shape, Size
 from tilery.dsl.errors import ArgumentError, ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import expect_rank
-from tilery.dsl.tensors import Expr, Index, Tensor
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 Pads: TypeAlias = tuple[tuple[Size, Size], ...]

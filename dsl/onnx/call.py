@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
-from tilery.dsl.dims import Shape, Size
 from tilery.dsl.errors import GraphError, UnsupportedError
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx.known import Known
 from tilery.dsl.onnx.scope import Scope
+from tilery.dsl.symbolic.dims import Shape, Size
 
 REQUIRED: Any = object()
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from tilery.dsl import dims
-from tilery.dsl.dims import Dim
 from tilery.dsl.errors import TileryError
 from tilery.dsl.limits import MAX_EXPANDED_BYTES
 from tilery.dsl.onnx import files
 from tilery.dsl.onnx.call import Call, Outputs
 from tilery.dsl.onnx.known import Known, Ratio, each, never_negative
 from tilery.dsl.onnx.moves import slice_bounds
+from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.dims import Dim
 
 FOLD_LIMIT = 1 << 16
 """The most elements that folding makes out of fewer. A kernel makes larger arrays, in planned memory."""

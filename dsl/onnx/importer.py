@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto
 
-from tilery.dsl import dims, filters
+from tilery.dsl import filters
 from tilery.dsl.errors import GraphError, TileryError, UnsupportedError, about
 from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.sizes import Require
@@ -18,6 +18,7 @@ from tilery.dsl.onnx import files, folding, layers, moves, pointwise, resizes, s
 from tilery.dsl.onnx.call import Call, Operator, Outputs
 from tilery.dsl.onnx.known import Known
 from tilery.dsl.onnx.scope import Scope, computed_type
+from tilery.dsl.symbolic import dims
 
 OPERATORS: dict[str, Operator] = {
     name: operator

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilery.dsl import dims
-from tilery.dsl.dims import Dim, Size
 from tilery.dsl.filters.resizing import simplest_fraction
+from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.dims import Dim, Size
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from tilery.dsl import dims, filters
+from tilery.dsl import filters
 from tilery.dsl.errors import GraphError, ShapeError, UnsupportedError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply
@@ -13,6 +13,7 @@ from tilery.dsl.filters.pooling import AvgPool, LpPool, MaxIndices, MaxPool
 from tilery.dsl.filters.window import Window, spatial_rank, window_of
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx.call import Call, Operator, Outputs
+from tilery.dsl.symbolic import dims
 
 
 def _window(call: Call, kernel: Sequence[int]) -> Window:

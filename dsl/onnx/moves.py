@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tilery.dsl import dims, filters
-from tilery.dsl.dims import Size
+from tilery.dsl import filters
 from tilery.dsl.errors import GraphError, UnsupportedError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply
@@ -16,6 +15,8 @@ from tilery.dsl.onnx import files
 from tilery.dsl.onnx.call import Call, Operator, Outputs
 from tilery.dsl.onnx.known import Known, Ratio
 from tilery.dsl.onnx.scope import computed_type
+from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.dims import Size
 
 _ENDLESS = 2**63 - 2
 """Exporters write an open end of a slice as about the largest or smallest int64."""

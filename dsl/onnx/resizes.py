@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from tilery.dsl import dims
-from tilery.dsl.dims import Size
 from tilery.dsl.errors import GraphError, UnsupportedError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply
@@ -16,6 +14,8 @@ from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx.call import Call, Operator
 from tilery.dsl.onnx.known import Known, Ratio
 from tilery.dsl.onnx.scope import declared
+from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.dims import Size
 
 Target = tuple[tuple[Size | None, ...], tuple[Rational | None, ...]]
 

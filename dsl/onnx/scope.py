@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tilery.dsl import dims, formats
-from tilery.dsl.dims import Dim, Shape, Size
+from tilery.dsl import formats
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.indexing import Expand
@@ -15,6 +14,8 @@ from tilery.dsl.filters.sizes import Sizes
 from tilery.dsl.nodes import ConstantNode, ImageNode, InputNode
 from tilery.dsl.onnx.known import Known, Ratio, each
 from tilery.dsl.operation import Pointwise
+from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.dims import Dim, Shape, Size
 
 
 def computed_type(dtype: np.dtype[Any]) -> str:

@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tilery.dsl import dims
 from tilery.dsl.errors import ToolchainError
 from tilery.dsl.files import write_atomically
-from tilery.runtime import cache
+from tilery.dsl.symbolic import dims
 from tilery.runtime.export import payload
 from tilery.runtime.export.bundle_files import FORMAT_VERSION, BundlePaths, manifest_checksum, source_checksum
 from tilery.runtime.export.layout import Layout
+from tilery.runtime.kernels import cache
 from tilery.runtime.metal import modules
 from tilery.runtime.metal.library import step_dispatches, translate_steps
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from tilery.dsl.errors import ShapeError
 from tilery.runtime.export import bundle_files
+from tilery.runtime.kernels.native import bytes_at
 from tilery.runtime.metal import modules
 from tilery.runtime.metal.device import Device, Held, Memory, Queue
 from tilery.runtime.metal.driver import Binding, Dispatch
-from tilery.runtime.native import bytes_at
 from tilery.runtime.resizing import Shapes
 
 Entry = Mapping[str, Any]

@@ -7,15 +7,16 @@ from functools import cached_property
 
 import numpy as np
 
-from tilery.dsl import dims
-from tilery.dsl.dims import Symbol
 from tilery.dsl.modes import SessionMode
-from tilery.dsl.optimizers import LEARNING_RATE
 from tilery.dsl.snapshot import Snapshot
-from tilery.runtime.buffers import Home, Needs, find_needs
-from tilery.runtime.plan import Plan, make_plan
-from tilery.runtime.planner import aligned
-from tilery.runtime.workspaces import WorkspaceManager
+from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.dims import Symbol
+from tilery.dsl.training.optimizers import LEARNING_RATE
+from tilery.runtime.memory.needs import Home, Needs, find_needs
+from tilery.runtime.memory.placement import make_plan
+from tilery.runtime.memory.plan import Plan
+from tilery.runtime.memory.planner import aligned
+from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.program import Program, Slot, Step
 
 Argument = tuple[str, int]

@@ -11,16 +11,16 @@ import numpy as np
 
 from tilery.dsl import formats
 from tilery.dsl.data_sources import Slot
-from tilery.dsl.dims import Symbol
 from tilery.dsl.errors import DTypeError, SessionError, UnknownNameError
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, switched
 from tilery.dsl.snapshot import Labels, Role
+from tilery.dsl.symbolic.dims import Symbol
 from tilery.dsl.workspaces import ArrayType
-from tilery.runtime.blocks import allocate_block
 from tilery.runtime.export import manifest
-from tilery.runtime.plan_report import Block, Buffer, Plan
-from tilery.runtime.planner import aligned
-from tilery.runtime.ports import Port, Ports
+from tilery.runtime.feeding.ports import Port, Ports
+from tilery.runtime.memory.blocks import allocate_block
+from tilery.runtime.memory.plan import Block, Buffer, Plan
+from tilery.runtime.memory.planner import aligned
 from tilery.runtime.resizing import Shapes, require_rank
 
 _SWITCHABLE = frozenset(map(SessionMode, range(SessionMode.INPUT_INSIDE, SessionMode.RESIZE_DEFER + 1)))

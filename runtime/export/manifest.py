@@ -5,16 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilery.dsl import dims, formats
-from tilery.dsl.dims import Symbol
+from tilery.dsl import formats
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.filters.arithmetic import Slopes
 from tilery.dsl.filters.normalization import InstanceGradientState, InstanceStatistics
 from tilery.dsl.filters.pooling import MaxPositions
 from tilery.dsl.operation import StateOp
 from tilery.dsl.snapshot import Role
+from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.dims import Symbol
 from tilery.dsl.workspaces import ArrayType
-from tilery.runtime.plan_report import Block, Buffer, Plan
+from tilery.runtime.memory.plan import Block, Buffer, Plan
 
 if TYPE_CHECKING:
     from tilery.runtime.export.layout import Layout

@@ -21,10 +21,10 @@ from tilery.dsl.errors import (
     UnsupportedError,
 )
 from tilery.dsl.files import require_readable
-from tilery.runtime import cache, toolchain
-from tilery.runtime.blocks import require_memory
 from tilery.runtime.export import binaries, payload
-from tilery.runtime.native import bytes_at
+from tilery.runtime.kernels import cache, toolchain
+from tilery.runtime.kernels.native import bytes_at
+from tilery.runtime.memory.blocks import require_memory
 from tilery.runtime.resizing import Shapes
 
 _POINTER, _INT, _NUMBER = ctypes.c_void_p, ctypes.c_int, ctypes.c_int64

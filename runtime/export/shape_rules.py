@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tilery.dsl import dims
-from tilery.dsl.dims import Atom, Quotient, Shape, Size, Symbol
 from tilery.dsl.snapshot import Snapshot
+from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.dims import Atom, Quotient, Shape, Size, Symbol
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tilery.dsl import dims, formats
-from tilery.dsl.dims import Size
-from tilery.runtime import toolchain
+from tilery.dsl import formats
+from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.dims import Size
 from tilery.runtime.export import payload
 from tilery.runtime.export.layout import Layout
 from tilery.runtime.export.shape_rules import Rule, c_string, measure_function, node_rules
+from tilery.runtime.kernels import toolchain
 from tilery.schedules.cpu.features import PROBES
 
 FOLDER = toolchain.CORE / "export"

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from tilery.dsl import dims
 from tilery.dsl.errors import ArgumentError, ShapeError, UnsupportedError, about
 from tilery.dsl.files import checked_path, write_atomically
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.snapshot import Phase, Role, Snapshot
-from tilery.runtime import cache, toolchain
-from tilery.runtime.blocks import show_bytes
+from tilery.dsl.symbolic import dims
 from tilery.runtime.engine import Engine
 from tilery.runtime.export import binaries, bundle, bundle_files, manifest, payload, sources
 from tilery.runtime.export.layout import Layout
 from tilery.runtime.export.targets import choose_target, system_of
-from tilery.runtime.library import preparing_library, write_objects
+from tilery.runtime.kernels import cache, toolchain
+from tilery.runtime.kernels.library import preparing_library, write_objects
+from tilery.runtime.memory.blocks import show_bytes
 from tilery.runtime.planned import require_assumed, require_sane
 from tilery.runtime.resizing import Shapes, checked_shapes
 from tilery.schedules.cpu.entry import symbol_for

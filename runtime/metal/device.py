@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilery.dsl.errors import MemoryLimitError, SessionError, TileryError
-from tilery.runtime.blocks import exact_bytes
+from tilery.runtime.memory.blocks import exact_bytes
 from tilery.runtime.metal.driver import Dispatch, open_driver
 
 MAX_BUFFER_BYTES = 2**31 - 1

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilery.dsl.errors import MemoryLimitError, UnsupportedError
-from tilery.dsl.lazy_tvm import tvm
+from tilery.dsl.symbolic.lazy_tvm import tvm
 
 APPLE_SIMD_WIDTH = 32
 

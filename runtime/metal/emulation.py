@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from tilery.dsl.errors import SessionError, UnsupportedError
-from tilery.dsl.lazy_tvm import tvm
-from tilery.runtime import cache, native, toolchain
+from tilery.dsl.symbolic.lazy_tvm import tvm
+from tilery.runtime.kernels import cache, native, toolchain
 from tilery.runtime.metal import modules
 from tilery.runtime.metal.driver import Dispatch, Driver
 

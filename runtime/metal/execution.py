@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilery.dsl import dims
 from tilery.dsl.errors import SessionError
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.snapshot import Snapshot
-from tilery.runtime.blocks import aligned_empty
+from tilery.dsl.symbolic import dims
 from tilery.runtime.execution import Execution
+from tilery.runtime.feeding.ports import Port
+from tilery.runtime.kernels.native import bytes_at
+from tilery.runtime.memory.blocks import aligned_empty
 from tilery.runtime.metal.device import Memory, Queue
 from tilery.runtime.metal.device_array import DeviceArray
 from tilery.runtime.metal.library import GpuLibrary, step_dispatches
-from tilery.runtime.native import bytes_at
-from tilery.runtime.ports import Port
 from tilery.schedules.program import Slot
 
 if TYPE_CHECKING:

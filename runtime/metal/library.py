@@ -4,21 +4,21 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from tilery.dsl import dims
-from tilery.dsl.dims import Symbol
 from tilery.dsl.errors import ShapeError, about
-from tilery.dsl.lazy_tvm import interruptible
-from tilery.runtime import cache
-from tilery.runtime.library import preparing_library
+from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.dims import Symbol
+from tilery.dsl.symbolic.lazy_tvm import interruptible
+from tilery.runtime.kernels import cache
+from tilery.runtime.kernels.library import preparing_library
 from tilery.runtime.metal import modules
 from tilery.runtime.metal.device import Device, Held
 from tilery.runtime.metal.driver import Binding, Dispatch
+from tilery.schedules.common.kernel import Source
 from tilery.schedules.cpu.machine import host
 from tilery.schedules.gpu import metal
 from tilery.schedules.gpu.machine import METAL
 from tilery.schedules.gpu.phases import MAX_OPEN_SIZE
 from tilery.schedules.gpu.scalars import INFINITY_BITS
-from tilery.schedules.kernel import Source
 from tilery.schedules.program import Program, Step
 
 Phases: TypeAlias = Sequence[Mapping[str, Any]]

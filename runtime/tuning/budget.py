@@ -5,9 +5,9 @@ import math
 import time
 from dataclasses import dataclass
 
-from tilery.dsl.lazy_tvm import require_tvm
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.snapshot import Snapshot
+from tilery.dsl.symbolic.lazy_tvm import require_tvm
 from tilery.runtime.allowance import usable_cores
 from tilery.runtime.config import SessionConfig
 from tilery.runtime.progress import Work, showing

@@ -11,7 +11,7 @@ from tilery.runtime.tuning.crew import Crew
 from tilery.runtime.tuning.jobs import Job
 from tilery.runtime.tuning.routines import Network
 from tilery.runtime.tuning.trials import Task
-from tilery.schedules.knobs import Choice
+from tilery.schedules.common.knobs import Choice
 
 FINALISTS = 2
 """For each kernel. Timed alone, close candidates often come out in the wrong order."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tilery.runtime.native import Argument
+from tilery.runtime.kernels.native import Argument
 
 JOB_VERSION = 1
 """A client and a server must agree on it. Raise it when this file or the kernels' C signature changes."""

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from tilery.dsl import formats
-from tilery.runtime import cache, native, toolchain
-from tilery.runtime.blocks import allocate_block, require_memory
+from tilery.runtime.kernels import cache, native, toolchain
+from tilery.runtime.memory.blocks import allocate_block, require_memory
 from tilery.runtime.tuning.jobs import Buffer, Call, Job, Routine, Times
 from tilery.runtime.tuning.worker import Failed
 

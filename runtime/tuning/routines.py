@@ -7,24 +7,24 @@ import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tilery.dsl import dims
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, switched
 from tilery.dsl.snapshot import Snapshot
-from tilery.runtime import cache
-from tilery.runtime.buffers import Home, find_needs
-from tilery.runtime.library import write_objects
+from tilery.dsl.symbolic import dims
+from tilery.runtime.kernels import cache
+from tilery.runtime.kernels.library import write_objects
+from tilery.runtime.memory.needs import Home, find_needs
+from tilery.runtime.memory.placement import make_plan
 from tilery.runtime.metal.library import translated
-from tilery.runtime.plan import make_plan
 from tilery.runtime.resizing import Shapes
 from tilery.runtime.tuning.jobs import Buffer, Call, Routine
 from tilery.runtime.tuning.measurement import link
-from tilery.runtime.workspaces import WorkspaceManager
+from tilery.runtime.workspaces.manager import WorkspaceManager
+from tilery.schedules.common.kernel import Source
+from tilery.schedules.common.knobs import Choice
 from tilery.schedules.cpu.entry import symbol_for
 from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition, Stage
 from tilery.schedules.gpu.machine import Gpu
-from tilery.schedules.kernel import Source
-from tilery.schedules.knobs import Choice
 from tilery.schedules.lowering import lower
 from tilery.schedules.program import Step
 from tilery.schedules.rules import schedule_kernel

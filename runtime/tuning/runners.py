@@ -20,7 +20,7 @@ class Runner(Protocol):
 
 class LocalRunner:
     def __init__(self, deadline: Deadline) -> None:
-        self.worker = Worker("tilery.runtime.native:core", deadline)  # which a cold cache must build
+        self.worker = Worker("tilery.runtime.kernels.native:core", deadline)  # which a cold cache must build
 
     def measure(self, job: Job, seconds: float) -> Times:
         return self.worker.call(seconds, measurement.measure, job)

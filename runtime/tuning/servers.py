@@ -12,9 +12,9 @@ from tvm.rpc.server import PopenRPCServerState
 from tvm.target import codegen
 
 from tilery.dsl.errors import TileryError, ToolchainError
-from tilery.runtime import native
 from tilery.runtime.allowance import usable_cores
 from tilery.runtime.backend import choose_backend
+from tilery.runtime.kernels import native
 from tilery.runtime.metal import remote
 from tilery.runtime.tuning.jobs import JOB_VERSION
 from tilery.runtime.tuning.runners import LocalRunner

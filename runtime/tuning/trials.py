@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tilery.dsl import dims
+from tilery.dsl.symbolic import dims
 from tilery.runtime.tuning.comparison import ratio, undisturbed
 from tilery.runtime.tuning.crew import Crew
 from tilery.runtime.tuning.jobs import Job, Routine
@@ -16,9 +16,9 @@ from tilery.runtime.tuning.report import KernelReport
 from tilery.runtime.tuning.routines import Use, build_kernel
 from tilery.runtime.tuning.runners import Lost
 from tilery.runtime.tuning.worker import Failed, TimedOut
+from tilery.schedules.common.knobs import Choice
 from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition
-from tilery.schedules.knobs import Choice
 from tilery.schedules.tuning import proposals
 from tilery.schedules.tuning.search import NEW_TRACE, Search
 

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.dims import Shape, Size
 from tilery.dsl.filters.convolution import Conv, ConvTranspose
 from tilery.dsl.filters.convolution_gradients import ConvWeightGradient
 from tilery.dsl.filters.layout import Pad
 from tilery.dsl.filters.window import Window
-from tilery.dsl.tensors import Expr
-from tilery.schedules import loops
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic.tensors import Expr
+from tilery.schedules.common import loops
+from tilery.schedules.common.kernel import Declined
+from tilery.schedules.common.loops import Buffer
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.definition import Definition
-from tilery.schedules.kernel import Declined
-from tilery.schedules.loops import Buffer
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from functools import partial
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.tensors import Expr
-from tilery.schedules import loops
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.tensors import Expr
+from tilery.schedules.common import loops
+from tilery.schedules.common.kernel import Declined, Schedule
+from tilery.schedules.common.knobs import Knobs
+from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.cpu.convolution import Image, Layer, even_block
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.machine import Machine
-from tilery.schedules.cpu.packing import PackPanels
 from tilery.schedules.definition import Definition
-from tilery.schedules.kernel import Declined, Schedule
-from tilery.schedules.knobs import Knobs
 
 MAX_WIDTH = 15
 """A row of the window is unrolled, and its weights are kept in registers."""

@@ -6,13 +6,15 @@ padding and any fused ops on the way. Register tiles then run over the block's p
 
 from functools import partial
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.tensors import Expr
-from tilery.schedules import loops
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.tensors import Expr
+from tilery.schedules.common import loops
+from tilery.schedules.common.kernel import Declined, Schedule
+from tilery.schedules.common.knobs import Knobs
+from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.cpu.convolution import Image, Layer, choose_block
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
-from tilery.schedules.cpu.packing import PackPanels
 from tilery.schedules.cpu.tile import (
     COLD_PIXELS,
     Sums,
@@ -24,8 +26,6 @@ from tilery.schedules.cpu.tile import (
     rows_from,
 )
 from tilery.schedules.definition import Definition
-from tilery.schedules.kernel import Declined, Schedule
-from tilery.schedules.knobs import Knobs
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:

@@ -17,10 +17,10 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tilery.dsl import dims
-from tilery.dsl.tensors import Expr, size
+from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.tensors import Expr, size
+from tilery.schedules.common.kernel import line_bytes
 from tilery.schedules.cpu.machine import Machine
-from tilery.schedules.kernel import line_bytes
 
 CONVENTION = 2
 """Part of every kernel's name. Raise it when this file changes the code that a function becomes."""

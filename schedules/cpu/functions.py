@@ -10,8 +10,8 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 from tvm import tirx
 
-from tilery.dsl.tensors import Expr, at_least, at_most, constant, select
-from tilery.schedules.loops import bind
+from tilery.dsl.symbolic.tensors import Expr, at_least, at_most, constant, select
+from tilery.schedules.common.loops import bind
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
 """The high part has so few bits that its product with an exponent is exact."""

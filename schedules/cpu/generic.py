@@ -11,19 +11,16 @@ from functools import partial
 
 from tvm import tirx
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.tensors import Expr, Index
-from tilery.schedules import loops
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.tensors import Expr, Index
+from tilery.schedules.common import loops
+from tilery.schedules.common.expressions import TeTensor, axes_of
+from tilery.schedules.common.kernel import Operand, Schedule
+from tilery.schedules.common.knobs import Knobs
+from tilery.schedules.common.stages import Reduction, emit_stages, ignores_axes, streaming_variables
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition
-from tilery.schedules.expressions import (
-    TeTensor,
-    axes_of,
-)
-from tilery.schedules.kernel import Operand, Schedule
-from tilery.schedules.knobs import Knobs
-from tilery.schedules.stages import Reduction, emit_stages, ignores_axes, streaming_variables
 
 TASK_WORK = 8192
 """Operations in a task: enough to hide its index arithmetic, and few enough to share out evenly."""

@@ -12,13 +12,13 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.dims import Size
-from tilery.dsl.tensors import Index
-from tilery.schedules import loops
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Size
+from tilery.dsl.symbolic.tensors import Index
+from tilery.schedules.common import loops
+from tilery.schedules.common.kernel import BaseKernel, line_bytes
+from tilery.schedules.common.loops import Buffer
 from tilery.schedules.cpu.functions import VECTOR_FORMS
-from tilery.schedules.kernel import BaseKernel, line_bytes
-from tilery.schedules.loops import Buffer
 
 PARALLEL_WORK = 20_000
 """With fewer operations than this, a phase is over before another thread could join in."""

@@ -7,15 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.dims import Shape
 from tilery.dsl.filters.convolution import Dense
-from tilery.dsl.tensors import Expr, Index
-from tilery.schedules import loops
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Shape
+from tilery.dsl.symbolic.tensors import Expr, Index
+from tilery.schedules.common import loops
+from tilery.schedules.common.kernel import Declined, Schedule
+from tilery.schedules.common.knobs import Knobs
+from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.cpu.convolution import Image, Layer, even_block
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
-from tilery.schedules.cpu.packing import PackPanels
 from tilery.schedules.cpu.tile import (
     COLD_PIXELS,
     Sums,
@@ -27,8 +29,6 @@ from tilery.schedules.cpu.tile import (
     rows_from,
 )
 from tilery.schedules.definition import Definition
-from tilery.schedules.kernel import Declined, Schedule
-from tilery.schedules.knobs import Knobs
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,17 @@ from functools import partial
 
 from tvm import tirx
 
-from tilery.dsl import dims
-from tilery.dsl.tensors import Expr
-from tilery.schedules import loops
+from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.tensors import Expr
+from tilery.schedules.common import loops
+from tilery.schedules.common.kernel import Declined, Schedule
+from tilery.schedules.common.knobs import Knobs
+from tilery.schedules.common.packing import PackDepth
 from tilery.schedules.cpu.convolution import Image, Layer, choose_block
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
-from tilery.schedules.cpu.packing import PackDepth
 from tilery.schedules.cpu.tile import MAX_ROWS
 from tilery.schedules.definition import Definition
-from tilery.schedules.kernel import Declined, Schedule
-from tilery.schedules.knobs import Knobs
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:

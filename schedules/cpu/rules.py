@@ -2,6 +2,9 @@
 
 from collections.abc import Callable
 
+from tilery.schedules.common.kernel import Schedule
+from tilery.schedules.common.knobs import Knobs
+from tilery.schedules.common.stages import concatenation
 from tilery.schedules.cpu import (
     batched,
     depthwise,
@@ -12,13 +15,10 @@ from tilery.schedules.cpu import (
     statistics,
     transposed,
     weight_gradient,
-    winograd,
 )
 from tilery.schedules.cpu.machine import Machine
+from tilery.schedules.cpu.winograd import rule as winograd
 from tilery.schedules.definition import Definition
-from tilery.schedules.kernel import Schedule
-from tilery.schedules.knobs import Knobs
-from tilery.schedules.stages import concatenation
 
 RULES: dict[str, Callable[[Definition, Machine, Knobs], Schedule]] = {
     "depthwise": depthwise.rule,

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tilery.dsl import tensors
-from tilery.dsl.tensors import Expr
-from tilery.schedules import loops
+from tilery.dsl.symbolic import tensors
+from tilery.dsl.symbolic.tensors import Expr
+from tilery.schedules.common import loops
+from tilery.schedules.common.knobs import Knobs
+from tilery.schedules.common.loops import Buffer
 from tilery.schedules.cpu.machine import Machine
-from tilery.schedules.knobs import Knobs
-from tilery.schedules.loops import Buffer
 
 MAX_ROWS = 8
 """Each row needs a general register for its address."""

@@ -8,19 +8,19 @@ from functools import partial
 
 from tvm import tirx
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.dims import Shape
 from tilery.dsl.filters.convolution import ConvTranspose
-from tilery.dsl.tensors import Expr
-from tilery.schedules import loops
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Shape
+from tilery.dsl.symbolic.tensors import Expr
+from tilery.schedules.common import loops
+from tilery.schedules.common.kernel import Declined, Schedule
+from tilery.schedules.common.knobs import Knobs
+from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.cpu.convolution import Image, Layer, choose_block
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
-from tilery.schedules.cpu.packing import PackPanels
 from tilery.schedules.cpu.tile import Sums, Tile, choose_splits, choose_tile, each_panel, rows_from
 from tilery.schedules.definition import Definition
-from tilery.schedules.kernel import Declined, Schedule
-from tilery.schedules.knobs import Knobs
 
 
 def _reach(layer: Layer) -> list[int]:

@@ -10,17 +10,17 @@ from functools import partial
 
 from tvm import tirx
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.dims import Shape
-from tilery.dsl.tensors import Expr, Index
-from tilery.schedules import loops
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Shape
+from tilery.dsl.symbolic.tensors import Expr, Index
+from tilery.schedules.common import loops
+from tilery.schedules.common.expressions import TeTensor, axes_of
+from tilery.schedules.common.kernel import Operand, Schedule
+from tilery.schedules.common.knobs import Knobs
+from tilery.schedules.common.stages import Reduction, emit_stages, ignores_axes, streaming_variables
 from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition
-from tilery.schedules.expressions import TeTensor, axes_of
 from tilery.schedules.gpu.kernel import THREADS, Kernel, barrier, quad_width, shuffled, spread
-from tilery.schedules.kernel import Operand, Schedule
-from tilery.schedules.knobs import Knobs
-from tilery.schedules.stages import Reduction, emit_stages, ignores_axes, streaming_variables
 
 BUSY_THREADS = 16384
 """About as many as keep a small GPU busy."""

@@ -7,11 +7,11 @@ import tvm.script.ir_builder.tirx as T
 from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.dims import Shape, Size
-from tilery.dsl.tensors import Expr, Index
-from tilery.schedules import loops
-from tilery.schedules.kernel import BaseKernel
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic.tensors import Expr, Index
+from tilery.schedules.common import loops
+from tilery.schedules.common.kernel import BaseKernel
 
 THREADS = 256
 """In a threadgroup, unless a schedule needs otherwise. Any kernel can have this many."""

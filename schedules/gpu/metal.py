@@ -8,10 +8,10 @@ from typing import Any
 import tvm
 
 from tilery.dsl.errors import UnsupportedError
+from tilery.schedules.common.kernel import Source
 from tilery.schedules.gpu.machine import Gpu
 from tilery.schedules.gpu.phases import Phase, phases_of
 from tilery.schedules.gpu.scalars import FUNCTIONS
-from tilery.schedules.kernel import Source
 
 CONVENTION = 1
 """Part of every kernel's name. Raise it when this package changes the source that a function becomes."""

@@ -11,10 +11,10 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tilery.dsl.tensors import Expr, dtype_of
+from tilery.dsl.symbolic.tensors import Expr, dtype_of
+from tilery.schedules.common.kernel import Source
 from tilery.schedules.gpu.kernel import QUAD
 from tilery.schedules.gpu.scalars import Ranged, Scalars, cast, constant
-from tilery.schedules.kernel import Source
 
 MAX_OPEN_SIZE = 2**24
 """Bounding each open size lets most of a generic kernel's indexing be 32-bit."""

@@ -7,19 +7,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.dims import Shape
 from tilery.dsl.filters.convolution import Conv, ConvTranspose, Dense
 from tilery.dsl.filters.convolution_gradients import ConvWeightGradient
 from tilery.dsl.filters.matrices import GramMatrix, Matmul
 from tilery.dsl.filters.window import Window
 from tilery.dsl.operation import Op
-from tilery.dsl.tensors import Expr, Index
-from tilery.schedules import loops
-from tilery.schedules.cpu.packing import PackPanels
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Shape
+from tilery.dsl.symbolic.tensors import Expr, Index
+from tilery.schedules.common import loops
+from tilery.schedules.common.kernel import Declined
+from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.kernel import QUAD, Kernel
-from tilery.schedules.kernel import Declined
 
 Place: TypeAlias = tuple[list[Expr], Index]
 """An index, and the conditions under which it exists. They never depend on a channel."""

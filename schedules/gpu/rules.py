@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
+from tilery.schedules.common.kernel import Schedule
+from tilery.schedules.common.knobs import Knobs
+from tilery.schedules.common.stages import concatenation
 from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu import depthwise, generic, tiled
-from tilery.schedules.kernel import Schedule
-from tilery.schedules.knobs import Knobs
-from tilery.schedules.stages import concatenation
 
 RULES: dict[str, Callable[[Definition, Machine, Knobs], Schedule]] = {
     "depthwise": depthwise.rule,

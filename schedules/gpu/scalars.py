@@ -13,7 +13,7 @@ import tvm
 from tvm import tirx
 
 from tilery.dsl.errors import UnsupportedError
-from tilery.dsl.tensors import Expr, dtype_of
+from tilery.dsl.symbolic.tensors import Expr, dtype_of
 
 INFINITY_BITS = 0x7F800000
 PRECISE = (

@@ -13,16 +13,16 @@ import tvm.script.ir_builder.tirx as T
 from tvm import tirx
 from tvm.backend.metal import op as metal
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.dims import Shape, Size
-from tilery.dsl.tensors import Expr, Index
-from tilery.schedules import loops
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic.tensors import Expr, Index
+from tilery.schedules.common import loops
+from tilery.schedules.common.kernel import Declined, Schedule
+from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.kernel import QUAD, Kernel, barrier, quad_width, spread
 from tilery.schedules.gpu.products import Factor, Product, product_of
-from tilery.schedules.kernel import Declined, Schedule
-from tilery.schedules.knobs import Knobs
 
 SIDE = 8
 """Of a SIMD-group matrix."""

@@ -12,8 +12,8 @@ import tvm
 from tvm import s_tir
 from tvm.s_tir import meta_schedule
 
+from tilery.schedules.common.knobs import Choice
 from tilery.schedules.definition import Definition
-from tilery.schedules.knobs import Choice
 from tilery.schedules.tuning import replay
 
 ATTEMPTS = 30

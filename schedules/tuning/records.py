@@ -17,12 +17,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tilery.dsl import dims
 from tilery.dsl.errors import FileError
 from tilery.dsl.limits import MAX_HEADER_BYTES, require_at_most
 from tilery.dsl.snapshot import Snapshot
+from tilery.dsl.symbolic import dims
+from tilery.schedules.common.knobs import TEMPLATE_VERSION, Choice
 from tilery.schedules.definition import Definition
-from tilery.schedules.knobs import TEMPLATE_VERSION, Choice
 
 if TYPE_CHECKING:
     from tilery.schedules.cpu.machine import Machine

@@ -16,13 +16,10 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, te, tirx
 
-from tilery.dsl import dims, tensors
-from tilery.dsl.tensors import Expr, Index, Tensor
-from tilery.schedules import loops
-from tilery.schedules.cpu import generic
-from tilery.schedules.cpu.kernel import PARALLEL_WORK, Kernel
-from tilery.schedules.definition import Definition, decode, element_type
-from tilery.schedules.expressions import (
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
+from tilery.schedules.common import loops
+from tilery.schedules.common.expressions import (
     Evaluator,
     Readers,
     TeTensor,
@@ -33,8 +30,11 @@ from tilery.schedules.expressions import (
     shape_of,
     size_of,
 )
-from tilery.schedules.kernel import Operand, Schedule
-from tilery.schedules.knobs import Choice
+from tilery.schedules.common.kernel import Operand, Schedule
+from tilery.schedules.common.knobs import Choice
+from tilery.schedules.cpu import generic
+from tilery.schedules.cpu.kernel import PARALLEL_WORK, Kernel
+from tilery.schedules.definition import Definition, decode, element_type
 from tilery.schedules.storage import Storage
 
 ALGORITHM = "metaschedule"

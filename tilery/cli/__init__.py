@@ -1,4 +1,4 @@
-"""The `tilery` command. Each subcommand is a module with `add_arguments` and `execute`."""
+"""The `tilery` command."""
 
 from tilery.cli.entry import console, main
 

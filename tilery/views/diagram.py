@@ -5,10 +5,10 @@ import heapq
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from tilery.dsl import dims
 from tilery.dsl.graph import Graph
 from tilery.dsl.nodes import BinaryGradientStateNode, ConstantNode, ImageNode, Node, ParameterNode, Phase
 from tilery.dsl.operation import Access
+from tilery.dsl.symbolic import dims
 from tilery.views.markup import BLUE, GOLD, GREEN, ORANGE, PINK, RED, Markup, shortened, svg, tag
 
 ROW, BOX_HEIGHT, BOX_WIDTH, GRADIENT_WIDTH = 50, 37, 400, 210

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
 from tilery.dsl.errors import UnsupportedError
-from tilery.runtime.inspection import Profile
-from tilery.runtime.plan_report import Plan
+from tilery.runtime.inspection.steps import Profile
+from tilery.runtime.memory.plan import Plan
 from tilery.runtime.tuning.report import TuningReport
 from tilery.views.markup import ARRAY_COLOURS, BLUE, GREEN, ORANGE, RED, shortened
 from tilery.views.plan_picture import Geometry

@@ -3,8 +3,8 @@
 import itertools
 from dataclasses import dataclass
 
-from tilery.runtime.blocks import show_bytes
-from tilery.runtime.plan_report import Buffer, Plan
+from tilery.runtime.memory.blocks import show_bytes
+from tilery.runtime.memory.plan import Buffer, Plan
 from tilery.views.charts import Axes
 from tilery.views.markup import ARRAY_COLOURS, RED, Markup, joined, shortened, svg, swatch, tag
 

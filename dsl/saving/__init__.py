@@ -1,0 +1,1 @@
+"""The graph file, and what it may hold."""

@@ -1,0 +1,277 @@
+"""The graph file: safetensors for the arrays, with the nodes as JSON in its metadata."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from tilery.dsl import formats
+from tilery.dsl.data_sources import DataSource
+from tilery.dsl.errors import FileError, GraphError, TileryError, UnknownNameError, UnsupportedError
+from tilery.dsl.files import checked_path, require_readable, write_atomically
+from tilery.dsl.filters.arguments import integer
+from tilery.dsl.filters.losses import LossFilter
+from tilery.dsl.filters.normalization import BatchNormFilter, NormalizationFilter
+from tilery.dsl.filters.window import Window
+from tilery.dsl.graph import Graph, Training
+from tilery.dsl.limits import MAX_NODES, require_at_most
+from tilery.dsl.nodes import (
+    ConstantNode,
+    Filter,
+    ImageNode,
+    InputNode,
+    LabelsNode,
+    Node,
+    ParameterNode,
+    Phase,
+    checked_parameter,
+    is_listed,
+)
+from tilery.dsl.operation import Op
+from tilery.dsl.saving.vetting import vet
+from tilery.dsl.symbolic import dims
+
+FORMAT_VERSION = 1
+
+_NODE_FLAGS = ("export", "synchronize")
+_IMAGE_FLAGS = (*_NODE_FLAGS, "stop_gradient", "format", "allocator")
+_FILTERS = {kind.__name__: kind for kind in (Filter, NormalizationFilter, BatchNormFilter, LossFilter)}
+
+
+def _subclasses(kind: type[Op]) -> Iterator[type[Op]]:
+    for child in kind.__subclasses__():
+        yield child
+        yield from _subclasses(child)
+
+
+def _classes() -> dict[str, type]:
+    """All that a file can ask to be built. The names and fields of these are part of the format."""
+    ops = {op.__name__: op for op in _subclasses(Op) if op.__module__.startswith("tilery.dsl.")}
+    sizes = {f"size.{kind.__name__}": kind for kind in (dims.Dim, dims.Symbol, dims.Quotient, dims.Maximum)}
+    return {**ops, **sizes, "Window": Window}
+
+
+def _encode(value: Any, names: dict[type, str]) -> Any:
+    if isinstance(value, tuple):
+        return [_encode(item, names) for item in value]
+    if isinstance(value, float):  # JSON has no infinity
+        return {"float": repr(float(value))}
+    if value is None or isinstance(value, int | str):
+        return value
+    if type(value) not in names:
+        raise UnsupportedError(
+            f"a {type(value).__name__} cannot be stored; ty.elementwise and ty.compute can"
+        )
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    return {names[type(value)]: {field.name: _encode(getattr(value, field.name), names) for field in fields}}
+
+
+def _decode(value: Any, classes: dict[str, type]) -> Any:
+    if isinstance(value, list):
+        return tuple(_decode(item, classes) for item in value)
+    if not isinstance(value, dict):
+        return value
+    ((name, fields),) = value.items()
+    if name == "float":
+        return float(fields)
+    if name not in classes:
+        raise UnsupportedError(f"the filter {name!r} is not known to this version of Tilery")
+    return classes[name](**{field: _decode(item, classes) for field, item in fields.items()})
+
+
+def save(graph: Graph, path: str | os.PathLike[str], replacements: Mapping[str, Any]) -> None:
+    images = [node for node in graph.by_handle().values() if isinstance(node, ImageNode)]
+    values = {node.handle: node.value for node in images if isinstance(node, ParameterNode | ConstantNode)}
+    for node in images:
+        if node.filter:
+            values.update(DataSource.of(node.filter).read(include_settings=False))
+    parameters = {node.handle: node for node in images if isinstance(node, ParameterNode) or is_listed(node)}
+    for handle, array in replacements.items():
+        if handle not in parameters:
+            raise UnknownNameError.among("parameter", handle, parameters)
+        values[handle] = checked_parameter(handle, array, parameters[handle].shape)
+    names = {kind: name for name, kind in _classes().items()}
+    classes = {node.handle for node in graph.nodes() if isinstance(node, LabelsNode) and node.takes_classes}
+    description: dict[str, Any] = {
+        "format": graph.format,
+        "inputs": [node.handle for node in graph.inputs],
+        "results": [node.handle for node in graph.results],
+        "nodes": [_describe(node, names, classes) for node in images],
+    }
+    if graph.training.nodes:
+        description["training"] = _describe_training(graph.training, names)
+    metadata = {"tilery.version": str(FORMAT_VERSION), "tilery.graph": json.dumps(description)}
+    arrays = {_key(handle): array for handle, array in values.items()}
+    write_atomically({checked_path(path): safetensors.numpy.save(arrays, metadata)})
+
+
+def _describe_training(training: Training, names: dict[type, str]) -> dict[str, Any]:
+    return {
+        "updates": {old.handle: new.handle for old, new in training.updates.items()},
+        "variants": {
+            node.handle: {"op": _encode(maker.op, names), "sources": [s.handle for s in maker.sources]}
+            for node, maker in training.variants.items()
+        },
+    }
+
+
+def _op_and_sources(
+    entry: dict[str, Any], nodes: dict[str, Any], classes: dict[str, type]
+) -> tuple[Op, list[ImageNode]]:
+    op, sources = _decode(entry["op"], classes), [nodes[source] for source in entry["sources"]]
+    vet(op, [source.shape for source in sources])
+    return op, sources
+
+
+def _training(entry: dict[str, Any], nodes: dict[str, Any], classes: dict[str, type]) -> Training:
+    variants, order = {}, {handle: number for number, handle in enumerate(nodes)}
+    for handle, variant in entry["variants"].items():
+        node, maker = nodes[handle], Filter(*_op_and_sources(variant, nodes, classes))
+        is_like = (maker.result.shape, maker.result.dtype) == (node.shape, node.dtype)
+        if not is_like or any(order[source] >= order[handle] for source in variant["sources"]):
+            raise GraphError(f"a {maker.kind} cannot stand in for {handle!r}")
+        variants[node] = node.filter.variant(maker.op, maker.sources)
+    updates = {nodes[old]: nodes[new] for old, new in entry["updates"].items()}
+    for old, new in updates.items():
+        if not (isinstance(old, ParameterNode) or is_listed(old)) or (old.shape, old.dtype) != (
+            new.shape,
+            new.dtype,
+        ):
+            raise GraphError(f"{new.handle!r} cannot be the next value of {old.handle!r}")
+    return Training(tuple(node for node in nodes.values() if isinstance(node, ImageNode)), updates, variants)
+
+
+def _key(handle: str) -> str:
+    return f"_{handle}" if handle.lstrip("_") == "metadata__" else handle  # safetensors keeps "__metadata__"
+
+
+def _flags(node: Node) -> dict[str, Any]:
+    return {
+        flag: getattr(node, flag) for flag in (_IMAGE_FLAGS if isinstance(node, ImageNode) else _NODE_FLAGS)
+    }
+
+
+def _describe(node: ImageNode, names: dict[type, str], classes: set[str]) -> dict[str, Any]:
+    if callable(node.allocator):
+        raise UnsupportedError(f"node {node.handle!r}: an allocator that is a function cannot be stored")
+    entry: dict[str, Any] = {"handle": node.handle, "flags": _flags(node)}
+    if isinstance(node, LabelsNode):
+        return {**entry, "kind": "labels", "like": node.like.handle, "takes_classes": node.handle in classes}
+    if isinstance(node, ParameterNode | ConstantNode):
+        entry["trainable"] = bool(node.trainable)
+    if isinstance(node, InputNode):
+        return {**entry, "kind": "input", "dtype": node.dtype, "axes": _encode(node.axes, names)}
+    if isinstance(node, ParameterNode):
+        owner = node.owner.name if node.owner else None
+        return {**entry, "kind": "parameter", "role": node.role, "listed": node.listed, "owner": owner}
+    if node.filter is None:
+        return {**entry, "kind": "constant"}
+    maker = node.filter
+    try:
+        op = _encode(maker.op, names)
+    except TileryError as error:
+        error.subject = f"node {node.handle!r}"
+        raise
+    state = maker.state and {"handle": maker.state.handle, "flags": _flags(maker.state)}
+    sources = [source.handle for source in maker.sources]
+    kind = next(kind.__name__ for kind in type(maker).__mro__ if kind in _FILTERS.values())
+    entry |= {"phase": int(maker.phase), "settings": {name: getattr(maker, name) for name in maker.settings}}
+    return {**entry, "kind": kind, "name": maker.name, "op": op, "sources": sources, "state": state}
+
+
+def load(path: str | os.PathLike[str]) -> Graph:
+    path = require_readable(checked_path(path))
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            metadata = file.metadata() or {}
+            _check_version(path, metadata)
+            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error}") from None
+    except (safetensors.SafetensorError, TypeError, AttributeError) as error:
+        raise GraphError(f"{path} is truncated, or is not a Tilery graph file: {error}") from None
+    try:
+        return _build(json.loads(metadata["tilery.graph"]), arrays)
+    except UnsupportedError:
+        raise
+    except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
+        raise GraphError(f"{path} is damaged: {type(error).__name__}: {error}") from error
+
+
+def _check_version(path: object, metadata: dict[str, str]) -> None:
+    version = metadata.get("tilery.version", "")
+    if not version.isdecimal() or len(version) > 9:
+        raise GraphError(f"{path} is a safetensors file, but holds no Tilery graph")
+    if int(version) > FORMAT_VERSION:
+        raise UnsupportedError(
+            f"{path} has format version {version}, and this Tilery reads up to {FORMAT_VERSION}; upgrade it"
+        )
+
+
+def _build(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Graph:
+    nodes: dict[str, Any] = {}
+    classes = _classes()
+    require_at_most(len(description["nodes"]), MAX_NODES, "nodes in a graph")
+    for entry in description["nodes"]:
+        node = nodes[entry["handle"]] = _node(entry, nodes, arrays, classes)
+        _set_flags(node, entry)
+        if isinstance(node, ParameterNode | ConstantNode) and "trainable" in entry:
+            node.trainable = bool(entry["trainable"])
+        if node.filter and node.filter.state and entry["state"]:
+            state = nodes[entry["state"]["handle"]] = node.filter.state
+            _set_flags(state, entry["state"])
+    filters = {node.filter.name: node.filter for node in nodes.values() if node.filter}
+    for entry in description["nodes"]:
+        node = nodes[entry["handle"]]
+        if isinstance(node, ParameterNode):  # one that is shared keeps its first owner
+            node.owner = filters.get(entry["owner"])
+    for handle, node in nodes.items():
+        if node.handle != handle:  # a default handle goes on following its filter's name
+            node.handle = handle
+    training = _training(description["training"], nodes, classes) if "training" in description else None
+    results = (nodes[handle] for handle in description["results"])
+    graph = Graph(*results, format=description["format"], training=training)
+    inputs = tuple(nodes[handle] for handle in description["inputs"])
+    if not set(graph.inputs) <= set(inputs) or not all(isinstance(node, InputNode) for node in inputs):
+        raise GraphError("its list of inputs does not match its nodes")
+    graph.declare_inputs(inputs)
+    return graph
+
+
+def _set_flags(node: Node, entry: dict[str, Any]) -> None:
+    for flag in _flags(node):
+        setattr(node, flag, entry["flags"][flag])
+
+
+def _node(
+    entry: dict[str, Any], nodes: dict[str, Any], arrays: dict[str, np.ndarray], classes: dict[str, type]
+) -> ImageNode:
+    handle, kind = entry["handle"], entry["kind"]
+    if kind == "input":
+        axes = _decode(entry["axes"], classes)
+        for axis in axes:
+            integer("a size", axis.declared or 0, 0)
+        # The symbols are named after the handle that the input had when it was made.
+        first_handle = axes[0].name.rpartition("[")[0] if axes else handle
+        return InputNode(
+            first_handle, [axis.declared for axis in axes], formats.checked_dtype(entry["dtype"])
+        )
+    if kind == "labels":
+        return LabelsNode.shaped_like(nodes[entry["like"]], handle, bool(entry["takes_classes"]))
+    if kind == "constant":
+        return ConstantNode(formats.frozen_array(arrays[_key(handle)]), handle)
+    if kind == "parameter":
+        value = formats.frozen_array(arrays[_key(handle)], "float32")
+        parameter = ParameterNode(value, value.shape, entry["role"], None if entry["role"] else handle)
+        parameter.listed = entry["listed"]
+        return parameter
+    maker = _FILTERS[kind](*_op_and_sources(entry, nodes, classes), entry["name"])
+    maker.phase = Phase(entry.get("phase", Phase.FORWARD))
+    for name in maker.settings:
+        setattr(maker, name, entry.get("settings", {}).get(name, getattr(maker, name)))
+    return maker.result

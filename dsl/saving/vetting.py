@@ -1,0 +1,167 @@
+"""What a graph file may ask of each op.
+
+An op trusts its attributes, since a filter function has checked them, and kernels check no index. A
+file goes through no filter function, so its ops are held to the same conditions here.
+"""
+
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from tilery.dsl.errors import GraphError
+from tilery.dsl.filters import (
+    arithmetic,
+    backward,
+    convolution,
+    convolution_gradients,
+    indexing,
+    layout,
+    layout_gradients,
+    local_normalization,
+    losses,
+    norm_gradients,
+    normalization,
+    pooling,
+    randomness,
+    reduction,
+    resizing,
+    sizes,
+    standardization,
+)
+from tilery.dsl.filters.window import Window
+from tilery.dsl.limits import MAX_STEP
+from tilery.dsl.operation import Op
+from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.dims import Shape
+
+PARTS: tuple[type[Op], ...] = (
+    arithmetic.Slopes,
+    backward.Crop,
+    backward.Row,
+    backward.Traced,
+    convolution_gradients.ReversedWeight,
+    indexing.GatherGradient,
+    indexing.SliceGradient,
+    indexing.TileGradient,
+    layout_gradients.BlockSums,
+    layout_gradients.BorderGradient,
+    layout_gradients.ReflectGradient,
+    local_normalization.LocalResponseGradient,
+    losses.Indicators,
+    norm_gradients.ChannelTotals,
+    norm_gradients.NormGradient,
+    norm_gradients.NormSums,
+    normalization.InstanceGradientState,
+    normalization.InstanceStatistics,
+    normalization.Normalize,
+    normalization.Rescale,
+    normalization.RunningStatistics,
+    pooling.PerTap,
+    pooling.Unpool,
+    resizing.ResizeGradient,
+    standardization.Standardize,
+)
+"""Lowering makes these from other ops. They are never nodes, so no file holds one."""
+
+
+def _steps(values: Iterable[Any], least: int = 1) -> bool:
+    return all(isinstance(value, int) and least <= value <= MAX_STEP for value in values)
+
+
+def _axes(axes: Sequence[int], rank: int) -> bool:
+    return len(set(axes)) == len(axes) and all(0 <= axis < rank for axis in axes)
+
+
+def _window(window: Window, x: Shape) -> bool:
+    pads = window.padding
+    if isinstance(pads, str):
+        pads = ((0, 0),) * (len(x) - 2) * (pads in ("same_upper", "same_lower"))
+    per_axis = window.kernel, window.stride, window.dilation
+    fits = len(x) > 2 and all(len(values) == len(x) - 2 for values in (*per_axis, pads))
+    return fits and all(map(_steps, per_axis)) and all(_steps(pad, 0) for pad in pads)
+
+
+def _convolution(op: Any, x: Shape, *_: Shape) -> bool:
+    return _window(op.window, x) and _steps([op.groups]) and not op.window.ceil_mode
+
+
+def _resize(op: resizing.Resize, x: Shape) -> bool:
+    scales, ends = (
+        [n for scale in op.scales for n in scale or ()],
+        [end for pair in op.region for end in pair],
+    )
+    is_positive = not any(dims.below(n, 1) for n in (*scales, *(below for _, below in ends)))
+    return is_positive and len(op.region) in (0, len(x)) and op.mode in (*resizing.RADII, "nearest")
+
+
+def _gradient_of(op: Op, *shapes: Shape) -> bool:
+    vet(op, shapes)
+    return True
+
+
+_CONDITIONS: dict[type[Op], Callable[..., bool]] = {
+    backward.Backward: lambda op, _, __, *xs: 0 <= op.source < len(xs) and _gradient_of(op.forward, *xs),
+    convolution.Conv: _convolution,
+    convolution.ConvGradient: lambda op, _, weight, x: _gradient_of(op.forward, x, weight),
+    convolution.ConvTranspose: lambda op, x, *_: _convolution(op, x) and _steps(op.output_padding, 0),
+    convolution.ConvTransposeGradient: lambda op, _, *xs: (
+        op.source in (0, 1) and _gradient_of(op.forward, *xs)
+    ),
+    convolution.Weighted: lambda _, *xs: len(xs) in (2, 3),
+    convolution_gradients.ConvWeightGradient: _convolution,
+    indexing.Blocks: lambda op, _: _steps([op.block]),
+    indexing.Gather: lambda op, x, _: _axes([op.axis], len(x)),
+    indexing.Slice: lambda op, x: len(op.ranges) == len(x) and all(step for *_, step in op.ranges),
+    indexing.Split: lambda op, x: (
+        _axes([op.axis], len(x)) and op.piece >= 0 and (isinstance(op.shares, tuple) or _steps([op.shares]))
+    ),
+    indexing.Transpose: lambda op, x: sorted(op.order) == list(range(len(x))),
+    layout.Concat: lambda op, x, *_: _axes([op.axis], len(x)),
+    layout.Flatten: lambda op, x: _steps(op.runs, 0) and sum(op.runs) == len(x),
+    layout.Pad: lambda op, _: op.mode in ("constant", "reflect", "edge", "wrap"),
+    layout.Squeeze: lambda op, x: _axes(op.axes, len(x)),
+    layout.Unsqueeze: lambda op, x: _axes(op.axes, len(x) + len(op.axes)),
+    layout.Upsample: lambda op, _: _steps(op.factors),
+    local_normalization.LocalResponseNorm: lambda op, _: _steps([op.before, op.after], 0),
+    local_normalization.PadChannels: lambda op, _: _steps([op.before, op.after], 0),
+    pooling.Pool: lambda op, x, *_: _window(op.window, x),
+    reduction.Position: lambda op, x: _axes([op.axis], len(x)),
+    reduction.Reduce: lambda op, x: _axes(op.axes, len(x)),
+    reduction.Softmax: lambda op, x: _axes(op.axes, len(x)),
+    randomness.TrainingDropout: lambda _, __, step: step == (),
+    resizing.Resize: _resize,
+    sizes.Sizes: lambda op: _steps(op.layout) and dims.volume(op.layout) == len(op.values),
+    standardization.GroupStatistics: lambda op, _: _steps([op.groups]),
+    standardization.LayerNorm: lambda op, x, *_: _axes(op.axes, len(x)),
+}
+"""Given an op and its sources' shapes. What depends on sizes is left to the op's shape rule."""
+
+_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
+
+
+def _conforms(value: Any, hint: Any) -> bool:
+    origin, options = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        return any(_conforms(value, option) for option in options)
+    if origin is tuple:
+        if not isinstance(value, tuple):
+            return False
+        options = options[:1] * len(value) if options[-1] is ... else options
+        return len(value) == len(options) and all(map(_conforms, value, options))
+    if hint in (int, float) and type(value) is int:
+        return abs(value) <= 2**63
+    if hint is Any:
+        return True
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    return isinstance(value, hint) and all(
+        _conforms(getattr(value, field.name), _hints(type(value))[field.name]) for field in fields
+    )
+
+
+def vet(op: Op, shapes: Sequence[Shape]) -> None:
+    conditions = (_CONDITIONS[kind] for kind in type(op).__mro__ if kind in _CONDITIONS)
+    if isinstance(op, PARTS) or not _conforms(op, Op) or not all(holds(op, *shapes) for holds in conditions):
+        raise GraphError(f"no filter gives {str(op)[:300]} on {', '.join(map(dims.show, shapes))}")

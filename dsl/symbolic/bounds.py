@@ -1,0 +1,114 @@
+"""The range of each index that a formula reads with, by interval arithmetic."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.dims import Size
+from tilery.dsl.symbolic.formulas import COMPARISONS, Formula
+
+Range: TypeAlias = tuple[Size, Size]
+"""The lowest and the highest value."""
+Facts: TypeAlias = Mapping[Formula, Range]
+
+_ANY: Range = (-(2**63), 2**63 - 1)
+_LIMITS: dict[str, Range] = {"bool": (0, 1), "uint8": (0, 255), "int32": (-(2**31), 2**31 - 1), "int64": _ANY}
+_OPPOSITE = {"LT": "GE", "LE": "GT", "GT": "LE", "GE": "LT", "EQ": "NE", "NE": "EQ"}
+
+
+def facts_of(extents: Sequence[Size], sizes: Sequence[Size]) -> Facts:
+    """What is known about a stage's axes and its inputs' sizes."""
+    facts: dict[Formula, Range] = {("axis", n): (0, extent - 1) for n, extent in enumerate(extents)}
+    return facts | {("size", n): (size, size) for n, size in enumerate(sizes)}
+
+
+def is_within(found: Range, extent: Size) -> bool:
+    """Whether it is certain that the range holds only valid indices."""
+    return dims.below(-1, found[0]) and dims.below(found[1], extent)
+
+
+def range_of(formula: Formula, facts: Facts) -> Range:
+    low, high = _computed(formula, facts)
+    if isinstance(low, int) and isinstance(high, int) and (low < _ANY[0] or high > _ANY[1]):  # type: ignore[operator]
+        low, high = _ANY  # it may wrap around
+    if formula not in facts:
+        return low, high
+    return facts[formula] if (low, high) == _ANY else _meet((low, high), facts[formula])
+
+
+def _meet(a: Range, b: Range) -> Range:
+    return dims.maximum(a[0], b[0]), dims.minimum(a[1], b[1])
+
+
+def _computed(formula: Formula, facts: Facts) -> Range:
+    match formula:
+        case ("constant", "int64" | "int32" | "uint8", text):
+            return int(text), int(text)
+        case ("cast", dtype, x) if dtype in _LIMITS:
+            (low, high), (least, most) = range_of(x, facts), _LIMITS[dtype]
+            return (least, most) if dims.below(low, least) or dims.below(most, high) else (low, high)
+        case ("select", condition, x, y):
+            a, b = range_of(x, _given(condition, True, facts)), range_of(y, _given(condition, False, facts))
+            return dims.minimum(a[0], b[0]), dims.maximum(a[1], b[1])
+        case ("Add" | "Sub" | "Mul" | "Min" | "Max" | "Div" | "Mod" | "FloorDiv" | "FloorMod" as kind, x, y):
+            return _arithmetic(kind, range_of(x, facts), range_of(y, facts))
+    return _ANY
+
+
+def _arithmetic(kind: str, a: Range, b: Range) -> Range:
+    if kind in ("Add", "Sub"):
+        return (a[0] + b[0], a[1] + b[1]) if kind == "Add" else (a[0] - b[1], a[1] - b[0])
+    if kind in ("Min", "Max"):
+        pick = dims.minimum if kind == "Min" else dims.maximum
+        return pick(a[0], b[0]), pick(a[1], b[1])
+    if kind != "Mul" and not (dims.below(0, b[0]) and (kind.startswith("Floor") or dims.below(-1, a[0]))):
+        return _ANY
+    if kind.endswith("Mod"):
+        return 0, b[1] - 1
+    low, *rest = (x * y if kind == "Mul" else x // y for x in a for y in b)
+    high = low
+    for corner in rest:
+        low, high = dims.minimum(low, corner), dims.maximum(high, corner)
+    return low, high
+
+
+def _given(condition: Formula, holds: bool, facts: Facts) -> Facts:
+    """The facts on one side of a condition."""
+    kind, *operands = condition
+    if kind == "Not":
+        return _given(operands[0], not holds, facts)
+    if kind == ("And" if holds else "Or"):
+        return _given(operands[1], holds, _given(operands[0], holds, facts))
+    if kind not in COMPARISONS:
+        return facts
+    kind = kind if holds else _OPPOSITE[kind]
+    x, y = operands[::-1] if kind in ("GT", "GE") else operands
+    a, b, gap = range_of(x, facts), range_of(y, facts), int(kind in ("LT", "GT"))
+    if kind == "NE" or _is_real(x) or _is_real(y):
+        return facts
+    if kind == "EQ":
+        return {**facts, x: _meet(a, b), y: _meet(a, b)}
+    return {**facts, x: _meet(a, (a[0], b[1] - gap)), y: _meet(b, (a[0] + gap, b[1]))}
+
+
+def _is_real(formula: Formula) -> bool:
+    """Whether it may be floating-point, which has no gap between neighbours."""
+    if formula[0] in ("constant", "cast"):
+        return bool(formula[1] == "float32")
+    return formula[0] in ("load", "call") or any(_is_real(p) for p in formula[1:] if isinstance(p, tuple))
+
+
+def reads(formula: Formula, facts: Facts) -> Iterator[tuple[int, list[Range]]]:
+    """Each tensor that the formula may read, and the range of the index on each axis."""
+    if any(dims.below(high, low) for low, high in facts.values()):  # it is never reached
+        return
+    if formula[0] == "select":
+        yield from reads(formula[1], facts)
+        yield from reads(formula[2], _given(formula[1], True, facts))
+        yield from reads(formula[3], _given(formula[1], False, facts))
+        return
+    if formula[0] == "load":
+        yield formula[1], [range_of(part, facts) for part in formula[2:]]
+    for part in formula[1:]:
+        if isinstance(part, tuple):
+            yield from reads(part, facts)

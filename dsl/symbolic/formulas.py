@@ -1,0 +1,160 @@
+"""TVM expressions as plain data, so that a custom kernel can be compared, hashed and saved.
+
+A formula is a tuple that starts with what it is:
+
+    ("constant", dtype, text)     ("axis", n)        ("size", n)       ("value", n)
+    ("load", tensor, *index)      ("cast", dtype, x) ("select", condition, a, b)
+    ("call", function, *operands) (operator, *operands), such as ("Add", a, b)
+    ("reduce", combiner, start, extents, term)
+
+Axes are a stage's own, followed by those of its reduction. Values are the operands of an elementwise
+function or of a combiner. Integer indices are always int64.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from tilery.dsl import formats
+from tilery.dsl.errors import DTypeError, UnsupportedError
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Size
+from tilery.dsl.symbolic.lazy_tvm import tirx
+from tilery.dsl.symbolic.tensors import Expr, Index
+
+Formula: TypeAlias = tuple[Any, ...]
+
+DIVISIONS = ("Div", "Mod", "FloorDiv", "FloorMod")
+COMPARISONS = ("EQ", "NE", "LT", "LE", "GT", "GE")
+BINARY = ("Add", "Sub", "Mul", "Min", "Max", "And", "Or", *DIVISIONS, *COMPARISONS)
+FUNCTIONS = (
+    *("exp", "exp2", "exp10", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "hypot", "sigmoid"),
+    *("erf", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh"),
+    *("atanh", "fabs", "floor", "ceil", "trunc", "round", "nearbyint", "copysign", "isnan"),
+)
+
+
+@dataclass
+class Recorder:
+    """Turns expressions into formulas, and refuses whatever else they refer to."""
+
+    variables: list[tuple[Expr, Formula]] = field(default_factory=list)
+    number_of: Callable[[Any], int] | None = None
+    """The number by which formulas read a tensor."""
+
+    def knowing(self, variables: Sequence[tuple[Expr, Formula]]) -> "Recorder":
+        return Recorder([*variables, *self.variables], self.number_of)
+
+    def __call__(self, expression: Expr) -> Formula:
+        kind, dtype = type(expression).__name__, tensors.dtype_of(expression)
+        if dtype not in formats.DTYPES:
+            raise DTypeError(f"computes in {dtype}; kernels have only {', '.join(formats.DTYPES)}")
+        if kind in ("IntImm", "FloatImm"):
+            return (
+                "constant",
+                dtype,
+                repr(expression.value if kind == "FloatImm" else int(expression.value)),
+            )
+        if kind == "Var":
+            for variable, formula in self.variables:
+                if variable.same_as(expression):
+                    return formula if dtype == "int64" or formula[0] == "value" else ("cast", dtype, formula)
+            raise UnsupportedError(f"uses the variable {expression}, which is not one of its own")
+        if kind in BINARY:
+            return (kind, self(expression.a), self(expression.b))
+        if kind == "Not":
+            return (kind, self(expression.a))
+        if kind == "Cast":
+            return ("cast", dtype, self(expression.value))
+        if kind == "Select":
+            return (
+                "select",
+                *map(self, (expression.condition, expression.true_value, expression.false_value)),
+            )
+        if kind == "Call":
+            return self._call(expression.op.name.split(".", 1)[-1], list(expression.args))
+        raise UnsupportedError(f"a custom kernel cannot hold {kind} expressions")
+
+    def _call(self, name: str, operands: list[Any]) -> Formula:
+        if name == "tensor_load" and self.number_of:
+            return ("load", self.number_of(operands[0]), *map(self, operands[1:]))
+        if name == "tensor_load":
+            raise UnsupportedError(f"reads the tensor {operands[0].name!r}, which is not one of its inputs")
+        if name == "if_then_else":
+            return ("select", *map(self, operands))
+        if name not in FUNCTIONS:
+            raise UnsupportedError(f"a custom kernel cannot call {name}; it can call {', '.join(FUNCTIONS)}")
+        return ("call", name, *map(self, operands))
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Turns formulas back into expressions."""
+
+    values: Sequence[Expr] = ()
+    axes: Index = ()
+    sizes: Sequence[Size] = ()
+    load: Callable[[Formula, Index], Expr] | None = None
+
+    def __call__(self, formula: Formula) -> Expr:
+        match formula:
+            case ("constant", dtype, text):
+                return tensors.constant(float(text) if dtype == "float32" else int(text), dtype)
+            case ("value", number):
+                return self.values[number]
+            case ("axis", number):
+                return self.axes[number]
+            case ("size", number):
+                return tensors.size(self.sizes[number])
+            case ("load", _, *index) if self.load:
+                return self.load(formula, tuple(self(part).astype("int64") for part in index))
+            case ("cast", dtype, x):
+                return tensors.converted(self(x), formats.checked_dtype(dtype))
+            case ("select", *operands):
+                return tirx.Select(*map(self, operands))
+            case ("call", name, *operands) if name in FUNCTIONS:
+                return getattr(tirx, "abs" if name == "fabs" else name)(*map(self, operands))
+            case ("Not", x):
+                return tirx.Not(self(x))
+            case (kind, a, b) if kind in BINARY:
+                return _binary(kind, self(a), self(b))
+        raise UnsupportedError(f"a custom kernel cannot hold {formula[:2]}")
+
+
+def _binary(kind: str, a: Expr, b: Expr) -> Expr:
+    dtype = tensors.dtype_of(a)
+    if kind == "NE":
+        return tensors.differ(a, b)
+    if dtype == "float32" and kind in ("FloorDiv", "FloorMod"):
+        whole = tirx.floor(tirx.Div(a, b))
+        return whole if kind == "FloorDiv" else a - whole * b
+    if dtype == "float32" or kind not in DIVISIONS or (isinstance(b, tirx.IntImm) and b.value > 0):
+        return getattr(tirx, kind)(a, b)
+    # The processor traps on a zero divisor, and on the lowest integer divided by -1.
+    traps = tirx.any(b == 0, b.astype("int64") == -1)
+    safe = getattr(tirx, kind)(a, tensors.select(traps, 1, b))
+    return tensors.select(traps, a * b, safe) if kind.endswith("Div") else safe
+
+
+def size_of(formula: Formula, sizes: Sequence[Size]) -> Size:
+    """A formula over sizes alone, as a size."""
+    match formula:
+        case ("constant", "int64" | "int32", text):
+            return int(text)
+        case ("size", number):
+            return sizes[int(number)]
+        case ("cast", "int64" | "int32", x):
+            return size_of(x, sizes)
+        case ("Add" | "Sub" | "Mul" | "Min" | "Max" | "Div" | "Mod" | "FloorDiv" | "FloorMod" as kind, x, y):
+            a, b = size_of(x, sizes), size_of(y, sizes)
+            if kind in DIVISIONS:
+                whole = 0 if b == 0 else a // b
+                return whole if kind.endswith("Div") else a - whole * b
+            return {
+                "Add": a + b,
+                "Sub": a - b,
+                "Mul": a * b,
+                "Min": dims.minimum(a, b),
+                "Max": dims.maximum(a, b),
+            }[kind]
+    raise UnsupportedError("a size must be integer arithmetic on the sizes of the inputs")

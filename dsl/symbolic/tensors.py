@@ -1,0 +1,242 @@
+"""The vocabulary of filter definitions: TVM's tensor expressions, over `Size`s and int64 indices."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tilery.dsl.symbolic.dims import Atom, Dim, Quotient, Shape, Size, Symbol
+from tilery.dsl.symbolic.lazy_tvm import te, tirx, tvm_ffi
+
+Expr: TypeAlias = Any
+"""A TIR expression. TVM has no type annotations."""
+Index: TypeAlias = tuple[Expr, ...]
+
+_variables: ContextVar[dict[Symbol, Expr]] = ContextVar("variables")
+
+
+@contextmanager
+def size_variables() -> Iterator[dict[Symbol, Expr]]:
+    """Open a function's scope. The dict gains a variable for each symbol that is used inside."""
+    token = _variables.set({})
+    try:
+        yield _variables.get()
+    finally:
+        _variables.reset(token)
+
+
+def variables_in_use() -> dict[Symbol, Expr]:
+    return _variables.get()
+
+
+def size(value: Size | Expr) -> Expr:
+    """A size or an index as an int64 expression."""
+    if isinstance(value, int):
+        return tirx.IntImm("int64", value)
+    if not isinstance(value, Dim):
+        return value
+    terms = (math.prod(map(_atom, product), start=size(factor)) for product, factor in value.terms)
+    return sum(terms, size(0))
+
+
+def _atom(atom: Atom) -> Expr:
+    if isinstance(atom, Symbol):
+        variables = _variables.get()
+        if atom not in variables:
+            variables[atom] = tirx.Var(f"size{len(variables)}", "int64")
+        return variables[atom]
+    a, b = size(atom.a), size(atom.b)
+    if isinstance(atom, Quotient):
+        return tirx.floordiv(a, b if isinstance(atom.b, int) else tirx.max(b, size(1)))
+    return tirx.max(a, b)
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A TE tensor that remembers its shape as `Size`s."""
+
+    te: Any
+    shape: Shape
+    dtype: str
+
+    def __getitem__(self, index: Sequence[Expr]) -> Expr:
+        return self.te(*map(size, index))
+
+    def broadcast(self, index: Index) -> Expr:
+        """The element that NumPy's broadcasting pairs with `index` of a larger tensor."""
+        return self[self.broadcast_index(index)]
+
+    def broadcast_index(self, index: Index) -> Index:
+        own = index[len(index) - len(self.shape) :]
+        return tuple(0 if extent == 1 else i for i, extent in zip(own, self.shape, strict=True))
+
+
+def placeholder(shape: Shape, dtype: str, name: str) -> Tensor:
+    return Tensor(te.placeholder(tuple(map(size, shape)), dtype, name), shape, dtype)
+
+
+def compute(shape: Shape, element: Callable[[Index], Expr]) -> Tensor:
+    """The tensor whose value at each index is `element(index)`."""
+    tensor = te.compute(tuple(map(size, shape)), lambda *index: element(index))
+    return Tensor(tensor, shape, str(tensor.dtype))
+
+
+def dtype_of(value: Expr) -> str:
+    return str(value.ty.dtype)
+
+
+def constant(value: float, dtype: str = "float32") -> Expr:
+    if dtype.startswith("float"):
+        largest = 3.4028234663852886e38 if dtype == "float32" else math.inf
+        return tirx.FloatImm(dtype, math.copysign(math.inf, value) if abs(value) > largest else value)
+    return tirx.const(int(value), dtype)
+
+
+def real(value: Size | Expr) -> Expr:
+    """A count as a float32."""
+    return size(value).astype("float32")
+
+
+def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+    """Both sides are evaluated, so both must read within bounds. One may be a number."""
+    if isinstance(then, int | float):
+        then = constant(then, dtype_of(otherwise))
+    elif isinstance(otherwise, int | float):
+        otherwise = constant(otherwise, dtype_of(then))
+    return tirx.Select(condition, then, otherwise)
+
+
+def every(conditions: Sequence[Expr]) -> Expr:
+    return tirx.all(*conditions) if conditions else tirx.const(True, "bool")
+
+
+def at_least(x: Expr, bound: float) -> Expr:
+    """`max(x, bound)`. The operand order is the one that keeps a NaN."""
+    return tirx.Max(constant(bound, dtype_of(x)), x)
+
+
+def at_most(x: Expr, bound: float) -> Expr:
+    return tirx.Min(constant(bound, dtype_of(x)), x)
+
+
+def larger(a: Expr, b: Expr) -> Expr:
+    """`max(a, b)`, and NaN if either is."""
+    return select(tirx.isnan(a), a, tirx.Max(a, b)) if dtype_of(a).startswith("float") else tirx.Max(a, b)
+
+
+def smaller(a: Expr, b: Expr) -> Expr:
+    return select(tirx.isnan(a), a, tirx.Min(a, b)) if dtype_of(a).startswith("float") else tirx.Min(a, b)
+
+
+def clamp(index: Expr, extent: Size | Expr) -> Expr:
+    """The nearest index within `extent`."""
+    return tirx.max(tirx.min(index, size(extent) - 1), size(0))
+
+
+def within(index: Expr, extent: Size | Expr) -> Expr:
+    return tirx.all(index >= 0, index < size(extent))
+
+
+def divide(index: Expr, extent: Size | Expr) -> tuple[Expr, Expr]:
+    """Quotient and remainder of an index that is not negative."""
+    return tirx.truncdiv(size(index), size(extent)), tirx.truncmod(size(index), size(extent))
+
+
+def unravel(position: Expr, shape: Sequence[Size | Expr]) -> Index:
+    """The row-major index of a flat position."""
+    index = [size(0)] * len(shape)
+    axes = [axis for axis, extent in enumerate(shape) if not (isinstance(extent, int) and extent == 1)]
+    for axis in reversed(axes[1:]):
+        position, index[axis] = divide(position, shape[axis])
+    if axes:
+        index[axes[0]] = position
+    return tuple(index)
+
+
+def identical(a: Expr, b: Expr) -> bool:
+    """Whether two expressions are written alike, over the same variables."""
+    return bool(a.same_as(b) or tvm_ffi.structural_equal(a, b))
+
+
+def ravel(index: Sequence[Expr], shape: Sequence[Size | Expr]) -> Expr:
+    """The flat position of a row-major index. It undoes `unravel` without dividing."""
+    position = size(0)
+    for part, extent in zip(map(size, index), map(size, shape), strict=True):
+        undone = (
+            isinstance(position, tirx.Div)
+            and isinstance(part, tirx.Mod)
+            and position.a.same_as(part.a)
+            and all(identical(e.b, extent) for e in (position, part))
+        )
+        position = part.a if undone else position * extent + part
+    return position
+
+
+def replaced(index: Sequence[Expr], axes: Sequence[int], values: Sequence[Expr]) -> Index:
+    """`index` with other values on some axes."""
+    new = dict(zip(axes, values, strict=True))
+    return tuple(new.get(axis, i) for axis, i in enumerate(index))
+
+
+def fold(
+    combine: Callable[[Expr, Expr], Expr], start: float, extents: Shape, term: Callable[[Index], Expr]
+) -> Expr:
+    """Reduce `term` over a box of indices. It must be the whole body of a `compute`."""
+    if 0 in extents:  # TVM would leave the result unwritten
+        return constant(start, dtype_of(term((size(0),) * len(extents))))
+    axes = [te.reduce_axis((size(0), size(extent)), f"k{i}") for i, extent in enumerate(extents or (1,))]
+    reducer = te.comm_reducer(lambda a, b: combine(a, b), lambda dtype: constant(start, str(dtype)))
+    return reducer(term(tuple(axis.var for axis in axes[: len(extents)])), axis=axes)
+
+
+def unrolled(
+    combine: Callable[[Expr, Expr], Expr], extents: Sequence[int], term: Callable[[Index], Expr]
+) -> Expr:
+    """As `fold`, but spelled out, for a small box that is not empty. Any expression can hold it."""
+    terms = [term(tuple(map(size, k))) for k in itertools.product(*map(range, extents))]
+    return functools.reduce(lambda total, new: combine(new, total), terms)
+
+
+def stored(shape: Shape, element: Callable[[Index], Expr]) -> Tensor:
+    """As `compute`, but each element is worked out only once: a reduction is stored, even over nothing."""
+    return compute(shape, lambda index: sum_over((), lambda _: element(index)))
+
+
+def sum_over(extents: Shape, term: Callable[[Index], Expr]) -> Expr:
+    return fold(lambda a, b: a + b, 0, extents, term)
+
+
+def max_over(extents: Shape, term: Callable[[Index], Expr]) -> Expr:
+    return fold(larger, -math.inf, extents, term)
+
+
+def ratio(a: Expr, b: Expr) -> Expr:
+    """`a / b` for floats. TVM's own operator refuses a constant zero, where IEEE has an answer."""
+    return tirx.Div(a, b)
+
+
+def log1p(x: Expr) -> Expr:
+    """`log(1 + x)`. Near zero the sum rounds `x` away, so three terms of the series stand in."""
+    return select(tirx.abs(x) < 0.01, x * (1 - x * (0.5 - x * (1 / 3))), tirx.log(1 + x))
+
+
+def differ(a: Expr, b: Expr) -> Expr:
+    """`a != b`. TVM's own is false for NaN, and it rewrites `not a == b` to that."""
+    return (
+        tirx.any(tirx.NE(a, b), tirx.isnan(a), tirx.isnan(b)) if dtype_of(a) == "float32" else tirx.NE(a, b)
+    )
+
+
+def converted(x: Expr, dtype: str) -> Expr:
+    """`x` as another type, by NumPy's rules."""
+    x = tirx.convert(x)  # `a == b` is not an expression until it is converted
+    found = dtype_of(x)
+    if found != dtype and "bool" in (found, dtype):  # TVM's own cast fails on vectors of bool
+        return select(x, constant(1, dtype), 0) if found == "bool" else differ(x, constant(0, found))
+    if (found, dtype) == ("float32", "uint8"):  # wraps, instead of being undefined
+        x = x.astype("int32")
+    return x.astype(dtype)

@@ -1,0 +1,1 @@
+"""From a forward graph to a training step: gradients, optimizers and updates."""

@@ -1,0 +1,1 @@
+"""The caller's arrays, on their way into a run and out of it."""

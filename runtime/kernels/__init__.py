@@ -1,0 +1,1 @@
+"""From scheduled kernels to loaded machine code, through the cache."""

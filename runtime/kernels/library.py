@@ -1,0 +1,87 @@
+"""Building a program's kernels into one loaded library, through the cache."""
+
+import contextlib
+import ctypes
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+from tilery.runtime.allowance import usable_cores
+from tilery.runtime.kernels import cache, native, toolchain
+from tilery.runtime.progress import Work, showing
+from tilery.schedules.common.kernel import Source
+from tilery.schedules.cpu.entry import symbol_for, write_object
+from tilery.schedules.cpu.machine import Machine
+from tilery.schedules.program import Program
+
+PROGRESS_DELAY = 2.0
+"""Seconds before a build shows a progress bar."""
+
+
+class Library:
+    """A program's kernels, loaded for as long as this lives."""
+
+    def __init__(self, program: Program, on_compiled: Callable[[], None]) -> None:
+        sources = [step.source for step in (*program.prepare, *program.steps)]
+        symbols = {source: symbol_for(source.function, program.machine) for source in sources}
+        self.addresses: dict[Source, int] = {}
+        if not symbols:
+            return
+        unique = {symbol: source for source, symbol in symbols.items()}
+        key = (
+            "library" + hashlib.sha256("".join([toolchain.identity(), *sorted(unique)]).encode()).hexdigest()
+        )
+        content = cache.read(key)
+        if content is None:
+            with cache.working_folder() as folder:
+                content = toolchain.link(write_objects(unique, program.machine, folder, on_compiled), folder)
+            cache.write(key, content)
+        self._library = native.open_library(content)
+        native.close_when_dropped(self._library)
+        for source, symbol in symbols.items():
+            # Unlike a function object, this makes no reference cycle to keep the library loaded.
+            self.addresses[source] = ctypes.addressof(ctypes.c_char.in_dll(self._library, symbol))
+
+
+def preparing_library(program: Program, here: Machine, on_compiled: Callable[[], None]) -> Library:
+    """The kernels that fold and pack a program's weights, built for this CPU whatever its target is."""
+    return Library(dataclasses.replace(program, machine=here, steps=()), on_compiled)
+
+
+def write_objects(
+    sources: dict[str, Source], machine: Machine, folder: Path, on_compiled: Callable[[], None]
+) -> list[str]:
+    """Put each kernel's object file in `folder`, and return their names. An interrupt keeps those built."""
+
+    def build(symbol: str) -> None:
+        source, path = sources[symbol], folder / f"{symbol}.o"
+        write_object(source.function, source.worker_scratch, symbol, machine, path)
+        cache.write(symbol, path.read_bytes())
+
+    missing = []
+    for symbol in sources:
+        content = cache.read(symbol)
+        if content is None:
+            missing.append(symbol)
+        else:
+            (folder / f"{symbol}.o").write_bytes(content)
+    work = Work("Compiling", len(missing), "kernels", PROGRESS_DELAY)
+    with showing(work, bool(missing)) as progress, _builders() as builders:
+        for count, built in enumerate(
+            as_completed([builders.submit(build, symbol) for symbol in missing]), 1
+        ):
+            built.result()
+            on_compiled()
+            progress.update(count)
+    return [f"{symbol}.o" for symbol in sources]
+
+
+@contextlib.contextmanager
+def _builders() -> Iterator[ThreadPoolExecutor]:
+    builders = ThreadPoolExecutor(usable_cores(), "tilery-build")
+    try:
+        yield builders
+    finally:
+        builders.shutdown(cancel_futures=True)

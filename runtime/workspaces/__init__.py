@@ -1,0 +1,1 @@
+"""Workspaces: their manager, their arenas, and the arrays that live in them."""

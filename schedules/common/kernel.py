@@ -1,0 +1,198 @@
+"""What every schedule writes its kernel with. A kernel is a sequence of phases."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import tvm.script.ir_builder.tirx as T
+from tvm import s_tir, tirx
+from tvm.script.ir_builder import IRBuilder
+
+from tilery.dsl.operation import Op
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Size, Symbol
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
+from tilery.schedules.common import loops
+from tilery.schedules.common.expressions import Evaluator, Forms, TeTensor, is_reduction
+from tilery.schedules.common.knobs import Choice
+from tilery.schedules.common.loops import Buffer
+from tilery.schedules.cpu.machine import Machine
+from tilery.schedules.definition import Definition, decode, element_type, encode
+from tilery.schedules.storage import Storage
+
+LINE_BYTES = 64
+"""Scratch is rounded to cache lines, so that no two threads write the same one."""
+
+
+class Declined(Exception):
+    """A rule does not take a kernel. The message says why."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A rule's plan for a kernel.
+
+    Attributes:
+        description: The algorithm and its knobs, for people.
+        packing: Ops to apply to the anchor's weight. The kernel gets their result in its place.
+        choice: The value of each knob, the algorithm among them.
+        space: Each knob's options, given the values of the others.
+    """
+
+    description: str
+    emit: Callable[[Any], None]
+    packing: tuple[Op, ...] = ()
+    choice: Choice = ()
+    space: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A scheduled kernel. Its parameters are the inputs, then the sizes, then the output.
+
+    Attributes:
+        inputs: Which of the definition's inputs it takes. Packed weights, if any, follow them.
+        symbols: The open sizes that it takes.
+        shared_scratch: The bytes of each allocation that its phases share.
+        worker_scratch: The bytes that each thread needs.
+        launches: On a GPU, the threadgroups of each phase and the threads in one.
+    """
+
+    function: Any
+    schedule: Schedule
+    inputs: tuple[int, ...]
+    symbols: tuple[Symbol, ...]
+    shared_scratch: tuple[Size, ...]
+    worker_scratch: int
+    launches: tuple[tuple[Size, int], ...]
+
+
+def line_bytes(count: Size, dtype: str) -> Size:
+    bits = re.search(r"\d+", dtype)
+    return dims.ceil_div(count * (int(bits[0]) // 8 if bits else 1), LINE_BYTES) * LINE_BYTES
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor in a flat buffer, addressed by its index in the graph's layout."""
+
+    buffer: Buffer
+    storage: Storage
+
+    def offset(self, index: Index) -> Expr:
+        at = [
+            tensors.size(i) + tensors.size(start) for i, start in zip(index, self.storage.start, strict=True)
+        ]
+        axes = self.storage.long_axes
+        return tensors.ravel([at[axis] for axis in axes], [self.storage.whole[axis] for axis in axes])
+
+    def load(self, index: Index) -> Expr:
+        return decode(loops.load(self.buffer, self.offset(index)), self.storage.encoding)
+
+    def store(self, index: Index, value: Expr) -> None:
+        loops.store(self.buffer, self.offset(index), encode(value, self.storage.encoding))
+
+
+def _parameters(storages: Mapping[str, Storage]) -> dict[str, Operand]:
+    """The function's buffers have their true shapes. Schedules address them through flat views."""
+    shaped = {
+        name: T.arg(
+            name, T.buffer(tuple(map(tensors.size, s.array_shape)), element_type(s.encoding), layout=None)
+        )
+        for name, s in storages.items()
+    }
+    operands = {}
+    for name, buffer in shaped.items():
+        count = tensors.size(dims.volume(storages[name].whole))
+        flat = T.decl_buffer((count,), str(buffer.dtype), data=buffer.data, layout=None)
+        operands[name] = Operand(IRBuilder.name(f"{name}_flat", flat), storages[name])
+    return operands
+
+
+class BaseKernel:
+    """Gives a schedule the operands, and the fused ops on either side of its anchor."""
+
+    forms: ClassVar[Forms] = {}
+
+    def __init__(
+        self, definition: Definition, machine: Machine, inputs: Sequence[int], packed: Storage | None
+    ):
+        self.definition, self.machine = definition, machine
+        self.tensors = definition.tensors()
+        storages = {f"input{i}": definition.inputs[i] for i in inputs} | (
+            {"weights": packed} if packed else {}
+        )
+        given = _parameters(storages | {"output": definition.output})
+        self.operands = {self.tensors[i].te.op: given[f"input{i}"] for i in inputs}
+        self.weights: Buffer = given["weights"].buffer if packed else None
+        self.output = given["output"]
+        self.shared_scratch: list[Size] = []
+        self.worker_scratch = 0
+        self.launches: list[tuple[Size, int]] = []
+        self.calls: set[str] = set()
+
+    def source(self, number: int) -> Tensor:
+        """One of the anchor's inputs."""
+        assert self.definition.anchor is not None
+        return self.tensors[self.definition.anchor.sources[number]]
+
+    def evaluator(self, known: dict[TeTensor, Expr] | None = None) -> Evaluator:
+        """An evaluator for one element. `known` gives the value of some tensors at that element."""
+        readers: dict[TeTensor, Callable[[Index], Expr]] = {t: o.load for t, o in self.operands.items()}
+        for tensor, value in (known or {}).items():
+            readers[tensor] = _always(value)
+        return Evaluator(readers, self.calls, self.forms)
+
+    def read(self, tensor: Tensor, index: Index) -> Expr:
+        """An element, computed through whatever was fused before it."""
+        return self.evaluator().element(tensor.te.op, index)
+
+    def finish(self, index: Index, total: Expr) -> None:
+        """Store the output for an element of the anchor's reduction, through whatever was fused after it."""
+        assert self.definition.anchor is not None
+        stages = self.definition.stages
+        core = self.tensors[len(self.definition.inputs) + stages.index(self.definition.anchor)].te.op
+        while not is_reduction(core):
+            core = core.input_tensors[0].op
+        self.output.store(index, self.evaluator({core: total}).element(self.tensors[-1].te.op, index))
+
+    def shared(self, count: Size, name: str, dtype: str = "float32") -> Buffer:
+        """Memory that one phase writes and later ones read. Ask for it outside any phase."""
+        self.shared_scratch.append(line_bytes(count, dtype))
+        return loops.allocate(count, name, dtype, scope="global")
+
+    def finished(self, body: Any) -> Any:
+        """The function's body, after whatever the target needs done to all of it."""
+        return body
+
+
+def _always(value: Expr) -> Callable[[Index], Expr]:
+    return lambda _: value
+
+
+def write_kernel(
+    kind: type[BaseKernel], definition: Definition, machine: Machine, schedule: Schedule
+) -> Source:
+    inputs, packed = list(range(len(definition.inputs))), None
+    if schedule.packing:
+        assert definition.anchor is not None
+        weight = definition.anchor.sources[1]
+        if sum(stage.sources.count(weight) for stage in definition.stages) == 1:
+            inputs.remove(weight)
+        shape = definition.inputs[weight].shape
+        for op in schedule.packing:
+            shape = op.shape(shape)
+        packed = Storage.dense(shape, "float32", "float32")
+    with tensors.size_variables() as sizes, IRBuilder() as builder, T.prim_func(s_tir=True, is_private=True):
+        kernel = kind(definition, machine, inputs, packed)
+        schedule.emit(kernel)
+    built = builder.get()
+    *reads, output = built.params
+    # Relax's passes expect a root block.
+    root = s_tir.SBlock([], [], [], "root", kernel.finished(built.body))
+    function = tirx.PrimFunc(
+        [*reads, *sizes.values(), output], s_tir.SBlockRealize([], True, root), attrs=built.attrs
+    )
+    needs = tuple(kernel.shared_scratch), kernel.worker_scratch, tuple(kernel.launches)
+    return Source(function, schedule, tuple(inputs), tuple(sizes), *needs)

@@ -1,0 +1,179 @@
+"""Cutting any definition into phases, which the generic rules of all targets share.
+
+Stages that do not reduce are inlined. Each reduction is a phase that writes scratch, except that
+the last one is finished straight into the output when the output reads it element for element.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
+
+from tvm import tirx
+
+from tilery.dsl.filters.layout import Concat
+from tilery.dsl.operation import Pointwise
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.tensors import Expr, Index
+from tilery.schedules.common import loops
+from tilery.schedules.common.expressions import (
+    TeTensor,
+    axes_of,
+    body_of,
+    dtype_of,
+    is_reduction,
+    loads_in,
+    parts_of,
+    shape_of,
+    size_of,
+)
+from tilery.schedules.common.kernel import BaseKernel, Declined, Operand, Schedule
+from tilery.schedules.definition import Definition, element_type
+from tilery.schedules.storage import Storage
+
+EmitStage: TypeAlias = Callable[[TeTensor, Operand, TeTensor | None], None]
+"""Writes the phase that stores a tensor, which may read one reduction element for element."""
+
+
+def emit_stages(kernel: BaseKernel, emit: EmitStage) -> None:
+    result = kernel.tensors[-1].te.op
+    reductions = _reductions_under(result)
+    last = reductions[-1] if reductions and _is_read_in_place(reductions[-1], result) else None
+    for reduction in reductions:
+        if not reduction.same_as(last):
+            storage = _storage_for(kernel, reduction)
+            buffer = kernel.shared(dims.volume(storage.shape), "reduced", element_type(storage.encoding))
+            emit(reduction, Operand(buffer, storage), reduction)
+            kernel.operands[reduction] = Operand(buffer, storage)
+    emit(result, kernel.output, last)
+
+
+def concatenation(definition: Definition, emit_stage: Callable[..., None], grain: object) -> Schedule:
+    """The rule for a concatenation, given a target's way to write one stage."""
+    anchor = definition.anchor
+    if anchor is None or not isinstance(anchor.op, Concat) or dims.volume(anchor.shape) == 0:
+        raise Declined("it is no concatenation, or is empty")
+    return Schedule("concatenation", lambda kernel: _emit_pieces(kernel, partial(emit_stage, kernel, grain)))
+
+
+def _emit_pieces(kernel: BaseKernel, emit: EmitStage) -> None:
+    """A concatenation as a copy of each piece, which needs no choice for each element."""
+    anchor, whole = kernel.definition.anchor, kernel.definition.output
+    assert anchor is not None and isinstance(anchor.op, Concat)
+    axis, starts = anchor.op.axis, anchor.op.starts(*map(kernel.definition.shape_at, anchor.sources))
+    for piece, start in zip(map(kernel.source, range(len(starts))), starts, strict=True):
+        if 0 not in piece.shape:
+            corner = tuple(at + start if a == axis else at for a, at in enumerate(whole.start))
+            part = dataclasses.replace(whole, shape=piece.shape, start=corner)
+            emit(piece.te.op, Operand(kernel.output.buffer, part), None)
+
+
+def _reductions_under(tensor: TeTensor) -> list[TeTensor]:
+    """Each after those that it reads."""
+    order: list[TeTensor] = []
+    seen: set[TeTensor] = set()
+
+    def visit(stage: TeTensor) -> None:
+        if stage not in seen:
+            seen.add(stage)
+            for source in stage.input_tensors:
+                visit(source.op)
+            order.extend([stage] if is_reduction(stage) else [])
+
+    visit(tensor)
+    return order
+
+
+def _is_read_in_place(reduction: TeTensor, reader: TeTensor) -> bool:
+    """Whether each element of `reader` needs just the same element of `reduction`."""
+    verdicts = {reduction: True}
+
+    def holds(tensor: TeTensor) -> bool:
+        if tensor not in verdicts:
+            shape, axes = shape_of(tensor), axes_of(tensor)
+            verdicts[tensor] = not is_reduction(tensor) and all(
+                shape_of(source) == shape
+                and all(n == 1 or i.same_as(axis) for i, axis, n in zip(index, axes, shape, strict=True))
+                and holds(source)
+                for source, index in loads_in(body_of(tensor))
+                if any(reduction.same_as(under) for under in _reductions_under(source))
+            )
+        return verdicts[tensor]
+
+    return holds(reader)
+
+
+def _storage_for(kernel: BaseKernel, tensor: TeTensor) -> Storage:
+    """Scratch laid out like the first input of the same rank."""
+    storage = Storage.dense(shape_of(tensor), dtype_of(tensor), dtype_of(tensor))
+    orders = [s.order for s in kernel.definition.inputs if len(s.order) == len(storage.order)]
+    return dataclasses.replace(storage, order=orders[0]) if orders else storage
+
+
+def streaming_variables(kernel: BaseKernel, tensor: TeTensor) -> set[Expr]:
+    """The loop variables of `tensor` that step through its largest input from element to element."""
+    largest: dict[TeTensor, tuple[int, set[Expr]]] = {}
+
+    def search(stage: TeTensor) -> tuple[int, set[Expr]]:
+        if stage not in largest:
+            largest[stage] = 0, set()
+            for source, index in loads_in(body_of(stage)):
+                if source in kernel.operands:
+                    storage = kernel.operands[source].storage
+                    volume, axes = dims.typical_volume(storage.shape), storage.long_axes[-1:]
+                else:
+                    volume, variables = search(source)
+                    axes = [axis for axis, variable in enumerate(axes_of(source)) if variable in variables]
+                if volume > largest[stage][0]:
+                    used = {
+                        part for axis in axes for part in parts_of(index[axis]) if isinstance(part, tirx.Var)
+                    }
+                    largest[stage] = volume, used
+        return largest[stage]
+
+    return set() if tensor in kernel.operands else search(tensor)[1]
+
+
+def ignores_axes(definition: Definition) -> bool:
+    """Whether every operand is one number or lies just as the output does, so that axes do not matter."""
+    out = definition.output
+    return all(isinstance(stage.op, Pointwise) for stage in definition.stages) and all(
+        dims.volume(s.shape) == 1 or (s.shape, s.whole, s.long_axes) == (out.shape, out.shape, out.long_axes)
+        for s in (*definition.inputs, out)
+    )
+
+
+@dataclass
+class Reduction:
+    """One reduce stage, and how to accumulate it."""
+
+    kernel: BaseKernel
+    tensor: TeTensor
+
+    def __post_init__(self) -> None:
+        self.reduce = body_of(self.tensor)
+        self.variables = [axis.var for axis in self.reduce.axis]
+        self.extents = [size_of(axis.dom.extent) for axis in self.reduce.axis]
+        self.terms = dims.volume(tuple(self.extents))
+        self.result_type = self.dtype = dtype_of(self.tensor)
+
+    def start(self) -> Expr:
+        return self.reduce.combiner.identity_element[0].astype(self.dtype)
+
+    def combine(self, total: Expr, term: Expr) -> Expr:
+        combiner = self.reduce.combiner
+        if self.dtype != self.result_type:
+            return total + term.astype(self.dtype)
+        arguments = {combiner.lhs[0]: loops.bind(total), combiner.rhs[0]: loops.bind(term)}
+        return self.kernel.evaluator().expression(combiner.result[0], arguments)
+
+    def add_term(self, totals: loops.Buffer, slot: Expr, index: Index, steps: list[Expr]) -> None:
+        variables = dict(zip(axes_of(self.tensor), index, strict=True))
+        for axis, step in zip(self.reduce.axis, steps, strict=True):
+            variables[axis.var] = (step + axis.dom.min).astype(tensors.dtype_of(axis.var))
+        evaluator, before = self.kernel.evaluator(), loops.load(totals, slot)
+        after = self.combine(before, evaluator.expression(self.reduce.source[0], variables))
+        if not isinstance(self.reduce.condition, tirx.IntImm) or not self.reduce.condition.value:
+            after = tirx.Select(evaluator.expression(self.reduce.condition, variables), after, before)
+        loops.store(totals, slot, after)

@@ -1,0 +1,1 @@
+"""The subcommands. Most are a module with `add_arguments` and `execute`."""

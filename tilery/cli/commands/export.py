@@ -1,0 +1,78 @@
+"""Write a model as one library, with a C header beside it.
+
+The library needs neither Python nor TVM. Sizes in which --max-shape differs from the input's
+shape stay open, up to those of --max-shape.
+
+examples:
+  tilery export model.onnx -o model.so
+  tilery export resnet18 --pretrained -o resnet.so --target aarch64 --prefix resnet
+  tilery export style -o style.so --shape 1x3x256x256 --max-shape 1x3x1080x1920
+"""
+
+import argparse
+from pathlib import Path
+
+import tilery as ty
+from tilery.cli import models, options
+from tilery.cli.outputs import require_writable
+from tilery.cli.replies import Reply, show_shape
+from tilery.runtime.export import bundle_files
+from tilery.runtime.memory.blocks import show_bytes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser, models.GRAPHS)
+    options.add_weights(parser)
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="FILE", help="a .so, .dylib, .metal or .metallib"
+    )
+    parser.add_argument(
+        "--max-shape",
+        action="append",
+        default=[],
+        type=options.shape,
+        metavar="[HANDLE=]SHAPE",
+        help="an input's largest shape; repeat it for each input",
+    )
+    parser.add_argument(
+        "--target",
+        type=str.lower,
+        help="x86-64-v2, x86-64-v3, x86-64-v4, aarch64, apple-m1, metal or metal-ios; default: this CPU",
+    )
+    parser.add_argument("--prefix", default="tilery", help="of the C functions; default: %(default)s")
+    options.add_session(parser)
+
+
+def execute(arguments: argparse.Namespace) -> Reply:
+    model, library = models.open_graph(arguments), arguments.output
+    is_bundle = library.suffix.lower() in bundle_files.SUFFIXES
+    beside = (
+        vars(bundle_files.BundlePaths.beside(library)).values() if is_bundle else [library.with_suffix(".h")]
+    )
+    files = list(dict.fromkeys([library, *beside]))
+    if library.suffix.lower() not in models.LIBRARY_SUFFIXES:
+        raise ty.ArgumentError(f"{library} must end in .so or .dylib, or for a GPU in .metal or .metallib")
+    require_writable(files, [model.path] if model.path else [])
+    shapes, limits = (
+        model.complete(model.typed_shapes(arguments.shape)),
+        model.typed_shapes(arguments.max_shape),
+    )
+    for handle, limit in limits.items():
+        if any(most < size for most, size in zip(limit, shapes[handle], strict=True)):
+            raise ty.ShapeError(
+                f"input {handle!r} is {show_shape(shapes[handle])}, which is beyond --max-shape "
+                f"{show_shape(limit)}; give a smaller --shape"
+            )
+    largest = shapes | limits
+    with model.session(shapes, arguments) as session:
+        if largest != shapes:
+            models.make_generic(session, [largest])
+        session.export(
+            library,
+            target=arguments.target,
+            max_shapes=largest if largest != shapes else None,
+            prefix=arguments.prefix,
+        )
+    size = library.stat().st_size
+    data = {"library": library, "files": files, "bytes": size, "shapes": shapes, "max_shapes": largest}
+    return Reply(data, f"wrote {library} ({show_bytes(size)}) and {', '.join(map(str, files[1:]))}")
