@@ -1,13 +1,13 @@
 """Data sources: objects that supply a filter's parameters, and are read again on reload."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tilery.dsl.errors import ArgumentError, DTypeError
+from tilery.dsl.checks import checked_epsilon
+from tilery.dsl.errors import DTypeError
 from tilery.dsl.nodes import Filter, ParameterNode, checked_parameter
 from tilery.dsl.symbolic.dims import Shape
 
@@ -19,16 +19,6 @@ def read_role(source: object, role: str, required: bool = True) -> Any:
     if value is None and required:
         raise DTypeError(f"the data source, a {type(source).__name__}, must have a method {role}()")
     return value
-
-
-def checked_epsilon(value: Any, what: str = "epsilon") -> float:
-    try:
-        epsilon = float(value)
-    except (TypeError, ValueError):
-        epsilon = math.nan
-    if not 0 <= epsilon < math.inf:
-        raise ArgumentError(f"{what} must be a finite number that is not negative, and got {value!r}")
-    return epsilon
 
 
 @dataclass(frozen=True)

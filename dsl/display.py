@@ -1,4 +1,4 @@
-"""How objects of every layer reach their notebook views, which are imported only when one is shown."""
+"""Showing things to people: sizes as text, and the notebook views, imported only when one is shown."""
 
 import importlib
 from typing import Any
@@ -16,3 +16,16 @@ class Viewable:
 
     def _repr_html_(self) -> str:
         return str(views("cards").html_for(self))
+
+
+def show_bytes(nbytes: int) -> str:
+    """A size for people to read, such as "1.50 MiB"."""
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if nbytes >> power:
+            return f"{nbytes / (1 << power):.2f} {unit}"
+    return f"{nbytes} B"
+
+
+def exact_bytes(nbytes: int) -> str:
+    """A size for an error message, such as "1536 bytes (1.50 KiB)"."""
+    return f"{nbytes} bytes" + (f" ({show_bytes(nbytes)})" if nbytes >= 1024 else "")

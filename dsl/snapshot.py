@@ -20,9 +20,9 @@ from tilery.dsl.nodes import (
     LabelsNode,
     Node,
     ParameterNode,
+    Phase,
     is_listed,
 )
-from tilery.dsl.nodes import Phase as Phase
 from tilery.dsl.operation import Op
 from tilery.dsl.symbolic.dims import TOO_INVOLVED, Shape, Size, Symbol
 

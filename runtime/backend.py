@@ -7,8 +7,9 @@ from typing import Any
 
 from tilery.dsl.errors import ArgumentError, UnsupportedError
 from tilery.runtime.metal.device import Device, find_device
-from tilery.schedules.cpu.machine import Machine, describe, host, why_not_runnable
+from tilery.schedules.cpu.machine import describe, host, why_not_runnable
 from tilery.schedules.gpu.machine import EMULATED_METAL, METAL
+from tilery.schedules.machine import Machine
 
 ASKED_FOR = "it is the target asked for"
 EMULATED = "metal-emulated"

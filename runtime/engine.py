@@ -19,7 +19,8 @@ from tilery.dsl.modes import SessionMode, switched
 from tilery.dsl.snapshot import Role, Snapshot
 from tilery.runtime.backend import Backend, choose_backend, fallback
 from tilery.runtime.config import SessionConfig
-from tilery.runtime.execution import CpuExecution, Execution
+from tilery.runtime.cpu_execution import CpuExecution
+from tilery.runtime.execution import Execution
 from tilery.runtime.feeding import arrays
 from tilery.runtime.kernels.library import Library
 from tilery.runtime.kernels.native import Pool
@@ -32,8 +33,9 @@ from tilery.runtime.planned import Planned, plan_program, require_sane
 from tilery.runtime.resizing import Shapes, Sizing
 from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.common.knobs import Choice
-from tilery.schedules.cpu.machine import Machine, host
+from tilery.schedules.cpu.machine import host
 from tilery.schedules.lowering import lower
+from tilery.schedules.machine import Machine
 from tilery.schedules.program import Program
 from tilery.schedules.tuning import records
 

@@ -11,7 +11,7 @@ import numpy as np
 from tilery.dsl import formats
 from tilery.dsl.data_sources import DataSource, Slot
 from tilery.dsl.errors import DTypeError, UnknownNameError, about
-from tilery.dsl.filters.normalization import GammaAndBeta, InstanceNormState
+from tilery.dsl.filters.norms.instance import GammaAndBeta, InstanceNormState
 from tilery.dsl.snapshot import Role, Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.runtime.kernels.native import Pool, Steps, Table, address_of

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilery.dsl.display import exact_bytes, show_bytes
 from tilery.dsl.errors import MemoryLimitError, ShapeError
 from tilery.dsl.limits import MAX_TENSOR_BYTES
 from tilery.dsl.modes import SessionMode
@@ -13,7 +14,7 @@ from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Symbol
 from tilery.runtime.kernels.library import Library
 from tilery.runtime.kernels.native import Argument, Steps
-from tilery.runtime.memory.blocks import exact_bytes, require_memory, show_bytes
+from tilery.runtime.memory.blocks import require_memory
 from tilery.runtime.memory.needs import Needs, find_needs
 from tilery.runtime.memory.placement import make_plan
 from tilery.runtime.memory.plan import Plan

@@ -16,7 +16,8 @@ from tilery.runtime.execution import Callback, Execution
 from tilery.runtime.export.loaded import LoadedEngine
 from tilery.runtime.feeding.inputs import accept
 from tilery.runtime.feeding.ports import Ports
-from tilery.runtime.inspection.steps import Profile, StepInfo, StepProfile, describe_steps
+from tilery.runtime.inspection.profile import Profile, StepProfile
+from tilery.runtime.inspection.steps import StepInfo, describe_steps
 from tilery.runtime.memory.plan import Plan
 from tilery.runtime.resizing import checked_shapes
 from tilery.runtime.turns import Turns
@@ -351,7 +352,7 @@ class Session(Viewable):
     def ir(self) -> Any:
         """The program as a `tvm.IRModule`. Its `main` takes the inputs, and has the weights built in."""
         self._compiled("ir")
-        from tilery.schedules.lowering import with_weights  # which imports TVM
+        from tilery.schedules.module import with_weights  # which imports TVM
 
         execution = self._steps()
         return with_weights(execution.planned.program, execution.weights)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tilery.dsl import formats
-from tilery.dsl.filters.convolution import Weighted
+from tilery.dsl.filters.weighted import Weighted
 from tilery.dsl.operation import Access, Op
 from tilery.dsl.symbolic import tensors
 from tilery.dsl.symbolic.dims import Shape, Size

@@ -1,9 +1,10 @@
 """A step's code for people to read, on its own target or on the other."""
 
 from tilery.schedules.cpu import entry
-from tilery.schedules.cpu.machine import Machine, host
+from tilery.schedules.cpu.machine import host
 from tilery.schedules.gpu import metal
 from tilery.schedules.gpu.machine import METAL
+from tilery.schedules.machine import Machine
 from tilery.schedules.program import Step
 from tilery.schedules.rules import schedule_kernel
 

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from tilery.dsl.snapshot import Phase, Record
+from tilery.dsl.nodes import Phase
+from tilery.dsl.snapshot import Record
 from tilery.dsl.symbolic.dims import Size
 from tilery.schedules.definition import Definition
 from tilery.schedules.storage import Storage
 
 if TYPE_CHECKING:
     from tilery.schedules.common.kernel import Source
-    from tilery.schedules.cpu.machine import Machine
+    from tilery.schedules.machine import Machine
 
 
 @dataclass(frozen=True, eq=False)

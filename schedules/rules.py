@@ -7,10 +7,10 @@ from tilery.schedules.common.kernel import Declined, Schedule, Source, write_ker
 from tilery.schedules.common.knobs import Choice, Knobs
 from tilery.schedules.cpu import kernel as cpu_kernel
 from tilery.schedules.cpu import rules as cpu_rules
-from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu import kernel as gpu_kernel
 from tilery.schedules.gpu import rules as gpu_rules
+from tilery.schedules.machine import Machine
 from tilery.schedules.tuning import replay
 
 

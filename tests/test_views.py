@@ -13,7 +13,7 @@ from networks import assert_close, noise, small_graph, small_reference
 
 import tilery as ty
 from tilery import zoo
-from tilery.runtime.memory.blocks import show_bytes
+from tilery.dsl.display import show_bytes
 from tilery.runtime.tuning.report import KernelReport
 from tilery.views import figures
 

@@ -39,7 +39,8 @@ from tilery.fitting import fit
 from tilery.images import load_image, to_image
 from tilery.loading import load
 from tilery.runtime.config import SessionConfig
-from tilery.runtime.inspection.steps import Profile, StepInfo
+from tilery.runtime.inspection.profile import Profile
+from tilery.runtime.inspection.steps import StepInfo
 from tilery.runtime.memory.plan import Plan
 from tilery.runtime.metal.device_array import DeviceArray
 from tilery.runtime.session import Session

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from tilery.dsl import checks
 from tilery.dsl.display import Viewable
 from tilery.dsl.errors import ArgumentError, DivergenceError, DTypeError, SessionError, about
-from tilery.dsl.filters import arguments
 from tilery.dsl.training.optimizers import LEARNING_RATE
 from tilery.runtime.progress import Work, showing
 from tilery.runtime.session import Session
@@ -81,7 +81,7 @@ def _checked_total(session: object, batches: object, steps: int | None) -> int |
         isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
     ):
         raise DTypeError(f"needs an iterable of batches, such as [batch], and got {type(batches).__name__}")
-    limits = [] if steps is None else [arguments.integer("steps", steps, 0)]
+    limits = [] if steps is None else [checks.integer("steps", steps, 0)]
     with contextlib.suppress(TypeError):  # a DataLoader over a stream has a `__len__` that raises
         limits += [len(batches)] if isinstance(batches, Sized) else []
     return min(limits, default=None)

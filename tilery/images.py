@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from tilery.dsl import formats
+from tilery.dsl.checks import integer, listed
 from tilery.dsl.errors import ArgumentError, DTypeError, MemoryLimitError, ShapeError, about
-from tilery.dsl.filters.arguments import integer, listed
 from tilery.runtime.feeding.arrays import as_array
 
 if TYPE_CHECKING:

@@ -10,29 +10,11 @@ from tilery.dsl.filters.arithmetic import (
     remainder,
     subtract,
 )
-from tilery.dsl.filters.convolution import conv, conv_transpose, dense
+from tilery.dsl.filters.blocks import depth_to_space, space_to_depth, upsample
+from tilery.dsl.filters.convolution import conv, conv_transpose
 from tilery.dsl.filters.custom import compute, elementwise
-from tilery.dsl.filters.indexing import (
-    depth_to_space,
-    expand,
-    gather,
-    space_to_depth,
-    split,
-    strided_slice,
-    tile,
-    transpose,
-)
-from tilery.dsl.filters.layout import (
-    concat,
-    flatten,
-    identity,
-    pad,
-    reshape,
-    squeeze,
-    unsqueeze,
-    upsample,
-)
-from tilery.dsl.filters.local_normalization import local_contrast_norm, local_response_norm, spatial_norm
+from tilery.dsl.filters.dense import dense
+from tilery.dsl.filters.indexing import expand, gather, split, strided_slice, tile, transpose
 from tilery.dsl.filters.logic import (
     cast,
     equal,
@@ -95,7 +77,12 @@ from tilery.dsl.filters.neurons import (
     softsign,
     tanh,
 )
-from tilery.dsl.filters.normalization import GammaAndBeta, InstanceNormState, batch_norm, instance_norm
+from tilery.dsl.filters.norms.batch import batch_norm
+from tilery.dsl.filters.norms.group import group_norm
+from tilery.dsl.filters.norms.instance import GammaAndBeta, InstanceNormState, instance_norm
+from tilery.dsl.filters.norms.layer import layer_norm
+from tilery.dsl.filters.norms.local import local_contrast_norm, local_response_norm, spatial_norm
+from tilery.dsl.filters.padding import pad
 from tilery.dsl.filters.pooling import (
     MaxPoolState,
     avg_pool,
@@ -117,9 +104,9 @@ from tilery.dsl.filters.reduction import (
     reduce_sum,
     softmax,
 )
+from tilery.dsl.filters.reshaping import concat, flatten, identity, reshape, squeeze, unsqueeze
 from tilery.dsl.filters.resizing import resize
 from tilery.dsl.filters.sources import constant, image, parameter, tensor
-from tilery.dsl.filters.standardization import group_norm, layer_norm
 
 __all__ = [
     "BinaryState",

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import numbers
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
@@ -10,6 +9,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
 import numpy as np
 
 from tilery.dsl import formats
+from tilery.dsl.checks import integer, listed, number
 from tilery.dsl.data_sources import read_role
 from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, about
 from tilery.dsl.limits import MAX_DRAWN_BYTES, MAX_STEP, require_at_most
@@ -75,28 +75,6 @@ def operands(*values: Operand) -> list[ImageNode]:
     return [v if isinstance(v, ImageNode) else ConstantNode(formats.frozen_array(v, dtype)) for v in values]
 
 
-def integer(what: str, value: object, least: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise ArgumentError(f"{what} must be an integer, and got {value!r}")
-    if least is not None and int(value) < least:
-        raise ArgumentError(f"{what} must be at least {least}, and got {value}")
-    return int(value)
-
-
-def number(what: str, value: object) -> float:
-    if not isinstance(value, numbers.Real):
-        raise ArgumentError(f"{what} must be a number, and got {value!r}")
-    return float(value)
-
-
-def listed(value: object) -> list[Any] | None:
-    """The items of a list, tuple or 1-D array, and None for anything else."""
-    is_sequence = isinstance(value, list | tuple | range) or (
-        isinstance(value, np.ndarray) and value.ndim > 0
-    )
-    return list(value) if is_sequence else None  # type: ignore[call-overload]
-
-
 def per_axis(what: str, value: Ints, count: int, least: int = 1) -> tuple[int, ...]:
     """One integer for each of `count` axes, from that many or from one."""
     items = listed(value)
@@ -131,12 +109,6 @@ def sizes(what: str, values: object, least: int | None = 0) -> tuple[Size, ...]:
     if items is None:
         raise ArgumentError(f"{what} must be a sequence of sizes, and got {values!r}")
     return tuple(item if isinstance(item, Dim) else integer(what, item, least) for item in items)
-
-
-def choice(what: str, value: object, options: Sequence[str]) -> str:
-    if not isinstance(value, str) or value not in options:
-        raise ArgumentError(f"{what} must be one of {', '.join(map(repr, options))}, and got {value!r}")
-    return value
 
 
 def given(role: str, values: Values, source: object | None) -> Values:

@@ -1,73 +1,18 @@
-"""Convolution, transposed convolution and dense layers."""
+"""Convolution and transposed convolution. Each is the other's gradient."""
 
-import math
 from dataclasses import dataclass
 
-import numpy as np
-
-from tilery.dsl import formats
+from tilery.dsl import checks
 from tilery.dsl.errors import ArgumentError, ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints, Values, apply, filter_function
-from tilery.dsl.filters.convolution_gradients import (
-    ConvWeightGradient,
-    DenseWeightGradient,
-    ReversedWeight,
-    with_pads,
-)
-from tilery.dsl.filters.indexing import Transpose
-from tilery.dsl.filters.reduction import Reduce
+from tilery.dsl.filters.weighted import Weighted, given_weight, output_count, weighted_layer
 from tilery.dsl.filters.window import Padding, Pads, Window, window_of
-from tilery.dsl.nodes import Filter, ImageNode
-from tilery.dsl.operation import Emit, Op, Part, expect_rank, expect_shape
+from tilery.dsl.nodes import ImageNode
+from tilery.dsl.operation import Emit, Move, Op, Part, expect_rank, expect_shape
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
-
-
-class Weighted(Op):
-    """Sums of products of an input and a weight, plus an optional bias for each output channel."""
-
-    roles = ("weight", "bias")
-
-    @property
-    def channel_axis(self) -> int:
-        return 1
-
-    def product_shape(self, x: Shape, weight: Shape) -> Shape:
-        raise NotImplementedError
-
-    def products(self, shape: Shape, x: Tensor, weight: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def shape(self, *shapes: Shape) -> Shape:
-        x, weight, *bias = shapes
-        shape = self.product_shape(x, weight)
-        if bias:
-            expect_shape("bias", bias[0], (shape[self.channel_axis],))
-        return shape
-
-    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
-        x, weight, *bias = inputs
-        sums = self.products(shape, x, weight)
-        if not bias:
-            return sums
-        return tensors.compute(shape, lambda index: sums[index] + bias[0][(index[self.channel_axis],)])
-
-    def flops(self, shape: Shape, *shapes: Shape) -> Size:
-        return 2 * dims.volume(shape) * dims.volume(shapes[1][1:])
-
-    def gradient(self, source: int, incoming: ImageNode, forward: Filter) -> ImageNode:
-        if source < 2:
-            return self.product_gradient(source, incoming, *forward.sources[:2])
-        rank = len(incoming.shape)
-        others = tuple(axis for axis in range(rank) if axis != self.channel_axis % rank)
-        return apply(Reduce("sum", others, keepdims=False), incoming)
-
-    def product_gradient(
-        self, source: int, incoming: ImageNode, x: ImageNode, weight: ImageNode
-    ) -> ImageNode:
-        raise NotImplementedError
 
 
 def _split_in_groups(what: str, channels: Size, groups: int) -> Size:
@@ -131,11 +76,65 @@ class ConvGradient(Op):
         pads, rank = window.pads(x.shape[2:]), len(window.kernel)
         if max(window.stride) == 1:  # a plain convolution, which can use Winograd
             spans = zip(window.span, pads, strict=True)
-            opposite = with_pads(window, [(span - 1 - a, span - 1 - b) for span, (a, b) in spans])
+            opposite = window.with_pads([(span - 1 - a, span - 1 - b) for span, (a, b) in spans])
             return emit(Conv(opposite, groups), incoming, emit(ReversedWeight(groups), weight))
         axes = zip(incoming.shape[2:], window.stride, window.span, pads, x.shape[2:], strict=True)
         crops = [(a, (n - 1) * stride + span - a - size) for n, stride, span, (a, _), size in axes]
-        return emit(ConvTranspose(with_pads(window, crops), groups, (0,) * rank), incoming, weight)
+        return emit(ConvTranspose(window.with_pads(crops), groups, (0,) * rank), incoming, weight)
+
+
+@dataclass(frozen=True)
+class ReversedWeight(Move):
+    """A convolution's weight for going backwards: taps mirrored, and inputs and outputs swapped."""
+
+    groups: int
+
+    def shape(self, *shapes: Shape) -> Shape:
+        outputs, depth, *taps = shapes[0]
+        return (depth * self.groups, outputs // self.groups, *taps)
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        (weight,) = inputs
+
+        def element(index: Index) -> Expr:
+            group, channel = tensors.unravel(index[0], (self.groups, weight.shape[1]))
+            taps = [tensors.size(size - 1) - tap for tap, size in zip(index[2:], shape[2:], strict=True)]
+            return weight[(group * tensors.size(shape[1]) + index[1], channel, *taps)]
+
+        return tensors.compute(shape, element)
+
+
+@dataclass(frozen=True)
+class ConvWeightGradient(Op):
+    """From a convolution's input and its result's gradient: their products, summed over all pixels."""
+
+    window: Window
+    groups: int
+    spatial = True
+
+    def shape(self, *shapes: Shape) -> Shape:
+        x, incoming = shapes
+        depths = (size // self.groups * self.groups for size in (x[1], incoming[1]))
+        expect_shape("the channels, in whole groups,", tuple(depths), (x[1], incoming[1]))
+        expect_shape("the incoming gradient", incoming, (x[0], incoming[1], *self.window.output(x[2:])))
+        return (incoming[1], x[1] // self.groups, *self.window.kernel)
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        x, incoming = inputs
+
+        def term(index: Index, k: Index) -> Expr:
+            out, channel, *tap = index
+            group = tensors.unravel(out, (self.groups, shape[0] // self.groups))[0]
+            value = self.window.read(
+                x, (k[0], group * tensors.size(shape[1]) + channel), k[1:], tuple(tap), 0
+            )
+            return value * incoming[(k[0], out, *k[1:])]
+
+        pixels = (incoming.shape[0], *incoming.shape[2:])
+        return tensors.compute(shape, lambda index: tensors.sum_over(pixels, lambda k: term(index, k)))
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        return 2 * dims.volume(shapes[1]) * dims.volume(shape[1:])
 
 
 @dataclass(frozen=True)
@@ -213,38 +212,10 @@ class ConvTransposeGradient(Op):
     def parts(self, emit: Emit, *inputs: Part) -> Part:
         (incoming, x, weight), forward = inputs, self.forward
         axes = zip(forward.pads(x.shape[2:]), forward.output_padding, strict=True)
-        window = with_pads(forward.window, [(before, after - extra) for (before, after), extra in axes])
+        window = forward.window.with_pads([(before, after - extra) for (before, after), extra in axes])
         if self.source == 0:
             return emit(Conv(window, forward.groups), incoming, weight)
         return emit(ConvWeightGradient(window, forward.groups), incoming, x)
-
-
-class Dense(Weighted):
-    @property
-    def channel_axis(self) -> int:
-        return -1
-
-    def product_shape(self, x: Shape, weight: Shape) -> Shape:
-        expect_rank(x, 1, "..., features")
-        if len(weight) != 2 or dims.unify(x[-1], weight[1]) is None:
-            raise ShapeError(
-                f"an input of shape {dims.show(x)} needs a weight of shape (out features, {x[-1]}), "
-                f"and got {dims.show(weight)}"
-            )
-        return (*x[:-1], weight[0])
-
-    def products(self, shape: Shape, x: Tensor, weight: Tensor) -> Tensor:
-        return tensors.compute(
-            shape,
-            lambda i: tensors.sum_over(weight.shape[1:], lambda k: x[(*i[:-1], *k)] * weight[(i[-1], *k)]),
-        )
-
-    def product_gradient(
-        self, source: int, incoming: ImageNode, x: ImageNode, weight: ImageNode
-    ) -> ImageNode:
-        if source == 0:
-            return apply(Dense(), incoming, apply(Transpose((1, 0)), weight))
-        return apply(DenseWeightGradient(), x, incoming)
 
 
 @filter_function
@@ -280,12 +251,14 @@ def conv(
     Example:
         >>> y = ty.conv(ty.image("x", channels=3), 32, kernel=3, padding=1, name="c1")
     """
-    groups = arguments.integer("groups", groups, 1)
-    weight, known = _given_weight(weight, data_source, len(arguments.node(x).shape))
+    groups = checks.integer("groups", groups, 1)
+    weight, known = given_weight(weight, data_source, len(arguments.node(x).shape))
     window = window_of(x, _kernel(kernel, known), stride, dilation, padding)
-    out = _count("channels", channels, known[0] if known else None)
+    out = output_count("channels", channels, known[0] if known else None)
     shape = (out, _split_in_groups("input", x.shape[1], groups), *window.kernel)
-    return _weighted(Conv(window, groups), x, weight, shape, bias, out, data_source, seed, trainable, name)
+    return weighted_layer(
+        Conv(window, groups), x, weight, shape, bias, out, data_source, seed, trainable, name
+    )
 
 
 @filter_function
@@ -315,54 +288,15 @@ def conv_transpose(
     Example:
         >>> doubled = ty.conv_transpose(ty.image("x", channels=8), 4, kernel=4, stride=2, padding=1)
     """
-    groups = arguments.integer("groups", groups, 1)
-    weight, known = _given_weight(weight, data_source, len(arguments.node(x).shape))
+    groups = checks.integer("groups", groups, 1)
+    weight, known = given_weight(weight, data_source, len(arguments.node(x).shape))
     window = window_of(x, _kernel(kernel, known), stride, dilation, padding)
     extra = arguments.per_axis("output_padding", output_padding, len(window.kernel), least=0)
-    out = _count("channels", channels, known[1] * groups if known else None)
+    out = output_count("channels", channels, known[1] * groups if known else None)
     shape = (x.shape[1], _split_in_groups("output", out, groups), *window.kernel)
-    return _weighted(
+    return weighted_layer(
         ConvTranspose(window, groups, extra), x, weight, shape, bias, out, data_source, seed, trainable, name
     )
-
-
-@filter_function
-def dense(
-    x: ImageNode,
-    features: int | None = None,
-    bias: Values = True,
-    *,
-    weight: Values = None,
-    data_source: object | None = None,
-    seed: int | None = None,
-    trainable: bool = True,
-    name: str | None = None,
-) -> ImageNode:
-    """A fully connected layer over the last axis, as PyTorch's `Linear`: `y = x @ weight.T + bias`.
-
-    The weight has shape (features, in features). The other arguments are those of `conv`.
-
-    Example:
-        >>> logits = ty.dense(ty.flatten(ty.global_avg_pool(ty.image("x", channels=64))), 10)
-    """
-    expect_rank(arguments.node(x).shape, 1, "..., features")
-    weight, known = _given_weight(weight, data_source, 2)
-    out = _count("features", features, known[0] if known else None)
-    return _weighted(Dense(), x, weight, (out, x.shape[-1]), bias, out, data_source, seed, trainable, name)
-
-
-def _given_weight(weight: Values, source: object | None, rank: int) -> tuple[Values, Shape]:
-    """The weight if there is one, and its shape, which is empty if not."""
-    weight = arguments.given("weight", weight, source)
-    if weight is None:
-        return None, ()
-    if not isinstance(weight, ImageNode | np.ndarray):
-        weight = formats.frozen_array(weight, "float32")
-    if len(weight.shape) != rank or rank < 2 or any(dims.below(size, 1) for size in weight.shape):
-        raise ShapeError(
-            f"the weight must have {rank} axes, none empty, and has shape {dims.show(weight.shape)}"
-        )
-    return weight, weight.shape
 
 
 def _kernel(kernel: Ints | None, weight_shape: Shape) -> Ints:
@@ -370,40 +304,3 @@ def _kernel(kernel: Ints | None, weight_shape: Shape) -> Ints:
     if found is None or (kernel is None and not found):
         raise ArgumentError("needs a kernel size or a weight")
     return found
-
-
-def _count(what: str, asked: int | None, from_weight: Size | None) -> Size:
-    if asked is None and from_weight is None:
-        raise ArgumentError(f"needs the number of {what} or a weight")
-    if from_weight is None:
-        return arguments.integer(what, asked, 1)
-    if asked is not None and dims.unify(arguments.integer(what, asked, 1), from_weight) is None:
-        raise ShapeError(f"was asked for {asked} {what}, and the weight gives {from_weight}")
-    return from_weight
-
-
-def _weighted(
-    op: Weighted,
-    x: ImageNode,
-    weight: Values,
-    shape: Shape,
-    bias: Values,
-    out: Size,
-    source: object | None,
-    seed: int | None,
-    trainable: bool,
-    name: str | None,
-) -> ImageNode:
-    fan_in = math.prod(map(dims.typical, shape[1:]))
-    sources = [
-        x,
-        arguments.parameter_node("weight", weight, shape, arguments.uniform("weight", fan_in, seed)),
-    ]
-    if bias is not False and bias is not None:
-        values = arguments.given("bias", bias, source)
-        sources.append(
-            arguments.parameter_node("bias", values, (out,), arguments.uniform("bias", fan_in, seed))
-        )
-    made = Filter(op, sources, name, trainable)
-    made.data_source = source
-    return made.result

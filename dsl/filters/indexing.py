@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tilery.dsl import checks
 from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints, apply, filter_function
-from tilery.dsl.filters.layout import Pad
+from tilery.dsl.filters.padding import Pad
 from tilery.dsl.nodes import ConstantNode, ImageNode, Operand
 from tilery.dsl.operation import Emit, Move, Op, Part, broadcast
 from tilery.dsl.symbolic import dims, tensors
@@ -115,7 +116,7 @@ def strided_slice(
     name: str | None = None,
 ) -> ImageNode:
     """`x[start:stop:step]` on each of `axes`, by default the first few, with Python's rules."""
-    bounds = [arguments.listed(starts), arguments.listed(stops)]
+    bounds = [checks.listed(starts), checks.listed(stops)]
     count = len(bounds[0] or ())
     chosen = arguments.axes_of(x, range(count) if axes is None else axes)
     if any(items is None or len(items) != len(chosen) for items in bounds):
@@ -175,9 +176,7 @@ def split(
     The pieces are named `<name>.0`, `<name>.1` and so on.
     """
     how = (
-        arguments.integer("parts", parts, 1)
-        if arguments.listed(parts) is None
-        else arguments.sizes("parts", parts)
+        checks.integer("parts", parts, 1) if checks.listed(parts) is None else arguments.sizes("parts", parts)
     )
     pieces = range(how if isinstance(how, int) else len(how))
     return [apply(Split(arguments.axis_of(x, axis), how, i), x, name=name and f"{name}.{i}") for i in pieces]
@@ -322,79 +321,3 @@ class TileGradient(Op):
 def tile(x: ImageNode, repeats: Sequence[Size], *, name: str | None = None) -> ImageNode:
     """Lay copies of `x` side by side, `repeats[i]` of them along axis `i`."""
     return apply(Tile(arguments.sizes("repeats", repeats)), x, name=name)
-
-
-@dataclass(frozen=True)
-class Blocks(Move):
-    """Trades channels for square blocks of pixels."""
-
-    block: int
-    channels_first: bool
-    """Whether the channels of one block are adjacent."""
-
-    def _check(self, x: Shape, multiples: tuple[int, int, int]) -> None:
-        if len(x) != 4 or any(dims.unify(n % m, 0) is None for n, m in zip(x[1:], multiples, strict=True)):
-            raise ShapeError(
-                f"needs an image whose channels, height and width are multiples of {multiples}, "
-                f"and got {dims.show(x)}"
-            )
-
-
-class DepthToSpace(Blocks):
-    def shape(self, *shapes: Shape) -> Shape:
-        self._check(shapes[0], (self.block**2, 1, 1))
-        n, channels, height, width = shapes[0]
-        return (n, channels // self.block**2, height * self.block, width * self.block)
-
-    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
-        def element(index: Index) -> Expr:
-            (y, row), (x, column) = (tensors.divide(i, self.block) for i in index[2:])
-            cell = row * self.block + column
-            first = self.channels_first
-            channel = index[1] * self.block**2 + cell if first else cell * tensors.size(shape[1]) + index[1]
-            return inputs[0][index[0], channel, y, x]
-
-        return tensors.compute(shape, element)
-
-    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
-        return emit(SpaceToDepth(self.block, self.channels_first), incoming)
-
-
-class SpaceToDepth(Blocks):
-    def shape(self, *shapes: Shape) -> Shape:
-        self._check(shapes[0], (1, self.block, self.block))
-        n, channels, height, width = shapes[0]
-        return (n, channels * self.block**2, height // self.block, width // self.block)
-
-    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
-        def element(index: Index) -> Expr:
-            if self.channels_first:
-                channel, cell = tensors.divide(index[1], self.block**2)
-            else:
-                cell, channel = tensors.divide(index[1], inputs[0].shape[1])
-            row, column = tensors.divide(cell, self.block)
-            return inputs[0][index[0], channel, index[2] * self.block + row, index[3] * self.block + column]
-
-        return tensors.compute(shape, element)
-
-    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
-        return emit(DepthToSpace(self.block, self.channels_first), incoming)
-
-
-def _blocks(block: int, mode: str) -> tuple[int, bool]:
-    return arguments.integer("block", block, 1), arguments.choice("mode", mode, ("CRD", "DCR")) == "CRD"
-
-
-@filter_function
-def depth_to_space(x: ImageNode, block: int, mode: str = "CRD", *, name: str | None = None) -> ImageNode:
-    """Spread channels over blocks of pixels.
-
-    Mode "CRD" is PyTorch's `pixel_shuffle`, and "DCR" is TensorFlow's order.
-    """
-    return apply(DepthToSpace(*_blocks(block, mode)), x, name=name)
-
-
-@filter_function
-def space_to_depth(x: ImageNode, block: int, mode: str = "CRD", *, name: str | None = None) -> ImageNode:
-    """The inverse of `depth_to_space`."""
-    return apply(SpaceToDepth(*_blocks(block, mode)), x, name=name)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tilery.dsl import formats
+from tilery.dsl.checks import number
 from tilery.dsl.errors import ArgumentError, DTypeError
-from tilery.dsl.filters.arguments import apply, filter_function, is_scalar, named_filter, number, operands
+from tilery.dsl.filters.arguments import apply, filter_function, is_scalar, named_filter, operands
 from tilery.dsl.nodes import ImageNode, Operand
 from tilery.dsl.operation import Pointwise, same_dtype
 from tilery.dsl.symbolic import tensors

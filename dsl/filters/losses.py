@@ -9,16 +9,16 @@ from typing import NoReturn
 
 import numpy as np
 
-from tilery.dsl import formats
-from tilery.dsl.data_sources import checked_epsilon
+from tilery.dsl import checks, formats
+from tilery.dsl.checks import checked_epsilon, number
 from tilery.dsl.errors import ArgumentError, DTypeError, GraphError, ShapeError
 from tilery.dsl.filters import arguments
-from tilery.dsl.filters.arguments import Values, apply, filter_function, number
+from tilery.dsl.filters.arguments import Values, apply, filter_function
 from tilery.dsl.filters.backward import divided, pointwise
 from tilery.dsl.filters.indexing import Expand
-from tilery.dsl.filters.layout import reshaped
 from tilery.dsl.filters.neurons import Softplus
 from tilery.dsl.filters.reduction import Reduce, Softmax, summed_to
+from tilery.dsl.filters.reshaping import reshaped
 from tilery.dsl.nodes import ConstantNode, Filter, ImageNode, LabelsNode
 from tilery.dsl.operation import Emit, Move, Op, Part, broadcast, expect_rank, expect_shape
 from tilery.dsl.symbolic import derivatives, dims, tensors
@@ -261,8 +261,8 @@ def loss(
         >>> loss = ty.loss(logits, "softmax_cross_entropy", labels="classes", name="loss")
     """
     op = Loss(
-        arguments.choice("kind", kind, KINDS),
-        arguments.choice("reduction", reduction, REDUCTIONS),
+        checks.choice("kind", kind, KINDS),
+        checks.choice("reduction", reduction, REDUCTIONS),
         number("weight", weight),
         number("label_smoothing", label_smoothing),
         checked_epsilon(epsilon),

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from tilery.dsl.checks import number
 from tilery.dsl.errors import ArgumentError, DTypeError
-from tilery.dsl.filters.arguments import apply, filter_function, named_filter, number, operands
+from tilery.dsl.filters.arguments import apply, filter_function, named_filter, operands
 from tilery.dsl.filters.neurons import Neuron, linear
 from tilery.dsl.nodes import ImageNode, Operand
 from tilery.dsl.operation import Pointwise

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
+from tilery.dsl.checks import number
 from tilery.dsl.errors import DTypeError, ShapeError
-from tilery.dsl.filters.arguments import apply, filter_function, number, operands
+from tilery.dsl.filters.arguments import apply, filter_function, operands
 from tilery.dsl.filters.backward import divided, pointwise
 from tilery.dsl.filters.indexing import Transpose
-from tilery.dsl.filters.layout import reshaped
 from tilery.dsl.filters.reduction import summed_to
+from tilery.dsl.filters.reshaping import reshaped
 from tilery.dsl.nodes import ImageNode, Operand
 from tilery.dsl.operation import Emit, Op, Part, broadcast, expect_rank, same_dtype
 from tilery.dsl.symbolic import dims, tensors

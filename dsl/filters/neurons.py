@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass
 
+from tilery.dsl import checks
+from tilery.dsl.checks import number
 from tilery.dsl.filters import arguments
-from tilery.dsl.filters.arguments import Values, apply, filter_function, number
-from tilery.dsl.filters.layout import reshaped
+from tilery.dsl.filters.arguments import Values, apply, filter_function
+from tilery.dsl.filters.reshaping import reshaped
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Access, Emit, Op, Part, Pointwise, expect_rank, expect_shape
 from tilery.dsl.symbolic import tensors
@@ -313,4 +315,4 @@ class Gelu(Neuron):
 @filter_function
 def gelu(x: ImageNode, approximate: str = "none", *, name: str | None = None) -> ImageNode:
     """`x * (1 + erf(x / sqrt(2))) / 2`, or with `approximate="tanh"` the usual estimate of it."""
-    return apply(Gelu(arguments.choice("approximate", approximate, ("none", "tanh"))), x, name=name)
+    return apply(Gelu(checks.choice("approximate", approximate, ("none", "tanh"))), x, name=name)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilery.dsl.checks import number
 from tilery.dsl.errors import ArgumentError, ShapeError
-from tilery.dsl.filters.arguments import Ints, apply, filter_function, number
+from tilery.dsl.filters.arguments import Ints, apply, filter_function
 from tilery.dsl.filters.backward import pointwise
-from tilery.dsl.filters.layout_gradients import MOST_UNROLLED
 from tilery.dsl.filters.mathematics import raised
 from tilery.dsl.filters.reduction import Reduce
 from tilery.dsl.filters.window import Padding, Window, spatial_rank, window_of
@@ -18,7 +18,7 @@ from tilery.dsl.operation import Access, Emit, Op, Part, StateOp
 from tilery.dsl.symbolic import derivatives, dims, tensors
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.lazy_tvm import tirx
-from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
+from tilery.dsl.symbolic.tensors import MOST_UNROLLED, Expr, Index, Tensor
 
 
 @dataclass(frozen=True)

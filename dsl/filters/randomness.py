@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import add, mul
 
+from tilery.dsl import checks
 from tilery.dsl.errors import ArgumentError
-from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply, filter_function
-from tilery.dsl.filters.layout import Identity
+from tilery.dsl.filters.reshaping import Identity
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Access, Emit, Op, Part
 from tilery.dsl.symbolic import tensors
@@ -84,8 +84,8 @@ def dropout(
 
     Each step draws a new mask, and equal seeds give equal runs. By default the filter's name is its seed.
     """
-    if not 0 <= arguments.number("rate", rate) < 1:
+    if not 0 <= checks.number("rate", rate) < 1:
         raise ArgumentError(f"rate must be at least 0 and below 1, and got {rate}")
     return apply(
-        Dropout(float(rate), None if seed is None else arguments.integer("seed", seed, 0)), x, name=name
+        Dropout(float(rate), None if seed is None else checks.integer("seed", seed, 0)), x, name=name
     )

@@ -12,7 +12,7 @@ from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints, apply, filter_function, named_filter
 from tilery.dsl.filters.backward import divided, pointwise
 from tilery.dsl.filters.indexing import Expand
-from tilery.dsl.filters.layout import reshaped
+from tilery.dsl.filters.reshaping import reshaped
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Emit, Op, Part
 from tilery.dsl.symbolic import dims, tensors

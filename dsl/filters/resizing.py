@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from tilery.dsl import checks
 from tilery.dsl.errors import ArgumentError, ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply, filter_function
@@ -297,16 +298,16 @@ def resize(
     Example:
         >>> half = ty.resize(ty.image("x", channels=3), scale=0.5, mode="lanczos")
     """
-    rank, mode = spatial_rank(x), _MODES[arguments.choice("mode", mode, list(_MODES))]
+    rank, mode = spatial_rank(x), _MODES[checks.choice("mode", mode, list(_MODES))]
     if (size is None) == (scale is None):
         raise ArgumentError("needs either a size or a scale")
     if mode == "nearest" and (align_corners or antialias):
         raise ArgumentError("align_corners and antialias do not apply to the mode 'nearest'")
     given = scale if size is None else size
-    items = arguments.listed(given) or [given] * rank
+    items = checks.listed(given) or [given] * rank
     if len(items) != rank:
         raise ArgumentError(f"needs one size or scale, or {rank}, and got {given!r}")
-    if any(not isinstance(item, Dim) and not arguments.number("a size or scale", item) > 0 for item in items):
+    if any(not isinstance(item, Dim) and not checks.number("a size or scale", item) > 0 for item in items):
         raise ArgumentError(f"a size or scale must be positive, and got {given!r}")
     smooth, kept = bool(antialias) or mode == "lanczos", (None,) * len(x.shape)
     op = Resize(

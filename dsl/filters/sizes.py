@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tilery.dsl.errors import ShapeError
-from tilery.dsl.filters.layout import Identity
+from tilery.dsl.filters.reshaping import Identity
 from tilery.dsl.operation import Op
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, Size

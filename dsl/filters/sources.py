@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilery.dsl import formats
+from tilery.dsl.checks import integer, listed
 from tilery.dsl.errors import ArgumentError, about
-from tilery.dsl.filters.arguments import Values, integer, listed
+from tilery.dsl.filters.arguments import Values
 from tilery.dsl.nodes import ConstantNode, ImageNode, InputNode, ParameterNode, checked_name
 
 

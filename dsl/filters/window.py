@@ -1,9 +1,11 @@
 """The geometry of a sliding window, which convolution and pooling share."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from tilery.dsl import checks
 from tilery.dsl.errors import ArgumentError, ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints
@@ -40,6 +42,9 @@ class Window:
     def overlap(self) -> tuple[int, ...]:
         """The most windows whose span holds one input position."""
         return tuple(-(-span // stride) for span, stride in zip(self.span, self.stride, strict=True))
+
+    def with_pads(self, pads: Sequence[tuple[Size, Size]]) -> "Window":
+        return dataclasses.replace(self, padding=tuple(pads))
 
     def split(self, totals: Sequence[Size]) -> Pads:
         """Share out the padding that "same" needs on each axis."""
@@ -128,9 +133,9 @@ def window_of(
 
 def _padding(padding: Padding, rank: int) -> tuple[tuple[int, int], ...] | str:
     if isinstance(padding, str):
-        name = arguments.choice("padding", padding, ("valid", "same", "same_upper", "same_lower"))
+        name = checks.choice("padding", padding, ("valid", "same", "same_upper", "same_lower"))
         return ((0, 0),) * rank if name == "valid" else "same_upper" if name == "same" else name
-    items = arguments.listed(padding)
+    items = checks.listed(padding)
     if items is not None and len(items) != rank:
         raise ArgumentError(
             f"padding must be one integer, or one entry for each of {rank} spatial axes, and got "

@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from tilery.dsl import filters
+from tilery.dsl import checks, filters
 from tilery.dsl.errors import GraphError, ShapeError, UnsupportedError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply
-from tilery.dsl.filters.convolution import Conv, ConvTranspose, Dense
+from tilery.dsl.filters.convolution import Conv, ConvTranspose
+from tilery.dsl.filters.dense import Dense
 from tilery.dsl.filters.pooling import AvgPool, LpPool, MaxIndices, MaxPool
 from tilery.dsl.filters.window import Window, spatial_rank, window_of
 from tilery.dsl.nodes import ImageNode
@@ -40,7 +41,7 @@ def _weighted(call: Call) -> tuple[Window, int, list[ImageNode]]:
         )
     window = _window(call, call.attribute("kernel_shape", None) or weight[2:])  # type: ignore[arg-type]
     sources = [call[position] for position in range(3 if call.has(2) else 2)]
-    return window, arguments.integer("group", call.attribute("group", 1), 1), sources
+    return window, checks.integer("group", call.attribute("group", 1), 1), sources
 
 
 def _conv(call: Call) -> ImageNode:
@@ -88,12 +89,12 @@ def _average_pool(call: Call) -> ImageNode:
 
 
 def _lp_pool(call: Call) -> ImageNode:
-    p = arguments.integer("p", call.attribute("p", 2), 1)
+    p = checks.integer("p", call.attribute("p", 2), 1)
     return apply(LpPool(_window(call, call.attribute("kernel_shape")), float(p)), call[0])
 
 
 def _global_lp_pool(call: Call) -> ImageNode:
-    p, axes = arguments.integer("p", call.attribute("p", 2), 1), range(2, len(call[0].shape))
+    p, axes = checks.integer("p", call.attribute("p", 2), 1), range(2, len(call[0].shape))
     return filters.power(filters.reduce_sum(filters.power(filters.absolute(call[0]), p), axes, True), 1 / p)
 
 

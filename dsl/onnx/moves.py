@@ -8,7 +8,8 @@ from tilery.dsl import filters
 from tilery.dsl.errors import GraphError, UnsupportedError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply
-from tilery.dsl.filters.layout import Flatten, Pad
+from tilery.dsl.filters.padding import Pad
+from tilery.dsl.filters.reshaping import Flatten
 from tilery.dsl.filters.sizes import Count
 from tilery.dsl.nodes import ImageNode, ParameterNode
 from tilery.dsl.onnx import files

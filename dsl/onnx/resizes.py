@@ -8,7 +8,7 @@ import numpy as np
 from tilery.dsl.errors import GraphError, UnsupportedError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply
-from tilery.dsl.filters.layout import Upsample
+from tilery.dsl.filters.blocks import Upsample
 from tilery.dsl.filters.resizing import COORDINATES, ROUNDINGS, Rational, Resize, simplest_fraction
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx.call import Call, Operator

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from tilery.dsl import filters
+from tilery.dsl import checks, filters
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply
-from tilery.dsl.filters.normalization import BatchNormFilter, TrainingBatchNorm
+from tilery.dsl.filters.norms.batch import BatchNormFilter, TrainingBatchNorm
 from tilery.dsl.filters.reduction import ReducingFilter, Softmax
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx.call import Call, Operator, Outputs
@@ -80,7 +80,7 @@ def _instance_norm(call: Call) -> ImageNode:
 def _group_norm(call: Call) -> ImageNode:
     call.option("stash_type", (1,))
     x, *affine = call.inputs()
-    groups = arguments.integer("num_groups", call.attribute("num_groups"), 1)
+    groups = checks.integer("num_groups", call.attribute("num_groups"), 1)
     if call.opset < 21 and affine[0].shape == (groups,):  # one for each group, and not for each channel
         shape = (groups, call.shape(0)[1] // groups)
         affine = [filters.reshape(filters.expand(filters.unsqueeze(n, 1), shape), [-1]) for n in affine]

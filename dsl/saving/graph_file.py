@@ -1,9 +1,8 @@
 """The graph file: safetensors for the arrays, with the nodes as JSON in its metadata."""
 
-import dataclasses
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,13 @@ import safetensors
 import safetensors.numpy
 
 from tilery.dsl import formats
+from tilery.dsl.checks import integer
 from tilery.dsl.data_sources import DataSource
 from tilery.dsl.errors import FileError, GraphError, TileryError, UnknownNameError, UnsupportedError
 from tilery.dsl.files import checked_path, require_readable, write_atomically
-from tilery.dsl.filters.arguments import integer
 from tilery.dsl.filters.losses import LossFilter
-from tilery.dsl.filters.normalization import BatchNormFilter, NormalizationFilter
-from tilery.dsl.filters.window import Window
+from tilery.dsl.filters.norms.batch import BatchNormFilter
+from tilery.dsl.filters.norms.instance import NormalizationFilter
 from tilery.dsl.graph import Graph, Training
 from tilery.dsl.limits import MAX_NODES, require_at_most
 from tilery.dsl.nodes import (
@@ -33,55 +32,14 @@ from tilery.dsl.nodes import (
     is_listed,
 )
 from tilery.dsl.operation import Op
+from tilery.dsl.saving.attributes import decode, encode, stored_classes
 from tilery.dsl.saving.vetting import vet
-from tilery.dsl.symbolic import dims
 
 FORMAT_VERSION = 1
 
 _NODE_FLAGS = ("export", "synchronize")
 _IMAGE_FLAGS = (*_NODE_FLAGS, "stop_gradient", "format", "allocator")
 _FILTERS = {kind.__name__: kind for kind in (Filter, NormalizationFilter, BatchNormFilter, LossFilter)}
-
-
-def _subclasses(kind: type[Op]) -> Iterator[type[Op]]:
-    for child in kind.__subclasses__():
-        yield child
-        yield from _subclasses(child)
-
-
-def _classes() -> dict[str, type]:
-    """All that a file can ask to be built. The names and fields of these are part of the format."""
-    ops = {op.__name__: op for op in _subclasses(Op) if op.__module__.startswith("tilery.dsl.")}
-    sizes = {f"size.{kind.__name__}": kind for kind in (dims.Dim, dims.Symbol, dims.Quotient, dims.Maximum)}
-    return {**ops, **sizes, "Window": Window}
-
-
-def _encode(value: Any, names: dict[type, str]) -> Any:
-    if isinstance(value, tuple):
-        return [_encode(item, names) for item in value]
-    if isinstance(value, float):  # JSON has no infinity
-        return {"float": repr(float(value))}
-    if value is None or isinstance(value, int | str):
-        return value
-    if type(value) not in names:
-        raise UnsupportedError(
-            f"a {type(value).__name__} cannot be stored; ty.elementwise and ty.compute can"
-        )
-    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-    return {names[type(value)]: {field.name: _encode(getattr(value, field.name), names) for field in fields}}
-
-
-def _decode(value: Any, classes: dict[str, type]) -> Any:
-    if isinstance(value, list):
-        return tuple(_decode(item, classes) for item in value)
-    if not isinstance(value, dict):
-        return value
-    ((name, fields),) = value.items()
-    if name == "float":
-        return float(fields)
-    if name not in classes:
-        raise UnsupportedError(f"the filter {name!r} is not known to this version of Tilery")
-    return classes[name](**{field: _decode(item, classes) for field, item in fields.items()})
 
 
 def save(graph: Graph, path: str | os.PathLike[str], replacements: Mapping[str, Any]) -> None:
@@ -95,7 +53,7 @@ def save(graph: Graph, path: str | os.PathLike[str], replacements: Mapping[str, 
         if handle not in parameters:
             raise UnknownNameError.among("parameter", handle, parameters)
         values[handle] = checked_parameter(handle, array, parameters[handle].shape)
-    names = {kind: name for name, kind in _classes().items()}
+    names = {kind: name for name, kind in stored_classes().items()}
     classes = {node.handle for node in graph.nodes() if isinstance(node, LabelsNode) and node.takes_classes}
     description: dict[str, Any] = {
         "format": graph.format,
@@ -114,7 +72,7 @@ def _describe_training(training: Training, names: dict[type, str]) -> dict[str, 
     return {
         "updates": {old.handle: new.handle for old, new in training.updates.items()},
         "variants": {
-            node.handle: {"op": _encode(maker.op, names), "sources": [s.handle for s in maker.sources]}
+            node.handle: {"op": encode(maker.op, names), "sources": [s.handle for s in maker.sources]}
             for node, maker in training.variants.items()
         },
     }
@@ -123,7 +81,7 @@ def _describe_training(training: Training, names: dict[type, str]) -> dict[str, 
 def _op_and_sources(
     entry: dict[str, Any], nodes: dict[str, Any], classes: dict[str, type]
 ) -> tuple[Op, list[ImageNode]]:
-    op, sources = _decode(entry["op"], classes), [nodes[source] for source in entry["sources"]]
+    op, sources = decode(entry["op"], classes), [nodes[source] for source in entry["sources"]]
     vet(op, [source.shape for source in sources])
     return op, sources
 
@@ -165,7 +123,7 @@ def _describe(node: ImageNode, names: dict[type, str], classes: set[str]) -> dic
     if isinstance(node, ParameterNode | ConstantNode):
         entry["trainable"] = bool(node.trainable)
     if isinstance(node, InputNode):
-        return {**entry, "kind": "input", "dtype": node.dtype, "axes": _encode(node.axes, names)}
+        return {**entry, "kind": "input", "dtype": node.dtype, "axes": encode(node.axes, names)}
     if isinstance(node, ParameterNode):
         owner = node.owner.name if node.owner else None
         return {**entry, "kind": "parameter", "role": node.role, "listed": node.listed, "owner": owner}
@@ -173,7 +131,7 @@ def _describe(node: ImageNode, names: dict[type, str], classes: set[str]) -> dic
         return {**entry, "kind": "constant"}
     maker = node.filter
     try:
-        op = _encode(maker.op, names)
+        op = encode(maker.op, names)
     except TileryError as error:
         error.subject = f"node {node.handle!r}"
         raise
@@ -215,7 +173,7 @@ def _check_version(path: object, metadata: dict[str, str]) -> None:
 
 def _build(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Graph:
     nodes: dict[str, Any] = {}
-    classes = _classes()
+    classes = stored_classes()
     require_at_most(len(description["nodes"]), MAX_NODES, "nodes in a graph")
     for entry in description["nodes"]:
         node = nodes[entry["handle"]] = _node(entry, nodes, arrays, classes)
@@ -253,7 +211,7 @@ def _node(
 ) -> ImageNode:
     handle, kind = entry["handle"], entry["kind"]
     if kind == "input":
-        axes = _decode(entry["axes"], classes)
+        axes = decode(entry["axes"], classes)
         for axis in axes:
             integer("a size", axis.declared or 0, 0)
         # The symbols are named after the handle that the input had when it was made.

@@ -16,6 +16,8 @@ Expr: TypeAlias = Any
 """A TIR expression. TVM has no type annotations."""
 Index: TypeAlias = tuple[Expr, ...]
 
+MOST_UNROLLED = 16
+"""A sum of up to this many terms is spelled out, so that it fuses with what reads it."""
 _variables: ContextVar[dict[Symbol, Expr]] = ContextVar("variables")
 
 

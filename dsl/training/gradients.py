@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from tilery.dsl import formats
+from tilery.dsl import checks, formats
 from tilery.dsl.errors import ArgumentError, UnsupportedError, about
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arithmetic import Add
@@ -73,7 +73,7 @@ class Namer:
 
 
 def by_hand(forward: Filter, incoming: ImageNode, source: int, name: str | None) -> ImageNode:
-    if not 0 <= arguments.integer("source", source) < len(forward.sources):
+    if not 0 <= checks.integer("source", source) < len(forward.sources):
         raise ArgumentError(f"source must be from 0 to {len(forward.sources) - 1}, and got {source}")
     target = forward.sources[source]
     if isinstance(target, ParameterNode) and not target.listed:

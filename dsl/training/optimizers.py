@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 
-from tilery.dsl.data_sources import checked_epsilon
+from tilery.dsl import checks
+from tilery.dsl.checks import checked_epsilon
 from tilery.dsl.errors import ArgumentError, about
-from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.neurons import clip
 from tilery.dsl.filters.reduction import reduce_sum
@@ -103,7 +103,7 @@ class ClipFactor(Pointwise):
 
 
 def _check_fraction(what: str, value: float) -> None:
-    if not 0 <= arguments.number(what, value) < 1:
+    if not 0 <= checks.number(what, value) < 1:
         raise ArgumentError(f"{what} must be at least 0 and below 1, and got {value}")
 
 
@@ -128,13 +128,13 @@ class Optimizer:
         with about(type(self).__name__):
             self._check_sizes("lr", "weight_decay")
             for name in ("clip_value", "clip_norm"):
-                if (limit := getattr(self, name)) is not None and not arguments.number(name, limit) > 0:
+                if (limit := getattr(self, name)) is not None and not checks.number(name, limit) > 0:
                     raise ArgumentError(f"{name} must be positive or None, and got {limit}")
             self._check()
 
     def _check_sizes(self, *names: str) -> None:
         for name in names:
-            object.__setattr__(self, name, checked_epsilon(arguments.number(name, getattr(self, name)), name))
+            object.__setattr__(self, name, checked_epsilon(checks.number(name, getattr(self, name)), name))
 
     def _check(self) -> None:
         raise NotImplementedError
@@ -210,7 +210,7 @@ class Adam(Optimizer):
 
     def _check(self) -> None:
         self._check_sizes("eps")
-        if len(arguments.listed(self.betas) or ()) != 2:
+        if len(checks.listed(self.betas) or ()) != 2:
             raise ArgumentError(f"betas must be two numbers, and got {self.betas!r}")
         for beta in self.betas:
             _check_fraction("each of betas", beta)

@@ -4,15 +4,16 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
+from tilery.dsl import checks
 from tilery.dsl.errors import DTypeError, GraphError, ShapeError, about
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply
-from tilery.dsl.filters.layout import Identity
 from tilery.dsl.filters.logic import Cast
 from tilery.dsl.filters.losses import LossFilter
-from tilery.dsl.filters.normalization import BatchMoment, BatchNorm, BatchNormFilter, TrainingBatchNorm
+from tilery.dsl.filters.norms.batch import BatchMoment, BatchNorm, BatchNormFilter, TrainingBatchNorm
 from tilery.dsl.filters.randomness import Dropout, TrainingDropout
 from tilery.dsl.filters.reduction import reduce_sum
+from tilery.dsl.filters.reshaping import Identity
 from tilery.dsl.graph import Graph, Training
 from tilery.dsl.nodes import Filter, ImageNode, LabelsNode, Node, ParameterNode, Phase, is_listed, upstream
 from tilery.dsl.operation import Move, expect_shape
@@ -59,7 +60,7 @@ def training_graph(
         Graph(loss, *given)  # settles the names that the new nodes are named after
         forward, namer = upstream([loss]), Namer(upstream([loss, *given]))
         counter = Updates.setting("dropout.step", ())
-        variants = _variants(forward, counter, freeze_batch_norm, arguments.integer("seed", seed, 0))
+        variants = _variants(forward, counter, freeze_batch_norm, checks.integer("seed", seed, 0))
         trained = _trained(loss, forward)
         if optimizer is not None and not trained:
             raise GraphError(f"{loss.handle!r} depends on no trainable parameter")

@@ -8,7 +8,7 @@ import numpy as np
 from tilery.dsl import formats
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.filters.arithmetic import Slopes
-from tilery.dsl.filters.normalization import InstanceGradientState, InstanceStatistics
+from tilery.dsl.filters.norms.instance import InstanceGradientState, InstanceStatistics
 from tilery.dsl.filters.pooling import MaxPositions
 from tilery.dsl.operation import StateOp
 from tilery.dsl.snapshot import Role

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tilery.dsl.errors import ArgumentError, UnsupportedError
-from tilery.schedules.cpu.machine import KIB, Machine, describe, host
+from tilery.schedules.cpu.machine import describe, host
+from tilery.schedules.machine import KIB, Machine
 
 NAMED = {
     "x86-64-v2": ("x86_64-linux-gnu", "x86-64-v2", 256 * KIB),

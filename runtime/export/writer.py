@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from tilery.dsl.display import show_bytes
 from tilery.dsl.errors import ArgumentError, ShapeError, UnsupportedError, about
 from tilery.dsl.files import checked_path, write_atomically
 from tilery.dsl.modes import SessionMode
-from tilery.dsl.snapshot import Phase, Role, Snapshot
+from tilery.dsl.nodes import Phase
+from tilery.dsl.snapshot import Role, Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.runtime.engine import Engine
 from tilery.runtime.export import binaries, bundle, bundle_files, manifest, payload, sources
@@ -20,13 +22,13 @@ from tilery.runtime.export.layout import Layout
 from tilery.runtime.export.targets import choose_target, system_of
 from tilery.runtime.kernels import cache, toolchain
 from tilery.runtime.kernels.library import preparing_library, write_objects
-from tilery.runtime.memory.blocks import show_bytes
 from tilery.runtime.planned import require_assumed, require_sane
 from tilery.runtime.resizing import Shapes, checked_shapes
 from tilery.schedules.cpu.entry import symbol_for
-from tilery.schedules.cpu.machine import Machine, host
+from tilery.schedules.cpu.machine import host
 from tilery.schedules.gpu.machine import METAL
 from tilery.schedules.lowering import lower
+from tilery.schedules.machine import Machine
 from tilery.schedules.program import Program
 from tilery.schedules.tuning import records
 

@@ -9,13 +9,13 @@ from tilery.dsl.graph import Graph
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.snapshot import take_snapshot
 from tilery.dsl.symbolic import dims
-from tilery.runtime.inspection.steps import Peaks
+from tilery.runtime.inspection.profile import Peaks
 from tilery.runtime.kernels.library import Library
 from tilery.runtime.kernels.native import Pool
 from tilery.runtime.memory.blocks import aligned_empty
 from tilery.runtime.parameters import table_for
-from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.lowering import lower
+from tilery.schedules.machine import Machine
 
 STREAMED_FLOATS = 2**24
 """In and out together, more than a last-level cache holds."""

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tilery.dsl.modes import SessionMode, switched
-from tilery.dsl.snapshot import Phase, Role, Snapshot
+from tilery.dsl.nodes import Phase
+from tilery.dsl.snapshot import Role, Snapshot
 from tilery.runtime.feeding import arrays
 from tilery.runtime.feeding.inputs import accept
 from tilery.runtime.inspection.steps import StepInfo

@@ -1,19 +1,15 @@
-"""What a session tells about its steps: their kernels, and their times."""
+"""What a session tells about each of its steps, and about its kernel."""
 
-import json
-import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tilery.dsl import formats
-from tilery.dsl.display import Viewable, views
-from tilery.dsl.files import checked_path, write_atomically
+from tilery.dsl.display import Viewable
 from tilery.dsl.symbolic import dims
-from tilery.runtime.memory.blocks import show_bytes
 
 if TYPE_CHECKING:
     from tilery.runtime.planned import Planned
-    from tilery.schedules.cpu.machine import Machine
+    from tilery.schedules.machine import Machine
     from tilery.schedules.program import Step
 
 
@@ -94,92 +90,3 @@ def describe_steps(planned: "Planned") -> list[StepInfo]:
             )
         )
     return described
-
-
-@dataclass(frozen=True)
-class Peaks:
-    """What the session's threads were measured to reach together."""
-
-    flops_per_second: float
-    bytes_per_second: float
-
-
-@dataclass(frozen=True)
-class StepProfile(StepInfo):
-    """A step, and its median time."""
-
-    seconds: float
-    peaks: Peaks | None = field(repr=False)
-    """None on a GPU, whose peaks are not measured."""
-
-    @property
-    def limit(self) -> str:
-        """What it needs more time for at peak rates: "compute" or "memory". Empty with no peaks."""
-        compute, memory = self._least_seconds()
-        return "" if self.peaks is None else "compute" if compute >= memory else "memory"
-
-    @property
-    def share_of_peak(self) -> float:
-        """How much of that limit it reaches. Winograd, and data that stay in cache, can pass 1."""
-        return max(self._least_seconds()) / self.seconds if self.seconds else 0.0
-
-    def _least_seconds(self) -> tuple[float, float]:
-        if self.peaks is None:
-            return 0, 0
-        return self.flops / self.peaks.flops_per_second, self.bytes / self.peaks.bytes_per_second
-
-    @property
-    def gflops(self) -> float:
-        """Billions of operations a second."""
-        return self.flops / self.seconds / 1e9 if self.seconds else 0.0
-
-
-@dataclass(frozen=True, repr=False)
-class Profile(Viewable):
-    """The time of each step of a run. It prints as a table."""
-
-    steps: tuple[StepProfile, ...]
-    peaks: Peaks | None
-
-    @property
-    def seconds(self) -> float:
-        """The sum over the steps."""
-        return sum(step.seconds for step in self.steps)
-
-    @property
-    def flops(self) -> int:
-        """The sum over the steps."""
-        return sum(step.flops for step in self.steps)
-
-    def plot(self) -> Any:
-        """A matplotlib figure of the slowest steps."""
-        return views("figures").profile(self)
-
-    def roofline(self) -> Any:
-        """A matplotlib figure of each step's rate against its operations for each byte."""
-        return views("figures").roofline(self)
-
-    def save_trace(self, path: str | os.PathLike[str]) -> None:
-        """Write the steps, end to end, as a Chrome trace, which Perfetto also opens."""
-        events, start = [], 0.0
-        for step in self.steps:
-            facts = {name: getattr(step, name) for name in ("nodes", "schedule", "flops", "bytes", "gflops")}
-            span = {"ph": "X", "pid": 0, "tid": 0, "ts": start * 1e6, "dur": step.seconds * 1e6}
-            events.append({"name": step.name, "cat": ",".join(step.filters), **span, "args": facts})
-            start += step.seconds
-        write_atomically({checked_path(path): json.dumps({"traceEvents": events}).encode()})
-
-    def __repr__(self) -> str:
-        width = max((len(step.name) for step in self.steps), default=0) + 2
-        lines = [f"{'step':{width}}{'ms':>9}{'GFLOP/s':>9}{'bytes':>11}{'of peak':>15}  schedule"]
-        lines += [
-            f"{s.name:{width}}{s.seconds * 1e3:9.3f}{s.gflops:9.1f}{show_bytes(s.bytes):>11}"
-            f"{f'{s.share_of_peak:.0%}' if s.peaks else '':>7} {s.limit:<7}  {s.schedule}"
-            for s in self.steps
-        ]
-        rate = self.flops / self.seconds / 1e9 if self.seconds else 0
-        lines.append(f"{'total':{width}}{self.seconds * 1e3:9.3f}{rate:9.1f}")
-        if self.peaks:
-            compute, memory = self.peaks.flops_per_second / 1e9, self.peaks.bytes_per_second / 1e9
-            lines.append(f"Measured peaks: {compute:.0f} GFLOP/s and {memory:.0f} GB/s")
-        return "\n".join(lines)

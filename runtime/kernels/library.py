@@ -13,7 +13,7 @@ from tilery.runtime.kernels import cache, native, toolchain
 from tilery.runtime.progress import Work, showing
 from tilery.schedules.common.kernel import Source
 from tilery.schedules.cpu.entry import symbol_for, write_object
-from tilery.schedules.cpu.machine import Machine
+from tilery.schedules.machine import Machine
 from tilery.schedules.program import Program
 
 PROGRESS_DELAY = 2.0

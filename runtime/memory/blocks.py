@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tilery.dsl.display import exact_bytes
 from tilery.dsl.errors import MemoryLimitError
 from tilery.runtime.allowance import available_bytes
 from tilery.runtime.memory.planner import ALIGNMENT
@@ -15,19 +16,6 @@ from tilery.runtime.memory.planner import ALIGNMENT
 _HUGE_PAGE = 2 << 20
 _MAP_FROM = 64 << 10  # smaller blocks would waste much of a page each, and the process's count of mappings
 _CHECK_FROM = 32 << 20  # reading the limits costs more than a small allocation, which no machine refuses
-
-
-def show_bytes(nbytes: int) -> str:
-    """A size for people to read, such as "1.50 MiB"."""
-    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
-        if nbytes >> power:
-            return f"{nbytes / (1 << power):.2f} {unit}"
-    return f"{nbytes} B"
-
-
-def exact_bytes(nbytes: int) -> str:
-    """A size for an error message, such as "1536 bytes (1.50 KiB)"."""
-    return f"{nbytes} bytes" + (f" ({show_bytes(nbytes)})" if nbytes >= 1024 else "")
 
 
 def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:

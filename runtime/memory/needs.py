@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tilery.dsl.modes import SessionMode
-from tilery.dsl.nodes import Allocator
-from tilery.dsl.snapshot import Phase
+from tilery.dsl.nodes import Allocator, Phase
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Symbol
 from tilery.dsl.workspaces import ArrayType

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
-from tilery.dsl.display import Viewable, views
+from tilery.dsl.display import Viewable, show_bytes, views
 from tilery.dsl.workspaces import ArrayType
-from tilery.runtime.memory.blocks import show_bytes
 from tilery.runtime.memory.planner import Lifetime, live_bytes, lower_bound
 
 BlockKind: TypeAlias = Literal["arena", "helper", "scoped out", "persistent", "spilled"]

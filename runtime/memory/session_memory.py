@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tilery.dsl.display import exact_bytes
 from tilery.dsl.errors import DTypeError, MemoryLimitError, WorkspaceError
 from tilery.dsl.workspaces import CONVOLUTION_WORKSPACE_KEY
-from tilery.runtime.memory.blocks import exact_bytes, require_memory
+from tilery.runtime.memory.blocks import require_memory
 from tilery.runtime.memory.plan import Plan
 from tilery.runtime.memory.planner import ALIGNMENT
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from tilery.dsl.display import exact_bytes
 from tilery.dsl.errors import MemoryLimitError, SessionError, TileryError
-from tilery.runtime.memory.blocks import exact_bytes
 from tilery.runtime.metal.driver import Dispatch, open_driver
 
 MAX_BUFFER_BYTES = 2**31 - 1

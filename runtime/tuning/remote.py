@@ -19,8 +19,9 @@ from tilery.runtime.tuning.crew import Crew
 from tilery.runtime.tuning.jobs import JOB_VERSION, Job, Times
 from tilery.runtime.tuning.runners import Lost
 from tilery.runtime.tuning.worker import Deadline, Failed, TimedOut, Worker
-from tilery.schedules.cpu.machine import Machine
+from tilery.schedules.cpu.machine import Cpu
 from tilery.schedules.gpu.machine import Gpu
+from tilery.schedules.machine import Machine
 
 CONNECT_SECONDS = 3.0
 """A server needs a moment to report back to the tracker after a session."""
@@ -127,4 +128,4 @@ def enlist(crew: Crew, address: tuple[str, int], key: str, config: SessionConfig
             raise ArgumentError(f"the servers with {farm} differ: {first}, {description}. Use a key for each")
     for runner in runners:
         runner.description = first
-    return Gpu(**first) if "emulated" in first else Machine(**first)
+    return Gpu(**first) if "emulated" in first else Cpu(**first)

@@ -22,10 +22,10 @@ from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.common.kernel import Source
 from tilery.schedules.common.knobs import Choice
 from tilery.schedules.cpu.entry import symbol_for
-from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition, Stage
 from tilery.schedules.gpu.machine import Gpu
 from tilery.schedules.lowering import lower
+from tilery.schedules.machine import Machine
 from tilery.schedules.program import Step
 from tilery.schedules.rules import schedule_kernel
 from tilery.schedules.storage import Storage

@@ -17,8 +17,8 @@ from tilery.runtime.tuning.routines import Use, build_kernel
 from tilery.runtime.tuning.runners import Lost
 from tilery.runtime.tuning.worker import Failed, TimedOut
 from tilery.schedules.common.knobs import Choice
-from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition
+from tilery.schedules.machine import Machine
 from tilery.schedules.tuning import proposals
 from tilery.schedules.tuning.search import NEW_TRACE, Search
 

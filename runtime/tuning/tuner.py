@@ -22,8 +22,8 @@ from tilery.runtime.tuning.routines import Network, build_network
 from tilery.runtime.tuning.trials import Task, Trials
 from tilery.runtime.tuning.worker import Failed, TimedOut
 from tilery.schedules.common.knobs import Choice
-from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.gpu.machine import Gpu
+from tilery.schedules.machine import Machine
 from tilery.schedules.tuning import records
 from tilery.schedules.tuning.search import Experience, Search
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from tilery.dsl.display import exact_bytes
 from tilery.dsl.errors import MemoryLimitError
 from tilery.dsl.workspaces import Workspace
-from tilery.runtime.memory.blocks import aligned_empty, allocate_block, exact_bytes, require_memory
+from tilery.runtime.memory.blocks import aligned_empty, allocate_block, require_memory
 from tilery.runtime.memory.planner import aligned
 from tilery.runtime.workspaces.arrays import Openings, Scope, WorkspaceArray
 

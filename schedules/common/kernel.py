@@ -17,8 +17,8 @@ from tilery.schedules.common import loops
 from tilery.schedules.common.expressions import Evaluator, Forms, TeTensor, is_reduction
 from tilery.schedules.common.knobs import Choice
 from tilery.schedules.common.loops import Buffer
-from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition, decode, element_type, encode
+from tilery.schedules.machine import Machine
 from tilery.schedules.storage import Storage
 
 LINE_BYTES = 64

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from tvm import tirx
 
-from tilery.dsl.filters.layout import Concat
+from tilery.dsl.filters.reshaping import Concat
 from tilery.dsl.operation import Pointwise
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.tensors import Expr, Index

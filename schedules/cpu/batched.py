@@ -8,11 +8,11 @@ from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.cpu.convolution import even_block
+from tilery.schedules.cpu.blocking import even_block
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.cpu.tile import Sums, Tile, choose_splits, choose_tile, each_panel, rows_from
 from tilery.schedules.definition import Definition
+from tilery.schedules.machine import FLOAT_BYTES, Machine
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:

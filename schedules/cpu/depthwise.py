@@ -6,25 +6,15 @@ from functools import partial
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
-from tilery.schedules.common.kernel import Declined, Schedule
+from tilery.schedules.common.kernel import Schedule
 from tilery.schedules.common.knobs import Knobs
+from tilery.schedules.common.layer import Layer, depthwise_layer
 from tilery.schedules.common.packing import PackPanels
-from tilery.schedules.cpu.convolution import Image, Layer, even_block
+from tilery.schedules.cpu.blocking import even_block
+from tilery.schedules.cpu.image import Image
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition
-
-MAX_WIDTH = 15
-"""A row of the window is unrolled, and its weights are kept in registers."""
-
-
-def depthwise_layer(definition: Definition) -> Layer:
-    layer = Layer.of(definition)
-    if layer.depth != 1 or layer.channels != 1 or layer.groups == 1:
-        raise Declined("its groups are not single channels")
-    if layer.window.kernel[1] > MAX_WIDTH:
-        raise Declined("its window is too wide to unroll")
-    return layer
+from tilery.schedules.machine import Machine
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:

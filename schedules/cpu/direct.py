@@ -11,10 +11,11 @@ from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
+from tilery.schedules.common.layer import Layer
 from tilery.schedules.common.packing import PackPanels
-from tilery.schedules.cpu.convolution import Image, Layer, choose_block
+from tilery.schedules.cpu.blocking import choose_block
+from tilery.schedules.cpu.image import Image
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.cpu.tile import (
     COLD_PIXELS,
     Sums,
@@ -26,6 +27,7 @@ from tilery.schedules.cpu.tile import (
     rows_from,
 )
 from tilery.schedules.definition import Definition
+from tilery.schedules.machine import FLOAT_BYTES, Machine
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
@@ -33,7 +35,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     if layer.is_sparse and not knobs.insists:
         raise Declined("its taps lie too far apart for a patch")
     # Weights that outgrow the cache are read again for each block, so larger blocks then pay.
-    is_cold = layer.weight_bytes > machine.cache_bytes // 2
+    is_cold = machine.outgrows_cache(layer.weight_bytes)
     budget = knobs.share_of("patch", machine.cache_bytes, 32 if is_cold else 4)
 
     def fits(rows: int, columns: int) -> bool:

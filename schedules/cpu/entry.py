@@ -20,7 +20,7 @@ from tvm import tirx
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.tensors import Expr, size
 from tilery.schedules.common.kernel import line_bytes
-from tilery.schedules.cpu.machine import Machine
+from tilery.schedules.machine import Machine
 
 CONVENTION = 2
 """Part of every kernel's name. Raise it when this file changes the code that a function becomes."""

@@ -19,8 +19,8 @@ from tilery.schedules.common.kernel import Operand, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.stages import Reduction, emit_stages, ignores_axes, streaming_variables
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition
+from tilery.schedules.machine import Machine
 
 TASK_WORK = 8192
 """Operations in a task: enough to hide its index arithmetic, and few enough to share out evenly."""

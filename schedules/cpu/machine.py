@@ -5,47 +5,25 @@ import functools
 import json
 import platform
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import tvm
 from tvm.target import codegen
 
 from tilery.dsl.errors import ArgumentError, UnsupportedError
 from tilery.schedules.cpu.features import PROBES, listed_by_linux
-
-KIB = 1024
-FLOAT_BYTES = 4
+from tilery.schedules.machine import KIB, Machine
 
 
-@dataclass(frozen=True)
-class Machine:
-    """A CPU and the threads to plan for.
-
-    Attributes:
-        target: TVM's target, as JSON.
-        lanes: The float32 values in a vector register.
-        cache_bytes: One core's second-level cache, which blocks of work are sized to stay in.
-    """
-
-    target: str
-    lanes: int
-    registers: int
-    cache_bytes: int = 512 * KIB
-    threads: int = 1
-    is_gpu: ClassVar[bool] = False
-
-    @property
-    def tvm_target(self) -> Any:
-        return tvm.target.Target(json.loads(self.target))
+class Cpu(Machine):
+    """`lanes` are the floats in a vector register, and `cache_bytes` is one core's second-level cache."""
 
     @property
     def architecture(self) -> str:
         return _architecture(json.loads(self.target).get("mtriple", platform.machine()))
 
     def features(self) -> set[str]:
-        """Those beyond the architecture's baseline that its kernels may use."""
         return _features(json.loads(self.target)) & PROBES[self.architecture].keys()
 
     def __str__(self) -> str:
@@ -81,7 +59,7 @@ def describe(target: Mapping[str, Any], threads: int = 1, cache_bytes: int = 512
         raise ArgumentError(f"LLVM knows no CPU named {target['mcpu']!r} for {triple}")
     lanes = 16 if "avx512f" in features else 8 if "avx" in features else 4
     registers = 32 if lanes == 16 or _architecture(triple) == "aarch64" else 16
-    return Machine(text, lanes, registers, cache_bytes, threads)
+    return Cpu(text, lanes, registers, cache_bytes, threads)
 
 
 @functools.cache

@@ -7,17 +7,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from tilery.dsl.filters.convolution import Dense
+from tilery.dsl.filters.dense import Dense
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
+from tilery.schedules.common.layer import Layer
 from tilery.schedules.common.packing import PackPanels
-from tilery.schedules.cpu.convolution import Image, Layer, even_block
+from tilery.schedules.cpu.blocking import even_block
+from tilery.schedules.cpu.image import Image
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.cpu.tile import (
     COLD_PIXELS,
     Sums,
@@ -29,6 +30,7 @@ from tilery.schedules.cpu.tile import (
     rows_from,
 )
 from tilery.schedules.definition import Definition
+from tilery.schedules.machine import FLOAT_BYTES, Machine
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     pixels = dims.typical(dims.volume(product.pixels), 48 if product.axis == len(product.pixels) else 4096)
     tile = choose_tile(knobs, machine, pixels, product.channels)
     tiles = -(-pixels // tile.rows)
-    is_cold = product.weight_bytes > machine.cache_bytes // 2
+    is_cold = machine.outgrows_cache(product.weight_bytes)
     fitting = machine.cache_bytes // 2 // (product.groups * product.depth * FLOAT_BYTES * tile.rows)
     # If the weights stay in cache, small blocks are best: the output is then written in order.
     options = [even_block(tiles, most) for most in (1, 2, 4, 8, 16, 32, 64)]

@@ -12,12 +12,14 @@ from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
+from tilery.schedules.common.layer import Layer
 from tilery.schedules.common.packing import PackDepth
-from tilery.schedules.cpu.convolution import Image, Layer, choose_block
+from tilery.schedules.cpu.blocking import choose_block
+from tilery.schedules.cpu.image import Image
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.cpu.tile import MAX_ROWS
 from tilery.schedules.definition import Definition
+from tilery.schedules.machine import FLOAT_BYTES, Machine
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:

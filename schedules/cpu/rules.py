@@ -16,9 +16,9 @@ from tilery.schedules.cpu import (
     transposed,
     weight_gradient,
 )
-from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.cpu.winograd import rule as winograd
 from tilery.schedules.definition import Definition
+from tilery.schedules.machine import Machine
 
 RULES: dict[str, Callable[[Definition, Machine, Knobs], Schedule]] = {
     "depthwise": depthwise.rule,

@@ -8,15 +8,15 @@ from functools import partial
 
 from tvm import tirx
 
-from tilery.dsl.filters.normalization import InstanceStatistics
+from tilery.dsl.filters.norms.instance import InstanceStatistics
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition
+from tilery.schedules.machine import Machine
 
 BANDS = 16
 RUN = 8

@@ -15,7 +15,7 @@ from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.loops import Buffer
-from tilery.schedules.cpu.machine import Machine
+from tilery.schedules.machine import Machine
 
 MAX_ROWS = 8
 """Each row needs a general register for its address."""

@@ -15,12 +15,14 @@ from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
+from tilery.schedules.common.layer import Layer
 from tilery.schedules.common.packing import PackPanels
-from tilery.schedules.cpu.convolution import Image, Layer, choose_block
+from tilery.schedules.cpu.blocking import choose_block
+from tilery.schedules.cpu.image import Image
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.cpu.tile import Sums, Tile, choose_splits, choose_tile, each_panel, rows_from
 from tilery.schedules.definition import Definition
+from tilery.schedules.machine import FLOAT_BYTES, Machine
 
 
 def _reach(layer: Layer) -> list[int]:
@@ -40,7 +42,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     if layer.groups > 1 and layer.channels == 1:
         raise Declined("its groups are single channels, which would use one lane")
     reach, grid = _reach(layer), _grid(layer)
-    is_cold = layer.weight_bytes > machine.cache_bytes // 2
+    is_cold = machine.outgrows_cache(layer.weight_bytes)
     budget = knobs.share_of("patch", machine.cache_bytes, 32 if is_cold else 4)
 
     def fits(rows: int, columns: int) -> bool:

@@ -16,15 +16,16 @@ from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.cpu.convolution import Image, Layer, even_block
+from tilery.schedules.common.layer import Layer
+from tilery.schedules.cpu.blocking import even_block
+from tilery.schedules.cpu.image import Image
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.cpu.tile import Sums, Tile, choose_tile, each_panel, rows_from
-from tilery.schedules.cpu.winograd.cells import Cells, Place, Points
+from tilery.schedules.cpu.winograd.cells import SKEW, Cells, Place, Points
 from tilery.schedules.cpu.winograd.polyphase import Axis
-from tilery.schedules.cpu.winograd.rule import SKEW
 from tilery.schedules.cpu.winograd.transforms import on_both_axes, transforms
 from tilery.schedules.definition import Definition
+from tilery.schedules.machine import FLOAT_BYTES, Machine
 
 WINOGRAD_M = 4
 WINOGRAD_CHANNELS = 8

@@ -7,12 +7,11 @@ from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Schedule
 from tilery.schedules.common.knobs import Knobs
+from tilery.schedules.common.layer import Layer, depthwise_layer
 from tilery.schedules.common.packing import PackPanels
-from tilery.schedules.cpu.convolution import Layer
-from tilery.schedules.cpu.depthwise import depthwise_layer
-from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.kernel import Kernel, quad_width
+from tilery.schedules.machine import Machine
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:

@@ -18,9 +18,9 @@ from tilery.schedules.common.expressions import TeTensor, axes_of
 from tilery.schedules.common.kernel import Operand, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.stages import Reduction, emit_stages, ignores_axes, streaming_variables
-from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.kernel import THREADS, Kernel, barrier, quad_width, shuffled, spread
+from tilery.schedules.machine import Machine
 
 BUSY_THREADS = 16384
 """About as many as keep a small GPU busy."""

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import ClassVar
 
-from tilery.schedules.cpu.machine import KIB, Machine
+from tilery.schedules.machine import KIB, Machine
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,6 @@ class Gpu(Machine):
     @property
     def architecture(self) -> str:
         return str(json.loads(self.target)["kind"])
-
-    def features(self) -> set[str]:
-        return set()
 
     def __str__(self) -> str:
         return self.architecture + " (emulated on the CPU)" * self.emulated

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tilery.dsl.filters.convolution import Conv, ConvTranspose, Dense
-from tilery.dsl.filters.convolution_gradients import ConvWeightGradient
+from tilery.dsl.filters.convolution import Conv, ConvTranspose, ConvWeightGradient
+from tilery.dsl.filters.dense import Dense
 from tilery.dsl.filters.matrices import GramMatrix, Matmul
 from tilery.dsl.filters.window import Window
 from tilery.dsl.operation import Op

@@ -19,10 +19,10 @@ from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.cpu.machine import FLOAT_BYTES, Machine
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.kernel import QUAD, Kernel, barrier, quad_width, spread
 from tilery.schedules.gpu.products import Factor, Product, product_of
+from tilery.schedules.machine import FLOAT_BYTES, Machine
 
 SIDE = 8
 """Of a SIMD-group matrix."""

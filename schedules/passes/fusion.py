@@ -6,11 +6,13 @@ are applied as it writes. Cheap ops before it, such as padding or a norm, are ap
 
 from dataclasses import dataclass
 
-from tilery.dsl.filters.convolution import Weighted
-from tilery.dsl.filters.convolution_gradients import ConvWeightGradient
-from tilery.dsl.filters.layout import Concat, Pad, Reshaping, Upsample
+from tilery.dsl.filters.blocks import Upsample
+from tilery.dsl.filters.convolution import ConvWeightGradient
+from tilery.dsl.filters.padding import Pad
 from tilery.dsl.filters.pooling import Pool
 from tilery.dsl.filters.reduction import Reduce
+from tilery.dsl.filters.reshaping import Concat, Reshaping
+from tilery.dsl.filters.weighted import Weighted
 from tilery.dsl.operation import Access, Op, StateOp
 from tilery.dsl.symbolic import dims
 from tilery.schedules.passes.values import Value

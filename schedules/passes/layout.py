@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from tilery.dsl.filters.layout import Concat, Identity, Reshaping
+from tilery.dsl.filters.reshaping import Concat, Identity, Reshaping
 from tilery.schedules.passes.fusion import Group
 from tilery.schedules.passes.values import Value, copy_of
 from tilery.schedules.storage import CHANNELS_LAST, Storage

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from graphlib import TopologicalSorter
 
-from tilery.dsl.snapshot import Phase
+from tilery.dsl.nodes import Phase
 from tilery.schedules.passes.fusion import Group
 from tilery.schedules.passes.values import Value, copy_of
 

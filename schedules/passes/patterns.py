@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from tilery.dsl.filters.arithmetic import Add, Divide, Multiply, Subtract
 from tilery.dsl.filters.mathematics import FixedPower, Function
+from tilery.dsl.filters.norms.layer import Standardize
 from tilery.dsl.filters.reduction import Reduce
-from tilery.dsl.filters.standardization import Standardize
 from tilery.dsl.operation import Op
 from tilery.dsl.symbolic import dims
 

@@ -4,11 +4,15 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tilery.dsl.filters.convolution_gradients import ConvWeightGradient
-from tilery.dsl.filters.layout import Identity, Pad, Upsample
-from tilery.dsl.filters.normalization import InstanceNorm, InstanceStatistics, Normalize
+from tilery.dsl.filters.blocks import Upsample
+from tilery.dsl.filters.convolution import ConvWeightGradient
+from tilery.dsl.filters.norms.coefficients import Normalize
+from tilery.dsl.filters.norms.instance import InstanceNorm, InstanceStatistics
+from tilery.dsl.filters.padding import Pad
+from tilery.dsl.filters.reshaping import Identity
+from tilery.dsl.nodes import Phase
 from tilery.dsl.operation import Op, StateOp
-from tilery.dsl.snapshot import Phase, Record, Role, Snapshot
+from tilery.dsl.snapshot import Record, Role, Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Shape
 from tilery.schedules.passes.patterns import replace_layer_norms

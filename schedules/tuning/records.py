@@ -25,7 +25,7 @@ from tilery.schedules.common.knobs import TEMPLATE_VERSION, Choice
 from tilery.schedules.definition import Definition
 
 if TYPE_CHECKING:
-    from tilery.schedules.cpu.machine import Machine
+    from tilery.schedules.machine import Machine
 
 FORMAT_VERSION = 1
 WHOLE_RUN = "whole run"

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from tilery.schedules.common.knobs import Choice
-from tilery.schedules.cpu.machine import Machine
 from tilery.schedules.definition import Definition
+from tilery.schedules.machine import Machine
 from tilery.schedules.rules import choose_schedule
 from tilery.schedules.tuning import replay
 

@@ -3,12 +3,13 @@
 import functools
 import math
 
+from tilery.dsl.display import show_bytes
 from tilery.dsl.graph import Graph
 from tilery.dsl.nodes import ImageNode, Node
 from tilery.dsl.symbolic import dims
 from tilery.fitting import Losses
-from tilery.runtime.inspection.steps import Profile, StepInfo
-from tilery.runtime.memory.blocks import show_bytes
+from tilery.runtime.inspection.profile import Profile
+from tilery.runtime.inspection.steps import StepInfo
 from tilery.runtime.memory.plan import Plan
 from tilery.runtime.session import Session
 from tilery.runtime.tuning.report import TuningReport

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
 from tilery.dsl.errors import UnsupportedError
-from tilery.runtime.inspection.steps import Profile
+from tilery.runtime.inspection.profile import Profile
 from tilery.runtime.memory.plan import Plan
 from tilery.runtime.tuning.report import TuningReport
 from tilery.views.markup import ARRAY_COLOURS, BLUE, GREEN, ORANGE, RED, shortened

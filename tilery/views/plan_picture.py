@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
-from tilery.runtime.memory.blocks import show_bytes
+from tilery.dsl.display import show_bytes
 from tilery.runtime.memory.plan import Buffer, Plan
 from tilery.views.charts import Axes
 from tilery.views.markup import ARRAY_COLOURS, RED, Markup, joined, shortened, svg, swatch, tag

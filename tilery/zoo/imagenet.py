@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from tilery import image_files
-from tilery.dsl.filters.arguments import integer
+from tilery.dsl.checks import integer
 from tilery.zoo.hub import download
 
 # From the configuration that comes with the pretrained ResNet-18.

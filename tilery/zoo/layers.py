@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilery.dsl import filters
-from tilery.dsl.filters.arguments import integer
+from tilery.dsl.checks import integer
 from tilery.dsl.graph import Graph
 from tilery.dsl.nodes import ImageNode
 

@@ -12,12 +12,15 @@ from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
+from tilery.schedules.common.layer import Layer
 from tilery.schedules.common.loops import Buffer
-from tilery.schedules.cpu.convolution import Image, Layer
+from tilery.schedules.cpu.image import Image
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.winograd.polyphase import Form, phases
 from tilery.schedules.cpu.winograd.transforms import transform_data, transform_result
 
+SKEW = 16
+"""Values between the points of the scratch, so that a power of two does not put them in one cache set."""
 Read = Callable[[Expr, Expr, Expr, Expr], Expr]
 
 

@@ -9,13 +9,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilery.dsl.filters.layout import Pad, Upsample
+from tilery.dsl.filters.blocks import Upsample
+from tilery.dsl.filters.padding import Pad
 from tilery.dsl.operation import Move
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
+from tilery.schedules.common.layer import Layer
 from tilery.schedules.common.packing import group_channels
-from tilery.schedules.cpu.convolution import Layer
 from tilery.schedules.definition import Definition
 
 MAX_TAPS = 5

@@ -18,7 +18,7 @@ import tilery as ty
 from tilery.cli import models, options
 from tilery.cli.inputs import files_or_noise
 from tilery.cli.replies import Reply, fields_of, show_shape, table
-from tilery.runtime.memory.blocks import show_bytes
+from tilery.dsl.display import show_bytes
 
 LEAST_RUNS, LEAST_SECONDS = 10, 1.0
 _STEP = ("name", "nodes", "schedule", "seconds", "flops", "bytes", "limit", "share_of_peak")

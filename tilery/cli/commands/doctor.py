@@ -24,10 +24,10 @@ import numpy as np
 import tilery as ty
 from tilery.cli import options, self_test
 from tilery.cli.replies import Reply, table
+from tilery.dsl.display import show_bytes
 from tilery.dsl.symbolic.lazy_tvm import require_tvm
 from tilery.runtime.allowance import usable_cores
 from tilery.runtime.kernels import cache, native, toolchain
-from tilery.runtime.memory.blocks import show_bytes
 from tilery.runtime.metal.device import find_device
 
 Finding: TypeAlias = tuple[dict[str, Any], str]

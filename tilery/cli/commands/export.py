@@ -16,8 +16,8 @@ import tilery as ty
 from tilery.cli import models, options
 from tilery.cli.outputs import require_writable
 from tilery.cli.replies import Reply, show_shape
+from tilery.dsl.display import show_bytes
 from tilery.runtime.export import bundle_files
-from tilery.runtime.memory.blocks import show_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,20 +1,18 @@
-"""Filters that move elements: reshaping, joining, padding and repeating."""
+"""Filters that keep the elements in order: reshaping and joining."""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tilery.dsl import checks
 from tilery.dsl.errors import ArgumentError, ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints, apply, filter_function
 from tilery.dsl.filters.backward import Crop
-from tilery.dsl.filters.layout_gradients import BlockSums, BorderGradient, ReflectGradient
-from tilery.dsl.filters.window import spatial_rank
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Emit, Move, Op, Part, Pointwise, same_dtype
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Dim, Shape, Size
-from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
@@ -103,10 +101,10 @@ def reshape(x: ImageNode, shape: Sequence[Size | None], *, name: str | None = No
     One size may be -1, for what is left. None keeps the input's size on that axis, and open sizes
     from `node.shape` can be used and multiplied.
     """
-    items = arguments.listed(shape)
+    items = checks.listed(shape)
     if items is None:
         raise ArgumentError(f"shape must be a sequence of sizes, and got {shape!r}")
-    sizes = [n if n is None or isinstance(n, Dim) else arguments.integer("a size", n, -1) for n in items]
+    sizes = [n if n is None or isinstance(n, Dim) else checks.integer("a size", n, -1) for n in items]
     return apply(Reshape(tuple(sizes)), x, name=name)
 
 
@@ -163,7 +161,7 @@ class Unsqueeze(Reshaping):
 @filter_function
 def unsqueeze(x: ImageNode, axes: Ints, *, name: str | None = None) -> ImageNode:
     """Add axes of size 1. `axes` are their places in the result."""
-    items = arguments.listed(axes)
+    items = checks.listed(axes)
     return apply(Unsqueeze(arguments.axes_of(x, axes, 1 if items is None else len(items))), x, name=name)
 
 
@@ -218,131 +216,7 @@ class Concat(Op):
 @filter_function
 def concat(nodes: Sequence[ImageNode], axis: int = 1, *, name: str | None = None) -> ImageNode:
     """Join nodes along an axis, by default the channels. Channels are not padded."""
-    items = arguments.listed(nodes)
+    items = checks.listed(nodes)
     if not items:
         raise ArgumentError(f"needs a list of nodes, as in concat([a, b]), and got {nodes!r}")
     return apply(Concat(arguments.axis_of(items[0], axis)), *items, name=name)
-
-
-@dataclass(frozen=True)
-class Pad(Move):
-    pads: tuple[tuple[Size, Size], ...]
-    """(before, after) for every axis. Negative amounts crop, before anything is padded."""
-    mode: str
-    value: float = 0.0
-    cheap = True
-
-    def _kept(self, axis: int, size: Size) -> Size:
-        return size + sum(dims.minimum(side, 0) for side in self.pads[axis])
-
-    def shape(self, *shapes: Shape) -> Shape:
-        (x,) = shapes
-        for axis, (size, pad) in enumerate(zip(x, self.pads, strict=True)):
-            kept, widest = self._kept(axis, size), dims.maximum(*pad)
-            is_starved = self.mode != "constant" and dims.falls_short(kept, dims.minimum(widest, 1))
-            if is_starved or dims.falls_short(size + sum(pad), 0):
-                raise ShapeError(f"padding {pad} finds nothing to keep on axis {axis} of {dims.show(x)}")
-            if self.mode == "reflect" and dims.falls_short(kept, widest + dims.minimum(widest, 1)):
-                raise ShapeError(f"reflecting by {widest} needs more than {kept} values on axis {axis}")
-        return tuple(size + before + after for size, (before, after) in zip(x, self.pads, strict=True))
-
-    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
-        (x,) = inputs
-        if any(dims.below(self._kept(axis, size), 1) for axis, size in enumerate(x.shape)):
-            return tensors.compute(shape, lambda _: tensors.constant(self.value, x.dtype))
-
-        def element(index: Index) -> Expr:
-            source, inside = list(index), []
-            for axis, pad in enumerate(self.pads):
-                if pad == (0, 0):
-                    continue
-                at = index[axis] - tensors.size(dims.maximum(pad[0], 0))
-                kept = tensors.size(self._kept(axis, x.shape[axis]))
-                inside.append(tensors.within(at, kept))
-                if self.mode == "reflect":
-                    at = tirx.min(tirx.max(at, -at), 2 * (kept - 1) - at)
-                else:
-                    at = at % kept if self.mode == "wrap" else tensors.clamp(at, kept)
-                source[axis] = at + tensors.size(dims.maximum(-pad[0], 0))
-            value = x[source]
-            return (
-                tensors.select(tensors.every(inside), value, self.value) if self.mode == "constant" else value
-            )
-
-        return tensors.compute(shape, element)
-
-    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
-        undone = tuple((-before, -after) for before, after in self.pads)
-        if self.mode == "constant":
-            return emit(Pad(undone, "constant"), incoming)
-        borders = tuple((dims.maximum(before, 0), dims.maximum(after, 0)) for before, after in self.pads)
-        if self.mode == "reflect":
-            incoming = emit(ReflectGradient(borders), incoming)
-        else:
-            for axis, border in enumerate(borders):
-                if border != (0, 0):
-                    incoming = emit(BorderGradient(axis, *border, wraps=self.mode == "wrap"), incoming)
-        crops = tuple((dims.maximum(before, 0), dims.maximum(after, 0)) for before, after in undone)
-        return emit(Pad(crops, "constant"), incoming) if any(crop != (0, 0) for crop in crops) else incoming
-
-
-_PAD_MODES = {
-    "constant": "constant",
-    "zero": "constant",
-    "reflect": "reflect",
-    "edge": "edge",
-    "replicate": "edge",
-    "wrap": "wrap",
-    "circular": "wrap",
-}
-
-
-@filter_function
-def pad(
-    x: ImageNode, padding: Ints, mode: str = "constant", value: float = 0.0, *, name: str | None = None
-) -> ImageNode:
-    """Add a border, as PyTorch's `pad`.
-
-    Args:
-        padding: One amount for every side of an image, or (left, right, top, bottom, ...) with the
-            last axis first. A negative amount crops.
-        mode: "constant" (or "zero") fills with `value`; "reflect" mirrors without repeating the
-            edge; "edge" (or "replicate") repeats it; "wrap" (or "circular") takes the far side.
-    """
-    rank, items = len(arguments.node(x).shape), arguments.listed(padding)
-    amounts = [
-        arguments.integer("padding", n) for n in ([padding] * 2 * spatial_rank(x) if items is None else items)
-    ]
-    if len(amounts) % 2 or len(amounts) > 2 * rank:
-        raise ArgumentError(f"padding needs two amounts for each of at most {rank} axes, and got {padding!r}")
-    pairs = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
-    op = Pad(
-        ((0, 0),) * (rank - len(pairs)) + tuple(pairs),
-        _PAD_MODES[arguments.choice("mode", mode, list(_PAD_MODES))],
-        arguments.number("value", value),
-    )
-    return apply(op, x, name=name)
-
-
-@dataclass(frozen=True)
-class Upsample(Move):
-    factors: tuple[int, ...]
-    """For every axis."""
-    cheap = True
-
-    def shape(self, *shapes: Shape) -> Shape:
-        return tuple(size * factor for size, factor in zip(shapes[0], self.factors, strict=True))
-
-    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
-        return tensors.compute(
-            shape, lambda index: inputs[0][[i // f for i, f in zip(index, self.factors, strict=True)]]
-        )
-
-    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
-        return emit(BlockSums.of(self.factors), incoming)
-
-
-@filter_function
-def upsample(x: ImageNode, scale: Ints = 2, *, name: str | None = None) -> ImageNode:
-    """Nearest-neighbour upsampling: each pixel is repeated `scale` times down and across."""
-    return apply(Upsample((1, 1, *arguments.per_axis("scale", scale, spatial_rank(x)))), x, name=name)

@@ -3,13 +3,15 @@
 import math
 from dataclasses import dataclass
 
+from tilery.dsl import checks
+from tilery.dsl.checks import number
 from tilery.dsl.filters import arguments
-from tilery.dsl.filters.arguments import Ints, apply, filter_function, number
+from tilery.dsl.filters.arguments import Ints, apply, filter_function
 from tilery.dsl.filters.arithmetic import multiply
 from tilery.dsl.filters.backward import Crop, pointwise
-from tilery.dsl.filters.layout import Pad
 from tilery.dsl.filters.mathematics import power, raised
 from tilery.dsl.filters.neurons import linear
+from tilery.dsl.filters.padding import Pad
 from tilery.dsl.filters.pooling import AvgPool, Pool, avg_pool
 from tilery.dsl.filters.window import window_of
 from tilery.dsl.nodes import ImageNode
@@ -126,7 +128,7 @@ def local_response_norm(
 
     Channels beyond the ends count as zero. An even window reaches further ahead, as in ONNX.
     """
-    reach = (arguments.integer("size", size, 1) - 1) // 2, int(size) // 2
+    reach = (checks.integer("size", size, 1) - 1) // 2, int(size) // 2
     op = LocalResponseNorm(*reach, number("alpha", alpha), number("beta", beta), number("k", k))
     return apply(op, apply(PadChannels(*reach), x), name=name)
 

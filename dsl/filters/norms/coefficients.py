@@ -1,15 +1,75 @@
-"""The gradient of a norm that finds its own statistics: one reduction, and one pointwise pass."""
+"""What instance and batch norm share: a table of coefficients, applying it, and the gradient through it.
+
+Both are `(x - mean) * scale + shift` for coefficients that are found first. Subtracting the mean
+before scaling is what keeps a large offset from swamping a small spread.
+"""
 
 from dataclasses import dataclass
 
 from tilery.dsl.filters.reduction import reduced
-from tilery.dsl.operation import Access, Emit, Op, Part
+from tilery.dsl.operation import Access, Emit, Op, Part, expect_shape
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 ROWS = ("mean", "scale", "shift", "inv_std", "gamma", "beta", "variance")
 """The rows of a table of coefficients. `Normalize` reads the first three; states and gradients the rest."""
+
+
+DEFAULT_EPSILON = 1e-5
+
+
+def table_shape(rows: int, x: Shape, images: Size) -> Shape:
+    # One axis more than x, so that fusion never takes the table for an operand of x's shape.
+    return (rows, images, x[1], *(1,) * (len(x) - 2))
+
+
+def pick_row(row: Expr, values: list[Expr]) -> Expr:
+    chosen = values[-1]
+    for number in reversed(range(len(values) - 1)):
+        chosen = tensors.select(row == number, values[number], chosen)
+    return chosen
+
+
+def check_per_channel(op: Op, x: Shape, parameters: tuple[Shape, ...]) -> None:
+    for role, shape in zip(op.roles, parameters, strict=True):
+        expect_shape(role, shape, () if role == "epsilon" else (x[1],))
+
+
+class Normalize(Op):
+    """Applies a table of coefficients."""
+
+    access = Access.POINTWISE
+    cheap = True
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return shapes[0]
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        x, table = inputs
+
+        def element(index: Index) -> Expr:
+            mean, scale, shift = (table.broadcast((row, *index)) for row in range(3))
+            return (x[index] - mean) * scale + shift
+
+        return tensors.compute(shape, element)
+
+    def flops(self, shape: Shape, *shapes: Shape) -> Size:
+        return 3 * dims.volume(shape)
+
+
+class Rescale(Op):
+    """Applies just the scale in a table of coefficients."""
+
+    access = Access.POINTWISE
+    cheap = True
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return shapes[0]
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        x, table = inputs
+        return tensors.compute(shape, lambda i: x[i] * table.broadcast((ROWS.index("scale"), *i)))
 
 
 def _standardized(x: Tensor, table: Tensor, index: Index) -> Expr:

@@ -1,0 +1,159 @@
+"""How a layer's cells are tiled, and the cycles that each way would take. Costs are for one group."""
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+
+from tilery.dsl.symbolic import dims
+from tilery.schedules.common.knobs import Knobs
+from tilery.schedules.common.layer import Layer
+from tilery.schedules.cpu.blocking import even_block
+from tilery.schedules.cpu.tile import (
+    Tile,
+    best_tiles,
+    choose_splits,
+    choose_tile,
+)
+from tilery.schedules.cpu.winograd.cells import Cells
+from tilery.schedules.cpu.winograd.polyphase import Axis, Form, phases
+from tilery.schedules.cpu.winograd.transforms import SIDES
+from tilery.schedules.machine import FLOAT_BYTES, Machine
+
+TRANSFORM_CYCLES = 3.5
+"""To transform one vector of one point, in or out."""
+GATHER_CYCLES = 1.0
+"""To copy one value of an input with few channels."""
+MEMORY_BYTES_PER_CYCLE = 5
+"""At which weights arrive when a run first needs them."""
+REREAD_SHARE = 0.6
+"""Of that time, for each further block, if they have outgrown the core's own cache."""
+SKIPPED_DEPTH = 16
+"""A phase with fewer channels is multiplied by its zeros sooner than it is skipped."""
+MAX_SCRATCH = 2**20
+"""Bytes. Each thread adds this to the plan, and only tuning may find that more is worth it."""
+PIXELS = 48**2
+"""Assumed of an output whose size is open."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A panel has channels of one output phase, or if `mixed`, all channels of all of them.
+
+    With `by_group`, tasks go through the image once for each group, so that its weights stay in cache.
+    """
+
+    cells: Cells
+    mixed: bool
+    tile: Tile
+    block: int
+    splits: int
+    prefetch: bool
+    by_group: bool
+
+    @property
+    def outputs(self) -> tuple[int, int]:
+        return _outputs(self.cells, self.mixed)
+
+
+def _outputs(cells: Cells, mixed: bool) -> tuple[int, int]:
+    """The groups of panels, and the channels in each."""
+    count = phases(cells.form)[1]
+    return (1, count * cells.layer.channels) if mixed else (count, cells.layer.channels)
+
+
+def _count(cells: Cells) -> int:
+    outputs = math.prod(cells.sizes) * phases(cells.form)[1]
+    return dims.typical(dims.volume(cells.grid), max(PIXELS // outputs, 1))
+
+
+def _weight_bytes(cells: Cells) -> int:
+    return cells.points * cells.depth * math.prod(_outputs(cells, False)) * FLOAT_BYTES
+
+
+def _is_cold(cells: Cells, machine: Machine) -> bool:
+    return machine.outgrows_cache(_weight_bytes(cells))
+
+
+def choose_tiling(knobs: Knobs, cells: Cells, machine: Machine) -> Tiling:
+    count, outputs = _count(cells), phases(cells.form)[1]
+    mixed = outputs > 1 and 2 * cells.layer.channels <= machine.lanes and outputs <= 8
+    groups, channels = _outputs(cells, mixed)
+    tile = choose_tile(knobs, machine, count, channels, whole=mixed)
+    cell_bytes = cells.points * (cells.depth + tile.width) * FLOAT_BYTES
+    # Weights that outgrow the cache are read again for each block, so larger blocks then pay.
+    is_cold = _is_cold(cells, machine)
+    fitting = machine.cache_bytes // (1 if is_cold else 4) // (cell_bytes * tile.rows)
+    tiles = -(-count // tile.rows)
+    allowed = max(MAX_SCRATCH // (cell_bytes * tile.rows), 1)
+    default = even_block(tiles, min(max(fitting, 4 if is_cold else 1), 6, allowed))
+    block = knobs.pick("block", default, (even_block(tiles, most) for most in (1, 2, 3, 4, 6, 9, 12)))
+    setup = 2 * TRANSFORM_CYCLES / tile.width
+    blocks = cells.layer.groups * -(-tiles // block)
+    splits = choose_splits(knobs, machine, blocks, groups * tile.panels(channels), setup)
+    by_group = machine.outgrows_cache(cells.layer.groups * _weight_bytes(cells))
+    return Tiling(cells, mixed, tile, block * tile.rows, splits, knobs.flag("prefetch", by_group), by_group)
+
+
+@functools.cache
+def zero_ends(axis: Axis) -> list[int]:
+    """For the first and the last point, a bit for each pair of phases whose weights there are zero.
+
+    Those two points see only the first and the last tap.
+    """
+    pairs = list(itertools.product(range(axis.outputs), range(axis.inputs)))
+    return [
+        sum(axis.is_zero(*pair, tap) << bit for bit, pair in enumerate(pairs)) for tap in (0, axis.taps - 1)
+    ]
+
+
+def skips_zeros(tiling: Tiling) -> bool:
+    is_deep = tiling.cells.layer.depth >= SKIPPED_DEPTH
+    return is_deep and not tiling.mixed and any(any(zero_ends(axis)) for axis in tiling.cells.form)
+
+
+def _share_multiplied(tiling: Tiling) -> float:
+    if not skips_zeros(tiling):
+        return 1
+    return math.prod(
+        1 - sum(map(int.bit_count, zero_ends(axis)[:side])) / (side * axis.inputs * axis.outputs)
+        for axis, side in zip(tiling.cells.form, tiling.cells.sides, strict=True)
+    )
+
+
+def _overlapped(arithmetic: float, weight_bytes: float) -> float:
+    memory = weight_bytes / MEMORY_BYTES_PER_CYCLE
+    return max(arithmetic, memory) + min(arithmetic, memory) / 4
+
+
+def _cycles(tiling: Tiling, machine: Machine) -> float:
+    cells, tile, (groups, channels) = tiling.cells, tiling.tile, tiling.outputs
+    count, share, inputs = _count(cells), _share_multiplied(tiling), phases(cells.form)[0]
+    products = share * cells.points * cells.depth * groups * tile.cycles(count, channels)
+    gathers = cells.gathers(tile.lanes)
+    vectors = -(-cells.depth // tile.lanes) if gathers else inputs * -(-cells.layer.depth // tile.lanes)
+    vectors += groups * -(-channels // tile.lanes)
+    transforms = count * cells.points * (vectors * TRANSFORM_CYCLES + gathers * cells.depth * GATHER_CYCLES)
+    repacking = _weight_bytes(cells) / MEMORY_BYTES_PER_CYCLE if cells.layer.repacks else 0
+    reads = 1 + _is_cold(cells, machine) * REREAD_SHARE * ((count - 1) // tiling.block)
+    return _overlapped(products, reads * share * _weight_bytes(cells)) + transforms + repacking
+
+
+def direct_cycles(layer: Layer, machine: Machine) -> float:
+    pixels = dims.typical(dims.volume((layer.batch, *layer.size)), PIXELS)
+    step = best_tiles(machine, pixels, layer.channels)[0].cycles(pixels, layer.channels)
+    if layer.is_transposed:
+        arithmetic = layer.taps * layer.depth * step / math.prod(layer.window.stride)
+    else:
+        narrow = pixels * layer.channels * -(-layer.depth // machine.lanes) / 2
+        arithmetic = layer.taps * min(layer.depth * step, narrow)
+    return _overlapped(arithmetic, layer.weight_bytes / layer.groups)
+
+
+@functools.lru_cache(maxsize=1024)
+def estimates(layer: Layer, form: Form, machine: Machine) -> dict[int, float]:
+    """The cycles for each side that leaves two outputs or more in a cell."""
+    sides = [side for side in SIDES if side > max(axis.taps for axis in form)]
+    return {
+        side: _cycles(choose_tiling(Knobs(), Cells(layer, form, side), machine), machine) for side in sides
+    }
