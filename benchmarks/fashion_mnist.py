@@ -52,7 +52,8 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=2)
     options = parser.parse_args()
     try:
-        training, (images, labels) = read_part(options.folder, "train"), read_part(options.folder, "t10k")
+        training = read_part(options.folder, "train")
+        images, labels = read_part(options.folder, "t10k")
     except OSError as error:
         parser.error(f"{error}. Install Debian's dataset-fashion-mnist, or name a folder with the data")
 

@@ -83,14 +83,16 @@ def mobilenet_v2() -> nn.Module:
     widths = [16] + [24] * 2 + [32] * 3 + [64] * 4 + [96] * 3 + [160] * 3 + [320]
     blocks = nn.Sequential()
     for number, (inputs, outputs) in enumerate(zip([32, *widths], widths, strict=False)):
-        wide, stride = inputs * (6 if number else 1), 2 if number in (1, 3, 6, 13) else 1
+        wide = inputs * (6 if number else 1)
+        stride = 2 if number in (1, 3, 6, 13) else 1
         block = named(
             expand=conv_bn(conv(inputs, wide, 1), nn.ReLU6()) if number else None,
             depthwise=conv_bn(conv(wide, wide, 3, stride, groups=wide), nn.ReLU6()),
             project=conv_bn(conv(wide, outputs, 1)),
         )
         blocks.append(Residual(OrderedDict(block.named_children())) if inputs == outputs else block)
-    stem, head = conv_bn(conv(3, 32, 3, 2), nn.ReLU6()), conv_bn(conv(320, 1280, 1), nn.ReLU6())
+    stem = conv_bn(conv(3, 32, 3, 2), nn.ReLU6())
+    head = conv_bn(conv(320, 1280, 1), nn.ReLU6())
     return named(stem=stem, blocks=blocks, head=head, **classifier(1280))
 
 

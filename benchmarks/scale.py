@@ -37,7 +37,8 @@ def _residual_chain(count: int) -> onnx.ModelProto:
 def _stages(count: int) -> dict[str, float]:
     model = _residual_chain(count)
     graph = ty.from_onnx(model)
-    session, loss = ty.compile(graph, SHAPE), ty.loss(graph.results[0], "mse", labels="t")  # type: ignore[arg-type]
+    session = ty.compile(graph, SHAPE)
+    loss = ty.loss(graph.results[0], "mse", labels="t")  # type: ignore[arg-type]
     stages: dict[str, Callable[[], object]] = {
         "import": partial(ty.from_onnx, model),
         "compile": partial(ty.compile, graph, SHAPE),

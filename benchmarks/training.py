@@ -75,7 +75,8 @@ def training_twin(model: nn.Module) -> nn.Module:
 
 def sgd_disagreement(name: str, model: nn.Module, x: np.ndarray, target: np.ndarray) -> float:
     """The largest relative difference between the two losses over ten steps from equal weights."""
-    twin, trainer = training_twin(model), trainer_for(name, model, ty.SGD(RATE), torch.get_num_threads())
+    twin = training_twin(model)
+    trainer = trainer_for(name, model, ty.SGD(RATE), torch.get_num_threads())
     theirs = torch_step(twin, torch.optim.SGD(twin.parameters(), RATE), x, target)
     return max(abs(float(trainer.run({"x": x, "target": target})["loss"]) / theirs() - 1) for _ in range(10))
 
@@ -84,7 +85,8 @@ def compare(name: str, threads: int, rounds: int) -> str:
     torch.set_num_threads(threads)
     model = networks.twin(name)
     x, target = batch_for(name, model)
-    twin, trainer = training_twin(model), trainer_for(name, model, ty.Adam(RATE), threads)
+    twin = training_twin(model)
+    trainer = trainer_for(name, model, ty.Adam(RATE), threads)
     actions = {
         "tilery": lambda: trainer.run({"x": x, "target": target}),
         "torch": torch_step(twin, torch.optim.Adam(twin.parameters(), RATE), x, target),

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
-from tilery.dsl.errors import ArgumentError, DTypeError, FileError
+from tilery.dsl.errors import ArgumentError, DTypeError, FileError, UnsupportedError
 
 
 def checked_path(path: object) -> Path:
@@ -27,6 +27,13 @@ def require_readable(path: Path) -> Path:
         )
         raise FileError(f"cannot read {path}: {problem}")
     return path
+
+
+def require_known_version(name: object, version: int, latest: int) -> None:
+    if version > latest:
+        raise UnsupportedError(
+            f"{name} has format version {version}, and this Tilery reads up to {latest}; upgrade it"
+        )
 
 
 def write_atomically(files: Mapping[Path, bytes | Path]) -> None:

@@ -70,5 +70,9 @@ def checked_modes(modes: object) -> tuple[SessionMode, ...]:
     return chosen
 
 
+def fusion_mode(fused: bool) -> SessionMode:
+    return SessionMode.CODEGEN_ENABLE if fused else SessionMode.CODEGEN_DISABLE
+
+
 def switched(modes: frozenset[SessionMode], *chosen: SessionMode) -> frozenset[SessionMode]:
     return modes - {mode.opposite for mode in chosen} | set(chosen)

@@ -195,6 +195,12 @@ def same_dtype(*dtypes: str) -> str:
     return dtypes[0]
 
 
+def same_number_type(*dtypes: str) -> str:
+    if "bool" in dtypes:
+        raise DTypeError("needs numbers, and got bool")
+    return same_dtype(*dtypes)
+
+
 def expect_shape(what: str, got: Shape, expected: Shape) -> None:
     if len(got) != len(expected) or any(dims.unify(a, b) is None for a, b in zip(got, expected, strict=True)):
         raise ShapeError(f"{what} must have shape {dims.show(expected)}, and has {dims.show(got)}")

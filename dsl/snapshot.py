@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -94,6 +94,17 @@ class Snapshot:
         }
         return dataclasses.replace(self, records=records, outputs=(handle,), exports=(), updates={})
 
+    def having(self, changed: Iterable[Record]) -> "Snapshot":
+        """With these records in place of those with their handles."""
+        return dataclasses.replace(self, records={**self.records, **{r.handle: r for r in changed}})
+
+    def without_user_objects(self) -> "Snapshot":
+        """For lowering it elsewhere: filters may not pickle, and allocator functions must not be called."""
+        return self.having(
+            dataclasses.replace(r, filter=None, allocator=np.empty if callable(r.allocator) else r.allocator)
+            for r in self.records.values()
+        )
+
     def needed(self) -> list[Record]:
         """The inputs, and the records that an output depends on."""
         wanted = {*self.inputs, *self.outputs, *self.updates, *self.updates.values()}
@@ -161,7 +172,8 @@ def _add_gradients_to_states(records: dict[str, Record]) -> None:
     incoming = {r.sources[1]: r.sources[0] for r in records.values() if isinstance(r.op, Backward)}
     for record in list(records.values()):
         if record.role is Role.STATE and record.filter and record.filter.result.handle in incoming:
-            op, gradient = record.filter.op.state_after_gradient(), incoming[record.filter.result.handle]
+            op = record.filter.op.state_after_gradient()
+            gradient = incoming[record.filter.result.handle]
             if op is not None:
                 del records[record.handle]
                 records[record.handle] = dataclasses.replace(

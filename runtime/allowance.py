@@ -15,10 +15,8 @@ def _control_groups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
         return
     for _, controllers, path in memberships:
         if not controllers or controller in controllers.split(","):
-            group, mount = (
-                Path(path.lstrip("/")),
-                root / "sys/fs/cgroup" / (controller if controllers else ""),
-            )
+            group = Path(path.lstrip("/"))
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
             yield from ((mount / part, bool(controllers)) for part in (group, *group.parents))
 
 
@@ -52,7 +50,7 @@ def available_bytes(root: Path = Path("/")) -> int:
             continue
         with contextlib.suppress(OSError, ValueError):
             # Cached files count as used, and the kernel drops them on demand.
-            stats, prefix = _table(folder / "memory.stat"), "total_" * is_old
+            stats, prefix = _table(folder / "memory.stat"), "total_" if is_old else ""
             used -= stats.get(f"{prefix}inactive_file", 0) + stats.get(f"{prefix}active_file", 0)
         free = min(free, limit - used)
     return max(free, 0)

@@ -183,7 +183,8 @@ class Engine:
     ) -> Execution:
         """Become ready to run at `shapes`."""
         sizing.require_allowed(shapes)
-        shapes, backend = {handle: shapes[handle] for handle in self.snapshot.inputs}, backend or self.backend
+        shapes = {handle: shapes[handle] for handle in self.snapshot.inputs}
+        backend = backend or self.backend
         self.settle()
         try:
             return self._arrange_on(backend, shapes, modes, sizing)
@@ -197,11 +198,9 @@ class Engine:
     def _arrange_on(
         self, backend: Backend, shapes: Shapes, modes: frozenset[SessionMode], sizing: Sizing
     ) -> Execution:
-        kernel_shapes, fused, machine = (
-            sizing.kernel_shapes(shapes),
-            SessionMode.CODEGEN_ENABLE in modes,
-            backend.machine,
-        )
+        kernel_shapes = sizing.kernel_shapes(shapes)
+        fused = SessionMode.CODEGEN_ENABLE in modes
+        machine = backend.machine
         code = (tuple(kernel_shapes.values()), fused, backend)
         key = (code, tuple(shapes.values()), modes, self.manager.revision)
         known, stays = self.known.get(key), backend == self.backend

@@ -129,10 +129,8 @@ class Parameters:
                     pending.append(step)
                 else:
                     values[step.output] = held
-        kept, last_use = (
-            set(program.weights),
-            {slot: step for step in reversed(pending) for slot in step.inputs},
-        )
+        kept = set(program.weights)
+        last_use = {slot: step for step in reversed(pending) for slot in step.inputs}
         for step in reversed(pending):
             made = _compute(step, library, pool, [values[slot] for slot in step.inputs])
             values[step.output] = self._prepared[recipes[step.output]] = made

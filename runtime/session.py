@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from tilery.dsl.checks import integer
 from tilery.dsl.display import Viewable
 from tilery.dsl.errors import ArgumentError, DTypeError, SessionError, UnknownNameError
-from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_mode, switched
+from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_mode, fusion_mode, switched
 from tilery.dsl.snapshot import Role
 from tilery.dsl.training.optimizers import LEARNING_RATE
 from tilery.runtime.execution import Callback, Execution
@@ -137,17 +138,12 @@ class Session(Viewable):
         """The value of any node, exported or not. The session is left as it was."""
         with self._turns:
             engine = self._compiled("peek")
-            fusion = (
-                SessionMode.CODEGEN_ENABLE
-                if SessionMode.CODEGEN_ENABLE in engine.modes
-                else SessionMode.CODEGEN_DISABLE
-            )
             side = dataclasses.replace(
                 engine,
                 snapshot=engine.snapshot.peeking_at(handle),
                 parameters=engine.settle(),
                 manager=WorkspaceManager(),
-                modes=switched(DEFAULT_MODES, fusion),
+                modes=switched(DEFAULT_MODES, fusion_mode(SessionMode.CODEGEN_ENABLE in engine.modes)),
                 sizing=engine.sizing.checking(None),
                 execution=None,
                 libraries={},
@@ -166,8 +162,7 @@ class Session(Viewable):
             engine = self._debugged("profile")
             from tilery.runtime.inspection.peaks import measure_peaks  # which imports TVM
 
-            if not isinstance(runs, int) or runs < 1:
-                raise ArgumentError(f"runs must be a positive integer, and got {runs!r}")
+            runs = integer("runs", runs, 1)
             checked, execution = accept(engine, inputs)[1], engine.current()
             destinations = execution.bind(checked, None)
             seconds = np.zeros((runs + 1, len(execution.planned.program.steps)))
@@ -202,7 +197,9 @@ class Session(Viewable):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph with this session's values: a checkpoint, which `Graph.load` reads."""
-        self._compiled("save").graph.save(path, values=self.variables)
+        from tilery.dsl.saving import graph_file  # slow to import
+
+        graph_file.save(self._compiled("save").graph, path, self.variables)
 
     def export(
         self,

@@ -41,3 +41,8 @@ class Machine(abc.ABC):
     def outgrows_cache(self, weight_bytes: int) -> bool:
         """Whether weights leave too little of the cache for the rest, and so come from memory."""
         return weight_bytes > self.cache_bytes // 2
+
+
+def architecture_of(triple: str) -> str:
+    name = triple.split("-")[0].lower()
+    return {"arm64": "aarch64", "amd64": "x86_64"}.get(name, name)

@@ -1,5 +1,6 @@
 """How a tensor lies in memory."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import EllipsisType
@@ -47,12 +48,18 @@ class Storage:
     def is_row_major(self) -> bool:
         return self.shape == self.whole and self.long_axes == sorted(self.long_axes)
 
+    def part(self, axis: int, offset: Size, shape: Shape) -> "Storage":
+        """The box of that shape which begins `offset` further along an axis."""
+        start = tuple(at + offset if a == axis else at for a, at in enumerate(self.start))
+        return dataclasses.replace(self, shape=shape, start=start)
+
     def is_contiguous_along(self, axis: int) -> bool:
         return self.whole[axis] == 1 or self.long_axes[-1] == axis
 
     def view(self, memory: np.ndarray, sizes: Mapping[Symbol, int]) -> np.ndarray:
         """The tensor in the graph's layout, over the bytes that hold it."""
-        dtype, shape = formats.array_dtype(self.encoding), dims.evaluate_shape(self.array_shape, sizes)
+        dtype = formats.array_dtype(self.encoding)
+        shape = dims.evaluate_shape(self.array_shape, sizes)
         array = np.ndarray(shape, dtype, memory).transpose(np.argsort(self.order))
         box = zip(dims.evaluate_shape(self.start, sizes), dims.evaluate_shape(self.shape, sizes), strict=True)
         where: tuple[slice | EllipsisType, ...] = (*(slice(at, at + size) for at, size in box), ...)

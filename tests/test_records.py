@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import tilery as ty
 from tilery.cli import main
+from tilery.runtime.kernels import toolchain
 from tilery.schedules.tuning import records
 
 VERSION_1 = Path(__file__).parent / "data" / "records_v1.jsonl"
@@ -21,7 +22,7 @@ TEXT = VERSION_1.read_text()
 
 
 def test_records_of_version_1_are_used():
-    if records.read(VERSION_1)[0].target.split()[0] != ty.runtime.toolchain.host_platform()[0]:
+    if records.read(VERSION_1)[0].target.split()[0] != toolchain.host_platform()[0]:
         pytest.skip("needs an x86-64 machine")
     graph = ty.Graph(ty.relu(ty.conv(ty.image("x", 32), 32, 3, padding=1)))
     target = {"kind": "llvm", "mcpu": "x86-64-v2"}

@@ -64,7 +64,8 @@ def compile(
 
     snapshot, arrays, sources = take_snapshot(graph)
     given = checked_shapes(shapes, snapshot)
-    sizing, chosen = Sizing.start(snapshot.inputs, given), checked_modes(config.modes)
+    sizing = Sizing.start(snapshot.inputs, given)
+    chosen = checked_modes(config.modes)
     if SessionMode.RESIZE_CHECK in chosen:
         sizing = sizing.checking(None)
     elif SessionMode.RESIZE_FIX in chosen:

@@ -118,7 +118,8 @@ class _Fallback:
                     "or lower the learning rate",
                     losses,
                 )
-        self._good, self._step = {name: present[name] for name in self._good}, len(losses)
+        self._good = {name: present[name] for name in self._good}
+        self._step = len(losses)
 
     def stop(self, losses: Losses) -> NoReturn:
         self.advance(losses)

@@ -1,12 +1,12 @@
 """`tune`: search for faster kernels, and keep records of them for every later `compile`."""
 
-import numbers
 import os
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tilery.dsl.errors import ArgumentError, DTypeError
+from tilery.dsl.checks import integer
+from tilery.dsl.errors import DTypeError
 from tilery.dsl.graph import Graph
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.snapshot import take_snapshot
@@ -62,9 +62,9 @@ def tune(
     from tilery.runtime.tuning.budget import Options, tune_within  # slow to import
 
     options = Options(
-        None if max_trials is None else _checked_integer("max_trials", max_trials, 1),
+        None if max_trials is None else integer("max_trials", max_trials, 1),
         None if trial_timeout_s is None else checked_seconds("trial_timeout_s", trial_timeout_s),
-        _checked_integer("seed", seed, 0),
+        integer("seed", seed, 0),
         progress,
     )
     snapshot, _, _ = take_snapshot(graph)
@@ -73,9 +73,3 @@ def tune(
     known = sizing.declared_shapes() | given
     sizing.require_allowed(known)
     return tune_within(snapshot, known, config, options, started)
-
-
-def _checked_integer(name: str, value: object, least: int) -> int:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
-        raise ArgumentError(f"{name} must be an integer of at least {least}, and got {value!r}")
-    return int(value)

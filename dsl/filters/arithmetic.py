@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilery.dsl.errors import DTypeError
 from tilery.dsl.filters.arguments import apply, filter_function, operands
 from tilery.dsl.nodes import Filter, ImageNode, Operand
-from tilery.dsl.operation import Pointwise, StateOp, same_dtype
+from tilery.dsl.operation import Pointwise, StateOp, same_number_type
 from tilery.dsl.symbolic import tensors
 from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.formulas import Builder, Recorder
@@ -27,9 +26,7 @@ class Binary(Pointwise):
         return self.function(*values)
 
     def dtype(self, *dtypes: str) -> str:
-        if "bool" in dtypes:
-            raise DTypeError("needs numbers, and got bool")
-        return same_dtype(*dtypes)
+        return same_number_type(*dtypes)
 
 
 @dataclass(frozen=True)

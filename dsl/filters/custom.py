@@ -295,7 +295,8 @@ def compute(
         >>> y = ty.compute(row_norms, ty.tensor("x", (None, 64)))
     """
     sources = _nodes(definition, nodes)
-    shapes, dtypes = [node.shape for node in sources], [node.dtype for node in sources]
+    shapes = [node.shape for node in sources]
+    dtypes = [node.dtype for node in sources]
     tracer = _Tracer(shapes, dtypes)
     with _tracing():
         result = definition(*tracer.placeholders)

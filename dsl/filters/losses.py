@@ -71,7 +71,9 @@ class Loss(Op):
         return Reduce("sum", self._axes(y), keepdims=False).shape(y)
 
     def _axes(self, y: Shape) -> tuple[int, ...]:
-        return tuple(range(len(y))) if self.reduction != "none" else (1,) * (self.how in _OVER_CHANNELS)
+        if self.reduction != "none":
+            return tuple(range(len(y)))
+        return (1,) if self.how in _OVER_CHANNELS else ()
 
     def term(self, shape: Shape, y: Expr, t: Expr) -> Expr:
         """For "softmax_cross_entropy", `y` has been through `log_softmax`."""
@@ -118,7 +120,8 @@ class Loss(Op):
 
     def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
         y, labels, *weights = inputs
-        predictions, seed = self._predictions(emit, y), self._scaled(emit, incoming, y.shape, weights)
+        predictions = self._predictions(emit, y)
+        seed = self._scaled(emit, incoming, y.shape, weights)
         if seed.shape:
             seed = reshaped(emit, seed, Reduce("sum", self._axes(y.shape), keepdims=True).shape(y.shape))
 

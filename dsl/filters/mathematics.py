@@ -106,7 +106,9 @@ def raised(x: Expr, exponent: float) -> Expr:
         x = tensors.select(x == tensors.constant(-math.inf), math.inf, x)
     if part % 0.25:
         return tirx.exp(tirx.log(x) * exponent)
-    roots = [tirx.sqrt(x)] * (part >= 0.5) + [tirx.sqrt(tirx.sqrt(x))] * (part in (0.25, 0.75))
+    roots = [tirx.sqrt(x)] if part >= 0.5 else []
+    if part in (0.25, 0.75):
+        roots.append(tirx.sqrt(tirx.sqrt(x)))
     return math.prod([x] * whole + roots, start=tensors.constant(1, tensors.dtype_of(x)))
 
 

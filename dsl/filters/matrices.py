@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from tilery.dsl.checks import number
-from tilery.dsl.errors import DTypeError, ShapeError
+from tilery.dsl.errors import ShapeError
 from tilery.dsl.filters.arguments import apply, filter_function, operands
 from tilery.dsl.filters.backward import divided, pointwise
 from tilery.dsl.filters.indexing import Transpose
 from tilery.dsl.filters.reduction import summed_to
 from tilery.dsl.filters.reshaping import reshaped
 from tilery.dsl.nodes import ImageNode, Operand
-from tilery.dsl.operation import Emit, Op, Part, broadcast, expect_rank, same_dtype
+from tilery.dsl.operation import Emit, Op, Part, broadcast, expect_rank, same_number_type
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
@@ -23,9 +23,7 @@ def _transposed(emit: Emit, part: Part) -> Part:
 
 class Matmul(Op):
     def dtype(self, *dtypes: str) -> str:
-        if "bool" in dtypes:
-            raise DTypeError("needs numbers, and got bool")
-        return same_dtype(*dtypes)
+        return same_number_type(*dtypes)
 
     def shape(self, *shapes: Shape) -> Shape:
         a, b = shapes

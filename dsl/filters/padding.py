@@ -101,7 +101,8 @@ class ReflectGradient(Move):
         def element(index: Index) -> Expr:
             terms = []
             for copy in itertools.product(*map(self._copies, range(len(shape)), index, shape)):
-                value, exists = inputs[0][[at for at, _ in copy]], [c for _, part in copy for c in part]
+                value = inputs[0][[at for at, _ in copy]]
+                exists = [c for _, part in copy for c in part]
                 terms.append(tensors.select(tensors.every(exists), value, 0) if exists else value)
             return sum(terms[1:], terms[0])
 
@@ -121,7 +122,9 @@ class BorderGradient(Op):
         return tuple(n - self.before - self.after if a == self.axis else n for a, n in enumerate(shapes[0]))
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
-        axis, before, size = self.axis, tensors.size(self.before), tensors.size(shape[self.axis])
+        axis = self.axis
+        before = tensors.size(self.before)
+        size = tensors.size(shape[self.axis])
 
         def read(index: Index, at: Expr) -> Expr:
             return inputs[0][tensors.replaced(index, [axis], [at + before])]

@@ -151,7 +151,8 @@ class MaxPositions(Pool, StateOp):
         sizes, largest, nowhere = x.shape[2:], MaxPool(window).define(shape, x), 2**62
 
         def position(i: Index, k: Index) -> Expr:
-            at, value = window.positions(sizes, i[2:], k), window.read(x, i[:2], i[2:], k, None)
+            at = window.positions(sizes, i[2:], k)
+            value = window.read(x, i[:2], i[2:], k, None)
             inside = [tensors.within(p, size) for p, size in zip(at, sizes, strict=True)]
             found = tensors.every([*inside, tirx.any(value == largest[i], tirx.isnan(value))])
             return tensors.select(found, tensors.ravel(at, sizes), nowhere)

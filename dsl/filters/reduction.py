@@ -7,14 +7,14 @@ from typing import Protocol
 
 import numpy as np
 
-from tilery.dsl.errors import DTypeError, ShapeError
+from tilery.dsl.errors import ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints, apply, filter_function, named_filter
 from tilery.dsl.filters.backward import divided, pointwise
 from tilery.dsl.filters.indexing import Expand
 from tilery.dsl.filters.reshaping import reshaped
 from tilery.dsl.nodes import ImageNode
-from tilery.dsl.operation import Emit, Op, Part
+from tilery.dsl.operation import Emit, Op, Part, same_number_type
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.lazy_tvm import tirx
@@ -46,9 +46,8 @@ class Reduce(Op):
         return f"reduce_{self.how}"
 
     def dtype(self, *dtypes: str) -> str:
-        if dtypes[0] == "bool":
-            raise DTypeError("needs numbers, and got bool")
-        return super().dtype(*dtypes) if self.how == "mean" else dtypes[0]
+        dtype = same_number_type(*dtypes)
+        return super().dtype(dtype) if self.how == "mean" else dtype
 
     def shape(self, *shapes: Shape) -> Shape:
         sizes = enumerate(shapes[0])

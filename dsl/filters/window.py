@@ -12,7 +12,7 @@ from tilery.dsl.filters.arguments import Ints
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import expect_rank
 from tilery.dsl.symbolic import dims, tensors
-from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic.dims import Shape, Size, ceil_div
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
@@ -41,7 +41,7 @@ class Window:
     @property
     def overlap(self) -> tuple[int, ...]:
         """The most windows whose span holds one input position."""
-        return tuple(-(-span // stride) for span, stride in zip(self.span, self.stride, strict=True))
+        return tuple(ceil_div(span, stride) for span, stride in zip(self.span, self.stride, strict=True))
 
     def with_pads(self, pads: Sequence[tuple[Size, Size]]) -> "Window":
         return dataclasses.replace(self, padding=tuple(pads))
@@ -55,7 +55,7 @@ class Window:
         if not isinstance(self.padding, str):
             return self.padding
         axes = zip(sizes, self.stride, self.span, strict=True)
-        return self.split([dims.maximum((dims.ceil_div(n, s) - 1) * s + span - n, 0) for n, s, span in axes])
+        return self.split([dims.maximum((ceil_div(n, s) - 1) * s + span - n, 0) for n, s, span in axes])
 
     def output(self, sizes: Shape) -> Shape:
         """How many positions the window takes on each axis."""
@@ -65,9 +65,9 @@ class Window:
         ):
             room = n + before + after - span
             if isinstance(self.padding, str):
-                count = dims.ceil_div(n, stride)
+                count = ceil_div(n, stride)
             elif self.ceil_mode:  # the last window may overhang, but must not start in the padding
-                count = dims.minimum(dims.ceil_div(room, stride), (n + before - 1) // stride) + 1
+                count = dims.minimum(ceil_div(room, stride), (n + before - 1) // stride) + 1
             else:
                 count = room // stride + 1
             if dims.falls_short(count, 1) or dims.falls_short(n, 1):

@@ -73,7 +73,8 @@ def _node_count(model: ModelProto) -> int:
 
     if not model.functions:
         return len(model.graph.node)
-    bodies, counts = defaultdict[tuple[str, str], list[tuple[str, str]]](list), dict[tuple[str, str], int]()
+    bodies = defaultdict[tuple[str, str], list[tuple[str, str]]](list)
+    counts = dict[tuple[str, str], int]()
     for function in model.functions:
         bodies[function.domain, function.name] += calls(function.node)
     try:

@@ -15,7 +15,7 @@ from tilery.dsl.onnx.call import Call, Outputs
 from tilery.dsl.onnx.known import Known, Ratio, each, never_negative
 from tilery.dsl.onnx.moves import slice_bounds
 from tilery.dsl.symbolic import dims
-from tilery.dsl.symbolic.dims import Dim
+from tilery.dsl.symbolic.dims import Dim, ceil_div
 
 FOLD_LIMIT = 1 << 16
 """The most elements that folding makes out of fewer. A kernel makes larger arrays, in planned memory."""
@@ -106,8 +106,10 @@ def _tile(call: Call, x: np.ndarray) -> np.ndarray:
 
 
 def _split(call: Call) -> list[Known]:
-    x, axis, count = call.known(0), call.attribute("axis", 0), len(call.proto.output)
-    even = [-(-x.array.shape[axis] // call.attribute("num_outputs", count))] * count
+    x = call.known(0)
+    axis = call.attribute("axis", 0)
+    count = len(call.proto.output)
+    even = [ceil_div(x.array.shape[axis], call.attribute("num_outputs", count))] * count
     ends = np.cumsum(_fixed(call, 1) or call.attribute("split", even))
     return [Known.of(piece, x.dtype) for piece in np.split(x.array, ends[:-1], axis)]
 

@@ -51,7 +51,8 @@ def convert(model: ModelProto) -> Graph:
             array = files.array_of(tensors[name])
         is_weight = array.dtype in (np.float32, np.float16) and name not in settings
         scope.values[name] = filters.parameter(name, array) if is_weight else Known.of(array)
-        scope.halves.update([name] * (array.dtype == np.float16))
+        if array.dtype == np.float16:
+            scope.halves.add(name)
     for node in nodes:
         _add(Call(node, scope), settings)
 
@@ -217,7 +218,8 @@ def _add(call: Call, settings: set[str]) -> None:
         else:
             inherits = not node.op_type.startswith("Cast") and bool(scope.halves.intersection(node.input))
             is_half = value.format == "float16" or (inherits and value.dtype == "float32")
-        scope.halves.update([name] * is_half)
+        if is_half:
+            scope.halves.add(name)
 
 
 def _listed(outputs: Outputs) -> Sequence[ImageNode | Known]:

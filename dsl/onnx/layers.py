@@ -94,7 +94,8 @@ def _lp_pool(call: Call) -> ImageNode:
 
 
 def _global_lp_pool(call: Call) -> ImageNode:
-    p, axes = checks.integer("p", call.attribute("p", 2), 1), range(2, len(call[0].shape))
+    p = checks.integer("p", call.attribute("p", 2), 1)
+    axes = range(2, len(call[0].shape))
     return filters.power(filters.reduce_sum(filters.power(filters.absolute(call[0]), p), axes, True), 1 / p)
 
 
@@ -118,7 +119,8 @@ def _swapped(x: ImageNode) -> ImageNode:
 def _gemm(call: Call) -> ImageNode:
     alpha, beta = call.attribute("alpha", 1.0), call.attribute("beta", 1.0)
     a = _swapped(call[0]) if call.attribute("transA", 0) else call[0]
-    by_rows, bias = call.attribute("transB", 0), call[2] if call.has(2) and beta != 0 else None
+    by_rows = call.attribute("transB", 0)
+    bias = call[2] if call.has(2) and beta != 0 else None
     if _has_weight(call):
         weight = call[1] if by_rows else _swapped(call[1])
         if bias and alpha == beta == 1 and bias.shape in (weight.shape[:1], (1, weight.shape[0])):

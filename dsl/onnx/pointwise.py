@@ -66,7 +66,8 @@ def _cast(call: Call) -> ImageNode:
 
 
 def _is_infinite(call: Call) -> ImageNode:
-    up, down = call.attribute("detect_positive", 1), call.attribute("detect_negative", 1)
+    up = call.attribute("detect_positive", 1)
+    down = call.attribute("detect_negative", 1)
     x = filters.absolute(call[0]) if up and down else call[0]
     return filters.equal(x, math.inf if up else -math.inf if down else math.nan)
 

@@ -41,7 +41,8 @@ def _by_scales(call: Call, axes: tuple[int, ...], scales: list[Any]) -> Target:
             scale = call.scope.pinned(Known.of(np.array(scale), np.float32), call.title).item()
         if scale is not None and not scale > 0:
             raise GraphError(f"scales must be positive, and are {scales}")
-        sizes, fractions = [*sizes, None], [*fractions, scale and simplest_fraction(scale)]
+        sizes = [*sizes, None]
+        fractions = [*fractions, scale and simplest_fraction(scale)]
     return tuple(sizes), tuple(fractions)
 
 
@@ -107,7 +108,8 @@ def _resize(call: Call) -> ImageNode:
     scales = call.sizes(2, default=[])
     if bool(scales) == bool(call.sizes(3, default=[])):
         raise GraphError("needs either scales or sizes")
-    coordinates, region = call.option("coordinate_transformation_mode", COORDINATES), ()
+    coordinates = call.option("coordinate_transformation_mode", COORDINATES)
+    region = ()
     if coordinates == "tf_crop_and_resize":
         ends = [simplest_fraction(end) for end in call.array(1).tolist()]
         pairs = list(zip(ends[: len(axes)], ends[len(axes) :], strict=False))

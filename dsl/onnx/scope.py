@@ -84,7 +84,8 @@ class Scope:
     def _open_shape(self, node: ImageNode) -> Shape:
         if node.filter is None:
             return tuple(map(Dim.of, node.axes)) if isinstance(node, InputNode) else node.shape
-        op, shapes = node.filter.op, [self._shapes[source] for source in node.filter.sources]
+        op = node.filter.op
+        shapes = [self._shapes[source] for source in node.filter.sources]
         shape = op.shape(*shapes)
         if isinstance(op, Pointwise | Expand):
             return _stretched(*shapes, op.target if isinstance(op, Expand) else ())

@@ -55,7 +55,8 @@ def _moments(x: ImageNode, axes: Sequence[int]) -> tuple[ImageNode, ImageNode]:
 
 def _batch_norm(call: Call) -> Outputs:
     x, gamma, beta, *stored = call.inputs()
-    epsilon, momentum = call.attribute("epsilon", 1e-5), call.attribute("momentum", 0.9)
+    epsilon = call.attribute("epsilon", 1e-5)
+    momentum = call.attribute("momentum", 0.9)
     if not call.attribute("spatial", 1) and len(gamma.shape) > 1:
         return (x - stored[0]) * (gamma / filters.sqrt(stored[1] + epsilon)) + beta
     # ONNX's momentum is the share that is kept. As a float32, 0.9 would leave 0.10000002.
@@ -89,7 +90,9 @@ def _group_norm(call: Call) -> ImageNode:
 
 def _layer_norm(call: Call) -> Outputs:
     call.option("stash_type", (1,))
-    x, axis, epsilon = call[0], call.attribute("axis", -1), call.attribute("epsilon", 1e-5)
+    x = call[0]
+    axis = call.attribute("axis", -1)
+    epsilon = call.attribute("epsilon", 1e-5)
     y = filters.layer_norm(x, call[1], call[2] if call.has(2) else False, axis=axis, epsilon=epsilon)
     if not (call.wants(1) or call.wants(2)):
         return y

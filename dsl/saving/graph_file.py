@@ -13,7 +13,7 @@ from tilery.dsl import formats
 from tilery.dsl.checks import integer
 from tilery.dsl.data_sources import DataSource
 from tilery.dsl.errors import FileError, GraphError, TileryError, UnknownNameError, UnsupportedError
-from tilery.dsl.files import checked_path, require_readable, write_atomically
+from tilery.dsl.files import checked_path, require_known_version, require_readable, write_atomically
 from tilery.dsl.filters.losses import LossFilter
 from tilery.dsl.filters.norms.batch import BatchNormFilter
 from tilery.dsl.filters.norms.instance import NormalizationFilter
@@ -81,7 +81,8 @@ def _describe_training(training: Training, names: dict[type, str]) -> dict[str, 
 def _op_and_sources(
     entry: dict[str, Any], nodes: dict[str, Any], classes: dict[str, type]
 ) -> tuple[Op, list[ImageNode]]:
-    op, sources = decode(entry["op"], classes), [nodes[source] for source in entry["sources"]]
+    op = decode(entry["op"], classes)
+    sources = [nodes[source] for source in entry["sources"]]
     vet(op, [source.shape for source in sources])
     return op, sources
 
@@ -165,10 +166,7 @@ def _check_version(path: object, metadata: dict[str, str]) -> None:
     version = metadata.get("tilery.version", "")
     if not version.isdecimal() or len(version) > 9:
         raise GraphError(f"{path} is a safetensors file, but holds no Tilery graph")
-    if int(version) > FORMAT_VERSION:
-        raise UnsupportedError(
-            f"{path} has format version {version}, and this Tilery reads up to {FORMAT_VERSION}; upgrade it"
-        )
+    require_known_version(path, int(version), FORMAT_VERSION)
 
 
 def _build(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Graph:

@@ -76,7 +76,7 @@ def _axes(axes: Sequence[int], rank: int) -> bool:
 def _window(window: Window, x: Shape) -> bool:
     pads = window.padding
     if isinstance(pads, str):
-        pads = ((0, 0),) * (len(x) - 2) * (pads in ("same_upper", "same_lower"))
+        pads = ((0, 0),) * (len(x) - 2) if pads in ("same_upper", "same_lower") else ()
     per_axis = window.kernel, window.stride, window.dilation
     fits = len(x) > 2 and all(len(values) == len(x) - 2 for values in (*per_axis, pads))
     return fits and all(map(_steps, per_axis)) and all(_steps(pad, 0) for pad in pads)
@@ -87,10 +87,8 @@ def _convolution(op: Any, x: Shape, *_: Shape) -> bool:
 
 
 def _resize(op: resizing.Resize, x: Shape) -> bool:
-    scales, ends = (
-        [n for scale in op.scales for n in scale or ()],
-        [end for pair in op.region for end in pair],
-    )
+    scales = [n for scale in op.scales for n in scale or ()]
+    ends = [end for pair in op.region for end in pair]
     is_positive = not any(dims.below(n, 1) for n in (*scales, *(below for _, below in ends)))
     return is_positive and len(op.region) in (0, len(x)) and op.mode in (*resizing.RADII, "nearest")
 

@@ -48,7 +48,8 @@ def _computed(formula: Formula, facts: Facts) -> Range:
             (low, high), (least, most) = range_of(x, facts), _LIMITS[dtype]
             return (least, most) if dims.below(low, least) or dims.below(most, high) else (low, high)
         case ("select", condition, x, y):
-            a, b = range_of(x, _given(condition, True, facts)), range_of(y, _given(condition, False, facts))
+            a = range_of(x, _given(condition, True, facts))
+            b = range_of(y, _given(condition, False, facts))
             return dims.minimum(a[0], b[0]), dims.maximum(a[1], b[1])
         case ("Add" | "Sub" | "Mul" | "Min" | "Max" | "Div" | "Mod" | "FloorDiv" | "FloorMod" as kind, x, y):
             return _arithmetic(kind, range_of(x, facts), range_of(y, facts))

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeAlias
+from typing import TypeAlias, overload
 
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.limits import MAX_SIZE_DEPTH, MAX_SIZE_LETTERS, MAX_SIZE_TERMS
@@ -118,7 +118,7 @@ class Dim:
 
     @cached_property
     def _text(self) -> str:
-        terms = ["*".join([str(a)] * (a != 1 or not p) + [*map(str, p)]) for p, a in self.terms]
+        terms = ["*".join(map(str, p if a == 1 and p else (a, *p))) for p, a in self.terms]
         return " + ".join(terms).replace("+ -", "- ")
 
 
@@ -173,6 +173,10 @@ def minimum(a: Size, b: Size) -> Size:
     return -maximum(-a, -b)
 
 
+@overload
+def ceil_div(a: int, b: int) -> int: ...
+@overload
+def ceil_div(a: Size, b: int) -> Size: ...
 def ceil_div(a: Size, b: int) -> Size:
     return (a + (b - 1)) // b
 

@@ -28,13 +28,16 @@ _XCRUN_SECONDS = 1800
 def write_bundle(
     layout: Layout, described: Mapping[str, Any], path: Path, target: str, on_compiled: Callable[[], None]
 ) -> None:
-    phases, paths = translate_steps(layout.program, on_compiled), BundlePaths.beside(path)
+    phases = translate_steps(layout.program, on_compiled)
+    paths = BundlePaths.beside(path)
     texts = {phase["name"]: phase["text"] for kernel in phases.values() for phase in kernel}
     source, weights = modules.source_with(texts.values()), io.BytesIO()
     _, weights_checksum = payload.write_arrays(weights, layout.stored_arrays())
 
     def place(base: str, offset: int) -> tuple[int, int]:
-        return int(base != "BASE_ARENA"), offset + layout.weights.size * (base == "BASE_VARIABLES")
+        if base == "BASE_VARIABLES":  # they follow the weights
+            offset += layout.weights.size
+        return _BUFFERS.index("arena" if base == "BASE_ARENA" else "weights"), offset
 
     dispatches = []
     for number, step in enumerate(layout.program.steps):

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tilery.dsl.errors import GraphError, UnsupportedError
-from tilery.dsl.files import require_readable
+from tilery.dsl.errors import GraphError
+from tilery.dsl.files import require_known_version, require_readable
 from tilery.dsl.limits import MAX_HEADER_BYTES, require_at_most
 
 FORMAT_VERSION = 1
@@ -52,10 +52,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
     version = manifest.get("format_version") if isinstance(manifest, dict) else None
     if not isinstance(version, int):
         raise GraphError(f"{path} is not the manifest of a Metal export")
-    if version > FORMAT_VERSION:
-        raise UnsupportedError(
-            f"{path} has format version {version}, and this Tilery reads up to {FORMAT_VERSION}; upgrade it"
-        )
+    require_known_version(path, version, FORMAT_VERSION)
     if manifest.get("checksum") != manifest_checksum(manifest):
         raise GraphError(f"{path} is damaged, or has been edited: it fails its checksum")
     return dict(manifest)

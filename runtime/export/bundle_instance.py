@@ -49,7 +49,10 @@ class BundleInstance:
     extra_bytes = 0
 
     def __init__(self, bundle: Bundle, device: Device, module: Held | None = None) -> None:
-        self._bundle, self._device, self.manifest, self.target = bundle, device, bundle.manifest, str(device)
+        self._bundle = bundle
+        self._device = device
+        self.manifest = bundle.manifest
+        self.target = str(device)
         self._module = module or Held(device, "load", bundle.serialized)
         self._arena = device.allocate(self.manifest["arena_bytes"], "the arena")
         self._weights = device.upload(bundle.weights, "the weights")

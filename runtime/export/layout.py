@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tilery.dsl.modes import SessionMode
+from tilery.dsl.modes import SessionMode, fusion_mode
 from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Symbol
@@ -61,9 +61,11 @@ class Layout:
         self.program, self.snapshot, self.limits = program, snapshot, limits
         self.inputs = {handle: program.inputs[handle] for handle in feeds}
         self.outputs = {handle: program.outputs[handle] for handle in snapshot.outputs}
-        modes = {SessionMode.INPUT_USER, SessionMode.OUTPUT_USER, *[SessionMode.CODEGEN_ENABLE] * fused}
+        modes = {SessionMode.INPUT_USER, SessionMode.OUTPUT_USER, fusion_mode(fused)}
         self.needs: Needs = find_needs(program, limits, frozenset(modes), WorkspaceManager())
-        self.weights, self.variables, self.variable_offsets = Shelf(), Shelf(), dict[str, int]()
+        self.weights = Shelf()
+        self.variables = Shelf()
+        self.variable_offsets = dict[str, int]()
 
         homes = self.needs.homes
         self._places: dict[Home, Argument] = {

@@ -12,7 +12,7 @@ import numpy as np
 from tilery.dsl import formats
 from tilery.dsl.data_sources import Slot
 from tilery.dsl.errors import DTypeError, SessionError, UnknownNameError
-from tilery.dsl.modes import DEFAULT_MODES, SessionMode, switched
+from tilery.dsl.modes import DEFAULT_MODES, SessionMode, fusion_mode, switched
 from tilery.dsl.snapshot import Labels, Role
 from tilery.dsl.symbolic.dims import Symbol
 from tilery.dsl.workspaces import ArrayType
@@ -57,7 +57,9 @@ class LoadedExecution(Ports):
         def ports(kind: str, first: int, mode: SessionMode, array_type: ArrayType) -> dict[str, Port]:
             made = {}
             for number, entry in enumerate(described[f"{kind}s"]):
-                shape, dtype, name = instance.shape(kind, number), np.dtype(entry["dtype"]), entry["name"]
+                shape = instance.shape(kind, number)
+                dtype = np.dtype(entry["dtype"])
+                name = entry["name"]
                 made[name] = Port(shape, dtype, first + number, None, None, manifest.unpacker(entry))
                 if mode in modes:
                     block = allocate_block(aligned(math.prod(shape) * dtype.itemsize), f"{kind} {name!r}")
@@ -122,7 +124,7 @@ class LoadedEngine:
         self.inputs = {
             n: tuple(Symbol(f"{n}[{a}]") for a in range(len(shape))) for n, shape in self.shapes.items()
         }
-        fusion = SessionMode.CODEGEN_ENABLE if self.manifest["fused"] else SessionMode.CODEGEN_DISABLE
+        fusion = fusion_mode(self.manifest["fused"])
         self.modes = switched(DEFAULT_MODES, SessionMode.RELEASE, SessionMode.MEMORY_CACHE, fusion)
         self.execution = LoadedExecution(self._instance, self.modes)
         self._variables = {entry["name"]: number for number, entry in enumerate(self.manifest["variables"])}
@@ -144,7 +146,8 @@ class LoadedEngine:
             require_rank(handle, shape, self.inputs[handle])
         try:
             self._instance.resize(shapes)
-            self.execution, self.shapes = LoadedExecution(self._instance, self.modes), shapes
+            self.execution = LoadedExecution(self._instance, self.modes)
+            self.shapes = shapes
         finally:
             self._instance.resize(self.shapes)  # after an interrupt too, the kernels must fit the slots
         return self.execution

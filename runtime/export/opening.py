@@ -1,6 +1,5 @@
 """An exported library: checking it, only then loading it, and calling its C interface."""
 
-import _ctypes
 import ctypes
 import math
 import mmap
@@ -22,7 +21,7 @@ from tilery.dsl.errors import (
 )
 from tilery.dsl.files import require_readable
 from tilery.runtime.export import binaries, payload
-from tilery.runtime.kernels import cache, toolchain
+from tilery.runtime.kernels import cache, native, toolchain
 from tilery.runtime.kernels.native import bytes_at
 from tilery.runtime.memory.blocks import require_memory
 from tilery.runtime.resizing import Shapes
@@ -57,17 +56,14 @@ class Artifact:
         with cache.working_folder() as folder:
             self.manifest = _checked_copy(path, folder / "library")
             try:
-                library = ctypes.CDLL(str(folder / "library"))
-                weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
-                symbols = {
-                    n: ctypes.c_char.in_dll(library, f"{self.manifest['prefix']}_{n}") for n in _SIGNATURES
-                }
+                self._library = native.open_file(folder / "library")
+                self.functions = {name: self._function(name) for name in _SIGNATURES}
             except (OSError, ValueError) as error:
                 raise GraphError(f"the system cannot load {path}: {error}") from None
-        self.functions = {
-            name: ctypes.CFUNCTYPE(*_SIGNATURES[name])(ctypes.addressof(symbol))
-            for name, symbol in symbols.items()
-        }
+
+    def _function(self, name: str) -> Any:
+        address = native.symbol_address(self._library, f"{self.manifest['prefix']}_{name}")
+        return ctypes.CFUNCTYPE(*_SIGNATURES[name])(address)
 
     def check(self, status: int) -> None:
         if status == _UNSUPPORTED_CPU:
@@ -84,9 +80,11 @@ class LibraryInstance:
     """A C session, destroyed when this is dropped."""
 
     def __init__(self, artifact: Artifact, threads: int) -> None:
-        self.manifest, self.target, pointer = artifact.manifest, str(artifact.manifest["target"]), _POINTER()
+        self.manifest = artifact.manifest
+        self.target = str(artifact.manifest["target"])
+        pointer = _POINTER()
         beyond_plan = threads > self.manifest["planned_threads"]
-        self.extra_bytes: int = threads * self.manifest["worker_scratch_bytes"] * beyond_plan
+        self.extra_bytes: int = threads * self.manifest["worker_scratch_bytes"] if beyond_plan else 0
         needed = self.manifest["arena_bytes"] + self.manifest["variable_bytes"] + self.extra_bytes
         require_memory(needed, str(artifact.path))
         artifact.check(artifact.functions["create"](threads, ctypes.byref(pointer)))

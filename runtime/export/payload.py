@@ -13,7 +13,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from tilery.dsl.errors import GraphError, UnsupportedError
+from tilery.dsl.errors import GraphError
+from tilery.dsl.files import require_known_version
+from tilery.dsl.symbolic.dims import ceil_div
 
 FORMAT_VERSION = 1
 PAGE = 4096
@@ -25,7 +27,7 @@ MANIFEST_OFFSET = _HEADER.size
 
 
 def weights_offset(manifest_bytes: int) -> int:
-    return -(-(MANIFEST_OFFSET + manifest_bytes + 1) // PAGE) * PAGE
+    return ceil_div(MANIFEST_OFFSET + manifest_bytes + 1, PAGE) * PAGE
 
 
 def write_arrays(file: BinaryIO, arrays: Iterable[tuple[int, np.ndarray]]) -> tuple[int, int]:
@@ -55,10 +57,7 @@ def read_manifest(content: mmap.mmap, name: object) -> tuple[dict[str, Any], sli
     if at < 0 or at + _HEADER.size > len(content):
         raise GraphError(f"{name} is a library, but not one that Tilery exported")
     _, version, checksum, size, weight_bytes, weights_checksum = _HEADER.unpack_from(content, at)
-    if version > FORMAT_VERSION:
-        raise UnsupportedError(
-            f"{name} has format version {version}, and this Tilery reads up to {FORMAT_VERSION}; upgrade it"
-        )
+    require_known_version(name, version, FORMAT_VERSION)
     start = at + weights_offset(size)
     if start + weight_bytes > len(content):
         raise GraphError(f"{name} is truncated or damaged: its weights end beyond the file")

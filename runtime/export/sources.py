@@ -61,7 +61,9 @@ def _rules(layout: Layout) -> list[Rule]:
 
 def model(layout: Layout, symbols: Sequence[str], first: Mapping[dims.Symbol, int], weights_at: int) -> str:
     """The definition of `model`. `symbols` names each step's kernel, and `first` gives the first sizes."""
-    program, machine, inputs = layout.program, layout.program.machine, len(layout.snapshot.inputs)
+    program = layout.program
+    machine = layout.program.machine
+    inputs = len(layout.snapshot.inputs)
     steps, arguments = [], list[tuple[str, int]]()
     for number, (symbol, step) in enumerate(zip(symbols, program.steps, strict=True)):
         own = layout.arguments(number, step)

@@ -58,8 +58,10 @@ def export(
     first, largest = _shapes(engine, max_shapes)
     if is_bundle:
         first = largest = {handle: engine.shapes[handle] for handle in engine.inputs}
-    limits, fused = engine.sizing.sizes(largest), SessionMode.CODEGEN_ENABLE in engine.modes
-    snapshot, choices = _without_allocators(engine.snapshot), engine.choices_for(machine)
+    limits = engine.sizing.sizes(largest)
+    fused = SessionMode.CODEGEN_ENABLE in engine.modes
+    snapshot = _without_allocators(engine.snapshot)
+    choices = engine.choices_for(machine)
     # A node with an allocator function is laid out as an output is, and that decides its kernels.
     laid_out = [r.handle for r in engine.snapshot.needed() if callable(r.allocator) and r.op]
     lowered = dataclasses.replace(snapshot, outputs=tuple(dict.fromkeys([*snapshot.outputs, *laid_out])))
@@ -117,12 +119,11 @@ def _shapes(engine: Engine, max_shapes: Any) -> tuple[Shapes, Shapes]:
 def _without_allocators(snapshot: Snapshot) -> Snapshot:
     """The caller owns a library's inputs and outputs. Other nodes keep blocks of their own."""
     ports = {*snapshot.inputs, *snapshot.labels, *snapshot.outputs}
-    changed = {
-        handle: dataclasses.replace(record, allocator="temporary" if handle in ports else "persistent")
+    return snapshot.having(
+        dataclasses.replace(record, allocator="temporary" if handle in ports else "persistent")
         for handle, record in snapshot.records.items()
         if record.allocator != "temporary"
-    }
-    return dataclasses.replace(snapshot, records={**snapshot.records, **changed})
+    )
 
 
 def _weights(engine: Engine, program: Program, here: Machine) -> list[np.ndarray]:

@@ -29,17 +29,9 @@ class Sandbox:
         self._session = session.clone()
         self._engine = engine = self._session._compiled("explore")
         self.modes, self.format = engine.modes, engine.graph.format
-        # The user's allocator functions must not be called on the dashboard's account.
-        plain = {
-            h: dataclasses.replace(r, allocator=np.empty)
-            for h, r in engine.snapshot.records.items()
-            if callable(r.allocator)
-        }
-        engine.snapshot, engine.known, engine.libraries = (
-            dataclasses.replace(engine.snapshot, records={**engine.snapshot.records, **plain}),
-            {},
-            {},
-        )
+        engine.snapshot = engine.snapshot.without_user_objects()
+        engine.known = {}
+        engine.libraries = {}
         given = arrays.by_handle(inputs, engine.feeds, "input")
         self._inputs = {handle: np.array(arrays.as_array(handle, value)) for handle, value in given.items()}
         engine.modes = switched(
@@ -84,7 +76,8 @@ class Sandbox:
     ) -> Plan:
         """The plan that a session would have. No kernel is compiled for it, and no memory is taken."""
         engine, chosen = self._engine, switched(self._engine.modes, *modes)
-        fused, old = SessionMode.CODEGEN_ENABLE in chosen, tuple(self.image_size().values())
+        fused = SessionMode.CODEGEN_ENABLE in chosen
+        old = tuple(self.image_size().values())
         shapes = {
             handle: (size["batch"], shape[1], size["height"], size["width"])
             if len(shape) == 4 and (shape[0], *shape[2:]) == old
@@ -105,17 +98,15 @@ class Sandbox:
 
     def _changed(self, storage: str, exports: Sequence[str]) -> Snapshot:
         snapshot = self._engine.snapshot
-        stored = {
-            handle: dataclasses.replace(record, encoding=storage)
+        stored = snapshot.having(
+            dataclasses.replace(record, encoding=storage)
             for handle, record in snapshot.records.items()
             if record.role in (Role.IMAGE, Role.INPUT)
             and (record.phase, record.dtype, record.rounds) == (Phase.FORWARD, "float32", False)
             and handle not in snapshot.labels
-        }
-        outputs = (*self._results(), *exports)
-        return dataclasses.replace(
-            snapshot, records={**snapshot.records, **stored}, outputs=outputs, exports=tuple(exports)
         )
+        outputs = (*self._results(), *exports)
+        return dataclasses.replace(stored, outputs=outputs, exports=tuple(exports))
 
     def value(self, handle: str) -> np.ndarray:
         return np.asarray(self._session.peek(handle, self._inputs))

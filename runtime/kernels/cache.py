@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import platformdirs
@@ -76,6 +76,15 @@ def write(key: str, content: bytes) -> None:
         if _unchecked_bytes[folder] >= limit // 16:
             _unchecked_bytes[folder] = 0
             _evict(folder, limit - limit // 16)
+
+
+def remembered(kind: str, facts: Iterable[str], make: Callable[[], bytes]) -> bytes:
+    """What `make` gives, from the cache if it was made before. `facts` are all that decide it."""
+    key = kind + hashlib.sha256("\0".join(facts).encode()).hexdigest()
+    if (content := read(key)) is None:
+        content = make()
+        write(key, content)
+    return content
 
 
 def _evict(folder: Path, limit: int) -> None:

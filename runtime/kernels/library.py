@@ -1,9 +1,7 @@
 """Building a program's kernels into one loaded library, through the cache."""
 
 import contextlib
-import ctypes
 import dataclasses
-import hashlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
@@ -30,19 +28,15 @@ class Library:
         if not symbols:
             return
         unique = {symbol: source for source, symbol in symbols.items()}
-        key = (
-            "library" + hashlib.sha256("".join([toolchain.identity(), *sorted(unique)]).encode()).hexdigest()
-        )
-        content = cache.read(key)
-        if content is None:
+
+        def link() -> bytes:
             with cache.working_folder() as folder:
-                content = toolchain.link(write_objects(unique, program.machine, folder, on_compiled), folder)
-            cache.write(key, content)
+                return toolchain.link(write_objects(unique, program.machine, folder, on_compiled), folder)
+
+        content = cache.remembered("library", [toolchain.identity(), *sorted(unique)], link)
         self._library = native.open_library(content)
-        native.close_when_dropped(self._library)
         for source, symbol in symbols.items():
-            # Unlike a function object, this makes no reference cycle to keep the library loaded.
-            self.addresses[source] = ctypes.addressof(ctypes.c_char.in_dll(self._library, symbol))
+            self.addresses[source] = native.symbol_address(self._library, symbol)
 
 
 def preparing_library(program: Program, here: Machine, on_compiled: Callable[[], None]) -> Library:

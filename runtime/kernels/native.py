@@ -3,9 +3,9 @@
 import _ctypes
 import ctypes
 import functools
-import hashlib
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -30,32 +30,36 @@ def bytes_at(address: int, size: int) -> np.ndarray:
 
 
 def open_library(content: bytes) -> ctypes.CDLL:
-    """Load a private copy, which nothing that happens to the cache can harm."""
+    """Load a private copy, which nothing that happens to the cache can harm. Dropping it unloads it."""
     with cache.working_folder() as folder:
         (folder / "library.so").write_bytes(content)
-        return ctypes.CDLL(str(folder / "library.so"))
+        return open_file(folder / "library.so")
 
 
-def close_when_dropped(library: ctypes.CDLL) -> None:
+def open_file(path: Path) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(path))
     weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
+    return library
+
+
+def symbol_address(library: ctypes.CDLL, symbol: str) -> int:
+    """Unlike a function object, this makes no reference cycle to keep the library loaded."""
+    return ctypes.addressof(ctypes.c_char.in_dll(library, symbol))
 
 
 @functools.cache
 def core() -> ctypes.CDLL:
-    texts = [path.read_bytes() for path in sorted(toolchain.CORE.glob("*.[ch]"))]
-    key = "core" + hashlib.sha256(b"".join([toolchain.identity().encode(), *texts])).hexdigest()
-    content = cache.read(key)
-    if content is None:
+    def link() -> bytes:
         with cache.working_folder() as folder:
-            content = toolchain.link(toolchain.core_sources(), folder)
-        cache.write(key, content)
-    library, pointer, number = open_library(content), ctypes.c_void_p, ctypes.c_int64
+            return toolchain.link(toolchain.core_sources(), folder)
+
+    texts = [path.read_text("utf-8") for path in sorted(toolchain.CORE.glob("*.[ch]"))]
+    library = open_library(cache.remembered("core", [toolchain.identity(), *texts], link))
+    pointer, number = ctypes.c_void_p, ctypes.c_int64
     library.tilery_pool_create.restype = pointer
     library.tilery_pool_destroy.argtypes, library.tilery_pool_destroy.restype = [pointer], None
-    library.tilery_walk.argtypes, library.tilery_walk.restype = (
-        [pointer, pointer, number, number, pointer],
-        None,
-    )
+    library.tilery_walk.argtypes = [pointer, pointer, number, number, pointer]
+    library.tilery_walk.restype = None
     return library
 
 
@@ -79,7 +83,8 @@ class Steps:
         for kernel, own in calls:
             rows.append((kernel, len(arguments), len(own)))
             arguments += own
-        self.rows, self.arguments = np.array(rows, np.int64), np.array(arguments, np.int64)
+        self.rows = np.array(rows, np.int64)
+        self.arguments = np.array(arguments, np.int64)
 
 
 class Table:

@@ -10,13 +10,14 @@ from pathlib import Path
 
 from tilery.dsl.errors import ToolchainError
 from tilery.runtime.kernels.cache import cache_folder
+from tilery.schedules.machine import architecture_of
 
 CORE = Path(__file__).parents[1] / "core"
 
 
 def host_platform() -> tuple[str, str]:
     """This machine's architecture and system."""
-    architecture = {"arm64": "aarch64", "amd64": "x86_64"}.get(platform.machine().lower(), platform.machine())
+    architecture = architecture_of(platform.machine())
     return architecture, "macos" if sys.platform == "darwin" else "linux"
 
 
@@ -82,5 +83,5 @@ def link_file(inputs: Sequence[str | Path], folder: Path, target: str | None = N
     return folder / "linked.so"
 
 
-def link(inputs: Sequence[str | Path], folder: Path) -> bytes:
-    return link_file(inputs, folder).read_bytes()
+def link(inputs: Sequence[str | Path], folder: Path, target: str | None = None) -> bytes:
+    return link_file(inputs, folder, target).read_bytes()

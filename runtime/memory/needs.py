@@ -101,10 +101,8 @@ def find_needs(
         total = offsets[-1] + step.source.worker_scratch * program.machine.threads
         if total:
             needs.scratch[number] = len(needs.requests), offsets
-            name, is_convolution = (
-                f"{step.output.name} scratch",
-                is_host and bool(step.source.schedule.packing),
-            )
+            name = f"{step.output.name} scratch"
+            is_convolution = is_host and bool(step.source.schedule.packing)
             request = Request(
                 name, _SCRATCH[step.output.phase], total, number, number, convolution_scratch=is_convolution
             )

@@ -63,9 +63,8 @@ class Device:
         return memory
 
     def __str__(self) -> str:
-        return (
-            "metal" + " (emulated on the CPU)" * self.emulated + f" through {self._where}" * bool(self._where)
-        )
+        name = "metal (emulated on the CPU)" if self.emulated else "metal"
+        return f"{name} through {self._where}" if self._where else name
 
 
 class Held:

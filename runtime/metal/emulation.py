@@ -5,7 +5,6 @@ Each dispatch runs twice, with groups and threads in opposite orders, and must g
 
 import ctypes
 import functools
-import hashlib
 import mmap
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -61,31 +60,28 @@ def build(functions: Mapping[str, modules.Function], architecture: str) -> bytes
     parts = list(dict.fromkeys(function.code.decode() for function in functions.values()))
     for name, function in functions.items():
         arguments = [f"emulator_argument{{buffers[{number}]}}" for number in range(function.buffers)]
-        arguments += [f"*(constant {name}_args_t *)scalars"] * bool(function.scalars)
+        if function.scalars:
+            arguments.append(f"*(constant {name}_args_t *)scalars")
         parts.append(
             f'extern "C" void enter_{name}(const ulong *buffers, ulong scalars, uint group, uint lane) '
             f"{{ {name}({', '.join(arguments)}, group, lane); }}"
         )
-    text, target = "\n".join(parts), toolchain.target_for(architecture, toolchain.host_platform()[1])
-    facts = [
-        toolchain.identity(),
-        target,
-        *_KERNEL_OPTIONS,
-        text,
-        *map(Path.read_text, sorted(FOLDER.iterdir())),
-    ]
-    key = "emulated" + hashlib.sha256("\0".join(facts).encode()).hexdigest()
-    if (content := cache.read(key)) is None:
+    text = "\n".join(parts)
+    target = toolchain.target_for(architecture, toolchain.host_platform()[1])
+    options = [*_KERNEL_OPTIONS, f"-I{FOLDER}"]
+    if architecture == "x86_64":  # whose baseline cannot convert float16
+        options.append("-mf16c")
+
+    def link() -> bytes:
         with cache.working_folder() as folder:
             (folder / "kernels.metal").write_text(text)
-            # The baseline of x86-64 cannot convert float16.
-            options = [*_KERNEL_OPTIONS, f"-I{FOLDER}", *["-mf16c"] * (architecture == "x86_64")]
             toolchain.clang([*options, "-c", "kernels.metal", "-o", "kernels.o"], folder, target)
-            content = toolchain.link_file(
-                ["kernels.o", FOLDER / "threads.c", "-ldl"], folder, target
-            ).read_bytes()
-        cache.write(key, content)
-    return content
+            return toolchain.link(["kernels.o", FOLDER / "threads.c", "-ldl"], folder, target)
+
+    emulator = [path.read_text("utf-8") for path in sorted(FOLDER.iterdir())]
+    return cache.remembered(
+        "emulated", [toolchain.identity(), target, *_KERNEL_OPTIONS, text, *emulator], link
+    )
 
 
 class EmulatedModule:
@@ -98,11 +94,10 @@ class EmulatedModule:
         if form != "metal":
             raise UnsupportedError("the emulator runs Metal source, and not a compiled library")
         self._library = native.open_library(build(self._functions, toolchain.host_platform()[0]))
-        native.close_when_dropped(self._library)
         self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint64)(self._address("emulator_run"))
 
     def _address(self, symbol: str) -> int:
-        return ctypes.addressof(ctypes.c_char.in_dll(self._library, symbol))
+        return native.symbol_address(self._library, symbol)
 
     def get_function(self, name: str) -> Callable[..., int]:
         return functools.partial(self._launch, name)

@@ -139,7 +139,8 @@ class GpuExecution(Execution):
     def results(self, destinations: dict[str, np.ndarray]) -> dict[str, Any]:
         results = super().results({h: array for h, array in destinations.items() if h not in self._staying})
         for handle in self._staying:
-            port, memory = self.outputs[handle], self._slot(self.planned.program.outputs[handle])
+            port = self.outputs[handle]
+            memory = self._slot(self.planned.program.outputs[handle])
             if port.inside is None:  # the caller's own, which the next run must not change
                 slot, memory = memory, self.device.allocate(port.nbytes, f"export {handle!r}")
                 memory[:] = slot

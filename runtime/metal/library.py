@@ -28,12 +28,12 @@ Range: TypeAlias = tuple[int, int, int]
 
 
 def translated(source: Source, in_place: frozenset[int], on_compiled: Callable[[], None]) -> Phases:
-    key = metal.name_for(source, in_place, METAL)
-    if (content := cache.read(key)) is None:
+    def translate() -> bytes:
         content = json.dumps(metal.translate(source, in_place, METAL)).encode()
-        cache.write(key, content)
         on_compiled()
-    return list(json.loads(content))
+        return content
+
+    return list(json.loads(cache.remembered("metal", [metal.name_for(source, in_place, METAL)], translate)))
 
 
 def translate_steps(program: Program, on_compiled: Callable[[], None]) -> dict[Step, Phases]:
@@ -67,8 +67,9 @@ def dispatches_of(
         if max(sizes, default=0) > MAX_OPEN_SIZE:
             raise ShapeError(f"on Metal an open size is at most {MAX_OPEN_SIZE}, and got {max(sizes)}")
         bindings = tuple(Binding(b, at, size, n in phase["written"]) for n, (b, at, size) in ranges.items())
-        constants = (*sizes, *[INFINITY_BITS] * phase["wants_infinity"])
-        dispatches += [Dispatch(phase["name"], groups, threads, bindings, constants)] * bool(groups)
+        constants = (*sizes, INFINITY_BITS) if phase["wants_infinity"] else tuple(sizes)
+        if groups:
+            dispatches.append(Dispatch(phase["name"], groups, threads, bindings, constants))
     return dispatches
 
 

@@ -9,13 +9,11 @@ import pickle
 import weakref
 from typing import Any
 
-from tvm import rpc
-
 from tilery.dsl.errors import SessionError, TileryError, UnsupportedError
 from tilery.runtime.metal.device import Device
 from tilery.runtime.metal.driver import open_driver
+from tilery.runtime.tuning.farm import Farm
 from tilery.runtime.tuning.jobs import JOB_VERSION
-from tilery.runtime.tuning.remote import Farm
 from tilery.runtime.tuning.worker import Deadline, Failed, Worker
 
 SILENT_SECONDS = 600.0
@@ -37,9 +35,7 @@ def serve(request: bytes) -> bytes:
 
 @functools.cache
 def _function(farm: Farm) -> tuple[Any, Any]:
-    if not farm.free_servers():
-        raise Failed("no server is free")
-    session = rpc.connect_tracker(*farm.address).request(farm.key, max_retry=1)
+    session = farm.request_server()
     return session, session.get_function("tilery.metal")
 
 
@@ -49,7 +45,9 @@ def _forward(farm: Farm, request: bytes) -> bytes:
 
 class _Connection:
     def __init__(self, farm: Farm, emulated: bool) -> None:
-        self._farm, self._emulated, self._worker = farm, emulated, Worker(__name__, Deadline(math.inf))
+        self._farm = farm
+        self._emulated = emulated
+        self._worker = Worker(__name__, Deadline(math.inf))
         self._lost: str | None = None
         self._close = weakref.finalize(self, self._worker.close)
 

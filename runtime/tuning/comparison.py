@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tilery.dsl.symbolic.dims import ceil_div
 from tilery.runtime.tuning.routines import Network
 from tilery.schedules.definition import Definition
 
@@ -16,7 +17,7 @@ _TICK = 1e-9
 
 def undisturbed(seconds: Any) -> Any:
     """The mean of the fastest third along the first axis. Other work on the machine only ever adds time."""
-    return np.sort(seconds, axis=0)[: -(-len(seconds) // 3)].mean(axis=0)
+    return np.sort(seconds, axis=0)[: ceil_div(len(seconds), 3)].mean(axis=0)
 
 
 def ratio(before: float, after: float) -> float:

@@ -21,7 +21,8 @@ class GpuRoutine:
     """
 
     def __init__(self, routine: Routine, blocks: Sequence[np.ndarray], guard: int) -> None:
-        self._device, self._guard = local_device(routine.device == "metal-emulated"), guard
+        self._device = local_device(routine.device == "metal-emulated")
+        self._guard = guard
         self._kernels = {symbol: json.loads(content) for symbol, content in routine.objects.items()}
         functions = functions_in([kernel["phases"] for kernel in self._kernels.values()])
         self._module = Held(self._device, "load", modules.serialize(functions))
@@ -35,7 +36,8 @@ class GpuRoutine:
         return memory.buffer.number, self._guard + offset, memory.size - 2 * self._guard - offset
 
     def _queue(self, call: Call) -> Queue:
-        kernel, arguments = self._kernels[call[0]], [self._range(*argument) for argument in call[1]]
+        kernel = self._kernels[call[0]]
+        arguments = [self._range(*argument) for argument in call[1]]
         return Queue(
             self._module, dispatches_of(kernel["phases"], kernel["launches"], arguments), self._memory
         )

@@ -38,14 +38,13 @@ def link(objects: Mapping[str, bytes]) -> bytes:
 
 @functools.lru_cache(maxsize=64)
 def _library(objects: _Objects, linked: bytes | None) -> ctypes.CDLL:
-    library = native.open_library(linked or link(dict(objects)))
-    native.close_when_dropped(library)
-    return library
+    return native.open_library(linked or link(dict(objects)))
 
 
 @functools.lru_cache(maxsize=128)
 def _noise(buffer: Buffer, positive: bool) -> np.ndarray:
-    dtype, random = formats.array_dtype(buffer.encoding), np.random.default_rng(buffer.seed)
+    dtype = formats.array_dtype(buffer.encoding)
+    random = np.random.default_rng(buffer.seed)
     count = min(buffer.nbytes // dtype.itemsize, NOISE_PERIOD)
     if dtype.kind == "f":
         values = random.standard_normal(count, np.float32) * buffer.scale
@@ -96,7 +95,7 @@ class _Loaded:
         for arrays in sets:
             bases = [0, *map(native.address_of, arrays)]
             for symbol, arguments in calls:
-                kernel = ctypes.addressof(ctypes.c_char.in_dll(self._library, symbol))
+                kernel = native.symbol_address(self._library, symbol)
                 rows.append((kernel, [(0, bases[base] + offset) for base, offset in arguments]))
         return native.Table(native.Steps(rows), [0], self._pool)
 
@@ -203,7 +202,8 @@ def measure(job: Job) -> Times:
             each.repeat(min(int(BURST_SECONDS / max(longest, 1e-9)) + 1, BURST))
     other_data = _other_data(min(job.footprint, LARGEST_SWEEP))
     times: Times = [[] for _ in loaded]
-    end, turns = time.monotonic() + job.seconds, list(zip(loaded, times, strict=True))
+    end = time.monotonic() + job.seconds
+    turns = list(zip(loaded, times, strict=True))
     while len(times[0]) < job.rounds or (time.monotonic() < end and len(times[0]) < MOST_ROUNDS):
         other_data.sum()  # pushes out of the caches what the rest of the network would
         for each, rounds in turns:

@@ -6,16 +6,12 @@ TVM's client has no time limits of its own, so each connection lives in a worker
 import json
 import math
 import pickle
-import socket
-import time
-from dataclasses import dataclass
 from typing import Any
-
-from tvm import rpc
 
 from tilery.dsl.errors import ArgumentError, ToolchainError
 from tilery.runtime.config import SessionConfig
 from tilery.runtime.tuning.crew import Crew
+from tilery.runtime.tuning.farm import Farm
 from tilery.runtime.tuning.jobs import JOB_VERSION, Job, Times
 from tilery.runtime.tuning.runners import Lost
 from tilery.runtime.tuning.worker import Deadline, Failed, TimedOut, Worker
@@ -23,35 +19,8 @@ from tilery.schedules.cpu.machine import Cpu
 from tilery.schedules.gpu.machine import Gpu
 from tilery.schedules.machine import Machine
 
-CONNECT_SECONDS = 3.0
-"""A server needs a moment to report back to the tracker after a session."""
 SILENT_SECONDS = 20.0
 """A server that is this late with a reply is lost. It may have had to start a worker first."""
-
-
-@dataclass(frozen=True)
-class Farm:
-    """The servers that a tracker lists under one key. `request` asks each for its machine."""
-
-    address: tuple[str, int]
-    key: str
-    request: str
-
-    def __str__(self) -> str:
-        return f"the key {self.key!r} at the tracker {self.address[0]}:{self.address[1]}"
-
-    def free_servers(self) -> int:
-        """Waits briefly for one."""
-        try:
-            socket.create_connection(self.address, CONNECT_SECONDS).close()  # TVM would retry for a minute
-        except OSError as error:
-            raise Failed(f"the tracker does not answer ({error})") from None
-        tracker, end = rpc.connect_tracker(*self.address), time.monotonic() + CONNECT_SECONDS
-        while True:
-            free = int(tracker.summary()["queue_info"].get(self.key, {}).get("free", 0))
-            if free or time.monotonic() > end:
-                return free
-            time.sleep(0.1)
 
 
 _sessions: dict[Farm, tuple[Any, dict[str, Any]]] = {}
@@ -60,9 +29,7 @@ _sessions: dict[Farm, tuple[Any, dict[str, Any]]] = {}
 def _attach(farm: Farm) -> dict[str, Any]:
     """Hold a server for as long as this worker lives, and return what it says of itself."""
     if farm not in _sessions:
-        if not farm.free_servers():
-            raise Failed("no server is free")
-        session = rpc.connect_tracker(*farm.address).request(farm.key, max_retry=1)
+        session = farm.request_server()
         _sessions[farm] = session, json.loads(session.get_function("tilery.describe")(farm.request))
     return _sessions[farm][1]
 

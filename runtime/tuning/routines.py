@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tilery.dsl.modes import DEFAULT_MODES, SessionMode, switched
+from tilery.dsl.modes import DEFAULT_MODES, fusion_mode, switched
 from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.runtime.kernels import cache
@@ -62,7 +62,9 @@ def _buffer(storage: Storage, seed: int | None = None, scale: float = 1, cold: b
 
 
 def _device(machine: Machine) -> str | None:
-    return "metal" + "-emulated" * machine.emulated if isinstance(machine, Gpu) else None
+    if not isinstance(machine, Gpu):
+        return None
+    return "metal-emulated" if machine.emulated else "metal"
 
 
 def _gpu_object(source: Source) -> bytes:
@@ -121,7 +123,8 @@ def build_kernel(
             packer = schedule_kernel(
                 Definition((storage,), (Stage(op, (0,), packed.shape),), packed), machine
             )
-            weight, storage = add(packer, [weight], _buffer(packed, cold=not definition.repacks)), packed
+            weight = add(packer, [weight], _buffer(packed, cold=not definition.repacks))
+            storage = packed
         inputs.append(weight)
     add(source, inputs, _buffer(definition.output))
     once = 0 if definition.repacks else len(calls) - 1
@@ -138,7 +141,7 @@ def build_network(
     """A run as a session would plan it, on noise. The first buffer is the arena."""
     program = lower(snapshot, shapes, machine, fused, records.chooser(choices))
     manager = WorkspaceManager()
-    modes = switched(DEFAULT_MODES, SessionMode.CODEGEN_ENABLE if fused else SessionMode.CODEGEN_DISABLE)
+    modes = switched(DEFAULT_MODES, fusion_mode(fused))
     needs = find_needs(program, {}, modes, manager)
     plan = make_plan(needs.requests, manager, step_names=(), parameter_bytes=0, exports={})
     buffers = [Buffer(max((b.offset + b.size for b in plan.buffers), default=0), seed=0)]

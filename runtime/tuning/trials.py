@@ -149,7 +149,8 @@ class Trials:
     def _race(self, task: Task, champion: Routine, candidate: Routine) -> float:
         """Check a candidate, and return its time over the champion's."""
         # Time to load, for the reference at half a GFLOP/s, and for every round of a slow candidate.
-        flops, each = dims.typical(task.definition.flops), task.seconds / len(task.use.names)
+        flops = dims.typical(task.definition.flops)
+        each = task.seconds / len(task.use.names)
         limit = self.seconds or 4 + flops / 5e8 + 100 * each
 
         def race(job: Job) -> float:

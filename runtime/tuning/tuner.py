@@ -1,12 +1,10 @@
 """One tuning run: profile the network, try candidates where its time is, and keep the winners."""
 
 import collections
-import dataclasses
 import math
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -51,7 +49,7 @@ class Tuner:
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._portable = _portable(self.snapshot)
+        self._portable = self.snapshot.without_user_objects()
         self._records = records.usable(records.read(self.path), self.machine)
         self._choices = records.choices(self._records, self.machine)
         self._tasks: list[Task] = []
@@ -196,16 +194,3 @@ class Tuner:
         for task, gain in gains.items():
             task.kept, task.kept_schedule = gain.choice, gain.schedule
             task.kept_seconds *= gain.cost
-
-
-def _portable(snapshot: Snapshot) -> Snapshot:
-    """Without the user's objects, which may not pickle. Lowering only asks if an allocator is a function."""
-
-    def allocator(given: Any) -> Any:
-        return np.empty if callable(given) else given
-
-    plain = {
-        handle: dataclasses.replace(record, filter=None, allocator=allocator(record.allocator))
-        for handle, record in snapshot.records.items()
-    }
-    return dataclasses.replace(snapshot, records=plain)

@@ -110,7 +110,8 @@ class WorkspaceManager:
     def set_configuration(self, array_type: ArrayType, workspace: Workspace | None) -> None:
         """Put the type in `workspace`, or scope it out with None. Types that share its name follow."""
         self._require_mutable("set_configuration")
-        array_type, workspace = checked_array_type(array_type), _checked_workspace(workspace)
+        array_type = checked_array_type(array_type)
+        workspace = _checked_workspace(workspace)
         changed = {
             kind: workspace
             for kind, old in self._workspaces.items()

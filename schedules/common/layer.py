@@ -1,5 +1,6 @@
 """A two-dimensional convolution, as the schedules of every target see it."""
 
+import itertools
 from dataclasses import dataclass
 
 from tilery.dsl.filters.convolution import Conv, ConvTranspose, ConvWeightGradient
@@ -88,6 +89,14 @@ class Layer:
             for i, stride, pad in zip((y, x), self.window.stride, self.before, strict=True)
         )
         return top, left
+
+    def readers(self, strip: int) -> dict[int, list[tuple[int, int]]]:
+        """For each input column under a strip of outputs, the outputs that read it and their taps."""
+        readers: dict[int, list[tuple[int, int]]] = {}
+        for output, tap in itertools.product(range(strip), range(self.window.kernel[1])):
+            column = output * self.window.stride[1] + tap * self.window.dilation[1]
+            readers.setdefault(column, []).append((output, tap))
+        return readers
 
     def patch_size(self, rows: int, columns: int) -> tuple[int, int]:
         """The input pixels that a block of outputs reads."""

@@ -8,7 +8,7 @@ import tvm.script.ir_builder.tirx as T
 from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 
-from tilery.dsl.symbolic.dims import Size
+from tilery.dsl.symbolic.dims import Size, ceil_div
 from tilery.dsl.symbolic.tensors import Expr, constant, dtype_of, size
 
 Buffer: TypeAlias = Any
@@ -139,9 +139,21 @@ def block_extent(start: Expr, block: int, total: Size) -> int | Expr:
 
 
 def blocks_in(count: int | Expr, block: int) -> int | Expr:
-    return -(-count // block) if isinstance(count, int) else tirx.truncdiv(count + (block - 1), size(block))
+    return (
+        ceil_div(count, block) if isinstance(count, int) else tirx.truncdiv(count + (block - 1), size(block))
+    )
 
 
 def prefetch(buffer: Buffer, index: Expr) -> None:
     """Ask for a line in the second-level cache. The address may lie outside the buffer."""
     T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.address_of(load(buffer, index)), 0, 2, 1))
+
+
+def statements_of(body: Any) -> list[Any]:
+    return [s for part in body.seq for s in statements_of(part)] if isinstance(body, tirx.SeqStmt) else [body]
+
+
+def sequence_of(statements: list[Any]) -> Any:
+    if len(statements) > 1:
+        return tirx.SeqStmt(statements)
+    return statements[0] if statements else tirx.Evaluate(0)

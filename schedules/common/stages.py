@@ -38,11 +38,11 @@ EmitStage: TypeAlias = Callable[[TeTensor, Operand, TeTensor | None], None]
 
 def emit_stages(kernel: BaseKernel, emit: EmitStage) -> None:
     result = kernel.tensors[-1].te.op
-    reductions = _reductions_under(result)
+    reductions = reductions_under(result)
     last = reductions[-1] if reductions and _is_read_in_place(reductions[-1], result) else None
     for reduction in reductions:
         if not reduction.same_as(last):
-            storage = _storage_for(kernel, reduction)
+            storage = scratch_for(kernel.definition, reduction, dtype_of(reduction))
             buffer = kernel.shared(dims.volume(storage.shape), "reduced", element_type(storage.encoding))
             emit(reduction, Operand(buffer, storage), reduction)
             kernel.operands[reduction] = Operand(buffer, storage)
@@ -61,15 +61,14 @@ def _emit_pieces(kernel: BaseKernel, emit: EmitStage) -> None:
     """A concatenation as a copy of each piece, which needs no choice for each element."""
     anchor, whole = kernel.definition.anchor, kernel.definition.output
     assert anchor is not None and isinstance(anchor.op, Concat)
-    axis, starts = anchor.op.axis, anchor.op.starts(*map(kernel.definition.shape_at, anchor.sources))
+    axis = anchor.op.axis
+    starts = anchor.op.starts(*map(kernel.definition.shape_at, anchor.sources))
     for piece, start in zip(map(kernel.source, range(len(starts))), starts, strict=True):
         if 0 not in piece.shape:
-            corner = tuple(at + start if a == axis else at for a, at in enumerate(whole.start))
-            part = dataclasses.replace(whole, shape=piece.shape, start=corner)
-            emit(piece.te.op, Operand(kernel.output.buffer, part), None)
+            emit(piece.te.op, Operand(kernel.output.buffer, whole.part(axis, start, piece.shape)), None)
 
 
-def _reductions_under(tensor: TeTensor) -> list[TeTensor]:
+def reductions_under(tensor: TeTensor) -> list[TeTensor]:
     """Each after those that it reads."""
     order: list[TeTensor] = []
     seen: set[TeTensor] = set()
@@ -79,7 +78,8 @@ def _reductions_under(tensor: TeTensor) -> list[TeTensor]:
             seen.add(stage)
             for source in stage.input_tensors:
                 visit(source.op)
-            order.extend([stage] if is_reduction(stage) else [])
+            if is_reduction(stage):
+                order.append(stage)
 
     visit(tensor)
     return order
@@ -97,17 +97,17 @@ def _is_read_in_place(reduction: TeTensor, reader: TeTensor) -> bool:
                 and all(n == 1 or i.same_as(axis) for i, axis, n in zip(index, axes, shape, strict=True))
                 and holds(source)
                 for source, index in loads_in(body_of(tensor))
-                if any(reduction.same_as(under) for under in _reductions_under(source))
+                if any(reduction.same_as(under) for under in reductions_under(source))
             )
         return verdicts[tensor]
 
     return holds(reader)
 
 
-def _storage_for(kernel: BaseKernel, tensor: TeTensor) -> Storage:
+def scratch_for(definition: Definition, tensor: TeTensor, encoding: str) -> Storage:
     """Scratch laid out like the first input of the same rank."""
-    storage = Storage.dense(shape_of(tensor), dtype_of(tensor), dtype_of(tensor))
-    orders = [s.order for s in kernel.definition.inputs if len(s.order) == len(storage.order)]
+    storage = Storage.dense(shape_of(tensor), dtype_of(tensor), encoding)
+    orders = [s.order for s in definition.inputs if len(s.order) == len(storage.order)]
     return dataclasses.replace(storage, order=orders[0]) if orders else storage
 
 

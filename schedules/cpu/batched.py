@@ -4,6 +4,7 @@ from functools import partial
 
 from tilery.dsl.filters.matrices import Matmul
 from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import ceil_div
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
@@ -29,11 +30,11 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     tile = choose_tile(knobs, machine, rows, columns)
     if depth * tile.width * FLOAT_BYTES > machine.cache_bytes:
         raise Declined("one panel of it would not stay in cache")
-    tiles = -(-rows // tile.rows)
+    tiles = ceil_div(rows, tile.rows)
     block = even_block(
         tiles, knobs.share_of("rows", machine.cache_bytes, 16) // (depth * tile.rows * FLOAT_BYTES)
     )
-    blocks = dims.typical(dims.volume(anchor.shape[:-2]), 1) * -(-tiles // block)
+    blocks = dims.typical(dims.volume(anchor.shape[:-2]), 1) * ceil_div(tiles, block)
     splits = choose_splits(knobs, machine, blocks, tile.panels(columns), setup=0.5)
     emit = partial(_emit, tile, block * tile.rows, splits, depth, columns)
     return Schedule(f"batched product, {tile}, block {block * tile.rows}", emit)
@@ -42,9 +43,10 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 def _emit(tile: Tile, block: int, splits: int, depth: int, columns: int, kernel: Kernel) -> None:
     a, b = kernel.source(0), kernel.source(1)
     *batch, height, _ = kernel.definition.output.shape
-    counts = [*batch, dims.ceil_div(height, block), splits]
+    counts = [*batch, ceil_div(height, block), splits]
     with kernel.phase(counts, kernel.definition.flops) as (*matrix, number, split):
-        left, right = kernel.scratch(block * depth, "left"), kernel.scratch(depth * tile.width, "right")
+        left = kernel.scratch(block * depth, "left")
+        right = kernel.scratch(depth * tile.width, "right")
         first = number * block
         count = loops.block_extent(first, block, height)
 

@@ -3,14 +3,17 @@
 from collections.abc import Callable
 
 from tilery.dsl.symbolic import dims
-from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic.dims import Shape, Size, ceil_div
+from tilery.schedules.common.knobs import Knobs
+from tilery.schedules.common.layer import Layer
+from tilery.schedules.cpu.tile import Tile, choose_splits, choose_tile
 from tilery.schedules.machine import Machine
 
 
 def even_block(total: Size, largest: int) -> int:
     """A block size up to `largest` that cuts `total` into nearly equal parts."""
     largest = max(largest, 1)
-    return -(-total // -(-total // largest)) if isinstance(total, int) else largest
+    return ceil_div(total, ceil_div(total, largest)) if isinstance(total, int) else largest
 
 
 def choose_block(
@@ -24,7 +27,19 @@ def choose_block(
     rows = max((r for r in range(1, min(dims.typical(height, 12), 32) + 1) if fits(r, columns)), default=1)
     if not isinstance(height, int):
         return rows, columns
-    others, bands = images * -(-dims.typical(width) // columns), -(-height // rows)
+    others = images * ceil_div(dims.typical(width), columns)
+    bands = ceil_div(height, rows)
     while others * bands > 1 and others * bands % machine.threads and bands < height:
         bands += 1
-    return -(-height // bands), columns
+    return ceil_div(height, bands), columns
+
+
+def choose_patch_tiling(
+    knobs: Knobs, machine: Machine, layer: Layer, size: Shape, fits: Callable[[int, int], bool]
+) -> tuple[tuple[int, int], Tile, int]:
+    """For register tiles that run over a patch: the block, the tile, and the tasks to each block."""
+    block = choose_block(size, layer.images, machine, fits)
+    tile = choose_tile(knobs, machine, block[0] * block[1], layer.channels)
+    blocks = layer.images * dims.typical_volume(tuple(map(ceil_div, size, block)))
+    panels = tile.panels(layer.channels) * layer.groups
+    return block, tile, choose_splits(knobs, machine, blocks, panels, setup=0.2)

@@ -27,16 +27,10 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 
 def _emit(layer: Layer, strip: int, kernel: Kernel) -> None:
     window, width, image = layer.window, kernel.machine.lanes, Image(kernel)
-    uses: dict[int, list[tuple[int, int]]] = {}  # for each input column, the outputs and taps that read it
-    for x in range(strip):
-        for tap in range(window.kernel[1]):
-            uses.setdefault(x * window.stride[1] + tap * window.dilation[1], []).append((x, tap))
+    uses = layer.readers(strip)
+    counts = [layer.batch, layer.size[0], dims.ceil_div(layer.size[1], strip)]
 
-    with kernel.phase([layer.batch, layer.size[0], dims.ceil_div(layer.size[1], strip)], layer.flops) as (
-        n,
-        y,
-        number,
-    ):
+    with kernel.phase(counts, layer.flops) as (n, y, number):
         first = number * strip
         top, left = layer.corner(y, first)
 

@@ -13,15 +13,13 @@ from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.layer import Layer
 from tilery.schedules.common.packing import PackPanels
-from tilery.schedules.cpu.blocking import choose_block
+from tilery.schedules.cpu.blocking import choose_patch_tiling
 from tilery.schedules.cpu.image import Image
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.tile import (
     COLD_PIXELS,
     Sums,
     Tile,
-    choose_splits,
-    choose_tile,
     each_panel,
     prefetch_next,
     rows_from,
@@ -43,10 +41,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         is_small = is_cold and rows * columns <= COLD_PIXELS
         return is_small or height * width * layer.depth * layer.groups * FLOAT_BYTES <= budget
 
-    block = choose_block(layer.size, layer.images, machine, fits)
-    tile = choose_tile(knobs, machine, block[0] * block[1], layer.channels)
-    blocks = layer.images * dims.typical_volume(tuple(map(dims.ceil_div, layer.size, block)))
-    splits = choose_splits(knobs, machine, blocks, tile.panels(layer.channels) * layer.groups, setup=0.2)
+    block, tile, splits = choose_patch_tiling(knobs, machine, layer, layer.size, fits)
     return Schedule(
         f"direct, {tile}, block {block[0]}×{block[1]}",
         partial(_emit, layer, tile, block, splits, knobs.flag("prefetch", is_cold)),

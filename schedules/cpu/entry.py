@@ -19,6 +19,7 @@ from tvm import tirx
 
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.tensors import Expr, size
+from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import line_bytes
 from tilery.schedules.machine import Machine
 
@@ -41,22 +42,15 @@ def _declared_at(buffer: Any, address: Expr) -> Any:
     return tirx.DeclBuffer(buffer, data=tirx.reinterpret(_pointer(buffer.dtype), address))
 
 
-def _statements(body: Any) -> list[Any]:
-    return list(body.seq) if isinstance(body, tirx.SeqStmt) else [body]
-
-
 def _is_scratch(statement: Any) -> bool:
     return isinstance(statement, tirx.AllocBuffer) and statement.buffer.scope() == "global"
 
 
-def _sequence(statements: list[Any]) -> Any:
-    return tirx.SeqStmt(statements) if len(statements) > 1 else statements[0]
-
-
 def as_c_function(function: Any, worker_scratch: int) -> Any:
-    address, reply = tirx.Var("args", _pointer("int64")), tirx.Var("tasks", _pointer("int64"))
+    address = tirx.Var("args", _pointer("int64"))
+    reply = tirx.Var("tasks", _pointer("int64"))
     phase, first, last, worker = (tirx.Var(name, "int64") for name in ("phase", "first", "last", "worker"))
-    statements = _statements(function.body.block.body)
+    statements = loops.statements_of(function.body.block.body)
     given = [*function.params, *(statement.buffer for statement in statements if _is_scratch(statement))]
     args = tirx.decl_buffer((len(given) + 1,), "int64", "args", layout=None)
     answer = tirx.decl_buffer((1,), "int64", "answer", layout=None)
@@ -66,7 +60,7 @@ def as_c_function(function: Any, worker_scratch: int) -> Any:
     body += [statement for statement in statements if isinstance(statement, tirx.DeclBuffer)]
     for number, loop in enumerate(statement for statement in statements if isinstance(statement, tirx.For)):
         task, offset = [], 0
-        for statement in _statements(loop.body):
+        for statement in loops.statements_of(loop.body):
             if _is_scratch(statement):
                 buffer = statement.buffer
                 statement = _declared_at(buffer, args[len(given)] + worker * worker_scratch + offset)
@@ -74,7 +68,7 @@ def as_c_function(function: Any, worker_scratch: int) -> Any:
             task.append(statement)
         shared = loop.kind == tirx.ForKind.PARALLEL
         start, count = (first, last - first) if shared else (size(0), loop.extent)
-        tasks = tirx.For(loop.loop_var, start, count, tirx.ForKind.SERIAL, _sequence(task))
+        tasks = tirx.For(loop.loop_var, start, count, tirx.ForKind.SERIAL, loops.sequence_of(task))
         count_tasks = tirx.BufferStore(answer, loop.extent if shared else size(1), [0])
         body.append(
             tirx.IfThenElse(

@@ -77,7 +77,8 @@ def log(x: Expr) -> Expr:
     bits = bind(tirx.reinterpret("int32", tirx.abs(x)))
     exponent = bind((bits - _SQRT_HALF_BITS) >> 23)
     mantissa = bind(tirx.reinterpret("float32", bits - (exponent << 23)))
-    ratio, n = bind((mantissa - 1) / (mantissa + 1)), bind(exponent.astype("float32"))
+    ratio = bind((mantissa - 1) / (mantissa + 1))
+    n = bind(exponent.astype("float32"))
     series = ratio * _polynomial(bind(ratio * ratio), [2 / k for k in (1, 3, 5, 7, 9)])
     finite = select(
         x > 0, n * _LN2_HIGH + (n * _LN2_LOW + series), select(x < 0, constant(math.nan), -math.inf)

@@ -1,8 +1,4 @@
-"""The schedule for any definition: threaded, and vectorized along the axis that lies in memory.
-
-Stages that do not reduce are inlined. Each reduction is a phase that writes scratch, except that
-the last one is finished straight into the output when the output reads it element for element.
-"""
+"""The schedule for any definition: threaded, and vectorized along the axis that lies in memory."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,7 +10,7 @@ from tvm import tirx
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
-from tilery.schedules.common.expressions import TeTensor, axes_of
+from tilery.schedules.common.expressions import TeTensor, axes_of, body_of, dtype_of, size_of
 from tilery.schedules.common.kernel import Operand, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.stages import Reduction, emit_stages, ignores_axes, streaming_variables
@@ -52,6 +48,14 @@ def _emit_nothing(kernel: Kernel) -> None:
         loops.store(loops.allocate(1, "unused"), 0, tensors.constant(0))
 
 
+def total_type(reduction: TeTensor) -> str:
+    """The type that a reduction is accumulated in."""
+    reduce, dtype = body_of(reduction), dtype_of(reduction)
+    terms = dims.volume(tuple(size_of(axis.dom.extent) for axis in reduce.axis))
+    is_sum = dtype == "float32" and isinstance(reduce.combiner.result[0], tirx.Add)
+    return "float64" if is_sum and not dims.below(terms, LONG_SUM) else dtype
+
+
 class _Reduction(Reduction):
     """How a CPU accumulates."""
 
@@ -59,9 +63,7 @@ class _Reduction(Reduction):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        is_sum = isinstance(self.reduce.combiner.result[0], tirx.Add)
-        if is_sum and self.dtype == "float32" and not dims.below(self.terms, LONG_SUM):
-            self.dtype = "float64"
+        self.dtype = total_type(self.tensor)
 
     def totals(self, count: int) -> loops.Buffer:
         totals = loops.allocate(count, "totals", self.dtype)

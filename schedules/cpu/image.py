@@ -26,7 +26,8 @@ class Image:
         if stage and isinstance(stage.op, Pad) and not stage.rounding:
             pads = stage.op.pads[2:]
             if all(dims.below(-1, side) for pad in pads for side in pad):
-                self._inner, self._margin = kernel.tensors[stage.sources[0]], tuple(pad[0] for pad in pads)
+                self._inner = kernel.tensors[stage.sources[0]]
+                self._margin = tuple(pad[0] for pad in pads)
 
     def anywhere(self, n: Expr, channel: Expr, y: Expr, x: Expr) -> Expr:
         height, width = self._outer.shape[2:]
@@ -53,7 +54,9 @@ class Image:
 
     def unfold(self, layer: Layer, buffer: Buffer, at: Expr, n: Expr, y: Expr, x: Expr) -> None:
         """Copy the window of one output pixel to `buffer`, tap by tap."""
-        window, channels, (top, left) = layer.window, layer.depth * layer.groups, layer.corner(y, x)
+        window = layer.window
+        channels = layer.depth * layer.groups
+        top, left = layer.corner(y, x)
 
         def copy(read: Callable[[Expr, Expr, Expr, Expr], Expr]) -> None:
             with loops.serial(window.kernel[0], "ky") as ky, loops.serial(window.kernel[1], "kx") as kx:

@@ -13,7 +13,7 @@ from tvm.target import codegen
 
 from tilery.dsl.errors import ArgumentError, UnsupportedError
 from tilery.schedules.cpu.features import PROBES, listed_by_linux
-from tilery.schedules.machine import KIB, Machine
+from tilery.schedules.machine import KIB, Machine, architecture_of
 
 
 class Cpu(Machine):
@@ -21,18 +21,13 @@ class Cpu(Machine):
 
     @property
     def architecture(self) -> str:
-        return _architecture(json.loads(self.target).get("mtriple", platform.machine()))
+        return architecture_of(json.loads(self.target).get("mtriple", platform.machine()))
 
     def features(self) -> set[str]:
         return _features(json.loads(self.target)) & PROBES[self.architecture].keys()
 
     def __str__(self) -> str:
         return f"llvm ({json.loads(self.target).get('mcpu', self.architecture)}, {self.lanes} lanes)"
-
-
-def _architecture(triple: str) -> str:
-    name = triple.split("-")[0].lower()
-    return {"arm64": "aarch64", "amd64": "x86_64"}.get(name, name)
 
 
 def _features(target: Mapping[str, Any]) -> set[str]:
@@ -42,7 +37,7 @@ def _features(target: Mapping[str, Any]) -> set[str]:
 def describe(target: Mapping[str, Any], threads: int = 1, cache_bytes: int = 512 * KIB) -> Machine:
     """The machine for a TVM target dict of kind "llvm"."""
     triple = str(target.get("mtriple") or codegen.llvm_get_system_triple())
-    if _architecture(triple) not in PROBES:
+    if architecture_of(triple) not in PROBES:
         raise UnsupportedError(f"there are kernels for x86-64 and aarch64, and none for {triple}")
     try:
         baseline = tvm.target.Target({"kind": "llvm", "mtriple": triple})
@@ -58,7 +53,7 @@ def describe(target: Mapping[str, Any], threads: int = 1, cache_bytes: int = 512
     if not known:
         raise ArgumentError(f"LLVM knows no CPU named {target['mcpu']!r} for {triple}")
     lanes = 16 if "avx512f" in features else 8 if "avx" in features else 4
-    registers = 32 if lanes == 16 or _architecture(triple) == "aarch64" else 16
+    registers = 32 if lanes == 16 or architecture_of(triple) == "aarch64" else 16
     return Cpu(text, lanes, registers, cache_bytes, threads)
 
 
@@ -70,7 +65,8 @@ def host(threads: int = 1) -> Machine:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         flags = next(line for line in lines if line.startswith(("flags", "Features"))).split()
         # A hypervisor may hide features that the CPU's model has.
-        named, listed = _features(target), listed_by_linux(_architecture(platform.machine()), flags)
+        named = _features(target)
+        listed = listed_by_linux(architecture_of(platform.machine()), flags)
         if changes := [("+" if has else "-") + f for f, has in listed.items() if has != (f in named)]:
             target["mattr"] = changes
     return describe(target, threads, _host_cache_bytes())

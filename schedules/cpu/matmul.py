@@ -9,7 +9,7 @@ from functools import partial
 
 from tilery.dsl.filters.dense import Dense
 from tilery.dsl.symbolic import dims, tensors
-from tilery.dsl.symbolic.dims import Shape
+from tilery.dsl.symbolic.dims import Shape, ceil_div
 from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
@@ -49,7 +49,8 @@ class Product:
     def of(definition: Definition, insists: bool) -> "Product":
         anchor = definition.anchor
         if anchor and isinstance(anchor.op, Dense):
-            weight, rows = dims.fixed(definition.shape_at(anchor.sources[1])), anchor.shape[:-1]
+            weight = dims.fixed(definition.shape_at(anchor.sources[1]))
+            rows = anchor.shape[:-1]
             if weight is None or 0 in (*weight, *rows):
                 raise Declined("it is empty, or its weight has an open size")
             return Product(rows, len(rows), (1,) * len(rows), 1, weight[1], weight[0])
@@ -79,7 +80,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     product = Product.of(definition, knobs.insists)
     pixels = dims.typical(dims.volume(product.pixels), 48 if product.axis == len(product.pixels) else 4096)
     tile = choose_tile(knobs, machine, pixels, product.channels)
-    tiles = -(-pixels // tile.rows)
+    tiles = ceil_div(pixels, tile.rows)
     is_cold = machine.outgrows_cache(product.weight_bytes)
     fitting = machine.cache_bytes // 2 // (product.groups * product.depth * FLOAT_BYTES * tile.rows)
     # If the weights stay in cache, small blocks are best: the output is then written in order.
@@ -88,7 +89,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         "block", even_block(tiles, max(fitting, COLD_PIXELS // tile.rows) if is_cold else 2), options
     )
     splits = choose_splits(
-        knobs, machine, -(-tiles // block), tile.panels(product.channels) * product.groups, setup=0.5
+        knobs, machine, ceil_div(tiles, block), tile.panels(product.channels) * product.groups, setup=0.5
     )
     return Schedule(
         f"matrix product, {tile}, block {block * tile.rows}",
@@ -128,7 +129,7 @@ def _rows(
 
 def _emit(product: Product, tile: Tile, block: int, splits: int, is_cold: bool, kernel: Kernel) -> None:
     pixels, depth = dims.volume(product.pixels), product.depth
-    with kernel.phase([splits, dims.ceil_div(pixels, block)], kernel.definition.flops) as (split, number):
+    with kernel.phase([splits, ceil_div(pixels, block)], kernel.definition.flops) as (split, number):
         first = number * block
         count = loops.block_extent(first, block, pixels)
         inputs, start_of = _rows(product, kernel, block, first, count)

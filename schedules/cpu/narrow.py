@@ -7,7 +7,7 @@ from functools import partial
 
 from tvm import tirx
 
-from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.dims import ceil_div
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
@@ -28,7 +28,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         raise Declined("its output channels fill most of a vector")
     if layer.is_sparse and not knobs.insists:
         raise Declined("its taps lie too far apart for a patch")
-    pitch = -(-layer.depth // lanes) * lanes
+    pitch = ceil_div(layer.depth, lanes) * lanes
     steps = layer.taps * pitch * layer.channels / lanes + 4 * layer.channels
     if steps > layer.taps * layer.depth and not knobs.insists:
         raise Declined("it has too few input channels to fill the lanes")
@@ -41,7 +41,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         return height * width * pitch * FLOAT_BYTES <= budget
 
     rows, columns = choose_block(layer.size, layer.images, machine, fits)
-    block = (rows, -(-columns // strip) * strip)
+    block = (rows, ceil_div(columns, strip) * strip)
     return Schedule(
         f"narrow, strip {strip}, block {block[0]}×{block[1]}",
         partial(_emit, layer, strip, block, pitch),
@@ -63,11 +63,8 @@ def _emit(layer: Layer, strip: int, block: tuple[int, int], pitch: int, kernel: 
     patch_height, patch_width = layer.patch_size(*block)
     taps_across, run = (1, window.kernel[1] * pitch) if window.dilation[1] == 1 else (window.kernel[1], pitch)
 
-    with kernel.phase([layer.batch, *map(dims.ceil_div, layer.size, block)], layer.flops) as (
-        n,
-        band,
-        column,
-    ):
+    counts = [layer.batch, *map(ceil_div, layer.size, block)]
+    with kernel.phase(counts, layer.flops) as (n, band, column):
         patch = kernel.scratch(patch_height * patch_width * pitch, "patch")
         top, left = band * block[0], column * block[1]
         rows, columns = map(loops.block_extent, (top, left), block, layer.size)

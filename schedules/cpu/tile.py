@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tilery.dsl.symbolic import tensors
+from tilery.dsl.symbolic.dims import ceil_div
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.knobs import Knobs
@@ -43,7 +44,7 @@ class Tile:
         return self.vectors * self.lanes
 
     def panels(self, channels: int) -> int:
-        return -(-channels // self.width)
+        return ceil_div(channels, self.width)
 
     def cycles(self, pixels: int, channels: int) -> float:
         """For one step of the reduction over a block of outputs."""
@@ -53,8 +54,8 @@ class Tile:
             # Weights come from further away than inputs do, so of two equal tiles the taller wins.
             return max(busiest, LATENCY) + vectors / 8 + self.rows / 64
 
-        whole, rest = divmod(-(-channels // self.lanes), self.vectors)
-        return -(-pixels // self.rows) * (whole * step(self.vectors) + (step(rest) if rest else 0))
+        whole, rest = divmod(ceil_div(channels, self.lanes), self.vectors)
+        return ceil_div(pixels, self.rows) * (whole * step(self.vectors) + (step(rest) if rest else 0))
 
     def __str__(self) -> str:
         return f"tile {self.rows}×{self.width}"
@@ -72,7 +73,7 @@ def best_tiles(machine: Machine, pixels: int, channels: int, whole: bool = False
     Args:
         whole: Only those whose one panel holds all the channels.
     """
-    widest = min(MAX_VECTORS, -(-channels // machine.lanes))
+    widest = min(MAX_VECTORS, ceil_div(channels, machine.lanes))
     tiles = [
         Tile(rows, vectors, machine.lanes)
         for vectors in range(widest if whole else 1, widest + 1)
@@ -90,7 +91,7 @@ def choose_splits(knobs: Knobs, machine: Machine, blocks: int, panels: int, setu
     """
 
     def time(splits: int) -> float:
-        return -(-blocks * splits // machine.threads) * (-(-panels // splits) + setup)
+        return -(-blocks * splits // machine.threads) * (ceil_div(panels, splits) + setup)
 
     default = min(range(1, min(panels, machine.threads) + 1), key=time)
     return knobs.pick("splits", default, (min(n, panels) for n in (1, machine.threads, 2 * machine.threads)))
@@ -101,7 +102,7 @@ class Sums:
 
     def __init__(self, tile: Tile, channels: int) -> None:
         self.tile, self.channels = tile, channels
-        self.vectors = -(-channels // tile.lanes)
+        self.vectors = ceil_div(channels, tile.lanes)
         self._sums = [[loops.Register(tile.lanes) for _ in range(self.vectors)] for _ in range(tile.rows)]
 
     def add(self, inputs: Buffer, rows: Sequence[Expr], weights: Buffer, start: Expr) -> None:
@@ -181,6 +182,6 @@ def each_panel(
 
 def prefetch_next(tile: Tile, weights: Buffer, following: Expr, progress: Expr, passes: int) -> None:
     """Fetch the weights at `following` a little in each step of the `passes` over the present ones."""
-    share = -(-tile.width // passes)
+    share = ceil_div(tile.width, passes)
     for line in range(0, share, 16):
         loops.prefetch(weights, following + progress * share + line)

@@ -9,18 +9,18 @@ from functools import partial
 from tvm import tirx
 
 from tilery.dsl.filters.convolution import ConvTranspose
-from tilery.dsl.symbolic import dims, tensors
-from tilery.dsl.symbolic.dims import Shape
+from tilery.dsl.symbolic import tensors
+from tilery.dsl.symbolic.dims import Shape, ceil_div
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.layer import Layer
 from tilery.schedules.common.packing import PackPanels
-from tilery.schedules.cpu.blocking import choose_block
+from tilery.schedules.cpu.blocking import choose_patch_tiling
 from tilery.schedules.cpu.image import Image
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.tile import Sums, Tile, choose_splits, choose_tile, each_panel, rows_from
+from tilery.schedules.cpu.tile import Sums, Tile, each_panel, rows_from
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import FLOAT_BYTES, Machine
 
@@ -28,13 +28,14 @@ from tilery.schedules.machine import FLOAT_BYTES, Machine
 def _reach(layer: Layer) -> list[int]:
     """How many more inputs than `q`s a block reads on each axis."""
     return [
-        -(-(span - 1) // stride) for span, stride in zip(layer.window.span, layer.window.stride, strict=True)
+        ceil_div(span - 1, stride)
+        for span, stride in zip(layer.window.span, layer.window.stride, strict=True)
     ]
 
 
 def _grid(layer: Layer) -> Shape:
     """How many `q`s there are."""
-    return tuple(map(dims.ceil_div, layer.size, layer.window.stride))
+    return tuple(map(ceil_div, layer.size, layer.window.stride))
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
@@ -49,10 +50,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         pixels = (rows + reach[0]) * (columns + reach[1])
         return pixels * layer.depth * layer.groups * FLOAT_BYTES <= budget
 
-    block = choose_block(grid, layer.images, machine, fits)
-    tile = choose_tile(knobs, machine, block[0] * block[1], layer.channels)
-    blocks = layer.images * dims.typical_volume(tuple(map(dims.ceil_div, grid, block)))
-    splits = choose_splits(knobs, machine, blocks, tile.panels(layer.channels) * layer.groups, setup=0.2)
+    block, tile, splits = choose_patch_tiling(knobs, machine, layer, grid, fits)
     return Schedule(
         f"transposed, {tile}, block {block[0]}×{block[1]}",
         partial(_emit, layer, tile, block, splits),
@@ -65,17 +63,14 @@ def _emit(layer: Layer, tile: Tile, block: tuple[int, int], splits: int, kernel:
     reach, grid = _reach(layer), _grid(layer)
     axes = list(zip(layer.before, window.span, window.stride, strict=True))
     # Where the first input is from `q`, and what is left of the crop after that.
-    origin = [dims.ceil_div(crop - span + 1, stride) for crop, span, stride in axes]
+    origin = [ceil_div(crop - span + 1, stride) for crop, span, stride in axes]
     shift = [
         tensors.size(crop - first * stride) for (crop, _, stride), first in zip(axes, origin, strict=True)
     ]
     patch_width = block[1] + reach[1]
 
-    with kernel.phase([splits, layer.batch, *map(dims.ceil_div, grid, block)], layer.flops) as (
-        split,
-        n,
-        *cell,
-    ):
+    counts = [splits, layer.batch, *map(ceil_div, grid, block)]
+    with kernel.phase(counts, layer.flops) as (split, n, *cell):
         patch = kernel.scratch((block[0] + reach[0]) * patch_width * pitch, "patch")
         starts = [i * size for i, size in zip(cell, block, strict=True)]
         rows, columns = map(loops.block_extent, starts, block, grid)

@@ -12,6 +12,7 @@ from functools import partial
 from tvm import tirx
 
 from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import ceil_div
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
@@ -55,7 +56,7 @@ class Tiling:
     @property
     def point_size(self) -> int:
         """The totals of one panel at one point."""
-        return -(-self.rows // self.tile.rows) * self.tile.rows * self.tile.width
+        return ceil_div(self.rows, self.tile.rows) * self.tile.rows * self.tile.width
 
 
 def _cells(layer: Layer, m: int) -> Cells:
@@ -94,9 +95,10 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
     m, tile, block = tiling.m, tiling.tile, tiling.block
     geometry, channels_in = _cells(layer, m), layer.depth * layer.groups
-    cells, panels = dims.volume(geometry.grid), tile.panels(layer.channels) * layer.groups
+    cells = dims.volume(geometry.grid)
+    panels = tile.panels(layer.channels) * layer.groups
     # A part with no cells still runs one empty block, which sets its totals to zero.
-    rounds = dims.maximum(dims.ceil_div(dims.ceil_div(cells, block), tiling.parts), 1)
+    rounds = dims.maximum(ceil_div(ceil_div(cells, block), tiling.parts), 1)
     pitch = tiling.rows * layer.groups + SKEW
     data_step, incoming_step = block * pitch + SKEW, block * tile.width + SKEW
     totals = kernel.shared(tiling.parts * panels * tiling.points * tiling.point_size, "totals")

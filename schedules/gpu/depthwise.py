@@ -24,19 +24,17 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 
 
 def _emit(layer: Layer, strip: int, threads: int, kernel: Kernel) -> None:
-    window, width, (height, span) = layer.window, quad_width((layer.groups,)), layer.source
+    window = layer.window
+    width = quad_width((layer.groups,))
+    height, span = layer.source
     box = (layer.batch, layer.size[0], dims.ceil_div(layer.size[1], strip), layer.groups // width)
-    taps = window.kernel[1]
-    readers: dict[int, list[tuple[int, int]]] = {}
-    """For each column of the input, the outputs that read it and their taps."""
-    for output in range(strip):
-        for tap in range(taps):
-            readers.setdefault(output * window.stride[1] + tap * window.dilation[1], []).append((output, tap))
+    taps, readers = window.kernel[1], layer.readers(strip)
 
     def compute(position: Expr) -> None:
         n, y, first, quad = (loops.bind(at, "at") for at in tensors.unravel(position, box))
         top, left = layer.corner(y, first * strip)
-        sums, weights = loops.allocate(strip * width, "sums"), loops.allocate(taps * width, "taps")
+        sums = loops.allocate(strip * width, "sums")
+        weights = loops.allocate(taps * width, "taps")
         with loops.unrolled(strip * width, "slot") as slot:
             loops.store(sums, slot, tensors.constant(0))
 

@@ -98,14 +98,10 @@ class _Reducer:
 
     def __post_init__(self) -> None:
         extents, threads = tuple(self.reduction.extents), self.grain.threads
-        self.outputs, self.order = (
-            dims.volume(self.sizes),
-            sorted(range(len(extents)), key=self.along.__contains__),
-        )
-        outputs, runs = (
-            max(dims.typical_volume(self.sizes), 1),
-            dims.typical_volume(extents) // self.grain.terms,
-        )
+        self.outputs = dims.volume(self.sizes)
+        self.order = sorted(range(len(extents)), key=self.along.__contains__)
+        outputs = max(dims.typical_volume(self.sizes), 1)
+        runs = dims.typical_volume(extents) // self.grain.terms
         # Neighbouring threads must read neighbouring values: terms, or else at least eight outputs.
         most = threads if self.along else threads // _power_of_two_within(min(outputs, 8))
         wanted = max(BUSY_THREADS // outputs, self.kernel.machine.lanes if self.along else 1)

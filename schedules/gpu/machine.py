@@ -22,7 +22,7 @@ class Gpu(Machine):
         return str(json.loads(self.target)["kind"])
 
     def __str__(self) -> str:
-        return self.architecture + " (emulated on the CPU)" * self.emulated
+        return f"{self.architecture} (emulated on the CPU)" if self.emulated else self.architecture
 
 
 METAL = Gpu(

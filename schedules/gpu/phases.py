@@ -12,6 +12,7 @@ import tvm
 from tvm import tirx
 
 from tilery.dsl.symbolic.tensors import Expr, dtype_of
+from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Source
 from tilery.schedules.gpu.kernel import QUAD
 from tilery.schedules.gpu.scalars import Ranged, Scalars, cast, constant
@@ -37,20 +38,10 @@ class Phase:
     wants_infinity: bool
 
 
-def _statements(body: Any) -> list[Any]:
-    return [s for part in body.seq for s in _statements(part)] if isinstance(body, tirx.SeqStmt) else [body]
-
-
-def _sequence(statements: list[Any]) -> Any:
-    return (
-        tirx.SeqStmt(statements) if len(statements) > 1 else statements[0] if statements else tirx.Evaluate(0)
-    )
-
-
 def phases_of(source: Source, in_place: frozenset[int]) -> Iterator[Phase]:
     """`in_place` are the inputs that are the output's bytes. They share its pointer, so none aliases."""
     function = source.function
-    statements = _statements(function.body.block.body)
+    statements = loops.statements_of(function.body.block.body)
     flat = (statement.buffer for statement in statements if isinstance(statement, tirx.DeclBuffer))
     scratch = [statement.buffer for statement in statements if isinstance(statement, tirx.AllocBuffer)]
     arguments = [*(next(flat) if tirx.is_buffer_var(given) else given for given in function.params), *scratch]
@@ -117,7 +108,7 @@ class _Translator(Scalars):
             offsets.append(tirx.Var(f"{buffer.name}_offset", "int32"))
             start = tirx.call_intrin(pointer, "tirx.handle_add_byte_offset", bases[-1], offsets[-1])
             declared.append(tirx.DeclBuffer(buffer, data=start))
-        body = _sequence([*self._shared, *declared, *statements])
+        body = loops.sequence_of([*self._shared, *declared, *statements])
         for axis, variable, count in axes:
             bound = tirx.IterVar(
                 (0, count), variable, tirx.IterVar.ThreadIndex, axis.thread_binding.thread_tag
@@ -197,7 +188,7 @@ class _Translator(Scalars):
         return inner
 
     def _emit(self, body: Any) -> None:
-        for s in _statements(body):
+        for s in loops.statements_of(body):
             if isinstance(s, tirx.Bind):
                 self._bind(s.var, s.value)
             elif isinstance(s, tirx.AllocBuffer):
@@ -211,8 +202,9 @@ class _Translator(Scalars):
                 self._loop(s)
             elif isinstance(s, tirx.IfThenElse):
                 assert self._quad is None
-                condition, then = self.value(s.condition), _sequence(self._block(s.then_case))
-                otherwise = None if s.else_case is None else _sequence(self._block(s.else_case))
+                condition = self.value(s.condition)
+                then = loops.sequence_of(self._block(s.then_case))
+                otherwise = None if s.else_case is None else loops.sequence_of(self._block(s.else_case))
                 self._emitted.append(tirx.IfThenElse(condition, then, otherwise))
             elif not isinstance(s.value, tirx.IntImm):
                 self._emitted.append(tirx.Evaluate(self.call(s.value)))
@@ -227,7 +219,9 @@ class _Translator(Scalars):
             self._values[variable] = self._bound(self.value(value), variable.name)
 
     def _store(self, store: Any) -> None:
-        buffer, (index,), value = self._buffer(store.buffer), store.indices, self.value(store.value)
+        buffer = self._buffer(store.buffer)
+        (index,) = store.indices
+        value = self.value(store.value)
         if store.buffer not in self._local:
             self._written.add(self._positions[store.buffer])
         quad = self._vector(store.buffer, index)
@@ -245,8 +239,9 @@ class _Translator(Scalars):
         if (loop.kind == tirx.ForKind.SERIAL and extent.high != 1) or extent.low != extent.high:
             variable = tirx.Var(loop.loop_var.name, "int32" if extent.fits else "int64")
             self._values[loop.loop_var] = Ranged(variable, 0, extent.high - 1)
-            count, zero = self._bound(extent.expr, "count"), cast(tirx.const(0), dtype_of(variable))
-            body = _sequence(self._block(loop.body))
+            count = self._bound(extent.expr, "count")
+            zero = cast(tirx.const(0), dtype_of(variable))
+            body = loops.sequence_of(self._block(loop.body))
             self._emitted.append(tirx.For(variable, zero, count, tirx.ForKind.SERIAL, body))
             return
         is_quad = loop.kind == tirx.ForKind.VECTORIZED and extent.high == QUAD

@@ -13,7 +13,7 @@ from tilery.dsl.filters.matrices import GramMatrix, Matmul
 from tilery.dsl.filters.window import Window
 from tilery.dsl.operation import Op
 from tilery.dsl.symbolic import dims, tensors
-from tilery.dsl.symbolic.dims import Shape
+from tilery.dsl.symbolic.dims import Shape, ceil_div
 from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined
@@ -83,7 +83,7 @@ def _packed(
     if dims.fixed(weight) is None:
         raise Declined("its weight has an open size")
     channels = dims.typical(weight[1] if transposed else weight[0] // groups)
-    packing = PackPanels(-(-channels // QUAD) * QUAD, groups, transposed)
+    packing = PackPanels(ceil_div(channels, QUAD) * QUAD, groups, transposed)
     shape = (groups, *packing.shape(weight)[2:])
 
     def place(batch: Index, column: Index, k: Index) -> Place:
@@ -162,7 +162,7 @@ def _transposed(definition: Definition, op: ConvTranspose, out: Shape, x: Shape,
     return Product(
         (op.groups, *phases),
         (channels,),
-        (*map(dims.ceil_div, window.kernel, phases), depth),
+        (*map(ceil_div, window.kernel, phases), depth),
         Factor((out[0], *cells), locate, _source(0), along_depth=True),
         right,
         place,

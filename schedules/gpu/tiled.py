@@ -14,7 +14,7 @@ from tvm import tirx
 from tvm.backend.metal import op as metal
 
 from tilery.dsl.symbolic import dims, tensors
-from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic.dims import Shape, Size, ceil_div
 from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
@@ -75,11 +75,13 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 
     def cost(tile: tuple[int, int]) -> float:
         """Multiplications and staging, counting what is wasted at the edges."""
-        return -(-rows // tile[0]) * -(-columns // tile[1]) * (tile[0] * tile[1] + 2 * SIDE * sum(tile))
+        return (
+            ceil_div(rows, tile[0]) * ceil_div(columns, tile[1]) * (tile[0] * tile[1] + 2 * SIDE * sum(tile))
+        )
 
     tiles = {f"{m}x{n}": (m, n) for m, n in sorted(TILES, key=cost)[:4]}
     m, n = tiles[knobs.pick("tile", next(iter(tiles)), tiles)]
-    groups = dims.typical_volume(product.batch) * -(-rows // m) * -(-columns // n)
+    groups = dims.typical_volume(product.batch) * ceil_div(rows, m) * ceil_div(columns, n)
     is_long = depth >= LONG_DEPTH or dims.fixed(product.depth) is None
     splits = knobs.pick("splits", max(min(BUSY_GROUPS // groups, 16), 1) if is_long else 1, (1, 2, 4, 8, 16))
     steps = [k for k in (8, 16, 32) if Tiling(m, n, k, 1, 1).floats * FLOAT_BYTES <= machine.cache_bytes]
@@ -107,7 +109,7 @@ def _cover(
     corner, extents, boxes = zip(*axes, strict=True)
     width = quad_width(boxes[1])
     quads = extents[0] * extents[1] // width
-    with (loops.unrolled if width == QUAD else loops.serial)(-(-quads // tiling.threads), "turn") as turn:
+    with (loops.unrolled if width == QUAD else loops.serial)(ceil_div(quads, tiling.threads), "turn") as turn:
         number = turn * tiling.threads + thread
         line, quad = (loops.bind(at, "at") for at in tensors.divide(number, extents[1] // width))
         first = loops.bind(corner[0] * extents[0] + line, "first")
@@ -152,10 +154,8 @@ class _Block:
         self.memory = loops.allocate(tiling.floats, "slabs", scope="shared")
         self.height, self.width = tiling.rows // down // SIDE, tiling.columns // tiling.across // SIDE
         y, x = tensors.divide(tensors.divide(self.thread, tiling.lanes)[0], tiling.across)
-        self.top, self.left = (
-            loops.bind(y * self.height * SIDE, "top"),
-            loops.bind(x * self.width * SIDE, "left"),
-        )
+        self.top = loops.bind(y * self.height * SIDE, "top")
+        self.left = loops.bind(x * self.width * SIDE, "left")
         self.sums, self.a, self.b = (
             loops.allocate(count * SIDE * SIDE, name, scope="metal.simdgroup").data
             for name, count in (("sums", self.height * self.width), ("a", self.height), ("b", self.width))
@@ -232,7 +232,8 @@ class _Block:
             first: Index, second: Callable[[Expr], Index], line: Expr, start: Expr, width: int
         ) -> None:
             def write_lane(lane: Expr) -> None:
-                (row, column), (m, n) = (first, second(lane))[order], (line, start + lane)[order]
+                row, column = (first, second(lane))[order]
+                m, n = (line, start + lane)[order]
                 write(row, column, loops.load(self.memory, m * pitch + n))
 
             def write_quad() -> None:
@@ -254,10 +255,10 @@ def _emit(product: Product, tiling: Tiling, kernel: Kernel) -> None:
     grid = (
         tiling.splits,
         *product.batch,
-        dims.ceil_div(rows, tiling.rows),
-        dims.ceil_div(columns, tiling.columns),
+        ceil_div(rows, tiling.rows),
+        ceil_div(columns, tiling.columns),
     )
-    steps = dims.ceil_div(dims.volume(product.depth), tiling.depth)
+    steps = ceil_div(dims.volume(product.depth), tiling.depth)
     whole = (*product.batch, *product.rows, *product.columns)
     outputs: Size = dims.volume(whole)
     partial_sums = kernel.shared(tiling.splits * outputs, "partial") if tiling.splits > 1 else None
@@ -286,11 +287,9 @@ def _emit(product: Product, tiling: Tiling, kernel: Kernel) -> None:
         block.unload(write, lambda row, column: tensors.every(product.place(block.batch, row, column)[0]))
 
     def gather(position: Expr) -> None:
-        at, first_row, first_column = (
-            tensors.unravel(position, whole),
-            len(product.batch),
-            len(whole) - len(product.columns),
-        )
+        at = tensors.unravel(position, whole)
+        first_row = len(product.batch)
+        first_column = len(whole) - len(product.columns)
         conditions, index = product.place(at[:first_row], at[first_row:first_column], at[first_column:])
         terms = [loops.load(partial_sums, position + tensors.size(outputs * n)) for n in range(tiling.splits)]
         loops.branch(tensors.every(conditions), lambda: kernel.finish(index, sum(terms[1:], terms[0])))

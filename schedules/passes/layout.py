@@ -1,7 +1,5 @@
 """Choosing each stored value's layout, and the steps that need no kernel."""
 
-import dataclasses
-
 from tilery.dsl.filters.reshaping import Concat, Identity, Reshaping
 from tilery.schedules.passes.fusion import Group
 from tilery.schedules.passes.values import Value, copy_of
@@ -46,8 +44,7 @@ def write_into_concatenations(
                 piece = copy_of(piece, f"{joined.name}.part{len(pieces)}")
                 piece.encoding = joined.encoding
                 arranged.append(Group([piece]))
-            corner = tuple(at + start if a == axis else at for a, at in enumerate(outer.start))
-            storage[piece] = dataclasses.replace(outer, shape=piece.shape, start=corner)
+            storage[piece] = outer.part(axis, start, piece.shape)
             placed.add(piece)
             pieces.append(piece)
         joined.sources = tuple(pieces)

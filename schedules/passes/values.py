@@ -74,7 +74,8 @@ class ValueGraph:
 
 def derive(name: str, op: Op, *sources: Value) -> Value:
     """A value that is no node of the user's."""
-    shape, dtype = op.shape(*(s.shape for s in sources)), op.dtype(*(s.dtype for s in sources))
+    shape = op.shape(*(s.shape for s in sources))
+    dtype = op.dtype(*(s.dtype for s in sources))
     # An op that mentions an open size changes with it, whatever it reads.
     static = all(s.static for s in sources) and op.with_sizes(lambda _: 1) == op
     value = Value(name, shape, dtype, dtype, op, sources, static=static)

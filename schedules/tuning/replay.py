@@ -5,7 +5,6 @@ again as a kernel's phases and scratch, and the generic rule finishes with the s
 """
 
 import contextlib
-import dataclasses
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -25,13 +24,11 @@ from tilery.schedules.common.expressions import (
     TeTensor,
     axes_of,
     body_of,
-    dtype_of,
-    is_reduction,
-    shape_of,
     size_of,
 )
 from tilery.schedules.common.kernel import Operand, Schedule
 from tilery.schedules.common.knobs import Choice
+from tilery.schedules.common.stages import reductions_under, scratch_for
 from tilery.schedules.cpu import generic
 from tilery.schedules.cpu.kernel import PARALLEL_WORK, Kernel
 from tilery.schedules.definition import Definition, decode, element_type
@@ -57,15 +54,6 @@ class Workload:
     module: Any
     reduced: tuple[Storage, ...]
     calls: set[str]
-
-
-def _reductions(tensor: TeTensor, found: dict[TeTensor, bool]) -> list[TeTensor]:
-    """Each after those that it reads."""
-    for source in tensor.input_tensors:
-        if source.op not in found:
-            _reductions(source.op, found)
-    found[tensor] = is_reduction(tensor)
-    return [stage for stage, reduces in found.items() if reduces]
 
 
 def _element(array: Any, storage: Storage, index: Index) -> Expr:
@@ -107,25 +95,14 @@ def workload(definition: Definition) -> Workload | None:
         shape = tuple(map(tensors.size, storage.array_shape))
         arrays.append(te.placeholder(shape, element_type(storage.encoding), f"input{number}"))
         readers[made[number].te.op] = partial(_element, arrays[-1], storage)
-    for stage in _reductions(made[-1].te.op, {}):
-        storage = _storage_for(definition, stage)
+    for stage in reductions_under(made[-1].te.op):
+        storage = scratch_for(definition, stage, generic.total_type(stage))
         arrays.append(_reduce(stage, storage, _Inliner(readers, calls), f"reduced{len(reduced)}"))
         readers[stage] = partial(_element, arrays[-1], storage)
         reduced.append(storage)
     if not reduced:
         return None
     return Workload(tvm.IRModule({"main": te.create_prim_func(arrays)}), tuple(reduced), calls)
-
-
-def _storage_for(definition: Definition, stage: TeTensor) -> Storage:
-    """Laid out like the first input of the same rank, and as precise as the generic rule's sums."""
-    reduce, dtype = body_of(stage), dtype_of(stage)
-    terms = dims.volume(tuple(size_of(axis.dom.extent) for axis in reduce.axis))
-    is_sum = dtype == "float32" and isinstance(reduce.combiner.result[0], tirx.Add)
-    is_long = is_sum and not dims.below(terms, generic.LONG_SUM)
-    storage = Storage.dense(shape_of(stage), dtype, "float64" if is_long else dtype)
-    orders = [s.order for s in definition.inputs if len(s.order) == len(storage.order)]
-    return dataclasses.replace(storage, order=orders[0]) if orders else storage
 
 
 def choice_of(scheduled: Any) -> Choice:
@@ -176,9 +153,10 @@ def _emit(work: Workload, body: Any, kernel: Kernel) -> None:
     inputs: list[Tensor] = kernel.tensors[: len(kernel.definition.inputs)]
     buffers = {f"input{n}": kernel.operands[tensor.te.op].buffer for n, tensor in enumerate(inputs)}
     result = kernel.tensors[-1].te.op
-    for n, (stage, storage) in enumerate(zip(_reductions(result, {}), work.reduced, strict=True)):
+    for n, (stage, storage) in enumerate(zip(reductions_under(result), work.reduced, strict=True)):
         buffer = kernel.shared(dims.volume(storage.shape), "reduced", element_type(storage.encoding))
-        buffers[f"reduced{n}"], kernel.operands[stage] = buffer, _Narrowed(buffer, storage)
+        buffers[f"reduced{n}"] = buffer
+        kernel.operands[stage] = _Narrowed(buffer, storage)
     kernel.calls |= work.calls
     _Rewriter(kernel, buffers).phases(body)
     generic.emit_stage(kernel, generic.Grain(), result, kernel.output)

@@ -52,7 +52,9 @@ class Search:
     def __init__(
         self, definition: Definition, machine: Machine, start: Choice, seed: int, experience: Experience
     ) -> None:
-        self._definition, self._machine, self._random = definition, machine, random.Random(seed)
+        self._definition = definition
+        self._machine = machine
+        self._random = random.Random(seed)
         self._experience, self._moves = experience, dict[Choice, tuple[Choice, Move]]()
         self._schedules: dict[Choice, tuple[Choice, dict[str, tuple[int | str, ...]]]] = {}
         self._turn = 0

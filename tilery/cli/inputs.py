@@ -58,7 +58,8 @@ def files_or_noise(
     """An array for every input, and the shapes to compile for."""
     named = [options.named_file(text, model.inputs) for text in arguments.inputs]
     arrays = read_inputs(model, options.by_handle(named, model.inputs, "input", "file"), arguments)
-    shapes, generator = shapes_of(model, arrays, arguments), np.random.default_rng(0)
+    shapes = shapes_of(model, arrays, arguments)
+    generator = np.random.default_rng(0)
     for handle, shape in model.with_labels(shapes).items():
         if handle not in arrays:
             arrays[handle] = _noise(generator, shape, model.inputs[handle])

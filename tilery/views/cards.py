@@ -49,16 +49,16 @@ def _by(shape: tuple[int, ...]) -> str:
 def _node(node: Node) -> Markup:
     maker, facts = node.filter, list[tuple[str, object]]()
     if not isinstance(node, ImageNode):
-        return card(
-            node.handle, f"the state of {maker.kind if maker else 'a filter'}" + ", exported" * node.export
-        )
+        summary = f"the state of {maker.kind if maker else 'a filter'}"
+        return card(node.handle, f"{summary}, exported" if node.export else summary)
     if maker:
         own = maker.parameters.values()
         facts.append(
             ("reads", _listed([s.handle for s in maker.sources if s.filter or not hasattr(s, "role")]))
         )
         facts += [(parameter.handle, diagram.show_shape(parameter)) for parameter in own]
-        facts += [("window", window) for window in [getattr(maker.op, "window", None)] if window]
+        if window := getattr(maker.op, "window", None):
+            facts.append(("window", window))
     if marks := diagram.marks_of(node):
         facts.append(("flags", _listed([label for label, _ in marks])))
     kind = maker.kind if maker else type(node).__name__.removesuffix("Node").lower()
@@ -67,10 +67,8 @@ def _node(node: Node) -> Markup:
 
 @html_for.register
 def _graph(graph: Graph) -> Markup:
-    parameters, filters = (
-        graph.parameters,
-        sum(node.filter is not None for node in graph.nodes() if isinstance(node, ImageNode)),
-    )
+    parameters = graph.parameters
+    filters = sum(node.filter is not None for node in graph.nodes() if isinstance(node, ImageNode))
     count = sum(dims.typical_volume(node.shape) for node in parameters.values())
     returned = [
         *graph.results,
@@ -79,9 +77,9 @@ def _graph(graph: Graph) -> Markup:
     summary = f"{filters:,} filters, {count:,} parameters, {graph.format}"
     summary += f"; returns {_listed([node.handle for node in returned])}"
     rows = [(name, diagram.show_shape(node)) for name, node in parameters.items()]
-    listing = [fold("Parameters", scrolling(table(["name", "shape"], rows)))] * bool(rows)
+    listing = fold("Parameters", scrolling(table(["name", "shape"], rows))) if rows else ""
     title = "Training graph" if graph.training.nodes else "Graph"
-    return card(title, summary, scrolling(diagram.diagram(graph), height=520), *listing)
+    return card(title, summary, scrolling(diagram.diagram(graph), height=520), listing)
 
 
 def plan_summary(plan: Plan) -> str:
@@ -119,8 +117,8 @@ def _plan(plan: Plan) -> Markup:
             f"Peak at {where}: {show_bytes(peak.live_bytes)}",
             scrolling(table(["buffer", "size", "type", "steps"], alive, [1])),
         ),
-        *[fold("Exports", table(["export", "size", "adds to the arenas"], costs, [1]))] * bool(costs),
-        *[fold("Workspaces", scrolling(table(["block", "kind", "size"], blocks, [2])))] * (len(blocks) > 1),
+        fold("Exports", table(["export", "size", "adds to the arenas"], costs, [1])) if costs else "",
+        fold("Workspaces", scrolling(table(["block", "kind", "size"], blocks, [2]))) if blocks[1:] else "",
     )
 
 
@@ -171,7 +169,7 @@ def _profile(profile: Profile) -> Markup:
     note = "A step can pass the peak: Winograd is counted as direct, and small arrays stay in the cache."
     passes_peak = any(step.peaks and step.share_of_peak > 1 for step in profile.steps)
     return card(
-        "Profile", summary, steps, *[tag("div", note, style="opacity:.75;font-size:12px")] * passes_peak
+        "Profile", summary, steps, tag("div", note, style="opacity:.75;font-size:12px") if passes_peak else ""
     )
 
 
@@ -182,9 +180,12 @@ def _report(report: TuningReport) -> Markup:
     for k in sorted(report.kernels, key=lambda kernel: -kernel.seconds_before):
         saved = (k.seconds_before - k.seconds_after) / longest
         bars = joined(
-            [bar(k.seconds_after / longest, GREEN if k.changed else BLUE), *[bar(saved, FAINT)] * k.changed]
+            [
+                bar(k.seconds_after / longest, GREEN if k.changed else BLUE),
+                bar(saved, FAINT) if k.changed else "",
+            ]
         )
-        name = shortened(k.names[0], 36) + f" ×{len(k.names)}" * (len(k.names) > 1)
+        name = shortened(k.names[0], 36) + (f" ×{len(k.names)}" if len(k.names) > 1 else "")
         schedule = (
             joined([tag("s", k.schedule_before, style="opacity:.6;display:block"), k.schedule_after])
             if k.changed

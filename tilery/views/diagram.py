@@ -102,7 +102,7 @@ def _description(node: ImageNode) -> str:
     window = getattr(node.filter.op, "window", None)
     if window is None:
         return node.filter.kind
-    stride = f" /{max(window.stride)}" * (max(window.stride) > 1)
+    stride = f" /{max(window.stride)}" if max(window.stride) > 1 else ""
     return f"{node.filter.kind} {'×'.join(map(str, window.kernel))}{stride}"
 
 
@@ -152,7 +152,7 @@ def _gradients(boxes: list[Box], nodes: Mapping[str, Node], graph: Graph, left: 
         parameters = [p for node in box.nodes if node.filter for p in node.filter.parameters.items()]
         learnt = [f"∂{role}" for role, parameter in parameters if f"{parameter.handle}.grad" in nodes]
         own = [nodes.get(f"{node.handle}.grad") for node in (*box.nodes, *(p for _, p in parameters))]
-        marks = [("export", RED)] * any(node and node.export for node in own)
+        marks = [("export", RED)] if any(node and node.export for node in own) else []
         yield _box(
             left, top, GRADIENT_WIDTH, PINK, gradient.handle, (gradient.handle, "", " ".join(learnt)), marks
         )

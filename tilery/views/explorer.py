@@ -100,10 +100,8 @@ class Explorer(widgets.Tab):  # type: ignore[misc]
         picture = widgets.HTML()
 
         def draw() -> None:
-            chosen, size = (
-                [control.value for control in modes.values()],
-                {name: box.value for name, box in sides.items()},
-            )
+            chosen = [control.value for control in modes.values()]
+            size = {name: box.value for name, box in sides.items()}
             picture.value = cards.html_for(sandbox.plan(chosen, storage.value, exports.value, size))
 
         return self._tab(
@@ -114,13 +112,11 @@ class Explorer(widgets.Tab):  # type: ignore[misc]
         handles = sandbox.images()
         layer = widgets.Dropdown(options=handles, description="node", **_sized("28em"))
         gradient = widgets.Checkbox(description="its gradient", indent=False, disabled=not sandbox.trains)
-        facts, maps = (
-            widgets.HTML(),
-            widgets.Image(format="png", layout={"max_width": "100%", "width": "810px", "display": "none"}),
-        )
+        facts = widgets.HTML()
+        maps = widgets.Image(format="png", layout={"max_width": "100%", "width": "810px", "display": "none"})
 
         def draw() -> None:
-            handle = layer.value + ".grad" * gradient.value
+            handle = f"{layer.value}.grad" if gradient.value else layer.value
             values = sandbox.value(handle)
             finite = values[np.isfinite(values)].astype(np.float64)
             row = [
@@ -130,7 +126,8 @@ class Explorer(widgets.Tab):  # type: ignore[misc]
             ]
             row += [f"{f(finite):.4g}" if finite.size else "" for f in (np.min, np.mean, np.max, np.std)]
             heads = ["NaN", "infinite", "zero", "least", "mean", "most", "deviation"]
-            maps.value, maps.layout.display = figures.png(figures.feature_maps(values)), None
+            maps.value = figures.png(figures.feature_maps(values))
+            maps.layout.display = None
             facts.value = card(
                 handle, f"{values.dtype} {'×'.join(map(str, values.shape))}", table(heads, [row], range(7))
             )
@@ -143,10 +140,8 @@ class Explorer(widgets.Tab):  # type: ignore[misc]
         names = [(f"{number}: {name}", number) for number, name in enumerate(sandbox.step_names())]
         choice = widgets.Dropdown(options=names, description="step", **_sized("24em"))
         language = widgets.ToggleButtons(options=list(LANGUAGES), value="TIR", style={"button_width": "auto"})
-        code, steps = (
-            widgets.HTML(layout={"max_width": "100%", "overflow": "hidden"}),
-            functools.cache(sandbox.steps),
-        )
+        code = widgets.HTML(layout={"max_width": "100%", "overflow": "hidden"})
+        steps = functools.cache(sandbox.steps)
 
         def draw() -> None:
             step, (attribute, lexer) = steps()[choice.value], LANGUAGES[language.value]
@@ -206,7 +201,8 @@ def _replace_in_cell(explorer: Explorer) -> None:
 
 @contextlib.contextmanager
 def _reporting(status: Any) -> Iterator[None]:
-    status.value, token = tag("span", "Working…", style="opacity:.6"), SILENCED.set(True)
+    status.value = tag("span", "Working…", style="opacity:.6")
+    token = SILENCED.set(True)
     try:
         yield
         status.value = ""

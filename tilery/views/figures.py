@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
 from tilery.dsl.errors import UnsupportedError
+from tilery.dsl.symbolic.dims import ceil_div
 from tilery.runtime.inspection.profile import Profile
 from tilery.runtime.memory.plan import Plan
 from tilery.runtime.tuning.report import TuningReport
@@ -44,7 +45,8 @@ def _literal(name: str) -> str:
 
 def plan(plan: Plan) -> Figure:
     figure, geometry = _Figure(8, 3.6), Geometry.of(plan)
-    axes, exported = figure.subplots(), {buffer for _, _, buffer in geometry.exports}
+    axes = figure.subplots()
+    exported = {buffer for _, _, buffer in geometry.exports}
     for buffer, bottom, size in geometry.boxes:
         edge = (
             {"edgecolor": RED, "linewidth": 2}
@@ -104,11 +106,9 @@ def roofline(profile: Profile) -> Figure:
     if profile.peaks is None:
         raise UnsupportedError("a roofline needs measured peaks, and a GPU's are not measured")
     figure = _Figure(7, 4)
-    axes, compute, memory = (
-        figure.subplots(),
-        profile.peaks.flops_per_second / 1e9,
-        profile.peaks.bytes_per_second / 1e9,
-    )
+    axes = figure.subplots()
+    compute = profile.peaks.flops_per_second / 1e9
+    memory = profile.peaks.bytes_per_second / 1e9
     steps = [step for step in profile.steps if step.flops and step.bytes and step.seconds]
     intensities = [compute / memory, *(step.flops / step.bytes for step in steps)]
     roof = np.array([min(intensities) / 2, compute / memory, max(intensities) * 2])
@@ -154,7 +154,7 @@ def feature_maps(values: np.ndarray) -> Figure:
     planes = first.reshape(-1, *first.shape[-2:])
     shown, (height, width) = planes[:MOST_MAPS], planes.shape[1:]
     columns = min(len(shown), math.ceil(math.sqrt(2 * len(shown) * height / width)))
-    gap, rows = 1 + width // 40, -(-len(shown) // columns)
+    gap, rows = 1 + width // 40, ceil_div(len(shown), columns)
     sheet = np.full((rows * (height + gap) - gap, columns * (width + gap) - gap), np.nan)
     for number, plane in enumerate(shown):
         top, left = number // columns * (height + gap), number % columns * (width + gap)

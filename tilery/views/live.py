@@ -56,7 +56,7 @@ class LiveView(Progress):
         track = f"max-width:{BAR_WIDTH}px;line-height:0;overflow:hidden;background:{TINT}"
         share = [tag("div", bar(self._done / work.total, BLUE, BAR_WIDTH), style=track)] if work.total else []
         curve = charts.curve(*self._points, work.unit, work.curve, work.total) if work.curve else ""
-        return card(work.title, f"{count}{'; ' * bool(self._note)}{self._note}", *share, curve)
+        return card(work.title, f"{count}; {self._note}" if self._note else count, *share, curve)
 
     def _draw(self) -> None:
         content = {"text/html": str(self._html()), "text/plain": f"{self._work.title}: {self._note}"}

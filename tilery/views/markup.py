@@ -5,15 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from tilery.dsl.workspaces import ArrayType
 
-BLUE, ORANGE, GREEN, PINK, SKY, RED, GOLD = (
-    "#3b82c4",
-    "#e08a1e",
-    "#2fa17a",
-    "#c46fa6",
-    "#56b4e9",
-    "#d9483b",
-    "#b3a125",
-)
+BLUE, ORANGE, GREEN, PINK = "#3b82c4", "#e08a1e", "#2fa17a", "#c46fa6"
+SKY, RED, GOLD = "#56b4e9", "#d9483b", "#b3a125"
 FAINT, TINT = "rgba(128,128,128,.35)", "rgba(128,128,128,.1)"
 ARRAY_COLOURS = {
     ArrayType.INPUT: GREEN,
@@ -107,11 +100,11 @@ def table(heads: Sequence[str], rows: Sequence[Sequence[object]], numeric: Itera
         ]
         return tag("tr", *(tag(kind, cell, style=style) for cell, style in zip(cells, styles, strict=True)))
 
-    rest = [line("td", [f"and {len(rows) - MOST_ROWS} more"])] * (len(rows) > MOST_ROWS)
-    body = tag("tbody", *(line("td", row) for row in rows[:MOST_ROWS]), *rest)
-    head = [tag("thead", line("th", heads))] * bool(heads)
+    rest = line("td", [f"and {len(rows) - MOST_ROWS} more"]) if len(rows) > MOST_ROWS else ""
+    body = tag("tbody", *(line("td", row) for row in rows[:MOST_ROWS]), rest)
+    head = tag("thead", line("th", heads)) if heads else ""
     return tag(
-        "table", *head, body, style="margin:0;border-collapse:collapse;table-layout:auto;font-size:12px"
+        "table", head, body, style="margin:0;border-collapse:collapse;table-layout:auto;font-size:12px"
     )
 
 

@@ -59,7 +59,8 @@ def picture(plan: Plan) -> Markup:
     exported = {buffer for _, _, buffer in geometry.exports}
     for buffer, bottom, size in geometry.boxes:
         left, top = axes.x(buffer.first_step), axes.y(bottom + size)
-        width, height = axes.x(buffer.last_step + 1) - left, max(axes.y(bottom) - top, 0.6)
+        width = axes.x(buffer.last_step + 1) - left
+        height = max(axes.y(bottom) - top, 0.6)
         about = f"{buffer.name}\n{show_bytes(buffer.size)}, {buffer.array_type.name}"
         about += f"\nsteps {buffer.first_step} to {buffer.last_step}"
         outline = (RED, 2.5) if buffer in exported else ("rgba(0,0,0,.45)", 0.5)
@@ -103,5 +104,6 @@ def picture(plan: Plan) -> Markup:
         swatch(ARRAY_COLOURS[kind], f"{kind.name} {show_bytes(n)}")
         for kind, n in plan.bytes_by_array_type.items()
     ]
-    legend += [swatch(RED, "export")] * bool(plan.exports)
+    if plan.exports:
+        legend.append(swatch(RED, "export"))
     return joined([svg(axes.width, axes.height, "memory plan", *parts), tag("div", *legend)])

@@ -29,7 +29,7 @@ def highlighted(code: str, language: str, height: int = 380) -> Markup:
     ):
         content = "".join(value for _, value in run)
         parts.append(tag("span", content, style=f"color:{colour}") if colour else content)
-    rest = f"… and {len(lines) - MOST_LINES} more lines" * (len(lines) > MOST_LINES)
+    rest = f"… and {len(lines) - MOST_LINES} more lines" if len(lines) > MOST_LINES else ""
     style = f"max-height:{height}px;overflow:auto;white-space:pre;margin:0;padding:6px 8px;"
     style += f"font-size:11.5px;line-height:1.35;background:{TINT}"
     return tag("pre", *parts, rest, style=style)

@@ -194,5 +194,7 @@ def batch_norm(
     values = {"gamma": gamma, "beta": beta, "mean": mean, "variance": variance}
     sources = norm_sources(x, values, epsilon, data_source)
     made = BatchNormFilter(BatchNorm(), sources, name, trainable)
-    made.data_source, made.momentum, made.frozen = data_source, momentum, bool(frozen)
+    made.data_source = data_source
+    made.momentum = momentum
+    made.frozen = bool(frozen)
     return made.result

@@ -84,7 +84,8 @@ class InstanceStatistics(StateOp):
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         x, gamma, beta, epsilon = inputs
-        axes = (0,) * self.across_batch + tuple(range(2, len(x.shape)))
+        pixels = tuple(range(2, len(x.shape)))
+        axes = (0, *pixels) if self.across_batch else pixels
         count = tensors.real(dims.volume(tuple(x.shape[axis] for axis in axes)))
         first = tensors.compute(shape[1:], lambda i: x[(*i[:2], *(0,) * len(i[2:]))])
         moved = tensors.compute(x.shape, lambda i: x[i] - first.broadcast(i))

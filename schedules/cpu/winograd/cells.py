@@ -8,8 +8,8 @@ from functools import partial
 
 from tvm import tirx
 
-from tilery.dsl.symbolic import dims, tensors
-from tilery.dsl.symbolic.dims import Shape
+from tilery.dsl.symbolic import tensors
+from tilery.dsl.symbolic.dims import Shape, ceil_div
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.layer import Layer
@@ -71,7 +71,7 @@ class Cells:
     @functools.cached_property
     def grid(self) -> Shape:
         axes = zip(self.layer.size, self.spans, self.form, strict=True)
-        return (self.layer.batch, *(dims.ceil_div(size, span) * axis.lattices for size, span, axis in axes))
+        return (self.layer.batch, *(ceil_div(size, span) * axis.lattices for size, span, axis in axes))
 
     @property
     def points(self) -> int:
@@ -128,7 +128,7 @@ class Cells:
         def transform(count: int, first: Expr, value: Callable[[Expr, Expr, Expr], Expr]) -> None:
             # A last vector overlaps the one before it, which is faster than a short one.
             wide = min(count, lanes)
-            with loops.serial(-(-count // wide), "vector") as vector:
+            with loops.serial(ceil_div(count, wide), "vector") as vector:
                 start = vector * wide if count % wide == 0 else tirx.min(vector * wide, count - wide)
                 half = loops.allocate(self.points * lanes, "half")
                 with loops.serial(width, "x") as x, loops.lanes(wide) as lane:

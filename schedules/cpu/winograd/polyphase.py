@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from tilery.dsl.filters.blocks import Upsample
 from tilery.dsl.filters.padding import Pad
 from tilery.dsl.operation import Move
-from tilery.dsl.symbolic import dims, tensors
-from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic import tensors
+from tilery.dsl.symbolic.dims import Shape, Size, ceil_div
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 from tilery.schedules.common.layer import Layer
 from tilery.schedules.common.packing import group_channels
@@ -97,7 +97,8 @@ def _axes(definition: Definition, layer: Layer, number: int) -> Iterator[tuple[s
         return
     if layer.is_transposed:
         if isinstance(before, int):
-            first, last = dims.ceil_div(before - kernel + 1, stride), (before + stride - 1) // stride
+            first = ceil_div(before - kernel + 1, stride)
+            last = (before + stride - 1) // stride
             assert isinstance(first, int)
             if (taps := last - first + 1) <= MAX_TAPS:
                 rule = (1, -stride, before - stride * first)
@@ -105,12 +106,12 @@ def _axes(definition: Definition, layer: Layer, number: int) -> Iterator[tuple[s
         return
     for outputs in (1, 2) if stride == dilation == 1 < kernel else (1,):
         step = stride * outputs
-        reach = -(-(kernel + outputs - 1) // step)
-        for taps in {-(-reach // blocks) for blocks in range(1, 4)}:
-            blocks = -(-reach // taps)
+        reach = ceil_div(kernel + outputs - 1, step)
+        for taps in {ceil_div(reach, blocks) for blocks in range(1, 4)}:
+            blocks = ceil_div(reach, taps)
             if taps <= MAX_TAPS and step * blocks <= MAX_PHASES and (blocks == 1 or taps > 2):
                 axis = Axis(kernel, taps, before, (-1, 1, 0), outputs, step, blocks, dilation)
-                yield f"{taps} taps{' in pairs' * (outputs > 1)}", axis
+                yield f"{taps} taps in pairs" if outputs > 1 else f"{taps} taps", axis
     if (kernel, stride, dilation) == (3, 1, 1) and _is_doubled(definition, layer, number):
         yield "sub-pixel", Axis(kernel, 3, before, (-1, 2, -1), outputs=2, doubled=True)
 
@@ -118,7 +119,8 @@ def _axes(definition: Definition, layer: Layer, number: int) -> Iterator[tuple[s
 def _is_doubled(definition: Definition, layer: Layer, number: int) -> bool:
     """Whether the input is upsampled by 2 on this axis, and then padded by one pixel on each side."""
     assert definition.anchor is not None
-    stage, pads = definition.stage_at(definition.anchor.sources[0]), [layer.window.pads(layer.source)[number]]
+    stage = definition.stage_at(definition.anchor.sources[0])
+    pads = [layer.window.pads(layer.source)[number]]
     if stage and isinstance(stage.op, Pad):
         pads.append(stage.op.pads[2 + number])
         stage = definition.stage_at(stage.sources[0])
@@ -139,10 +141,8 @@ class Regroup(Move):
     groups: int = 1
 
     def shape(self, *shapes: Shape) -> Shape:
-        (channels, depth), (inputs, outputs) = (
-            group_channels(shapes[0], self.groups, self.transposed),
-            phases(self.form),
-        )
+        channels, depth = group_channels(shapes[0], self.groups, self.transposed)
+        inputs, outputs = phases(self.form)
         return (self.groups * outputs * channels, inputs * depth, *(axis.taps for axis in self.form))
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:

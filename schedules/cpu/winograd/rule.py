@@ -135,10 +135,8 @@ def _emit(tiling: Tiling, kernel: Kernel) -> None:
                         loops.branch(_is_multiplied(cells, point, group, phase) if skips else True, add_phase)
                     sums.copy_to(products, point * product_step + step * tile.rows * tile.width)
             with loops.serial(count, "cell") as cell:
-                place, points = (
-                    cells.locate(first + cell, own_group),
-                    Points(products, cell * tile.width, product_step),
-                )
+                place = cells.locate(first + cell, own_group)
+                points = Points(products, cell * tile.width, product_step)
                 if tiling.mixed:
                     cells.finish_all_phases(kernel, place, points)
                 else:

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.dims import ceil_div
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.layer import Layer
 from tilery.schedules.cpu.blocking import even_block
@@ -84,12 +85,12 @@ def choose_tiling(knobs: Knobs, cells: Cells, machine: Machine) -> Tiling:
     # Weights that outgrow the cache are read again for each block, so larger blocks then pay.
     is_cold = _is_cold(cells, machine)
     fitting = machine.cache_bytes // (1 if is_cold else 4) // (cell_bytes * tile.rows)
-    tiles = -(-count // tile.rows)
+    tiles = ceil_div(count, tile.rows)
     allowed = max(MAX_SCRATCH // (cell_bytes * tile.rows), 1)
     default = even_block(tiles, min(max(fitting, 4 if is_cold else 1), 6, allowed))
     block = knobs.pick("block", default, (even_block(tiles, most) for most in (1, 2, 3, 4, 6, 9, 12)))
     setup = 2 * TRANSFORM_CYCLES / tile.width
-    blocks = cells.layer.groups * -(-tiles // block)
+    blocks = cells.layer.groups * ceil_div(tiles, block)
     splits = choose_splits(knobs, machine, blocks, groups * tile.panels(channels), setup)
     by_group = machine.outgrows_cache(cells.layer.groups * _weight_bytes(cells))
     return Tiling(cells, mixed, tile, block * tile.rows, splits, knobs.flag("prefetch", by_group), by_group)
@@ -128,11 +129,15 @@ def _overlapped(arithmetic: float, weight_bytes: float) -> float:
 
 def _cycles(tiling: Tiling, machine: Machine) -> float:
     cells, tile, (groups, channels) = tiling.cells, tiling.tile, tiling.outputs
-    count, share, inputs = _count(cells), _share_multiplied(tiling), phases(cells.form)[0]
+    count = _count(cells)
+    share = _share_multiplied(tiling)
+    inputs = phases(cells.form)[0]
     products = share * cells.points * cells.depth * groups * tile.cycles(count, channels)
     gathers = cells.gathers(tile.lanes)
-    vectors = -(-cells.depth // tile.lanes) if gathers else inputs * -(-cells.layer.depth // tile.lanes)
-    vectors += groups * -(-channels // tile.lanes)
+    vectors = (
+        ceil_div(cells.depth, tile.lanes) if gathers else inputs * ceil_div(cells.layer.depth, tile.lanes)
+    )
+    vectors += groups * ceil_div(channels, tile.lanes)
     transforms = count * cells.points * (vectors * TRANSFORM_CYCLES + gathers * cells.depth * GATHER_CYCLES)
     repacking = _weight_bytes(cells) / MEMORY_BYTES_PER_CYCLE if cells.layer.repacks else 0
     reads = 1 + _is_cold(cells, machine) * REREAD_SHARE * ((count - 1) // tiling.block)
@@ -145,7 +150,7 @@ def direct_cycles(layer: Layer, machine: Machine) -> float:
     if layer.is_transposed:
         arithmetic = layer.taps * layer.depth * step / math.prod(layer.window.stride)
     else:
-        narrow = pixels * layer.channels * -(-layer.depth // machine.lanes) / 2
+        narrow = pixels * layer.channels * ceil_div(layer.depth, machine.lanes) / 2
         arithmetic = layer.taps * min(layer.depth * step, narrow)
     return _overlapped(arithmetic, layer.weight_bytes / layer.groups)
 

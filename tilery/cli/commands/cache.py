@@ -31,7 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> Reply:
-    folder, limit, records = cache.cache_folder(), cache.size_limit(), cache.records_file()
+    folder = cache.cache_folder()
+    limit = cache.size_limit()
+    records = cache.records_file()
     kernels = [path for path in _entries(folder / "kernels", _KERNEL_ENTRY) if path.is_file()]
     compiler = [
         path for name in _COMPILER_FOLDERS for path in _entries(folder / "zig" / name, _COMPILER_ENTRY)

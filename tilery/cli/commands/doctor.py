@@ -100,7 +100,6 @@ def _toolchain() -> Finding:
     with cache.working_folder() as folder:
         (folder / "probe.c").write_text(f"int probe(void) {{ return {answer}; }}\n")
         library = native.open_library(toolchain.link(["probe.c"], folder))
-    native.close_when_dropped(library)
     if library.probe() != answer:
         raise ty.ToolchainError("a C function that was just compiled gives the wrong answer")
     return {"compiler": toolchain.identity()}, f"{toolchain.identity()} compiled a C function, and it ran"
@@ -124,12 +123,14 @@ def _cache() -> Finding:
     except OSError as error:
         writable, text = False, f"cannot be written ({error.strerror}), so every start compiles again"
     else:
-        writable, text = True, f"can be written, and keeps up to {show_bytes(limit)} of kernels"
+        writable = True
+        text = f"can be written, and keeps up to {show_bytes(limit)} of kernels"
     return {"folder": folder, "writable": writable, "limit_bytes": limit}, f"{folder} {text}"
 
 
 def _metal(arguments: argparse.Namespace) -> Finding:
-    xcrun, server = shutil.which("xcrun"), ty.SessionConfig(**options.device_of(arguments)).server
+    xcrun = shutil.which("xcrun")
+    server = ty.SessionConfig(**options.device_of(arguments)).server
     found = f"xcrun is at {xcrun}" if xcrun else "xcrun was not found"
     try:
         device = find_device(arguments.target == "metal-emulated", server)

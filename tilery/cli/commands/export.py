@@ -53,10 +53,8 @@ def execute(arguments: argparse.Namespace) -> Reply:
     if library.suffix.lower() not in models.LIBRARY_SUFFIXES:
         raise ty.ArgumentError(f"{library} must end in .so or .dylib, or for a GPU in .metal or .metallib")
     require_writable(files, [model.path] if model.path else [])
-    shapes, limits = (
-        model.complete(model.typed_shapes(arguments.shape)),
-        model.typed_shapes(arguments.max_shape),
-    )
+    shapes = model.complete(model.typed_shapes(arguments.shape))
+    limits = model.typed_shapes(arguments.max_shape)
     for handle, limit in limits.items():
         if any(most < size for most, size in zip(limit, shapes[handle], strict=True)):
             raise ty.ShapeError(
