@@ -44,6 +44,16 @@ def encode_unorm(values: np.ndarray, name: str) -> np.ndarray:
     return codes
 
 
+def require_within(integers: np.ndarray, dtype: np.dtype[Any]) -> None:
+    """A cast would wrap around in silence."""
+    if integers.size and not np.can_cast(integers.dtype, dtype):
+        low, high = int(integers.min()), int(integers.max())
+        least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if low < least or high > most:
+            found = low if low == high else f"values from {low} to {high}"
+            raise DTypeError(f"{dtype} cannot hold {found}")
+
+
 def frozen_array(values: Any, dtype: str | None = None) -> np.ndarray:
     """A read-only, contiguous copy, so that graphs and sessions can share it safely."""
     if hasattr(values, "detach"):  # a PyTorch parameter refuses to convert while it tracks gradients
@@ -60,6 +70,8 @@ def frozen_array(values: Any, dtype: str | None = None) -> np.ndarray:
         dtype = array.dtype.name if array.dtype.name in DTYPES else natural
     elif dtype != "float32" and array.dtype.kind == "f":
         raise DTypeError(f"expected {dtype} values, and got {array.dtype}")
+    if dtype != "float32":
+        require_within(array, np.dtype(dtype))
     copy = np.array(array, dtype=dtype, order="C")
     copy.flags.writeable = False
     return copy.view()  # a view of a read-only array cannot be made writable again

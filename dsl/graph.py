@@ -4,7 +4,6 @@ import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from tilery.dsl import formats
 from tilery.dsl.display import Viewable
@@ -42,7 +41,6 @@ class Graph(Viewable):
     Args:
         results: The nodes that a run returns, in order.
         format: Storage for the floating-point nodes that set no format of their own.
-        training: Filled in by `training_graph`.
 
     Example:
         >>> x = ty.image("x", channels=3)
@@ -50,7 +48,17 @@ class Graph(Viewable):
         >>> graph["c1"].export = True
     """
 
-    def __init__(self, *results: Node, format: str = "float32", training: Training | None = None) -> None:
+    def __init__(self, *results: Node, format: str = "float32") -> None:
+        self._assemble(results, format, None)
+
+    @classmethod
+    def assembled(cls, results: Sequence[Node], format: str, training: Training | None) -> "Graph":
+        """For `training_graph` and the graph file, which know more of a graph than its results."""
+        graph = object.__new__(cls)
+        graph._assemble(results, format, training)
+        return graph
+
+    def _assemble(self, results: Sequence[Node], format: str, training: Training | None) -> None:
         if not results:
             raise GraphError("a graph needs at least one result node")
         for result in results:
@@ -107,17 +115,14 @@ class Graph(Viewable):
         self._inputs, self._images = inputs, unread + self._images
         self._index = self.by_handle()
 
-    def save(self, path: str | os.PathLike[str], values: Mapping[str, Any] | None = None) -> None:
+    def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph to one file, by convention `.tilery`, with its flags and parameters.
 
         A data source is stored as the values that it gives now. The file appears whole or not at all.
-
-        Args:
-            values: Parameters to store in place of the graph's own, by handle.
         """
         from tilery.dsl.saving import graph_file  # which imports this module
 
-        graph_file.save(self, path, values or {})
+        graph_file.save(self, path)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Graph":

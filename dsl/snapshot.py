@@ -83,6 +83,8 @@ class Snapshot:
     """For each parameter that a run changes, the node whose value it takes."""
     variables: frozenset[str] = frozenset()
     """The parameters that some run changes. A peek keeps these, and drops `updates`."""
+    format: str = "float32"
+    """The graph's default."""
 
     def peeking_at(self, handle: str) -> "Snapshot":
         """The same graph with `handle` as its only output, and every node temporary."""
@@ -163,6 +165,7 @@ def take_snapshot(graph: Graph) -> tuple[Snapshot, dict[str, np.ndarray], dict[s
         labels={node.handle: Labels(node.like.handle, node.handle in classes) for node in graph.labels},
         updates=updates,
         variables=frozenset(updates),
+        format=graph.format,
     )
     return snapshot, arrays, sources
 

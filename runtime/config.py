@@ -99,7 +99,7 @@ class SessionConfig:
             object.__setattr__(self, "records", Path(self.records).expanduser().absolute())
 
     @property
-    def server(self) -> tuple[tuple[str, int], str] | None:
+    def remote(self) -> tuple[tuple[str, int], str] | None:
         """The tracker's address and the servers' key, if work goes to another machine."""
         return None if self.tracker is None else (checked_address(self.tracker), self.key)
 

@@ -5,7 +5,8 @@ Each change is worked out in full before anything is replaced, so one that fails
 
 import contextlib
 import dataclasses
-from collections.abc import Hashable, Mapping
+import os
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,6 @@ import numpy as np
 
 from tilery.dsl import formats
 from tilery.dsl.errors import SessionError, UnsupportedError
-from tilery.dsl.graph import Graph
 from tilery.dsl.modes import SessionMode, switched
 from tilery.dsl.snapshot import Role, Snapshot
 from tilery.runtime.backend import Backend, choose_backend, fallback
@@ -51,8 +51,8 @@ class _Known:
 
 @dataclass
 class Engine:
-    graph: Graph
-    """Only for saving. All else comes from the snapshot."""
+    save_with: Callable[[str | os.PathLike[str], Mapping[str, np.ndarray]], None]
+    """Writes the graph, as it was at `compile`, with given values."""
     snapshot: Snapshot
     config: SessionConfig
     threads: int
@@ -69,11 +69,12 @@ class Engine:
     tuning: tuple[records.Record, ...] | None = None
     """The records as of `compile`, so that a session goes on repeating its results."""
     chosen: Backend | None = None
+    """What `backend` gives. A copy of the engine takes it over, and does not choose again."""
 
     def __post_init__(self) -> None:
         if self.tuning is None:
             self.tuning = records.read(self.config.records_path)
-        self.backend = self.chosen = self.chosen or self._choose(self.modes)
+        self.chosen = self.chosen or self._choose(self.modes)
         self.memory = self._memory_on(self.backend)
         self.inputs, self.labels = self.snapshot.inputs, self.snapshot.labels
         fed = {r.handle: r.encoding for r in self.snapshot.needed() if r.role is Role.INPUT}
@@ -82,7 +83,7 @@ class Engine:
 
     def _choose(self, modes: frozenset[SessionMode]) -> Backend:
         config, is_free = self.config, SessionMode.BACKEND_AUTO in modes
-        backend = choose_backend(config.target, self.threads, is_free, config.server)
+        backend = choose_backend(config.target, self.threads, is_free, config.remote)
         if is_free and backend.device and self.is_sized:
             machines = backend.machine, host(self.threads)
             gpu, cpu = (
@@ -105,6 +106,11 @@ class Engine:
     def choices_for(self, machine: Machine) -> dict[str, Choice]:
         """The tuned knobs by workload."""
         return records.choices(self.tuning or (), machine)
+
+    @property
+    def backend(self) -> Backend:
+        assert self.chosen is not None
+        return self.chosen
 
     @property
     def machine(self) -> Machine:
@@ -238,7 +244,7 @@ class Engine:
                 planned, views, known.weights, self.pool, self.snapshot.outputs, input_arrays
             )
         self.shapes, self.modes, self.sizing = shapes, modes, sizing.having_seen(shapes)
-        self.backend, self.chosen, self.memory = backend, backend, memory
+        self.chosen, self.memory = backend, memory
         self.known = (self.known if caching else {}) | {key: known}
         self.libraries = (self.libraries if caching else {}) | {code: (planned.program, planned.library)}
         return self.execution
@@ -276,7 +282,7 @@ class Engine:
             self.arrange(self.shapes, modes, sizing, backend)
         else:
             self.modes, self.sizing, self.memory = modes, sizing, self._memory_on(backend)
-            self.backend = self.chosen = backend
+            self.chosen = backend
 
     def use_parameters(self, parameters: Parameters) -> None:
         if self.execution:

@@ -197,9 +197,10 @@ class Session(Viewable):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph with this session's values: a checkpoint, which `Graph.load` reads."""
-        from tilery.dsl.saving import graph_file  # slow to import
-
-        graph_file.save(self._compiled("save").graph, path, self.variables)
+        with self._turns.lock:
+            engine = self._compiled("save")
+            values = engine.values(Role.PARAMETER, Role.SETTING, Role.CONSTANT)
+        engine.save_with(path, values)
 
     def export(
         self,

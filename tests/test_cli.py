@@ -411,6 +411,7 @@ def test_doctor_tells_the_rest_when_the_compiler_fails(attempt, monkeypatch):
 
 def test_clearing_the_cache_keeps_what_cannot_be_rebuilt(tilery, empty_cache):
     assert tilery("cache clear --json").data["freed_bytes"] == 0
+    tilery("run invert.tilery photo.png --target metal-emulated")
     tilery("run invert.tilery photo.png")
     kept = [empty_cache / "tuning.jsonl", empty_cache / "notes.txt", empty_cache / "kernels" / "mine.py"]
     for path in kept:

@@ -32,7 +32,7 @@ def tables():
     families = defaultdict(list)
     for function in (getattr(filters, name) for name in filters.__all__):
         if inspect.isfunction(function):
-            families[function.__module__.rpartition(".")[2]].append(function)
+            families[function.__module__.split(".")[3]].append(function)
     lines = []
     for family, functions in sorted(families.items()):
         lines += ["", f"## {family.replace('_', ' ').capitalize()}", "", "| Function | Result |", "|---|---|"]

@@ -64,6 +64,17 @@ def test_a_data_source_is_stored_as_its_present_values(tmp_path):
     assert ty.Graph.load(tmp_path / "g")["n.gamma"].value.tolist() == [3, 4]
 
 
+def test_a_session_saves_the_graph_that_it_was_compiled_from(tmp_path):
+    h = ty.conv(ty.image("x", 2), 3, 1, name="c")
+    graph, x = ty.Graph(ty.relu(h + 1, name="y")), random(1, 2, 3, 3)
+    h.export = np.True_
+    session = ty.compile(graph)
+    graph.format, h.export, h.filter.name = "unorm8", False, "renamed"
+    session.save(tmp_path / "g")
+    found, wanted = run(ty.Graph.load(tmp_path / "g"), {"x": x}), session.run(x)
+    assert {h: a.tobytes() for h, a in found.items()} == {h: wanted[h].tobytes() for h in ("y", "c")}
+
+
 def test_version_1_still_loads():
     """The file holds relu(2x - 1) by a convolution, instance norm with gamma 3, a square and a reshape."""
     found = run(ty.Graph.load(VERSION_1), {"x": np.float32([[[[0, 1]]]])})
@@ -122,3 +133,6 @@ def test_python_code_is_refused_by_name(tmp_path):
     y.allocator = np.empty
     with pytest.raises(ty.UnsupportedError, match="node 'y': an allocator that is a function"):
         ty.Graph(y).save(tmp_path / "g")
+    session = ty.compile(ty.Graph(y))
+    with pytest.raises(ty.UnsupportedError, match="node 'y': an allocator that is a function"):
+        session.save(tmp_path / "g")

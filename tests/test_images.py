@@ -184,9 +184,11 @@ def test_bad_files(saved, tmp_path):
         (tmp_path / "bad.png").write_bytes(content)
         with pytest.raises(error, match=rf"bad\.png.*{words}"):
             ty.load_image(tmp_path / "bad.png")
-    for path in (tmp_path / "absent.png", tmp_path, "nul\0.png"):
+    for path in (tmp_path / "absent.png", tmp_path):
         with pytest.raises(ty.FileError, match="cannot read the image"):
             ty.load_image(path)
+    with pytest.raises(ty.ArgumentError, match="a path cannot hold a zero byte"):
+        ty.load_image("nul\0.png")
 
 
 @pytest.mark.parametrize(
@@ -237,3 +239,9 @@ def test_arrays_that_are_no_image(array, error, words):
 def test_importing_tilery_leaves_pillow_alone():
     script = "import sys, tilery; print('PIL' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
+
+
+def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Image.new("RGB", (1, 1), "red").save(tmp_path / "red.png")
+    assert ty.load_image("~/red.png").ravel().tolist() == [1, 0, 0]

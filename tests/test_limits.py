@@ -17,7 +17,8 @@ import tilery as ty
 from tilery.dsl import limits
 from tilery.dsl.onnx import folding
 from tilery.dsl.operation import Op, Pointwise
-from tilery.dsl.saving import graph_file, vetting
+from tilery.dsl.saving import vetting
+from tilery.dsl.saving.attributes import stored_classes
 
 DATA = Path(__file__).parent / "data"
 
@@ -59,7 +60,7 @@ def test_a_graph_file_cannot_ask_for_what_no_filter_gives(old, new, tmp_path):
 
 def test_an_op_with_integer_attributes_is_vetted():
     by_shape_rule = {"Reshape", "Compute", "Expand", "Tile", "Count", "Require"}
-    for name, kind in graph_file._classes().items():
+    for name, kind in stored_classes().items():
         if issubclass(kind, Op) and not issubclass(kind, (Pointwise, *vetting.PARTS, *vetting._CONDITIONS)):
             hints = [str(vetting._hints(kind)[field.name]) for field in kind.__dataclass_fields__.values()]
             assert name in by_shape_rule or not any("int" in hint or "Window" in hint for hint in hints), name

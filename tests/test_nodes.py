@@ -135,3 +135,18 @@ def test_unnamed_twins_may_be_given_handles():
     graph = ty.Graph(*twins)
     assert len(graph.parameters) == 4
     assert [graph[f"twin{number}"] for number in range(4)] == twins
+
+
+@pytest.mark.parametrize(
+    ("dtype", "operand", "message"),
+    [
+        ("uint8", 300, "uint8 cannot hold 300"),
+        ("uint8", [-1, 5], "uint8 cannot hold values from -1 to 5"),
+        ("int32", 2**31, "int32 cannot hold 2147483648"),
+        ("int64", np.uint64(2**63), "int64 cannot hold 9223372036854775808"),
+        ("bool", 2, "bool cannot hold 2"),
+    ],
+)
+def test_an_operand_never_wraps_around(dtype, operand, message):
+    with pytest.raises(ty.DTypeError, match=f"equal 'y': {message}"):
+        ty.equal(ty.tensor("x", (2,), dtype), operand, name="y")

@@ -1,4 +1,4 @@
-"""The public names and their signatures are promises. Run this file to add new ones to the list."""
+"""Public names, signatures, flags and stored ops are promises. Run this file to add new ones to the list."""
 
 import dataclasses
 import enum
@@ -7,12 +7,25 @@ import re
 from pathlib import Path
 
 import tilery as ty
-from tilery import zoo
+from tilery import checking, fitting, zoo
+from tilery.cli import entry
+from tilery.dsl.filters.losses import LossNode
+from tilery.dsl.filters.norms.batch import BatchNormFilter
+from tilery.dsl.nodes import ParameterNode
+from tilery.dsl.saving.attributes import stored_classes
+from tilery.runtime.inspection.profile import StepProfile
+from tilery.runtime.memory.plan import Buffer, ExportCost, Peak
+from tilery.runtime.tuning.report import KernelReport
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MANUAL = "".join(path.read_text("utf-8") for path in (Path(__file__).parents[1] / "docs").glob("*.md"))
 WORDS_IN_CODE = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`.*?`", MANUAL, re.DOTALL))))
 MADE_BY_USERS = (ty.Graph, ty.Optimizer, ty.SessionConfig, ty.Workspace, ty.WorkspaceManager, ty.GammaAndBeta)
+RETURNED = (
+    *(ParameterNode, LossNode, BatchNormFilter, Buffer, Peak, ExportCost, StepProfile, KernelReport),
+    *(checking.CheckReport, checking.Comparison, fitting.Losses),
+)
+"""Programs never name these, but they use their members."""
 
 
 def members(kind):
@@ -20,6 +33,10 @@ def members(kind):
     ours = [base for base in kind.__mro__ if base.__module__.startswith("tilery")]
     names = {name for base in ours for name in vars(base)}
     names |= {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
+    for base in ours:  # those of an instance are known by the docstring that lists them
+        names |= set(
+            re.findall(r"^ +(\w+): ", (base.__doc__ or "").partition("Attributes:")[2], re.MULTILINE)
+        )
     return {
         name: getattr(kind, name, None) for name in sorted(names & WORDS_IN_CODE) if not name.startswith("_")
     }
@@ -31,6 +48,19 @@ def public():
             yield f"{prefix}.{name}", (thing := getattr(module, name))
             if inspect.isclass(thing):
                 yield from ((f"{prefix}.{name}.{member}", value) for member, value in members(thing).items())
+    for kind in RETURNED:
+        yield from ((f"{kind.__name__}.{member}", value) for member, value in members(kind).items())
+
+
+def flags():
+    for name, command in entry.parsers()[1].items():
+        for action in command._actions:
+            yield from (f"tilery {name} {flag}" for flag in action.option_strings if action.dest != "help")
+
+
+def stored():
+    """Graph files hold these names and fields, and tuning records a hash of them."""
+    return [f"stored {name}{signature(kind)}" for name, kind in sorted(stored_classes().items())]
 
 
 def signature(function):
@@ -53,12 +83,12 @@ def described(name, thing):
 
 
 def listing():
-    return [described(*entry) for entry in public()]
+    return [*(described(*item) for item in public()), *flags(), *stored()]
 
 
 def test_names_and_signatures_are_as_promised():
     pinned, found = set(PINNED.read_text("utf-8").splitlines()), set(listing())
-    assert not pinned - found, "released programs may use these"
+    assert not pinned - found, "released programs and files may use these"
     assert not found - pinned, "if these are meant to be public, run: python tests/test_public_api.py"
 
 

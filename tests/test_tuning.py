@@ -226,7 +226,7 @@ def test_a_tracker_that_does_not_answer(tmp_path, unused_port):
     ("options", "message"),
     [
         ({"budget_s": 0}, "budget_s must be a positive number"),
-        ({"max_trials": 0}, "max_trials must be an integer of at least 1"),
+        ({"max_trials": 0}, "max_trials must be at least 1, and got 0"),
         ({"tracker": "here"}, "a host and a port"),
         ({"shapes": None}, "shape of input 'x' is not known"),
     ],

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilery.compiler import compile
-from tilery.dsl.errors import ArgumentError, ToolchainError, UnsupportedError
+from tilery.dsl.checks import checked_epsilon
+from tilery.dsl.errors import ToolchainError, UnsupportedError
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx import ModelSource, from_onnx
+from tilery.runtime.feeding.arrays import by_handle
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -36,6 +38,7 @@ class Comparison:
 
     @property
     def ok(self) -> bool:
+        """Whether the error is within the tolerance."""
         return self.error <= self.tolerance
 
     def __str__(self) -> str:
@@ -56,10 +59,12 @@ class CheckReport:
 
     @property
     def first_difference(self) -> Comparison | None:
+        """The first value that is beyond the tolerance, in the model's order."""
         return next((item for item in (*self.nodes, *self.outputs) if not item.ok), None)
 
     @property
     def ok(self) -> bool:
+        """Whether every value agrees."""
         return self.first_difference is None
 
     def __bool__(self) -> bool:
@@ -87,12 +92,10 @@ def check(model: ModelSource, inputs: Any, *, tolerance: float | None = None) ->
     """
     from tilery.dsl.onnx import files
 
+    tolerance = None if tolerance is None else checked_epsilon(tolerance, "tolerance")
     runtime, proto = _onnxruntime(), files.read_model(model)
     graph = from_onnx(proto)
-    if not isinstance(inputs, Mapping):
-        if len(graph.inputs) != 1:
-            raise ArgumentError(f"the model has {len(graph.inputs)} inputs; give a dict of arrays by name")
-        inputs = {graph.inputs[0].handle: inputs}
+    inputs = by_handle(inputs, {node.handle: node for node in graph.inputs}, "input")
     operators = {
         name: node.op_type
         for node in proto.graph.node

@@ -82,10 +82,11 @@ def compile(
         raise FileError(f"there are no tuning records at {config.records_path}")
 
     require_tvm()
+    from tilery.dsl.saving import graph_file  # slow to import
     from tilery.runtime.engine import Engine  # which imports TVM
 
     engine = Engine(
-        graph,
+        graph_file.saver(graph),
         snapshot,
         config,
         config.threads or usable_cores(),

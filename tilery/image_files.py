@@ -9,6 +9,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from tilery.dsl import formats
 from tilery.dsl.errors import DTypeError, FileError, MemoryLimitError, UnsupportedError
+from tilery.dsl.files import checked_path
 
 _GREY_MODES = ("1", "L", "LA", "La")
 _WHITE_IS_ZERO = 0  # as TIFF's PhotometricInterpretation
@@ -26,6 +27,7 @@ def view(source: object) -> tuple[Image.Image, Image.Image | None]:
     """
     if not isinstance(source, str | os.PathLike | Image.Image):
         raise DTypeError(f"expected the path of an image or a Pillow image, and got {type(source).__name__}")
+    source = source if isinstance(source, Image.Image) else checked_path(source)
     problem = "cannot read the image" + ("" if isinstance(source, Image.Image) else f" {os.fspath(source)!r}")
     try:
         if isinstance(source, Image.Image):

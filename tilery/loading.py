@@ -55,7 +55,7 @@ def load_engine(path: Path, config: SessionConfig) -> LoadedEngine:
         emulated = config.target == "metal-emulated"
         bundle = Bundle(path, emulated)
         try:
-            instance = BundleInstance(bundle, find_device(emulated, config.server))
+            instance = BundleInstance(bundle, find_device(emulated, config.remote))
         except UnsupportedError as error:
             raise UnsupportedError(
                 f"cannot run {path}: {error}. Use target='metal-emulated', or tracker="

@@ -184,10 +184,12 @@ class LossNode(ImageNode):
 
     @property
     def input_labels(self) -> ImageNode:
+        """The node that gives its labels."""
         return self.filter.input_labels
 
     @property
     def gradient_image(self) -> ImageNode:
+        """Its gradient by the predictions, from which a backward pass built by hand starts."""
         return self.filter.gradient_image
 
 

@@ -1,6 +1,9 @@
 """Ops and sizes as JSON: each is its class's name, with its fields."""
 
 import dataclasses
+import functools
+import importlib
+import pkgutil
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,15 +13,16 @@ from tilery.dsl.operation import Op
 from tilery.dsl.symbolic import dims
 
 
-def _subclasses(kind: type[Op]) -> Iterator[type[Op]]:
-    for child in kind.__subclasses__():
-        yield child
-        yield from _subclasses(child)
+def _ops_in(package: str) -> Iterator[type[Op]]:
+    for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
+        members = vars(importlib.import_module(module.name)).values()
+        yield from (kind for kind in members if isinstance(kind, type) and Op in kind.__mro__[1:])
 
 
+@functools.cache
 def stored_classes() -> dict[str, type]:
     """All that a file can ask to be built. The names and fields of these are part of the format."""
-    ops = {op.__name__: op for op in _subclasses(Op) if op.__module__.startswith("tilery.dsl.")}
+    ops = {op.__name__: op for package in ("filters", "training") for op in _ops_in(f"tilery.dsl.{package}")}
     sizes = {f"size.{kind.__name__}": kind for kind in (dims.Dim, dims.Symbol, dims.Quotient, dims.Maximum)}
     return {**ops, **sizes, "Window": Window}
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,7 @@ import safetensors.numpy
 
 from tilery.dsl import formats
 from tilery.dsl.checks import integer
-from tilery.dsl.data_sources import DataSource
-from tilery.dsl.errors import FileError, GraphError, TileryError, UnknownNameError, UnsupportedError
+from tilery.dsl.errors import FileError, GraphError, UnsupportedError, about
 from tilery.dsl.files import checked_path, require_known_version, require_readable, write_atomically
 from tilery.dsl.filters.losses import LossFilter
 from tilery.dsl.filters.norms.batch import BatchNormFilter
@@ -28,12 +27,12 @@ from tilery.dsl.nodes import (
     Node,
     ParameterNode,
     Phase,
-    checked_parameter,
     is_listed,
 )
 from tilery.dsl.operation import Op
 from tilery.dsl.saving.attributes import decode, encode, stored_classes
 from tilery.dsl.saving.vetting import vet
+from tilery.dsl.snapshot import take_snapshot
 
 FORMAT_VERSION = 1
 
@@ -42,17 +41,13 @@ _IMAGE_FLAGS = (*_NODE_FLAGS, "stop_gradient", "format", "allocator")
 _FILTERS = {kind.__name__: kind for kind in (Filter, NormalizationFilter, BatchNormFilter, LossFilter)}
 
 
-def save(graph: Graph, path: str | os.PathLike[str], replacements: Mapping[str, Any]) -> None:
+def save(graph: Graph, path: str | os.PathLike[str]) -> None:
+    write(path, describe(graph), take_snapshot(graph)[1])
+
+
+def describe(graph: Graph) -> str:
+    """All but its arrays, as JSON."""
     images = [node for node in graph.by_handle().values() if isinstance(node, ImageNode)]
-    values = {node.handle: node.value for node in images if isinstance(node, ParameterNode | ConstantNode)}
-    for node in images:
-        if node.filter:
-            values.update(DataSource.of(node.filter).read(include_settings=False))
-    parameters = {node.handle: node for node in images if isinstance(node, ParameterNode) or is_listed(node)}
-    for handle, array in replacements.items():
-        if handle not in parameters:
-            raise UnknownNameError.among("parameter", handle, parameters)
-        values[handle] = checked_parameter(handle, array, parameters[handle].shape)
     names = {kind: name for name, kind in stored_classes().items()}
     classes = {node.handle for node in graph.nodes() if isinstance(node, LabelsNode) and node.takes_classes}
     description: dict[str, Any] = {
@@ -63,9 +58,28 @@ def save(graph: Graph, path: str | os.PathLike[str], replacements: Mapping[str, 
     }
     if graph.training.nodes:
         description["training"] = _describe_training(graph.training, names)
-    metadata = {"tilery.version": str(FORMAT_VERSION), "tilery.graph": json.dumps(description)}
+    return json.dumps(description, default=bool)  # a flag may be any truth value, such as NumPy's
+
+
+def write(path: str | os.PathLike[str], description: str, values: Mapping[str, np.ndarray]) -> None:
+    metadata = {"tilery.version": str(FORMAT_VERSION), "tilery.graph": description}
     arrays = {_key(handle): array for handle, array in values.items()}
     write_atomically({checked_path(path): safetensors.numpy.save(arrays, metadata)})
+
+
+def saver(graph: Graph) -> Callable[[str | os.PathLike[str], Mapping[str, np.ndarray]], None]:
+    """What writes the graph as it is now, with any values. If it cannot be stored, only a call says so."""
+    try:
+        description, problem = describe(graph), None
+    except UnsupportedError as error:
+        description, problem = "", str(error)
+
+    def save_with(path: str | os.PathLike[str], values: Mapping[str, np.ndarray]) -> None:
+        if problem:
+            raise UnsupportedError(problem)
+        write(path, description, values)
+
+    return save_with
 
 
 def _describe_training(training: Training, names: dict[type, str]) -> dict[str, Any]:
@@ -131,11 +145,8 @@ def _describe(node: ImageNode, names: dict[type, str], classes: set[str]) -> dic
     if node.filter is None:
         return {**entry, "kind": "constant"}
     maker = node.filter
-    try:
+    with about(f"node {node.handle!r}"):
         op = encode(maker.op, names)
-    except TileryError as error:
-        error.subject = f"node {node.handle!r}"
-        raise
     state = maker.state and {"handle": maker.state.handle, "flags": _flags(maker.state)}
     sources = [source.handle for source in maker.sources]
     kind = next(kind.__name__ for kind in type(maker).__mro__ if kind in _FILTERS.values())
@@ -190,8 +201,8 @@ def _build(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Graph:
         if node.handle != handle:  # a default handle goes on following its filter's name
             node.handle = handle
     training = _training(description["training"], nodes, classes) if "training" in description else None
-    results = (nodes[handle] for handle in description["results"])
-    graph = Graph(*results, format=description["format"], training=training)
+    results = [nodes[handle] for handle in description["results"]]
+    graph = Graph.assembled(results, description["format"], training)
     inputs = tuple(nodes[handle] for handle in description["inputs"])
     if not set(graph.inputs) <= set(inputs) or not all(isinstance(node, InputNode) for node in inputs):
         raise GraphError("its list of inputs does not match its nodes")

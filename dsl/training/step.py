@@ -90,7 +90,7 @@ def training_graph(
             step += [node, follower[node]] if node in follower else [node]
         results = [] if optimizer else [gradients[node] for node in trained]
         nodes = tuple(upstream([*step, *updates.next.values()]))
-        return Graph(loss, *results, training=Training(nodes, updates.next, variants))
+        return Graph.assembled([loss, *results], "float32", Training(nodes, updates.next, variants))
 
 
 def _check_arguments(loss: ImageNode, optimizer: object, source_gradient: object, handler: object) -> None:

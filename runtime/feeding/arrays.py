@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilery.dsl import formats
-from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, UnknownNameError
+from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, UnknownNameError, about
 
 
 def by_handle(given: Any, handles: Mapping[str, object], what: str) -> Mapping[str, Any]:
@@ -43,12 +43,9 @@ def castable(handle: str, array: np.ndarray, encoding: str) -> np.ndarray:
     if kind not in accepted:
         wanted = {"f": "floats or integers", "b": "booleans"}.get(dtype.kind, "integers")
         raise DTypeError(f"input {handle!r} is {encoding} and takes {wanted}, but got {array.dtype}")
-    if accepted == "iu" and array.size and not np.can_cast(array.dtype, dtype):
-        low, high, limits = int(array.min()), int(array.max()), np.iinfo(dtype)
-        if low < limits.min or high > limits.max:
-            raise DTypeError(
-                f"input {handle!r} is stored as {dtype}, which cannot hold values from {low} to {high}"
-            )
+    if accepted == "iu":
+        with about(f"input {handle!r}"):
+            formats.require_within(array, dtype)
     return array
 
 

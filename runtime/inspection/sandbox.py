@@ -28,7 +28,7 @@ class Sandbox:
         session._compiled("explore")
         self._session = session.clone()
         self._engine = engine = self._session._compiled("explore")
-        self.modes, self.format = engine.modes, engine.graph.format
+        self.modes, self.format = engine.modes, engine.snapshot.format
         engine.snapshot = engine.snapshot.without_user_objects()
         engine.known = {}
         engine.libraries = {}

@@ -1,7 +1,7 @@
 """What a session tells about each of its steps, and about its kernel."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tilery.dsl import formats
 from tilery.dsl.display import Viewable
@@ -42,14 +42,9 @@ class StepInfo(Viewable):
         return self._machine.is_gpu
 
     @property
-    def function(self) -> Any:
-        """Its scheduled TIR function."""
-        return self._step.source.function
-
-    @property
     def source(self) -> str:
         """Its kernel, as TVMScript."""
-        return str(self.function.script())
+        return str(self._step.source.function.script())
 
     @property
     def relax(self) -> str:

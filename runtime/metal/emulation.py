@@ -76,11 +76,26 @@ def build(functions: Mapping[str, modules.Function], architecture: str) -> bytes
         with cache.working_folder() as folder:
             (folder / "kernels.metal").write_text(text)
             toolchain.clang([*options, "-c", "kernels.metal", "-o", "kernels.o"], folder, target)
-            return toolchain.link(["kernels.o", FOLDER / "threads.c", "-ldl"], folder, target)
+            (folder / "threads.o").write_bytes(_threads(target))
+            return toolchain.link(["kernels.o", "threads.o", "-ldl"], folder, target)
 
     emulator = [path.read_text("utf-8") for path in sorted(FOLDER.iterdir())]
     return cache.remembered(
         "emulated", [toolchain.identity(), target, *_KERNEL_OPTIONS, text, *emulator], link
+    )
+
+
+def _threads(target: str) -> bytes:
+    """The same object goes into every library, and takes longer to compile than most kernels."""
+
+    def compile_once() -> bytes:
+        with cache.working_folder() as folder:
+            toolchain.cc(["-c", "-O2", "-g0", "-fPIC", source, "-o", "threads.o"], folder, target)
+            return (folder / "threads.o").read_bytes()
+
+    source = FOLDER / "threads.c"
+    return cache.remembered(
+        "threads", [toolchain.identity(), target, source.read_text("utf-8")], compile_once
     )
 
 

@@ -42,7 +42,7 @@ def tune_within(
     crew = Crew(builders, Deadline(started + budget * (1 + GRACE_SHARE) + GRACE_SECONDS))
     work = Work("Tuning", budget, "s", curve="ms for a run, before confirmation", stays=True, stoppable=True)
     with contextlib.closing(crew), showing(work, options.progress) as progress:
-        if not config.server:
+        if not config.remote:
             crew.add(LocalRunner(crew.deadline))
         # These import TVM, while the builders do the same.
         from tilery.runtime.backend import choose_backend
@@ -54,8 +54,8 @@ def tune_within(
         require_sane(snapshot, shapes)
         records.read(config.records_path)  # a file that cannot be read or written fails before the work
         records.append(config.records_path, [])
-        if config.server:
-            machine = enlist(crew, *config.server, config)
+        if config.remote:
+            machine = enlist(crew, *config.remote, config)
         else:
             may_fall_back = SessionMode.BACKEND_AUTO in config.modes
             machine = choose_backend(config.target, config.threads or usable_cores(), may_fall_back).machine

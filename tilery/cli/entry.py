@@ -90,6 +90,14 @@ def _dispatch(words: Sequence[str]) -> int:
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
+    parser, commands = parsers()
+    if words and words[0] in commands:  # only a command's own parser lets files follow flags
+        return commands[words[0]].parse_intermixed_args(words[1:])
+    return parser.parse_args(words)
+
+
+def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """That of the whole command line, and each command's by name."""
     parser: argparse.ArgumentParser = _Parser(
         prog="tilery", description="Compile, run, measure and ship image models.", epilog=EPILOG
     )
@@ -107,9 +115,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         command.add_argument("--json", action="store_true", help="print one JSON object in place of text")
         command.set_defaults(handler=functools.partial(_answer, module.execute))
     add_commands(subparsers)
-    if words and words[0] in subparsers.choices:  # only a command's own parser lets files follow flags
-        return subparsers.choices[words[0]].parse_intermixed_args(words[1:])
-    return parser.parse_args(words)
+    return parser, dict(subparsers.choices)
 
 
 def _version() -> str:

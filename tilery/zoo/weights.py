@@ -8,6 +8,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from tilery.dsl.errors import DTypeError, FileError, GraphError, about
+from tilery.dsl.files import checked_path
 from tilery.dsl.graph import Graph
 from tilery.dsl.nodes import ConstantNode, ParameterNode, checked_parameter
 
@@ -18,7 +19,7 @@ def load_weights(graph: Graph, path: str | os.PathLike[str]) -> None:
     """`load_state_dict` from a safetensors file."""
     if not isinstance(path, str | os.PathLike):
         raise DTypeError(f"weights must be the path of a safetensors file, and got {type(path).__name__}")
-    path = os.fspath(path)
+    path = os.fspath(checked_path(path))
     with about(f"weights {path!r}"):
         if not os.path.isfile(path):
             raise FileError("there is no such file")

@@ -130,7 +130,7 @@ def _cache() -> Finding:
 
 def _metal(arguments: argparse.Namespace) -> Finding:
     xcrun = shutil.which("xcrun")
-    server = ty.SessionConfig(**options.device_of(arguments)).server
+    server = ty.SessionConfig(**options.device_of(arguments)).remote
     found = f"xcrun is at {xcrun}" if xcrun else "xcrun was not found"
     try:
         device = find_device(arguments.target == "metal-emulated", server)
