@@ -21,6 +21,7 @@ from tilery.runtime import allowance
 X = noise(1, 3, 12, 12)
 PRELUDE = """
 import os, signal, sys, threading, numpy as np, tilery as ty
+sys.modules["ml_dtypes"] = None  # half of the time that TVM takes to import
 x = ty.conv(ty.image("x", channels=3), 16, kernel=3, padding=1, name="c1")
 graph = ty.Graph(ty.conv(ty.relu(ty.instance_norm(x, name="norm1")), 3, kernel=3, padding=1, name="y"))
 X = np.random.default_rng(0).standard_normal((1, 3, 12, 12)).astype(np.float32)
