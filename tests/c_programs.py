@@ -28,7 +28,8 @@ def build(folder, *arguments, target=None):
         return
     with cache.working_folder() as work:
         shutil.copytree(folder, work, dirs_exist_ok=True)
-        toolchain.cc([*arguments, "-Wl,-rpath,$ORIGIN"], work, target)
+        # Zig would take half a minute to build its own runtime libraries, which nothing here needs.
+        toolchain.cc([*arguments, "-O2", "-rtlib=none", "-Wl,-rpath,$ORIGIN"], work, target)
         shutil.copy(work / "main", folder)
 
 
