@@ -14,10 +14,11 @@ from tilery.schedules.cpu.machine import host
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 from tilery.schedules.module import Call, ModuleWriter
+from tilery.schedules.passes.building import build_values
 from tilery.schedules.passes.fusion import Group, fuse
 from tilery.schedules.passes.layout import choose_layouts, find_views, write_into_concatenations
 from tilery.schedules.passes.ordering import order_for_training
-from tilery.schedules.passes.values import Value, build_values, derive
+from tilery.schedules.passes.values import Value, derive
 from tilery.schedules.program import Program, Slot
 from tilery.schedules.rules import schedule_kernel
 from tilery.schedules.storage import Storage

@@ -55,6 +55,12 @@ def apply(op: Op, *sources: ImageNode, name: str | None = None, trainable: bool 
     return Filter(op, [node(source) for source in sources], name, trainable).result
 
 
+def unrounded(statistic: ImageNode) -> ImageNode:
+    """A norm's inner result, kept from the graph's format, in which it might be clamped or overflow."""
+    statistic.format = "float32"
+    return statistic
+
+
 def is_scalar(value: object) -> bool:
     """Whether it is one of TVM's expressions. Asking does not import TVM."""
     return type(value).__module__.startswith("tvm.")

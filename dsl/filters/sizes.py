@@ -1,4 +1,4 @@
-"""Operations that turn sizes into values or conditions. ONNX's shape arithmetic needs them."""
+"""Operations that turn sizes into values or conditions, as ONNX's shape arithmetic does."""
 
 from dataclasses import dataclass
 
@@ -47,6 +47,20 @@ class Count(Op):
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         return tensors.compute(shape, lambda index: index[0])
+
+
+@dataclass(frozen=True)
+class Filled(Op):
+    """One float, in any shape."""
+
+    target: Shape
+    value: float
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return self.target
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        return tensors.compute(shape, lambda _: tensors.constant(self.value))
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ PARTS: tuple[type[Op], ...] = (
     coefficients.Normalize,
     coefficients.Rescale,
     convolution.ReversedWeight,
+    group.PooledStatistics,
     indexing.GatherGradient,
     indexing.SliceGradient,
     indexing.TileGradient,
@@ -61,6 +62,7 @@ PARTS: tuple[type[Op], ...] = (
     pooling.PerTap,
     pooling.Unpool,
     resizing.ResizeGradient,
+    sizes.Filled,
 )
 """Lowering makes these from other ops. They are never nodes, so no file holds one."""
 

@@ -1,16 +1,17 @@
 """Group normalization. It finds the mean first, so a large offset costs no precision."""
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tilery.dsl import checks
 from tilery.dsl.checks import checked_epsilon
 from tilery.dsl.errors import ShapeError
 from tilery.dsl.filters import arguments
-from tilery.dsl.filters.arguments import Values, apply, filter_function
+from tilery.dsl.filters.arguments import Values, apply, filter_function, unrounded
 from tilery.dsl.filters.backward import Row, pointwise
 from tilery.dsl.filters.indexing import Expand
-from tilery.dsl.filters.norms.coefficients import DEFAULT_EPSILON
+from tilery.dsl.filters.norms.coefficients import DEFAULT_EPSILON, ROWS
 from tilery.dsl.filters.norms.layer import gamma_and_beta
 from tilery.dsl.filters.reduction import Reduce, reduced, summed_to
 from tilery.dsl.filters.reshaping import Concat, reshaped
@@ -76,6 +77,44 @@ class GroupStatistics(Op):
         )
 
 
+@dataclass(frozen=True)
+class PooledStatistics(Op):
+    """The rows of `GroupStatistics`, from each channel's own table of coefficients and from epsilon."""
+
+    groups: int
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return (2, *shapes[0][1:])
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        table, epsilon = inputs
+        width = shape[2] // self.groups
+
+        def member(row: str, i: Index, k: Expr) -> Expr:
+            first = tensors.divide(i[1], width)[0] * tensors.size(width)
+            return table[(ROWS.index(row), i[0], first + k, *i[2:])]
+
+        def offset(i: Index, k: Expr) -> Expr:
+            return member("mean", i, k) - member("mean", i, 0)
+
+        def average(term: Callable[[Index, Expr], Expr]) -> Tensor:
+            sums = tensors.compute(shape[1:], lambda i: tensors.sum_over((width,), lambda k: term(i, k[0])))
+            return tensors.compute(shape[1:], lambda i: sums[i] / tensors.real(width))
+
+        def spread(i: Index, k: Expr) -> Expr:
+            apart = offset(i, k) - centre[i]
+            return member("variance", i, k) + apart * apart
+
+        def element(index: Index) -> Expr:
+            at = index[1:]
+            inv_std = 1 / tirx.sqrt(variance[at] + epsilon[()])
+            return tensors.select(index[0] == 0, member("mean", at, 0) + centre[at], inv_std)
+
+        centre = average(offset)
+        variance = average(spread)
+        return tensors.compute(shape, element)
+
+
 class GroupNorm(Op):
     """Applies gamma, beta and, last among its inputs, the group statistics."""
 
@@ -131,7 +170,7 @@ def group_norm(
     expect_rank(arguments.node(x).shape, 2, "batch, channels, ...")
     statistics = GroupStatistics(checks.integer("groups", groups, 1), checked_epsilon(epsilon))
     statistics.shape(x.shape)  # so that a misfit is reported under this filter's name
-    table = apply(statistics, x, name=name and f"{name}.statistics")
+    table = unrounded(apply(statistics, x, name=name and f"{name}.statistics"))
     return apply(
         GroupNorm(), x, *gamma_and_beta(gamma, beta, x.shape[1:2]), table, name=name, trainable=trainable
     )

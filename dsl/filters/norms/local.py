@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tilery.dsl import checks
 from tilery.dsl.checks import number
 from tilery.dsl.filters import arguments
-from tilery.dsl.filters.arguments import Ints, apply, filter_function
+from tilery.dsl.filters.arguments import Ints, apply, filter_function, unrounded
 from tilery.dsl.filters.arithmetic import multiply
 from tilery.dsl.filters.backward import Crop, pointwise
 from tilery.dsl.filters.mathematics import power, raised
@@ -147,7 +147,7 @@ def spatial_norm(
 
     Pixels beyond the edges count as zero.
     """
-    energy = avg_pool(multiply(arguments.node(x), x), kernel, 1, "same")
+    energy = unrounded(avg_pool(unrounded(multiply(arguments.node(x), x)), kernel, 1, "same"))
     scale, shift = number("alpha", alpha), number("delta", delta)
     return multiply(x, power(energy, -number("beta", beta), scale=scale, shift=shift), name=name)
 
@@ -200,7 +200,7 @@ def local_contrast_norm(
 
     The mean and the biased variance are those of the window's pixels that lie within the image.
     """
-    mean = avg_pool(x, kernel, 1, "same", count_include_pad=False)
-    variance = apply(LocalVariance(window_of(x, kernel, 1, 1, "same")), x, mean)
+    mean = unrounded(avg_pool(x, kernel, 1, "same", count_include_pad=False))
+    variance = unrounded(apply(LocalVariance(window_of(x, kernel, 1, 1, "same")), x, mean))
     gain = power(variance, -number("beta", beta), scale=number("alpha", alpha), shift=number("delta", delta))
     return linear((x - mean * number("p0", p0)) * gain, number("ps", ps), number("pm", pm), name=name)
