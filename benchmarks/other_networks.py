@@ -102,11 +102,35 @@ def odd() -> nn.Module:
     return nn.Sequential(*layers, nn.Conv2d(131, 67, 3, padding=6, dilation=6), *_head(67))
 
 
+class Attention(nn.Module):
+    """Among an image's pixels, with four heads."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch, channels, height, width = x.shape
+        queries, keys, values = x.reshape(batch, 3, 4, channels // 12, height * width).unbind(1)
+        shares = (queries.transpose(2, 3) @ keys * 0.2).softmax(-1)
+        return (values @ shares.transpose(2, 3)).reshape(batch, channels // 3, height, width)
+
+
+def denoiser() -> nn.Module:
+    """A diffusion model's blocks: group norm, SiLU, and attention at the lowest resolution."""
+
+    def block(width: int) -> nn.Module:
+        halves = ([nn.GroupNorm(8, width), nn.SiLU(), conv(width, width, 3)] for _ in range(2))
+        return _block(width, width, 1, *(layer for half in halves for layer in half))
+
+    attention = _block(128, 128, 1, nn.GroupNorm(8, 128), conv(128, 384, 1), Attention(), conv(128, 128, 1))
+    down = [conv(3, 32, 3), block(32), conv(32, 64, 3, 2), block(64), conv(64, 128, 3, 2), block(128)]
+    up = ([nn.Upsample(scale_factor=2), conv(2 * width, width, 3), block(width)] for width in (64, 32))
+    return nn.Sequential(*down, attention, *(layer for level in up for layer in level), conv(32, 3, 3))
+
+
 OTHERS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "grouped": (grouped, (1, 3, 224, 224)),
     "excited": (excited, (1, 3, 224, 224)),
     "transposed": (transposed, (1, 512, 8, 8)),
     "odd": (odd, (1, 3, 211, 173)),
+    "denoiser": (denoiser, (1, 3, 96, 96)),
     "batch6": (lambda: resnet((2, 2, 2, 2), bottleneck=False), (6, 3, 128, 128)),
 }
 

@@ -243,6 +243,7 @@ CASES = [
     ),
     case(ty.spatial_norm, lambda x: x / (1 + 2 * F.avg_pool2d(x * x, 3, 1, 1)).sqrt(), 3, 2),
     case(ty.local_contrast_norm, local_contrast, 3, p0=0.5, pm=1, ps=2),
+    case(ty.softmax, lambda x: x.softmax(-1), -1, shapes=((3, 70),)),
     case(ty.softmax, lambda x: x.softmax(1), values=lambda x: x + 200),
     case(ty.log_softmax, lambda x: x.log_softmax(-1), -1, values=lambda x: x * 100),
     case(ty.reduce_sum, torch.sum, values=positive),

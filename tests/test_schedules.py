@@ -261,6 +261,22 @@ def test_convolution_gradients_match_float64(kind, seed):
         assert_close(outputs[result.handle], leaf.grad.numpy())
 
 
+@pytest.mark.parametrize(("lanes", "registers"), VECTOR_UNITS[:3])
+def test_softmax_along_rows_matches_float64(lanes, registers):
+    machine = dataclasses.replace(host(2), lanes=lanes, registers=registers)
+    values = np.random.default_rng(lanes).standard_normal((3, 41, 101)).astype(np.float32) * 3 + 200
+    values[0, 0, ::2], values[0, 1], values[0, 2, 7], values[0, 3, 100] = -np.inf, -np.inf, np.inf, np.nan
+    x = ty.tensor("x", (None, None, 101))
+    rounded = ty.softmax(x, -1)
+    rounded.format = "unorm8"
+    graph = ty.Graph(ty.softmax(x, -1, name="plain"), ty.linear(rounded, 255, name="codes"))
+    outputs, schedules = run_guarded(graph, {"x": values}, machine, generic=lanes == 4)
+    wanted = torch.tensor(values).double().softmax(-1).numpy()
+    assert schedules == ["softmax"] * 2
+    np.testing.assert_allclose(outputs["plain"], wanted, rtol=2e-6, atol=1e-30)
+    np.testing.assert_allclose(outputs["codes"], np.rint(np.nan_to_num(wanted) * 255), atol=1e-4)
+
+
 def one_of_each():
     random = np.random.default_rng(7)
     kinds = ["direct", "matmul", "depthwise", "narrow", "transposed"]

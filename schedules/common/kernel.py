@@ -150,12 +150,25 @@ class BaseKernel:
 
     def finish(self, index: Index, total: Expr) -> None:
         """Store the output for an element of the anchor's reduction, through whatever was fused after it."""
-        assert self.definition.anchor is not None
-        stages = self.definition.stages
-        core = self.tensors[len(self.definition.inputs) + stages.index(self.definition.anchor)].te.op
+        core = self._anchor
         while not is_reduction(core):
             core = core.input_tensors[0].op
-        self.output.store(index, self.evaluator({core: total}).element(self.tensors[-1].te.op, index))
+        self._store_given(index, {core: total})
+
+    def finish_anchor(self, index: Index, value: Expr) -> None:
+        """The same for an element of the anchor's own result."""
+        self._store_given(index, {self._anchor: value})
+
+    @property
+    def _anchor(self) -> TeTensor:
+        """Before any rounding to its format."""
+        stage = self.definition.anchor
+        assert stage is not None
+        tensor = self.tensors[len(self.definition.inputs) + self.definition.stages.index(stage)].te.op
+        return tensor.input_tensors[0].op if stage.rounding else tensor
+
+    def _store_given(self, index: Index, known: dict[TeTensor, Expr]) -> None:
+        self.output.store(index, self.evaluator(known).element(self.tensors[-1].te.op, index))
 
     def shared(self, count: Size, name: str, dtype: str = "float32") -> Buffer:
         """Memory that one phase writes and later ones read. Ask for it outside any phase."""

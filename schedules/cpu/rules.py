@@ -12,6 +12,7 @@ from tilery.schedules.cpu import (
     generic,
     matmul,
     narrow,
+    softmax,
     statistics,
     transposed,
     weight_gradient,
@@ -30,6 +31,7 @@ RULES: dict[str, Callable[[Definition, Machine, Knobs], Schedule]] = {
     "weight gradient": weight_gradient.rule,
     "batched": batched.rule,
     "statistics": statistics.rule,
+    "softmax": softmax.rule,
     "concat": lambda definition, *_: concatenation(definition, generic.emit_stage, generic.Grain()),
     "generic": generic.rule,
 }
