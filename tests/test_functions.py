@@ -12,7 +12,7 @@ MAGNITUDES = np.concatenate(
 VALUES = np.concatenate([MAGNITUDES, -MAGNITUDES, [np.nan, np.inf, -np.inf]]).astype(np.float32)
 
 
-@pytest.mark.parametrize("name", ["exp", "log", "sigmoid", "tanh", "erf"])
+@pytest.mark.parametrize("name", ["exp", "log", "sigmoid", "tanh", "atanh", "erf"])
 def test_function_is_within_a_few_roundings(name):
     got = ty.compile(ty.Graph(getattr(ty, name)(ty.tensor("x", VALUES.shape), name="y"))).run(VALUES)["y"]
     wanted = getattr(torch, name)(torch.tensor(VALUES).double()).float().numpy()

@@ -103,6 +103,12 @@ def tanh(x: Expr) -> Expr:
     return select(magnitude < 0.4, x * _polynomial(bind(x * x), series), select(x < 0, -far, far))
 
 
+def atanh(x: Expr) -> Expr:
+    """Its series near zero, where TVM's formula would lose every digit."""
+    series = x * _polynomial(bind(x * x), [1 / k for k in (1, 3, 5, 7, 9)])
+    return select(tirx.abs(x) < 0.2, series, log(bind((1 + x) / (1 - x))) * 0.5)
+
+
 def erf(x: Expr) -> Expr:
     """The ratio passes 1 soon after the true value rounds to it."""
     near = bind(at_most(at_least(x, -5), 5))
@@ -112,5 +118,5 @@ def erf(x: Expr) -> Expr:
 
 
 VECTOR_FORMS: dict[str, Callable[[Expr], Expr]] = {
-    function.__name__: function for function in (exp, log, sigmoid, tanh, erf, isnan)
+    function.__name__: function for function in (exp, log, sigmoid, tanh, atanh, erf, isnan)
 }
