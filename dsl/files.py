@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -39,7 +38,7 @@ def require_known_version(name: object, version: int, latest: int) -> None:
 def write_atomically(files: Mapping[Path, bytes | Path]) -> None:
     """Give each path some bytes, or a copy of a file. None is replaced until all have been written."""
     targets = {path: Path(os.path.realpath(path)) for path in files}  # so that a link stays a link
-    drafts = {path: target.parent / f".{uuid.uuid4().hex}.tmp" for path, target in targets.items()}
+    drafts = {path: target.parent / f".{os.urandom(16).hex()}.tmp" for path, target in targets.items()}
     try:
         for path, content in files.items():
             if path.exists() and not path.is_file():

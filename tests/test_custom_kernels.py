@@ -1,11 +1,14 @@
 """`ty.elementwise` and `ty.compute`."""
 
+import math
+
 import numpy as np
 import pytest
 from onnx_models import assert_close, random, run
 from tvm import te, tirx
 
 import tilery as ty
+from tilery.dsl.symbolic import formulas
 
 
 def row_norms(x):
@@ -133,3 +136,23 @@ def test_bounds_are_checked_again_once_sizes_are_known():
     y = ty.compute(lambda x: te.compute((4,), lambda i: x[i]), ty.tensor("x", (None,)), name="y")
     with pytest.raises(ty.ShapeError, match=r"'y'.*out of bounds"):
         ty.compile(ty.Graph(y), {"x": (3,)})
+
+
+def test_every_function_that_a_kernel_may_call(target):
+    unlike_numpy = {
+        "exp10": lambda v: 10**v,
+        "rsqrt": lambda v: v**-0.5,
+        "sigmoid": lambda v: 1 / (1 + np.exp(-v)),
+        "erf": np.vectorize(math.erf),
+        "nearbyint": np.rint,
+    }
+    a, b = np.float32([1e-4, 0.3, 0.5, 0.9]), np.float32([-2.5, 0, 1, 3])
+    inputs, nodes, wanted = {"a": a, "above_one": a + 1.5, "b": b}, [], {}
+    x = {handle: ty.tensor(handle, (4,)) for handle in inputs}
+    for name in formulas.FUNCTIONS:
+        ours, theirs = getattr(tirx, name.replace("fabs", "abs")), unlike_numpy.get(name) or getattr(np, name)
+        operands = {"acosh": ["above_one"]}.get(name, ["a", "b"][: getattr(theirs, "nin", 1)])
+        nodes.append(ty.elementwise(ours, *(x[handle] for handle in operands), name=name))
+        wanted[name] = theirs(*(inputs[handle].astype(np.float64) for handle in operands))
+    for name, found in ty.compile(ty.Graph(*nodes), target=target).run(inputs).items():
+        np.testing.assert_allclose(found, wanted[name], rtol=1e-5, err_msg=name)

@@ -31,6 +31,15 @@ inline float tilery_erf(float x) {
   return tilery_isnan(x) ? x : x < 0.0f ? -y : y;
 }
 
+// Near zero the sum would round x away.
+inline float tilery_log1p(float x) {
+  return fabs(x) < 0.01f ? x * (1.0f - x * (0.5f - x * (1.0f / 3))) : precise::log(1.0f + x);
+}
+// Scaled by the larger side, so that no square overflows.
+inline float tilery_hypot(float a, float b) {
+  float large = max(fabs(a), fabs(b)), ratio = large == 0.0f ? 0.0f : min(fabs(a), fabs(b)) / large;
+  return large * precise::sqrt(1.0f + ratio * ratio);
+}
 // Metal's own has no answer for a negative base under fast-math.
 inline float tilery_pow(float x, float y, int infinity) {
   if (y == 0.0f || x == 1.0f) return 1.0f;

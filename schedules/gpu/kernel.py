@@ -45,8 +45,11 @@ def barrier() -> None:
 
 def shuffled(value: Expr, mask: int) -> Expr:
     """The value in the lane whose number differs by the bits of `mask`. Every lane must ask at once."""
-    call = tirx.call_extern(tensors.dtype_of(value), "simd_shuffle_xor", value, tirx.const(mask, "uint16"))
-    return loops.bind(call, "other")
+    bits = tirx.reinterpret("int32", value)  # Metal's specification promises the shuffle only for integers
+    other = loops.bind(
+        tirx.call_extern("int32", "simd_shuffle_xor", bits, tirx.const(mask, "uint16")), "other"
+    )
+    return tirx.reinterpret(tensors.dtype_of(value), other)
 
 
 def quad_width(shape: Shape) -> int:

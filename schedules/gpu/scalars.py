@@ -19,14 +19,15 @@ INFINITY_BITS = 0x7F800000
 PRECISE = (
     *("exp", "log", "sqrt", "sin", "cos", "tan", "asin", "acos", "atan"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("exp2", "exp10", "log2", "log10", "rsqrt", "atan2"),
 )
 """Under fast-math the plain ones lose accuracy, or give NaN for large arguments."""
 FUNCTIONS = {
     **{name: f"precise::{name}" for name in PRECISE},
-    **{name: name for name in ("floor", "ceil", "trunc", "fabs", "fmod")},
+    **{name: name for name in ("floor", "ceil", "trunc", "fabs", "fmod", "copysign")},
     "round": "rint",
     "nearbyint": "rint",
-    **{name: f"tilery_{name}" for name in ("erf", "sigmoid", "isnan", "pow", "min", "max")},
+    **{name: f"tilery_{name}" for name in ("erf", "sigmoid", "isnan", "pow", "min", "max", "log1p", "hypot")},
 }
 """TVM's name for each float32 function, and Metal's. The last few are in the prelude."""
 
