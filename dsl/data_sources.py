@@ -22,7 +22,7 @@ def read_role(source: object, role: str, required: bool = True) -> Any:
 
 
 @dataclass(frozen=True)
-class Slot:
+class ParameterSlot:
     """One parameter that a source fills."""
 
     handle: str
@@ -41,12 +41,12 @@ class DataSource:
     """A filter's source, which may be None, and its parameters by role."""
 
     source: object | None
-    slots: Mapping[str, Slot]
+    slots: Mapping[str, ParameterSlot]
 
     @staticmethod
     def of(owner: Filter) -> "DataSource":
         slots = {
-            role: Slot(node.handle, node.shape, is_setting=not node.listed)
+            role: ParameterSlot(node.handle, node.shape, is_setting=not node.listed)
             for role, node in zip(owner.op.roles, owner.sources[1:], strict=False)
             if isinstance(node, ParameterNode)
         }

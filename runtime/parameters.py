@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilery.dsl import formats
-from tilery.dsl.data_sources import DataSource, Slot
+from tilery.dsl.data_sources import DataSource, ParameterSlot
 from tilery.dsl.errors import DTypeError, UnknownNameError, about
 from tilery.dsl.filters.norms.instance import GammaAndBeta, InstanceNormState
 from tilery.dsl.snapshot import Role, Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.runtime.kernels.native import Pool, Steps, Table, address_of
 from tilery.runtime.memory.blocks import aligned_empty
-from tilery.schedules import program as lowered
+from tilery.schedules.program import Program, Step
 
 if TYPE_CHECKING:
     from tilery.runtime.kernels.library import Library
@@ -83,7 +83,7 @@ class Parameters:
         result._prepared = self._prepared
         return result
 
-    def nbytes_with(self, program: lowered.Program) -> int:
+    def nbytes_with(self, program: Program) -> int:
         """The bytes of the arrays, and of the weights that `program` makes from them."""
         given = set(program.arrays.values())
         made = sum(dims.evaluate(slot.storage.nbytes, {}) for slot in program.weights if slot not in given)
@@ -103,7 +103,9 @@ class Parameters:
         reloadable = [name for name, role in roles.items() if role is not Role.CONSTANT]
         for name, new in (changes or {}).items():
             if name in roles and roles[name] is not Role.CONSTANT:
-                arrays[name] = Slot(name, arrays[name].shape, roles[name] is Role.SETTING).checked(new)
+                arrays[name] = ParameterSlot(name, arrays[name].shape, roles[name] is Role.SETTING).checked(
+                    new
+                )
             elif name in sources:
                 with about(f"filter {name!r}"):
                     source = _replaced(sources[name], new)
@@ -114,7 +116,7 @@ class Parameters:
                 raise UnknownNameError.among("parameter or filter", name, [*reloadable, *sources])
         return self._with(arrays, sources)
 
-    def weights(self, program: lowered.Program, library: "Library", pool: Pool) -> list[np.ndarray]:
+    def weights(self, program: Program, library: "Library", pool: Pool) -> list[np.ndarray]:
         """What the program's `main` reads. Only weights that no plan holds already are computed."""
         values = {slot: self._arrays[handle] for handle, slot in program.arrays.items()}
         recipes = {slot: _Recipe.of(array) for slot, array in values.items()}
@@ -147,7 +149,7 @@ def _replaced(old: DataSource, new: object) -> DataSource:
     return dataclasses.replace(old, source=new.gamma_and_beta if isinstance(new, InstanceNormState) else new)
 
 
-def _compute(step: lowered.Step, library: "Library", pool: Pool, inputs: list[np.ndarray]) -> np.ndarray:
+def _compute(step: Step, library: "Library", pool: Pool, inputs: list[np.ndarray]) -> np.ndarray:
     storage = step.output.storage
     output = aligned_empty(
         dims.evaluate_shape(storage.array_shape, {}), formats.array_dtype(storage.encoding)
@@ -158,7 +160,7 @@ def _compute(step: lowered.Step, library: "Library", pool: Pool, inputs: list[np
 
 
 def table_for(
-    step: lowered.Step, library: "Library", pool: Pool, arrays: list[np.ndarray]
+    step: Step, library: "Library", pool: Pool, arrays: list[np.ndarray]
 ) -> tuple[Table, list[np.ndarray]]:
     """A table for one step of fixed size on its inputs and output, and the scratch that it points at."""
     source = step.source

@@ -29,10 +29,12 @@ def computed_type(dtype: np.dtype[Any]) -> str:
 
 
 class Scope:
-    """Attributes:
-    varying: The names whose values depend on what is in the inputs, and not just on their shapes.
-    halves: The names that ONNX holds as float16.
-    conditions: What the import has assumed about sizes that `compile` could override.
+    """The state of one import.
+
+    Attributes:
+        varying: The names whose values depend on what is in the inputs, and not just on their shapes.
+        halves: The names that ONNX holds as float16.
+        conditions: What the import has assumed about sizes that `compile` could override.
     """
 
     def __init__(self, opset: int) -> None:

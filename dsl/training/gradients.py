@@ -85,9 +85,11 @@ def by_hand(forward: Filter, incoming: ImageNode, source: int, name: str | None)
 
 
 class BackwardPass:
-    """Attributes:
-    gradients: For each image that the walk reached, in the order in which they are complete.
-    nodes: Every gradient node, shares and partial sums included, in the order of a step.
+    """The gradient nodes of one training graph.
+
+    Attributes:
+        gradients: For each image that the walk reached, in the order in which they are complete.
+        nodes: Every gradient node, shares and partial sums included, in the order of a step.
     """
 
     def __init__(

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tilery.dsl import formats
-from tilery.dsl.data_sources import Slot
+from tilery.dsl.data_sources import ParameterSlot
 from tilery.dsl.errors import DTypeError, SessionError, UnknownNameError
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, fusion_mode, switched
 from tilery.dsl.snapshot import Labels, Role
@@ -196,7 +196,7 @@ class LoadedEngine:
         checked = {}
         for name, new in changes.items():
             if name in listed:
-                checked[name] = Slot(
+                checked[name] = ParameterSlot(
                     name, tuple(listed[name]["shape"]), not listed[name]["is_parameter"]
                 ).checked(new)
             elif name not in self._frozen:

@@ -18,8 +18,10 @@ MAX_BUFFER_BYTES = 2**31 - 1
 
 
 class Device:
-    """Args:
-    call: Calls a method of a `Driver` by name, wherever that is.
+    """A GPU, here or elsewhere, which threads take turns on.
+
+    Args:
+        call: Calls a method of a `Driver` by name, wherever that is.
     """
 
     def __init__(self, call: Callable[..., Any], emulated: bool, where: str = "") -> None:

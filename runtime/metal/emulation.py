@@ -157,8 +157,10 @@ def _stacks() -> np.ndarray:
 
 
 class EmulatedDriver(Driver):
-    """Attributes:
-    bytes_read: What each function loaded from device memory when it last ran.
+    """A driver whose device is the CPU.
+
+    Attributes:
+        bytes_read: What each function loaded from device memory when it last ran.
     """
 
     def __init__(self) -> None:

@@ -16,8 +16,10 @@ REPEATS = 8
 
 
 class GpuRoutine:
-    """Args:
-    blocks: The first content of each buffer, with `guard` bytes at either end.
+    """A routine with its functions and its buffers on the device.
+
+    Args:
+        blocks: The first content of each buffer, with `guard` bytes at either end.
     """
 
     def __init__(self, routine: Routine, blocks: Sequence[np.ndarray], guard: int) -> None:

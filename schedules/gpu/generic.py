@@ -84,8 +84,10 @@ def _power_of_two_within(limit: int) -> int:
 
 @dataclass
 class _Reducer:
-    """Attributes:
-    along: The reduced axes whose terms lie side by side in memory. If none does, the outputs do.
+    """Writes one reduction, dealt to the threads of a group and to several groups.
+
+    Attributes:
+        along: The reduced axes whose terms lie side by side in memory. If none does, the outputs do.
     """
 
     kernel: Kernel

@@ -32,8 +32,10 @@ _by_cell: dict[str, "Explorer"] = {}
 
 
 class Explorer(widgets.Tab):  # type: ignore[misc]
-    """Attributes:
-    controls: Each control and display, by name.
+    """The widget, over a sandbox that it owns.
+
+    Attributes:
+        controls: Each control and display, by name.
     """
 
     def __init__(self, sandbox: Sandbox) -> None:

@@ -148,8 +148,10 @@ class BatchMoment(Op):
 
 
 class BatchNormFilter(NormalizationFilter):
-    """Attributes:
-    frozen: Whether training normalizes by the stored statistics, and leaves them as they are.
+    """A batch norm, with what training does to its statistics.
+
+    Attributes:
+        frozen: Whether training normalizes by the stored statistics, and leaves them as they are.
     """
 
     settings = (*Filter.settings, "momentum", "frozen")
