@@ -118,7 +118,7 @@ def _emulate(emulator, objects, calls, memory, machine, folder):
     )
     sources = ["driver.c", *toolchain.core_sources(), *objects]
     toolchain.cc(
-        ["-O2", "-I", toolchain.CORE, *sources, "-o", "driver"],
+        ["-O2", "-rtlib=none", "-I", toolchain.CORE, *sources, "-o", "driver"],
         folder,
         toolchain.target_for(machine.architecture, "linux"),
     )

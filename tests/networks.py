@@ -15,6 +15,10 @@ def row(*values):
     return np.array(values, np.float32).reshape(1, 1, 1, -1)
 
 
+def leaf(array):
+    return torch.tensor(array, dtype=torch.float64, requires_grad=True)
+
+
 def small_graph(export=False):
     x = ty.image("x", channels=3)
     h = ty.conv(x, 16, kernel=3, padding=1, name="c1")

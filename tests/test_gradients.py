@@ -5,6 +5,7 @@ import operator
 import numpy as np
 import pytest
 import torch
+from networks import leaf, row
 from onnx_models import assert_close, random, run
 from torch.nn import functional as F
 from tvm import te, tirx
@@ -13,14 +14,6 @@ import tilery as ty
 
 X, TARGET = random(2, 3, 4, 5), random(2, 3, 4, 5, seed=1)
 FEEDS = {"x": X, "t": TARGET}
-
-
-def leaf(array):
-    return torch.tensor(array, dtype=torch.float64, requires_grad=True)
-
-
-def row(*values):
-    return np.float32(values).reshape(1, 1, 1, -1)
 
 
 def network():

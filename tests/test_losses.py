@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from networks import leaf
 from onnx_models import assert_close, random
 from torch.nn import functional as F
 
@@ -35,10 +36,6 @@ TERMS = {
     "log": (ODDS, SOFT, lambda y, t: -t * (y + 1e-3).log() - (1 - t) * (1 - y + 1e-3).log()),
     "kl_divergence": (np.log(ODDS), SOFT * BINARY, lambda y, t: F.kl_div(y, t, reduction="none")),
 }
-
-
-def leaf(array):
-    return torch.tensor(array, dtype=torch.float64, requires_grad=True)
 
 
 def reduced(kind, terms, weights, reduction):
