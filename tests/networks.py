@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
+from comparing import assert_close
 
 import tilery as ty
 
@@ -36,10 +37,12 @@ def small_reference(parameters, x):
     return {"c1": c1.numpy(), "norm1": norm1.numpy(), "features": F.relu(norm1).numpy(), "y": y.numpy()}
 
 
-def assert_close(got, wanted, tolerance=1e-5):
-    got, wanted = np.asarray(got, np.float64), np.asarray(wanted, np.float64)
-    assert got.shape == wanted.shape
-    assert np.abs(got - wanted).max(initial=0) <= tolerance * max(np.abs(wanted).max(initial=0), 1e-3)
+def too_many_buffers():
+    x = ty.tensor("x", (4,))
+    h = x
+    for number in range(20):
+        h = ty.elementwise(lambda a, b, c: a * b + c, h, noise(4, seed=number), noise(4, seed=-number % 99))
+    return ty.Graph(h)
 
 
 def assert_runs_right(session, x):

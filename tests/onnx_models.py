@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from comparing import assert_close
 from onnx import numpy_helper, parser
 
 import tilery as ty
@@ -48,17 +49,6 @@ def reference(source, inputs):
     return dict(
         zip([output.name for output in session.get_outputs()], session.run(None, inputs), strict=True)
     )
-
-
-def assert_close(found, expected, tolerance=1e-5):
-    """Equal shapes, and values that agree relative to the largest."""
-    expected = np.asarray(expected)
-    assert found.shape == expected.shape
-    if expected.dtype.kind != "f":
-        np.testing.assert_array_equal(found, expected)
-        return
-    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * float(largest))
 
 
 def assert_matches_onnxruntime(source, *feeds, tolerance=1e-5):

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from onnx_models import assert_close, random
+from comparing import assert_close
+from onnx_models import random
 
 import tilery as ty
 

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 import pytest
-from onnx_models import assert_close, random, run
+from comparing import assert_close
+from onnx_models import random, run
 from tvm import te, tirx
 
 import tilery as ty

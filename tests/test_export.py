@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from networks import assert_close, noise, small_graph, small_reference
+from comparing import assert_close
+from networks import noise, small_graph, small_reference
 
 import tilery as ty
 from tilery.runtime.kernels import toolchain

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from c_programs import EXAMPLE, QEMU_ARM, build, needs_arm, needs_cc, run, run_example
-from networks import assert_close, noise, small_graph, small_reference
+from comparing import assert_close
+from networks import noise, small_graph, small_reference
 
 import tilery as ty
 from tilery.runtime.export import sources

@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from networks import assert_close, assert_runs_right, noise, small_graph
+from comparing import assert_close
+from networks import assert_runs_right, noise, small_graph
 
 import tilery as ty
 from tilery.runtime import allowance

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from networks import assert_close, noise
+from comparing import assert_close
+from networks import noise
 
 import tilery as ty
 

@@ -5,8 +5,9 @@ import operator
 import numpy as np
 import pytest
 import torch
+from comparing import assert_close
 from networks import leaf, row
-from onnx_models import assert_close, random, run
+from onnx_models import random, run
 from torch.nn import functional as F
 from tvm import te, tirx
 

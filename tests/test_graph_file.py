@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import safetensors.numpy
-from onnx_models import assert_close, model, random, run
+from comparing import assert_close
+from onnx_models import model, random, run
 
 import tilery as ty
 from tilery.dsl.filters.arguments import apply

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from comparing import assert_close
 from networks import leaf
-from onnx_models import assert_close, random
+from onnx_models import random
 from torch.nn import functional as F
 
 import tilery as ty

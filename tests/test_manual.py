@@ -10,10 +10,9 @@ import c_programs
 import numpy as np
 import onnx
 import pytest
+from filter_cases import check_gradients, check_values
 from onnx_models import model, random
 from PIL import Image
-from test_filters import test_gradients as check_gradients
-from test_filters import test_values as check_values
 
 from tilery import cli
 

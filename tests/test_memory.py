@@ -4,8 +4,9 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from comparing import assert_close
 from depth import first_of
-from networks import assert_close, assert_runs_right, noise, row, small_graph, small_reference
+from networks import assert_runs_right, noise, row, small_graph, small_reference
 
 import tilery as ty
 from tilery import ArrayType, zoo

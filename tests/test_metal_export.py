@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from comparing import assert_close
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from networks import assert_close, noise, small_graph, small_reference
+from networks import noise, small_graph, small_reference
 
 import tilery as ty
 from tilery.cli import main

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from comparing import assert_close
+from convolutions import draw_case, draw_layer, random_knobs
 from depth import first_of, thorough
-from networks import assert_close, noise
-from test_schedules import draw_case, draw_layer, random_knobs
+from networks import noise, too_many_buffers
 
 import tilery as ty
 from tilery import zoo
@@ -128,7 +129,8 @@ def test_a_training_step_of_the_style_network_matches_the_cpu():
     batch["t"] = batch["x"][..., ::-1]
     assert_close(gpu.run(batch)["loss"], cpu.run(batch)["loss"], 1e-4)
     for name, array in cpu.parameters.items():
-        assert_close(gpu.parameters[name], array, 1e-4)
+        scale = max(np.abs(array).max(), 1e-3)  # a bias before a norm holds only rounding errors
+        np.testing.assert_allclose(gpu.parameters[name], array, rtol=0, atol=1e-4 * scale, equal_nan=False)
 
 
 def test_resnet18_takes_few_dispatches_and_reuses_what_it_loads(monkeypatch):
@@ -145,9 +147,6 @@ def test_resnet18_takes_few_dispatches_and_reuses_what_it_loads(monkeypatch):
         if anchor.op.kind == "conv" and anchor.op.window.kernel == (3, 3):
             multiply_adds = anchor.op.flops(anchor.shape, *map(step.definition.shape_at, anchor.sources)) / 2
             ratios.append(multiply_adds / sum(driver.bytes_read[phase["name"]] / 4 for phase in phases))
-    print(
-        f"{len(execution.queue.dispatches)} dispatches; {min(ratios):.1f} to {max(ratios):.1f} for each float"
-    )
     assert len(ratios) == 16 and min(ratios) >= 16
 
 
@@ -190,14 +189,6 @@ def test_empty_tensors():
     x = ty.tensor("x", (None, 3))
     outputs, _ = emulated(ty.Graph(x + 1, ty.reduce_sum(x, 0), ty.dense(x, 2)), {"x": np.zeros((0, 3))})
     assert [array.tolist() for array in outputs.values()] == [[], [0, 0, 0], []]
-
-
-def too_many_buffers():
-    x = ty.tensor("x", (4,))
-    h = x
-    for number in range(20):
-        h = ty.elementwise(lambda a, b, c: a * b + c, h, noise(4, seed=number), noise(4, seed=-number % 99))
-    return ty.Graph(h)
 
 
 def test_a_kernel_with_too_many_buffers_is_refused_by_name():

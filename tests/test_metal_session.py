@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 import tvm
 import tvm_ffi
+from comparing import assert_close
 from depth import thorough
-from networks import assert_close, assert_runs_right, noise, row, small_graph, small_reference
-from test_metal_kernels import too_many_buffers
-from test_tuning import serving
+from networks import assert_runs_right, noise, row, small_graph, small_reference, too_many_buffers
+from servers import serving
 
 import tilery as ty
 from tilery.cli import main
@@ -79,7 +79,9 @@ def test_an_export_stays_on_the_device_unless_it_synchronizes(mode):
         "features": ty.DeviceArray,
     }
     if mode == "OUTPUT_USER":
-        session.run(X + 1), session.resize({"x": (1, 3, 4, 4)}), session.close()
+        session.run(X + 1)
+        session.resize({"x": (1, 3, 4, 4)})
+        session.close()
     for handle in ("y", "c1", "features"):
         assert_close(out[handle], wanted[handle])
     assert_close(out["norm1.state"].mean, wanted["c1"].mean((2, 3)))

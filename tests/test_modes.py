@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from networks import assert_close, assert_runs_right, noise, small_graph, small_reference
+from comparing import assert_close
+from networks import assert_runs_right, noise, small_graph, small_reference
 
 import tilery as ty
 from tilery import SessionMode as Mode

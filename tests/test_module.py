@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import tvm
+from comparing import assert_close
 from depth import first_of
-from networks import assert_close, noise
+from networks import noise
 from tvm import relax
 
 import tilery as ty

@@ -9,8 +9,9 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from comparing import assert_close
 from depth import first_of
-from onnx_models import assert_close, assert_matches_onnxruntime, model, random, reference, run, sample_file
+from onnx_models import assert_matches_onnxruntime, model, random, reference, run, sample_file
 from torch import nn
 from torch.nn import functional as F
 

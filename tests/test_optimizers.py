@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from onnx_models import assert_close, random
+from comparing import assert_close
+from onnx_models import random
 
 import tilery as ty
 

@@ -4,8 +4,8 @@ import os
 
 import numpy as np
 import pytest
+from comparing import assert_close
 from depth import first_of
-from networks import assert_close
 
 import tilery as ty
 from tilery import ArrayType

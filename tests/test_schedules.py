@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from c_programs import QEMU_ARM, needs_arm
+from comparing import assert_close
+from convolutions import draw_case, draw_layer, random_knobs
 from depth import first_of
 from guarded import run_guarded
 
@@ -16,91 +18,11 @@ from tilery.runtime.kernels.library import write_objects
 from tilery.schedules import rules
 from tilery.schedules.cpu.entry import symbol_for
 from tilery.schedules.cpu.machine import describe, host
-from tilery.schedules.cpu.winograd.rule import LEAST_GROUP
 from tilery.schedules.lowering import lower
 
+TOLERANCE = 2e-5
 VECTOR_UNITS = [(8, 16), (16, 32), (4, 32), (4, 16)]
 """AVX2, AVX-512, NEON and SSE. LLVM splits or widens their vectors for whatever CPU runs the test."""
-
-
-def draw_layer(kind, random):
-    """Arguments for a convolution that the schedule `kind` takes."""
-
-    def pair(low, high):
-        return tuple(int(n) for n in random.integers(low, high + 1, 2))
-
-    def pick(*options):
-        return int(random.choice(options))
-
-    layer = {"kernel": pair(1, 5), "stride": pair(1, 3), "dilation": pair(1, 2), "groups": pick(1, 1, 2, 3)}
-    layer["padding"] = (pair(0, 3), pair(0, 3))
-    depth, channels = pick(1, 3, 7, 16, 19), pick(1, 5, 9, 16, 27, 70)
-    if kind == "polyphase":
-        layer |= {"kernel": (pick(1, 2, 3, 4, 5, 7, 9), pick(4, 5, 7, 9)), "dilation": (1, 1)}
-        depth, channels = pick(1, 3, 7, 16, 19), pick(1, 2, 3, 9, 27)
-    elif kind == "polyphase dilated":
-        layer |= {"kernel": pair(2, 3), "stride": (1, 1), "dilation": pair(1, 4)}
-    elif kind == "polyphase transposed":
-        layer |= {"kernel": (pick(1, 2, 3, 4), pick(4, 5)), "dilation": (1, 1)}
-        layer["output_padding"] = tuple(int(random.integers(s)) for s in layer["stride"])
-        channels = pick(1, 3, 9, 27)
-    elif kind.startswith("winograd"):
-        layer |= {"kernel": (3, 3), "stride": (1, 1), "dilation": (1, 1)}
-        depth, channels = max(depth, 9), max(channels, 8)
-    elif kind == "matmul":
-        layer |= {"kernel": (1, 1), "padding": ((0, 0), (0, 0))}
-        depth = pick(3, 19, 130)
-    elif kind == "unfolded":
-        layer |= {"groups": 1, "kernel": pair(2, 3), "dilation": pair(1, 4)}
-    elif kind == "depthwise":
-        layer["groups"], depth, channels = pick(2, 7, 16, 37), 1, 1
-    elif kind == "narrow":
-        layer |= {"groups": 1, "kernel": pair(2, 5)}
-        depth, channels = pick(29, 32, 45), pick(1, 2, 3)
-    elif kind == "transposed":
-        layer["output_padding"] = tuple(int(random.integers(s)) for s in layer["stride"])
-        channels = max(channels, 2)
-    if kind.startswith("polyphase") and depth < LEAST_GROUP:
-        layer["groups"] = 1
-    return layer, depth * layer["groups"], channels * layer["groups"]
-
-
-def draw_case(kind, random, tag=""):
-    """A result node, its inputs, and its value: a convolution with random ops fused on either side."""
-    layer, depth, channels = draw_layer(kind, random)
-    shape = (int(random.integers(1, 3)), depth, *(int(n) for n in random.choice([9, 10, 13, 23, 71], 2)))
-    values = random.standard_normal(shape).astype(np.float32)
-    h, wanted = ty.image(f"x{tag}", depth), torch.tensor(values).double()
-    inputs = {h.handle: values}
-    for step in [s for s in ("relu", "upsample", "pad") if random.random() < 0.3]:
-        if step == "relu":
-            h, wanted = ty.relu(h - 0.25), F.relu(wanted - 0.25)
-        elif step == "upsample":
-            h, wanted = ty.upsample(h, (2, 1)), F.interpolate(wanted, scale_factor=(2, 1))
-        else:
-            mode = str(random.choice(["reflect", "replicate", "constant"]))
-            h, wanted = ty.pad(h, (2, 1, 0, 3), mode), F.pad(wanted, (2, 1, 0, 3), mode)
-
-    groups, ((top, bottom), (left, right)) = layer["groups"], layer["padding"]
-    front = (depth, channels // groups) if "transposed" in kind else (channels, depth // groups)
-    weight = random.standard_normal((*front, *layer["kernel"])).astype(np.float32)
-    bias = random.standard_normal(channels).astype(np.float32)
-    common = {"stride": layer["stride"], "dilation": layer["dilation"], "groups": groups}
-    parameters = torch.tensor(weight).double(), torch.tensor(bias).double()
-    if "transposed" in kind:
-        h = ty.conv_transpose(h, weight=weight, bias=bias, **layer)
-        wanted = F.conv_transpose2d(wanted, *parameters, output_padding=layer["output_padding"], **common)
-        wanted = F.pad(wanted, (-left, -right, -top, -bottom))
-    else:
-        h = ty.conv(h, weight=weight, bias=bias, **layer)
-        wanted = F.conv2d(F.pad(wanted, (left, right, top, bottom)), *parameters, **common)
-    if random.random() < 0.5:
-        inputs[f"skip{tag}"] = random.standard_normal(wanted.shape).astype(np.float32)
-        h = ty.relu(h + ty.image(f"skip{tag}", channels))
-        wanted = F.relu(wanted + torch.tensor(inputs[f"skip{tag}"]))
-    if random.random() < 0.7:  # a reader, so that the convolution writes channels-last
-        h = ty.avg_pool(h, 1)
-    return h, inputs, wanted.numpy()
 
 
 RULES = {
@@ -120,25 +42,6 @@ RULES = {
 }
 
 
-def random_knobs(machine, random, **settled):
-    """Sets each knob of each kernel to any of its options, one after another as a tuner might."""
-
-    def tuned(definition):
-        choice = dict(settled)
-        for name in rules.choose_schedule(definition, machine, tuple(choice.items()))[0].space:
-            options = rules.choose_schedule(definition, machine, tuple(choice.items()))[0].space[name]
-            if name not in choice and name != "algorithm" and random.random() < 0.5:
-                choice[name] = options[random.integers(len(options))]
-        return tuple(sorted(choice.items()))
-
-    return tuned
-
-
-def assert_close(got, wanted):
-    assert got.shape == wanted.shape
-    assert np.abs(got - wanted).max() <= 2e-5 * np.abs(wanted).max()
-
-
 @pytest.mark.parametrize("seed", first_of(range(12), len(VECTOR_UNITS)))
 @pytest.mark.parametrize("kind", RULES)
 def test_schedule_matches_float64(kind, seed):
@@ -154,7 +57,7 @@ def test_schedule_matches_float64(kind, seed):
     tuned = random_knobs(machine, random, **settled)
     outputs, schedules = run_guarded(ty.Graph(result), inputs, machine, generic=seed % 3 == 2, tuned=tuned)
     assert any(schedule.startswith(RULES[kind]) for schedule in schedules)
-    assert_close(outputs[result.handle], wanted)
+    assert_close(outputs[result.handle], wanted, TOLERANCE)
 
 
 @pytest.mark.parametrize(
@@ -182,7 +85,7 @@ def test_upsampling_becomes_sub_pixel_taps(mode, scale, side, depth, channels):
         ty.Graph(h), {"x": values}, host(2), generic=side == 6, tuned=lambda _: choice
     )
     assert f"on 1→{2 ** scale.count(2)} phases" in schedule
-    assert_close(outputs[h.handle], wanted.numpy())
+    assert_close(outputs[h.handle], wanted.numpy(), TOLERANCE)
 
 
 @pytest.mark.parametrize("size", [(1, 1, 1), (1, 2, 3), (3, 5, 1), (0, 4, 4)])
@@ -219,7 +122,7 @@ def test_batched_product(left, right):
     y = ty.relu(ty.matmul(ty.tensor("a", left), ty.tensor("b", right)))
     outputs, (schedule,) = run_guarded(ty.Graph(y), inputs, dataclasses.replace(host(2), cache_bytes=32768))
     assert schedule.startswith("batched")
-    assert_close(outputs[y.handle], np.maximum(inputs["a"].astype(np.float64) @ inputs["b"], 0))
+    assert_close(outputs[y.handle], np.maximum(inputs["a"].astype(np.float64) @ inputs["b"], 0), TOLERANCE)
 
 
 @pytest.mark.parametrize("seed", first_of(range(6), 3))
@@ -258,7 +161,7 @@ def test_convolution_gradients_match_float64(kind, seed):
     one_lane = 1 < layer["groups"] == (depth if kind == "transposed" else channels)
     assert any(text.startswith("weight gradient") for text in schedules) != one_lane
     for result, leaf in zip(graph.results, leaves, strict=True):
-        assert_close(outputs[result.handle], leaf.grad.numpy())
+        assert_close(outputs[result.handle], leaf.grad.numpy(), TOLERANCE)
 
 
 @pytest.mark.parametrize(("lanes", "registers"), VECTOR_UNITS[:3])
@@ -301,7 +204,7 @@ def test_neon_kernels_under_qemu():
     )
     assert any(text.startswith("Winograd") for text in schedules)
     for result, value in zip(graph.results, wanted, strict=True):
-        assert_close(outputs[result.handle], value)
+        assert_close(outputs[result.handle], value, TOLERANCE)
 
 
 @needs_arm
@@ -314,7 +217,7 @@ def test_neon_kernels_of_the_largest_winograd_cells(kind):
         ty.Graph(result), inputs, machine, emulator=QEMU_ARM, tuned=lambda _: choice
     )
     assert any(text.startswith("Winograd") for text in schedules)
-    assert_close(outputs[result.handle], wanted)
+    assert_close(outputs[result.handle], wanted, TOLERANCE)
 
 
 def test_avx512_kernels_build(tmp_path):

@@ -11,7 +11,8 @@ import psutil
 import pytest
 import torch
 import torch.nn.functional as F
-from networks import assert_close, assert_runs_right, noise, row, small_graph, small_reference
+from comparing import assert_close
+from networks import assert_runs_right, noise, row, small_graph, small_reference
 
 import tilery as ty
 
@@ -339,7 +340,8 @@ def test_a_forked_child_gets_the_right_answer():
 def test_closing_or_dropping_a_session_stops_its_threads():
     x, count = noise(1, 3, 40, 40), psutil.Process().num_threads
     closed, dropped = (ty.compile(small_graph(), {"x": x.shape}, threads=5) for _ in range(2))
-    closed.run(x), dropped.run(x)
+    closed.run(x)
+    dropped.run(x)
     gc.collect()
     running = count()
     closed.close()

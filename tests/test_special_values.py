@@ -5,8 +5,9 @@ import math
 import numpy as np
 import pytest
 import torch
-from networks import assert_close, noise, small_graph
-from test_filters import CASES, t
+from comparing import assert_close
+from filter_cases import CASES, t
+from networks import noise, small_graph
 from torch.nn import functional as F
 
 import tilery as ty

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from onnx_models import assert_close, model, random
+from comparing import assert_close
+from onnx_models import model, random
 from torch.nn import functional as F
 
 import tilery as ty

@@ -13,7 +13,9 @@ import nbclient
 import nbformat
 import psutil
 import pytest
-from networks import assert_close, noise
+from comparing import assert_close
+from networks import noise
+from servers import serving
 
 import tilery as ty
 from tilery.dsl.symbolic.lazy_tvm import te
@@ -181,18 +183,6 @@ def test_two_trials_in_a_fresh_jupyter_kernel(empty_cache, tmp_path):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell)])
     nbclient.NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     assert notebook.cells[0].outputs[-1].data["text/plain"] == "2"
-
-
-@contextlib.contextmanager
-def serving(*arguments):
-    """A tracker or a server on loopback, and its address."""
-    command = [sys.executable, "-m", "tilery", *arguments]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
-        try:
-            yield process, process.stdout.readline().split()[-1]
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
 
 
 def test_a_tracker_and_two_servers_of_which_one_dies(handicap, monkeypatch, unused_port):

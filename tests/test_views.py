@@ -8,8 +8,9 @@ from xml.etree import ElementTree
 import ipywidgets
 import numpy as np
 import pytest
+from comparing import assert_close
 from matplotlib.figure import Figure
-from networks import assert_close, noise, small_graph, small_reference
+from networks import noise, small_graph, small_reference
 
 import tilery as ty
 from tilery import zoo
