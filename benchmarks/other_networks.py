@@ -5,11 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from benchmarks.networks import Residual, conv, conv_bn, resnet
-
-
-def _head(channels: int) -> list[nn.Module]:
-    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000)]
+from benchmarks.networks import Residual, classifier, conv, conv_bn, resnet
 
 
 def _block(inputs: int, outputs: int, stride: int, *layers: nn.Module) -> nn.Module:
@@ -29,7 +25,7 @@ def grouped() -> nn.Module:
                 nn.ReLU(),
             ]
             inputs = 2 * width
-    return nn.Sequential(*layers, *_head(inputs))
+    return nn.Sequential(*layers, *classifier(inputs).values())
 
 
 class SqueezeExcite(nn.Module):
@@ -72,7 +68,7 @@ def excited() -> nn.Module:
             ]
             layers.append(_block(inputs, outputs, stride, *parts[expansion == 1 :]))
             inputs = outputs
-    return nn.Sequential(*layers, conv_bn(conv(inputs, 1280, 1), nn.SiLU()), *_head(1280))
+    return nn.Sequential(*layers, conv_bn(conv(inputs, 1280, 1), nn.SiLU()), *classifier(1280).values())
 
 
 def transposed() -> nn.Module:
@@ -99,7 +95,7 @@ def odd() -> nn.Module:
         (99, 131, 3, 1),
     ]
     layers = [conv_bn(conv(*shape), nn.LeakyReLU(0.1)) for shape in shapes]
-    return nn.Sequential(*layers, nn.Conv2d(131, 67, 3, padding=6, dilation=6), *_head(67))
+    return nn.Sequential(*layers, nn.Conv2d(131, 67, 3, padding=6, dilation=6), *classifier(67).values())
 
 
 class Attention(nn.Module):
