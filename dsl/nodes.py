@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, TypeAlias, TypeGuard
 
@@ -74,6 +75,15 @@ def _operator(function: str, reflected: bool = False) -> Callable[["ImageNode", 
     return method
 
 
+def _comparison(relation: str) -> Callable[["ImageNode", Any], Any]:
+    def method(self: "ImageNode", other: Any) -> Any:
+        from tilery.dsl.filters.comparisons import compare  # which imports this module
+
+        return compare(relation, self, other, sys._getframe(1))
+
+    return method
+
+
 class ImageNode(Node):
     """A tensor with one producer and any number of readers. Images are laid out as NCHW.
 
@@ -139,6 +149,18 @@ class ImageNode(Node):
     __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
     __matmul__ = _operator("matmul")
     __rmatmul__ = _operator("matmul", reflected=True)
+    __and__, __rand__ = _operator("logical_and"), _operator("logical_and", reflected=True)
+    __or__, __ror__ = _operator("logical_or"), _operator("logical_or", reflected=True)
+    __xor__, __rxor__ = _operator("logical_xor"), _operator("logical_xor", reflected=True)
+    __eq__, __ne__ = _comparison("equal"), _comparison("not_equal")  # type: ignore[assignment]
+    __lt__, __le__ = _comparison("less"), _comparison("less_equal")
+    __gt__, __ge__ = _comparison("greater"), _comparison("greater_equal")
+    __hash__ = Node.__hash__
+
+    def __invert__(self) -> "ImageNode":
+        from tilery.dsl import filters
+
+        return filters.logical_not(self)
 
     def __neg__(self) -> "ImageNode":
         return self * -1

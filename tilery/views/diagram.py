@@ -39,7 +39,7 @@ def marks_of(node: ImageNode, graph: Graph | None = None) -> list[tuple[str, str
     if isinstance(state, BinaryGradientStateNode) and not state.export:
         state = None  # every residual sum has one
     marks = [
-        ("result", GREEN) if graph and node in graph.results else None,
+        ("result", GREEN) if graph and any(node is result for result in graph.results) else None,
         ("export", RED) if node.export else None,
         ("state", RED if state.export else GOLD) if state else None,
         (node.format or node.dtype, ORANGE) if node.format or node.dtype != "float32" else None,
@@ -50,12 +50,13 @@ def marks_of(node: ImageNode, graph: Graph | None = None) -> list[tuple[str, str
 
 def boxes_of(graph: Graph) -> list[Box]:
     """Parameters are left out. So is a training graph's backward pass, which is drawn beside them."""
+    results = set(graph.results)
 
     def is_drawn(node: ImageNode) -> bool:
         is_added = (
             bool(graph.training.nodes) and node.filter is not None and node.filter.phase is not Phase.FORWARD
         )
-        return not is_added and (node in graph.results or not isinstance(node, ParameterNode | ConstantNode))
+        return not is_added and (node in results or not isinstance(node, ParameterNode | ConstantNode))
 
     nodes = [node for node in graph.nodes() if isinstance(node, ImageNode) and is_drawn(node)]
     drawn = set(nodes)

@@ -1,0 +1,55 @@
+"""Python's comparisons and truth values, on nodes and on the symbolic values of a custom kernel."""
+
+import operator
+
+import numpy as np
+import pytest
+
+import tilery as ty
+
+COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+
+
+def test_comparisons_and_logic_build_nodes(target, tmp_path):
+    a, b = np.float32([0, 2, np.nan, -1]), np.float32([0, 1, np.nan, 3])
+    formulas = [
+        *(lambda a, b, f=f: f(a, b) for f in COMPARISONS),
+        *(lambda a, b, f=f: f(a, 0) for f in COMPARISONS),
+        *(lambda a, b, f=f: f(np.float32([1, 2, 3, -4]), a) for f in COMPARISONS),
+        lambda a, b: (a == 0) | ~(b > 1) & (a != 2) ^ (b == 3),
+    ]
+    nodes = ty.tensor("a", (None,)), ty.tensor("b", (None,))
+    ty.Graph(*(formula(*nodes) for formula in formulas)).save(tmp_path / "g.tilery")
+    found = ty.compile(ty.Graph.load(tmp_path / "g.tilery"), target=target).run({"a": a, "b": b})
+    assert [array.tolist() for array in found.values()] == [formula(a, b).tolist() for formula in formulas]
+
+
+def test_nodes_are_found_by_identity_in_containers():
+    v, longer, whole = ty.tensor("v", (4,)), ty.tensor("w", (5,)), ty.tensor("i", (4,), "int32")
+    items = [v + 1, longer, whole, 0, 1.5, "v", None, (1, 2), v]
+    assert v in items and v not in items[:-1] and items.index(v) == 8 and items.count(whole) == 1
+    assert items.index(1.5) == 4 and [v, longer] == [v, longer] != [longer, v]
+    assert {v: 1, longer: 2}[longer] == 2 and len({v, v, longer}) == 2
+    assert v == v and v != longer and v and not operator.eq(v, None)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda v: (v == 0) or (v == 1),
+        lambda v: (v != 0) and (v != 1),
+        lambda v: bool(v == 0),
+        lambda v: 0 < v < 1,
+        lambda v: max(v, v * 2),
+    ],
+)
+def test_a_comparison_of_values_is_no_truth_value(mistake):
+    with pytest.raises(ty.DTypeError, match=r"use ty\.where"):
+        mistake(ty.tensor("v", (4,)))
+
+
+def test_a_comparison_that_does_not_fit_raises_where_it_is_used():
+    a, b = ty.tensor("a", (4,)), ty.tensor("b", (5,))
+    for use in (lambda: ty.where(a == b, a, 0), lambda: ty.Graph(a != b), lambda: a < b):
+        with pytest.raises(ty.ShapeError, match=r"cannot broadcast \(4\) with \(5\)"):
+            use()
