@@ -15,7 +15,8 @@ NAMED = {
     "x86-64-v3": ("x86_64-linux-gnu", "x86-64-v3", 512 * KIB),
     "x86-64-v4": ("x86_64-linux-gnu", "x86-64-v4", 1024 * KIB),
     "aarch64": ("aarch64-linux-gnu", "generic", 512 * KIB),
-    "apple-m1": ("arm64-apple-macos11", "apple-a14", 2048 * KIB),  # LLVM's name for the M1's cores
+    # Under the names that those Macs report, so that their tuning records serve.
+    **{f"apple-m{n}": ("arm64-apple-macos11", f"apple-m{n}", 2048 * KIB) for n in range(1, 6)},
 }
 """The triple, the CPU, and a usual core's second-level cache."""
 
@@ -41,7 +42,9 @@ def choose_target(path: Path, target: str | Mapping[str, Any] | None, own: Machi
         raise ArgumentError(f"{path} must end in .so or .dylib, or for a GPU in .metal or .metallib")
     if target is None and suffix == ".dylib" and system_of(own) != "macos":
         target = "apple-m1"
-    machine = own if target is None else _described(target, own.threads)
+    if target is None:  # macOS loads a .so too, so a program that names one works on any machine
+        return own
+    machine = _described(target, own.threads)
     wanted = ".dylib" if system_of(machine) == "macos" else ".so"
     if suffix != wanted:
         raise ArgumentError(f"a library for {system_of(machine)} ends in {wanted}, and got {path}")

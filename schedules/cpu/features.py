@@ -73,19 +73,15 @@ _LINUX_NAMES = {
     "sse3": "pni",
     "bmi": "bmi1",
     "lzcnt": "abm",
-    "egpr": "apx",
     "fullfp16": "asimdhp",
     "rdm": "asimdrdm",
     "complxnum": "fcma",
     "dotprod": "asimddp",
     "fp16fml": "asimdfhm",
 }
-_UNLISTED = {"avx10.1", "avxneconvert", "avxifma", "egpr"}
-"""Linux does not show these, so only the CPU's model tells."""
 
 
 def listed_by_linux(architecture: str, flags: Iterable[str]) -> dict[str, bool]:
     """Whether each feature is among the flags of /proc/cpuinfo."""
     present = {flag.replace("_", "") for flag in flags}
-    names = (name for name in PROBES.get(architecture, ()) if name not in _UNLISTED)
-    return {name: _LINUX_NAMES.get(name, name).replace(".", "") in present for name in names}
+    return {name: _LINUX_NAMES.get(name, name).replace(".", "") in present for name in PROBES[architecture]}

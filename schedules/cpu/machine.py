@@ -1,18 +1,16 @@
 """What the schedules need to know about a CPU."""
 
-import contextlib
 import functools
 import json
-import platform
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import tvm
 from tvm.target import codegen
 
 from tilery.dsl.errors import ArgumentError, UnsupportedError
-from tilery.schedules.cpu.features import PROBES, listed_by_linux
+from tilery.schedules.cpu import host_facts
+from tilery.schedules.cpu.features import PROBES
 from tilery.schedules.machine import KIB, Machine, architecture_of
 
 
@@ -20,8 +18,16 @@ class Cpu(Machine):
     """`lanes` are the floats in a vector register, and `cache_bytes` is one core's second-level cache."""
 
     @property
+    def triple(self) -> str:
+        return _triple(json.loads(self.target))
+
+    @property
     def architecture(self) -> str:
-        return architecture_of(json.loads(self.target).get("mtriple", platform.machine()))
+        return architecture_of(self.triple)
+
+    @property
+    def is_for_macos(self) -> bool:
+        return "darwin" in self.triple or "macos" in self.triple
 
     def features(self) -> set[str]:
         return _features(json.loads(self.target)) & PROBES[self.architecture].keys()
@@ -30,60 +36,66 @@ class Cpu(Machine):
         return f"llvm ({json.loads(self.target).get('mcpu', self.architecture)}, {self.lanes} lanes)"
 
 
-def _features(target: Mapping[str, Any]) -> set[str]:
-    return {str(feature) for feature in codegen.llvm_get_cpu_features(tvm.target.Target(dict(target)))}
+def _triple(target: Mapping[str, Any]) -> str:
+    return str(target.get("mtriple") or codegen.llvm_get_system_triple())
 
 
-def describe(target: Mapping[str, Any], threads: int = 1, cache_bytes: int = 512 * KIB) -> Machine:
-    """The machine for a TVM target dict of kind "llvm"."""
-    triple = str(target.get("mtriple") or codegen.llvm_get_system_triple())
+def _supported_triple(target: Mapping[str, Any]) -> str:
+    triple = _triple(target)
     if architecture_of(triple) not in PROBES:
         raise UnsupportedError(f"there are kernels for x86-64 and aarch64, and none for {triple}")
+    return triple
+
+
+def _features(target: Mapping[str, Any]) -> set[str]:
+    whole = tvm.target.Target({**target, "mtriple": _triple(target)})
+    return {str(feature) for feature in codegen.llvm_get_cpu_features(whole)}
+
+
+def _why_unusable(name: str, triple: str) -> str | None:
+    """For an unknown name TVM would take a generic CPU with only a log line. For a 32-bit one LLVM aborts."""
+    if not codegen.llvm_is_valid_cpu(name, triple):  # unlike LLVM's list of CPUs, this knows the aliases
+        return f"LLVM knows no CPU named {name!r} for {triple}"
+    target = {"kind": "llvm", "mtriple": triple, "mcpu": name}
+    if architecture_of(triple) == "x86_64" and "64bit" not in _features(target):
+        return f"{name!r} is a 32-bit CPU, and {triple} needs a 64-bit one"
+    return None
+
+
+def describe(target: Mapping[str, Any], threads: int = 1, cache_bytes: int = 512 * KIB) -> Cpu:
+    """The machine for a TVM target dict of kind "llvm"."""
+    triple = _supported_triple(target)
     try:
-        baseline = tvm.target.Target({"kind": "llvm", "mtriple": triple})
-        # TVM would fall back to a generic CPU with only a log line.
-        known = "mcpu" not in target or target["mcpu"] in [
-            "generic",
-            *codegen.llvm_get_cpu_archlist(baseline),
-        ]
-        features = _features(target) if known else set()
+        obstacle = _why_unusable(target.get("mcpu", "generic"), triple)
+        features = set() if obstacle else _features(target)
         text = json.dumps(dict(target), sort_keys=True)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ArgumentError(f"TVM does not accept the target {dict(target)}: {error}") from None
-    if not known:
-        raise ArgumentError(f"LLVM knows no CPU named {target['mcpu']!r} for {triple}")
+    if obstacle:
+        raise ArgumentError(obstacle)
     lanes = 16 if "avx512f" in features else 8 if "avx" in features else 4
     registers = 32 if lanes == 16 or architecture_of(triple) == "aarch64" else 16
     return Cpu(text, lanes, registers, cache_bytes, threads)
 
 
 @functools.cache
-def host(threads: int = 1) -> Machine:
-    """This CPU."""
-    target: dict[str, Any] = {"kind": "llvm", "mcpu": str(codegen.llvm_get_system_cpu())}
-    with contextlib.suppress(OSError, StopIteration):
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        flags = next(line for line in lines if line.startswith(("flags", "Features"))).split()
-        # A hypervisor may hide features that the CPU's model has.
-        named = _features(target)
-        listed = listed_by_linux(architecture_of(platform.machine()), flags)
-        if changes := [("+" if has else "-") + f for f, has in listed.items() if has != (f in named)]:
-            target["mattr"] = changes
-    return describe(target, threads, _host_cache_bytes())
+def host(threads: int = 1) -> Cpu:
+    """This CPU. Its features decide what kernels may use, and its name only how LLVM tunes them."""
+    triple, name = _supported_triple({}), str(codegen.llvm_get_system_cpu())
+    target: dict[str, Any] = {"kind": "llvm", "mcpu": "generic" if _why_unusable(name, triple) else name}
+    # The model may be newer than LLVM, and a hypervisor may hide features that it has.
+    named, found = _features(target), host_facts.features(architecture_of(triple))
+    if changes := [("+" if has else "-") + f for f, has in found.items() if has != (f in named)]:
+        target["mattr"] = changes
+    return describe(target, threads, host_facts.cache_bytes())
 
 
-def _host_cache_bytes() -> int:
-    try:
-        text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
-        return min(max(int(text.strip().removesuffix("K")), 256), 2048) * KIB
-    except (OSError, ValueError):
-        return 512 * KIB
-
-
-def why_not_runnable(machine: Machine) -> str | None:
+def why_not_runnable(machine: Cpu) -> str | None:
     """Why this CPU cannot run code built for `machine`, or None if it can."""
     here = host()
     if machine.architecture != here.architecture:
         return f"it is for {machine.architecture} and this CPU is {here.architecture}"
+    if machine.is_for_macos != here.is_for_macos:
+        return f"it is for {machine.triple} and this system is {here.triple}"
     missing = sorted(machine.features() - here.features())
     return f"this CPU lacks {', '.join(missing)}" if missing else None

@@ -37,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target",
         type=str.lower,
-        help="x86-64-v2, x86-64-v3, x86-64-v4, aarch64, apple-m1, metal or metal-ios; default: this CPU",
+        help="x86-64-v2, x86-64-v3, x86-64-v4, aarch64, apple-m1 to apple-m5, metal or metal-ios; "
+        "default: this CPU",
     )
     parser.add_argument("--prefix", default="tilery", help="of the C functions; default: %(default)s")
     options.add_session(parser)
