@@ -1,4 +1,4 @@
-"""Sizes that may be open: integer polynomials over symbols, quotients and maxima.
+"""Sizes that may be open: integer polynomials over symbols, quotients, maxima and float32 results.
 
 Shape rules are written once, over `Size`. They run on symbols when a node is made, on integers
 when a session is sized, and on a mixture for kernels that are generic in batch, height or width.
@@ -16,6 +16,7 @@ from typing import TypeAlias, overload
 
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.limits import MAX_SIZE_DEPTH, MAX_SIZE_LETTERS, MAX_SIZE_TERMS
+from tilery.dsl.symbolic import float_sizes
 
 TOO_INVOLVED = "an open size is too involved to follow; declare the input's sizes, or do without RESIZE_FIX"
 
@@ -53,7 +54,19 @@ class Maximum:
         return f"max({self.a}, {self.b})"
 
 
-Atom: TypeAlias = Symbol | Quotient | Maximum
+@dataclass(frozen=True)
+class Rounded:
+    """`a * b` or `a / b` as float32 rounds it. All three are counts of `1 / float_sizes.ONE`."""
+
+    a: "Size"
+    b: "Size"
+    divides: bool
+
+    def __str__(self) -> str:
+        return f"float32(({self.a}){'/' if self.divides else '*'}({self.b}))"
+
+
+Atom: TypeAlias = Symbol | Quotient | Maximum | Rounded
 Product: TypeAlias = tuple[Atom, ...]
 
 
@@ -173,6 +186,12 @@ def minimum(a: Size, b: Size) -> Size:
     return -maximum(-a, -b)
 
 
+def rounded(a: Size, b: Size, divides: bool = False) -> Size:
+    if isinstance(a, int) and isinstance(b, int):
+        return float_sizes.rounded(a, b, divides)
+    return Dim.of(Rounded(a, b, divides))
+
+
 @overload
 def ceil_div(a: int, b: int) -> int: ...
 @overload
@@ -209,6 +228,8 @@ def substitute(size: Size, value_of: Callable[[Symbol], Size | None]) -> Size:
         a, b = substitute(atom.a, value_of), substitute(atom.b, value_of)
         if isinstance(atom, Maximum):
             return maximum(a, b)
+        if isinstance(atom, Rounded):
+            return rounded(a, b, atom.divides)
         return 0 if b == 0 else a // b  # only an empty tensor divides by zero
 
     if isinstance(size, int):

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilery.dsl.snapshot import Snapshot
-from tilery.dsl.symbolic import dims
-from tilery.dsl.symbolic.dims import Atom, Quotient, Shape, Size, Symbol
+from tilery.dsl.symbolic import dims, float_sizes
+from tilery.dsl.symbolic.dims import Atom, Maximum, Quotient, Rounded, Shape, Size, Symbol
 
 
 @dataclass(frozen=True)
@@ -56,11 +56,12 @@ def measure_function(
     for place, size in enumerate(results, place):  # noqa: B020
         writer.lines.append(f"sizes[{place}] = {writer.value(size)};")
     body = "".join(f"  {line}\n" for line in writer.lines)
-    return f"static const char *measure(int64_t *sizes) {{\n{body}  return 0;\n}}"
+    helper = float_sizes.C_FUNCTION if any(isinstance(atom, Rounded) for atom in writer.names) else ""
+    return f"{helper}static const char *measure(int64_t *sizes) {{\n{body}  return 0;\n}}"
 
 
 class _Writer:
-    """Writes statements, with each quotient and maximum computed once."""
+    """Writes statements, with each atom computed once."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -76,8 +77,9 @@ class _Writer:
     def _atom(self, atom: Atom) -> str:
         if atom not in self.names:
             assert not isinstance(atom, Symbol)
-            function = "quotient" if isinstance(atom, Quotient) else "maximum"
-            call = f"{function}({self.value(atom.a)}, {self.value(atom.b)})"
+            function = {Quotient: "quotient", Maximum: "maximum", Rounded: "rounded"}[type(atom)]
+            flag = f", {atom.divides:d}" if isinstance(atom, Rounded) else ""
+            call = f"{function}({self.value(atom.a)}, {self.value(atom.b)}{flag})"
             self.names[atom] = f"n{len(self.names)}"
             self.lines.append(f"int64_t {self.names[atom]} = {call};")
         return self.names[atom]
