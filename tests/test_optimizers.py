@@ -57,6 +57,37 @@ def test_steps_match_pytorch(kind, options, target):
     assert (session.learning_rate, session.kernels_compiled) == (0.01, compiled)
 
 
+@pytest.mark.parametrize(
+    ("kind", "values", "keywords"),
+    [
+        (ty.SGD, (0.1, 0.9, 0, 1e-4), {}),
+        (ty.SGD, (0.1, 0.9, 0, 1.0), {}),
+        (ty.SGD, (0.1, 0.9, 0, np.float32(0.5), True), {}),
+        (ty.SGD, (0.1, 0.9, 0, 0, True), {}),
+        (ty.SGD, (0.1, 0.9, 0, 0), {"nesterov": True}),
+        (ty.Adam, (1e-3, (0.8, 0.9), 1e-6, 1e-2), {}),
+        (ty.Adam, (1e-3, (0.8, 0.9), 1e-6, 1e-2, False), {"decoupled_weight_decay": True}),
+        (ty.RMSProp, (0.1, 0.9, 1e-6, 1e-2), {}),
+        (ty.RMSProp, (0.1, 0.9, 1e-6, 0, 0.5, True), {}),
+    ],
+)
+def test_positional_arguments_mean_what_they_do_in_pytorch(kind, values, keywords):
+    ours = vars(kind(*values, **keywords))
+    theirs = TORCH[kind]([torch.zeros(1)], *values, **keywords).defaults
+    assert ours == {"clip_value": None, "clip_norm": None} | {k: theirs[k] for k in ours if k in theirs}
+
+
+@pytest.mark.parametrize("flag", [True, np.True_, 1, False, 0])
+def test_a_lone_flag_in_the_fourth_place_is_that_flag(flag):
+    assert ty.SGD(0.1, 0.9, 0, flag, weight_decay=0.5) == ty.SGD(0.1, 0.9, nesterov=flag, weight_decay=0.5)
+    assert ty.Adam(0.1, (0.9, 0.999), 1e-8, flag) == ty.Adam(0.1, decoupled_weight_decay=flag)
+
+
+def test_amsgrad_is_refused():
+    with pytest.raises(ty.UnsupportedError, match="Adam: amsgrad"):
+        ty.Adam(0.1, (0.9, 0.999), 1e-8, 0, True)
+
+
 def test_the_optimizers_state_is_not_among_the_parameters():
     session = trainer(ty.Adam(0.05))
     session.run({"t": random(5, 7)})
@@ -83,6 +114,11 @@ def test_a_loss_that_is_not_finite_changes_nothing(target):
         (lambda: ty.SGD("fast"), "lr must be a number"),
         (lambda: ty.SGD(0.1, nesterov=True), "nesterov needs a momentum"),
         (lambda: ty.Adam(betas=(0.9, 1)), "each of betas must be at least 0 and below 1"),
+        (lambda: ty.SGD(0.1, 0.9, nesterov="no"), "nesterov must be True or False"),
+        (lambda: ty.SGD(0.1, 0.9, 0, 0.1, weight_decay=0.2), "weight_decay both by position"),
+        (lambda: ty.SGD(0.1, 0.9, 0, 0, True, False), "no argument by position after nesterov"),
+        (lambda: ty.RMSProp(centered=0.9), "centered must be True or False"),
+        (lambda: ty.Adam(decoupled_weight_decay=1e-2), "decoupled_weight_decay must be True or False"),
         (lambda: ty.Adam(betas=0.9), "betas must be two numbers"),
         (lambda: ty.Adam(clip_norm=0), "clip_norm must be positive"),
         (lambda: ty.RMSProp(alpha=1), "alpha must be at least 0 and below 1"),

@@ -1,12 +1,15 @@
 """Optimizers, with PyTorch's formulas. Each describes its step as pointwise nodes."""
 
+import functools
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeVar
 
-from tilery.dsl import checks
+from tilery.dsl import checks, flags
 from tilery.dsl.checks import checked_epsilon
-from tilery.dsl.errors import ArgumentError, about
+from tilery.dsl.errors import ArgumentError, UnsupportedError, about
 from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.neurons import clip
 from tilery.dsl.filters.reduction import reduce_sum
@@ -136,6 +139,9 @@ class Optimizer:
         for name in names:
             object.__setattr__(self, name, checked_epsilon(checks.number(name, getattr(self, name)), name))
 
+    def _check_flag(self, name: str) -> None:
+        object.__setattr__(self, name, flags.flag(name, getattr(self, name)))
+
     def _check(self) -> None:
         raise NotImplementedError
 
@@ -159,14 +165,54 @@ class Optimizer:
             rule(parameter, gradient)
 
 
+Kind = TypeVar("Kind", bound=type[Optimizer])
+_SHARED_PLACES = 3
+"""How many arguments each optimizer's signature starts with that are also PyTorch's first."""
+
+
+def _in_pytorchs_order(*later: str) -> Callable[[Kind], Kind]:
+    """Let an optimizer take PyTorch's `later` arguments by position, after the shared ones.
+
+    Where its own signature has a flag in the fourth place, a lone True or False there is that flag.
+    """
+
+    def decorate(kind: Kind) -> Kind:
+        init = kind.__init__
+        _, *parameters = inspect.signature(init).parameters.values()
+        own = [p.name for p in parameters[_SHARED_PLACES:] if p.kind is not p.KEYWORD_ONLY]
+
+        @functools.wraps(init)
+        def initialize(self: Any, *values: Any, **keywords: Any) -> None:
+            rest = values[_SHARED_PLACES:]
+            is_own = len(rest) == len(own) == 1 and flags.is_flag(rest[0]) and own[0] not in keywords
+            with about(kind.__name__):
+                if len(rest) > len(later):
+                    raise ArgumentError(f"takes no argument by position after {later[-1]}")
+                for name, value in zip(own if is_own else later, rest, strict=False):
+                    if name in keywords:
+                        raise ArgumentError(f"got {name} both by position, in PyTorch's order, and by name")
+                    keywords[name] = value
+                if "amsgrad" in later and keywords.pop("amsgrad", False):
+                    raise UnsupportedError("amsgrad is not supported")
+            init(self, *values[:_SHARED_PLACES], **keywords)
+
+        kind.__init__ = initialize  # type: ignore[method-assign]
+        return kind
+
+    return decorate
+
+
 def _step_number(updates: Updates) -> ImageNode:
     """1 in the first step."""
     return updates.assign(updates.setting("optimizer.step", ()), CountSteps(wraps=False))
 
 
+@_in_pytorchs_order("weight_decay", "nesterov")
 @dataclass(frozen=True)
 class SGD(Optimizer):
     """Stochastic gradient descent, as `torch.optim.SGD`. See `Optimizer` for decay and clipping.
+
+    As there, a number in the fourth place is `weight_decay`, and `nesterov` may follow it.
 
     Example:
         >>> graph = ty.training_graph(loss, ty.SGD(0.1, momentum=0.9, nesterov=True))
@@ -178,6 +224,7 @@ class SGD(Optimizer):
 
     def _check(self) -> None:
         self._check_sizes("momentum", "dampening")
+        self._check_flag("nesterov")
         if self.nesterov and (not self.momentum or self.dampening):
             raise ArgumentError("nesterov needs a momentum, and no dampening")
 
@@ -196,9 +243,12 @@ class SGD(Optimizer):
         return rule
 
 
+@_in_pytorchs_order("weight_decay", "amsgrad")
 @dataclass(frozen=True)
 class Adam(Optimizer):
     """Adam, as `torch.optim.Adam`; with `decoupled_weight_decay`, AdamW. See `Optimizer` for the rest.
+
+    As there, a number in the fourth place is `weight_decay`.
 
     Example:
         >>> graph = ty.training_graph(loss, ty.Adam(1e-3, clip_norm=1.0))
@@ -210,6 +260,7 @@ class Adam(Optimizer):
 
     def _check(self) -> None:
         self._check_sizes("eps")
+        self._check_flag("decoupled_weight_decay")
         if len(checks.listed(self.betas) or ()) != 2:
             raise ArgumentError(f"betas must be two numbers, and got {self.betas!r}")
         for beta in self.betas:
@@ -235,9 +286,13 @@ class Adam(Optimizer):
         return rule
 
 
+@_in_pytorchs_order("weight_decay", "momentum", "centered")
 @dataclass(frozen=True)
 class RMSProp(Optimizer):
-    """RMSProp, as `torch.optim.RMSprop`. See `Optimizer` for decay and clipping."""
+    """RMSProp, as `torch.optim.RMSprop`. See `Optimizer` for decay and clipping.
+
+    As there, `weight_decay`, `momentum` and `centered` may follow `eps` by position.
+    """
 
     lr: float = 1e-2
     alpha: float = 0.99
@@ -248,6 +303,7 @@ class RMSProp(Optimizer):
 
     def _check(self) -> None:
         self._check_sizes("alpha", "eps", "momentum")
+        self._check_flag("centered")
         _check_fraction("alpha", self.alpha)
 
     def _rule(self, updates: Updates, rate: ImageNode) -> Rule:

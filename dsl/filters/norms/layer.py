@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tilery.dsl.checks import checked_epsilon
+from tilery.dsl.errors import ArgumentError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Values, apply, filter_function
 from tilery.dsl.filters.backward import pointwise
@@ -90,6 +91,17 @@ def gamma_and_beta(gamma: Values, beta: Values, shape: Shape) -> list[ImageNode]
     return nodes
 
 
+def _is_normalized_shape(gamma: Values, x: Shape, first: int) -> bool:
+    """Whether it is what PyTorch takes in gamma's place: the last sizes of `x`, and not a value for each."""
+    sizes = gamma if isinstance(gamma, tuple | list) else [gamma]
+    if not 0 < len(sizes) <= len(x) or x[first:] == (len(sizes),) or any(type(n) is not int for n in sizes):
+        return False
+    return all(
+        n == size or (n > 1 and not isinstance(size, int))
+        for n, size in zip(sizes[::-1], x[::-1], strict=False)
+    )
+
+
 @filter_function
 def layer_norm(
     x: ImageNode,
@@ -106,5 +118,10 @@ def layer_norm(
     Gamma and beta have the shape of those axes, and default to ones and zeros. `beta=False` leaves it out.
     """
     first = arguments.axis_of(x, axis)
+    if _is_normalized_shape(gamma, x.shape, first):
+        raise ArgumentError(
+            f"gamma is {gamma}, which looks like PyTorch's normalized_shape; give the first axis to "
+            "normalize as axis=, or write gamma as floats"
+        )
     op = LayerNorm(tuple(range(first, len(x.shape))), checked_epsilon(epsilon))
     return apply(op, x, *gamma_and_beta(gamma, beta, x.shape[first:]), name=name, trainable=trainable)
