@@ -16,7 +16,7 @@ from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Values, apply, filter_function
 from tilery.dsl.filters.backward import divided, pointwise
 from tilery.dsl.filters.indexing import Expand
-from tilery.dsl.filters.neurons import Softplus
+from tilery.dsl.filters.neurons import Relu, Softplus
 from tilery.dsl.filters.reduction import Reduce, Softmax, summed_to
 from tilery.dsl.filters.reshaping import reshaped
 from tilery.dsl.nodes import ConstantNode, Filter, ImageNode, LabelsNode
@@ -87,7 +87,7 @@ class Loss(Op):
             "softmax_cross_entropy": lambda: -_times(t, y),
             "sigmoid_cross_entropy": lambda: Softplus().function(y) - y * t,
             "categorical_cross_entropy": lambda: -t * tirx.log(select(tirx.all(t == 0, y == 0), 1, y)),
-            "hinge": lambda: tensors.at_least(1 - (t * 2 - 1) * y, 0),
+            "hinge": lambda: Relu().in_kernel(1 - (t * 2 - 1) * y),
             "huber": lambda: select(tirx.abs(d) <= delta, d * d * 0.5, (tirx.abs(d) - delta / 2) * delta),
             "cosine_distance": lambda: 1 / tensors.real(shape[1]) - y * t,
             "log": lambda: -t * tirx.log(y + epsilon) - (1 - t) * tirx.log(1 - y + epsilon),
@@ -127,9 +127,9 @@ class Loss(Op):
 
         def slope(p: Expr, t: Expr, g: Expr, *w: Expr) -> Expr:
             term = self.term(y.shape, p, t)
-            return (
-                g * term if source == 2 else derivatives.tangent(term, (p, t)[source], math.prod(w, start=g))
-            )
+            if source == 2:
+                return g * term
+            return derivatives.tangent(term, (p, t)[source], math.prod(w, start=g), guarded=False)
 
         full = pointwise(emit, slope, predictions, labels, seed, *weights)
         if source == 0 and predictions is not y:

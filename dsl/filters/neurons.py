@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from tilery.dsl import checks
+from tilery.dsl import checks, flags
 from tilery.dsl.checks import number
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Values, apply, filter_function
+from tilery.dsl.filters.arithmetic import Maximum, Minimum
 from tilery.dsl.filters.reshaping import reshaped
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Access, Emit, Op, Part, Pointwise, expect_rank, expect_shape
@@ -25,12 +26,24 @@ class Neuron(Pointwise):
     def scalar(self, *values: Expr) -> Expr:
         return self.function(*values)
 
+    def in_kernel(self, x: Expr) -> Expr:
+        """`function` for a custom kernel, whose gradient follows how it is written and not `derivative`."""
+        return self.function(x)
+
+
+def _activated(op: Neuron, x: ImageNode, name: str | None) -> ImageNode:
+    made = apply(op, x, name=name)
+    return op.in_kernel(tirx.convert(x)) if arguments.is_scalar(x) else made
+
 
 class Relu(Neuron):
     cheap = True
 
     def function(self, x: Expr) -> Expr:
         return tensors.at_least(x, 0)
+
+    def in_kernel(self, x: Expr) -> Expr:
+        return tensors.select(x <= 0, 0, x)
 
     def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
         return tensors.select(result <= 0, 0, incoming)
@@ -39,7 +52,7 @@ class Relu(Neuron):
 @filter_function
 def relu(x: ImageNode, *, name: str | None = None) -> ImageNode:
     """`max(x, 0)`. NaN stays NaN."""
-    return apply(Relu(), x, name=name)
+    return _activated(Relu(), x, name)
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,10 @@ class Clip(Neuron):
 
     def function(self, x: Expr) -> Expr:
         return tensors.at_most(tensors.at_least(x, self.low), self.high)
+
+    def in_kernel(self, x: Expr) -> Expr:
+        low, high = tensors.constant(min(self.low, self.high)), tensors.constant(self.high)
+        return tensors.select(x <= low, low, tensors.select(x >= high, high, x))
 
     def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
         low, high = tensors.constant(self.low), tensors.constant(self.high)
@@ -62,7 +79,33 @@ def clip(
 ) -> ImageNode:
     """`x` limited to the range from `min` to `max`, either of which may be None."""
     low = -math.inf if min is None else number("min", min)
-    return apply(Clip(low, math.inf if max is None else number("max", max)), x, name=name)
+    return _activated(Clip(low, math.inf if max is None else number("max", max)), x, name)
+
+
+@dataclass(frozen=True)
+class Bound(Pointwise):
+    """One side of a `clip` whose limit is a second operand. At the limit, that takes the whole gradient."""
+
+    lower: bool
+
+    @property
+    def _extreme(self) -> Pointwise:
+        return Maximum() if self.lower else Minimum()
+
+    @property
+    def kind(self) -> str:
+        return self._extreme.kind
+
+    def scalar(self, *values: Expr) -> Expr:
+        return self._extreme.scalar(*values)
+
+    def parts(self, emit: Emit, *inputs: Part) -> Part:
+        return emit(self._extreme, *inputs)
+
+    def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
+        x, limit = values
+        is_limited = x <= limit if self.lower else x >= limit
+        return tensors.select(is_limited, incoming, 0) if source else tensors.select(is_limited, 0, incoming)
 
 
 class Sigmoid(Neuron):
@@ -110,7 +153,7 @@ def linear(x: ImageNode, scale: float = 1.0, shift: float = 0.0, *, name: str | 
 
 
 def _leak(x: Expr, slope: Expr) -> Expr:
-    return tensors.select(x < 0, x * slope, x)
+    return tensors.select(x <= 0, x * slope, x)
 
 
 @dataclass(frozen=True)
@@ -135,9 +178,10 @@ def leaky_relu(x: ImageNode, slope: float = 0.01, *, name: str | None = None) ->
 @filter_function
 def capped_relu(x: ImageNode, cap: float = 6.0, slope: float = 0.0, *, name: str | None = None) -> ImageNode:
     """`min(leaky_relu(x, slope), cap)`. By default it is ReLU6."""
+    cap = flags.not_inplace("cap", cap)
     if number("slope", slope) == 0:
-        return clip(x, 0, number("cap", cap), name=name)
-    return clip(leaky_relu(x, slope), None, number("cap", cap), name=name)
+        return clip(x, 0, cap, name=name)
+    return clip(leaky_relu(x, slope), None, cap, name=name)
 
 
 class Rectify(Pointwise):
@@ -197,7 +241,7 @@ class Elu(Neuron):
     def function(self, x: Expr) -> Expr:
         # Near zero `exp(x) - 1` cancels, and three terms of its series are exact to rounding.
         below = tensors.select(x > -0.02, x * (1 + x * (0.5 + x * (1 / 6))), tirx.exp(x) - 1)
-        return tensors.select(x < 0, below * self.alpha, x) * self.scale
+        return tensors.select(x <= 0, below * self.alpha, x) * self.scale
 
     def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
         (x,) = values
@@ -207,7 +251,7 @@ class Elu(Neuron):
 @filter_function
 def elu(x: ImageNode, alpha: float = 1.0, scale: float = 1.0, *, name: str | None = None) -> ImageNode:
     """`scale` times `x` where that is positive, and times `alpha * (exp(x) - 1)` elsewhere."""
-    return apply(Elu(number("alpha", alpha), number("scale", scale)), x, name=name)
+    return apply(Elu(number("alpha", alpha), flags.not_inplace("scale", scale)), x, name=name)
 
 
 @dataclass(frozen=True)
@@ -219,6 +263,9 @@ class HardSigmoid(Neuron):
     def function(self, x: Expr) -> Expr:
         return Clip(0, 1).function(Linear(self.scale, self.shift).function(x))
 
+    def in_kernel(self, x: Expr) -> Expr:
+        return Clip(0, 1).in_kernel(Linear(self.scale, self.shift).function(x))
+
     def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
         return Clip(0, 1).derivative(source, incoming * self.scale, result)
 
@@ -228,12 +275,15 @@ def hard_sigmoid(
     x: ImageNode, scale: float = 1 / 6, shift: float = 0.5, *, name: str | None = None
 ) -> ImageNode:
     """`clip(scale * x + shift, 0, 1)`."""
-    return apply(HardSigmoid(number("scale", scale), number("shift", shift)), x, name=name)
+    return _activated(HardSigmoid(flags.not_inplace("scale", scale), number("shift", shift)), x, name)
 
 
 class HardSwish(Neuron):
     def function(self, x: Expr) -> Expr:
         return x * HardSigmoid(1 / 6, 0.5).function(x)
+
+    def in_kernel(self, x: Expr) -> Expr:
+        return x * HardSigmoid(1 / 6, 0.5).in_kernel(x)
 
     def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
         (x,) = values
@@ -243,7 +293,7 @@ class HardSwish(Neuron):
 @filter_function
 def hard_swish(x: ImageNode, *, name: str | None = None) -> ImageNode:
     """`x * hard_sigmoid(x)`."""
-    return apply(HardSwish(), x, name=name)
+    return _activated(HardSwish(), x, name)
 
 
 class Silu(Neuron):

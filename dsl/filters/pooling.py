@@ -11,7 +11,7 @@ from tilery.dsl.errors import ArgumentError, ShapeError
 from tilery.dsl.filters.arguments import Ints, apply, filter_function
 from tilery.dsl.filters.backward import pointwise
 from tilery.dsl.filters.mathematics import raised
-from tilery.dsl.filters.reduction import Reduce
+from tilery.dsl.filters.reduction import FirstExtreme, Reduce
 from tilery.dsl.filters.window import Padding, Window, spatial_rank, window_of
 from tilery.dsl.nodes import Filter, ImageNode
 from tilery.dsl.operation import Access, Emit, Op, Part, StateOp
@@ -256,7 +256,7 @@ def global_avg_pool(x: ImageNode, *, name: str | None = None) -> ImageNode:
 @filter_function
 def global_max_pool(x: ImageNode, *, name: str | None = None) -> ImageNode:
     """The largest value of each channel, with shape (batch, channels, 1, 1)."""
-    return apply(Reduce("max", tuple(range(2, 2 + spatial_rank(x))), keepdims=True), x, name=name)
+    return apply(FirstExtreme("max", tuple(range(2, 2 + spatial_rank(x))), keepdims=True), x, name=name)
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ from tilery.dsl.filters.arguments import Ints, apply, filter_function, named_fil
 from tilery.dsl.filters.backward import divided, pointwise
 from tilery.dsl.filters.indexing import Expand
 from tilery.dsl.filters.reshaping import reshaped
+from tilery.dsl.flags import flag
 from tilery.dsl.nodes import ImageNode
-from tilery.dsl.operation import Emit, Op, Part, same_number_type
+from tilery.dsl.operation import Access, Emit, Op, Part, same_number_type
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.lazy_tvm import tirx
@@ -98,6 +99,45 @@ class Reduce(Op):
         )
 
 
+class FirstExtreme(Reduce):
+    """A maximum or minimum whose gradient goes whole to the first of its ties, as a pool's does."""
+
+    def parts(self, emit: Emit, *inputs: Part) -> Part:
+        return emit(Reduce(self.how, self.axes, self.keepdims), *inputs)
+
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        (x,) = inputs
+        places = emit(TiedPlaces(self.axes), x, emit(Reduce(self.how, self.axes, True), x))
+        first = emit(Reduce("min", self.axes, True), places)
+        incoming = self._kept(emit, incoming, x)
+        return pointwise(emit, lambda at, won, g: tensors.select(at == won, g, 0), places, first, incoming)
+
+
+@dataclass(frozen=True)
+class TiedPlaces(Op):
+    """The flat position along `axes` of each value that ties with the second input. Others come last."""
+
+    axes: tuple[int, ...]
+    access = Access.POINTWISE
+    cheap = True
+
+    def dtype(self, *dtypes: str) -> str:
+        return "int32"
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return shapes[0]
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        x, extreme = inputs
+
+        def element(i: Index) -> Expr:
+            place = tensors.ravel([i[axis] for axis in self.axes], [shape[axis] for axis in self.axes])
+            is_tied = tirx.any(x[i] == extreme.broadcast(i), tirx.isnan(x[i]))
+            return tensors.select(is_tied, place.astype("int32"), 2**31 - 1)
+
+        return tensors.compute(shape, element)
+
+
 def _one_for_zero(x: Expr) -> Expr:
     return tensors.select(x == 0, 1, x)
 
@@ -176,9 +216,9 @@ def _reducing(how: str, summary: str) -> ReducingFilter:
         x: ImageNode, axes: Ints | None = None, keepdims: bool = False, *, name: str | None = None
     ) -> ImageNode:
         chosen = tuple(sorted(arguments.axes_of(x, axes)))
-        op = Reduce(how, chosen, bool(keepdims))
+        op = Reduce(how, chosen, flag("keepdims", keepdims))
         if how == "log_sum_exp":
-            op = LogSumExp("sum", chosen, bool(keepdims))
+            op = LogSumExp("sum", chosen, flag("keepdims", keepdims))
         return apply(op, x, name=name)
 
     doc = f"{summary} along `axes`, by default all. With `keepdims` they stay, with size 1."
@@ -265,7 +305,9 @@ def argmax(
     x: ImageNode, axis: int = 1, keepdims: bool = False, *, last: bool = False, name: str | None = None
 ) -> ImageNode:
     """The int64 position of the first largest value along an axis, or of the `last`. NaN wins."""
-    return apply(Position("max", arguments.axis_of(x, axis), bool(keepdims), bool(last)), x, name=name)
+    return apply(
+        Position("max", arguments.axis_of(x, axis), flag("keepdims", keepdims), bool(last)), x, name=name
+    )
 
 
 @filter_function
@@ -273,4 +315,6 @@ def argmin(
     x: ImageNode, axis: int = 1, keepdims: bool = False, *, last: bool = False, name: str | None = None
 ) -> ImageNode:
     """The int64 position of the first smallest value along an axis, or of the `last`. NaN wins."""
-    return apply(Position("min", arguments.axis_of(x, axis), bool(keepdims), bool(last)), x, name=name)
+    return apply(
+        Position("min", arguments.axis_of(x, axis), flag("keepdims", keepdims), bool(last)), x, name=name
+    )

@@ -1,5 +1,6 @@
 """ONNX operators that work element by element."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -10,10 +11,10 @@ import numpy as np
 from tilery.dsl import filters
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.filters.arguments import apply
-from tilery.dsl.filters.neurons import Rectify
+from tilery.dsl.filters.neurons import Bound, Rectify
 from tilery.dsl.nodes import ImageNode
-from tilery.dsl.onnx import files
-from tilery.dsl.onnx.call import Call, Operator
+from tilery.dsl.onnx import files, origins
+from tilery.dsl.onnx.call import Call, Operator, Outputs
 from tilery.dsl.onnx.scope import computed_type
 
 
@@ -33,6 +34,24 @@ def _variadic(function: Callable[[ImageNode, ImageNode], ImageNode]) -> Operator
     return Operator(convert, function.__name__)
 
 
+def _bounded(x: ImageNode, limit: ImageNode, lower: bool) -> ImageNode:
+    """As in PyTorch, a limit that is one number is a clamp's, and an array shares a tie's gradient."""
+    if x.dtype == "float32" and not limit.shape:
+        return apply(Bound(lower), x, limit)
+    return (filters.maximum if lower else filters.minimum)(x, limit)
+
+
+def _extreme(function: Callable[[ImageNode, ImageNode], ImageNode], lower: bool) -> Operator:
+    plain = _variadic(function)
+
+    def convert(call: Call) -> Outputs:
+        if origins.torch_function(call).startswith("clamp") and len(call.inputs()) == 2:
+            return _bounded(call[0], call[1], lower)
+        return plain.convert(call)
+
+    return dataclasses.replace(plain, convert=convert)
+
+
 def _clip(call: Call) -> ImageNode:
     x = call[0]
     if call.opset < 11:
@@ -40,8 +59,8 @@ def _clip(call: Call) -> ImageNode:
     limits = {position: call.number(position) for position in (1, 2) if call.has(position)}
     if x.dtype == "float32" and None not in limits.values():
         return filters.clip(x, limits.get(1), limits.get(2))
-    x = filters.maximum(x, call[1]) if call.has(1) else x
-    return filters.minimum(x, call[2]) if call.has(2) else filters.identity(x)
+    x = _bounded(x, call[1], lower=True) if call.has(1) else x
+    return _bounded(x, call[2], lower=False) if call.has(2) else filters.identity(x)
 
 
 def _power(call: Call) -> ImageNode:
@@ -114,11 +133,11 @@ OPERATORS = {
     "IsInf": Operator(_is_infinite, "equal"),
     "LeakyRelu": _plain(filters.leaky_relu, alpha=0.01),
     "LessOrEqual": _plain(filters.less_equal),
-    "Max": _variadic(filters.maximum),
+    "Max": _extreme(filters.maximum, lower=True),
     "Mean": Operator(
         lambda call: functools.reduce(filters.add, call.inputs()) / len(call.inputs()), "add divide"
     ),
-    "Min": _variadic(filters.minimum),
+    "Min": _extreme(filters.minimum, lower=False),
     "Mod": Operator(
         lambda call: filters.remainder(call[0], call[1], truncated=call.attribute("fmod", 0)), "remainder"
     ),

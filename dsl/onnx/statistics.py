@@ -1,5 +1,6 @@
 """ONNX's reductions and normalizations."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 from tilery.dsl import checks, filters
@@ -7,8 +8,9 @@ from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.norms.batch import BatchNormFilter, TrainingBatchNorm
-from tilery.dsl.filters.reduction import ReducingFilter, Softmax
+from tilery.dsl.filters.reduction import FirstExtreme, Reduce, ReducingFilter, Softmax
 from tilery.dsl.nodes import ImageNode
+from tilery.dsl.onnx import origins
 from tilery.dsl.onnx.call import Call, Operator, Outputs
 
 Step = Callable[[ImageNode], ImageNode]
@@ -31,6 +33,25 @@ def _reduction(
         return after(y) if after else y
 
     return Operator(convert, names, (1,))
+
+
+def _extreme(how: str, reduce: ReducingFilter) -> Operator:
+    """`amax` shares a gradient among ties. `max(dim)` and pools give it to the first."""
+    plain = _reduction(reduce, f"reduce_{how}")
+
+    def convert(call: Call) -> Outputs:
+        y = plain.convert(call)
+        is_pool = "AdaptiveMaxPool" in origins.torch_modules(call)
+        if (
+            isinstance(y, ImageNode)
+            and y.filter
+            and isinstance(op := y.filter.op, Reduce)
+            and (is_pool or origins.torch_function(call) == f"{how}.dim")
+        ):
+            y.filter.op = FirstExtreme(how, op.axes, op.keepdims)
+        return y
+
+    return dataclasses.replace(plain, convert=convert)
 
 
 def _position(function: Callable[..., ImageNode]) -> Operator:
@@ -110,7 +131,8 @@ def _lp_norm(call: Call) -> ImageNode:
     total = filters.reduce_sum(
         filters.power(filters.absolute(x), p), call.attribute("axis", -1), keepdims=True
     )
-    return filters.where(filters.equal(total, 0), 0, x / filters.power(total, 1 / p))
+    is_zero = filters.equal(total, 0)  # the divisor is guarded too, or its gradient would be NaN there
+    return filters.where(is_zero, 0, x / filters.power(filters.where(is_zero, 1, total), 1 / p))
 
 
 OPERATORS = {
@@ -127,9 +149,9 @@ OPERATORS = {
     "ReduceL2": _reduction(filters.reduce_sum, "reduce_sum sqrt", _square, filters.sqrt),
     "ReduceLogSum": _reduction(filters.reduce_sum, "reduce_sum log", after=filters.log),
     "ReduceLogSumExp": _reduction(filters.reduce_log_sum_exp, "reduce_log_sum_exp"),
-    "ReduceMax": _reduction(filters.reduce_max, "reduce_max"),
+    "ReduceMax": _extreme("max", filters.reduce_max),
     "ReduceMean": _reduction(filters.reduce_mean, "reduce_mean"),
-    "ReduceMin": _reduction(filters.reduce_min, "reduce_min"),
+    "ReduceMin": _extreme("min", filters.reduce_min),
     "ReduceProd": _reduction(filters.reduce_prod, "reduce_prod"),
     "ReduceSum": _reduction(filters.reduce_sum, "reduce_sum"),
     "ReduceSumSquare": _reduction(filters.reduce_sum, "multiply reduce_sum", _square),

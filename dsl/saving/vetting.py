@@ -61,6 +61,7 @@ PARTS: tuple[type[Op], ...] = (
     padding.ReflectGradient,
     pooling.PerTap,
     pooling.Unpool,
+    reduction.TiedPlaces,
     resizing.ResizeGradient,
     sizes.Filled,
 )
@@ -124,6 +125,7 @@ _CONDITIONS: dict[type[Op], Callable[..., bool]] = {
     padding.Pad: lambda op, _: op.mode in ("constant", "reflect", "edge", "wrap"),
     pooling.Pool: lambda op, x, *_: _window(op.window, x),
     randomness.TrainingDropout: lambda _, __, step: step == (),
+    reduction.FirstExtreme: lambda op, _: op.how in ("max", "min"),
     reduction.Position: lambda op, x: _axes([op.axis], len(x)),
     reduction.Reduce: lambda op, x: _axes(op.axes, len(x)),
     reduction.Softmax: lambda op, x: _axes(op.axes, len(x)),

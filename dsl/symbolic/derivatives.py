@@ -18,6 +18,12 @@ def _inverse(x: Expr) -> Expr:
     return ratio(tensors.constant(1), x)
 
 
+def _over_squares(a: Expr, b: Expr) -> Expr:
+    """`a / (a² + b²)`, and 0 at the origin."""
+    squares = a * a + b * b
+    return select(squares == 0, 0, ratio(a, squares))
+
+
 _STEPS = ("floor", "ceil", "trunc", "round", "nearbyint")
 
 _SLOPES: dict[str, tuple[Callable[..., Expr], ...]] = {
@@ -50,7 +56,7 @@ _SLOPES: dict[str, tuple[Callable[..., Expr], ...]] = {
         lambda y, a, b: select(tirx.all(a == 0, b >= 0), 0, y * tirx.log(a)),
     ),
     "hypot": (lambda y, a, b: ratio(a, y), lambda y, a, b: ratio(b, y)),
-    "atan2": (lambda y, a, b: ratio(b, a * a + b * b), lambda y, a, b: ratio(a * -1, a * a + b * b)),
+    "atan2": (lambda y, a, b: _over_squares(b, a), lambda y, a, b: _over_squares(a, b) * -1),
     "copysign": (lambda y, a, b: sign(a) * sign(y), lambda y, a, b: tensors.constant(0)),
     "Mul": (lambda y, a, b: b, lambda y, a, b: a),
     "Div": (lambda y, a, b: _inverse(b), lambda y, a, b: ratio(y * -1, b)),
@@ -58,24 +64,40 @@ _SLOPES: dict[str, tuple[Callable[..., Expr], ...]] = {
 }
 """The partial derivative by each operand, from the result and the operands."""
 
+_STEEP = ("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "asin", "acos", "acosh", "atanh", "pow", "Div")
+"""Their slopes are infinite somewhere."""
 
-def tangent(expression: Expr, operand: Expr, seed: Expr) -> Expr:
+
+def tangent(expression: Expr, operand: Expr, seed: Expr, guarded: bool = True) -> Expr:
     """`seed` times the derivative of `expression` by `operand`.
 
     As in PyTorch, `abs` is flat at zero, and the two sides of a tied maximum get half each.
+
+    Args:
+        guarded: Whether what is flat stays so under an infinite slope, as a clamp does under a root.
+            An expression that keeps its own operands safe can do without.
     """
+    known: dict[int, Expr | None] = {}
 
     def walk(e: Expr) -> Expr | None:
         """None stands for zero, so that an infinite slope off the operand's path does no harm."""
-        if e.same_as(operand):
-            return seed
+        if (key := e.__chandle__()) not in known:
+            known[key] = seed if e.same_as(operand) else derive(e)
+        return known[key]
+
+    def chained(kind: str, inner: Expr, slope: Expr) -> Expr:
+        if guarded and kind in _STEEP and not inner.same_as(seed):
+            return select(inner == 0, 0, inner * slope)
+        return inner * slope
+
+    def derive(e: Expr) -> Expr | None:
         kind, operands = _split(e)
         tangents = [walk(part) for part in operands]
         if all(part is None for part in tangents):
             return None
         if kind in _SLOPES:
             pairs = zip(tangents, _SLOPES[kind], strict=True)
-            terms = [part * slope(e, *operands) for part, slope in pairs if part is not None]
+            terms = [chained(kind, part, slope(e, *operands)) for part, slope in pairs if part is not None]
             return sum(terms[1:], terms[0])
         a, b = (tensors.constant(0) if part is None else part for part in tangents)
         if kind in ("Add", "Sub"):

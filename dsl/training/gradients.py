@@ -24,6 +24,8 @@ from tilery.dsl.nodes import (
 )
 from tilery.dsl.operation import Emit, Op, Part, expect_shape
 from tilery.dsl.symbolic.dims import Shape
+from tilery.dsl.training.freezing import FrozenUses, live_sources
+from tilery.dsl.training.roots import passed_back
 
 NodeHandler: TypeAlias = Callable[[ImageNode, ImageNode | None], object]
 
@@ -79,7 +81,7 @@ def by_hand(forward: Filter, incoming: ImageNode, source: int, name: str | None)
     if isinstance(target, ParameterNode) and not target.listed:
         raise UnsupportedError(f"has no gradient for {target.handle!r}")
     namer = Namer(upstream([arguments.node(incoming), forward.result]))
-    found = forward.op.gradient(source, given_gradient(incoming, forward.result), forward)
+    found = passed_back(forward, source, given_gradient(incoming, forward.result))
     found = given_gradient(0.0, target) if found is None else found
     return namer(found, f"{target.handle}.grad" if name is None else checked_name(name), Phase.BACKWARD)
 
@@ -96,6 +98,7 @@ class BackwardPass:
         self,
         forward: Sequence[ImageNode],
         trained: Collection[ImageNode],
+        frozen: FrozenUses,
         variants: Mapping[Node, Filter],
         namer: Namer,
         handler: NodeHandler | None,
@@ -103,11 +106,9 @@ class BackwardPass:
         self.gradients: dict[ImageNode, ImageNode] = {}
         self.nodes: list[ImageNode] = []
         self._forward, self._trained, self._variants = forward, trained, variants
-        self._namer, self._handler = namer, handler
-        self._learns = _downstream(forward, trained)
-        self._varies = _downstream(
-            forward, {*trained, *(n for n in forward if isinstance(n, InputNode))}, stops=False
-        )
+        self._frozen, self._namer, self._handler = frozen, namer, handler
+        self._learns = _downstream(forward, trained, frozen)
+        self._varies = _downstream(forward, {*trained, *(n for n in forward if isinstance(n, InputNode))})
         self._shares: dict[ImageNode, list[tuple[ImageNode, ImageNode]]] = {}
         """For each image, what each reader gave it, with the sum up to there."""
         self._unknown: set[ImageNode] = set()
@@ -118,7 +119,7 @@ class BackwardPass:
         for node in reversed(self._forward):
             maker = None if node.stop_gradient else self._variants.get(node, node.filter)
             if node in self._unknown:
-                self._unknown.update(maker.sources if maker else ())
+                self._unknown.update(live_sources(node, self._frozen))
             elif node in self._shares:
                 self._complete(node)
                 if maker:
@@ -132,11 +133,12 @@ class BackwardPass:
 
     def _pass_through(self, maker: Filter, incoming: ImageNode) -> None:
         for position, source in enumerate(maker.sources):
-            if source not in self._varies or source.dtype != "float32":
+            is_frozen = position in self._frozen[maker.result]
+            if is_frozen or source not in self._varies or source.dtype != "float32":
                 continue
             try:
                 with about(f"{maker.kind} {maker.name!r}"):
-                    share = maker.op.gradient(position, incoming, maker)
+                    share = passed_back(maker, position, incoming)
             except UnsupportedError:
                 # Before the first trained parameter, such a filter only costs the inputs their gradients.
                 if source in self._learns or not self._trained:
@@ -168,7 +170,7 @@ class BackwardPass:
 
     def _refuse_if_cut_off(self, parameter: ImageNode, root: ImageNode) -> None:
         """A parameter that matters only through integers or truth values could never learn."""
-        affected = _downstream(self._forward, {parameter})
+        affected = _downstream(self._forward, {parameter}, self._frozen)
         for node in self._forward:
             if node in affected and node.filter and node.dtype != "float32":
                 raise UnsupportedError(
@@ -185,11 +187,13 @@ def _before_storing(node: ImageNode, gradient: ImageNode) -> ImageNode:
 
 
 def _downstream(
-    nodes: Sequence[ImageNode], origins: Collection[ImageNode], stops: bool = True
+    nodes: Sequence[ImageNode], origins: Collection[ImageNode], frozen: FrozenUses | None = None
 ) -> set[ImageNode]:
-    """`origins` and what depends on them; with `stops`, only as far as their gradients could come from."""
+    """`origins` and what depends on them; with `frozen`, only as far as their gradients could come from."""
     found = set(origins)
     for node in nodes:
-        if node.filter and not (stops and node.stop_gradient) and found.intersection(node.filter.sources):
+        if node.filter and found.intersection(
+            node.filter.sources if frozen is None else live_sources(node, frozen)
+        ):
             found.add(node)
     return found

@@ -8,22 +8,18 @@ from tilery.dsl import checks
 from tilery.dsl.errors import DTypeError, GraphError, ShapeError, about
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply
-from tilery.dsl.filters.logic import Cast
 from tilery.dsl.filters.losses import LossFilter
 from tilery.dsl.filters.norms.batch import BatchMoment, BatchNorm, BatchNormFilter, TrainingBatchNorm
 from tilery.dsl.filters.randomness import Dropout, TrainingDropout
 from tilery.dsl.filters.reduction import reduce_sum
-from tilery.dsl.filters.reshaping import Identity
 from tilery.dsl.graph import Graph, Training
 from tilery.dsl.nodes import Filter, ImageNode, LabelsNode, Node, ParameterNode, Phase, is_listed, upstream
-from tilery.dsl.operation import Move, expect_shape
+from tilery.dsl.operation import expect_shape
 from tilery.dsl.symbolic import dims
+from tilery.dsl.training.freezing import STATISTICS, FrozenUses, frozen_uses, live_sources
 from tilery.dsl.training.gradients import BackwardPass, Namer, NodeHandler, given_gradient
 from tilery.dsl.training.optimizers import Optimizer
 from tilery.dsl.training.updates import Average, CountSteps, Updates
-
-_STATISTICS = {"mean": 3, "variance": 4}
-"""Their places among a batch norm's sources."""
 
 
 def training_graph(
@@ -61,10 +57,11 @@ def training_graph(
         forward, namer = upstream([loss]), Namer(upstream([loss, *given]))
         counter = Updates.setting("dropout.step", ())
         variants = _variants(forward, counter, freeze_batch_norm, checks.integer("seed", seed, 0))
-        trained = _trained(loss, forward)
+        frozen = frozen_uses(forward)
+        trained = _trained(loss, forward, frozen)
         if optimizer is not None and not trained:
             raise GraphError(f"{loss.handle!r} depends on no trainable parameter")
-        backward = BackwardPass(forward, trained, variants, namer, node_handler)
+        backward = BackwardPass(forward, trained, frozen, variants, namer, node_handler)
         backward.walk(loss, _seed(loss, source_gradient, namer))
 
         measure = loss if source_gradient is None else loss * backward.gradients[loss]
@@ -119,32 +116,12 @@ def _seed(loss: ImageNode, given: Any, namer: Namer) -> ImageNode:
     return given_gradient(1.0 if given is None else given, loss)
 
 
-def _stored(node: ImageNode) -> ImageNode:
-    """What `node` is a rearrangement of. Imported weights are often read through one."""
-    while node.filter and isinstance(node.filter.op, Move | Identity | Cast):
-        node = node.filter.sources[0]
-    return node
-
-
-def _held_still(maker: Filter) -> Sequence[ImageNode]:
-    """The sources that, if they are parameters, get no gradient on account of this filter."""
-    if maker.trainable:
-        is_norm = isinstance(maker.op, BatchNorm | TrainingBatchNorm)
-        return [maker.sources[position] for position in _STATISTICS.values() if is_norm]
-    # A first source is the image, even if that is a parameter, unless the image is another operand.
-    is_operand = not maker.op.roles and any(
-        dims.fixed(s.shape) is None or s.filter for s in maker.sources[1:]
-    )
-    return maker.sources[0 if is_operand else 1 :]
-
-
-def _trained(loss: ImageNode, forward: Sequence[ImageNode]) -> dict[ImageNode, None]:
+def _trained(loss: ImageNode, forward: Sequence[ImageNode], frozen: FrozenUses) -> dict[ImageNode, None]:
     """The parameters that get a gradient, in the graph's order."""
     reached = {loss}
     for node in reversed(forward):
-        if node in reached and node.filter and not node.stop_gradient:
-            reached.update(node.filter.sources)
-    reached -= {_stored(source) for node in forward if node.filter for source in _held_still(node.filter)}
+        if node in reached:
+            reached.update(live_sources(node, frozen))
     return {n: None for n in forward if n in reached and is_listed(n) and n.trainable and not n.stop_gradient}
 
 
@@ -163,7 +140,7 @@ def _variants(
                 variants[node] = maker.variant(BatchNorm(), maker.sources)
             elif isinstance(maker.op, TrainingBatchNorm):
                 variants[node] = maker.variant(maker.op, maker.sources)
-            elif all(isinstance(maker.sources[position], ParameterNode) for position in _STATISTICS.values()):
+            elif all(isinstance(maker.sources[position], ParameterNode) for position in STATISTICS.values()):
                 variants[node] = maker.variant(TrainingBatchNorm(), maker.sources)
     return variants
 
@@ -171,7 +148,7 @@ def _variants(
 def _update_statistics(updates: Updates, variants: dict[Node, Filter]) -> None:
     for maker in variants.values():
         if isinstance(maker, BatchNormFilter) and isinstance(maker.op, TrainingBatchNorm):
-            for role, position in _STATISTICS.items():
+            for role, position in STATISTICS.items():
                 if isinstance(stored := maker.sources[position], ParameterNode) and stored.trainable:
                     found = apply(BatchMoment(role, maker.op.unbiased), *maker.sources)
                     updates.assign(stored, Average(maker.momentum), found)
