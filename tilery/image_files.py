@@ -3,9 +3,10 @@
 import io
 import math
 import os
+from typing import IO, cast
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageFile, UnidentifiedImageError
 
 from tilery.dsl import formats
 from tilery.dsl.errors import DTypeError, FileError, MemoryLimitError, UnsupportedError
@@ -13,6 +14,16 @@ from tilery.dsl.files import checked_path
 
 _GREY_MODES = ("1", "L", "LA", "La")
 _WHITE_IS_ZERO = 0  # as TIFF's PhotometricInterpretation
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""For each EXIF orientation, what makes the stored pixels upright."""
 
 
 def most_pixels() -> float:
@@ -25,14 +36,19 @@ def view(source: object) -> tuple[Image.Image, Image.Image | None]:
 
     The colours have the mode "RGB", or "F" from 0 to 1 for grey of more than 8 bits.
     """
-    if not isinstance(source, str | os.PathLike | Image.Image):
-        raise DTypeError(f"expected the path of an image or a Pillow image, and got {type(source).__name__}")
-    source = source if isinstance(source, Image.Image) else checked_path(source)
-    problem = "cannot read the image" + ("" if isinstance(source, Image.Image) else f" {os.fspath(source)!r}")
+    problem = "cannot read the image"
+    if isinstance(source, str | os.PathLike):
+        source = checked_path(source)
+        problem += f" {os.fspath(source)!r}"
+    elif isinstance(source, io.TextIOBase) or not (
+        isinstance(source, Image.Image) or hasattr(source, "read")
+    ):
+        found = type(source).__name__
+        raise DTypeError(f"expected the path of an image, a binary file or a Pillow image, and got {found}")
     try:
         if isinstance(source, Image.Image):
             return _view(source)
-        with Image.open(source) as image:
+        with Image.open(cast("os.PathLike[str] | IO[bytes]", source)) as image:
             return _view(image)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise MemoryLimitError(f"{problem}: {error} PIL.Image.MAX_IMAGE_PIXELS sets the limit") from None
@@ -65,7 +81,7 @@ def eight_bit(colours: Image.Image) -> Image.Image:
 def _view(stored: Image.Image) -> tuple[Image.Image, Image.Image | None]:
     if stored.format == "EPS":
         raise UnsupportedError("it is PostScript, a program that Pillow would run; convert it first")
-    stored.load()
+    _decode(stored)
     image, profile = _upright(stored), stored.info.get("icc_profile")
     if image.mode[0] in "IF":
         return _deep_grey(image, stored.getexif() if stored.format == "TIFF" else Image.Exif(), profile)
@@ -78,11 +94,24 @@ def _view(stored: Image.Image) -> tuple[Image.Image, Image.Image | None]:
     return _in_srgb(image, profile), alpha
 
 
-def _upright(image: Image.Image) -> Image.Image:
+def _decode(image: Image.Image) -> None:
+    if not isinstance(image, ImageFile.ImageFile):
+        return
+    # Given a name, Pillow maps an uncompressed file into memory, and then mistakes a turned TIFF's width.
+    name, image.filename = image.filename, ""
     try:
-        return ImageOps.exif_transpose(image)
-    except (SyntaxError, ValueError, TypeError):  # a viewer shows an image whose EXIF is damaged
+        image.load()
+    finally:
+        image.filename = name
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Not by Pillow's `exif_transpose`, which writes the EXIF anew, and fails on any odd tag in it."""
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # a viewer shows an image whose EXIF is damaged, and Pillow raises nearly anything
         return image
+    return image if turn is None else image.transpose(turn)
 
 
 def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:

@@ -1,7 +1,7 @@
 """From image files to a session's arrays, and back. Pillow is imported on first use."""
 
 import os
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from tilery.runtime.feeding.arrays import as_array
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-ImageSource: TypeAlias = "str | os.PathLike[str] | Image"
+ImageSource: TypeAlias = "str | os.PathLike[str] | IO[bytes] | Image"
 
 CHANNELS = (1, 3, 4)
 """Grey, RGB and RGBA."""
@@ -27,7 +27,7 @@ def load_image(
     """An image as a viewer shows it, upright and in sRGB, with shape (1, channels, height, width).
 
     Args:
-        path: An image file, or a Pillow image.
+        path: An image file, by its path or opened in binary mode; or a Pillow image.
         size: (height, width) to stretch it to, or the side of a square.
         channels: 3 for RGB and 1 for grey, with white behind what is transparent; or 4 for RGBA.
         dtype: float32 or float16 for values from 0 to 1; uint8 or uint16 for a unorm input's codes.
