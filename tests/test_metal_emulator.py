@@ -139,3 +139,9 @@ def test_the_emulator_on_aarch64(tmp_path):
         outcomes.append(run(tmp_path, emulator=QEMU_ARM, check=True))
     np.testing.assert_array_equal(np.frombuffer(outcomes[0].stdout, np.float32), WANTED)
     assert b"overruns" in outcomes[1].stderr
+
+
+def test_the_emulator_links_for_a_mac(monkeypatch):
+    monkeypatch.setattr(emulation.toolchain, "host_platform", lambda: ("aarch64", "macos"))
+    body = RIGHT + " y[i] = precise::exp10(y[i]) + precise::sin(x[i]) * precise::cos(x[i]);"
+    assert emulation.build(functions(body), "aarch64").startswith(b"\xcf\xfa\xed\xfe\x0c")

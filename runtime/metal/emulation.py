@@ -32,7 +32,9 @@ _KERNEL_OPTIONS = (
         "-Xclang",
         "-cl-ext=+all,-cl_khr_fp64,-__opencl_c_fp64",
     ),
-    *("-Wno-unknown-attributes", "-Werror", f"-Wframe-larger-than={STACK_BYTES // 2}", "-fPIC", "-fwrapv"),
+    *("-Wno-unknown-attributes", "-Werror", f"-Wframe-larger-than={STACK_BYTES // 2}", "-fPIC"),
+    # As on a GPU, the compiler may assume that no float is a NaN or infinite, and that no integer overflows.
+    "-ffinite-math-only",
     # Each access must reach a hook as it was written, and not as a wider one or a call of memset.
     *("-O1", "-fno-vectorize", "-fno-slp-vectorize", "-fno-builtin-memset", "-fno-builtin-memcpy"),
     *("-fsanitize-coverage=func,trace-loads,trace-stores", "-fsanitize=local-bounds"),

@@ -11,42 +11,73 @@ using namespace metal;
 
 #ifndef TILERY_PRELUDE
 #define TILERY_PRELUDE
-// Fast-math may assume that isnan is false, and cannot assume this.
-inline bool tilery_isnan(float x) { return (as_type<uint>(x) & 0x7fffffffu) > 0x7f800000u; }
+// Under fast-math the compiler assumes that no float is a NaN, and may drop any test for one that it
+// recognizes. So these test the bits, against those of infinity, which come as an argument of the kernel.
+// The mask is made of them too: a constant one would be dropped for a square, whose NaN may have a sign.
+inline bool tilery_isnan(float x, int infinity) {
+  return (as_type<int>(x) & (infinity | 0x7fffff)) > infinity;
+}
+inline bool tilery_ordered(float a, float b, int infinity) {
+  return !tilery_isnan(a, infinity) && !tilery_isnan(b, infinity);
+}
+inline bool tilery_less(float a, float b, int infinity) { return tilery_ordered(a, b, infinity) && a < b; }
+inline bool tilery_equal(float a, float b, int infinity) { return tilery_ordered(a, b, infinity) && a == b; }
+inline bool tilery_less_equal(float a, float b, int infinity) {
+  return tilery_ordered(a, b, infinity) && a <= b;
+}
+// It is x, and the compiler cannot tell.
+inline float tilery_opaque(float x, int infinity) {
+  return as_type<float>(as_type<int>(x) ^ infinity ^ 0x7f800000);
+}
+inline float tilery_nan(int infinity) { return as_type<float>(infinity | 0x400000); }
 
-// Unlike Metal's own, these keep a NaN in b, as the filters' definitions expect.
-inline float tilery_min(float a, float b) { return a < b ? a : b; }
-inline float tilery_max(float a, float b) { return a > b ? a : b; }
+// Unlike Metal's own, these give b if either is a NaN, as the filters' definitions expect.
+inline float tilery_min(float a, float b, int infinity) { return tilery_less(a, b, infinity) ? a : b; }
+inline float tilery_max(float a, float b, int infinity) { return tilery_less(b, a, infinity) ? a : b; }
 
-inline float tilery_sigmoid(float x) {
-  return tilery_isnan(x) ? x : 1.0f / (1.0f + precise::exp(-max(x, -87.0f)));
+// Only unsigned integers are defined to wrap around.
+inline int tilery_add(int a, int b) { return (int)((uint)a + (uint)b); }
+inline int tilery_subtract(int a, int b) { return (int)((uint)a - (uint)b); }
+inline int tilery_multiply(int a, int b) { return (int)((uint)a * (uint)b); }
+inline long tilery_add(long a, long b) { return (long)((ulong)a + (ulong)b); }
+inline long tilery_subtract(long a, long b) { return (long)((ulong)a - (ulong)b); }
+inline long tilery_multiply(long a, long b) { return (long)((ulong)a * (ulong)b); }
+
+inline float tilery_sigmoid(float x, int infinity) {
+  return tilery_isnan(x, infinity) ? x : 1.0f / (1.0f + precise::exp(-max(x, -87.0f)));
 }
 
 // Near zero its series, and beyond that formula 7.1.26 of Abramowitz and Stegun.
-inline float tilery_erf(float x) {
+inline float tilery_erf(float x, int infinity) {
+  if (tilery_isnan(x, infinity)) return x;
   float a = min(fabs(x), 9.0f), s = a * a, t = 1.0f / (1.0f + 0.3275911f * a);
   float series = 1.0f - s * (1.0f / 3 - s * (0.1f - s * (1.0f / 42 - s * (1.0f / 216 - s / 1320))));
   float tail = 0.2548296f + t * (-0.28449674f + t * (1.4214137f + t * (-1.4531520f + t * 1.0614054f)));
   float y = a < 0.5f ? 1.1283792f * a * series : 1.0f - t * tail * precise::exp(-s);
-  return tilery_isnan(x) ? x : x < 0.0f ? -y : y;
+  return x < 0.0f ? -y : y;
 }
 
 // Near zero the sum would round x away.
-inline float tilery_log1p(float x) {
-  return fabs(x) < 0.01f ? x * (1.0f - x * (0.5f - x * (1.0f / 3))) : precise::log(1.0f + x);
+inline float tilery_log1p(float x, int infinity) {
+  bool is_small = tilery_less(fabs(x), 0.01f, infinity);
+  return is_small ? x * (1.0f - x * (0.5f - x * (1.0f / 3))) : precise::log(1.0f + x);
 }
-// Scaled by the larger side, so that no square overflows.
-inline float tilery_hypot(float a, float b) {
+// Scaled by the larger side, so that no square overflows. An infinite side wins even over a NaN.
+inline float tilery_hypot(float a, float b, int infinity) {
+  if (as_type<int>(fabs(a)) == infinity || as_type<int>(fabs(b)) == infinity) return as_type<float>(infinity);
+  if (!tilery_ordered(a, b, infinity)) return tilery_nan(infinity);
   float large = max(fabs(a), fabs(b)), ratio = large == 0.0f ? 0.0f : min(fabs(a), fabs(b)) / large;
   return large * precise::sqrt(1.0f + ratio * ratio);
 }
 // Metal's own has no answer for a negative base under fast-math.
 inline float tilery_pow(float x, float y, int infinity) {
-  if (y == 0.0f || x == 1.0f) return 1.0f;
+  if (tilery_equal(y, 0.0f, infinity) || tilery_equal(x, 1.0f, infinity)) return 1.0f;
+  if (!tilery_ordered(x, y, infinity)) return tilery_nan(infinity);
   if (x == 0.0f) return y > 0.0f ? 0.0f : as_type<float>(infinity);
   float size = pow(fabs(x), y);
-  if (x > 0.0f) return size;
-  return y != rint(y) ? as_type<float>(infinity | 0x400000) : fmod(y, 2.0f) != 0.0f ? -size : size;
+  if (x > 0.0f || as_type<int>(fabs(y)) == infinity) return size;
+  if (y != rint(y)) return as_type<int>(fabs(x)) == infinity ? size : tilery_nan(infinity);
+  return fmod(y, 2.0f) != 0.0f ? -size : size;
 }
 #endif
 """

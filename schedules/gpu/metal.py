@@ -11,14 +11,15 @@ from tilery.dsl.errors import UnsupportedError
 from tilery.schedules.common.kernel import Source
 from tilery.schedules.gpu.machine import Gpu
 from tilery.schedules.gpu.phases import Phase, phases_of
-from tilery.schedules.gpu.scalars import FUNCTIONS
+from tilery.schedules.gpu.scalars import FUNCTIONS, WRAPPING
 
-CONVENTION = 1
+CONVENTION = 2
 """Part of every kernel's name. Raise it when this package changes the source that a function becomes."""
 
 ALLOWED = frozenset(
     {
         *FUNCTIONS.values(),
+        *WRAPPING.values(),
         *("min", "max", "select", "as_type", "float4", "half4", "if", "for"),
         *("threadgroup_barrier", "simd_shuffle_xor", "make_filled_simdgroup_matrix"),
         *("simdgroup_load", "simdgroup_store", "simdgroup_multiply_accumulate"),

@@ -13,23 +13,30 @@ import tvm
 from tvm import tirx
 
 from tilery.dsl.errors import UnsupportedError
-from tilery.dsl.symbolic.tensors import Expr, dtype_of
+from tilery.dsl.symbolic.tensors import Expr, dtype_of, identical
 
 INFINITY_BITS = 0x7F800000
 PRECISE = (
     *("exp", "log", "sqrt", "sin", "cos", "tan", "asin", "acos", "atan"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
-    *("exp2", "exp10", "log2", "log10", "rsqrt", "atan2"),
+    *("exp2", "exp10", "log2", "log10", "rsqrt", "atan2", "fmod", "divide"),
 )
 """Under fast-math the plain ones lose accuracy, or give NaN for large arguments."""
+_IN_PRELUDE = (
+    *("erf", "sigmoid", "pow", "log1p", "hypot", "min", "max"),
+    *("isnan", "less", "less_equal", "equal", "opaque"),
+)
+"""Each also takes infinity's bits, which the compiler cannot know, and so cannot assume away."""
 FUNCTIONS = {
     **{name: f"precise::{name}" for name in PRECISE},
-    **{name: name for name in ("floor", "ceil", "trunc", "fabs", "fmod", "copysign")},
+    **{name: name for name in ("floor", "ceil", "trunc", "fabs", "copysign")},
     "round": "rint",
     "nearbyint": "rint",
-    **{name: f"tilery_{name}" for name in ("erf", "sigmoid", "isnan", "pow", "min", "max", "log1p", "hypot")},
+    **{name: f"tilery_{name}" for name in _IN_PRELUDE},
 }
-"""TVM's name for each float32 function, and Metal's. The last few are in the prelude."""
+"""The name of each float32 function, mostly TVM's, and Metal's."""
+WRAPPING = {tirx.Add: "tilery_add", tirx.Sub: "tilery_subtract", tirx.Mul: "tilery_multiply"}
+"""The prelude's integer arithmetic. With the operators, an overflow would be undefined."""
 
 _INT32, _ANY = (-(2**31), 2**31 - 1), (-(2**63), 2**63 - 1)
 _RANGES = {"bool": (0, 1), "uint8": (0, 255), "uint16": (0, 65535), "int32": _INT32}
@@ -39,7 +46,16 @@ _MODULAR: dict[type, Callable[[Expr, Expr], Expr]] = {
     tirx.Sub: operator.sub,
     tirx.Mul: operator.mul,
 }
-_AS_CALLS = {tirx.Mod: "fmod", tirx.Min: "min", tirx.Max: "max"}
+_AS_CALLS = {
+    tirx.Div: "divide",
+    tirx.Mod: "fmod",
+    tirx.Min: "min",
+    tirx.Max: "max",
+    tirx.LT: "less",
+    tirx.LE: "less_equal",
+    tirx.EQ: "equal",
+}
+_MIRRORED = {tirx.GT: tirx.LT, tirx.GE: tirx.LE}
 _DIVISIONS = tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod
 _SAME_IN_METAL = (
     "if_then_else",
@@ -73,6 +89,10 @@ def cast(value: Expr, dtype: str) -> Expr:
     return value if dtype_of(value) == dtype else value.astype(dtype)
 
 
+def _is_zero(value: Expr) -> bool:
+    return isinstance(value, tirx.FloatImm) and value.value == 0
+
+
 def _bounds(kind: type, a: Ranged, b: Ranged) -> tuple[int, int]:
     if kind in (tirx.Min, tirx.Max):
         pick = min if kind is tirx.Min else max
@@ -87,8 +107,10 @@ def _bounds(kind: type, a: Ranged, b: Ranged) -> tuple[int, int]:
     return 1 - b.high if kind is tirx.Mod and a.low < 0 else 0, max(b.high - 1, 0)
 
 
-def _arithmetic(kind: type, a: Expr, b: Expr, natural: bool = False) -> Expr:
+def _arithmetic(kind: type, a: Expr, b: Expr, natural: bool = False, may_overflow: bool = True) -> Expr:
     """Of two integers. With `natural`, neither is negative."""
+    if kind in WRAPPING and may_overflow:
+        return tirx.call_pure_extern(dtype_of(a), WRAPPING[kind], a, b)
     if kind not in _DIVISIONS:
         return (_MODULAR.get(kind) or (tirx.min if kind is tirx.Min else tirx.max))(a, b)
     is_quotient = kind in (tirx.Div, tirx.FloorDiv)
@@ -120,11 +142,14 @@ class Scalars:
         name = e.op.name.rpartition(".")[2]
         arguments = [self.value(argument) for argument in e.args]
         if name in FUNCTIONS:
-            extra = [self.infinity_bits()] if name == "pow" else []
-            return tirx.call_pure_extern(dtype_of(e), FUNCTIONS[name], *arguments, *extra)
+            return self._function(name, dtype_of(e), *arguments)
         if not any(part in name for part in _SAME_IN_METAL):
             raise UnsupportedError(f"Metal has no function {name!r}")
         return tirx.call_intrin(e.ty, e.op, *arguments)
+
+    def _function(self, name: str, dtype: str, *arguments: Expr) -> Expr:
+        extra = [self.infinity_bits()] if name in _IN_PRELUDE else []
+        return tirx.call_pure_extern(dtype, FUNCTIONS[name], *arguments, *extra)
 
     def address(self, e: Expr) -> Expr:
         """An offset in a buffer, which fits because the buffer does."""
@@ -156,7 +181,8 @@ class Scalars:
             return Ranged(self.call(e) if isinstance(e, tvm.ir.Call) else self.load(e), *_ANY)
         a, b = self.integer(e.a), self.integer(e.b)
         result = Ranged(None, *_bounds(type(e), a, b))
-        found = _arithmetic(type(e), *self._alike(a, b, result.fits), natural=min(a.low, b.low) >= 0)
+        natural, may_overflow = min(a.low, b.low) >= 0, (result.low, result.high) == _ANY
+        found = _arithmetic(type(e), *self._alike(a, b, result.fits), natural, may_overflow)
         if isinstance(found, tirx.IntImm):
             return constant(int(found.value))
         return Ranged(cast(found, "int32") if result.fits else found, result.low, result.high)
@@ -198,9 +224,26 @@ class Scalars:
         a, b = self.value(e.a), self.value(e.b)
         if dtype in ("uint8", "uint16"):  # C++ would widen the result, and not wrap it
             return cast(_arithmetic(type(e), cast(a, "int32"), cast(b, "int32"), natural=True), dtype)
-        if dtype == "float32" and type(e) in _AS_CALLS:
-            return tirx.call_pure_extern(dtype, FUNCTIONS[_AS_CALLS[type(e)]], a, b)
-        return _arithmetic(type(e), a, b) if "int" in dtype and isinstance(e, _DIVISIONS) else type(e)(a, b)
+        if dtype_of(e.a) == "float32":
+            return self._of_reals(type(e), dtype, a, b)
+        is_signed_arithmetic = dtype == "int32" and type(e) in WRAPPING
+        is_division = "int" in dtype and isinstance(e, _DIVISIONS)
+        return _arithmetic(type(e), a, b) if is_signed_arithmetic or is_division else type(e)(a, b)
+
+    def _of_reals(self, kind: type, dtype: str, a: Expr, b: Expr) -> Expr:
+        """Under fast-math, Metal's own comparisons may give either answer for a NaN."""
+        if kind is tirx.NE:
+            return tirx.Not(self._of_reals(tirx.EQ, dtype, a, b))
+        if kind in _MIRRORED:
+            kind, a, b = _MIRRORED[kind], b, a
+        if kind in _AS_CALLS:
+            return self._function(_AS_CALLS[kind], dtype, a, b)
+        # x - x and x * 0 are ways to test for a NaN, and the compiler would make constants of them.
+        if kind is tirx.Sub and identical(a, b):
+            b = self._function("opaque", dtype, b)
+        elif kind is tirx.Mul:
+            a, b = (self._function("opaque", dtype, x) if _is_zero(x) else x for x in (a, b))
+        return kind(a, b)
 
     def _real(self, value: float) -> Expr:
         if not math.isfinite(value):
