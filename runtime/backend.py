@@ -7,6 +7,7 @@ from typing import Any
 
 from tilery.dsl.errors import ArgumentError, UnsupportedError
 from tilery.runtime.metal.device import Device, find_device
+from tilery.runtime.metal.probe import has_simd_groups
 from tilery.schedules.cpu.machine import describe, host, why_not_runnable
 from tilery.schedules.gpu.machine import EMULATED_METAL, METAL
 from tilery.schedules.machine import Machine
@@ -48,9 +49,7 @@ def choose_backend(
             raise UnsupportedError(f"Tilery has no {kind} backend")
         if kind == EMULATED and may_fall_back:
             raise UnsupportedError("BACKEND_AUTO never chooses the emulator")
-        return Backend(
-            EMULATED_METAL if kind == EMULATED else METAL, ASKED_FOR, find_device(kind == EMULATED, server)
-        )
+        return _gpu(target, find_device(kind == EMULATED, server))
     except UnsupportedError as obstacle:
         if may_fall_back:
             return fallback(target, threads, obstacle)
@@ -59,6 +58,15 @@ def choose_backend(
             f"cannot run on target {target!r}: {obstacle}. "
             f"Use target='llvm', {others}or the mode BACKEND_AUTO"
         ) from None
+
+
+def _gpu(target: str | Mapping[str, Any], device: Device) -> Backend:
+    machine = EMULATED_METAL if device.emulated else METAL
+    if not has_simd_groups(device):
+        reason = f"{ASKED_FOR}; this GPU has no SIMD-group matrices, and gets the basic kernels"
+        return Backend(machine.basic, reason, device)
+    wants_basic = not isinstance(target, str) and target.get("thread_warp_size") == 1
+    return Backend(machine.basic if wants_basic else machine, ASKED_FOR, device)
 
 
 def _cpu(target: str | Mapping[str, Any], threads: int) -> Machine:

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from depth import thorough
+from filter_cases import CASES
 from networks import noise
 from tvm import tirx
 
@@ -91,6 +93,17 @@ def test_reductions_and_pooling_find_a_nan():
         "softmax": (lambda x: ty.softmax(x, 3), torch.tensor(x).softmax(3)),
     }
     assert_all_match(cases, x=x)
+
+
+@thorough
+@pytest.mark.parametrize("row", CASES, ids=lambda row: row.filter.__name__)
+def test_every_filter_has_its_nans_where_the_cpu_has(row):
+    inputs = row.inputs()
+    if inputs["x0"].dtype.kind == "f":
+        inputs["x0"].flat[inputs["x0"].size // 3] = -math.nan
+    gpu, cpu = (ty.compile(row.graph(), target=target).run(inputs) for target in (EMULATED, "llvm"))
+    for found, wanted in zip(gpu.values(), cpu.values(), strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize(("encoding", "one"), [("unorm8", 255), ("unorm16", 65535)])

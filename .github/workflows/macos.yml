@@ -1,4 +1,5 @@
 # The only place where Tilery's Metal source meets Apple's compiler.
+# These Macs have a virtual GPU with no SIMD-group matrices, so they run the basic kernels.
 name: macOS
 
 on:

@@ -1,6 +1,7 @@
 """Reading and checking the files of a Metal export."""
 
 import json
+import re
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 from tilery.dsl.errors import GraphError
 from tilery.dsl.files import require_known_version, require_readable
 from tilery.dsl.limits import MAX_HEADER_BYTES, require_at_most
+from tilery.runtime.metal import modules
 
 FORMAT_VERSION = 1
 SUFFIXES = (".metal", ".metallib")
@@ -25,6 +27,17 @@ class BundlePaths:
     def beside(path: Path) -> "BundlePaths":
         source = path if path.suffix.lower() == ".metal" else path.with_suffix(".metal")
         return BundlePaths(source, path.with_suffix(".json"), path.with_suffix(".weights"))
+
+
+def joined_source(texts: Mapping[str, str]) -> str:
+    """One file of all the functions, each under a heading with its name."""
+    return modules.source_with(f"// Function {name}\n{text}" for name, text in texts.items())
+
+
+def function_sources(source: bytes) -> dict[str, bytes]:
+    """Each function of `joined_source` alone, after the prelude. Older exports have no headings."""
+    prelude, *parts = re.split(rb"// Function (\w+)", source)
+    return {name.decode(): prelude + text for name, text in zip(parts[::2], parts[1::2], strict=True)}
 
 
 def source_checksum(source: str) -> int:

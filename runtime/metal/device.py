@@ -17,6 +17,11 @@ MAX_BUFFER_BYTES = 2**31 - 1
 """Kernels take offsets of 32 bits."""
 
 
+def failure(error: RuntimeError) -> SessionError:
+    """For what TVM's runtime raised."""
+    return SessionError(f"Metal failed: {str(error).strip()[-2000:]}")
+
+
 class Device:
     """A GPU, here or elsewhere, which threads take turns on.
 
@@ -42,7 +47,7 @@ class Device:
             except TileryError:
                 raise
             except RuntimeError as error:
-                raise SessionError(f"Metal failed: {str(error).strip()[-2000:]}") from error
+                raise failure(error) from error
 
     def drop(self, number: int) -> None:
         """For a finalizer, which may come at any moment, and so must not wait for anything."""

@@ -12,8 +12,6 @@ import numpy as np
 from tilery.dsl.errors import MemoryLimitError, UnsupportedError
 from tilery.dsl.symbolic.lazy_tvm import tvm
 
-APPLE_SIMD_WIDTH = 32
-
 
 @dataclass(frozen=True)
 class Binding:
@@ -101,8 +99,10 @@ def open_driver(emulated: bool) -> Driver:
 
         return EmulatedDriver()
     load = tvm.get_global_func("ffi.Module.load_from_bytes.metal", allow_missing=True)
-    if load is None or not tvm.metal().exist:
+    try:
+        exists = load is not None and tvm.metal().exist
+    except RuntimeError as error:  # TVM compiles a kernel on each GPU that it finds
+        raise UnsupportedError(f"Metal does not start: {str(error).strip()[-2000:]}") from None
+    if not exists:
         raise UnsupportedError("this machine has no Metal device")
-    if tvm.metal().warp_size != APPLE_SIMD_WIDTH:
-        raise UnsupportedError("the kernels need an Apple GPU, and this Mac has an Intel processor")
     return Driver(tvm.metal(), load)

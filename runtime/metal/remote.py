@@ -10,7 +10,7 @@ import weakref
 from typing import Any
 
 from tilery.dsl.errors import SessionError, TileryError, UnsupportedError
-from tilery.runtime.metal.device import Device
+from tilery.runtime.metal.device import Device, failure
 from tilery.runtime.metal.driver import open_driver
 from tilery.runtime.tuning.farm import Farm
 from tilery.runtime.tuning.jobs import JOB_VERSION
@@ -31,6 +31,8 @@ def serve(request: bytes) -> bytes:
         return pickle.dumps((getattr(_driver(emulated), method)(*arguments), None))
     except TileryError as error:
         return pickle.dumps((None, error))
+    except RuntimeError as error:  # such as a kernel that the GPU refuses, after which it is still of use
+        return pickle.dumps((None, failure(error)))
 
 
 @functools.cache
@@ -57,8 +59,8 @@ class _Connection:
             self._lost = "a call was interrupted"  # another connection would not have this one's buffers
             try:
                 value, error = pickle.loads(self._worker.call(SILENT_SECONDS, _forward, self._farm, request))
-            except Failed as failure:
-                self._lost = str(failure).strip().partition("\n")[0]
+            except Failed as failed:
+                self._lost = str(failed).strip().partition("\n")[0]
             else:
                 self._lost = None
                 if error is not None:

@@ -1,12 +1,12 @@
 """The schedule for any definition on a GPU.
 
 A thread takes one output, or four that lie side by side. The terms of a long reduction are dealt to
-the threads of a group, which combine them by SIMD shuffles, and if outputs are few, to several groups.
+the threads of a group, which combine them in a tree, and if outputs are few, to several groups.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 from tvm import tirx
 
@@ -20,6 +20,7 @@ from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.stages import Reduction, emit_stages, ignores_axes, streaming_variables
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.kernel import THREADS, Kernel, barrier, quad_width, shuffled, spread
+from tilery.schedules.gpu.machine import SIMD_WIDTH
 from tilery.schedules.machine import Machine
 
 BUSY_THREADS = 16384
@@ -106,7 +107,7 @@ class _Reducer:
         runs = dims.typical_volume(extents) // self.grain.terms
         # Neighbouring threads must read neighbouring values: terms, or else at least eight outputs.
         most = threads if self.along else threads // _power_of_two_within(min(outputs, 8))
-        wanted = max(BUSY_THREADS // outputs, self.kernel.machine.lanes if self.along else 1)
+        wanted = max(BUSY_THREADS // outputs, SIMD_WIDTH if self.along else 1)
         shuffles = self.reduction.dtype in ("float32", "int32")
         self.parts = _power_of_two_within(min(most, wanted, runs)) if shuffles else 1
         self.splits = (
@@ -174,18 +175,28 @@ class _Reducer:
 
     def _combine(self, total: loops.Buffer, thread: Expr, apart: int) -> None:
         """Leave in each output's first thread the total of all its threads, which lie `apart`."""
-        lanes, span = self.kernel.machine.lanes, apart * self.parts
-        while apart < min(span, lanes):
-            self._add(total, shuffled(loops.load(total, 0), apart))
+        threads, span = self.grain.threads, apart * self.parts
+        dtype = self.reduction.dtype
+        totals = cache(lambda: loops.allocate(threads, "totals", dtype, scope="shared"))
+
+        def publish() -> None:
+            loops.store(totals(), thread, loops.load(total, 0))
+            barrier()
+
+        while apart < min(span, SIMD_WIDTH):
+            if self.kernel.machine.lanes == SIMD_WIDTH:
+                self._add(total, shuffled(loops.load(total, 0), apart))
+            else:
+                publish()
+                self._add(total, loops.load(totals(), tensors.divide(thread + apart, threads)[1]))
+                barrier()
             apart *= 2
         if apart == span:
             return
-        totals = loops.allocate(self.grain.threads, "totals", self.reduction.dtype, scope="shared")
-        loops.store(totals, thread, loops.load(total, 0))
-        barrier()
+        publish()
 
         def add_others() -> None:
             with loops.serial(span // apart - 1, "other") as other:
-                self._add(total, loops.load(totals, thread + (other + 1) * apart))
+                self._add(total, loops.load(totals(), thread + (other + 1) * apart))
 
         loops.branch(tensors.divide(thread, span)[1] < apart, add_others)

@@ -1,17 +1,12 @@
 """Matrix products in tiles.
 
 A threadgroup stages a slab of each factor in its memory, through the ops fused before the product.
-Each of its SIMD groups multiplies a part of those with 8×8 matrices, and keeps float32 sums in registers.
+Its threads multiply those, and keep float32 sums in registers.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-
-import tvm.script.ir_builder.tirx as T
-from tvm import tirx
-from tvm.backend.metal import op as metal
 
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, Size, ceil_div
@@ -21,48 +16,17 @@ from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.kernel import QUAD, Kernel, barrier, quad_width, spread
+from tilery.schedules.gpu.machine import SIMD_WIDTH
 from tilery.schedules.gpu.products import Factor, Product, product_of
+from tilery.schedules.gpu.sums import SIDE, MatrixSums, Sums, ThreadSums, Tiling
 from tilery.schedules.machine import FLOAT_BYTES, Machine
 
-SIDE = 8
-"""Of a SIMD-group matrix."""
-SIMD_GROUPS = 4
 TILES = ((64, 64), (32, 64), (64, 32), (32, 32), (128, 16), (128, 8), (16, 128), (8, 128), (32, 8))
 """Rows and columns. A SIMD group has registers for 16 matrices of sums."""
-SKEW = 4
-"""Floats after each row in threadgroup memory, so that a column does not lie in one bank."""
 BUSY_GROUPS, LONG_DEPTH = 64, 8192
 """A product with fewer tiles and at least this depth is split along its depth."""
 OPEN_SIZE = 4096
 """Assumed of a side whose size is open."""
-
-
-@dataclass(frozen=True)
-class Tiling:
-    rows: int
-    columns: int
-    depth: int
-    splits: int
-    lanes: int
-
-    @property
-    def threads(self) -> int:
-        return SIMD_GROUPS * self.lanes
-
-    @property
-    def across(self) -> int:
-        """The SIMD groups side by side along the columns, so that each one's part is nearly square."""
-        counts = [n for n in (1, 2, 4) if self.columns >= n * SIDE and self.rows * n >= SIMD_GROUPS * SIDE]
-        return min(counts, key=lambda n: self.columns / n + self.rows * n / SIMD_GROUPS)
-
-    @property
-    def right_start(self) -> int:
-        return self.rows * (self.depth + SKEW)
-
-    @property
-    def floats(self) -> int:
-        """Of threadgroup memory, which holds the two slabs and at the end the sums."""
-        return max(self.right_start + self.depth * (self.columns + SKEW), self.rows * (self.columns + SKEW))
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
@@ -84,12 +48,13 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     groups = dims.typical_volume(product.batch) * ceil_div(rows, m) * ceil_div(columns, n)
     is_long = depth >= LONG_DEPTH or dims.fixed(product.depth) is None
     splits = knobs.pick("splits", max(min(BUSY_GROUPS // groups, 16), 1) if is_long else 1, (1, 2, 4, 8, 16))
-    steps = [k for k in (8, 16, 32) if Tiling(m, n, k, 1, 1).floats * FLOAT_BYTES <= machine.cache_bytes]
-    tiling = Tiling(m, n, knobs.pick("depth", 16 if depth > SIDE else SIDE, steps), splits, machine.lanes)
+    steps = [k for k in (8, 16, 32) if Tiling(m, n, k, 1).floats * FLOAT_BYTES <= machine.cache_bytes]
+    tiling = Tiling(m, n, knobs.pick("depth", 16 if depth > SIDE else SIDE, steps), splits)
+    sums = MatrixSums if machine.lanes == SIMD_WIDTH else ThreadSums
     split = f", {splits} splits" if splits > 1 else ""
     return Schedule(
-        f"SIMD-group matrices, tile {m}×{n}×{tiling.depth}{split}",
-        partial(_emit, product, tiling),
+        f"{sums.method}, tile {m}×{n}×{tiling.depth}{split}",
+        partial(_emit, product, tiling, sums),
         product.packing,
     )
 
@@ -147,24 +112,7 @@ class _Block:
     batch: Index
     row: Expr
     column: Expr
-
-    def __post_init__(self) -> None:
-        tiling = self.tiling
-        down = SIMD_GROUPS // tiling.across
-        self.memory = loops.allocate(tiling.floats, "slabs", scope="shared")
-        self.height, self.width = tiling.rows // down // SIDE, tiling.columns // tiling.across // SIDE
-        y, x = tensors.divide(tensors.divide(self.thread, tiling.lanes)[0], tiling.across)
-        self.top = loops.bind(y * self.height * SIDE, "top")
-        self.left = loops.bind(x * self.width * SIDE, "left")
-        self.sums, self.a, self.b = (
-            loops.allocate(count * SIDE * SIDE, name, scope="metal.simdgroup").data
-            for name, count in (("sums", self.height * self.width), ("a", self.height), ("b", self.width))
-        )
-        for number in range(self.height * self.width):
-            T.evaluate(metal.make_filled_simdgroup_matrix(self.sums, number, tensors.constant(0)))
-
-    def _address(self, offset: Expr) -> Expr:
-        return tirx.address_of(loops.load(self.memory, offset))
+    sums: Sums
 
     def stage(
         self, factor: Factor, tile: Expr, size: int, step: Expr, slot: Callable[[Expr, Expr], Expr]
@@ -174,7 +122,7 @@ class _Block:
 
         def fill(line: Expr, start: Expr, width: int, value: Callable[[Expr], Expr]) -> None:
             with loops.lanes(width) as lane:
-                loops.store(self.memory, slot(*(line, start + lane)[order]), value(lane))
+                loops.store(self.sums.memory, slot(*(line, start + lane)[order]), value(lane))
 
         def clear(line: Expr, start: Expr, width: int) -> None:
             fill(line, start, width, lambda _: tensors.constant(0))
@@ -194,37 +142,18 @@ class _Block:
 
     def multiply(self, step: Expr) -> None:
         tiling = self.tiling
-        left_pitch, right_pitch = tiling.depth + SKEW, tiling.columns + SKEW
-        self.stage(self.product.left, self.row, tiling.rows, step, lambda m, k: m * left_pitch + k)
-        self.stage(
-            self.product.right,
-            self.column,
-            tiling.columns,
-            step,
-            lambda n, k: k * right_pitch + n + tiling.right_start,
-        )
+        self.stage(self.product.left, self.row, tiling.rows, step, tiling.left_slot)
+        self.stage(self.product.right, self.column, tiling.columns, step, tiling.right_slot)
         barrier()
-        with loops.serial(tiling.depth // SIDE, "k") as k:
-            for y in range(self.height):
-                at = (self.top + y * SIDE) * left_pitch + k * SIDE
-                T.evaluate(metal.simdgroup_load(self.a, y, self._address(at), left_pitch))
-            for x in range(self.width):
-                at = k * (SIDE * right_pitch) + self.left + (x * SIDE + tiling.right_start)
-                T.evaluate(metal.simdgroup_load(self.b, x, self._address(at), right_pitch))
-            for n, (y, x) in enumerate(itertools.product(range(self.height), range(self.width))):
-                T.evaluate(
-                    metal.simdgroup_multiply_accumulate(self.sums, n, self.a, y, self.b, x, self.sums, n)
-                )
+        self.sums.add_product()
         barrier()
 
     def unload(
         self, write: Callable[[Index, Index, Expr], None], wanted: Callable[[Index, Index], Expr]
     ) -> None:
         """Call `write(row, column, sum)` for each `wanted` element, in the order of the output's memory."""
-        product, tiling, pitch = self.product, self.tiling, self.tiling.columns + SKEW
-        for n, (y, x) in enumerate(itertools.product(range(self.height), range(self.width))):
-            at = (self.top + y * SIDE) * pitch + self.left + x * SIDE
-            T.evaluate(metal.simdgroup_store(self.sums, n, self._address(at), pitch))
+        product, tiling = self.product, self.tiling
+        self.sums.store()
         barrier()
         order = slice(None, None, 1 if product.along_columns else -1)
 
@@ -234,7 +163,7 @@ class _Block:
             def write_lane(lane: Expr) -> None:
                 row, column = (first, second(lane))[order]
                 m, n = (line, start + lane)[order]
-                write(row, column, loops.load(self.memory, m * pitch + n))
+                write(row, column, loops.load(self.sums.memory, tiling.sum_slot(m, n)))
 
             def write_quad() -> None:
                 with loops.lanes(width) as lane:
@@ -250,7 +179,7 @@ class _Block:
         _cover(tiling, self.thread, axes[order], inside)
 
 
-def _emit(product: Product, tiling: Tiling, kernel: Kernel) -> None:
+def _emit(product: Product, tiling: Tiling, sums: type[Sums], kernel: Kernel) -> None:
     rows, columns = dims.volume(product.rows), dims.volume(product.columns)
     grid = (
         tiling.splits,
@@ -265,7 +194,7 @@ def _emit(product: Product, tiling: Tiling, kernel: Kernel) -> None:
 
     with kernel.launch(dims.volume(grid), tiling.threads) as (group, thread):
         split, *batch, row, column = (loops.bind(at, "tile") for at in tensors.unravel(group, grid))
-        block = _Block(product, tiling, kernel, thread, tuple(batch), row, column)
+        block = _Block(product, tiling, kernel, thread, tuple(batch), row, column, sums(tiling, thread))
         share = (
             steps
             if partial_sums is None

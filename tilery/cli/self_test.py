@@ -1,6 +1,5 @@
 """The self-test of a Metal device: every family of kernels against the CPU, and both forms of export."""
 
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import tilery as ty
+from tilery.runtime.metal.apple_tools import why_no_compiler
 
 SHAPE, TOLERANCE = (2, 16, 20, 24), 1e-4
 Node = ty.ImageNode
@@ -74,6 +74,30 @@ def _family(make: Maker, options: dict[str, Any]) -> float:
     return _error(ty.compile(graph, **options).run(_noise()), ty.compile(graph).run(_noise()))
 
 
+def _not_a_number(options: dict[str, Any]) -> float:
+    """Fast-math lets Apple's compiler drop a test for NaN, if it recognizes one."""
+
+    def tests(x: Node) -> list[Node]:
+        kept = ty.relu(x), ty.maximum(x, 0.5), ty.clip(x, 0, 1), ty.max_pool(x, 2), x * x, x - x, x * 0.0
+        found = *map(ty.isnan, kept), ty.not_equal(x, x), ty.less_equal(x, 0), ty.greater(x, 0)
+        return [ty.cast(node, "float32") for node in found]
+
+    graph, x = _graph(tests), _noise()
+    x.flat[::7], x.flat[::11] = np.nan, -np.nan
+    return _error(ty.compile(graph, **options).run(x), ty.compile(graph).run(x))
+
+
+def _overflow(options: dict[str, Any]) -> float:
+    """The share of wrong answers."""
+    n, values = ty.tensor("n", (8,), "int32"), np.int32(2**31 - 1) - np.arange(8, dtype=np.int32)
+    found = ty.compile(ty.Graph(ty.greater(n + 4, n, name="y")), **options).run(values)["y"]
+    return float(np.mean(found != (values + 4 > values)))
+
+
+def _basic_kernels(options: dict[str, Any]) -> float:
+    return _family(_network, options | {"target": {"kind": options["target"], "thread_warp_size": 1}})
+
+
 def _open_sizes(options: dict[str, Any]) -> float:
     session = ty.compile(_graph(_network), {"x": SHAPE}, modes=["RESIZE_CHECK"], **options)
     session.resize({"x": (1, 16, 4, 6)})
@@ -92,9 +116,10 @@ def _training(options: dict[str, Any]) -> float:
     return _error({"": got}, {"": wanted})
 
 
-def _export(suffix: str, options: dict[str, Any]) -> float | None:
-    if suffix == ".metallib" and not shutil.which("xcrun"):
-        return None
+def _export(suffix: str, options: dict[str, Any]) -> float | str:
+    """The error, or why it cannot be tried."""
+    if suffix == ".metallib" and (missing := why_no_compiler()):
+        return missing
     session = ty.compile(_graph(_network), {"x": SHAPE})
     with tempfile.TemporaryDirectory() as folder:
         session.export(Path(folder, "model" + suffix))
@@ -103,8 +128,11 @@ def _export(suffix: str, options: dict[str, Any]) -> float | None:
 
 def examine(options: dict[str, Any]) -> Iterator[tuple[str, str, bool]]:
     """Each check's name, its outcome in words, and whether it did not fail. `options` name the device."""
-    checks: dict[str, Callable[[dict[str, Any]], float | None]] = {
+    checks: dict[str, Callable[[dict[str, Any]], float | str]] = {
         **{name: partial(_family, make) for name, make in _FAMILIES.items()},
+        "NaN": _not_a_number,
+        "integer overflow": _overflow,
+        "basic kernels": _basic_kernels,
         "open sizes": _open_sizes,
         "training": _training,
         "exported source": partial(_export, ".metal"),
@@ -116,7 +144,7 @@ def examine(options: dict[str, Any]) -> Iterator[tuple[str, str, bool]]:
         except Exception as problem:  # a device that is at fault fails in any way, and the rest must be told
             yield name, f"FAILED: {type(problem).__name__}: {problem}", False
             continue
-        if error is None:
-            yield name, "not tried, since xcrun was not found", True
+        if isinstance(error, str):
+            yield name, f"not tried, since {error}", True
         else:
             yield name, f"{'ok' if error <= TOLERANCE else 'FAILED'}, error {error:.1e}", error <= TOLERANCE

@@ -2,7 +2,7 @@
 
 It compiles and runs a C function and a small network, and exits with status 1 if either
 fails. Attach its output to a bug report. With --target metal it also compares every
-family of Metal kernels with the CPU, and builds and loads a .metallib.
+family of Metal kernels with the CPU, and builds and loads a .metallib if Xcode is there.
 
 examples:
   tilery doctor
@@ -28,7 +28,9 @@ from tilery.dsl.display import show_bytes
 from tilery.dsl.symbolic.lazy_tvm import require_tvm
 from tilery.runtime.allowance import usable_cores
 from tilery.runtime.kernels import cache, native, toolchain
+from tilery.runtime.metal.apple_tools import why_no_compiler
 from tilery.runtime.metal.device import find_device
+from tilery.runtime.metal.probe import has_simd_groups
 
 Finding: TypeAlias = tuple[dict[str, Any], str]
 """Facts, and a sentence that tells them."""
@@ -129,13 +131,16 @@ def _cache() -> Finding:
 
 
 def _metal(arguments: argparse.Namespace) -> Finding:
-    xcrun = shutil.which("xcrun")
-    server = ty.SessionConfig(**options.device_of(arguments)).remote
-    found = f"xcrun is at {xcrun}" if xcrun else "xcrun was not found"
+    server, missing = ty.SessionConfig(**options.device_of(arguments)).remote, why_no_compiler()
+    tools = {"xcrun": shutil.which("xcrun"), "metal_compiler": not missing}
+    found = f"no .metallib can be made, since {missing}" if missing else "xcrun has Apple's Metal compiler"
     try:
         device = find_device(arguments.target == "metal-emulated", server)
+        has_matrices = has_simd_groups(device)
     except ty.UnsupportedError as error:
         if arguments.target != "llvm":
             raise
-        return {"device": None, "xcrun": xcrun}, f"{error}; {found}"
-    return {"device": str(device), "xcrun": xcrun}, f"the device is {device}; {found}"
+        return {"device": None, **tools}, f"{error}; {found}"
+    kernels = "with SIMD-group matrices" if has_matrices else "which gets the basic kernels"
+    facts = {"device": str(device), "simdgroup_matrix": has_matrices, **tools}
+    return facts, f"the device is {device}, {kernels}; {found}"
