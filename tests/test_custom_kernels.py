@@ -157,3 +157,28 @@ def test_every_function_that_a_kernel_may_call(target):
         wanted[name] = theirs(*(inputs[handle].astype(np.float64) for handle in operands))
     for name, found in ty.compile(ty.Graph(*nodes), target=target).run(inputs).items():
         np.testing.assert_allclose(found, wanted[name], rtol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("element", "expected"),
+    [
+        (lambda x, i, j: x[i, j] * j.astype("float32"), lambda x, i, j: x * j),
+        (lambda x, i, j: (j.astype("float32") + 0.5) / (x[i, j] + 9), lambda x, i, j: (j + 0.5) / (x + 9)),
+        (lambda x, i, j: (x[i, j] > 0) ^ (j > i), lambda x, i, j: (x > 0) ^ (j > i)),
+        (
+            lambda x, i, j: ((x[i, j] > 0) == (j > i)).equal(j > 3),
+            lambda x, i, j: ((x > 0) == (j > i)) == (j > 3),
+        ),
+    ],
+)
+def test_values_mix_with_indices(element, expected, target):
+    x = random(5, 37)
+    y = ty.compute(
+        lambda x: te.compute(x.shape, lambda i, j: element(x, i, j)), ty.tensor("x", x.shape), name="y"
+    )
+    assert_close(run(ty.Graph(y), {"x": x}, target)["y"], expected(x, *np.indices(x.shape)))
+
+
+def test_arithmetic_on_truth_values_is_refused():
+    with pytest.raises(ty.DTypeError, match="truth values"):
+        ty.elementwise(lambda a: (a > 0) + (a > 1), ty.tensor("x", (4,)))

@@ -1,9 +1,11 @@
 """Python's comparisons and truth values, on nodes and on the symbolic values of a custom kernel."""
 
 import operator
+from functools import partial
 
 import numpy as np
 import pytest
+from tvm import te, tirx
 
 import tilery as ty
 
@@ -53,3 +55,43 @@ def test_a_comparison_that_does_not_fit_raises_where_it_is_used():
     for use in (lambda: ty.where(a == b, a, 0), lambda: ty.Graph(a != b), lambda: a < b):
         with pytest.raises(ty.ShapeError, match=r"cannot broadcast \(4\) with \(5\)"):
             use()
+
+
+@pytest.mark.parametrize(
+    "element",
+    [
+        lambda x, i, j: 1.0 if x[i, j] == 0 else x[i, j],
+        lambda x, i, j: x[i, j] if x[i, j] != x[i, j] else 0.0,
+        lambda x, i, j: te.if_then_else(i == 0 or j == 0, 0.0, x[i, j]),
+        lambda x, i, j: te.if_then_else(i != 0 and j != 0, 0.0, x[i, j]),
+        lambda x, i, j: te.if_then_else(not i == j, 0.0, x[i, j]),  # noqa: SIM201
+        lambda x, i, j: x[i, j] if i in (0, 1) else 0.0,
+        lambda x, i, j: x[i, j] if i in {0, 1} else 0.0,
+        lambda x, i, j: x[i, j] * float(np.where(i == j, 1, 2)),
+        lambda x, i, j: x[i, j] * (2 if x.shape[0] == 1 else 3),
+        lambda x, i, j: max(x[i, j], 0),
+    ],
+)
+def test_python_logic_in_a_definition_is_refused(element):
+    with pytest.raises(ty.ArgumentError, match=r"'mine'.*use ty\.where"):
+        ty.compute(lambda x: te.compute(x.shape, partial(element, x)), ty.tensor("x", (None, 2)), name="mine")
+
+
+def test_python_logic_in_a_function_of_scalars_is_refused():
+    for function in (lambda a: 1.0 if a == 0 else a, lambda a: a if a == a else 0.0, lambda a: a or 1.0):
+        with pytest.raises(ty.ArgumentError, match=r"use ty\.where"):
+            ty.elementwise(function, ty.tensor("v", (1,)))
+    variable = tirx.Var("v", "float32")
+    assert variable == variable and variable not in {0, 1}  # TVM is left as it was
+
+
+def test_the_forms_that_the_refusal_offers_work(target):
+    def border(x):
+        assert x.shape[1] == 3 and x.shape[0] == x.shape[0]  # these are known while tracing
+        return te.compute(x.shape, lambda i, j: ty.where((i == 0) | ~(j != 0) & (i < 2), 0.0, x[i, j]))
+
+    sinc = ty.elementwise(lambda a: ty.where(a == 0, 1.0, ty.sin(a) / a), ty.tensor("v", (2,)), name="sinc")
+    graph = ty.Graph(sinc, ty.compute(border, ty.tensor("m", (None, 3)), name="border"))
+    found = ty.compile(graph, target=target).run({"v": [0, 1], "m": np.ones((3, 3))})
+    np.testing.assert_allclose(found["sinc"], [1, np.sin(1)], rtol=1e-6)
+    assert found["border"].tolist() == [[0, 0, 0], [0, 1, 1], [1, 1, 1]]

@@ -1,13 +1,12 @@
 """The op of a gradient node, and the small parts that many gradients are made of."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tilery.dsl.operation import Emit, Move, Op, Part, Pointwise, expect_shape
 from tilery.dsl.symbolic import tensors
 from tilery.dsl.symbolic.dims import Dim, Shape, Size
-from tilery.dsl.symbolic.formulas import Builder, Formula, Recorder
+from tilery.dsl.symbolic.formulas import Builder, Formula, Recorder, in_stages
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Tensor
 
@@ -53,23 +52,13 @@ class Traced(Pointwise):
         return Builder(values, sizes=self.sizes)(self.formula)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
-        # A derivative repeats its function's calls, and each copy would be compiled as a polynomial.
-        known = list(inputs)
+        return elementwise_tensor(self.formula, shape, inputs, self.sizes)
 
-        def stage(formula: Formula) -> Tensor:
-            return tensors.compute(
-                shape, lambda i: Builder([x.broadcast(i) for x in known], sizes=self.sizes)(formula)
-            )
 
-        @functools.cache
-        def staged(formula: Formula) -> Formula:
-            flat = tuple(staged(part) if isinstance(part, tuple) else part for part in formula)
-            if formula[0] != "call" or formula[1] == "isnan":
-                return flat
-            known.append(stage(flat))
-            return ("value", len(known) - 1)
-
-        return stage(staged(self.formula))
+def elementwise_tensor(formula: Formula, shape: Shape, inputs: Sequence[Tensor], sizes: Shape = ()) -> Tensor:
+    """A formula over the inputs' values, with broadcasting."""
+    element = in_stages(formula, shape, lambda i: Builder([x.broadcast(i) for x in inputs], sizes=sizes))
+    return tensors.compute(shape, element)
 
 
 def _leaves(formula: Formula) -> Iterator[Formula]:

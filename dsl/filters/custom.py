@@ -2,53 +2,28 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, TileryError, UnsupportedError
+from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply, filter_function
-from tilery.dsl.filters.mathematics import absolute, power
+from tilery.dsl.filters.backward import elementwise_tensor
+from tilery.dsl.filters.tracing import tracing
 from tilery.dsl.nodes import Filter, ImageNode, Operand
 from tilery.dsl.operation import Op, Pointwise, expect_shape
 from tilery.dsl.symbolic import bounds, dims, formulas, tensors
 from tilery.dsl.symbolic.dims import Dim, Shape, Size
 from tilery.dsl.symbolic.formulas import Builder, Formula, Recorder
-from tilery.dsl.symbolic.lazy_tvm import te, tirx, tvm
+from tilery.dsl.symbolic.lazy_tvm import te, tirx
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 Stage: TypeAlias = tuple[tuple[Formula, ...], Formula]
 """The shape and the body of one `te.compute`."""
 
 
-_MISSING_OPERATORS: dict[str, Callable[..., Any]] = {
-    "__pow__": power,
-    "__rpow__": lambda exponent, base: power(base, exponent),
-    "__abs__": absolute,
-}
-"""What people write in a function of scalars, and TVM's expressions lack."""
-
-
-@contextmanager
-def _tracing() -> Iterator[None]:
-    """Lend TVM's expressions the missing operators, and explain what goes wrong in a user's function."""
-    kinds = (tvm.ir.expr.ExprWithOp, te.tensor.TensorSlice)
-    lent = [(kind, name) for kind in kinds for name in _MISSING_OPERATORS if name not in vars(kind)]
-    for kind, name in lent:
-        setattr(kind, name, _MISSING_OPERATORS[name])
-    try:
-        yield
-    except TileryError:
-        raise
-    except Exception as error:  # whatever the user's function, or TVM on its behalf, raises
-        raise ArgumentError(
-            f"the function failed on TVM's symbolic values ({type(error).__name__}: {error}). In place of "
-            "`if`, `and`, `max` or NumPy, use ty.where, ty.maximum, ty.exp and the like, or tvm.tirx"
-        ) from error
-    finally:
-        for kind, name in lent:
-            delattr(kind, name)
+MOST_EVALUATIONS = 32
+"""A stage that each output would compute at more places than this is stored, and not inlined."""
 
 
 def _nodes(function: object, values: Sequence[Operand]) -> list[ImageNode]:
@@ -69,6 +44,9 @@ class Elementwise(Pointwise):
     def scalar(self, *values: Expr) -> Expr:
         return Builder(values)(self.formula)
 
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        return elementwise_tensor(self.formula, shape, inputs)
+
 
 def _result_type(traced: tuple[str, ...], found: tuple[str, ...]) -> str:
     if found != traced[:-1]:
@@ -88,7 +66,7 @@ def elementwise(function: Callable[..., Any], *nodes: Operand, name: str | None 
     """
     sources = _nodes(function, nodes)
     values = [tirx.Var(f"x{number}", node.dtype) for number, node in enumerate(sources)]
-    with _tracing():
+    with tracing():
         result = function(*values)
     if isinstance(result, int | float):
         result = tensors.constant(result)
@@ -144,9 +122,29 @@ class Compute(Op):
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         sizes, made = self._sizes([x.shape for x in inputs]), list(inputs)
+        stored = self._worth_storing()
         for (_, body), stage_shape in zip(self.stages, self._shapes(sizes)[len(inputs) :], strict=True):
-            made.append(_stage(stage_shape, body, sizes, made))
+            stage = _stage(stage_shape, body, sizes, made)
+            made.append(_stored(stage) if len(made) in stored else stage)
         return made[-1]
+
+    def _worth_storing(self) -> set[int]:
+        """Inlined, the first of a chain of stencils would be computed exponentially often."""
+        # A way is the indices that lead from a stored element to one of this tensor.
+        ways: dict[int, set[tuple[Formula, ...]]] = {}
+        stored = set()
+        for number, (shape, body) in reversed(list(enumerate(self.stages, len(self.inputs)))):
+            own = ways.get(number, {()})
+            if body[0] == "reduce":
+                own = {()}
+            elif len(own) > MOST_EVALUATIONS:
+                own = {()}
+                stored.add(number)
+            in_place = tuple(("axis", axis) for axis in range(len(shape)))
+            for load in _loads(body):
+                step = () if load[2:] == in_place else (load[2:],)
+                ways.setdefault(load[1], set()).update(way + step for way in own)
+        return stored
 
     def flops(self, shape: Shape, *shapes: Shape) -> Size:
         sizes = self._sizes(shapes)
@@ -158,6 +156,21 @@ class Compute(Op):
             raise UnsupportedError("has no gradient; give ty.compute one, as gradient=")
         op = self.gradients[source]
         return None if op is None else apply(op, incoming, *forward.sources)
+
+
+def _loads(formula: Formula) -> Iterator[Formula]:
+    if formula[:1] == ("load",):
+        yield formula
+    for part in formula:
+        if isinstance(part, tuple):
+            yield from _loads(part)
+
+
+def _stored(x: Tensor) -> Tensor:
+    if x.dtype != "bool":
+        return tensors.stored(x.shape, lambda i: x[i])
+    flags = tensors.stored(x.shape, lambda i: tensors.converted(x[i], "int32"))
+    return tensors.compute(x.shape, lambda i: tensors.converted(flags[i], "bool"))
 
 
 def _loops(body: Formula, sizes: Sequence[Size]) -> tuple[Shape, Formula]:
@@ -179,7 +192,11 @@ def _check_read(what: str, shape: Shape, ranges: list[bounds.Range]) -> None:
 
 def _stage(shape: Shape, body: Formula, sizes: Sequence[Size], made: Sequence[Tensor]) -> Tensor:
     box, term = _loops(body, sizes)
-    facts = bounds.facts_of((*shape, *box), sizes)
+    facts = bounds.with_parts(term, bounds.facts_of((*shape, *box), sizes))
+
+    def is_safe(index: Formula, size: Size) -> bool:
+        # Arithmetic on data may wrap around, which the bounds do not follow.
+        return bounds.is_within(bounds.range_of(index, facts), size) and not any(_loads(index))
 
     def load(formula: Formula, index: Index) -> Expr:
         # Kernels evaluate both sides of a condition, so an index that only a guard bounds is clamped.
@@ -187,18 +204,18 @@ def _stage(shape: Shape, body: Formula, sizes: Sequence[Size], made: Sequence[Te
         if 0 in x.shape:
             return tensors.constant(0, x.dtype)
         axes = zip(formula[2:], index, x.shape, strict=True)
-        return x[
-            [i if bounds.is_within(bounds.range_of(f, facts), n) else tensors.clamp(i, n) for f, i, n in axes]
-        ]
+        return x[[i if is_safe(f, n) else tensors.clamp(i, n) for f, i, n in axes]]
+
+    term_at = formulas.in_stages(term, (*shape, *box), lambda index: Builder((), index, sizes, load))
 
     def element(index: Index) -> Expr:
         if body[0] != "reduce":
-            return Builder((), index, sizes, load)(term)
+            return term_at(index)
         return tensors.fold(
             lambda a, b: Builder((a, b))(body[1]),
             Builder()(body[2]).value,
             box,
-            lambda k: Builder((), (*index, *k), sizes, load)(term),
+            lambda k: term_at((*index, *k)),
         )
 
     return tensors.compute(shape, element)
@@ -260,14 +277,20 @@ def _recorded_stage(tensor: Any, outer: Recorder) -> Stage:
         if not (isinstance(axis.dom.min, tirx.IntImm) and axis.dom.min.value == 0):
             at = ("Add", at, ("cast", "int64", outer(axis.dom.min)))
         recorder = recorder.knowing([(axis.var, at)])
-    combiner, term = body.combiner, recorder(body.source[0])
+    combiner, term = body.combiner, body.source[0]
     merge = Recorder([(combiner.lhs[0], ("value", 0)), (combiner.rhs[0], ("value", 1))])(combiner.result[0])
     start = Recorder()(combiner.identity_element[0])
     if start[0] != "constant":
         raise UnsupportedError("a reduction must start from a constant")
-    if (condition := recorder(body.condition)) != ("constant", "bool", "1"):
-        term = ("select", condition, term, start)
-    return shape, ("reduce", merge, start, tuple(outer(axis.dom.extent) for axis in body.axis), term)
+    if recorder(body.condition) != ("constant", "bool", "1"):
+        term = tirx.Select(body.condition, term, combiner.identity_element[0])
+    return shape, (
+        "reduce",
+        merge,
+        start,
+        tuple(outer(axis.dom.extent) for axis in body.axis),
+        recorder(term),
+    )
 
 
 @filter_function
@@ -298,7 +321,7 @@ def compute(
     shapes = [node.shape for node in sources]
     dtypes = [node.dtype for node in sources]
     tracer = _Tracer(shapes, dtypes)
-    with _tracing():
+    with tracing():
         result = definition(*tracer.placeholders)
     op = tracer.record(result)
     if gradient is not None:
@@ -310,7 +333,7 @@ def _gradients(
     gradient: Callable[..., Any], shapes: list[Shape], dtypes: tuple[str, ...]
 ) -> tuple[Compute | None, ...]:
     tracer = _Tracer(shapes, (dtypes[-1], *dtypes[:-1]))
-    with _tracing():
+    with tracing():
         results = gradient(*tracer.placeholders)
     results = results if isinstance(results, list | tuple) else [results]
     if len(results) != len(shapes) - 1:

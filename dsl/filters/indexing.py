@@ -52,7 +52,7 @@ class Slice(Move):
     ranges: tuple[tuple[Size | None, Size | None, int], ...]
     """(start, stop, step) for every axis, as in a Python slice."""
 
-    def _first_and_count(self, axis: int, size: Size) -> tuple[Size, Size]:
+    def first_and_count(self, axis: int, size: Size) -> tuple[Size, Size]:
         start, stop, step = self.ranges[axis]
         low, high = (0, size) if step > 0 else (-1, size - 1)
         first, end = (low, high) if step > 0 else (high, low)
@@ -64,18 +64,18 @@ class Slice(Move):
         return first, dims.ceil_div(span if span == size else dims.maximum(span, 0), abs(step))
 
     def shape(self, *shapes: Shape) -> Shape:
-        return tuple(self._first_and_count(axis, size)[1] for axis, size in enumerate(shapes[0]))
+        return tuple(self.first_and_count(axis, size)[1] for axis, size in enumerate(shapes[0]))
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (x,) = inputs
-        firsts = [tensors.size(self._first_and_count(axis, size)[0]) for axis, size in enumerate(x.shape)]
+        firsts = [tensors.size(self.first_and_count(axis, size)[0]) for axis, size in enumerate(x.shape)]
         return tensors.compute(
             shape, lambda index: x[[a + i * r[2] for a, i, r in zip(firsts, index, self.ranges, strict=True)]]
         )
 
     def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
         shape = inputs[0].shape
-        firsts = tuple(self._first_and_count(axis, size)[0] for axis, size in enumerate(shape))
+        firsts = tuple(self.first_and_count(axis, size)[0] for axis, size in enumerate(shape))
         return emit(SliceGradient(shape, firsts, tuple(step for *_, step in self.ranges)), incoming)
 
 
@@ -141,7 +141,7 @@ class Split(Move):
     shares: int | tuple[Size, ...]
     piece: int
 
-    def _bounds(self, size: Size) -> tuple[Size, Size]:
+    def bounds(self, size: Size) -> tuple[Size, Size]:
         if isinstance(self.shares, int):
             each = dims.ceil_div(size, self.shares)
             sizes = (each,) * (self.shares - 1) + (size - each * (self.shares - 1),)
@@ -153,16 +153,16 @@ class Split(Move):
 
     def shape(self, *shapes: Shape) -> Shape:
         (x,) = shapes
-        return (*x[: self.axis], self._bounds(x[self.axis])[1], *x[self.axis + 1 :])
+        return (*x[: self.axis], self.bounds(x[self.axis])[1], *x[self.axis + 1 :])
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (x,) = inputs
-        first = tensors.size(self._bounds(x.shape[self.axis])[0])
+        first = tensors.size(self.bounds(x.shape[self.axis])[0])
         return tensors.compute(shape, lambda i: x[tensors.replaced(i, [self.axis], [i[self.axis] + first])])
 
     def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
         shape = inputs[0].shape
-        first, length = self._bounds(shape[self.axis])
+        first, length = self.bounds(shape[self.axis])
         pads = ((first, n - first - length) if axis == self.axis else (0, 0) for axis, n in enumerate(shape))
         return emit(Pad(tuple(pads), "constant"), incoming)
 

@@ -96,20 +96,43 @@ def _is_real(formula: Formula) -> bool:
     """Whether it may be floating-point, which has no gap between neighbours."""
     if formula[0] in ("constant", "cast"):
         return bool(formula[1] == "float32")
-    return formula[0] in ("load", "call") or any(_is_real(p) for p in formula[1:] if isinstance(p, tuple))
+    return formula[0] in ("load", "call", "part") or any(
+        _is_real(p) for p in formula[1:] if isinstance(p, tuple)
+    )
 
 
 def reads(formula: Formula, facts: Facts) -> Iterator[tuple[int, list[Range]]]:
     """Each tensor that the formula may read, and the range of the index on each axis."""
+    parts = formula[1:] if formula[0] == "let" else (formula,)
+    waiting, seen = [(len(parts) - 1, with_parts(formula, facts))], set()
+    for number, known in waiting:
+        for found, guarded in _leaves(parts[number], known):
+            if found[0] == "load":
+                yield found[1], [range_of(index, guarded) for index in found[2:]]
+            elif (visit := (found[1], frozenset(guarded.items()))) not in seen:
+                seen.add(visit)
+                waiting.append((found[1], guarded))
+
+
+def with_parts(formula: Formula, facts: Facts) -> Facts:
+    """The facts, and the range of each of the formula's parts."""
+    known = dict(facts)
+    for number, part in enumerate(formula[1:-1] if formula[0] == "let" else ()):
+        known["part", number] = range_of(part, known)
+    return known
+
+
+def _leaves(formula: Formula, facts: Facts) -> Iterator[tuple[Formula, Facts]]:
+    """Each load and each use of a part, with what is known where it is reached."""
     if any(dims.below(high, low) for low, high in facts.values()):  # it is never reached
         return
     if formula[0] == "select":
-        yield from reads(formula[1], facts)
-        yield from reads(formula[2], _given(formula[1], True, facts))
-        yield from reads(formula[3], _given(formula[1], False, facts))
+        yield from _leaves(formula[1], facts)
+        yield from _leaves(formula[2], _given(formula[1], True, facts))
+        yield from _leaves(formula[3], _given(formula[1], False, facts))
         return
-    if formula[0] == "load":
-        yield formula[1], [range_of(part, facts) for part in formula[2:]]
+    if formula[0] in ("load", "part"):
+        yield formula, facts
     for part in formula[1:]:
         if isinstance(part, tuple):
-            yield from reads(part, facts)
+            yield from _leaves(part, facts)

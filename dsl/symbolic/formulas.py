@@ -6,19 +6,21 @@ A formula is a tuple that starts with what it is:
     ("load", tensor, *index)      ("cast", dtype, x) ("select", condition, a, b)
     ("call", function, *operands) (operator, *operands), such as ("Add", a, b)
     ("reduce", combiner, start, extents, term)
+    ("let", *parts, result), in which ("part", n) stands for an earlier part
 
 Axes are a stage's own, followed by those of its reduction. Values are the operands of an elementwise
 function or of a combiner. Integer indices are always int64.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 from tilery.dsl import formats
 from tilery.dsl.errors import DTypeError, UnsupportedError
 from tilery.dsl.symbolic import dims, tensors
-from tilery.dsl.symbolic.dims import Size
+from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Index
 
@@ -33,6 +35,10 @@ FUNCTIONS = (
     *("atanh", "fabs", "floor", "ceil", "trunc", "round", "nearbyint", "copysign", "isnan"),
 )
 
+_ON_TRUTH_VALUES = {"BitwiseAnd": "And", "BitwiseOr": "Or", "BitwiseXor": "NE", "BitwiseNot": "Not"}
+LARGEST_TREE = 500
+"""Operations. A larger formula is cut into parts, since a tree would double with each value used twice."""
+
 
 @dataclass
 class Recorder:
@@ -46,6 +52,38 @@ class Recorder:
         return Recorder([*variables, *self.variables], self.number_of)
 
     def __call__(self, expression: Expr) -> Formula:
+        recording = _Recording(self.variables, self.number_of)
+        try:
+            result = recording(expression)
+        except RecursionError:
+            raise UnsupportedError("its expression nests too deeply; split it over several kernels") from None
+        return ("let", *recording.parts, result) if recording.parts else result
+
+
+def _operations(formula: Formula) -> int:
+    return 1 + sum(_operations(part) for part in formula if isinstance(part, tuple))
+
+
+@dataclass
+class _Recording:
+    """The walk over one expression, which visits each subexpression once."""
+
+    variables: list[tuple[Expr, Formula]]
+    number_of: Callable[[Any], int] | None
+    parts: list[Formula] = field(default_factory=list)
+    known: dict[int, Formula] = field(default_factory=dict)
+
+    def __call__(self, expression: Expr) -> Formula:
+        key = tensors.identity(expression)
+        if key not in self.known:
+            formula = self._formula(expression)
+            if _operations(formula) > LARGEST_TREE:
+                self.parts.append(formula)
+                formula = ("part", len(self.parts) - 1)
+            self.known[key] = formula
+        return self.known[key]
+
+    def _formula(self, expression: Expr) -> Formula:
         kind, dtype = type(expression).__name__, tensors.dtype_of(expression)
         if dtype not in formats.DTYPES:
             raise DTypeError(f"computes in {dtype}; kernels have only {', '.join(formats.DTYPES)}")
@@ -60,7 +98,10 @@ class Recorder:
                 if variable.same_as(expression):
                     return formula if dtype == "int64" or formula[0] == "value" else ("cast", dtype, formula)
             raise UnsupportedError(f"uses the variable {expression}, which is not one of its own")
+        kind = _ON_TRUTH_VALUES.get(kind, kind) if dtype == "bool" else kind
         if kind in BINARY:
+            if dtype == "bool" and kind not in ("And", "Or", *COMPARISONS):
+                raise DTypeError("does arithmetic on truth values; use `&` and `|`, or ty.cast them first")
             return (kind, self(expression.a), self(expression.b))
         if kind == "Not":
             return (kind, self(expression.a))
@@ -89,15 +130,30 @@ class Recorder:
 
 @dataclass(frozen=True)
 class Builder:
-    """Turns formulas back into expressions."""
+    """Turns formulas back into expressions. Equal formulas give one expression, which is computed once."""
 
     values: Sequence[Expr] = ()
     axes: Index = ()
     sizes: Sequence[Size] = ()
     load: Callable[[Formula, Index], Expr] | None = None
+    part: Callable[[int], Expr] | None = None
+    built: dict[Formula, Expr] = field(default_factory=dict, init=False)
 
     def __call__(self, formula: Formula) -> Expr:
+        if formula not in self.built:
+            self.built[formula] = self._expression(formula)
+        return self.built[formula]
+
+    def _expression(self, formula: Formula) -> Expr:
         match formula:
+            case ("let", *parts):
+                made: list[Expr] = []
+                inner = replace(self, part=made.__getitem__)
+                for part in parts:
+                    made.append(inner(part))
+                return made[-1]
+            case ("part", number) if self.part:
+                return self.part(number)
             case ("constant", dtype, text):
                 return tensors.constant(float(text) if dtype == "float32" else int(text), dtype)
             case ("value", number):
@@ -119,6 +175,21 @@ class Builder:
             case (kind, a, b) if kind in BINARY:
                 return _binary(kind, self(a), self(b))
         raise UnsupportedError(f"a custom kernel cannot hold {formula[:2]}")
+
+
+def in_stages(
+    formula: Formula, shape: Shape, builder_at: Callable[[Index], Builder]
+) -> Callable[[Index], Expr]:
+    """The formula at each index of `shape`, with a tensor for each part. TE walks an expression as a tree."""
+    *parts, result = formula[1:] if formula[0] == "let" else (formula,)
+    stages: list[tensors.Tensor] = []
+
+    def element(part: Formula, index: Index) -> Expr:
+        return replace(builder_at(index), part=lambda number: stages[number][index])(part)
+
+    for part in parts:
+        stages.append(tensors.compute(shape, partial(element, part)))
+    return partial(element, result)
 
 
 def _binary(kind: str, a: Expr, b: Expr) -> Expr:

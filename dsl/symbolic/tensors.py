@@ -145,7 +145,13 @@ def within(index: Expr, extent: Size | Expr) -> Expr:
 
 def divide(index: Expr, extent: Size | Expr) -> tuple[Expr, Expr]:
     """Quotient and remainder of an index that is not negative."""
-    return tirx.truncdiv(size(index), size(extent)), tirx.truncmod(size(index), size(extent))
+    divisor = _divisor(size(extent))
+    return tirx.truncdiv(size(index), divisor), tirx.truncmod(size(index), divisor)
+
+
+def _divisor(extent: Expr) -> Expr:
+    """An empty axis has no index to divide, but TVM refuses any divisor that it can prove to be zero."""
+    return tirx.max(extent, size(1))
 
 
 def unravel(position: Expr, shape: Sequence[Size | Expr]) -> Index:
@@ -157,6 +163,11 @@ def unravel(position: Expr, shape: Sequence[Size | Expr]) -> Index:
     if axes:
         index[axes[0]] = position
     return tuple(index)
+
+
+def identity(e: Expr) -> int:
+    """A key for this very expression, while it lives. As keys, TVM's constants ignore their types."""
+    return int(e.__chandle__())
 
 
 def identical(a: Expr, b: Expr) -> bool:
@@ -172,7 +183,7 @@ def ravel(index: Sequence[Expr], shape: Sequence[Size | Expr]) -> Expr:
             isinstance(position, tirx.Div)
             and isinstance(part, tirx.Mod)
             and position.a.same_as(part.a)
-            and all(identical(e.b, extent) for e in (position, part))
+            and all(identical(e.b, _divisor(extent)) for e in (position, part))
         )
         position = part.a if undone else position * extent + part
     return position

@@ -14,7 +14,8 @@ from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Size, Symbol
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 from tilery.schedules.common import loops
-from tilery.schedules.common.expressions import Evaluator, Forms, TeTensor, is_reduction
+from tilery.schedules.common.evaluator import Evaluator, Forms
+from tilery.schedules.common.expressions import TeTensor, is_reduction
 from tilery.schedules.common.knobs import Choice
 from tilery.schedules.common.loops import Buffer
 from tilery.schedules.definition import Definition, decode, element_type, encode

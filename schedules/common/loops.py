@@ -14,6 +14,8 @@ from tilery.dsl.symbolic.tensors import Expr, constant, dtype_of, size
 Buffer: TypeAlias = Any
 Loop: TypeAlias = Callable[[Size | Expr, str], Any]
 
+_DATA = "v"
+
 
 def _loop(frame: Callable[..., Any]) -> Loop:
     @contextmanager
@@ -57,12 +59,16 @@ def apart() -> Iterator[None]:
         yield
 
 
-def bind(value: Expr, name: str = "v") -> Expr:
-    """Compute `value` once, here."""
+def bind(value: Expr, name: str = _DATA) -> Expr:
+    """Compute `value` once, here. An index must be given a name."""
     # TVM's code generator cannot bind a vector of booleans.
     if isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm) or dtype_of(value) == "bool":
         return value
     return IRBuilder.name(name, T.bind(value))
+
+
+def is_index(variable: Expr) -> bool:
+    return dtype_of(variable) == "int64" and variable.name != _DATA
 
 
 def store(buffer: Buffer, index: Expr, value: Expr) -> None:

@@ -166,7 +166,7 @@ class Reduction:
         if self.dtype != self.result_type:
             return total + term.astype(self.dtype)
         arguments = {combiner.lhs[0]: loops.bind(total), combiner.rhs[0]: loops.bind(term)}
-        return self.kernel.evaluator().expression(combiner.result[0], arguments)
+        return self.kernel.evaluator().expression(combiner.result[0], arguments, are_data=True)
 
     def add_term(self, totals: loops.Buffer, slot: Expr, index: Index, steps: list[Expr]) -> None:
         variables = dict(zip(axes_of(self.tensor), index, strict=True))

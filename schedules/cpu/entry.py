@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from tilery.dsl.symbolic import dims
@@ -23,7 +24,7 @@ from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import line_bytes
 from tilery.schedules.machine import Machine
 
-CONVENTION = 2
+CONVENTION = 3
 """Part of every kernel's name. Raise it when this file changes the code that a function becomes."""
 
 
@@ -80,6 +81,24 @@ def as_c_function(function: Any, worker_scratch: int) -> Any:
     )
 
 
+def _with_values_hidden(body: Any) -> Any:
+    """`body` with each bound value, other than an index, passed through a stack slot that LLVM removes.
+
+    TVM's analyzer substitutes every bound value into its uses. That takes exponential time in a chain of
+    values that are each used twice, and fails on some vectors of floats. It cannot see through memory.
+    """
+
+    def hidden(bind: Any) -> Any:
+        variable = bind.var
+        if not isinstance(variable.ty, tvm.ir.PrimType) or loops.is_index(variable):
+            return bind
+        slot = tirx.decl_buffer((1,), variable.ty, "slot", scope="local", layout=None)
+        stored = tirx.AllocBuffer(slot), tirx.BufferStore(slot, bind.value, [0])
+        return tirx.SeqStmt([*stored, tirx.Bind(variable, tirx.BufferLoad(slot, [0]))])
+
+    return tvm_ffi.structural_map(body, (tirx.Bind, hidden))
+
+
 def compiled(function: Any, worker_scratch: int, symbol: str, machine: Machine) -> Any:
     """A kernel's LLVM module. Its loops are final, so few of TVM's passes are needed."""
     target = machine.tvm_target
@@ -87,8 +106,9 @@ def compiled(function: Any, worker_scratch: int, symbol: str, machine: Machine) 
     module = tvm.IRModule({symbol: as_c_function(function, worker_scratch).with_attrs(attributes)})
     passes = tirx.transform
     # Buffers are flat already. FlattenBuffer would disguise their vector indices as gathers.
-    for step in (passes.VectorizeLoop(), passes.UnrollLoop(), passes.LowerIntrin()):
-        module = step(module)
+    module = passes.VectorizeLoop()(module)
+    module[symbol] = module[symbol].with_body(_with_values_hidden(module[symbol].body))
+    module = passes.LowerIntrin()(passes.UnrollLoop()(module))
     return tvm.get_global_func("target.build.llvm")(module, target)
 
 

@@ -1,16 +1,18 @@
-"""Transcendental functions as polynomials, since libm's take one value at a time.
+"""What a CPU computes in its own way: integers that wrap, and transcendental functions.
 
+Those are polynomials, since libm's take one value at a time.
 Each is within a few float32 roundings of the true value, and keeps NaN and the infinite limits.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 from tvm import tirx
 
-from tilery.dsl.symbolic.tensors import Expr, at_least, at_most, constant, select
+from tilery.dsl.symbolic.tensors import Expr, at_least, at_most, constant, dtype_of, select
 from tilery.schedules.common.loops import bind
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
@@ -37,6 +39,7 @@ _ERF_ABOVE = (
 )
 _ERF_BELOW = (1.0, 0.516891122, 0.11797069, 0.0149580603, 0.0010211129)
 """`erf(x) / x` as a ratio of polynomials in x², fitted for the least relative error up to 4."""
+_TWICE_AS_WIDE = {"int32": "int64", "int64": "int128"}
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -117,6 +120,18 @@ def erf(x: Expr) -> Expr:
     return at_most(at_least(ratio, -1), 1)
 
 
-VECTOR_FORMS: dict[str, Callable[[Expr], Expr]] = {
-    function.__name__: function for function in (exp, log, sigmoid, tanh, atanh, erf, isnan)
+def _wrapping(operation: type, a: Expr, b: Expr) -> Expr:
+    """TVM promises LLVM that integers never overflow, which holds in twice the bits. LLVM narrows them."""
+    dtype = dtype_of(a)
+    # Two byte swaps, which LLVM cancels, keep TVM from folding constants and from reasoning about ranges.
+    for _ in range(2):
+        a = tirx.call_llvm_pure_intrin(dtype, "llvm.bswap", a)
+    return tirx.Cast(dtype, operation(*(tirx.Cast(_TWICE_AS_WIDE[dtype], operand) for operand in (a, b))))
+
+
+INTEGER_FORMS: dict[str, Callable[..., Expr]] = {
+    "add": partial(_wrapping, tirx.Add),
+    "subtract": partial(_wrapping, tirx.Sub),
+    "multiply": partial(_wrapping, tirx.Mul),
 }
+FORMS = INTEGER_FORMS | {f.__name__: f for f in (exp, log, sigmoid, tanh, atanh, erf, isnan)}

@@ -18,7 +18,7 @@ from tilery.dsl.symbolic.tensors import Index
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import BaseKernel, line_bytes
 from tilery.schedules.common.loops import Buffer
-from tilery.schedules.cpu.functions import VECTOR_FORMS
+from tilery.schedules.cpu.functions import FORMS
 
 PARALLEL_WORK = 20_000
 """With fewer operations than this, a phase is over before another thread could join in."""
@@ -27,7 +27,7 @@ _VECTOR_CALLS = {"ceil", "fabs", "floor", "reinterpret", "round", "sqrt", "trunc
 
 
 class Kernel(BaseKernel):
-    forms = VECTOR_FORMS
+    forms = FORMS
     _phase_scratch = 0
 
     @contextmanager

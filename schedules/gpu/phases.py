@@ -153,10 +153,12 @@ class _Translator(Scalars):
         self._values[quad.variable] = constant(quad.lane)
         return tirx.Ramp(start, 1, QUAD)
 
-    def _bound(self, value: Expr, name: str) -> Expr:
+    def _bound(self, value: Expr, name: str, is_data: bool = False) -> Expr:
         if isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm):
             return value
         variable = tirx.Var(name, value.ty)
+        if is_data:  # TVM would substitute it into each use, in exponential time. This prints as brackets.
+            value = tirx.call_extern(value.ty, "", value)
         self._emitted.append(tirx.Bind(variable, value))
         return variable
 
@@ -212,11 +214,14 @@ class _Translator(Scalars):
     def _bind(self, variable: Expr, value: Expr) -> None:
         if self._quad:
             self._quad.inner.add(variable)
+        is_data = not loops.is_index(variable)
         if dtype_of(value) == "int64":
             found = self.integer(value)
-            self._values[variable] = Ranged(self._bound(found.expr, variable.name), found.low, found.high)
+            self._values[variable] = Ranged(
+                self._bound(found.expr, variable.name, is_data), found.low, found.high
+            )
         else:
-            self._values[variable] = self._bound(self.value(value), variable.name)
+            self._values[variable] = self._bound(self.value(value), variable.name, is_data)
 
     def _store(self, store: Any) -> None:
         buffer = self._buffer(store.buffer)

@@ -5,6 +5,7 @@ again as a kernel's phases and scratch, and the generic rule finishes with the s
 """
 
 import contextlib
+import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,18 +19,18 @@ from tvm import s_tir, te, tirx
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 from tilery.schedules.common import loops
+from tilery.schedules.common.evaluator import Evaluator, Readers
 from tilery.schedules.common.expressions import (
-    Evaluator,
-    Readers,
     TeTensor,
     axes_of,
     body_of,
     size_of,
 )
-from tilery.schedules.common.kernel import Operand, Schedule
+from tilery.schedules.common.kernel import Declined, Operand, Schedule
 from tilery.schedules.common.knobs import Choice
 from tilery.schedules.common.stages import reductions_under, scratch_for
 from tilery.schedules.cpu import generic
+from tilery.schedules.cpu.functions import INTEGER_FORMS
 from tilery.schedules.cpu.kernel import PARALLEL_WORK, Kernel
 from tilery.schedules.definition import Definition, decode, element_type
 from tilery.schedules.storage import Storage
@@ -37,14 +38,21 @@ from tilery.schedules.storage import Storage
 ALGORITHM = "metaschedule"
 STACK_ELEMENTS = 256
 """A tile this small goes on the stack, where LLVM can keep it in registers."""
+MOST_INLINED = 20_000
+"""Operations in the term of a reduction."""
 
 
 class _Inliner(Evaluator):
     """Gives one expression, with no statement before it, as TE needs."""
 
     def __init__(self, readers: Readers, calls: set[str]) -> None:
-        super().__init__(readers, calls, {})
-        self._guarded = True
+        super().__init__(readers, calls, INTEGER_FORMS)
+        self._guarded, self._operations = True, itertools.count()
+
+    def _operation(self, e: Expr, operands: list[Any]) -> Any:
+        if next(self._operations) > MOST_INLINED:
+            raise Declined("values that are used twice make its expression too large")
+        return super()._operation(e, operands)
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,7 @@ def _reduce(stage: TeTensor, storage: Storage, inliner: Evaluator, name: str) ->
     def combine(a: Expr, b: Expr) -> Expr:
         if dtype != storage.dtype:
             return a + b
-        return inliner.expression(combiner.result[0], {combiner.lhs[0]: a, combiner.rhs[0]: b})
+        return inliner.expression(combiner.result[0], {combiner.lhs[0]: a, combiner.rhs[0]: b}, are_data=True)
 
     def element(*at: Expr) -> Expr:
         variables = {axes_of(stage)[axis]: i for axis, i in zip(storage.order, at, strict=True)}
@@ -85,7 +93,7 @@ def _reduce(stage: TeTensor, storage: Storage, inliner: Evaluator, name: str) ->
 
 
 def workload(definition: Definition) -> Workload | None:
-    """None if the kernel has no reduction, or has sizes that are open or zero."""
+    """None if the kernel has no reduction or a huge one, or has sizes that are open or zero."""
     shapes = [*(s.whole for s in definition.inputs), *(stage.shape for stage in definition.stages)]
     if any(dims.fixed(shape) is None or 0 in shape for shape in shapes):
         return None
@@ -97,7 +105,10 @@ def workload(definition: Definition) -> Workload | None:
         readers[made[number].te.op] = partial(_element, arrays[-1], storage)
     for stage in reductions_under(made[-1].te.op):
         storage = scratch_for(definition, stage, generic.total_type(stage))
-        arrays.append(_reduce(stage, storage, _Inliner(readers, calls), f"reduced{len(reduced)}"))
+        try:
+            arrays.append(_reduce(stage, storage, _Inliner(readers, calls), f"reduced{len(reduced)}"))
+        except Declined:
+            return None
         readers[stage] = partial(_element, arrays[-1], storage)
         reduced.append(storage)
     if not reduced:
