@@ -10,6 +10,7 @@ import numpy as np
 from tilery.dsl.data_sources import DataSource
 from tilery.dsl.errors import UnknownNameError, UnsupportedError, about
 from tilery.dsl.filters.backward import Backward
+from tilery.dsl.filters.losses import ClassLoss, Loss
 from tilery.dsl.graph import Graph
 from tilery.dsl.nodes import (
     Allocator,
@@ -44,6 +45,11 @@ class Labels:
     like: str
     takes_classes: bool = False
     """Whether integers with no channel axis are class numbers."""
+    takes_probabilities: bool = True
+    ignore_index: int | None = None
+    """A number that every loss ignores, and that may therefore lie outside the classes."""
+    marks_classes: bool = False
+    """Whether a loss must tell classes from probabilities: the zeros of a class's row are then -0."""
 
 
 @dataclass(frozen=True)
@@ -162,12 +168,26 @@ def take_snapshot(graph: Graph) -> tuple[Snapshot, dict[str, np.ndarray], dict[s
         outputs=(*results, *exports),
         exports=tuple(exports),
         array_shapes={handle: array.shape for handle, array in arrays.items()},
-        labels={node.handle: Labels(node.like.handle, node.handle in classes) for node in graph.labels},
+        labels={node.handle: _labels(node, records, node.handle in classes) for node in graph.labels},
         updates=updates,
         variables=frozenset(updates),
         format=graph.format,
     )
     return snapshot, arrays, sources
+
+
+def _labels(node: LabelsNode, records: Mapping[str, Record], takes_classes: bool) -> Labels:
+    """What a run may give under its handle, which must suit every loss that reads it."""
+    losses = [r.op for r in records.values() if isinstance(r.op, Loss) and r.sources[1] == node.handle]
+    ignored = {loss.ignore_index if isinstance(loss, ClassLoss) else None for loss in losses}
+    forms = {loss.labels for loss in losses if isinstance(loss, ClassLoss)}
+    return Labels(
+        node.like.handle,
+        takes_classes,
+        takes_probabilities="classes" not in forms,
+        ignore_index=ignored.pop() if len(ignored) == 1 else None,
+        marks_classes="either" in forms,
+    )
 
 
 def _add_gradients_to_states(records: dict[str, Record]) -> None:

@@ -16,6 +16,7 @@ from tilery.dsl.filters import (
     arithmetic,
     backward,
     blocks,
+    classes,
     convolution,
     indexing,
     losses,
@@ -42,6 +43,9 @@ PARTS: tuple[type[Op], ...] = (
     backward.Traced,
     batch.RunningStatistics,
     blocks.BlockSums,
+    classes.Indicators,
+    classes.NegativeZeros,
+    classes.WithoutClass,
     coefficients.ChannelTotals,
     coefficients.NormGradient,
     coefficients.NormSums,
@@ -56,7 +60,6 @@ PARTS: tuple[type[Op], ...] = (
     instance.InstanceStatistics,
     layer.Standardize,
     local.LocalResponseGradient,
-    losses.Indicators,
     padding.BorderGradient,
     padding.ReflectGradient,
     pooling.PerTap,
@@ -105,6 +108,7 @@ _CONDITIONS: dict[type[Op], Callable[..., bool]] = {
     backward.Backward: lambda op, _, __, *xs: 0 <= op.source < len(xs) and _gradient_of(op.forward, *xs),
     blocks.Blocks: lambda op, _: _steps([op.block]),
     blocks.Upsample: lambda op, _: _steps(op.factors),
+    classes.OneHotIgnoring: lambda op, *_: abs(op.ignore_index) < 2**63,
     convolution.Conv: _convolution,
     convolution.ConvGradient: lambda op, _, weight, x: _gradient_of(op.forward, x, weight),
     convolution.ConvTranspose: lambda op, x, *_: _convolution(op, x) and _steps(op.output_padding, 0),
@@ -122,6 +126,11 @@ _CONDITIONS: dict[type[Op], Callable[..., bool]] = {
     layer.LayerNorm: lambda op, x, *_: _axes(op.axes, len(x)),
     local.LocalResponseNorm: lambda op, _: _steps([op.before, op.after], 0),
     local.PadChannels: lambda op, _: _steps([op.before, op.after], 0),
+    losses.ClassLoss: lambda op, *xs: (
+        len(xs) in (3, 4)
+        and op.labels in ("classes", "probabilities", "either")
+        and abs(op.ignore_index or 0) < 2**63
+    ),
     padding.Pad: lambda op, _: op.mode in ("constant", "reflect", "edge", "wrap"),
     pooling.Pool: lambda op, x, *_: _window(op.window, x),
     randomness.TrainingDropout: lambda _, __, step: step == (),

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
 from tilery.dsl.filters.logic import Cast
+from tilery.dsl.filters.losses import ClassLoss
 from tilery.dsl.filters.norms.batch import BatchNorm, TrainingBatchNorm
 from tilery.dsl.filters.reshaping import Identity
 from tilery.dsl.nodes import ConstantNode, Filter, ImageNode, InputNode, LabelsNode, ParameterNode
@@ -32,6 +33,8 @@ def live_sources(node: ImageNode, frozen: FrozenUses) -> list[ImageNode]:
 def _frozen_positions(maker: Filter, stored: set[ImageNode], images: set[ImageNode]) -> list[int]:
     sources = maker.sources
     if maker.trainable:
+        if isinstance(maker.op, ClassLoss):
+            return [len(sources) - 1]
         is_norm = isinstance(maker.op, BatchNorm | TrainingBatchNorm)
         return [position for position in STATISTICS.values() if is_norm and sources[position] in stored]
     if maker.op.roles:  # a weight may also be computed from parameters, as a pruned or normalized one is

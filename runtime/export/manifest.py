@@ -1,5 +1,6 @@
 """An export's manifest: what its users, and `ty.load`, need to know about it."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -49,7 +50,7 @@ def describe(
             "open_axes": [axis for axis, size in enumerate(shape) if not isinstance(size, int)],
         }
         if labels := snapshot.labels.get(handle):
-            entry["labels"] = {"like": labels.like, "takes_classes": labels.takes_classes}
+            entry["labels"] = dataclasses.asdict(labels)
         if snapshot.records[handle].role is Role.STATE:
             op = snapshot.records[handle].op
             entry["state"] = next((name for name, kind in _STATES.items() if isinstance(op, kind)), None)

@@ -13,6 +13,13 @@ def checked_labels(handle: str, value: Any, labels: Labels, shape: tuple[int, ..
     """Labels of `shape`, with class numbers turned into one-hot rows."""
     array = arrays.as_array(handle, value)
     if array.shape == shape:
+        if not labels.takes_probabilities:
+            raise ArgumentError(
+                f"labels {handle!r} are probabilities, with shape {shape}, and a loss with an ignore_index "
+                "needs integer classes with no channel axis"
+            )
+        if labels.marks_classes and array.dtype.kind == "f" and np.signbit(array).any():
+            return array + 0  # which turns -0, the mark of a class, into 0
         return array.astype(np.float32) if array.dtype == bool else value
     per_class = (*shape[:1], *shape[2:]) if len(shape) > 1 else ()
     lone_pixel = len(shape) > 2 and set(shape[2:]) == {1} and array.shape == shape[:1]
@@ -26,12 +33,21 @@ def checked_labels(handle: str, value: Any, labels: Labels, shape: tuple[int, ..
             f"labels {handle!r} must have the shape of {labels.like!r}, {shape}{classes}; "
             f"got {array.dtype} of shape {array.shape}"
         )
+    return _one_hot(handle, array.reshape(per_class), labels, shape)
+
+
+def _one_hot(handle: str, classes: np.ndarray, labels: Labels, shape: tuple[int, ...]) -> np.ndarray:
     axis = min(len(shape) - 1, 1)
-    wrong = array[(array < 0) | (array >= shape[axis])]
+    outside = (classes < 0) | (classes >= shape[axis])
+    wrong = classes[outside]
+    wrong = wrong if labels.ignore_index is None else wrong[wrong != labels.ignore_index]
     if wrong.size:
         raise ArgumentError(
-            f"labels {handle!r} hold class {wrong[0]}, and the classes are 0 to {shape[axis] - 1}"
+            f"labels {handle!r} hold class {wrong[0]}, and the classes are 0 to {shape[axis] - 1}; "
+            "any other number must be the ignore_index of every loss that reads them"
         )
-    one_hot = np.zeros(shape, np.float32)
-    np.put_along_axis(one_hot, np.expand_dims(array.reshape(per_class).astype(np.intp), axis), 1, axis)
+    zero = np.float32(-0.0 if labels.marks_classes else 0.0)
+    one_hot = np.full(shape, zero)
+    places = np.expand_dims(np.where(outside, 0, classes).astype(np.intp), axis)
+    np.put_along_axis(one_hot, places, np.expand_dims(np.where(outside, zero, 1), axis), axis)
     return one_hot
