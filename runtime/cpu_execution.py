@@ -28,7 +28,7 @@ class CpuExecution(Execution):
         returned: tuple[str, ...],
         input_arrays: Mapping[str, np.ndarray],
     ) -> None:
-        self.weights, self._views = weights, views
+        self._views, self._pool = views, pool
         bases = [0, *map(address_of, views)]
         self.table = Table(planned.steps, bases + [0] * (planned.bases - len(bases)), pool)
 
@@ -51,13 +51,14 @@ class CpuExecution(Execution):
         steps = range(self.table.count)
         is_long = planned.plan.total_bytes > LONG_RUN_BYTES and not planned.program.trains
         self._stretches = [(step, step + 1) for step in steps] if is_long else [(0, len(steps))]
-        self.use_weights(weights)
+        self._use_weights(weights)
 
-    def use_weights(self, weights: list[np.ndarray]) -> None:
-        before, self.weights = self.weights, weights
+    def _use_weights(self, weights: list[np.ndarray]) -> None:
+        bases = self.table.bases[:]
         for slot, array in zip(self.planned.program.weights, weights, strict=True):
-            self.table.bases[self.planned.needs.homes[slot].base] = address_of(array)
-        del before  # only now, so that the table never points at freed memory
+            bases[self.planned.needs.homes[slot].base] = address_of(array)
+        self.weights, self.table = weights, Table(self.planned.steps, bases, self._pool)
+        self._bases = self.table.bases
 
     def run(self) -> None:
         for first, last in self._stretches:

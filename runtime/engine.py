@@ -1,14 +1,14 @@
 """What a session holds, and how it gets from one set of shapes and modes to another.
 
-Each change is worked out in full before anything is replaced, so one that fails changes nothing.
+All that changes is one immutable `State`. A change works out the next in full and then assigns it, so
+one that fails or is interrupted changes nothing.
 """
 
 import contextlib
-import dataclasses
+import copy
 import os
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,7 @@ from tilery.schedules.program import Program
 from tilery.schedules.tuning import records
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Known:
     """A plan that was made, and its weights as of some parameters."""
 
@@ -49,46 +49,59 @@ class _Known:
     weights: list[np.ndarray]
 
 
-@dataclass
-class Engine:
-    save_with: Callable[[str | os.PathLike[str], Mapping[str, np.ndarray]], None]
-    """Writes the graph, as it was at `compile`, with given values."""
-    snapshot: Snapshot
-    config: SessionConfig
-    threads: int
-    manager: WorkspaceManager
+@dataclass(frozen=True)
+class State:
+    """All that a resize, a change of mode or a reload replaces."""
+
     parameters: Parameters
     modes: frozenset[SessionMode]
     sizing: Sizing
     shapes: Shapes
     """The present shapes, or before the first plan those that are known."""
+    backend: Backend
+    memory: SessionMemory
     execution: Execution | None = None
-    kernels_compiled: int = 0
-    libraries: dict[Hashable, tuple[Program, Library | GpuLibrary]] = field(default_factory=dict)
-    known: dict[Hashable, _Known] = field(default_factory=dict)
-    tuning: tuple[records.Record, ...] | None = None
-    """The records as of `compile`, so that a session goes on repeating its results."""
-    chosen: Backend | None = None
-    """What `backend` gives. A copy of the engine takes it over, and does not choose again."""
+    libraries: Mapping[Hashable, tuple[Program, Library | GpuLibrary]] = field(default_factory=dict)
+    known: Mapping[Hashable, _Known] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        if self.tuning is None:
-            self.tuning = records.read(self.config.records_path)
-        self.chosen = self.chosen or self._choose(self.modes)
-        self.memory = self._memory_on(self.backend)
-        self.inputs, self.labels = self.snapshot.inputs, self.snapshot.labels
-        fed = {r.handle: r.encoding for r in self.snapshot.needed() if r.role is Role.INPUT}
+
+class Engine:
+    """`save_with` writes the graph, as it was at `compile`, with given values."""
+
+    def __init__(
+        self,
+        save_with: Callable[[str | os.PathLike[str], Mapping[str, np.ndarray]], None],
+        snapshot: Snapshot,
+        config: SessionConfig,
+        threads: int,
+        manager: WorkspaceManager,
+        parameters: Parameters,
+        modes: frozenset[SessionMode],
+        sizing: Sizing,
+        shapes: Shapes,
+    ) -> None:
+        self.save_with, self.config, self.threads = save_with, config, threads
+        self.tuning = records.read(config.records_path)
+        """The records as of `compile`, so that a session goes on repeating its results."""
+        self._start(snapshot, manager)
+        backend = self._choose(modes, shapes)
+        self.state = State(parameters, modes, sizing, shapes, backend, self._memory_on(backend))
+
+    def _start(self, snapshot: Snapshot, manager: WorkspaceManager) -> None:
+        """Set what a copy of the engine has for itself."""
+        self.snapshot, self.manager, self.kernels_compiled = snapshot, manager, 0
+        self.inputs, self.labels = snapshot.inputs, snapshot.labels
+        fed = {r.handle: r.encoding for r in snapshot.needed() if r.role is Role.INPUT}
         self.feeds = {handle: fed[handle] for handle in (*self.inputs, *fed)}
         """The encoding of each input, and then of each of the labels that a run needs."""
+        self._pool: Pool | None = None
 
-    def _choose(self, modes: frozenset[SessionMode]) -> Backend:
+    def _choose(self, modes: frozenset[SessionMode], shapes: Shapes) -> Backend:
         config, is_free = self.config, SessionMode.BACKEND_AUTO in modes
         backend = choose_backend(config.target, self.threads, is_free, config.remote)
-        if is_free and backend.device and self.is_sized:
+        if is_free and backend.device and len(shapes) == len(self.inputs):
             machines = backend.machine, host(self.threads)
-            gpu, cpu = (
-                records.run_seconds(self.tuning or (), self.snapshot, self.shapes, m) for m in machines
-            )
+            gpu, cpu = (records.run_seconds(self.tuning, self.snapshot, shapes, m) for m in machines)
             if gpu and cpu:
                 reason = (
                     f"tuning timed a run at {gpu * 1e3:.3g} ms on Metal, and {cpu * 1e3:.3g} ms on the CPU"
@@ -105,12 +118,35 @@ class Engine:
 
     def choices_for(self, machine: Machine) -> dict[str, Choice]:
         """The tuned knobs by workload."""
-        return records.choices(self.tuning or (), machine)
+        return records.choices(self.tuning, machine)
+
+    @property
+    def parameters(self) -> Parameters:
+        return self.state.parameters
+
+    @property
+    def modes(self) -> frozenset[SessionMode]:
+        return self.state.modes
+
+    @property
+    def sizing(self) -> Sizing:
+        return self.state.sizing
+
+    @sizing.setter
+    def sizing(self, sizing: Sizing) -> None:
+        self.state = replace(self.state, sizing=sizing)
+
+    @property
+    def shapes(self) -> Shapes:
+        return self.state.shapes
+
+    @property
+    def execution(self) -> Execution | None:
+        return self.state.execution
 
     @property
     def backend(self) -> Backend:
-        assert self.chosen is not None
-        return self.chosen
+        return self.state.backend
 
     @property
     def machine(self) -> Machine:
@@ -126,11 +162,11 @@ class Engine:
 
     @property
     def reserved_bytes(self) -> int:
-        return self.memory.reserved_bytes
+        return self.state.memory.reserved_bytes
 
     def release(self) -> None:
-        self.memory.release()
-        self.execution, self.known, self.libraries = None, {}, {}
+        empty = self._memory_on(self.backend)
+        self.state = replace(self.state, memory=empty, execution=None, libraries={}, known={})
         if self.backend.device:
             with contextlib.suppress(SessionError):  # a device that is lost holds nothing
                 self.backend.device.collect()
@@ -148,7 +184,7 @@ class Engine:
         return self.parameters.setting(name)
 
     def reload(self, changes: Mapping[str, Any] | None) -> None:
-        self.use_parameters(self.settle().reloaded(changes))
+        self.state = self._having(self.settle().reloaded(changes))
 
     def resize(self, shapes: Shapes) -> Execution:
         return self.arrange(shapes, self.modes, self.sizing)
@@ -161,9 +197,10 @@ class Engine:
         elif mode not in self.modes:
             self.switch(switched(self.modes, mode), self.sizing)
 
-    @cached_property
+    @property
     def pool(self) -> Pool:
-        return Pool(self.threads)
+        self._pool = self._pool or Pool(self.threads)
+        return self._pool
 
     @property
     def is_sized(self) -> bool:
@@ -171,15 +208,16 @@ class Engine:
 
     def current(self) -> Execution:
         """The present plan, made again first if the workspaces have changed."""
-        if self.execution is None:
+        execution = self.state.execution
+        if execution is None:
             deferred = SessionMode.RESIZE_DEFER in self.modes
             cause = (
                 "under RESIZE_DEFER, call resize first" if deferred else "run it, or give resize the shapes"
             )
             raise SessionError(f"the session has no plan yet: {cause}")
-        if self.execution.planned.revision != self.manager.revision:
-            return self.arrange(self.shapes, self.modes, self.sizing)
-        return self.execution
+        if execution.planned.revision != self.manager.revision:
+            return self.resize(self.shapes)
+        return execution
 
     def check_shapes(self) -> None:
         require_sane(self.snapshot, self.shapes)
@@ -209,11 +247,12 @@ class Engine:
         machine = backend.machine
         code = (tuple(kernel_shapes.values()), fused, backend)
         key = (code, tuple(shapes.values()), modes, self.manager.revision)
-        known, stays = self.known.get(key), backend == self.backend
-        memory = self.memory if stays else self._memory_on(backend)
+        old = self.state
+        known, stays = old.known.get(key), backend == old.backend
+        memory = copy.copy(old.memory) if stays else self._memory_on(backend)
         if known is None:
             require_sane(self.snapshot, shapes)
-            program, library = self.libraries.get(code) or (
+            program, library = old.libraries.get(code) or (
                 lower(
                     self.snapshot, kernel_shapes, machine, fused, records.chooser(self.choices_for(machine))
                 ),
@@ -235,19 +274,27 @@ class Engine:
             known = _Known(known.planned, self.parameters, self._weights(known.planned, self.parameters))
         planned, caching = known.planned, SessionMode.MEMORY_CACHE in modes
         input_arrays = self._allocate_inputs(shapes) if SessionMode.INPUT_INSIDE in modes else {}
-        views, old = memory.reserve(planned.plan, keep_largest=caching), self.execution
+        views = memory.reserve(planned.plan, keep_largest=caching)
+        execution: Execution
         if backend.device:
-            uploads = old.uploads if stays and isinstance(old, GpuExecution) else {}
-            self.execution = GpuExecution(planned, views, known.weights, self.snapshot, input_arrays, uploads)
+            uploads = old.execution.uploads if stays and isinstance(old.execution, GpuExecution) else {}
+            execution = GpuExecution(planned, views, known.weights, self.snapshot, input_arrays, uploads)
         else:
-            self.execution = CpuExecution(
+            execution = CpuExecution(
                 planned, views, known.weights, self.pool, self.snapshot.outputs, input_arrays
             )
-        self.shapes, self.modes, self.sizing = shapes, modes, sizing.having_seen(shapes)
-        self.chosen, self.memory = backend, memory
-        self.known = (self.known if caching else {}) | {key: known}
-        self.libraries = (self.libraries if caching else {}) | {code: (planned.program, planned.library)}
-        return self.execution
+        self.state = State(
+            old.parameters,
+            modes,
+            sizing.having_seen(shapes),
+            shapes,
+            backend,
+            memory,
+            execution,
+            libraries={**(old.libraries if caching else {}), code: (planned.program, planned.library)},
+            known={**(old.known if caching else {}), key: known},
+        )
+        return execution
 
     def _load(self, program: Program, backend: Backend) -> Library | GpuLibrary:
         if backend.device:
@@ -277,33 +324,51 @@ class Engine:
     def switch(self, modes: frozenset[SessionMode], sizing: Sizing) -> None:
         """Take other modes, and plan again if they call for it."""
         is_changed = (SessionMode.BACKEND_AUTO in modes) != (SessionMode.BACKEND_AUTO in self.modes)
-        backend = self._choose(modes) if is_changed else self.backend
+        backend = self._choose(modes, self.shapes) if is_changed else self.backend
         if self.is_sized and (self.execution or SessionMode.RESIZE_DIRECT in modes):
             self.arrange(self.shapes, modes, sizing, backend)
         else:
-            self.modes, self.sizing, self.memory = modes, sizing, self._memory_on(backend)
-            self.chosen = backend
+            memory = self._memory_on(backend)
+            self.state = replace(self.state, modes=modes, sizing=sizing, backend=backend, memory=memory)
 
-    def use_parameters(self, parameters: Parameters) -> None:
-        if self.execution:
-            planned = self.execution.planned
-            weights = self._weights(planned, parameters)
-            self.execution.use_weights(weights)
-            current = _Known(planned, parameters, weights)
-            self.known = {key: current if k.planned is planned else k for key, k in self.known.items()}
-        self.parameters = parameters
+    def _having(self, parameters: Parameters) -> State:
+        """The present state with other parameters. It shares the plan's memory, and so its inputs."""
+        state = self.state
+        if state.execution is None:
+            return replace(state, parameters=parameters)
+        planned = state.execution.planned
+        current = _Known(planned, parameters, self._weights(planned, parameters))
+        return replace(
+            state,
+            parameters=parameters,
+            execution=state.execution.with_weights(current.weights),
+            known={key: current if k.planned is planned else k for key, k in state.known.items()},
+        )
+
+    def detached(self) -> State:
+        """The present state with a copy of the variables, for a step that may not count."""
+        return self._having(self.settle().detached()) if self.snapshot.updates else self.state
+
+    def _copy(self, snapshot: Snapshot, manager: WorkspaceManager, **changes: Any) -> "Engine":
+        """With memory and threads of its own, no plan yet, and `changes` to its state."""
+        other = copy.copy(self)
+        other._start(snapshot, manager)
+        memory = other._memory_on(self.backend)
+        other.state = replace(self.state, memory=memory, execution=None, known={}, **changes)
+        return other
 
     def twin(self) -> "Engine":
         """An engine with the same kernels and parameters, and memory of its own."""
-        manager = self.manager.copy()
-        twin = dataclasses.replace(
-            self,
-            manager=manager,
-            parameters=self.settle().detached(),
-            execution=None,
-            kernels_compiled=0,
-            known={},
-        )
+        twin = self._copy(self.snapshot, self.manager.copy(), parameters=self.settle().detached())
         if self.execution:
-            twin.arrange(self.shapes, self.modes, self.sizing)
+            twin.resize(self.shapes)
         return twin
+
+    def variant(
+        self, snapshot: Snapshot, manager: WorkspaceManager, modes: frozenset[SessionMode]
+    ) -> "Engine":
+        """An engine for a changed copy of the graph, at any sizes. It shares the variables."""
+        sizing = self.sizing.checking(None)
+        return self._copy(
+            snapshot, manager, parameters=self.settle(), modes=modes, sizing=sizing, libraries={}
+        )

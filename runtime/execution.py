@@ -1,11 +1,12 @@
 """A plan bound to memory and weights: the thing that runs."""
 
 import abc
+import copy
 import ctypes
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -67,8 +68,15 @@ class Execution(Ports):
     def flops(self) -> int:
         return dims.evaluate(self.planned.program.flops, self.planned.sizes)
 
+    def with_weights(self, weights: list[np.ndarray]) -> Self:
+        """A copy that runs in the same memory, on other weights."""
+        other = copy.copy(self)
+        other._use_weights(weights)
+        return other
+
     @abc.abstractmethod
-    def use_weights(self, weights: list[np.ndarray]) -> None: ...
+    def _use_weights(self, weights: list[np.ndarray]) -> None:
+        """It replaces attributes and edits none, since a copy shares them."""
 
     @abc.abstractmethod
     def run_steps(self, first: int, last: int) -> None:

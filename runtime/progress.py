@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -49,7 +51,19 @@ class Progress:
 def _bar_class() -> Any:
     from tqdm import tqdm  # slow to import, and `ty.load` shows no bar
 
-    return type("Bar", (tqdm,), {"monitor_interval": 0})  # or tqdm leaves a thread behind
+    class Bar(tqdm):  # type: ignore[misc]
+        monitor_interval = 0  # or tqdm leaves a thread behind
+        _lock = threading.RLock()  # tqdm takes its own in Python code, where an interrupt leaves it held
+
+        def refresh(self, *_: object, **__: object) -> None:
+            if not self.disable:
+                with self._lock:
+                    self.display()
+
+    return Bar
+
+
+os.register_at_fork(after_in_child=_bar_class.cache_clear)  # another thread may have held the lock
 
 
 class _Bar(Progress):

@@ -1,6 +1,5 @@
 """A compiled graph, ready to run."""
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
@@ -9,7 +8,7 @@ import numpy as np
 
 from tilery.dsl.checks import integer
 from tilery.dsl.display import Viewable
-from tilery.dsl.errors import ArgumentError, DTypeError, SessionError, UnknownNameError
+from tilery.dsl.errors import ArgumentError, DTypeError, RunStopped, SessionError, UnknownNameError
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_mode, fusion_mode, switched
 from tilery.dsl.snapshot import Role
 from tilery.dsl.training.optimizers import LEARNING_RATE
@@ -21,7 +20,7 @@ from tilery.runtime.inspection.profile import Profile, StepProfile
 from tilery.runtime.inspection.steps import StepInfo, describe_steps
 from tilery.runtime.memory.plan import Plan
 from tilery.runtime.resizing import checked_shapes
-from tilery.runtime.turns import Turns
+from tilery.runtime.turns import Turns, in_turn
 from tilery.runtime.workspaces.manager import WorkspaceManager
 
 if TYPE_CHECKING:
@@ -71,6 +70,7 @@ class Session(Viewable):
         assert isinstance(execution, Execution)
         return execution
 
+    @in_turn
     def run(
         self,
         inputs: Any = None,
@@ -88,96 +88,97 @@ class Session(Viewable):
             before: Called with each step's inputs by handle and its `StepInfo`. False skips the step.
             after: Called likewise with its outputs. False ends the run with `RunStopped`.
         """
-        with self._turns:
-            watched = before is not None or after is not None
-            if watched:
-                manager = self._debugged("a callback").manager
-                if not all(callback is None or callable(callback) for callback in (before, after)):
-                    raise DTypeError("before and after must be functions of (arrays, info)")
-            execution, checked = accept(self._engine, inputs)
-            destinations = execution.bind(checked, out, watched)
-            if watched:
-                self._steps().run_with_callbacks(checked, destinations, manager, before, after)
-            else:
-                execution.run()
-            return execution.results(destinations)
+        if before is not None or after is not None:
+            return self._run_watched(inputs, out, before, after)
+        execution, checked = accept(self._engine, inputs)
+        destinations = execution.bind(checked, out)
+        execution.run()
+        return execution.results(destinations)
 
+    def _run_watched(
+        self, inputs: Any, out: Any, before: Callback | None, after: Callback | None
+    ) -> dict[str, Any]:
+        engine = self._debugged("a callback")
+        if not all(callback is None or callable(callback) for callback in (before, after)):
+            raise DTypeError("before and after must be functions of (arrays, info)")
+        checked = accept(engine, inputs)[1]
+        kept = engine.state
+        try:
+            engine.state = engine.detached()
+            execution = self._steps()
+            destinations = execution.bind(checked, out, clear=True)
+            execution.run_with_callbacks(checked, destinations, engine.manager, before, after)
+        except RunStopped:
+            raise
+        except BaseException:  # Python runs between the kernels, so a training step can end half way
+            engine.state = kept
+            raise
+        return execution.results(destinations)
+
+    @in_turn
     def input(self, handle: str) -> np.ndarray:
         """An input's slot, to fill before `run()`. It serves until a resize or a change of mode."""
-        with self._turns:
-            if handle not in self._engine.feeds:
-                raise UnknownNameError.among("input", handle, self._engine.feeds)
-            if SessionMode.INPUT_USER in self._engine.modes:
-                raise SessionError("under INPUT_USER inputs have no slots; pass the array to run")
-            execution = self._engine.current()
-            slot = execution.inputs[handle].inside
-            assert slot is not None
-            if handle not in execution.filled and execution.inputs[handle].allocator is None:
-                slot[...] = 0
-            execution.filled.add(handle)
-            execution.lent.add(handle)
-            return slot.view()
+        if handle not in self._engine.feeds:
+            raise UnknownNameError.among("input", handle, self._engine.feeds)
+        if SessionMode.INPUT_USER in self._engine.modes:
+            raise SessionError("under INPUT_USER inputs have no slots; pass the array to run")
+        execution = self._engine.current()
+        slot = execution.inputs[handle].inside
+        assert slot is not None
+        if handle not in execution.filled and execution.inputs[handle].allocator is None:
+            slot[...] = 0
+        execution.filled.add(handle)
+        execution.lent.add(handle)
+        return slot.view()
 
+    @in_turn
     def resize(self, shapes: Any = None) -> None:
         """Plan for other input shapes. If that fails, the session goes on at its old ones.
 
         Inputs that are left out keep their shapes, so `resize()` plans for those given to `compile`.
         """
-        with self._turns:
-            engine = self._engine
-            wanted = {**engine.shapes, **checked_shapes(shapes, engine)}
-            if wanted != engine.shapes or engine.execution is None:
-                engine.resize(wanted)
+        engine = self._engine
+        wanted = {**engine.shapes, **checked_shapes(shapes, engine)}
+        if wanted != engine.shapes or engine.execution is None:
+            engine.resize(wanted)
 
+    @in_turn
     def set_mode(self, mode: SessionMode | int | str) -> None:
         """Switch to a mode from its opposite, or give the command RESIZE_CHECK or RESIZE_FIX."""
-        with self._turns:
-            self._engine.set_mode(checked_mode(mode))
+        self._engine.set_mode(checked_mode(mode))
 
+    @in_turn
     def peek(self, handle: str, inputs: Any = None) -> Any:
         """The value of any node, exported or not. The session is left as it was."""
-        with self._turns:
-            engine = self._compiled("peek")
-            side = dataclasses.replace(
-                engine,
-                snapshot=engine.snapshot.peeking_at(handle),
-                parameters=engine.settle(),
-                manager=WorkspaceManager(),
-                modes=switched(DEFAULT_MODES, fusion_mode(SessionMode.CODEGEN_ENABLE in engine.modes)),
-                sizing=engine.sizing.checking(None),
-                execution=None,
-                libraries={},
-                known={},
-            )
-            if inputs is None and (execution := engine.execution):
-                inputs = {h: port.inside for h, port in execution.inputs.items() if h in execution.filled}
-            if isinstance(inputs, Mapping):  # the node may come before the loss
-                inputs = {h: value for h, value in inputs.items() if h in side.feeds or h not in engine.feeds}
-            with Session(side) as session:
-                return session.run(inputs)[handle]
+        engine = self._compiled("peek")
+        modes = switched(DEFAULT_MODES, fusion_mode(SessionMode.CODEGEN_ENABLE in engine.modes))
+        side = engine.variant(engine.snapshot.peeking_at(handle), WorkspaceManager(), modes)
+        if inputs is None and (execution := engine.execution):
+            inputs = {h: port.inside for h, port in execution.inputs.items() if h in execution.filled}
+        if isinstance(inputs, Mapping):  # the node may come before the loss
+            inputs = {h: value for h, value in inputs.items() if h in side.feeds or h not in engine.feeds}
+        with Session(side) as session:
+            return session.run(inputs)[handle]
 
+    @in_turn
     def profile(self, inputs: Any = None, *, runs: int = 5) -> Profile:
         """Each step's median time over some runs, after one to warm up. It changes no parameter."""
-        with self._turns:
-            engine = self._debugged("profile")
-            from tilery.runtime.inspection.peaks import measure_peaks  # which imports TVM
+        engine = self._debugged("profile")
+        from tilery.runtime.inspection.peaks import measure_peaks  # which imports TVM
 
-            runs = integer("runs", runs, 1)
-            checked, execution = accept(engine, inputs)[1], engine.current()
-            destinations = execution.bind(checked, None)
-            seconds = np.zeros((runs + 1, len(execution.planned.program.steps)))
-            kept = engine.settle()
-            engine.use_parameters(kept.detached())  # profiling must not train
-            try:
-                for row in seconds:
-                    execution.time_steps(row)
-            finally:
-                engine.use_parameters(kept)
-            del destinations  # the table pointed at them until here
-            steps = zip(describe_steps(execution.planned), np.median(seconds[1:], axis=0), strict=True)
-            peaks = None if engine.machine.is_gpu else measure_peaks(engine.machine)
-            timed = (StepProfile(**vars(step), seconds=float(time), peaks=peaks) for step, time in steps)
-            return Profile(tuple(timed), peaks)
+        runs = integer("runs", runs, 1)
+        checked = accept(engine, inputs)[1]
+        execution = engine.detached().execution  # profiling must not train
+        assert execution is not None
+        destinations = execution.bind(checked, None)
+        seconds = np.zeros((runs + 1, len(execution.planned.program.steps)))
+        for row in seconds:
+            execution.time_steps(row)
+        del destinations  # the table pointed at them until here
+        steps = zip(describe_steps(execution.planned), np.median(seconds[1:], axis=0), strict=True)
+        peaks = None if engine.machine.is_gpu else measure_peaks(engine.machine)
+        timed = (StepProfile(**vars(step), seconds=float(time), peaks=peaks) for step, time in steps)
+        return Profile(tuple(timed), peaks)
 
     def reload(self, mapping: "Mapping[str, Any] | Session | None" = None) -> None:
         """Replace parameters without compiling. If any is refused, none changes.
@@ -192,8 +193,11 @@ class Session(Viewable):
             mapping = {name: theirs[name] for name in ours if name in theirs}
             if not mapping:
                 raise ArgumentError("the two sessions have no parameter name in common")
-        with self._turns:
-            self._engine.reload(mapping)
+        self._reload(mapping)
+
+    @in_turn
+    def _reload(self, changes: Mapping[str, Any] | None) -> None:
+        self._engine.reload(changes)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph with this session's values: a checkpoint, which `Graph.load` reads."""
@@ -202,6 +206,7 @@ class Session(Viewable):
             values = engine.values(Role.PARAMETER, Role.SETTING, Role.CONSTANT)
         engine.save_with(path, values)
 
+    @in_turn
     def export(
         self,
         path: str | os.PathLike[str],
@@ -222,27 +227,25 @@ class Session(Viewable):
             max_shapes: After RESIZE_FIX, the largest input shapes to plan for. By default, the largest seen.
             prefix: What the C names start with. Two models in one program need two.
         """
-        with self._turns:
-            engine = self._compiled("export")
-            from tilery.runtime.export.writer import export  # which imports TVM
+        engine = self._compiled("export")
+        from tilery.runtime.export.writer import export  # which imports TVM
 
-            export(engine, path, target, max_shapes, prefix)
+        export(engine, path, target, max_shapes, prefix)
 
+    @in_turn
     def clone(self) -> "Session":
         """A session for another thread. It has its own arenas, and shares kernels and parameters.
 
         A `reload` on either side does not reach the other.
         """
-        with self._turns:
-            return Session(self._engine.twin())
+        return Session(self._engine.twin())
 
+    @in_turn
     def close(self) -> None:
         """Give back the memory and the threads. Arrays that the session has returned stay valid."""
-        with self._turns:
-            if self._open:
-                self._compiled_before_closing = self._open.kernels_compiled
-                self._open.release()
-            self._open = None
+        if engine := self._open:
+            self._compiled_before_closing, self._open = engine.kernels_compiled, None
+            engine.release()
 
     def __enter__(self) -> Self:
         return self
@@ -283,7 +286,8 @@ class Session(Viewable):
         self.reload({LEARNING_RATE: rate})
 
     def _rate(self) -> np.ndarray:
-        rate = self._engine.setting(LEARNING_RATE)
+        with self._turns.lock:
+            rate = self._engine.setting(LEARNING_RATE)
         if rate is None:
             raise SessionError(f"the session has no {LEARNING_RATE}: its graph was made with no optimizer")
         return rate
@@ -352,8 +356,10 @@ class Session(Viewable):
         self._compiled("ir")
         from tilery.schedules.module import with_weights  # which imports TVM
 
-        execution = self._steps()
-        return with_weights(execution.planned.program, execution.weights)
+        with self._turns.lock:  # or another thread's training step would change the weights meanwhile
+            execution = self._steps()
+            execution.settle()
+            return with_weights(execution.planned.program, execution.weights)
 
     def __repr__(self) -> str:
         engine = self._open

@@ -56,18 +56,27 @@ class ModuleWriter:
     def write(self, name: str, parameters: list[Value], calls: list[Call], results: list[Value]) -> None:
         with tensors.size_variables():
             variables = {v: relax.Var(_identifier(v.name), _tensor_type(self.storage[v])) for v in parameters}
-            with self.builder.function(name, list(variables.values())):
-                with self.builder.dataflow():
-                    for call in calls:
-                        result = call.group.result
-                        expression = self._expression(call, [variables[v] for v in call.arguments])
-                        variables[result] = self.builder.emit(expression, _identifier(result.name))
-                        self.calls[result] = call
-                    returned = [variables[value] for value in results]
-                    lone = name == "main" and len(returned) == 1
-                    output = self.builder.emit_output(returned[0] if lone else relax.Tuple(returned))
-                self.builder.emit_func_output(output)
+            arguments, bindings = list(variables.values()), []
+            for call in calls:
+                result = call.group.result
+                expression = self._expression(call, [variables[v] for v in call.arguments])
+                bindings.append(self._bind(relax.DataflowVar, _identifier(result.name), expression))
+                variables[result], self.calls[result] = bindings[-1].var, call
+            returned = [variables[value] for value in results]
+            lone = name == "main" and len(returned) == 1
+            output = self._bind(relax.Var, "gv", returned[0] if lone else relax.Tuple(returned))
+            # Not `builder.function`, whose stack of open functions is shared by all threads.
+            self.builder.begin_scope(arguments)
+            body = self.builder.normalize(
+                relax.SeqExpr([relax.DataflowBlock([*bindings, output])], output.var)
+            )
+            self.builder.end_scope()
+            self.builder.add_func(relax.Function(arguments, body).with_attr("global_symbol", name), name)
         self.values.update({variable: value for value, variable in variables.items()})
+
+    def _bind(self, kind: Any, name: str, expression: Any) -> Any:
+        expression = self.builder.normalize(expression)
+        return relax.VarBinding(kind(self.builder.get_unique_name(name), expression.ty), expression)
 
     def _expression(self, call: Call, arguments: list[Any]) -> Any:
         result = _tensor_type(call.definition.output)

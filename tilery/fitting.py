@@ -1,12 +1,13 @@
 """`fit`: a training loop with a progress bar, which an interrupt or a NaN leaves in good order."""
 
 import contextlib
+import functools
 import itertools
 import math
 import signal
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any, NoReturn
 
 import numpy as np
@@ -55,12 +56,15 @@ def fit(
         total = _checked_total(session, batches, steps)
         fallback = _Fallback(session)
     losses, handles = Losses(), session.feeds
+
+    def step(batch: Any) -> None:
+        results = session.run(_by_handle(batch, handles))
+        losses.append(float(np.mean(next(iter(results.values())))))
+
     try:
         with showing(Work("Training", total, "steps", curve="loss", stays=True), progress) as view:
             for batch in itertools.islice(batches, steps):
-                with _interrupt_held_back():
-                    results = session.run(_by_handle(batch, handles))
-                    losses.append(float(np.mean(next(iter(results.values())))))
+                _holding_back_ctrl_c(functools.partial(step, batch))
                 if not math.isfinite(losses[-1]):
                     fallback.stop(losses)
                 if len(losses) % STEPS_BETWEEN_COPIES == 0:
@@ -130,12 +134,11 @@ class _Fallback:
         )
 
 
-@contextlib.contextmanager
-def _interrupt_held_back() -> Iterator[None]:
-    """A first interrupt waits for the block to end. A second does not, since a step may have to compile."""
+def _holding_back_ctrl_c(action: Callable[[], None]) -> None:
+    """A first Ctrl-C waits for `action` to end. A second does not, since a step may have to compile."""
     usual = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(usual):
-        yield
+        action()
         return
     held: list[Any] = []
 
@@ -143,10 +146,12 @@ def _interrupt_held_back() -> Iterator[None]:
         held.append(frame)
         signal.signal(signal.SIGINT, usual)
 
-    signal.signal(signal.SIGINT, hold)
     try:
-        yield
-    finally:
+        signal.signal(signal.SIGINT, hold)
+        action()
         signal.signal(signal.SIGINT, usual)
+    except BaseException:  # not `finally`, since another signal's handler may raise in the line above
+        signal.signal(signal.SIGINT, usual)
+        raise
     if held:
         usual(signal.SIGINT, held[0])

@@ -10,6 +10,7 @@ import numpy as np
 
 from tilery.dsl.errors import ShapeError
 from tilery.runtime.export import bundle_files
+from tilery.runtime.interrupts import uninterrupted
 from tilery.runtime.kernels.native import bytes_at
 from tilery.runtime.metal import modules
 from tilery.runtime.metal.device import Device, Held, Memory, Queue
@@ -93,7 +94,10 @@ class BundleInstance:
         inputs, outputs = self.manifest["inputs"], self.manifest["outputs"]
         for entry, address in zip(inputs, addresses, strict=False):
             self._arena[entry["offset"] :].write(bytes_at(address, _size(entry)))
-        self._queue.launch()
+        if self.manifest["variables"]:  # a training step must be whole, or not taken
+            uninterrupted(self._queue.launch)
+        else:
+            self._queue.launch()
         self._device.call("wait")
         for entry, address in zip(outputs, addresses[len(inputs) :], strict=True):
             bytes_at(address, _size(entry))[:] = self._arena[entry["offset"] :].read(_size(entry))

@@ -18,6 +18,7 @@ from tilery.dsl.symbolic.dims import Symbol
 from tilery.dsl.workspaces import ArrayType
 from tilery.runtime.export import manifest
 from tilery.runtime.feeding.ports import Port, Ports
+from tilery.runtime.interrupts import uninterrupted
 from tilery.runtime.memory.blocks import allocate_block
 from tilery.runtime.memory.plan import Block, Buffer, Plan
 from tilery.runtime.memory.planner import aligned
@@ -50,8 +51,9 @@ class Instance(Protocol):
 class LoadedExecution(Ports):
     """An instance at its present shapes, with a block of its own for each slot that the modes ask for."""
 
-    def __init__(self, instance: Instance, modes: frozenset[SessionMode]) -> None:
+    def __init__(self, instance: Instance, shapes: Shapes, modes: frozenset[SessionMode]) -> None:
         self._instance, described = instance, instance.manifest
+        self.shapes, self.modes, self._flops = shapes, modes, instance.flops()
         self._slots: list[tuple[str, ArrayType, np.ndarray]] = []
 
         def ports(kind: str, first: int, mode: SessionMode, array_type: ArrayType) -> dict[str, Port]:
@@ -77,7 +79,7 @@ class LoadedExecution(Ports):
 
     @property
     def flops(self) -> int:
-        return self._instance.flops()
+        return self._flops
 
     @cached_property
     def plan(self) -> Plan:
@@ -118,19 +120,28 @@ class LoadedEngine:
         self.labels = {
             name: Labels(**entry["labels"]) for name, entry in entries.items() if "labels" in entry
         }
-        self.shapes: Shapes = {
-            n: tuple(entry["shape"]) for n, entry in entries.items() if n not in self.labels
-        }
-        self.inputs = {
-            n: tuple(Symbol(f"{n}[{a}]") for a in range(len(shape))) for n, shape in self.shapes.items()
-        }
+        shapes = {n: tuple(entry["shape"]) for n, entry in entries.items() if n not in self.labels}
+        self.inputs = {n: tuple(Symbol(f"{n}[{a}]") for a in range(len(s))) for n, s in shapes.items()}
         fusion = fusion_mode(self.manifest["fused"])
-        self.modes = switched(DEFAULT_MODES, SessionMode.RELEASE, SessionMode.MEMORY_CACHE, fusion)
-        self.execution = LoadedExecution(self._instance, self.modes)
+        modes = switched(DEFAULT_MODES, SessionMode.RELEASE, SessionMode.MEMORY_CACHE, fusion)
+        self.execution = LoadedExecution(instance, shapes, modes)
+        self._instance_fits = True
+        """Whether the instance has the execution's shapes. A resize that did not finish leaves it unsure."""
         self._variables = {entry["name"]: number for number, entry in enumerate(self.manifest["variables"])}
         self._frozen = {entry["name"]: entry for entry in self.manifest["frozen_parameters"]}
 
+    @property
+    def shapes(self) -> Shapes:
+        return self.execution.shapes
+
+    @property
+    def modes(self) -> frozenset[SessionMode]:
+        return self.execution.modes
+
     def current(self) -> LoadedExecution:
+        if not self._instance_fits:
+            self._instance.resize(self.shapes)
+            self._instance_fits = True
         return self.execution
 
     @property
@@ -144,12 +155,13 @@ class LoadedEngine:
         shapes = {handle: shapes[handle] for handle in self.inputs}
         for handle, shape in shapes.items():
             require_rank(handle, shape, self.inputs[handle])
-        try:
-            self._instance.resize(shapes)
-            self.execution = LoadedExecution(self._instance, self.modes)
-            self.shapes = shapes
-        finally:
-            self._instance.resize(self.shapes)  # after an interrupt too, the kernels must fit the slots
+        return self._arrange(shapes, self.modes)
+
+    def _arrange(self, shapes: Shapes, modes: frozenset[SessionMode]) -> LoadedExecution:
+        self._instance_fits = False
+        self._instance.resize(shapes)
+        self.execution = LoadedExecution(self._instance, shapes, modes)
+        self._instance_fits = True
         return self.execution
 
     def set_mode(self, mode: SessionMode) -> None:
@@ -160,13 +172,11 @@ class LoadedEngine:
                 f"an exported library cannot take the mode {mode.name}: its kernels and plan are final; "
                 "it can change the INPUT and OUTPUT modes, and RESIZE_DIRECT or RESIZE_DEFER"
             )
-        modes = switched(self.modes, mode)
-        self.execution, self.modes = LoadedExecution(self._instance, modes), modes
+        self._arrange(self.shapes, switched(self.modes, mode))
 
     def twin(self) -> "LoadedEngine":
         twin = LoadedEngine(self._instance.another(), self.threads)
-        twin.modes = self.modes
-        twin.resize(self.shapes)
+        twin._arrange(self.shapes, self.modes)
         for number in self._variables.values():
             twin._instance.set_variable(number, self._instance.variable(number))
         return twin
@@ -203,5 +213,9 @@ class LoadedEngine:
                 raise UnknownNameError.among("parameter", name, listed)
             elif not np.array_equal(new, self._instance.frozen(self._frozen[name]), equal_nan=True):
                 raise SessionError(f"{name!r} does not train, and so is folded into the library's weights")
-        for name, array in checked.items():
-            self._instance.set_variable(self._variables[name], array)
+
+        def write() -> None:
+            for name, array in checked.items():
+                self._instance.set_variable(self._variables[name], array)
+
+        uninterrupted(write)

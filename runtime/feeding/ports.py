@@ -2,7 +2,9 @@
 
 import abc
 import ctypes
+import itertools
 import math
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -132,11 +134,15 @@ class Ports(abc.ABC):
                 h for h, a in inputs.items() if any(np.may_share_memory(a, own) for _, own in self._own)
             ]
             inputs = {**inputs, **{handle: inputs[handle].copy() for handle in aliased}}
-        for handle, array in inputs.items():
-            slot = self.inputs[handle].inside
-            assert slot is not None
-            slot[...] = array
-            self.filled.add(handle)
+            # One native call fills them all, so an interrupt cannot mix the inputs of two runs.
+            slots: list[Any] = [self.inputs[handle].inside for handle in inputs]
+            list(map(operator.setitem, slots, itertools.repeat(...), inputs.values()))
+        else:
+            for handle, array in inputs.items():
+                slot = self.inputs[handle].inside
+                assert slot is not None
+                slot[...] = array
+        self.filled.update(inputs)
 
     def results(self, destinations: dict[str, np.ndarray]) -> dict[str, Any]:
         results: dict[str, Any] = {}

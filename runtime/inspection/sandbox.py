@@ -26,18 +26,13 @@ PROGRAMS_KEPT = 16
 class Sandbox:
     def __init__(self, session: Session, inputs: Any) -> None:
         session._compiled("explore")
-        self._session = session.clone()
-        self._engine = engine = self._session._compiled("explore")
-        self.modes, self.format = engine.modes, engine.snapshot.format
-        engine.snapshot = engine.snapshot.without_user_objects()
-        engine.known = {}
-        engine.libraries = {}
+        clone = session.clone()._compiled("explore")
+        self.modes, self.format = clone.modes, clone.snapshot.format
+        modes = switched(clone.modes, SessionMode.DEBUG, SessionMode.INPUT_INSIDE, SessionMode.RESIZE_DIRECT)
+        self._engine = engine = clone.variant(clone.snapshot.without_user_objects(), clone.manager, modes)
+        self._session = Session(engine)
         given = arrays.by_handle(inputs, engine.feeds, "input")
         self._inputs = {handle: np.array(arrays.as_array(handle, value)) for handle, value in given.items()}
-        engine.modes = switched(
-            engine.modes, SessionMode.DEBUG, SessionMode.INPUT_INSIDE, SessionMode.RESIZE_DIRECT
-        )
-        engine.execution, engine.sizing = None, engine.sizing.checking(None)
         accept(engine, self._inputs)
         self._programs: dict[object, tuple[Snapshot, Program]] = {}
 

@@ -1,12 +1,12 @@
 """Building a program's kernels into one loaded library, through the cache."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
+import functools
+from collections.abc import Callable
 from pathlib import Path
 
 from tilery.runtime.allowance import usable_cores
+from tilery.runtime.interrupts import run_in_threads
 from tilery.runtime.kernels import cache, native, toolchain
 from tilery.runtime.progress import Work, showing
 from tilery.schedules.common.kernel import Source
@@ -62,20 +62,11 @@ def write_objects(
         else:
             (folder / f"{symbol}.o").write_bytes(content)
     work = Work("Compiling", len(missing), "kernels", PROGRESS_DELAY)
-    with showing(work, bool(missing)) as progress, _builders() as builders:
-        for count, built in enumerate(
-            as_completed([builders.submit(build, symbol) for symbol in missing]), 1
-        ):
-            built.result()
+    with showing(work, bool(missing)) as progress:
+
+        def on_built(count: int) -> None:
             on_compiled()
             progress.update(count)
+
+        run_in_threads([functools.partial(build, symbol) for symbol in missing], usable_cores(), on_built)
     return [f"{symbol}.o" for symbol in sources]
-
-
-@contextlib.contextmanager
-def _builders() -> Iterator[ThreadPoolExecutor]:
-    builders = ThreadPoolExecutor(usable_cores(), "tilery-build")
-    try:
-        yield builders
-    finally:
-        builders.shutdown(cancel_futures=True)

@@ -47,6 +47,10 @@ def symbol_address(library: ctypes.CDLL, symbol: str) -> int:
     return ctypes.addressof(ctypes.c_char.in_dll(library, symbol))
 
 
+_cores: list[ctypes.CDLL] = []
+"""Threads that ask at once each load the core. No copy may be unloaded, since workers run in it."""
+
+
 @functools.cache
 def core() -> ctypes.CDLL:
     def link() -> bytes:
@@ -60,6 +64,7 @@ def core() -> ctypes.CDLL:
     library.tilery_pool_destroy.argtypes, library.tilery_pool_destroy.restype = [pointer], None
     library.tilery_walk.argtypes = [pointer, pointer, number, number, pointer]
     library.tilery_walk.restype = None
+    _cores.append(library)
     return library
 
 

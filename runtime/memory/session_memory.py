@@ -32,7 +32,10 @@ def scratch_bytes(buffer: Any) -> np.ndarray:
 
 
 class SessionMemory:
-    """One session's allocator. Get one from `WorkspaceManager.session_memory`."""
+    """One session's allocator. Get one from `WorkspaceManager.session_memory`.
+
+    It never edits its dicts, so a shallow copy can reserve and leave the original as it was.
+    """
 
     def __init__(self, manager: "WorkspaceManager", allocate: Callable[[int, str], Any]) -> None:
         """`allocate` gives a block of bytes that has a `size`, and can be sliced and assigned to."""

@@ -15,6 +15,7 @@ from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.runtime.execution import Execution
 from tilery.runtime.feeding.ports import Port
+from tilery.runtime.interrupts import uninterrupted
 from tilery.runtime.kernels.native import bytes_at
 from tilery.runtime.memory.blocks import aligned_empty
 from tilery.runtime.metal.device import Memory, Queue
@@ -65,9 +66,9 @@ class GpuExecution(Execution):
         own = [port.inside for port in (*inputs.values(), *outputs.values()) if port.inside is not None]
         bases = (ctypes.c_int64 * next(numbers))()
         super().__init__(planned, inputs, outputs, snapshot.outputs, bases, own)
-        self.use_weights(weights)
+        self._use_weights(weights)
 
-    def use_weights(self, weights: list[np.ndarray]) -> None:
+    def _use_weights(self, weights: list[np.ndarray]) -> None:
         """Only arrays that are new to the device go there. So a variable keeps what training made of it."""
         planned, uploads = self.planned, {}
         memory = dict(self._memory)
@@ -123,7 +124,10 @@ class GpuExecution(Execution):
 
     def run(self) -> None:
         with self.running():
-            self.run_steps(0, len(self._starts) - 1)
+            if self._variables:  # a training step must be whole, or not taken
+                uninterrupted(lambda: self.run_steps(0, len(self._starts) - 1))
+            else:
+                self.run_steps(0, len(self._starts) - 1)
 
     def time_steps(self, seconds: np.ndarray) -> None:
         if self.device.emulated:

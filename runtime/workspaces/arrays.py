@@ -1,6 +1,7 @@
 """Arrays that know the scope that they live in, and refuse to be used after it."""
 
-from collections.abc import Iterator
+import io
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,33 +17,59 @@ _READERS = frozenset(
 )
 
 
+class WithBlock(io.RawIOBase):
+    """A `with` block. Scopes are open while theirs is, so one flag opens or closes them all.
+
+    It is a file only for its `__exit__`, which is native: an interrupt can skip one written in Python.
+
+    Args:
+        begin: Makes the block's scopes, and gives the value for `as`.
+    """
+
+    def __init__(self, begin: Callable[["WithBlock"], Any]) -> None:
+        self._begin: Callable[[WithBlock], Any] | None = begin
+        self._entered = False
+
+    def __enter__(self) -> Any:
+        begin, self._begin = self._begin, None
+        if begin is None:
+            raise WorkspaceError("a scope serves for one `with`; ask the manager for another")
+        value = begin(self)
+        self._entered = True
+        return value
+
+    @property
+    def is_open(self) -> bool:
+        return self._entered and not self.closed
+
+
 class Openings:
     """The history of one workspace's scopes. `workspace` is None for scoped-out memory that is on loan."""
 
     def __init__(self, workspace: str | None) -> None:
         self.workspace = workspace
         self.generation = 0
-        self.open_scopes: list[Scope] = []
+        self.scopes: list[Scope] = []
+        """The latest, and those that were open when it was made."""
 
 
 class Scope:
     """One opening of a workspace."""
 
-    def __init__(self, openings: Openings) -> None:
+    def __init__(self, openings: Openings, block: WithBlock) -> None:
         openings.generation += 1
-        openings.open_scopes.append(self)
-        self.openings = openings
+        self.openings, self._block = openings, block
         self.generation = openings.generation
-        self.is_open = True
+        openings.scopes = [*(scope for scope in openings.scopes if scope.is_open), self]
 
-    def close(self) -> None:
-        self.is_open = False
-        self.openings.open_scopes.remove(self)
+    @property
+    def is_open(self) -> bool:
+        return self._block.is_open
 
     def stale_error(self) -> WorkspaceError:
         """Why an array from this scope can no longer be used."""
         name, latest = self.openings.workspace, self.openings.generation
-        if any(scope.generation > self.generation for scope in self.openings.open_scopes):
+        if any(scope.is_open and scope.generation > self.generation for scope in self.openings.scopes):
             cause = f"has been reopened, and is now at generation {latest}"
         elif latest > self.generation:
             cause = f"has closed, and was last reopened as generation {latest}"

@@ -3,8 +3,8 @@
 import dataclasses
 import operator
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
+from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
@@ -17,7 +17,7 @@ from tilery.dsl.workspaces import CONVOLUTION_WORKSPACE_KEY, ArrayType, Workspac
 from tilery.runtime.memory.blocks import aligned_empty, allocate_block
 from tilery.runtime.memory.session_memory import SessionMemory, scratch_bytes
 from tilery.runtime.workspaces.arenas import Arena
-from tilery.runtime.workspaces.arrays import Openings, Scope, WorkspaceArray, unwrapped
+from tilery.runtime.workspaces.arrays import Openings, Scope, WithBlock, WorkspaceArray, unwrapped
 
 Array: TypeAlias = WorkspaceArray | np.ndarray
 """An array in a workspace, or a detached one."""
@@ -31,8 +31,11 @@ class _ThreadState(threading.local):
 
     def __init__(self) -> None:
         self.arenas: dict[str, Arena] = {}
-        self.current: list[str] = []
+        self.made_current: list[tuple[WithBlock, str]] = []
         self.scoped_out = Openings(None)
+
+    def make_current(self, name: str, block: WithBlock) -> None:
+        self.made_current = [*(entry for entry in self.made_current if entry[0].is_open), (block, name)]
 
 
 class WorkspaceManager:
@@ -194,36 +197,38 @@ class WorkspaceManager:
 
         Closing invalidates what was created inside. Scopes on one workspace nest.
         """
-        return self._opened([checked_array_type(kind) for kind in array_types or ArrayType])
+        kinds = [checked_array_type(kind) for kind in array_types or ArrayType]
+
+        def begin(block: WithBlock) -> WorkspaceManager:
+            self._open(kinds, block)
+            return self
+
+        return WithBlock(begin)
 
     def borrow(self, array_type: ArrayType) -> AbstractContextManager["WorkspaceManager"]:
         """Make an open workspace current without rewinding it. What is created inside stays valid."""
         self.assert_open(array_type)
         name = self.get_workspace_name(array_type)
-        return nullcontext(self) if name is None else self._made_current(name)
 
-    @contextmanager
-    def _opened(self, array_types: Iterable[ArrayType]) -> Iterator["WorkspaceManager"]:
+        def begin(block: WithBlock) -> WorkspaceManager:
+            if name is not None:
+                self._thread.make_current(name, block)
+            return self
+
+        return WithBlock(begin)
+
+    def _open(self, array_types: Iterable[ArrayType], block: WithBlock) -> dict[str | None, Scope]:
+        """A new scope on each of the types' workspaces, by name."""
         workspaces = [workspace for kind in array_types if (workspace := self._workspaces[kind])]
-        arenas = self._thread.arenas
-        with ExitStack() as stack:
-            for workspace in dict.fromkeys(workspaces):
-                arena = arenas.get(workspace.name)
-                if arena is None or (arena.workspace != workspace and not arena.is_open):
-                    arena = arenas[workspace.name] = Arena(workspace)
-                stack.enter_context(arena.opened())
-            if workspaces:
-                stack.enter_context(self._made_current(workspaces[-1].name))
-            yield self
-
-    @contextmanager
-    def _made_current(self, name: str) -> Iterator["WorkspaceManager"]:
-        current = self._thread.current
-        current.append(name)
-        try:
-            yield self
-        finally:
-            del current[-1 - current[::-1].index(name)]
+        arenas, scopes = self._thread.arenas, dict[str | None, Scope]()
+        for workspace in dict.fromkeys(workspaces):
+            arena = arenas.get(workspace.name)
+            if arena is None or (arena.workspace != workspace and not arena.is_open):
+                arena = arenas[workspace.name] = Arena(workspace)
+            scopes[workspace.name] = arena.open(block)
+        if workspaces:
+            self._thread.make_current(workspaces[-1].name, block)
+        return scopes
 
     def _open_arena(self, array_type: ArrayType) -> Arena | None:
         arena = self._thread.arenas.get(self.get_workspace_name(array_type) or "")
@@ -245,7 +250,8 @@ class WorkspaceManager:
 
     def assert_current(self, array_type: ArrayType, message: str = "") -> None:
         """Raise WorkspaceError, with `message`, unless the type's workspace was opened or borrowed last."""
-        name, current = self.get_workspace_name(array_type), self._thread.current[-1:]
+        name = self.get_workspace_name(array_type)
+        current = [workspace for block, workspace in self._thread.made_current if block.is_open][-1:]
         if name is not None and current != [name]:
             found = f"{current[0]!r} is" if current else "none is open"
             raise self._failure(array_type, f"is not the current one: {found}", message)
@@ -346,29 +352,23 @@ class WorkspaceManager:
         """An allocator for one session. It shares no arena with any other."""
         return SessionMemory(self, allocate)
 
-    @contextmanager
-    def lend(self) -> Iterator[Callable[[ArrayType, np.ndarray], WorkspaceArray]]:
+    def lend(self) -> AbstractContextManager[Callable[[ArrayType, np.ndarray], WorkspaceArray]]:
         """A function that wraps a session's memory for a callback, until the block ends.
 
         Meanwhile every workspace is open. One that the user has open already is left as it is, so that
         what a callback creates there lasts until the user's scope closes.
         """
-        state = self._thread
-        with ExitStack() as stack:
+
+        def begin(block: WithBlock) -> Callable[[ArrayType, np.ndarray], WorkspaceArray]:
             closed = [kind for kind in ArrayType if not self.is_open(kind)]
             closed.sort(key=lambda kind: kind is ArrayType.ACTIVATIONS)  # which becomes current
-            stack.enter_context(self._opened(closed))
-            loans: dict[ArrayType, Scope] = {}
-            by_workspace: dict[Openings, Scope] = {}
-            for kind in ArrayType:
-                arena = self._open_arena(kind)
-                openings = arena.openings if arena else state.scoped_out
-                if openings not in by_workspace:
-                    by_workspace[openings] = openings.open_scopes[-1] if kind in closed else Scope(openings)
-                    if kind not in closed:
-                        stack.callback(by_workspace[openings].close)
-                loans[kind] = by_workspace[openings]
-            yield lambda array_type, data: WorkspaceArray(data, loans[array_type])
+            scopes, state = self._open(closed, block), self._thread
+            names = {kind: self.get_workspace_name(kind) for kind in ArrayType}
+            for name in set(names.values()) - set(scopes):
+                scopes[name] = Scope(state.scoped_out if name is None else state.arenas[name].openings, block)
+            return lambda array_type, data: WorkspaceArray(data, scopes[names[array_type]])
+
+        return WithBlock(begin)
 
 
 def _checked_workspace(workspace: object) -> Workspace | None:
