@@ -68,6 +68,22 @@ def test_a_kill_while_writing_leaves_the_old_file(name, tmp_path):
     assert path.read_bytes() == old
 
 
+def test_an_interrupt_while_tvm_is_imported(tmp_path):
+    code = """
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def press(event, arguments):
+    if event == "import" and arguments[0] == "tvm.tirx.stmt":
+        os.kill(os.getpid(), signal.SIGINT)
+sys.addaudithook(press)
+try:
+    ty.compile(graph)
+    sys.exit("the interrupt was lost")
+except KeyboardInterrupt:
+    assert ty.compile(graph).run(X)["y"].shape == X.shape
+"""
+    finish(start(code, tmp_path))
+
+
 def test_a_full_disk(empty_cache, tmp_path):
     """A limit on the size of files fails a write half way, as a full disk does, in child processes too."""
     code = """

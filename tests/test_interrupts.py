@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tilery as ty
-from tilery.runtime.interrupts import run_in_threads
+from tilery.dsl.interrupts import run_in_threads
 
 # Python swallows an interrupt that comes in a finalizer.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

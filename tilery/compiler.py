@@ -1,5 +1,7 @@
 """`compile`: from a graph to a session."""
 
+import functools
+import importlib
 import os
 import time
 from collections.abc import Iterable, Mapping
@@ -7,6 +9,7 @@ from typing import Any
 
 from tilery.dsl.errors import ArgumentError, DTypeError, FileError
 from tilery.dsl.graph import Graph
+from tilery.dsl.interrupts import uninterrupted
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_modes, switched
 from tilery.dsl.snapshot import take_snapshot
 from tilery.dsl.symbolic.lazy_tvm import require_tvm
@@ -71,6 +74,7 @@ def compile(
     elif SessionMode.RESIZE_FIX in chosen:
         sizing = sizing.fixed()
 
+    _import_tvm()
     if config.tune is not None:
         known = sizing.declared_shapes() | given
         if missing := [handle for handle in snapshot.inputs if handle not in known]:
@@ -81,7 +85,6 @@ def compile(
     elif config.records is not None and not config.records_path.exists():
         raise FileError(f"there are no tuning records at {config.records_path}")
 
-    require_tvm()
     from tilery.dsl.saving import graph_file  # slow to import
     from tilery.runtime.engine import Engine  # which imports TVM
 
@@ -101,3 +104,10 @@ def compile(
     elif engine.is_sized:
         engine.check_shapes()
     return Session(engine)
+
+
+@functools.cache
+def _import_tvm() -> None:
+    """An import of TVM that is cut short can never be repeated, and it takes most of a first compile."""
+    require_tvm()
+    uninterrupted(lambda: [importlib.import_module(name) for name in ("tvm", "tvm.relax")])

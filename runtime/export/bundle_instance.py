@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from tilery.dsl.errors import ShapeError
+from tilery.dsl.interrupts import uninterrupted
 from tilery.runtime.export import bundle_files
-from tilery.runtime.interrupts import uninterrupted
 from tilery.runtime.kernels.native import bytes_at
 from tilery.runtime.metal import modules
 from tilery.runtime.metal.device import Device, Held, Memory, Queue

@@ -12,13 +12,13 @@ import numpy as np
 from tilery.dsl import formats
 from tilery.dsl.data_sources import ParameterSlot
 from tilery.dsl.errors import DTypeError, SessionError, UnknownNameError
+from tilery.dsl.interrupts import uninterrupted
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, fusion_mode, switched
 from tilery.dsl.snapshot import Labels, Role
 from tilery.dsl.symbolic.dims import Symbol
 from tilery.dsl.workspaces import ArrayType
 from tilery.runtime.export import manifest
 from tilery.runtime.feeding.ports import Port, Ports
-from tilery.runtime.interrupts import uninterrupted
 from tilery.runtime.memory.blocks import allocate_block
 from tilery.runtime.memory.plan import Block, Buffer, Plan
 from tilery.runtime.memory.planner import aligned

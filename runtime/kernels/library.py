@@ -5,8 +5,8 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
+from tilery.dsl.interrupts import run_in_threads
 from tilery.runtime.allowance import usable_cores
-from tilery.runtime.interrupts import run_in_threads
 from tilery.runtime.kernels import cache, native, toolchain
 from tilery.runtime.progress import Work, showing
 from tilery.schedules.common.kernel import Source

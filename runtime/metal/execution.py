@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilery.dsl.errors import SessionError
+from tilery.dsl.interrupts import uninterrupted
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.runtime.execution import Execution
 from tilery.runtime.feeding.ports import Port
-from tilery.runtime.interrupts import uninterrupted
 from tilery.runtime.kernels.native import bytes_at
 from tilery.runtime.memory.blocks import aligned_empty
 from tilery.runtime.metal.device import Memory, Queue
