@@ -43,8 +43,8 @@ def reference(source, inputs):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    data = source.SerializeToString() if isinstance(source, onnx.ModelProto) else str(source)
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    data = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
     session = onnxruntime.InferenceSession(data, options)
     return dict(
         zip([output.name for output in session.get_outputs()], session.run(None, inputs), strict=True)

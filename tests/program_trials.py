@@ -200,7 +200,7 @@ def _judged_error(trial, model, error):
 
 def judge(trial):
     try:
-        with contextlib.redirect_stderr(io.StringIO()):
+        with contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):
             model = exported(trial)
     except Exception as error:  # nor have the exporters'
         return Verdict("not exported", str(error).partition("\n")[0])

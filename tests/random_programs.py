@@ -308,7 +308,7 @@ def random_program(seed, shape_count):
         shapes[number] = (chance.choice([0, 1, 1, 1, 1, 2, 3, 3]), channels, height, width)
     program = Program(seed, tuple(shapes), chance.choice(list(DATA)), {}, {})
     values, length = {"x": torch.from_numpy(program.feed(shapes[0]))}, chance.randint(3, 9)
-    for _ in range(20 * length):
+    for _ in range(50 * length):
         longer = _extended(program, values, chance)
         if len(program.steps) < length and (value := _value(longer)) is not None:
             program, values[longer.outputs[0]] = longer, value

@@ -5,11 +5,12 @@ same way at every size and on every target.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from tilery.dsl.filters.arguments import apply, filter_function
 from tilery.dsl.filters.window import spatial_rank
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Emit, Op, Part
-from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic import dims, float_sizes, tensors
 from tilery.dsl.symbolic.dims import Dim, Shape, Size
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
@@ -217,6 +218,71 @@ class Resize(Op):
         return tensors.select(d < radius, value, 0)
 
 
+class _ScaledResize(Resize):
+    """A resize by floats, whose sizes depend on how a product rounds. Once sized, it is a plain one."""
+
+    @property
+    def kind(self) -> str:
+        return "resize"
+
+    def _scaled(self, axis: int, n: Size) -> Size:
+        raise NotImplementedError
+
+    def _resamples(self, changes: list[Size]) -> list[Size]:
+        """For each axis, 0 if it is copied and else 1, given the same about whether its size changes."""
+        raise NotImplementedError
+
+    def _sized(self, x: Shape) -> Resize:
+        old = list(zip(x, self.sizes, self.scales, strict=True))
+        new = [
+            size if size is not None else self._scaled(axis, n) if scale else n
+            for axis, (n, size, scale) in enumerate(old)
+        ]
+        changes = [dims.minimum(dims.maximum(m - n, n - m), 1) for n, m in zip(x, new, strict=True)]
+        sizes, scales = list(self.sizes), list[Any](self.scales)
+        for axis, ((n, _, scale), resamples) in enumerate(zip(old, self._resamples(changes), strict=True)):
+            if scale:
+                p, q = scale
+                p = q + resamples * (p - q) if q < p < 2 * q else p  # no other scale can keep a size
+                sizes[axis], scales[axis] = None if new[axis] == n * p // q else new[axis], (p, q)
+        settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(Resize)}
+        return Resize(**{**settings, "sizes": tuple(sizes), "scales": tuple(scales)})
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return self._sized(*shapes).shape(*shapes)
+
+    def parts(self, emit: Emit, *inputs: Part) -> Part:
+        return emit(self._sized(inputs[0].shape), *inputs)
+
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        return self._sized(inputs[0].shape).backward(emit, source, incoming, result, *inputs)
+
+
+class OnnxResize(_ScaledResize):
+    """As ONNX Runtime: sizes are scaled in float32, and an image that keeps its shape is copied."""
+
+    def _scaled(self, axis: int, n: Size) -> Size:
+        p, q = self.scales[axis] or (1, 1)
+        return n * p // q if q in float_sizes.EXACT_DIVISORS else dims.scaled_in_float32(n, p / q)
+
+    def _resamples(self, changes: list[Size]) -> list[Size]:
+        return [1 if self.region else dims.minimum(sum(changes), 1)] * len(changes)
+
+
+@dataclass(frozen=True)
+class TorchResize(_ScaledResize):
+    """As PyTorch: sizes are scaled in float64, and most modes copy an axis that keeps its size."""
+
+    factors: tuple[float, ...] = ()
+    """For every axis, the scale with all its digits."""
+
+    def _scaled(self, axis: int, n: Size) -> Size:
+        return dims.scaled_in_float64(n, self.factors[axis])
+
+    def _resamples(self, changes: list[Size]) -> list[Size]:
+        return [1] * len(changes) if self.mode == "cubic" and not self.antialias else changes
+
+
 @dataclass(frozen=True)
 class ResizeGradient(Op):
     resize: Resize
@@ -290,7 +356,7 @@ def resize(
 
     Args:
         size: One for every spatial axis, or one for each. Open sizes from `node.shape` can be used.
-        scale: Likewise. Each size becomes `floor(size * scale)`.
+        scale: Likewise. Each size becomes `math.floor(size * scale)`.
         mode: "nearest", "bilinear" (or "linear"), "bicubic" (or "cubic") or "lanczos".
         align_corners: Map the centres of the corner pixels onto each other, and not the image's edges.
         antialias: Widen the kernel when shrinking. Lanczos, which has three lobes, always does.
@@ -310,7 +376,8 @@ def resize(
     if any(not isinstance(item, Dim) and not checks.number("a size or scale", item) > 0 for item in items):
         raise ArgumentError(f"a size or scale must be positive, and got {given!r}")
     smooth, kept = bool(antialias) or mode == "lanczos", (None,) * len(x.shape)
-    op = Resize(
+    kind = functools.partial(TorchResize, factors=(1.0, 1.0, *map(float, items))) if size is None else Resize
+    op = kind(
         kept if size is None else (None, None, *arguments.sizes("size", items, 1)),
         (None, None, *map(simplest_fraction, items)) if size is None else kept,
         mode,

@@ -21,6 +21,7 @@ FOLD_LIMIT = 1 << 16
 """The most elements that folding makes out of fewer. A kernel makes larger arrays, in planned memory."""
 SIZES_LIMIT = 64
 """An array this small may hold sizes, and is folded however much has been."""
+_ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)
 
 
 class _DeclinedError(Exception):
@@ -163,6 +164,8 @@ def _elementwise(
         if all(array.dtype != object for array in arrays):
             return Known.of(constant(*arrays), result or dtype)
         function = on_ratios if dtype.kind == "f" else on_sizes
+        if dtype == np.float32 and on_ratios in _ARITHMETIC:
+            function = lambda a, b: a.in_float32(on_ratios, b)  # noqa: E731
         if function is None:
             raise _DeclinedError
         try:

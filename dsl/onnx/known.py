@@ -1,13 +1,16 @@
 """Values that are known at import: constants, and arrays of sizes that follow the inputs' shapes."""
 
+import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tilery.dsl.filters.resizing import simplest_fraction
-from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic import dims, float_sizes
 from tilery.dsl.symbolic.dims import Dim, Size
 
 
@@ -17,6 +20,8 @@ class Ratio:
 
     above: Size
     below: Size = 1
+    rounded: Size | None = None
+    """What float32 makes of it, in counts of `1 / float_sizes.ONE`, if that could change a size."""
 
     @staticmethod
     def of(value: "Element") -> "Ratio":
@@ -31,7 +36,7 @@ class Ratio:
         return self + -other
 
     def __neg__(self) -> "Ratio":
-        return Ratio(-self.above, self.below)
+        return Ratio(-self.above, self.below, None if self.rounded is None else -self.rounded)
 
     def __mul__(self, other: "Ratio") -> "Ratio":
         return Ratio(self.above * other.above, self.below * other.below)
@@ -39,12 +44,53 @@ class Ratio:
     def __truediv__(self, other: "Ratio") -> "Ratio":
         return self * Ratio(other.below, other.above)
 
+    @property
+    def _is_exact(self) -> bool:
+        return self.rounded is None and self.below in float_sizes.EXACT_DIVISORS
+
+    def _counts(self) -> Size:
+        """Its float32 value, as `rounded` holds one."""
+        one = float_sizes.ONE
+        if self.rounded is not None:
+            return self.rounded
+        if self._is_exact:
+            return self.above * one // self.below
+        if isinstance(self.above, int) and isinstance(self.below, int):
+            return int(float(np.float32(self.above / self.below)) * one)
+        return dims.rounded(self.above, self.below, divides=True)
+
+    def in_float32(self, operation: Callable[["Ratio", "Ratio"], "Ratio"], other: "Ratio") -> "Ratio":
+        """A sum, difference, product or quotient, with its rounding."""
+        result = operation(self, other)
+        # Rounding one quotient of exact numbers never carries it over a whole number.
+        if self._is_exact and other._is_exact and (result._is_exact or operation is operator.truediv):
+            return result
+        a, b = self._counts(), other._counts()
+        if operation in (operator.add, operator.sub):
+            a, b = a + b if operation is operator.add else a - b, float_sizes.ONE
+        return Ratio(result.above, result.below, dims.rounded(a, b, operation is operator.truediv))
+
+    def as_float32(self) -> "Ratio":
+        """The exact fraction that its float32 value is."""
+        counts = self._counts()
+        if isinstance(counts, int):
+            return Ratio(*Fraction(counts, float_sizes.ONE).as_integer_ratio())
+        return self if self._is_exact else Ratio(counts, float_sizes.ONE)
+
+    def reduced(self) -> "Ratio":
+        """In its lowest terms, which keeps a kernel's products within 64 bits."""
+        terms = (n.terms if isinstance(n, Dim) else [((), n)] for n in (self.above, self.below))
+        common = math.gcd(*(factor for part in terms for _, factor in part)) or 1
+        return Ratio(self.above // common, self.below // common, self.rounded)
+
     def floor(self) -> Size:
+        if self.rounded is not None:
+            return self.rounded // float_sizes.ONE
         return -self.above // -self.below if dims.below(self.below, 0) else self.above // self.below
 
     def truncated(self) -> Size:
         """Rounded towards zero, as a cast and an integer division do."""
-        if self.below == 1 or (never_negative(self.above) and never_negative(self.below)):
+        if (self.below == 1 and self.rounded is None) or (never_negative(self.above) and never_negative(self.below)):
             return self.floor()
         return dims.maximum(self.floor(), 0) + dims.minimum(-(-self).floor(), 0)
 
@@ -88,7 +134,9 @@ class Known:
 
 
 def _settled(item: Element) -> Element:
-    if isinstance(item, Ratio) and item.below != 0:
+    if isinstance(item, Ratio) and item.below != 0 and not isinstance(item.rounded, Dim):
+        if item.rounded is not None:
+            return item.rounded / float_sizes.ONE
         whole = item.floor()
         if isinstance(item.above, int) and isinstance(item.below, int):
             return item.above / item.below

@@ -42,7 +42,9 @@ def _filled(call: Call) -> ImageNode:
 def _range(call: Call) -> ImageNode:
     call.ignore("stash_type")
     start, limit, step = (Ratio.of(call.sizes(position)[0]) for position in range(3))
-    count = apply(Count(-((start - limit) / step).floor()))
+    if call.known(0).dtype == np.float32:  # 7 / 0.7 is a hair above 10, and so gives 11 values
+        start, limit, step = start.as_float32(), limit.as_float32(), step.as_float32()
+    count = apply(Count(-((start - limit) / step).reduced().floor()))
     return filters.cast(count, call[0].dtype) * call[2] + call[0]
 
 

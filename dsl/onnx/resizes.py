@@ -9,7 +9,7 @@ from tilery.dsl.errors import GraphError, UnsupportedError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.blocks import Upsample
-from tilery.dsl.filters.resizing import COORDINATES, ROUNDINGS, Rational, Resize, simplest_fraction
+from tilery.dsl.filters.resizing import COORDINATES, ROUNDINGS, OnnxResize, Rational, Resize, simplest_fraction
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx.call import Call, Operator
 from tilery.dsl.onnx.known import Known, Ratio
@@ -53,8 +53,9 @@ def _by_sizes(call: Call, axes: tuple[int, ...], policy: str) -> Target:
     present = Known.of(np.array([call.shape(0)[axis] for axis in axes], dtype=object), np.int64)
     old = call.scope.pinned(present, call.title).tolist()
     scale = (min if policy == "not_larger" else max)(map(Fraction, call.integers(3), old))
+    products = np.float32(old) * np.float32(scale)  # as ONNX Runtime rounds them
     return (
-        _spread(call, "sizes", axes, [int(n * scale + Fraction(1, 2)) for n in old]),
+        _spread(call, "sizes", axes, [int(n + 0.5) for n in products.tolist()]),
         _spread(call, "sizes", axes, [scale.as_integer_ratio()] * len(axes)),
     )
 
@@ -96,7 +97,7 @@ def _repetition(call: Call, op: Resize) -> Upsample | None:
 def _upsample(call: Call) -> ImageNode:
     mode = call.option("mode", ("nearest", "linear", "bilinear")).removeprefix("bi")
     target = _by_scales(call, arguments.axes_of(call[0], None), call.sizes(1, "scales"))
-    op = Resize(*target, mode, "asymmetric", "outward")
+    op = OnnxResize(*target, mode, "asymmetric", "outward")
     return apply(_repetition(call, op) or op, call[0])
 
 
@@ -114,7 +115,7 @@ def _resize(call: Call) -> ImageNode:
         ends = [simplest_fraction(end) for end in call.array(1).tolist()]
         pairs = list(zip(ends[: len(axes)], ends[len(axes) :], strict=False))
         region = _spread(call, "roi", axes, pairs, ((0, 1), (1, 1)))
-    op = Resize(
+    op = (OnnxResize if scales else Resize)(
         *(_by_scales(call, axes, scales) if scales else _by_sizes(call, axes, policy)),
         call.option("mode", ("nearest", "linear", "cubic")),
         coordinates,

@@ -61,6 +61,7 @@ class Scope:
 
         def number(item: Any) -> Any:
             if isinstance(item, Ratio):
+                item = item if item.rounded is None else item.as_float32()
                 return number(item.above) / number(item.below)
             if not isinstance(item, Dim):
                 return item

@@ -5,7 +5,7 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args
 
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.filters.window import Window
@@ -23,7 +23,7 @@ def _ops_in(package: str) -> Iterator[type[Op]]:
 def stored_classes() -> dict[str, type]:
     """All that a file can ask to be built. The names and fields of these are part of the format."""
     ops = {op.__name__: op for package in ("filters", "training") for op in _ops_in(f"tilery.dsl.{package}")}
-    sizes = {f"size.{kind.__name__}": kind for kind in (dims.Dim, dims.Symbol, dims.Quotient, dims.Maximum)}
+    sizes = {f"size.{kind.__name__}": kind for kind in (dims.Dim, *get_args(dims.Atom))}
     return {**ops, **sizes, "Window": Window}
 
 

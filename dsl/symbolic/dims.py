@@ -11,8 +11,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import cached_property
 from typing import TypeAlias, overload
+
+import numpy as np
 
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.limits import MAX_SIZE_DEPTH, MAX_SIZE_LETTERS, MAX_SIZE_TERMS
@@ -190,6 +193,33 @@ def rounded(a: Size, b: Size, divides: bool = False) -> Size:
     if isinstance(a, int) and isinstance(b, int):
         return float_sizes.rounded(a, b, divides)
     return Dim.of(Rounded(a, b, divides))
+
+
+def scaled_in_float32(size: Size, scale: float) -> Size:
+    """`floor(float32(size) * float32(scale))`."""
+    shift = 2**12  # which keeps every digit of a small scale
+    one = float_sizes.ONE
+    return rounded(size * (one // shift), int(float(np.float32(scale)) * one * shift)) // one
+
+
+def scaled_in_float64(size: Size, scale: float) -> Size:
+    """`math.floor(size * scale)`. That is 28 for 100 and 0.29, since that float is a hair below 29/100."""
+    if isinstance(size, int):
+        return math.floor(size * scale)
+    meant = Fraction(scale).limit_denominator(2**24)
+    if float(meant) != scale:
+        meant = Fraction(scale).limit_denominator(2**31)
+    whole, rest = size * meant.numerator // meant.denominator, size * meant.numerator % meant.denominator
+    shortfall = meant - Fraction(scale)
+    if float(meant) != scale or shortfall <= meant / 2**54:
+        return whole
+    # A product that should be whole is not, if it falls short by over half the gap to the float below.
+    # That gap is 2**-29 of float32's, which a product with the last float32 before 1 reveals.
+    one = float_sizes.ONE
+    gap = whole * one - rounded(whole * one, one - one // 2**24)
+    shortfall *= one * 2**30
+    misses = minimum(maximum(size * shortfall.numerator - gap * shortfall.denominator, 0), 1)
+    return whole - maximum(misses - rest, 0)
 
 
 @overload

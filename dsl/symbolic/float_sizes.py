@@ -1,8 +1,7 @@
 """Float32 arithmetic on sizes, as in `floor(height * scale)`, held in fixed point so that it is integer.
 
 A plan, a kernel and an export must agree on a size to the last bit, so the same two operations are
-written here three times: in Python, in TIR and in C. The quotient is a long division, since a GPU's own
-is not rounded correctly.
+written here three times: in Python, in TIR and in C.
 """
 
 from typing import Any
@@ -14,52 +13,45 @@ from tilery.dsl.symbolic.lazy_tvm import tirx
 
 ONE = 2**36
 """A float32 of at least 2**-13 is a whole number of 1 / ONE."""
-_STEPS, _BASE = 8, 32
-_DIGITS = _BASE**_STEPS
-"""A quotient is taken to 1 / _DIGITS, and made odd if it is inexact, so that rounding it again is right."""
-_LIMIT = 2**63 // _BASE
+EXACT_DIVISORS = (1, 2, 4, 8, 16)
+"""Float32 holds any number below a million exactly, if it is a whole number over one of these."""
 
 
 def _int64(n: int) -> int:
     if abs(n) >= 2**63:
-        raise UnsupportedError(f"a size that is computed in floating point must stay below {_LIMIT // ONE:,}")
+        raise UnsupportedError(f"a size that is computed in floating point must stay below {2**63 // ONE:,}")
     return n
-
-
-def _single(n: int) -> np.float32:
-    return np.int64(_int64(n)).astype(np.float32)
 
 
 def rounded(a: int, b: int, divides: bool) -> int:
     """`a * b` or `a / b` as float32 rounds it. All three are counts of 1 / ONE."""
-    if not divides:
-        return _int64(int(_single(a) * (_single(b) * np.float32(1 / ONE))))
-    _int64(b * _BASE)  # which a remainder reaches in a kernel
-    whole, rest = divmod(_int64(a) * _DIGITS, b or 1)
-    return int(_single(whole | bool(rest)) * np.float32(ONE / _DIGITS))
+    x, y = np.array([_int64(a), _int64(b)]).astype(np.float32)
+    return _int64(int(x / (y or np.float32(1)) * np.float32(ONE) if divides else x * (y / np.float32(ONE))))
 
 
 def expression(a: Any, b: Any, divides: bool) -> Any:
     """`rounded` of two int64 expressions."""
-    if not divides:
-        return (a.astype("float32") * (b.astype("float32") * (1 / ONE))).astype("int64")
-    b = tirx.Select(b == 0, tirx.IntImm("int64", 1), b)
-    whole, rest = tirx.floordiv(a, b), tirx.floormod(a, b)
-    for _ in range(_STEPS):
-        whole, rest = whole * _BASE + tirx.floordiv(rest * _BASE, b), tirx.floormod(rest * _BASE, b)
-    odd = tirx.Select(rest == 0, whole, tirx.floordiv(whole, 2) * 2 + 1)
-    return (odd.astype("float32") * (ONE / _DIGITS)).astype("int64")
+    x, y = a.astype("float32"), b.astype("float32")
+    result = _quotient(x, tirx.Select(b == 0, 1.0, y)) * float(ONE) if divides else x * (y * (1 / ONE))
+    return result.astype("int64")
+
+
+def _quotient(x: Any, y: Any) -> Any:
+    """`x / y` from their mantissas as integers, since a GPU's own division is not rounded correctly."""
+    x, y = tirx.reinterpret("uint32", x), tirx.reinterpret("uint32", y)
+    fraction, hidden, scale, inverse = (
+        tirx.const(bits, "uint32") for bits in (0x007FFFFF, 0x00800000, 0xFF800000, 0x7F000000)
+    )
+    above, below = (((bits & fraction) | hidden).astype("int64") for bits in (x, y))
+    # The floor plus the ceiling is odd where they differ, so that rounding it again is right.
+    twice = tirx.truncdiv(above * 2**26, below) + tirx.truncdiv(above * 2**26 + below - 1, below)
+    power = tirx.reinterpret("float32", x & scale) * tirx.reinterpret("float32", inverse - (y & scale))
+    return twice.astype("float32") * 2.0**-27 * power
 
 
 C_FUNCTION = f"""\
 static inline int64_t rounded(int64_t a, int64_t b, int divides) {{
-  if (!divides) return (int64_t)((float)a * ((float)b / {ONE}.0f));
-  b += b == 0;
-  int64_t whole = quotient(a, b), rest = a - whole * b;
-  for (int step = 0; step < {_STEPS}; step++) {{
-    int64_t digit = quotient(rest * {_BASE}, b);
-    whole = whole * {_BASE} + digit, rest = rest * {_BASE} - digit * b;
-  }}
-  return (int64_t)((float)(whole | (rest != 0)) / {_DIGITS // ONE}.0f);
+  float x = (float)a, y = (float)b;
+  return (int64_t)(divides ? x / (b ? y : 1.0f) * {ONE}.0f : x * (y / {ONE}.0f));
 }}
 """

@@ -9,7 +9,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from tilery.dsl.symbolic.dims import Atom, Dim, Quotient, Shape, Size, Symbol
+from tilery.dsl.symbolic import float_sizes
+from tilery.dsl.symbolic.dims import Atom, Dim, Quotient, Rounded, Shape, Size, Symbol
 from tilery.dsl.symbolic.lazy_tvm import te, tirx, tvm_ffi
 
 Expr: TypeAlias = Any
@@ -19,16 +20,18 @@ Index: TypeAlias = tuple[Expr, ...]
 MOST_UNROLLED = 16
 """A sum of up to this many terms is spelled out, so that it fuses with what reads it."""
 _variables: ContextVar[dict[Symbol, Expr]] = ContextVar("variables")
+_rounded: ContextVar[dict[Rounded, Expr]] = ContextVar("rounded")
 
 
 @contextmanager
 def size_variables() -> Iterator[dict[Symbol, Expr]]:
     """Open a function's scope. The dict gains a variable for each symbol that is used inside."""
-    token = _variables.set({})
+    token, other = _variables.set({}), _rounded.set({})
     try:
         yield _variables.get()
     finally:
         _variables.reset(token)
+        _rounded.reset(other)
 
 
 def variables_in_use() -> dict[Symbol, Expr]:
@@ -52,9 +55,16 @@ def _atom(atom: Atom) -> Expr:
             variables[atom] = tirx.Var(f"size{len(variables)}", "int64")
         return variables[atom]
     a, b = size(atom.a), size(atom.b)
+    if isinstance(atom, Rounded):
+        return _rounded.get().setdefault(atom, float_sizes.expression(a, b, atom.divides))
     if isinstance(atom, Quotient):
         return tirx.floordiv(a, b if isinstance(atom.b, int) else tirx.max(b, size(1)))
     return tirx.max(a, b)
+
+
+def rounded_size(value: Expr) -> Dim | None:
+    """The size that `size` turned into `value`, if that is one float32 operation."""
+    return next((Dim.of(atom) for atom, made in _rounded.get().items() if identical(made, value)), None)
 
 
 @dataclass(frozen=True, eq=False)

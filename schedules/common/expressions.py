@@ -47,7 +47,7 @@ def size_of(extent: Expr) -> Size:
             Dim.of(s) for s, variable in tensors.variables_in_use().items() if variable.same_as(extent)
         )
     if isinstance(extent, tirx.Cast):
-        return size_of(extent.value)
+        return tensors.rounded_size(extent) or size_of(extent.value)
     if type(extent) not in _ON_SIZES:
         raise UnsupportedError(f"an extent cannot contain a {type(extent).__name__} expression")
     return _ON_SIZES[type(extent)](size_of(extent.a), size_of(extent.b))
