@@ -193,7 +193,9 @@ def _judged_error(trial, model, error):
     if isinstance(error, ty.UnsupportedError):
         return Verdict("refused", str(error))
     inputs = map(trial.program.feed, trial.program.shapes)
-    if isinstance(error, ty.ShapeError) and any(_onnxruntime(model, x) is None for x in inputs):
+    if isinstance(error, ty.ShapeError | ty.GraphError) and any(
+        _onnxruntime(model, x) is None for x in inputs
+    ):
         return Verdict("exported wrongly", str(error))
     return Verdict("FAULT", "".join(traceback.format_exception(error, limit=-4))[-2000:])
 

@@ -14,8 +14,9 @@ ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | ModelProto"
 def from_onnx(model: ModelSource) -> Graph:
     """The graph of an ONNX model, given as a path, a `ModelProto` or its bytes.
 
-    ONNX value names are the handles, and floating-point initializers are the parameters. What
-    cannot be computed exactly as ONNX defines it is refused by name.
+    ONNX value names are the handles, and floating-point initializers are the parameters, of
+    which constants such as an epsilon are not `trainable`. What cannot be computed exactly as ONNX
+    defines it is refused by name.
 
     Example:
         >>> session = ty.compile(ty.from_onnx("resnet18.onnx"), {"input": (1, 3, 224, 224)})

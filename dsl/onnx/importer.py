@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto
 
-from tilery.dsl import filters
+from tilery.dsl import filters, formats
 from tilery.dsl.errors import GraphError, TileryError, UnsupportedError, about
 from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.sizes import Require
@@ -18,6 +18,7 @@ from tilery.dsl.onnx import files, folding, layers, moves, pointwise, resizes, s
 from tilery.dsl.onnx.call import Call, Operator, Outputs
 from tilery.dsl.onnx.known import Known
 from tilery.dsl.onnx.scope import Scope, computed_type
+from tilery.dsl.onnx.weights import Weights
 from tilery.dsl.symbolic import dims
 
 OPERATORS: dict[str, Operator] = {
@@ -41,18 +42,14 @@ def convert(model: ModelProto) -> Graph:
     nodes = _in_order(graph.node, {*tensors, *(info.name for info in fed)}, outputs)
     _refuse_unsupported(nodes)
     scope = Scope(_opset(model))
+    weights = Weights(model, nodes, tensors)
+    nodes = weights.nodes
     scope.varying = _varying(nodes, {info.name for info in fed})
     settings = _settings(nodes, scope.varying)
 
     inputs = tuple(_input(info, scope) for info in fed)
     read = {*outputs, *(name for node in nodes for name in node.input)}
-    for name in (name for name in tensors if name in read):
-        with about(f"initializer {name!r}"):
-            array = files.array_of(tensors[name])
-        is_weight = array.dtype in (np.float32, np.float16) and name not in settings
-        scope.values[name] = filters.parameter(name, array) if is_weight else Known.of(array)
-        if array.dtype == np.float16:
-            scope.halves.add(name)
+    _add_initializers(scope, weights, [name for name in weights.stored_as if name in read], settings)
     for node in nodes:
         _add(Call(node, scope), settings)
 
@@ -140,6 +137,22 @@ def _settings(nodes: list[NodeProto], varying: set[str]) -> set[str]:
         if names.intersection(node.output):
             names.update(_values_read(node))
     return names
+
+
+def _add_initializers(scope: Scope, weights: Weights, names: list[str], settings: set[str]) -> None:
+    shared: dict[str, np.ndarray] = {}  # equal weights need no more memory until they are changed
+    for name in names:
+        array, stored = weights.array(name), weights.stored_as[name]
+        if array.dtype == np.float16:
+            scope.halves.add(name)
+        if array.dtype not in (np.float32, np.float16) or name in settings:
+            scope.values[name] = Known.of(array)
+            continue
+        if stored not in shared:
+            shared[stored] = formats.frozen_array(array, "float32")
+        with about(f"initializer {name!r}"):
+            parameter = scope.values[name] = ParameterNode(shared[stored], array.shape, handle=name)
+        parameter.trainable = weights.trains(name)
 
 
 def _input(info: onnx.ValueInfoProto, scope: Scope) -> InputNode:
@@ -233,7 +246,7 @@ def _is_small_node(value: ImageNode | Known) -> bool:
 def _result(info: onnx.ValueInfoProto, scope: Scope) -> ImageNode:
     with about(f"output {info.name!r}"):
         node = scope.node(info.name)
-    if isinstance(node, ConstantNode) or (isinstance(node, ParameterNode) and node.handle != info.name):
+    if isinstance(node, ConstantNode):
         node = filters.identity(node)
     if node.filter and node.dtype == "float32" and info.type.tensor_type.elem_type == TensorProto.FLOAT16:
         node.format = "float16"

@@ -90,7 +90,9 @@ class Ratio:
 
     def truncated(self) -> Size:
         """Rounded towards zero, as a cast and an integer division do."""
-        if (self.below == 1 and self.rounded is None) or (never_negative(self.above) and never_negative(self.below)):
+        if (self.below == 1 and self.rounded is None) or (
+            never_negative(self.above) and never_negative(self.below)
+        ):
             return self.floor()
         return dims.maximum(self.floor(), 0) + dims.minimum(-(-self).floor(), 0)
 

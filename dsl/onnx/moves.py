@@ -11,7 +11,7 @@ from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.padding import Pad
 from tilery.dsl.filters.reshaping import Flatten
 from tilery.dsl.filters.sizes import Count
-from tilery.dsl.nodes import ImageNode, ParameterNode
+from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx import files
 from tilery.dsl.onnx.call import Call, Operator, Outputs
 from tilery.dsl.onnx.known import Known, Ratio
@@ -51,11 +51,6 @@ def _range(call: Call) -> ImageNode:
 def _shape(call: Call) -> Known:
     sizes = call.shape(0)[call.attribute("start", 0) : call.attribute("end", None)]
     return Known.of(np.array(sizes, dtype=object), np.int64)
-
-
-def _identity(call: Call) -> ImageNode:
-    # PyTorch's exporter writes equal weights once, and the others as an Identity of it.
-    return call[0] if isinstance(call[0], ParameterNode) else filters.identity(call[0])
 
 
 def _dropout(call: Call) -> Outputs:
@@ -149,7 +144,7 @@ OPERATORS = {
     "Expand": Operator(lambda call: filters.expand(call[0], call.sizes(1)), "expand", (1,)),
     "Flatten": Operator(_flatten, "flatten"),
     "Gather": Operator(lambda call: filters.gather(call[0], call[1], call.attribute("axis", 0)), "gather"),
-    "Identity": Operator(_identity, "identity"),
+    "Identity": Operator(lambda call: filters.identity(call[0]), "identity"),
     "Pad": Operator(_pad, "pad", (1, 2, 3)),
     "Range": Operator(_range, "", (0, 1, 2)),
     "Reshape": Operator(_reshape, "reshape", (1,)),

@@ -9,7 +9,14 @@ from tilery.dsl.errors import GraphError, UnsupportedError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.blocks import Upsample
-from tilery.dsl.filters.resizing import COORDINATES, ROUNDINGS, OnnxResize, Rational, Resize, simplest_fraction
+from tilery.dsl.filters.resizing import (
+    COORDINATES,
+    ROUNDINGS,
+    OnnxResize,
+    Rational,
+    Resize,
+    simplest_fraction,
+)
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx.call import Call, Operator
 from tilery.dsl.onnx.known import Known, Ratio

@@ -1,0 +1,182 @@
+"""Which of a model's initializers are one weight, and which of them train.
+
+ONNX says neither. Exporters store equal arrays once, such as the ones and zeros of new norms, and store
+constants as they do weights. This undoes both, as far as the file shows.
+"""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import numpy as np
+from onnx import ModelProto, NodeProto, SparseTensorProto, TensorProto
+
+from tilery.dsl.errors import about
+from tilery.dsl.onnx import files
+from tilery.dsl.onnx.torch_metadata import LITERAL, Origin, TorchMetadata
+
+Use: TypeAlias = tuple[NodeProto, int]
+"""A node, and the position of one of its inputs."""
+
+LARGEST_EPSILON = 1e-2
+_LAYERS = re.compile(r"Conv|ConvTranspose|Gemm|MatMul|PRelu|\w+Normalization")
+_STATISTICS = {3: "running_mean", 4: "running_var"}
+_NEED_AN_EPSILON = {("Sqrt", 0), ("Log", 0), ("Reciprocal", 0), ("Pow", 0), ("Div", 1)}
+_STATE_NAME = re.compile(r"(?!val_\d|scalar_tensor|_v_\d|\d+$)[\w.]+")
+"""A key of a PyTorch `state_dict`, as opposed to a name that an exporter made up."""
+_LIFTED_CONSTANT = re.compile(r"(.*/)?Constant(_\d+)?_output_0")
+
+
+def _is_statistic(use: Use) -> bool:
+    return use[0].op_type == "BatchNormalization" and use[1] in _STATISTICS
+
+
+class Weights:
+    """A model's nodes and initializers, rewritten so that each weight has a name of its own.
+
+    Attributes:
+        nodes: Copies, in order, that read the new names.
+        stored_as: For each initializer, old or new, the one in the file that holds its values.
+    """
+
+    def __init__(
+        self, model: ModelProto, nodes: list[NodeProto], tensors: dict[str, TensorProto | SparseTensorProto]
+    ) -> None:
+        self.nodes = [NodeProto.FromString(node.SerializeToString()) for node in nodes]
+        self.stored_as = {name: name for name in tensors}
+        self._tensors, self._arrays = tensors, dict[str, np.ndarray]()
+        self._is_from_pytorch = model.producer_name == "pytorch"
+        self._origins: dict[str, Origin | None] = {}
+        self._outputs = {info.name for info in model.graph.output}
+        self._taken = {*tensors, *(info.name for info in model.graph.input)}
+        self._taken.update(name for node in nodes for name in node.output)
+        self._uses = defaultdict[str, list[Use]](list)
+        for node in self.nodes:
+            for position, name in enumerate(node.input):
+                self._uses[name].append((node, position))
+        self._separate_identities()
+        metadata = TorchMetadata(model.graph)
+        for name in filter(self._is_float, list(self.stored_as)):
+            self._separate_origins(name, metadata)
+        for name in filter(self._is_float, list(self.stored_as)):
+            self._separate_statistics(name)
+
+    def array(self, name: str) -> np.ndarray:
+        stored = self.stored_as[name]
+        if stored not in self._arrays:
+            with about(f"initializer {stored!r}"):
+                self._arrays[stored] = files.array_of(self._tensors[stored])
+        return self._arrays[stored]
+
+    def trains(self, name: str) -> bool:
+        uses, array = self._uses[name], self.array(name)
+        if any(map(_is_statistic, uses)):  # the batch norm updates it
+            return True
+        if (origin := self._origins.get(name)) is not None:
+            return origin.trains
+        if _LIFTED_CONSTANT.fullmatch(name):
+            return False
+        if array.size != 1 or any(_LAYERS.fullmatch(node.op_type) and position for node, position in uses):
+            return True
+        if 0 < array.item() <= LARGEST_EPSILON and any(map(self._is_epsilon, uses)):
+            return False
+        # The TorchScript exporter writes literals as Constant nodes, so its scalars are the module's own.
+        return array.ndim > 0 or (self._is_from_pytorch and bool(_STATE_NAME.fullmatch(name)))
+
+    def _is_epsilon(self, use: Use) -> bool:
+        readers = {(node.op_type, position) for node, position in self._uses[use[0].output[0]]}
+        return use[0].op_type in ("Add", "Max") and bool(readers & _NEED_AN_EPSILON)
+
+    def _is_float(self, name: str) -> bool:
+        tensor = self._tensors[self.stored_as[name]]
+        return isinstance(tensor, TensorProto) and tensor.data_type in (tensor.FLOAT, tensor.FLOAT16)
+
+    def _redirect(self, uses: Iterable[Use], name: str) -> None:
+        uses = list(uses)
+        old = {node.input[position] for node, position in uses}
+        for node, position in uses:
+            node.input[position] = name
+        for other in old - {name}:
+            self._uses[other] = [(node, n) for node, n in self._uses[other] if node.input[n] == other]
+        self._uses[name] += uses
+
+    def _copy(self, name: str, wanted: str, uses: Iterable[Use]) -> str:
+        """Give `uses` an initializer of their own, with the values of `name`."""
+        names = itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2)))
+        copy = next(name for name in names if name not in self._taken)
+        self._taken.add(copy)
+        self.stored_as[copy] = self.stored_as[name]
+        self._redirect(uses, copy)
+        return copy
+
+    def _separate_identities(self) -> None:
+        """The TorchScript exporter writes a tied weight as one name, and an equal one as an Identity."""
+        sources: dict[str, str] = {}
+        for node in self.nodes:
+            is_alias = node.op_type == "Identity" and len(node.input) == len(node.output) == 1
+            source = node.input[0] if is_alias and not node.attribute else None
+            if source in self.stored_as and self._is_float(source) and node.output[0] not in self._outputs:
+                sources[node.output[0]], self.stored_as[node.output[0]] = source, self.stored_as[source]
+        aliases = {id(node) for node in self.nodes if node.output and node.output[0] in sources}
+        for name in {*sources.values()}:
+            self._uses[name] = [use for use in self._uses[name] if id(use[0]) not in aliases]
+        self.nodes = [node for node in self.nodes if id(node) not in aliases]
+        varied = {
+            name for name in {self.stored_as[n] for n in sources} if np.unique(self.array(name)).size > 1
+        }
+        has_copies = any(_STATE_NAME.fullmatch(n) and self.stored_as[n] in varied for n in sources)
+        first_calls, kept = self._first_calls(), {}
+        for name, source in sources.items():
+            source, uses = kept.get(source, source), self._uses[name]
+            if not self._uses[source]:
+                same = source  # which would otherwise lose its name
+            elif not self._is_from_pytorch:
+                same = name if any(map(_is_statistic, [*uses, *self._uses[source]])) else source
+            elif _STATE_NAME.fullmatch(name):
+                same = name
+            else:
+                # Each use of a folded weight is an Identity too. Only copying makes varied values equal.
+                same = source if self.stored_as[name] in varied and not has_copies else name
+            kept[name] = same
+        for name, same in kept.items():
+            if same != name:
+                self._redirect(self._uses[name], same)
+        for name in (name for name in kept if self._is_from_pytorch and not _STATE_NAME.fullmatch(name)):
+            for node, position in self._uses[name]:
+                first = first_calls.get(node.name, node).input[position : position + 1]
+                if first and first[0] != name and self.stored_as.get(first[0]) == self.stored_as[name]:
+                    self._redirect([(node, position)], first[0])
+
+    def _first_calls(self) -> dict[str, NodeProto]:
+        """For a node of a module that is called again, such as "/act_1/PRelu", that of its first call."""
+        by_name = {node.name: node for node in self.nodes}
+        modules = {part for name in self.stored_as for part in name.split(".")}
+        found = {}
+        for name in by_name:
+            match = re.fullmatch(r"(.*/)([^/]+)(_\d+)(/[^/]+)", name)
+            if match and match[2].rpartition(".")[2] + match[3] not in modules:
+                found[name] = by_name.get(match[1] + match[2] + match[4], by_name[name])
+        return found
+
+    def _separate_origins(self, name: str, metadata: TorchMetadata) -> None:
+        own = metadata.of_initializer(name)
+        groups = defaultdict[Origin | None, list[Use]](list)
+        for use in self._uses[name]:
+            groups[metadata.of_input(*use) or own].append(use)
+        keeper = own if own in groups else None if None in groups else next(iter(groups), None)
+        self._origins[name] = keeper
+        for origin, uses in groups.items():
+            if origin is not None and origin != keeper:
+                wanted = f"{name}.constant" if origin == LITERAL else origin.name
+                self._origins[self._copy(name, wanted, uses)] = origin
+
+    def _separate_statistics(self, name: str) -> None:
+        """No model means a running statistic to be anything else as well, so such an array was merged."""
+        uses = sorted(self._uses[name], key=_is_statistic)
+        roles = {position if _is_statistic((node, position)) else 0 for node, position in uses}
+        for node, position in uses[1:] if len(roles) > 1 else ():
+            role = _STATISTICS[position] if _is_statistic((node, position)) else f"input{position}"
+            copy = self._copy(name, f"{node.output[0]}.{role}", [(node, position)])
+            self._origins[copy] = self._origins.get(name)
