@@ -188,14 +188,17 @@ def _judged(trial, model, x, found):
     return verdict
 
 
+def _fits(trial, model, x):
+    theirs, wanted = _onnxruntime(model, x), pytorch(trial, x)
+    return theirs is not None and all(array.shape == wanted[name].shape for name, array in theirs.items())
+
+
 def _judged_error(trial, model, error):
-    """Only what Tilery does not implement may be refused, or a file that ONNX Runtime cannot run either."""
+    """Only what Tilery does not implement may be refused, or a file that is wrong for these sizes."""
     if isinstance(error, ty.UnsupportedError):
         return Verdict("refused", str(error))
     inputs = map(trial.program.feed, trial.program.shapes)
-    if isinstance(error, ty.ShapeError | ty.GraphError) and any(
-        _onnxruntime(model, x) is None for x in inputs
-    ):
+    if isinstance(error, ty.ShapeError | ty.GraphError) and not all(_fits(trial, model, x) for x in inputs):
         return Verdict("exported wrongly", str(error))
     return Verdict("FAULT", "".join(traceback.format_exception(error, limit=-4))[-2000:])
 

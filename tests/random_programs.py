@@ -97,7 +97,7 @@ MOVES = [
     "A.repeat(1, pick(1, 2), pick(1, 2), R)",
     "A.repeat_interleave(2, pick(1, 2, 3))",
     "A[:, :1].expand(-1, K, -1, -1)",
-    "A[:, pick([0], [-1, 0, 0], [2, 1, 0])]",
+    "pick(A[:, [-1, 0, 0]], A.index_select(1, torch.tensor([0, 0])), A.select(1, -1)[:, None])",
     "A.index_select(3, pick(torch.arange(W - 1, -1, -1), torch.arange(W) // 2, torch.arange(0, W, 2)))",
     "A[:, :, pick(0, -1)].unsqueeze(pick(2, 3))",
     "F.unfold(A, 2).unsqueeze(2)",
@@ -131,13 +131,13 @@ POINTWISE = [
     "pick(torch.add, torch.sub, torch.mul, torch.maximum, torch.minimum)(A, pick(A, B, B, B))",
     "A * pick(0, -1, 0.5, 255) + pick(0, 1e-3, -2)",
     "A / (B.abs() + pick(1e-3, 1))",
-    "A.clamp(pick(None, -1, 0, 0.25), pick(None, 0.5, 1))",
+    "A.clamp(pick(None, -0.9, 0.23), pick(None, 0.47, 1.1))",  # at a bound, PyTorch's versions disagree
     "pick(torch.sqrt, torch.log, torch.rsqrt, torch.reciprocal)(A.clamp(min=pick(1e-6, 0.01)))",
     "pick(torch.sqrt, torch.log1p)(pick(A.relu(), A.abs(), A * A + B * B))",
     "(-A.abs()).exp()",
     "pick(A ** 2, A ** 3, A.abs() ** 1.5, (A.abs() + 1) ** -0.5, 2 ** A.tanh())",
     "pick(torch.remainder, torch.fmod)(A, pick(2, -0.75))",
-    "torch.lerp(A, B, 0.25)",
+    "torch.lerp(A, F.relu6(B), 0.25)",
 ]
 MASKS = [
     "pick(torch.eq, torch.ne, torch.gt, torch.ge, torch.lt, torch.le)(A, pick(0, 0, 1, 0.5, B))",
@@ -147,7 +147,7 @@ MASKS = [
     "torch.where(A > 0, A, torch.ones_like(A)).log()",
 ]
 INTEGERS = [
-    "(A.clamp(-100, 100) * pick(1, 4)).long()",
+    "(A.clamp(-99.9, 99.9) * pick(1, 4)).long()",
     "pick(Z + R, Z * Z % 7, Z // pick(2, -3), Z % pick(3, -2), -Z, Z.abs(), Z.clamp(0, 2), Z - M.long())",
     "torch.div(Z - 2, R, rounding_mode=pick('trunc', 'floor'))",
     "pick(Z == R, Z > 0, Z % 2 == 0)",
@@ -295,7 +295,7 @@ def _value(program):
         y.ndim == 4 and y.numel() <= MOST_ELEMENTS and (y.abs() < 1e12).all()
         for y in map(torch.Tensor.double, found)
     )
-    return found[0] if is_fit and found[0].numel() and len({y.shape[1] for y in found}) == 1 else None
+    return found[0] if is_fit and all(found[0].shape[1:]) and len({y.shape[1] for y in found}) == 1 else None
 
 
 def random_program(seed, shape_count):

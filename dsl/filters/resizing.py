@@ -218,7 +218,7 @@ class Resize(Op):
         return tensors.select(d < radius, value, 0)
 
 
-class _ScaledResize(Resize):
+class ScaledResize(Resize):
     """A resize by floats, whose sizes depend on how a product rounds. Once sized, it is a plain one."""
 
     @property
@@ -243,8 +243,9 @@ class _ScaledResize(Resize):
         for axis, ((n, _, scale), resamples) in enumerate(zip(old, self._resamples(changes), strict=True)):
             if scale:
                 p, q = scale
-                p = q + resamples * (p - q) if q < p < 2 * q else p  # no other scale can keep a size
-                sizes[axis], scales[axis] = None if new[axis] == n * p // q else new[axis], (p, q)
+                if q < p < 2 * q:  # no other scale can keep a size
+                    scales[axis] = (q + resamples * (p - q), q)
+                sizes[axis] = None if new[axis] == n * scales[axis][0] // q else new[axis]
         settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(Resize)}
         return Resize(**{**settings, "sizes": tuple(sizes), "scales": tuple(scales)})
 
@@ -258,7 +259,7 @@ class _ScaledResize(Resize):
         return self._sized(inputs[0].shape).backward(emit, source, incoming, result, *inputs)
 
 
-class OnnxResize(_ScaledResize):
+class OnnxResize(ScaledResize):
     """As ONNX Runtime: sizes are scaled in float32, and an image that keeps its shape is copied."""
 
     def _scaled(self, axis: int, n: Size) -> Size:
@@ -270,7 +271,7 @@ class OnnxResize(_ScaledResize):
 
 
 @dataclass(frozen=True)
-class TorchResize(_ScaledResize):
+class TorchResize(ScaledResize):
     """As PyTorch: sizes are scaled in float64, and most modes copy an axis that keeps its size."""
 
     factors: tuple[float, ...] = ()

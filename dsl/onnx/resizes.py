@@ -60,7 +60,7 @@ def _by_sizes(call: Call, axes: tuple[int, ...], policy: str) -> Target:
     present = Known.of(np.array([call.shape(0)[axis] for axis in axes], dtype=object), np.int64)
     old = call.scope.pinned(present, call.title).tolist()
     scale = (min if policy == "not_larger" else max)(map(Fraction, call.integers(3), old))
-    products = np.float32(old) * np.float32(scale)  # as ONNX Runtime rounds them
+    products = np.array(old, np.float32) * np.float32(scale)  # as ONNX Runtime rounds them
     return (
         _spread(call, "sizes", axes, [int(n + 0.5) for n in products.tolist()]),
         _spread(call, "sizes", axes, [scale.as_integer_ratio()] * len(axes)),

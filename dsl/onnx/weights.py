@@ -127,7 +127,7 @@ class Weights:
             name for name in {self.stored_as[n] for n in sources} if np.unique(self.array(name)).size > 1
         }
         has_copies = any(_STATE_NAME.fullmatch(n) and self.stored_as[n] in varied for n in sources)
-        first_calls, kept = self._first_calls(), {}
+        first_calls, kept = self._first_calls(), dict[str, str]()
         for name, source in sources.items():
             source, uses = kept.get(source, source), self._uses[name]
             if not self._uses[source]:
