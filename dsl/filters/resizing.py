@@ -243,7 +243,7 @@ class ScaledResize(Resize):
         for axis, ((n, _, scale), resamples) in enumerate(zip(old, self._resamples(changes), strict=True)):
             if scale:
                 p, q = scale
-                if q < p < 2 * q:  # no other scale can keep a size
+                if 2 * q < 2 * p < 3 * q:  # no other scale can keep a size above 1
                     scales[axis] = (q + resamples * (p - q), q)
                 sizes[axis] = None if new[axis] == n * scales[axis][0] // q else new[axis]
         settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(Resize)}

@@ -128,12 +128,13 @@ class Weights:
         }
         has_copies = any(_STATE_NAME.fullmatch(n) and self.stored_as[n] in varied for n in sources)
         first_calls, kept = self._first_calls(), dict[str, str]()
+        statistics = {name for name, uses in self._uses.items() if any(map(_is_statistic, uses))}
         for name, source in sources.items():
-            source, uses = kept.get(source, source), self._uses[name]
+            source = kept.get(source, source)
             if not self._uses[source]:
                 same = source  # which would otherwise lose its name
             elif not self._is_from_pytorch:
-                same = name if any(map(_is_statistic, [*uses, *self._uses[source]])) else source
+                same = name if statistics & {name, source} else source
             elif _STATE_NAME.fullmatch(name):
                 same = name
             else:
