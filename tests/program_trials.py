@@ -123,7 +123,7 @@ def tilery(trial, model):
     if trial.gradients:
         own = {name: value.detach().numpy() for name, value in program.module().named_parameters()}
         # An exporter folds some parameters into others, whose gradients PyTorch does not have.
-        folded = {n for n, node in graph.parameters.items() if not np.array_equal(own.get(n), node.value)}
+        kept = [n for n, node in graph.parameters.items() if np.array_equal(own.get(n), node.value)]
         graph = ty.training_graph(graph["y0"], source_gradient="incoming", freeze_batch_norm=True)
         if "x.grad" in graph:
             graph["x.grad"].export = True
@@ -140,7 +140,9 @@ def tilery(trial, model):
                 yield x, session.run(inputs)
                 continue
             found = session.run({**inputs, "incoming": _incoming(pytorch(trial, x)["y0"].shape)})
-            yield x, {name: found[name] for name in found if name.removesuffix(".grad") not in folded}
+            # One that does not train is held to a gradient of zero.
+            found = {**{f"{name}.grad": 0 * own[name] for name in kept}, **found}
+            yield x, {name: found[name] for name in found if name.removesuffix(".grad") in ("y0", "x", *kept)}
 
 
 def difference(found, wanted, slack=0.0):

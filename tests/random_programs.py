@@ -295,7 +295,7 @@ def _value(program):
         y.ndim == 4 and y.numel() <= MOST_ELEMENTS and (y.abs() < 1e12).all()
         for y in map(torch.Tensor.double, found)
     )
-    return found[0] if is_fit and all(found[0].shape[1:]) and len({y.shape[1] for y in found}) == 1 else None
+    return found[0] if is_fit and found[0].numel() and len({y.shape[1] for y in found}) == 1 else None
 
 
 def random_program(seed, shape_count):
@@ -305,7 +305,10 @@ def random_program(seed, shape_count):
     shapes = [(2, channels, chance.randint(6, 18), chance.randint(6, 18)) for _ in range(shape_count)]
     for number in range(shape_count > 1, shape_count):  # an exporter takes a size of 1 or 0 to be fixed
         height, width = (chance.choice([1, 2, 4, size, size, size, size]) for size in shapes[number][2:])
-        shapes[number] = (chance.choice([0, 1, 1, 1, 1, 2, 3, 3]), channels, height, width)
+        batch = max(
+            chance.choice([0, 1, 1, 1, 1, 2, 3, 3]), number == 0
+        )  # an empty one can crash an exporter
+        shapes[number] = (int(batch), channels, height, width)
     program = Program(seed, tuple(shapes), chance.choice(list(DATA)), {}, {})
     values, length = {"x": torch.from_numpy(program.feed(shapes[0]))}, chance.randint(3, 9)
     for _ in range(50 * length):

@@ -32,8 +32,17 @@ class NewNorms(nn.Sequential):
 
 class Copies(nn.Sequential):
     def __init__(self):
-        block = nn.Sequential(nn.Conv2d(4, 4, 1), nn.Tanh(), nn.Linear(4, 4))
+        block = nn.Sequential(nn.Conv2d(4, 4, 1), Affine(), nn.Linear(4, 4))
         super().__init__(block, copy.deepcopy(block))
+
+
+class Affine(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift, self.gain = nn.Parameter(torch.zeros(4, 1, 1)), nn.Parameter(torch.ones(4, 1, 1))
+
+    def forward(self, x):
+        return torch.addcmul(self.shift, x, self.gain).tanh()
 
 
 class Tied(nn.Module):

@@ -13,7 +13,7 @@ from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.neurons import Bound, Rectify
 from tilery.dsl.nodes import ImageNode
-from tilery.dsl.onnx import files, origins
+from tilery.dsl.onnx import files, torch_metadata
 from tilery.dsl.onnx.call import Call, Operator, Outputs
 from tilery.dsl.onnx.scope import computed_type
 
@@ -45,7 +45,7 @@ def _extreme(function: Callable[[ImageNode, ImageNode], ImageNode], lower: bool)
     plain = _variadic(function)
 
     def convert(call: Call) -> Outputs:
-        if origins.torch_function(call).startswith("clamp") and len(call.inputs()) == 2:
+        if torch_metadata.function(call.proto).startswith("clamp") and len(call.inputs()) == 2:
             return _bounded(call[0], call[1], lower)
         return plain.convert(call)
 

@@ -10,7 +10,7 @@ from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.norms.batch import BatchNormFilter, TrainingBatchNorm
 from tilery.dsl.filters.reduction import FirstExtreme, Reduce, ReducingFilter, Softmax
 from tilery.dsl.nodes import ImageNode
-from tilery.dsl.onnx import origins
+from tilery.dsl.onnx import torch_metadata
 from tilery.dsl.onnx.call import Call, Operator, Outputs
 
 Step = Callable[[ImageNode], ImageNode]
@@ -41,12 +41,12 @@ def _extreme(how: str, reduce: ReducingFilter) -> Operator:
 
     def convert(call: Call) -> Outputs:
         y = plain.convert(call)
-        is_pool = "AdaptiveMaxPool" in origins.torch_modules(call)
+        is_pool = "AdaptiveMaxPool" in torch_metadata.module_classes(call.proto)
         if (
             isinstance(y, ImageNode)
             and y.filter
             and isinstance(op := y.filter.op, Reduce)
-            and (is_pool or origins.torch_function(call) == f"{how}.dim")
+            and (is_pool or torch_metadata.function(call.proto) == f"{how}.dim")
         ):
             y.filter.op = FirstExtreme(how, op.axes, op.keepdims)
         return y

@@ -1,4 +1,4 @@
-"""What PyTorch's default exporter records about where each initializer came from.
+"""What PyTorch's default exporter records about where each node and initializer came from.
 
 Its optimizer merges equal initializers and lifts every literal to one. Only the metadata still tells
 them apart: the graph lists the module's parameters and buffers, and each node the call that made it.
@@ -45,7 +45,24 @@ def _call(node: NodeProto) -> tuple[str, str, list[str]]:
     """The name of the call's result, its function and its arguments, in which a value starts with %."""
     head, _, rest = _entry(node.metadata_props, "fx_node").partition("](args = (")
     arguments = re.sub(r"\[[^\[\]%]*\]", "list", rest.partition("), kwargs")[0])
-    return head.partition(" ")[0][1:], head.partition("target=")[2], re.findall(r"[^\s,\[\]]+", arguments)
+    return (
+        head.partition(" ")[0][1:],
+        head.partition("target=torch.ops.aten.")[2],
+        re.findall(r"[^\s,\[\]]+", arguments),
+    )
+
+
+def function(node: NodeProto) -> str:
+    """The ATen function that the node is a part of, such as "max.dim", or "" if none is recorded.
+
+    Some functions have the same values, and so the same operator, but other gradients at ties.
+    """
+    return _call(node)[1]
+
+
+def module_classes(node: NodeProto) -> str:
+    """The classes of the modules that the node is within, as text."""
+    return _entry(node.metadata_props, "class_hierarchy")
 
 
 class TorchMetadata:
@@ -87,16 +104,16 @@ class TorchMetadata:
 
     def of_input(self, node: NodeProto, position: int) -> Origin | None:
         """The origin of an input that is an initializer, or None if nothing says it is not that one's."""
-        _, function, arguments = _call(node)
-        if not function:
+        result, called, arguments = _call(node)
+        if not result:
             return None
-        layer = next((layer for layer in _WEIGHT_ARGUMENTS if layer in function), None)
+        layer = next((layer for layer in _WEIGHT_ARGUMENTS if re.search(f"(^|_){layer}", called)), None)
         if layer == "batch_norm" and node.op_type in ("Conv", "ConvTranspose", "Gemm"):  # which absorbed it
             norm = next((self._states[a].name for a in arguments if a in self._states), node.output[0])
             return Origin(f"{norm.rpartition('.')[0]}.{'weight' if position == 1 else 'bias'}.folded", True)
         if layer == "group_norm" and node.op_type == "InstanceNormalization":
             return LITERAL
-        if layer is None or "upsample" in function:
+        if layer is None:
             return self._of_operand(node, position, arguments)
         places, role = _WEIGHT_ARGUMENTS[layer], _SPELLED_OUT.get(node.op_type, position - 1)
         if not 0 <= role < len(places):
@@ -111,10 +128,14 @@ class TorchMetadata:
     def _of_operand(self, node: NodeProto, position: int, arguments: list[str]) -> Origin | None:
         name, argument = node.input[position], arguments[position] if position < len(arguments) else ""
         states = [self._states[a] for a in arguments if a in self._states]
-        if argument in self._states and name in self._targets:
-            return self._states[argument]
         if states:
-            return states[0] if name in self._targets and self._targets[name] not in states else None
+            is_one_operator = len(node.input) == sum(a.startswith("%") for a in arguments)
+            if name in self._targets and is_one_operator and argument in self._states:
+                return self._states[argument]
+            if name not in self._targets or self._targets[name] in states:
+                return None
+            unknown = Origin(f"{node.output[0]}.input{position}", any(state.trains for state in states))
+            return states[0] if len(states) == 1 else unknown
         if argument.startswith("%") and argument[1:] not in self._computed:
             return self._of_computed(node, position, argument)
         is_all_computed = all(a[1:] in self._computed for a in arguments if a.startswith("%"))

@@ -52,11 +52,14 @@ class Weights:
         self._outputs = {info.name for info in model.graph.output}
         self._taken = {*tensors, *(info.name for info in model.graph.input)}
         self._taken.update(name for node in nodes for name in node.output)
+        aliases = self._take_aliases()
         self._uses = defaultdict[str, list[Use]](list)
         for node in self.nodes:
             for position, name in enumerate(node.input):
                 self._uses[name].append((node, position))
-        self._separate_identities()
+        self._tie_aliases(aliases)
+        if self._is_from_pytorch:
+            self._tie_repeated_calls()
         metadata = TorchMetadata(model.graph)
         for name in filter(self._is_float, list(self.stored_as)):
             self._separate_origins(name, metadata)
@@ -111,55 +114,51 @@ class Weights:
         self._redirect(uses, copy)
         return copy
 
-    def _separate_identities(self) -> None:
-        """The TorchScript exporter writes a tied weight as one name, and an equal one as an Identity."""
+    def _take_aliases(self) -> dict[str, str]:
+        """Turn each Identity of an initializer into an initializer. Returns what each one read."""
         sources: dict[str, str] = {}
         for node in self.nodes:
-            is_alias = node.op_type == "Identity" and len(node.input) == len(node.output) == 1
-            source = node.input[0] if is_alias and not node.attribute else None
+            is_plain = node.op_type == "Identity" and len(node.input) == len(node.output) == 1
+            source = node.input[0] if is_plain and not node.attribute else None
             if source in self.stored_as and self._is_float(source) and node.output[0] not in self._outputs:
                 sources[node.output[0]], self.stored_as[node.output[0]] = source, self.stored_as[source]
-        aliases = {id(node) for node in self.nodes if node.output and node.output[0] in sources}
-        for name in {*sources.values()}:
-            self._uses[name] = [use for use in self._uses[name] if id(use[0]) not in aliases]
-        self.nodes = [node for node in self.nodes if id(node) not in aliases]
-        varied = {
-            name for name in {self.stored_as[n] for n in sources} if np.unique(self.array(name)).size > 1
-        }
-        has_copies = any(_STATE_NAME.fullmatch(n) and self.stored_as[n] in varied for n in sources)
-        first_calls, kept = self._first_calls(), dict[str, str]()
-        statistics = {name for name, uses in self._uses.items() if any(map(_is_statistic, uses))}
-        for name, source in sources.items():
-            source = kept.get(source, source)
-            if not self._uses[source]:
-                same = source  # which would otherwise lose its name
-            elif not self._is_from_pytorch:
-                same = name if statistics & {name, source} else source
-            elif _STATE_NAME.fullmatch(name):
-                same = name
-            else:
-                # Each use of a folded weight is an Identity too. Only copying makes varied values equal.
-                same = source if self.stored_as[name] in varied and not has_copies else name
-            kept[name] = same
-        for name, same in kept.items():
-            if same != name:
-                self._redirect(self._uses[name], same)
-        for name in (name for name in kept if self._is_from_pytorch and not _STATE_NAME.fullmatch(name)):
-            for node, position in self._uses[name]:
-                first = first_calls.get(node.name, node).input[position : position + 1]
-                if first and first[0] != name and self.stored_as.get(first[0]) == self.stored_as[name]:
-                    self._redirect([(node, position)], first[0])
+        self.nodes = [node for node in self.nodes if node.output[0] not in sources]
+        return sources
 
-    def _first_calls(self) -> dict[str, NodeProto]:
-        """For a node of a module that is called again, such as "/act_1/PRelu", that of its first call."""
+    def _tie_aliases(self, sources: dict[str, str]) -> None:
+        """The TorchScript exporter writes a tied weight as one name, and an equal one as an Identity.
+
+        But a weight that it folds, as by transposing, becomes a new array at each use, and so an Identity
+        as well. Varied values are then equal because they are tied, unless the model has copied layers.
+        """
+        stored = {self.stored_as[name] for name in sources}
+        varied = {name for name in stored if (self.array(name) != self.array(name).flat[:1]).any()}
+        has_copies = any(_STATE_NAME.fullmatch(n) and self.stored_as[n] in varied for n in sources)
+        statistics = {name for name, uses in self._uses.items() if any(map(_is_statistic, uses))}
+        tied_to: dict[str, str] = {}
+        for name, source in sources.items():
+            source = tied_to.get(source, source)
+            if self._is_from_pytorch:
+                is_tied = not (_STATE_NAME.fullmatch(name) or has_copies) and self.stored_as[name] in varied
+            else:
+                is_tied = not statistics & {name, source}
+            if is_tied or not self._uses[source]:  # which would otherwise lose its name
+                tied_to[name] = source
+                self._redirect(self._uses[name], source)
+
+    def _tie_repeated_calls(self) -> None:
+        """A module's later calls, with nodes such as "/act_1/PRelu", read the weights of its first."""
         by_name = {node.name: node for node in self.nodes}
         modules = {part for name in self.stored_as for part in name.split(".")}
-        found = {}
-        for name in by_name:
-            match = re.fullmatch(r"(.*/)([^/]+)(_\d+)(/[^/]+)", name)
-            if match and match[2].rpartition(".")[2] + match[3] not in modules:
-                found[name] = by_name.get(match[1] + match[2] + match[4], by_name[name])
-        return found
+        for node in self.nodes:
+            match = re.fullmatch(r"(.*/)([^/]+)(_\d+)(/[^/]+)", node.name)
+            if not match or match[2].rpartition(".")[2] + match[3] in modules:
+                continue
+            first = by_name.get(match[1] + match[2] + match[4], node)
+            for position, (own, theirs) in enumerate(zip(node.input, first.input, strict=False)):
+                is_equal = own in self.stored_as and self.stored_as[own] == self.stored_as.get(theirs)
+                if is_equal and own != theirs and not _STATE_NAME.fullmatch(own):
+                    self._redirect([(node, position)], theirs)
 
     def _separate_origins(self, name: str, metadata: TorchMetadata) -> None:
         own = metadata.of_initializer(name)
