@@ -1,6 +1,5 @@
 """A graph: some result nodes and everything that they depend on."""
 
-import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from tilery.dsl import formats
 from tilery.dsl.display import Viewable
 from tilery.dsl.errors import DTypeError, GraphError, UnknownNameError, UnsupportedError
 from tilery.dsl.limits import MAX_NODES, require_at_most
+from tilery.dsl.names import AutomaticName, base_of, settle
 from tilery.dsl.nodes import (
     ConstantNode,
     Filter,
@@ -19,6 +19,7 @@ from tilery.dsl.nodes import (
     ParameterNode,
     Phase,
     is_listed,
+    link_names,
     upstream,
 )
 
@@ -73,6 +74,9 @@ class Graph(Viewable):
         self._images = tuple(upstream([*self.training.nodes, *results]))
         require_at_most(len(self._images), MAX_NODES, "nodes in a graph")
         self._inputs = tuple(node for node in self._images if isinstance(node, InputNode))
+        if training:
+            bases = (base_of(node.naming) for node in self._images)
+            link_names(self._images, {str(base): base for base in bases if base})
         self._index = self.by_handle()
 
     @property
@@ -154,19 +158,16 @@ class Graph(Viewable):
     def _settle_ties(self) -> None:
         """Give a suffix to unnamed nodes whose default name is taken."""
         unnamed = [node for node in self._images if _is_unnamed(node)]
-        taken = {node.handle for node in self._images if not _is_unnamed(node)}
+        fixed = [node.naming for node in self._images if not _is_unnamed(node)]
         # A filter whose result was given a handle still names its parameters and its state.
         unnamed += [n for n in self._images if n.filter and not n.filter.named and not _is_unnamed(n)]
-        suffixes: dict[str, Iterator[int]] = {}
-        for node in unnamed:
-            name = stem = node.filter.name if node.filter else node.handle
-            while name in taken:
-                name = f"{stem}_{next(suffixes.setdefault(stem, itertools.count(2)))}"
-            taken.add(name)
-            if isinstance(node, ConstantNode):
-                node.label = name
-            elif node.filter:
-                node.filter.name = name
+        owners = {
+            name: n.filter for n in unnamed if isinstance(name := (n.filter or n).naming, AutomaticName)
+        }
+        for renamed, kept in settle(list(owners), fixed):
+            if (twin := owners[renamed]) and (holder := owners.get(kept)):
+                for role in twin.parameters.keys() & holder.parameters.keys():
+                    holder.parameters[role].differ_from(twin.parameters[role])
 
     def __getitem__(self, handle: str) -> Node:
         if handle not in self:
@@ -177,7 +178,9 @@ class Graph(Viewable):
         if not isinstance(handle, str):
             return False
         if handle not in self._index or self._index[handle].handle != handle:
-            self._index = self.by_handle()  # a node was renamed
+            # A node was renamed. If another graph did that, to settle a tie, the old handle still serves.
+            former = {old: node for old, node in self._index.items() if base_of(node.naming)}
+            self._index = former | self.by_handle()
         return handle in self._index
 
     def __iter__(self) -> Iterator[str]:
@@ -206,5 +209,8 @@ def _implied_training(results: Sequence[Node]) -> Training:
 
 def _is_unnamed(node: ImageNode) -> bool:
     if isinstance(node, ConstantNode):
-        return node.handle == node.label
-    return node.filter is not None and not node.filter.named and node.handle == node.filter.name
+        return node.naming is node.label
+    maker = node.filter
+    if maker is None or maker.named or not isinstance(maker.naming, AutomaticName):
+        return False
+    return node.handle == maker.name

@@ -12,6 +12,7 @@ from tilery.dsl import formats
 from tilery.dsl.display import Viewable
 from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, UnknownNameError, about
 from tilery.dsl.limits import MAX_RANK
+from tilery.dsl.names import AutomaticName, Name, base_of, derived
 from tilery.dsl.operation import Op
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Shape, Symbol
@@ -49,20 +50,29 @@ class Node(Viewable):
         self.filter = producer
         self.export = False
         self.synchronize = False
-        self._handle = None if handle is None else checked_name(handle)
+        self._handle: Name | None = None if handle is None else checked_name(handle)
 
     @property
     def handle(self) -> str:
         """Its key in a graph, and in a run's inputs and results."""
-        return self._handle or self._default_handle()
+        return str(self.naming)
 
     @handle.setter
     def handle(self, handle: str) -> None:
         self._handle = checked_name(handle)
 
-    def _default_handle(self) -> str:
+    @property
+    def naming(self) -> Name:
+        """What its handle is made from."""
+        return self._handle or self._default_naming()
+
+    @naming.setter
+    def naming(self, name: Name) -> None:
+        self._handle = name
+
+    def _default_naming(self) -> Name:
         assert self.filter is not None
-        return self.filter.name
+        return self.filter.naming
 
 
 def _operator(function: str, reflected: bool = False) -> Callable[["ImageNode", Operand], "ImageNode"]:
@@ -198,10 +208,10 @@ class ConstantNode(ImageNode):
         super().__init__(None, value.shape, value.dtype.name, handle)
         self.value = value
         self.trainable = False
-        self.label = "constant"
+        self.label = AutomaticName("constant")
         """Its handle if it was given none. `Graph` makes these unique."""
 
-    def _default_handle(self) -> str:
+    def _default_naming(self) -> Name:
         return self.label
 
 
@@ -215,7 +225,7 @@ class ParameterNode(ImageNode):
         trainable: Whether training may change it.
     """
 
-    __slots__ = ("_value", "listed", "owner", "role", "trainable")
+    __slots__ = ("_seeded_by", "_value", "listed", "owner", "role", "trainable")
 
     def __init__(
         self,
@@ -230,20 +240,31 @@ class ParameterNode(ImageNode):
         self.listed = True
         self.trainable = True
         self._value = value
+        self._seeded_by: str | None = None
 
     @property
     def value(self) -> np.ndarray:
         """A read-only array. Assigning another of the same shape changes later compiles."""
-        if callable(self._value):  # drawn late, once the name that seeds it is final
-            self._value = self._value(self.handle)
-        return self._value
+        return self._drawn(self.handle)  # late, so that a graph has settled the name that seeds it
 
     @value.setter
     def value(self, values: Any) -> None:
         self._value = checked_parameter(self.handle, values, self.shape)
 
-    def _default_handle(self) -> str:
-        return f"{self.owner.name}.{self.role}" if self.owner else self.role
+    def _drawn(self, seed: str) -> np.ndarray:
+        value = self._value
+        if callable(value):
+            value = value(seed)
+            self._value, self._seeded_by = value, seed
+        return value
+
+    def differ_from(self, twin: "ParameterNode") -> None:
+        """If `twin` was drawn while it had this one's name, take the seed that it has left unused."""
+        if twin._seeded_by == self.handle:
+            self._drawn(twin.handle)
+
+    def _default_naming(self) -> Name:
+        return derived(self.owner.naming, f".{self.role}") if self.owner else self.role
 
 
 def is_listed(node: Node) -> TypeGuard[ParameterNode | ConstantNode]:
@@ -270,8 +291,8 @@ class StateNode(Node):
     def __init__(self, *_: object, **__: object) -> None:
         raise DTypeError("a state node cannot be built directly: it comes from `node.filter.state`")
 
-    def _default_handle(self) -> str:
-        return f"{self.filter.name}.state"
+    def _default_naming(self) -> Name:
+        return derived(self.filter.naming, ".state")
 
     def __repr__(self) -> str:
         return f"<state {self.handle!r} of {self.filter.kind}>"
@@ -317,7 +338,6 @@ class Filter:
     """An operation applied to nodes.
 
     Attributes:
-        name: The handle of its result, and the prefix of its parameters' names.
         sources: The nodes that it reads, parameters included.
         result: The node that it makes.
         state: Its state node, or None if it leaves none.
@@ -337,7 +357,7 @@ class Filter:
         self.depth: int = 1 + max((node.filter.depth for node in sources if node.filter), default=0)
         self.named = name is not None
         # Unlike a counter, depth gives the same name each time a cell runs. Graph settles ties.
-        self.name = f"{op.kind}_{self.depth}" if name is None else checked_name(name)
+        self.naming: Name = AutomaticName(f"{op.kind}_{self.depth}") if name is None else checked_name(name)
         self.data_source: object | None = None
         self.variants: Mapping[Node, Filter] = {}
         """For a gradient filter, the stand-ins of the forward pass that it belongs to."""
@@ -353,6 +373,15 @@ class Filter:
         for node in sources:
             if isinstance(node, ParameterNode) and node.role and node.owner is None:
                 node.owner = self
+
+    @property
+    def name(self) -> str:
+        """The handle of its result, and the prefix of its parameters' names."""
+        return str(self.naming)
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self.naming = name
 
     @property
     def kind(self) -> str:
@@ -387,12 +416,29 @@ class Filter:
         with about(f"{self.kind} {self.name!r}"):
             if isinstance(source, str) and source not in positions:
                 raise UnknownNameError.among("parameter", source, positions)
-            return gradients.by_hand(
-                self, source_gradient, positions[source] if isinstance(source, str) else source, name
-            )
+            position = positions[source] if isinstance(source, str) else source
+            found = gradients.by_hand(self, source_gradient, position, name)
+        if name is None and (base := base_of(self.sources[position].naming)):
+            made = set(upstream([found])) - set(upstream([source_gradient, self.result]))
+            link_names(made, {str(base): base})
+        return found
 
     def __repr__(self) -> str:
         return f"<{self.kind} filter {self.name!r}>"
+
+
+def link_names(nodes: Iterable[ImageNode], bases: Mapping[str, AutomaticName]) -> None:
+    """Make the names that training has spelled out, such as "conv_3.grad", follow the one in `bases`."""
+    for node in nodes:
+        if is_listed(node) or isinstance(node, InputNode | LabelsNode):
+            continue
+        if node.filter and node.filter.phase is Phase.FORWARD:
+            continue
+        named = node.filter or node
+        if isinstance(named.naming, str):
+            start, dot, ending = named.naming.partition(".")
+            if dot and start in bases:
+                named.naming = derived(bases[start], dot + ending)
 
 
 def upstream(results: Iterable[Node]) -> list[ImageNode]:

@@ -15,6 +15,7 @@ import numpy as np
 
 from tilery.dsl import formats
 from tilery.dsl.errors import SessionError, UnsupportedError
+from tilery.dsl.layers import Layers
 from tilery.dsl.modes import SessionMode, switched
 from tilery.dsl.snapshot import Role, Snapshot
 from tilery.runtime.backend import Backend, choose_backend, fallback
@@ -72,6 +73,7 @@ class Engine:
         self,
         save_with: Callable[[str | os.PathLike[str], Mapping[str, np.ndarray]], None],
         snapshot: Snapshot,
+        layers: Layers,
         config: SessionConfig,
         threads: int,
         manager: WorkspaceManager,
@@ -80,7 +82,7 @@ class Engine:
         sizing: Sizing,
         shapes: Shapes,
     ) -> None:
-        self.save_with, self.config, self.threads = save_with, config, threads
+        self.save_with, self.layers, self.config, self.threads = save_with, layers, config, threads
         self.tuning = records.read(config.records_path)
         """The records as of `compile`, so that a session goes on repeating its results."""
         self._start(snapshot, manager)

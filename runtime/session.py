@@ -8,7 +8,7 @@ import numpy as np
 
 from tilery.dsl.checks import integer
 from tilery.dsl.display import Viewable
-from tilery.dsl.errors import ArgumentError, DTypeError, RunStopped, SessionError, UnknownNameError
+from tilery.dsl.errors import DTypeError, RunStopped, SessionError, UnknownNameError
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_mode, fusion_mode, switched
 from tilery.dsl.snapshot import Role
 from tilery.dsl.training.optimizers import LEARNING_RATE
@@ -20,6 +20,7 @@ from tilery.runtime.inspection.profile import Profile, StepProfile
 from tilery.runtime.inspection.steps import StepInfo, describe_steps
 from tilery.runtime.memory.plan import Plan
 from tilery.runtime.resizing import checked_shapes
+from tilery.runtime.transfer import given_out, in_common, under_our_names
 from tilery.runtime.turns import Turns, in_turn
 from tilery.runtime.workspaces.manager import WorkspaceManager
 
@@ -186,13 +187,15 @@ class Session(Viewable):
         Args:
             mapping: Arrays by parameter name; or, by filter name, a new data source, a `GammaAndBeta`
                 or an `InstanceNormState`. With None, every data source is read again. Another session,
-                such as a trainer, gives the parameters that both have.
+                such as a trainer, gives the parameters that both have. Unnamed layers are matched by
+                their nodes or their place in the graph, and refused where that leaves a doubt.
         """
         if isinstance(mapping, Session):
-            theirs, ours = mapping.parameters, self.parameters
-            mapping = {name: theirs[name] for name in ours if name in theirs}
-            if not mapping:
-                raise ArgumentError("the two sessions have no parameter name in common")
+            mapping = in_common(
+                self.parameters, self._engine.layers, mapping.parameters, mapping._engine.layers
+            )
+        elif isinstance(mapping, Mapping):
+            mapping = under_our_names(mapping, self._engine.layers)
         self._reload(mapping)
 
     @in_turn
@@ -267,13 +270,13 @@ class Session(Viewable):
     def parameters(self) -> dict[str, np.ndarray]:
         """The parameters by name, as read-only arrays."""
         with self._turns.lock:
-            return self._engine.values(Role.PARAMETER)
+            return given_out(self._engine.values(Role.PARAMETER), self._engine.layers)
 
     @property
     def variables(self) -> dict[str, np.ndarray]:
         """The parameters, and all else that `reload` takes: epsilons, and an optimizer's state and rate."""
         with self._turns.lock:
-            return self._engine.values(Role.PARAMETER, Role.SETTING)
+            return given_out(self._engine.values(Role.PARAMETER, Role.SETTING), self._engine.layers)
 
     @property
     def learning_rate(self) -> float:

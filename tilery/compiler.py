@@ -10,6 +10,7 @@ from typing import Any
 from tilery.dsl.errors import ArgumentError, DTypeError, FileError
 from tilery.dsl.graph import Graph
 from tilery.dsl.interrupts import uninterrupted
+from tilery.dsl.layers import Layers
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_modes, switched
 from tilery.dsl.snapshot import take_snapshot
 from tilery.dsl.symbolic.lazy_tvm import require_tvm
@@ -66,6 +67,7 @@ def compile(
         )
 
     snapshot, arrays, sources = take_snapshot(graph)
+    layers = Layers.of(graph)
     given = checked_shapes(shapes, snapshot)
     sizing = Sizing.start(snapshot.inputs, given)
     chosen = checked_modes(config.modes)
@@ -91,6 +93,7 @@ def compile(
     engine = Engine(
         graph_file.saver(graph),
         snapshot,
+        layers,
         config,
         config.threads or usable_cores(),
         config.workspaces or WorkspaceManager(),

@@ -18,6 +18,7 @@ from tilery.dsl.filters.norms.batch import BatchNormFilter
 from tilery.dsl.filters.norms.instance import NormalizationFilter
 from tilery.dsl.graph import Graph, Training
 from tilery.dsl.limits import MAX_NODES, require_at_most
+from tilery.dsl.names import AutomaticName
 from tilery.dsl.nodes import (
     ConstantNode,
     Filter,
@@ -200,6 +201,7 @@ def _build(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Graph:
     for handle, node in nodes.items():
         if node.handle != handle:  # a default handle goes on following its filter's name
             node.handle = handle
+        _recognize_automatic_name(node)
     training = _training(description["training"], nodes, classes) if "training" in description else None
     results = [nodes[handle] for handle in description["results"]]
     graph = Graph.assembled(results, description["format"], training)
@@ -208,6 +210,16 @@ def _build(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Graph:
         raise GraphError("its list of inputs does not match its nodes")
     graph.declare_inputs(inputs)
     return graph
+
+
+def _recognize_automatic_name(node: Node) -> None:
+    """So that `reload` does not trust it. No graph will change it."""
+    maker = node.filter
+    name = AutomaticName.parse(maker.name if maker else node.handle)
+    if name and maker and node is maker.result and name.stem == f"{maker.kind}_{maker.depth}":
+        maker.naming = name
+    elif name and isinstance(node, ConstantNode) and name.stem == node.label.stem:
+        node.naming = name
 
 
 def _set_flags(node: Node, entry: dict[str, Any]) -> None:

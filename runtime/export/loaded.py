@@ -13,6 +13,7 @@ from tilery.dsl import formats
 from tilery.dsl.data_sources import ParameterSlot
 from tilery.dsl.errors import DTypeError, SessionError, UnknownNameError
 from tilery.dsl.interrupts import uninterrupted
+from tilery.dsl.layers import Layers
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, fusion_mode, switched
 from tilery.dsl.snapshot import Labels, Role
 from tilery.dsl.symbolic.dims import Symbol
@@ -129,6 +130,8 @@ class LoadedEngine:
         """Whether the instance has the execution's shapes. A resize that did not finish leaves it unsure."""
         self._variables = {entry["name"]: number for number, entry in enumerate(self.manifest["variables"])}
         self._frozen = {entry["name"]: entry for entry in self.manifest["frozen_parameters"]}
+        stored = (*self.manifest["variables"], *self._frozen.values())
+        self.layers = Layers.from_shapes({e["name"]: tuple(e["shape"]) for e in stored if e["is_parameter"]})
 
     @property
     def shapes(self) -> Shapes:
