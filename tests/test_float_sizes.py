@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from comparing import assert_close
-from depth import first_of
+from depth import first_of, thorough
 from onnx_models import assert_matches_onnxruntime, model, random, reference, run
 from torch.nn import functional as F
 
@@ -157,6 +157,12 @@ def test_the_filter_treats_an_axis_that_keeps_its_size_as_pytorch(mode, antialia
     assert_close(found, F.interpolate(torch.tensor(x).double(), scale_factor=(1.1, 1.16), **options))
 
 
+def test_the_filter_repeats_an_axis_that_doubles_as_pytorch():
+    x, y = random(1, 2, 9, 10), ty.resize(ty.image("x", 2), scale=2.1, mode="nearest", name="y")
+    assert_close(run(ty.Graph(y), {"x": x})["y"], F.interpolate(torch.tensor(x), scale_factor=2.1))
+
+
+@thorough
 def test_the_filters_gradient_follows_its_size():
     y = ty.resize(ty.image("x", 1, 1) * ty.parameter("gain", 1.0), scale=(1, 0.29), name="y")
     graph = ty.training_graph(ty.reduce_sum(y * y))

@@ -218,6 +218,18 @@ class Resize(Op):
         return tensors.select(d < radius, value, 0)
 
 
+def _differs(a: Size, b: Size) -> Size:
+    """1 or 0."""
+    return dims.minimum(dims.maximum(a - b, b - a), 1)
+
+
+def _snapped(scale: Rational, whole: int, differs: Size) -> tuple[Size, int]:
+    """`whole` in place of a scale just above it, unless `differs` is 1."""
+    p, q = scale
+    is_near = 0 < 2 * (p - whole * q) < q  # any other scale gives another size, to an axis longer than 1
+    return (whole * q + differs * (p - whole * q) if is_near else p), q
+
+
 class ScaledResize(Resize):
     """A resize by floats, whose sizes depend on how a product rounds. Once sized, it is a plain one."""
 
@@ -228,24 +240,20 @@ class ScaledResize(Resize):
     def _scaled(self, axis: int, n: Size) -> Size:
         raise NotImplementedError
 
-    def _resamples(self, changes: list[Size]) -> list[Size]:
-        """For each axis, 0 if it is copied and else 1, given the same about whether its size changes."""
+    def _sampled_at(self, scale: Rational, axis: int, old: Shape, new: Shape) -> tuple[Size, int]:
+        """The scale that gives the source coordinates."""
         raise NotImplementedError
 
     def _sized(self, x: Shape) -> Resize:
-        old = list(zip(x, self.sizes, self.scales, strict=True))
-        new = [
+        new = tuple(
             size if size is not None else self._scaled(axis, n) if scale else n
-            for axis, (n, size, scale) in enumerate(old)
-        ]
-        changes = [dims.minimum(dims.maximum(m - n, n - m), 1) for n, m in zip(x, new, strict=True)]
+            for axis, (n, size, scale) in enumerate(zip(x, self.sizes, self.scales, strict=True))
+        )
         sizes, scales = list(self.sizes), list[Any](self.scales)
-        for axis, ((n, _, scale), resamples) in enumerate(zip(old, self._resamples(changes), strict=True)):
+        for axis, scale in enumerate(self.scales):
             if scale:
-                p, q = scale
-                if 2 * q < 2 * p < 3 * q:  # no other scale can keep a size above 1
-                    scales[axis] = (q + resamples * (p - q), q)
-                sizes[axis] = None if new[axis] == n * scales[axis][0] // q else new[axis]
+                p, q = scales[axis] = self._sampled_at(scale, axis, x, new)
+                sizes[axis] = None if new[axis] == x[axis] * p // q else new[axis]
         settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(Resize)}
         return Resize(**{**settings, "sizes": tuple(sizes), "scales": tuple(scales)})
 
@@ -266,8 +274,8 @@ class OnnxResize(ScaledResize):
         p, q = self.scales[axis] or (1, 1)
         return n * p // q if q in float_sizes.EXACT_DIVISORS else dims.scaled_in_float32(n, p / q)
 
-    def _resamples(self, changes: list[Size]) -> list[Size]:
-        return [1 if self.region else dims.minimum(sum(changes), 1)] * len(changes)
+    def _sampled_at(self, scale: Rational, axis: int, old: Shape, new: Shape) -> tuple[Size, int]:
+        return scale if self.region else _snapped(scale, 1, dims.minimum(sum(map(_differs, old, new)), 1))
 
 
 @dataclass(frozen=True)
@@ -280,8 +288,12 @@ class TorchResize(ScaledResize):
     def _scaled(self, axis: int, n: Size) -> Size:
         return dims.scaled_in_float64(n, self.factors[axis])
 
-    def _resamples(self, changes: list[Size]) -> list[Size]:
-        return [1] * len(changes) if self.mode == "cubic" and not self.antialias else changes
+    def _sampled_at(self, scale: Rational, axis: int, old: Shape, new: Shape) -> tuple[Size, int]:
+        if self.mode == "cubic" and not self.antialias:
+            return scale
+        # "nearest" also repeats each pixel of an axis that exactly doubles.
+        whole = 2 if self.mode == "nearest" and self.factors[axis] > 2 else 1
+        return _snapped(scale, whole, _differs(whole * old[axis], new[axis]))
 
 
 @dataclass(frozen=True)
@@ -360,6 +372,7 @@ def resize(
         scale: Likewise. Each size becomes `math.floor(size * scale)`.
         mode: "nearest", "bilinear" (or "linear"), "bicubic" (or "cubic") or "lanczos".
         align_corners: Map the centres of the corner pixels onto each other, and not the image's edges.
+            That holds with `antialias` too, where PyTorch's result is shifted.
         antialias: Widen the kernel when shrinking. Lanczos, which has three lobes, always does.
 
     Example:
