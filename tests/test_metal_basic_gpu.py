@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from networks import assert_runs_right, noise, small_graph
 
 import tilery as ty
 from tilery.cli import main, self_test
+from tilery.runtime.export.bundle_files import manifest_checksum
 from tilery.runtime.metal import device as devices
 from tilery.runtime.metal import remote
 from tilery.runtime.metal.emulation import EmulatedDriver
@@ -146,6 +148,29 @@ def test_a_bundle_has_a_basic_dispatch_for_each_of_its_own(tmp_path):
         [d | {"function": ""} for d in manifest[key]] for key in ("dispatches", "basic_dispatches")
     )
     assert full == basic and manifest["dispatches"] != manifest["basic_dispatches"]
+
+
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
+def test_a_bundle_from_any_machine_runs_on_it(line_end, gpu, tmp_path):
+    session, path = ty.compile(small_graph(), X.shape), tmp_path / "m.metal"
+    session.export(path)
+    path.write_bytes(path.read_bytes().replace(b"\n", line_end))
+    gpu(Refusing())
+    loaded = ty.load(path)
+    for own in (loaded, loaded.clone()):
+        assert_close(own.run(X)["y"], session.run(X)["y"])
+
+
+def test_an_older_bundle_runs_or_is_refused_by_name(gpu, tmp_path):
+    ty.compile(small_graph(), X.shape).export(tmp_path / "m.metal")
+    manifest = json.loads((tmp_path / "m.json").read_text())
+    del manifest["basic_dispatches"]
+    (tmp_path / "m.json").write_text(json.dumps(manifest | {"checksum": manifest_checksum(manifest)}))
+    gpu(Refusing())
+    with pytest.raises(ty.UnsupportedError, match=r"no SIMD-group matrices.*export it again"):
+        ty.load(tmp_path / "m.metal")
+    (y,) = ty.load(Path(__file__).parent / "data" / "bundle_v1.metal").run(X).values()
+    np.testing.assert_array_equal(y, 2 * np.maximum(X, 0) + 1)
 
 
 @pytest.fixture

@@ -2,19 +2,20 @@
 
 import ctypes
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tilery.dsl.errors import ShapeError
+from tilery.dsl.errors import ShapeError, UnsupportedError
 from tilery.dsl.interrupts import uninterrupted
 from tilery.runtime.export import bundle_files
 from tilery.runtime.kernels.native import bytes_at
 from tilery.runtime.metal import modules
 from tilery.runtime.metal.device import Device, Held, Memory, Queue
 from tilery.runtime.metal.driver import Binding, Dispatch
+from tilery.runtime.metal.probe import has_simd_groups
 from tilery.runtime.resizing import Shapes
 
 Entry = Mapping[str, Any]
@@ -31,13 +32,34 @@ class Bundle:
         code = bundle_files.read_library(path) if is_compiled else b""
         if emulated or not is_compiled:  # the emulator cannot run Apple's binary form
             code, is_compiled = bundle_files.read_source(paths.source, self.manifest), False
+        self._code, self._is_compiled = code, is_compiled
+
+    @property
+    def serialized(self) -> bytes:
+        return self.module_for(self.manifest["dispatches"])
+
+    def dispatches_for(self, device: Device) -> Sequence[Entry]:
+        """Those that the device can run."""
+        key = "dispatches" if has_simd_groups(device) else "basic_dispatches"
+        if key not in self.manifest and (self._is_compiled or b"simd" in self._code):
+            raise UnsupportedError(
+                "this GPU has no SIMD-group matrices, and the export is too old to have other kernels; "
+                "export it again"
+            )
+        return list(self.manifest.get(key, self.manifest["dispatches"]))
+
+    def module_for(self, dispatches: Sequence[Entry]) -> bytes:
+        """Each function gets only its own source, which is all that TVM then compiles for it."""
+        own = {} if self._is_compiled else bundle_files.function_sources(self._code)
         functions = {
             entry["function"]: modules.Function(
-                len(entry["bindings"]), len(entry["bindings"]) + len(entry["constants"]), code
+                len(entry["bindings"]),
+                len(entry["bindings"]) + len(entry["constants"]),
+                own.get(entry["function"], self._code),
             )
-            for entry in self.manifest["dispatches"]
+            for entry in dispatches
         }
-        self.serialized = modules.serialize(functions, is_compiled)
+        return modules.serialize(functions, self._is_compiled)
 
 
 def _size(entry: Entry, dtype: str = "float32") -> int:
@@ -54,7 +76,8 @@ class BundleInstance:
         self._device = device
         self.manifest = bundle.manifest
         self.target = str(device)
-        self._module = module or Held(device, "load", bundle.serialized)
+        entries = bundle.dispatches_for(device)
+        self._module = module or Held(device, "load", bundle.module_for(entries))
         self._arena = device.allocate(self.manifest["arena_bytes"], "the arena")
         self._weights = device.upload(bundle.weights, "the weights")
         buffers = {"arena": self._arena.buffer.number, "weights": self._weights.buffer.number}
@@ -69,7 +92,7 @@ class BundleInstance:
                 ),
                 tuple(entry["constants"]),
             )
-            for entry in self.manifest["dispatches"]
+            for entry in entries
         ]
         self._queue = Queue(self._module, dispatches, (self._arena, self._weights))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tilery.runtime.kernels.native import Argument
 
-JOB_VERSION = 1
+JOB_VERSION = 2
 """A client and a server must agree on it. Raise it when this file or the kernels' C signature changes."""
 
 Call = tuple[str, tuple[Argument, ...]]
