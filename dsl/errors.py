@@ -103,6 +103,32 @@ class ToolchainError(TileryError, RuntimeError):
 
 
 @contextmanager
+def compiling(subject: str | None = None) -> Iterator[None]:
+    """Like `about`. Any other error from inside, such as one of TVM's or LLVM's, is owned up to."""
+    try:
+        yield
+    except TileryError as error:
+        error.subject = error.subject or subject
+        raise
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        ArithmeticError,
+        AttributeError,
+        AssertionError,
+        RuntimeError,
+    ) as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        fault = GraphError(
+            "cannot be lowered. The fault is Tilery's, unless the graph comes from a damaged file. Please "
+            f"report it; the mode CODEGEN_DISABLE may avoid it ({type(error).__name__}: {cause})"
+        )
+        fault.subject = subject or "the graph"
+        raise fault from error
+
+
+@contextmanager
 def about(subject: str) -> Iterator[None]:
     """Name `subject` in errors raised inside, unless they name something already."""
     try:

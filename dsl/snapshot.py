@@ -71,6 +71,8 @@ class Record:
     """The filter's name."""
     phase: Phase = Phase.FORWARD
     synchronize: bool = False
+    plain_sums: str = ""
+    """Why each output of a convolution must be a plain sum of its own inputs, if it must."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tilery.dsl.checks import choice
 from tilery.dsl.errors import ArgumentError, DTypeError
 from tilery.dsl.modes import SessionMode, checked_modes
 from tilery.runtime.kernels.cache import records_file
@@ -16,6 +17,7 @@ from tilery.runtime.workspaces.manager import WorkspaceManager
 
 MAX_THREADS = 1024
 DEFAULT_KEY = "tilery"
+PRECISIONS = ("float32", "strict")
 TARGETS = ("llvm", "metal", "metal-emulated")
 
 
@@ -62,6 +64,8 @@ class SessionConfig:
         records: The file of tuning records. By default, it is one in the cache folder.
         tracker: "host:port" of an RPC tracker, to run on the Metal device of one of its servers.
         key: Which of the tracker's servers.
+        precision: "float32" is within 1e-4 of the largest output, and may use Winograd's algorithm. With
+            "strict", each output is a plain sum of its own inputs, so zeros stay zeros.
     """
 
     target: str | Mapping[str, Any] = "llvm"
@@ -72,6 +76,7 @@ class SessionConfig:
     records: str | os.PathLike[str] | None = None
     tracker: str | None = None
     key: str = DEFAULT_KEY
+    precision: str = "float32"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "modes", checked_modes(self.modes))
@@ -91,6 +96,7 @@ class SessionConfig:
         if self.tracker is not None:
             checked_address(self.tracker)
         checked_key(self.key)
+        choice("precision", self.precision, PRECISIONS)
         if self.tune is not None:
             object.__setattr__(self, "tune", checked_seconds("tune", self.tune))
         if self.records is not None:

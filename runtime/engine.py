@@ -18,11 +18,13 @@ from tilery.dsl.errors import SessionError, UnsupportedError
 from tilery.dsl.layers import Layers
 from tilery.dsl.modes import SessionMode, switched
 from tilery.dsl.snapshot import Role, Snapshot
+from tilery.dsl.symbolic.dims import Shape
 from tilery.runtime.backend import Backend, choose_backend, fallback
 from tilery.runtime.config import SessionConfig
 from tilery.runtime.cpu_execution import CpuExecution
 from tilery.runtime.execution import Execution
 from tilery.runtime.feeding import arrays
+from tilery.runtime.feeding.indices import IndexCheck, index_checks
 from tilery.runtime.kernels.library import Library
 from tilery.runtime.kernels.native import Pool
 from tilery.runtime.memory.blocks import allocate_block
@@ -37,6 +39,7 @@ from tilery.schedules.common.knobs import Choice
 from tilery.schedules.cpu.machine import host
 from tilery.schedules.lowering import lower
 from tilery.schedules.machine import Machine
+from tilery.schedules.precision import with_masks
 from tilery.schedules.program import Program
 from tilery.schedules.tuning import records
 
@@ -48,12 +51,14 @@ class _Known:
     planned: Planned
     parameters: Parameters
     weights: list[np.ndarray]
+    index_checks: tuple[IndexCheck, ...]
 
 
 @dataclass(frozen=True)
 class State:
     """All that a resize, a change of mode or a reload replaces."""
 
+    snapshot: Snapshot
     parameters: Parameters
     modes: frozenset[SessionMode]
     sizing: Sizing
@@ -86,24 +91,24 @@ class Engine:
         self.tuning = records.read(config.records_path)
         """The records as of `compile`, so that a session goes on repeating its results."""
         self._start(snapshot, manager)
-        backend = self._choose(modes, shapes)
-        self.state = State(parameters, modes, sizing, shapes, backend, self._memory_on(backend))
+        backend = self._choose(snapshot, modes, shapes)
+        self.state = State(snapshot, parameters, modes, sizing, shapes, backend, self._memory_on(backend))
 
     def _start(self, snapshot: Snapshot, manager: WorkspaceManager) -> None:
         """Set what a copy of the engine has for itself."""
-        self.snapshot, self.manager, self.kernels_compiled = snapshot, manager, 0
+        self.manager, self.kernels_compiled = manager, 0
         self.inputs, self.labels = snapshot.inputs, snapshot.labels
         fed = {r.handle: r.encoding for r in snapshot.needed() if r.role is Role.INPUT}
         self.feeds = {handle: fed[handle] for handle in (*self.inputs, *fed)}
         """The encoding of each input, and then of each of the labels that a run needs."""
         self._pool: Pool | None = None
 
-    def _choose(self, modes: frozenset[SessionMode], shapes: Shapes) -> Backend:
+    def _choose(self, snapshot: Snapshot, modes: frozenset[SessionMode], shapes: Shapes) -> Backend:
         config, is_free = self.config, SessionMode.BACKEND_AUTO in modes
         backend = choose_backend(config.target, self.threads, is_free, config.remote)
         if is_free and backend.device and len(shapes) == len(self.inputs):
             machines = backend.machine, host(self.threads)
-            gpu, cpu = (records.run_seconds(self.tuning, self.snapshot, shapes, m) for m in machines)
+            gpu, cpu = (records.run_seconds(self.tuning, snapshot, shapes, m) for m in machines)
             if gpu and cpu:
                 reason = (
                     f"tuning timed a run at {gpu * 1e3:.3g} ms on Metal, and {cpu * 1e3:.3g} ms on the CPU"
@@ -121,6 +126,10 @@ class Engine:
     def choices_for(self, machine: Machine) -> dict[str, Choice]:
         """The tuned knobs by workload."""
         return records.choices(self.tuning, machine)
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self.state.snapshot
 
     @property
     def parameters(self) -> Parameters:
@@ -186,7 +195,21 @@ class Engine:
         return self.parameters.setting(name)
 
     def reload(self, changes: Mapping[str, Any] | None) -> None:
-        self.state = self._having(self.settle().reloaded(changes))
+        parameters = self.settle().reloaded(changes)
+        snapshot = with_masks(self.snapshot, parameters.changed_since(self.parameters))
+        if snapshot is self.snapshot:
+            self.state = self._having(parameters)
+            return
+        # A weight has become a mask, so kernels that use Winograd's algorithm no longer serve.
+        draft = copy.copy(self)
+        draft.state = replace(self._having(parameters), snapshot=snapshot, libraries={}, known={})
+        steps = draft.execution.planned.program.steps if draft.execution else ()
+        if any(("algorithm", "winograd") in step.source.schedule.choice for step in steps):
+            draft.resize(self.shapes)
+        self.state, self.kernels_compiled = draft.state, draft.kernels_compiled
+
+    def index_checks(self, shapes: Mapping[str, Shape]) -> tuple[IndexCheck, ...]:
+        return index_checks(self.snapshot, self.parameters.having(Role.CONSTANT), shapes)
 
     def resize(self, shapes: Shapes) -> Execution:
         return self.arrange(shapes, self.modes, self.sizing)
@@ -271,9 +294,11 @@ class Engine:
                 memory.reserved_bytes,
                 lambda: library or self._load(program, backend),
             )
-            known = _Known(planned, self.parameters, self._weights(planned, self.parameters))
+            weights = self._weights(planned, self.parameters)
+            known = _Known(planned, self.parameters, weights, self.index_checks(shapes))
         elif known.parameters is not self.parameters:
-            known = _Known(known.planned, self.parameters, self._weights(known.planned, self.parameters))
+            weights = self._weights(known.planned, self.parameters)
+            known = replace(known, parameters=self.parameters, weights=weights)
         planned, caching = known.planned, SessionMode.MEMORY_CACHE in modes
         input_arrays = self._allocate_inputs(shapes) if SessionMode.INPUT_INSIDE in modes else {}
         views = memory.reserve(planned.plan, keep_largest=caching)
@@ -285,7 +310,9 @@ class Engine:
             execution = CpuExecution(
                 planned, views, known.weights, self.pool, self.snapshot.outputs, input_arrays
             )
+        execution.index_checks = known.index_checks
         self.state = State(
+            old.snapshot,
             old.parameters,
             modes,
             sizing.having_seen(shapes),
@@ -326,7 +353,7 @@ class Engine:
     def switch(self, modes: frozenset[SessionMode], sizing: Sizing) -> None:
         """Take other modes, and plan again if they call for it."""
         is_changed = (SessionMode.BACKEND_AUTO in modes) != (SessionMode.BACKEND_AUTO in self.modes)
-        backend = self._choose(modes, self.shapes) if is_changed else self.backend
+        backend = self._choose(self.snapshot, modes, self.shapes) if is_changed else self.backend
         if self.is_sized and (self.execution or SessionMode.RESIZE_DIRECT in modes):
             self.arrange(self.shapes, modes, sizing, backend)
         else:
@@ -339,7 +366,9 @@ class Engine:
         if state.execution is None:
             return replace(state, parameters=parameters)
         planned = state.execution.planned
-        current = _Known(planned, parameters, self._weights(planned, parameters))
+        current = _Known(
+            planned, parameters, self._weights(planned, parameters), state.execution.index_checks
+        )
         return replace(
             state,
             parameters=parameters,
@@ -356,7 +385,9 @@ class Engine:
         other = copy.copy(self)
         other._start(snapshot, manager)
         memory = other._memory_on(self.backend)
-        other.state = replace(self.state, memory=memory, execution=None, known={}, **changes)
+        other.state = replace(
+            self.state, snapshot=snapshot, memory=memory, execution=None, known={}, **changes
+        )
         return other
 
     def twin(self) -> "Engine":

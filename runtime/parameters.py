@@ -67,6 +67,9 @@ class Parameters:
             if self._snapshot.records[name].role in roles
         }
 
+    def changed_since(self, older: "Parameters") -> dict[str, np.ndarray]:
+        return {name: array for name, array in self._arrays.items() if array is not older._arrays[name]}
+
     def setting(self, name: str) -> np.ndarray | None:
         return self._arrays.get(name)
 

@@ -1,7 +1,7 @@
 """What one kernel computes, free of names, so that equal layers share a kernel."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tilery.dsl import formats
 from tilery.dsl.filters.weighted import Weighted
@@ -32,6 +32,8 @@ class Definition:
     output: Storage
     repacks: bool = False
     """Whether its weight changes from run to run, so that packing it is part of the cost."""
+    plain_sums: str = field(default="", repr=False)
+    """Why its convolution cannot use Winograd's algorithm, if it cannot. The repr keys tuning records."""
 
     @staticmethod
     def of(group: Group, storage: Mapping[Value, Storage]) -> "Definition":
@@ -45,7 +47,10 @@ class Definition:
             stages.append(Stage(value.op, sources, value.shape, value.encoding if rounds else None))
         anchor = group.anchor
         repacks = anchor is not None and isinstance(anchor.op, Weighted) and not anchor.sources[1].static
-        return Definition(tuple(storage[v] for v in inputs), tuple(stages), storage[group.result], repacks)
+        plain_sums = anchor.plain_sums if anchor else ""
+        return Definition(
+            tuple(storage[v] for v in inputs), tuple(stages), storage[group.result], repacks, plain_sums
+        )
 
     @property
     def anchor(self) -> Stage | None:

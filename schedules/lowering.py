@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from tilery.dsl.errors import GraphError, TileryError
+from tilery.dsl.errors import compiling
 from tilery.dsl.nodes import Phase
 from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.symbolic import dims
@@ -19,7 +19,7 @@ from tilery.schedules.passes.fusion import Group, fuse
 from tilery.schedules.passes.layout import choose_layouts, find_views, write_into_concatenations
 from tilery.schedules.passes.ordering import order_for_training
 from tilery.schedules.passes.values import Value, derive
-from tilery.schedules.program import Program, Slot
+from tilery.schedules.program import Program, Slot, describe_nodes
 from tilery.schedules.rules import schedule_kernel
 from tilery.schedules.storage import Storage
 
@@ -32,16 +32,8 @@ def lower(
     tuned: Callable[[Definition], Choice] = lambda _: (),
 ) -> Program:
     """`tuned` gives the knobs to set for a kernel."""
-    try:
-        with interruptible():
-            return _lower(snapshot, input_shapes, machine, fused, tuned)
-    except TileryError:
-        raise
-    except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError, RuntimeError) as error:
-        raise GraphError(
-            f"the graph cannot be lowered ({type(error).__name__}: {error}). Either it comes from a "
-            "damaged graph file, or this is a fault in Tilery"
-        ) from error
+    with compiling(), interruptible():
+        return _lower(snapshot, input_shapes, machine, fused, tuned)
 
 
 def _lower(
@@ -121,7 +113,8 @@ def _schedule(
         if group in views:
             calls.append(Call(group, definition, None, group.inputs))
             return
-        source, inputs = write(definition, group.result.static), group.inputs
+        with compiling(describe_nodes(value.name for value in group.members)), interruptible():
+            source, inputs = write(definition, group.result.static), group.inputs
         arguments = [inputs[number] for number in source.inputs]
         if source.schedule.packing:
             assert group.anchor is not None

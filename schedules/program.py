@@ -1,6 +1,6 @@
 """A lowered graph, as the runtime sees it. Importing this needs no TVM."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -46,6 +46,16 @@ class Step:
     """The inputs whose bytes the output may take over."""
     binding: Any
     """Its call in the Relax module."""
+
+    @property
+    def subject(self) -> str:
+        """What an error calls it."""
+        return describe_nodes(self.nodes or [self.output.name])
+
+
+def describe_nodes(handles: Iterable[str]) -> str:
+    names = [repr(handle) for handle in dict.fromkeys(handles)]
+    return f"node {names[0]}" if len(names) == 1 else f"the kernel of nodes {', '.join(names)}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -34,8 +34,10 @@ def choose_schedule(
     knobs = Knobs(wanted, insists=True)
     name = knobs.pick("algorithm", next(name for name in able if attempt(name, Knobs())), able)
     schedule = rules[name](definition, machine, knobs)
+    note = f"; plain sums, since {definition.plain_sums}" if definition.plain_sums else ""
+    chosen = tuple(sorted(knobs.chosen.items()))
     return dataclasses.replace(
-        schedule, choice=tuple(sorted(knobs.chosen.items())), space=knobs.space
+        schedule, description=schedule.description + note, choice=chosen, space=knobs.space
     ), declined
 
 

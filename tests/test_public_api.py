@@ -1,5 +1,6 @@
 """Public names, signatures, flags and stored ops are promises. Run this file to add new ones to the list."""
 
+import ast
 import dataclasses
 import enum
 import inspect
@@ -86,9 +87,29 @@ def listing():
     return [*(described(*item) for item in public()), *flags(), *stored()]
 
 
+def extends(new, old):
+    """Whether a signature only adds parameters with defaults, and so takes every call that the old took."""
+    if new.partition("(")[0] != old.partition("(")[0] or "(" not in old or old.startswith("stored"):
+        return False
+    ours, theirs = (ast.parse(f"def f({line.partition('(')[2]}: pass").body[0].args for line in (new, old))
+
+    def parameters(arguments):
+        defaults = [None] * (len(arguments.args) - len(arguments.defaults)) + arguments.defaults
+        pairs = zip(
+            [*arguments.args, *arguments.kwonlyargs], [*defaults, *arguments.kw_defaults], strict=True
+        )
+        return {parameter.arg: default and ast.unparse(default) for parameter, default in pairs}
+
+    before, after = parameters(theirs), parameters(ours)
+    keeps_order = [p.arg for p in ours.args[: len(theirs.args)]] == [p.arg for p in theirs.args]
+    return keeps_order and before.items() <= after.items() and all(after[p] for p in after.keys() - before)
+
+
 def test_names_and_signatures_are_as_promised():
     pinned, found = set(PINNED.read_text("utf-8").splitlines()), set(listing())
-    assert not pinned - found, "released programs and files may use these"
+    assert not [old for old in pinned - found if not any(extends(new, old) for new in found)], (
+        "released programs and files may use these"
+    )
     assert not found - pinned, "if these are meant to be public, run: python tests/test_public_api.py"
 
 
@@ -106,4 +127,5 @@ def test_the_manual_names_only_what_exists():
 
 
 if __name__ == "__main__":
-    PINNED.write_text("\n".join(listing()) + "\n", "utf-8")
+    lines = dict.fromkeys([*PINNED.read_text("utf-8").splitlines(), *listing()])
+    PINNED.write_text("\n".join(lines) + "\n", "utf-8")

@@ -20,6 +20,7 @@ from tilery.runtime.parameters import Parameters
 from tilery.runtime.resizing import Sizing, checked_shapes
 from tilery.runtime.session import Session
 from tilery.runtime.workspaces.manager import WorkspaceManager
+from tilery.schedules.precision import with_precision
 
 
 def compile(
@@ -35,6 +36,7 @@ def compile(
     records: str | os.PathLike[str] | None = None,
     tracker: str | None = None,
     key: str = DEFAULT_KEY,
+    precision: str = "float32",
 ) -> Session:
     """Generate kernels for a graph, plan its memory, and return a session.
 
@@ -53,7 +55,7 @@ def compile(
         raise DTypeError(f"compile takes a Graph, as in ty.Graph(result), and got {type(graph).__name__}")
     if isinstance(shapes, SessionConfig) and config is None:
         shapes, config = None, shapes
-    keywords = SessionConfig(target, modes, threads, workspaces, tune, records, tracker, key)
+    keywords = SessionConfig(target, modes, threads, workspaces, tune, records, tracker, key, precision)
     if config is None:
         config = keywords
     elif not isinstance(config, SessionConfig):
@@ -68,6 +70,7 @@ def compile(
 
     snapshot, arrays, sources = take_snapshot(graph)
     layers = Layers.of(graph)
+    snapshot = with_precision(snapshot, arrays, config.precision)
     given = checked_shapes(shapes, snapshot)
     sizing = Sizing.start(snapshot.inputs, given)
     chosen = checked_modes(config.modes)

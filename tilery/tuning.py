@@ -13,6 +13,7 @@ from tilery.dsl.snapshot import take_snapshot
 from tilery.runtime.config import DEFAULT_KEY, SessionConfig, checked_seconds
 from tilery.runtime.resizing import Sizing, checked_shapes
 from tilery.runtime.tuning.report import TuningReport
+from tilery.schedules.precision import with_precision
 
 
 def tune(
@@ -30,6 +31,7 @@ def tune(
     trial_timeout_s: float | None = None,
     seed: int = 0,
     progress: bool = True,
+    precision: str = "float32",
 ) -> TuningReport:
     """Search each kernel's algorithm and knobs, and record those that make the network faster.
 
@@ -38,7 +40,8 @@ def tune(
     stops at once, and leaves the winners that are not confirmed yet as leads for the next tuning.
 
     Args:
-        shapes: Input shapes by handle, as for `compile`. So are `target`, `threads` and `modes`.
+        shapes: Input shapes by handle, as for `compile`. So are `target`, `threads`, `modes`
+            and `precision`.
         budget_s: The seconds to spend. They are kept to within 10% plus 5 s.
         records: The file to start from and add to. By default, it is the one that `compile` reads.
         tracker: "host:port" of an RPC tracker, to measure on its servers. `target` and `threads` are
@@ -57,7 +60,7 @@ def tune(
     if not isinstance(graph, Graph):
         raise DTypeError(f"tune takes a Graph, as in ty.Graph(result), and got {type(graph).__name__}")
     config = SessionConfig(
-        target, modes, threads, None, checked_seconds("budget_s", budget_s), records, tracker, key
+        target, modes, threads, None, checked_seconds("budget_s", budget_s), records, tracker, key, precision
     )
     from tilery.runtime.tuning.budget import Options, tune_within  # slow to import
 
@@ -67,7 +70,8 @@ def tune(
         integer("seed", seed, 0),
         progress,
     )
-    snapshot, _, _ = take_snapshot(graph)
+    snapshot, arrays, _ = take_snapshot(graph)
+    snapshot = with_precision(snapshot, arrays, precision)
     given = checked_shapes(shapes, snapshot)
     sizing = Sizing.start(snapshot.inputs, given)
     known = sizing.declared_shapes() | given

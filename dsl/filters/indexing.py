@@ -246,8 +246,8 @@ class GatherGradient(Op):
 def gather(x: ImageNode, indices: Operand, axis: int = 0, *, name: str | None = None) -> ImageNode:
     """The entries at `indices` along an axis, as NumPy's `take`.
 
-    Negative indices count from the end. A constant index out of range is an error; one that is
-    computed in a run reads the nearest entry.
+    Negative indices count from the end. An index out of range is an error if it is constant or fed
+    by the caller. One that the graph computes reads the nearest entry.
     """
     (chosen,), reach = arguments.operands(indices), 0
     if isinstance(chosen, ConstantNode) and chosen.value.size and chosen.value.dtype.kind == "i":

@@ -81,7 +81,7 @@ def tangent(expression: Expr, operand: Expr, seed: Expr, guarded: bool = True) -
 
     def walk(e: Expr) -> Expr | None:
         """None stands for zero, so that an infinite slope off the operand's path does no harm."""
-        if (key := e.__chandle__()) not in known:
+        if (key := tensors.identity(e)) not in known:
             known[key] = seed if e.same_as(operand) else derive(e)
         return known[key]
 

@@ -57,6 +57,7 @@ def write_bundle(
     manifest |= {
         "flops": dims.evaluate(layout.program.flops, layout.limits),
         "dispatches": dispatches,
+        "indices": [vars(check) for check in layout.index_checks],
         "basic_dispatches": basic_dispatches,
         "source_checksum": source_checksum(source),
         "weights_checksum": weights_checksum,

@@ -12,6 +12,7 @@ from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Symbol
 from tilery.dsl.training.optimizers import LEARNING_RATE
+from tilery.runtime.feeding.indices import IndexCheck
 from tilery.runtime.memory.needs import Home, Needs, find_needs
 from tilery.runtime.memory.placement import make_plan
 from tilery.runtime.memory.plan import Plan
@@ -57,8 +58,10 @@ class Layout:
         limits: Mapping[Symbol, int],
         fused: bool,
         arrays: Sequence[np.ndarray],
+        index_checks: Sequence[IndexCheck],
     ) -> None:
         self.program, self.snapshot, self.limits = program, snapshot, limits
+        self.index_checks = index_checks
         self.inputs = {handle: program.inputs[handle] for handle in feeds}
         self.outputs = {handle: program.outputs[handle] for handle in snapshot.outputs}
         modes = {SessionMode.INPUT_USER, SessionMode.OUTPUT_USER, fusion_mode(fused)}

@@ -19,6 +19,7 @@ from tilery.dsl.snapshot import Labels, Role
 from tilery.dsl.symbolic.dims import Symbol
 from tilery.dsl.workspaces import ArrayType
 from tilery.runtime.export import manifest
+from tilery.runtime.feeding.indices import IndexCheck
 from tilery.runtime.feeding.ports import Port, Ports
 from tilery.runtime.memory.blocks import allocate_block
 from tilery.runtime.memory.plan import Block, Buffer, Plan
@@ -72,6 +73,8 @@ class LoadedExecution(Ports):
 
         inputs = ports("input", 0, SessionMode.INPUT_INSIDE, ArrayType.INPUT)
         outputs = ports("output", len(inputs), SessionMode.OUTPUT_INSIDE, ArrayType.ACTIVATIONS)
+        # A library checks its indices by itself, and a Metal export lists them.
+        self.index_checks = tuple(map(IndexCheck.from_entry, described.get("indices", ())))
         bases = (ctypes.c_int64 * (len(inputs) + len(outputs)))()
         super().__init__(inputs, outputs, tuple(outputs), modes, bases, [block for *_, block in self._slots])
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tilery.dsl.errors import (
+    ArgumentError,
     GraphError,
     MemoryLimitError,
     SessionError,
@@ -40,7 +41,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "flops": (_NUMBER, _POINTER),
     "variable": (_INT, _POINTER, _INT, _POINTER, _POINTER, _POINTER),
 }
-_NO_MEMORY, _UNSUPPORTED_CPU = 7, 8
+_NO_MEMORY, _UNSUPPORTED_CPU, _OUT_OF_RANGE = 7, 8, 9
 
 
 class Artifact:
@@ -112,7 +113,9 @@ class LibraryInstance:
 
     def run(self, addresses: "ctypes.Array[ctypes.c_int64]") -> None:
         outputs = ctypes.byref(addresses, len(self.manifest["inputs"]) * ctypes.sizeof(_NUMBER))
-        self._artifact.check(self._call("run", addresses, outputs))
+        if (status := self._call("run", addresses, outputs)) == _OUT_OF_RANGE:
+            raise ArgumentError(self._call("refusal").decode())
+        self._artifact.check(status)
 
     def frozen(self, entry: Mapping[str, Any]) -> np.ndarray:
         """Like `variable`, a view that is valid only while this lives."""

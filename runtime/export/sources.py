@@ -73,6 +73,12 @@ def model(layout: Layout, symbols: Sequence[str], first: Mapping[dims.Symbol, in
     for storage in (slot.storage for slot in layout.ports):
         ports.append((len(sizes), len(storage.shape), formats.array_dtype(storage.encoding).itemsize))
         sizes += storage.shape
+    indices = []
+    for check in layout.index_checks:
+        kind = f"INDEX_{layout.inputs[check.handle].storage.encoding.upper()}"
+        refusal = f"input {check.handle!r} holds an index that is out of range for gather {check.reader!r}"
+        indices.append((list(layout.inputs).index(check.handle), len(sizes), kind, c_string(refusal)))
+        sizes += [check.low, check.high, *(size for run in check.box for size in run)]
     given = {handle: layout.inputs[handle].storage.shape for handle in layout.snapshot.inputs}
     following = [*sizes[sum(map(len, given.values())) :], program.flops]
     variables = [
@@ -83,7 +89,16 @@ def model(layout: Layout, symbols: Sequence[str], first: Mapping[dims.Symbol, in
     fields = {
         **{
             name: name
-            for name in ("steps", "arguments", "ports", "first_sizes", "measure", "variables", "features")
+            for name in (
+                "steps",
+                "arguments",
+                "ports",
+                "first_sizes",
+                "measure",
+                "variables",
+                "indices",
+                "features",
+            )
         },
         "step_count": len(steps),
         "argument_count": len(arguments),
@@ -108,6 +123,7 @@ def model(layout: Layout, symbols: Sequence[str], first: Mapping[dims.Symbol, in
         _array("tilery_step", "steps", steps),
         _array("tilery_argument", "arguments", arguments),
         _array("model_port", "ports", ports),
+        _array("model_indices", "indices", indices),
         _array("model_array", "variables", variables),
         _array(
             "model_feature",

@@ -70,7 +70,8 @@ def export(
     with about("max_shapes"):
         require_assumed(program, limits, largest)
 
-    layout = Layout(program, snapshot, list(engine.feeds), limits, fused, _weights(engine, program, own))
+    weights, checks = _weights(engine, program, own), engine.index_checks(kernel_shapes)
+    layout = Layout(program, snapshot, list(engine.feeds), limits, fused, weights, checks)
     frozen = {}
     if any(record.phase is not Phase.FORWARD for record in snapshot.records.values()):
         kept = {h: a for h, a in engine.values(Role.PARAMETER).items() if h not in layout.variable_offsets}
@@ -141,9 +142,10 @@ def _link(
     engine: Engine,
 ) -> Path:
     machine, system, prefix = layout.program.machine, described["system"], described["prefix"]
-    steps = [step.source for step in layout.program.steps]
-    symbols = [symbol_for(source.function, machine) for source in steps]
-    objects = write_objects(dict(zip(symbols, steps, strict=True)), machine, folder, engine.count_kernel)
+    steps = layout.program.steps
+    symbols = [symbol_for(step.source.function, machine) for step in steps]
+    kernels = {symbol: step.source for symbol, step in zip(symbols, steps, strict=True)}
+    objects = write_objects(kernels, machine, folder, engine.count_kernel, steps)
     weights_at = payload.write(folder / "payload.bin", described, layout.stored_arrays())
     (folder / "model.c").write_text(sources.model(layout, symbols, first, weights_at))
     (folder / "payload.s").write_text(sources.payload_assembly(system, "payload.bin"))

@@ -14,6 +14,7 @@ import numpy as np
 from tilery.dsl.errors import ArgumentError, MemoryLimitError, SessionError
 from tilery.dsl.modes import SessionMode
 from tilery.runtime.feeding import arrays
+from tilery.runtime.feeding.indices import IndexCheck
 from tilery.runtime.kernels.native import address_of
 from tilery.runtime.memory.plan import Plan
 
@@ -43,6 +44,8 @@ class Ports(abc.ABC):
         bases: Where native code looks for each port's address.
         own: The session's memory, which the caller's arrays must not overlap.
     """
+
+    index_checks: tuple[IndexCheck, ...] = ()
 
     def __init__(
         self,
@@ -83,6 +86,10 @@ class Ports(abc.ABC):
         Nothing is written until every array has passed its checks.
         """
         bases, destinations = self._bases, {}
+        for check in self.index_checks:
+            fed = inputs.get(check.handle, self.inputs[check.handle].inside)
+            assert fed is not None
+            check.require(fed)
         given = {} if out is None else self._checked_out(out)
         in_use = self._own
         if not self._inputs_inside:

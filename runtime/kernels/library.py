@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from tilery.dsl.errors import compiling
 from tilery.dsl.interrupts import run_in_threads
 from tilery.runtime.allowance import usable_cores
 from tilery.runtime.kernels import cache, native, toolchain
@@ -12,7 +13,7 @@ from tilery.runtime.progress import Work, showing
 from tilery.schedules.common.kernel import Source
 from tilery.schedules.cpu.entry import symbol_for, write_object
 from tilery.schedules.machine import Machine
-from tilery.schedules.program import Program
+from tilery.schedules.program import Program, Step
 
 PROGRESS_DELAY = 2.0
 """Seconds before a build shows a progress bar."""
@@ -22,8 +23,8 @@ class Library:
     """A program's kernels, loaded for as long as this lives."""
 
     def __init__(self, program: Program, on_compiled: Callable[[], None]) -> None:
-        sources = [step.source for step in (*program.prepare, *program.steps)]
-        symbols = {source: symbol_for(source.function, program.machine) for source in sources}
+        steps = (*program.prepare, *program.steps)
+        symbols = {step.source: symbol_for(step.source.function, program.machine) for step in steps}
         self.addresses: dict[Source, int] = {}
         if not symbols:
             return
@@ -31,7 +32,8 @@ class Library:
 
         def link() -> bytes:
             with cache.working_folder() as folder:
-                return toolchain.link(write_objects(unique, program.machine, folder, on_compiled), folder)
+                objects = write_objects(unique, program.machine, folder, on_compiled, steps)
+                return toolchain.link(objects, folder)
 
         content = cache.remembered("library", [toolchain.identity(), *sorted(unique)], link)
         self._library = native.open_library(content)
@@ -45,13 +47,22 @@ def preparing_library(program: Program, here: Machine, on_compiled: Callable[[],
 
 
 def write_objects(
-    sources: dict[str, Source], machine: Machine, folder: Path, on_compiled: Callable[[], None]
+    sources: dict[str, Source],
+    machine: Machine,
+    folder: Path,
+    on_compiled: Callable[[], None],
+    steps: Sequence[Step] = (),
 ) -> list[str]:
-    """Put each kernel's object file in `folder`, and return their names. An interrupt keeps those built."""
+    """Put each kernel's object file in `folder`, and return their names. An interrupt keeps those built.
+
+    An error names the first of `steps` that calls the kernel.
+    """
+    subjects = {step.source: step.subject for step in reversed(steps)}
 
     def build(symbol: str) -> None:
         source, path = sources[symbol], folder / f"{symbol}.o"
-        write_object(source.function, source.worker_scratch, symbol, machine, path)
+        with compiling(subjects.get(source)):
+            write_object(source.function, source.worker_scratch, symbol, machine, path)
         cache.write(symbol, path.read_bytes())
 
     missing = []

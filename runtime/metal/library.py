@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from tilery.dsl.errors import ShapeError, about
+from tilery.dsl.errors import ShapeError, compiling
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Symbol
 from tilery.dsl.symbolic.lazy_tvm import interruptible
@@ -39,7 +39,7 @@ def translated(source: Source, in_place: frozenset[int], on_compiled: Callable[[
 def translate_steps(program: Program, on_compiled: Callable[[], None]) -> dict[Step, Phases]:
     phases = {}
     for step in program.steps:
-        with about(f"step {step.output.name!r}"), interruptible():
+        with compiling(step.subject), interruptible():
             phases[step] = translated(step.source, program.updated_inputs(step), on_compiled)
     return phases
 

@@ -76,7 +76,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     if layer.groups > 1 and layer.channels == 1:
         raise Declined("its groups are single channels, which would use one lane")
     many = dims.typical(dims.volume(_cells(layer, WINOGRAD_M).grid), 1024) >= WINOGRAD_CELLS
-    sizes = (1, 2, WINOGRAD_M) if _suits_winograd(layer) else (1,)
+    sizes = (1, 2, WINOGRAD_M) if _suits_winograd(layer) and not definition.plain_sums else (1,)
     m = knobs.pick("m", sizes[-1] if many else 1, sizes)
     rows, points = (layer.taps * layer.depth, 1) if m == 1 else (layer.depth, (m + 2) ** 2)
     tile = choose_tile(knobs, machine, rows, layer.channels)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from tilery.dsl.errors import compiling
 from tilery.dsl.filters.blocks import Upsample
 from tilery.dsl.filters.norms.coefficients import Normalize
 from tilery.dsl.filters.norms.instance import InstanceNorm, InstanceStatistics
@@ -14,6 +15,7 @@ from tilery.dsl.operation import Op, StateOp
 from tilery.dsl.snapshot import Record, Role, Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Shape
+from tilery.dsl.symbolic.lazy_tvm import interruptible
 from tilery.schedules.passes.group_norms import with_group_norms
 from tilery.schedules.passes.layer_norms import replace_layer_norms
 from tilery.schedules.passes.values import Value, copy_of, derive, link_readers
@@ -49,7 +51,8 @@ def build_values(snapshot: Snapshot, input_shapes: Mapping[str, Shape], fuse: bo
         else:
             op = record.op.with_sizes(sizes.get)
             # An op that mentions an input's size changes with it, whatever it reads.
-            value = maker.node(record, op, tuple(readable[h] for h in record.sources), op == record.op)
+            with compiling(f"{op.kind} {handle!r}"), interruptible():
+                value = maker.node(record, op, tuple(readable[h] for h in record.sources), op == record.op)
         value.name, value.shape, value.record = handle, shape, record
         # The graph's format is for images, and not for weights or gradients.
         is_image = not value.static and record.phase is Phase.FORWARD and not value.is_weight
@@ -128,7 +131,7 @@ class _Maker:
         suffix = "statistics" if isinstance(op, InstanceStatistics) else op.kind
         value = derive(f"{record.name}.{suffix}", op, *sources)
         value.static &= may_be_static and dims.fixed(value.shape) is not None
-        value.phase = phase
+        value.phase, value.plain_sums = phase, record.plain_sums
         return self.add(value)
 
     def _recomputed(self, value: Value) -> Value:

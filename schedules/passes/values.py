@@ -31,6 +31,8 @@ class Value:
     phase: Phase = Phase.FORWARD
     is_weight: bool = False
     """It is a parameter or its gradient, or comes from those alone, and so is no image."""
+    plain_sums: str = ""
+    """As for a `Record`."""
     readers: list["Value"] = field(default_factory=list, repr=False)
 
     @property

@@ -68,7 +68,8 @@ class Record:
 
 
 def workload_of(definition: Definition) -> str:
-    return hashlib.sha256(repr(definition).encode()).hexdigest()[:32]
+    text = repr(definition) + (" with plain sums" if definition.plain_sums else "")
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def target_of(machine: "Machine") -> str:
@@ -225,7 +226,14 @@ def run_seconds(
 
 
 def chooser(by_workload: dict[str, Choice]) -> Callable[[Definition], Choice]:
-    return lambda definition: by_workload.get(workload_of(definition), ()) if by_workload else ()
+    def choose(definition: Definition) -> Choice:
+        if not by_workload:
+            return ()
+        # A record from before a layer needed plain sums still serves, unless it is for Winograd.
+        older = by_workload.get(workload_of(dataclasses.replace(definition, plain_sums="")), ())
+        return by_workload.get(workload_of(definition), () if ("algorithm", "winograd") in older else older)
+
+    return choose
 
 
 def similar(records: Iterable[Record], definition: Definition) -> list[Choice]:

@@ -111,6 +111,7 @@ class Model:
                 modes=modes,
                 threads=arguments.threads,
                 records=arguments.records,
+                precision=arguments.precision,
                 **(options.device_of(arguments) if "tracker" in arguments else {}),
             )
         session.resize(shapes)  # RESIZE_DEFER waits for this
@@ -135,8 +136,9 @@ def open_model(arguments: argparse.Namespace) -> Model:
     if Path(arguments.model).suffix.lower() not in LIBRARY_SUFFIXES:
         return open_graph(arguments)
     _require_own_weights(arguments)
-    if arguments.records:
-        raise ty.ArgumentError("an exported library keeps the kernels that it has; leave out --records")
+    if arguments.records or arguments.precision != "float32":
+        flag = "--records" if arguments.records else "--precision"
+        raise ty.ArgumentError(f"an exported library keeps the kernels that it has; leave out {flag}")
     return _of_library(
         Path(arguments.model), ty.SessionConfig(threads=arguments.threads, **options.device_of(arguments))
     )

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from tilery.dsl.errors import ArgumentError, UnknownNameError
 from tilery.dsl.modes import SessionMode, checked_mode
-from tilery.runtime.config import DEFAULT_KEY, TARGETS
+from tilery.runtime.config import DEFAULT_KEY, PRECISIONS, TARGETS
 
 Shape: TypeAlias = tuple[int, ...]
 Value = TypeVar("Value")
@@ -46,6 +46,13 @@ def add_session(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=modes,
         help="session modes in any case, such as release,input_user",
+    )
+    parser.add_argument(
+        "--precision",
+        type=str.lower,
+        choices=PRECISIONS,
+        default="float32",
+        help="strict makes each output a plain sum of its own inputs; default: %(default)s",
     )
     parser.add_argument("--threads", type=count, metavar="N", help="default: the cores that it may use")
     parser.add_argument(

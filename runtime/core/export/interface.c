@@ -58,6 +58,7 @@ const char *tilery_error(int status) {
     case TILERY_BUSY: return "another thread is using the session";
     case TILERY_NO_MEMORY: return "out of memory";
     case TILERY_UNSUPPORTED_CPU: return "this CPU lacks one of the cpu_features in the model's manifest";
+    case TILERY_OUT_OF_RANGE: return "an input holds an index that is out of range";
     default: return "unknown status";
   }
 }
@@ -123,10 +124,47 @@ static int bind(tilery_session *session, const void *const *inputs, void *const 
   return TILERY_OK;
 }
 
+/* Inputs may have any alignment. A double holds every index that is in range exactly. */
+static double index_at(const model_indices *check, const char *input, int64_t position) {
+  union { int64_t int64; int32_t int32; uint8_t uint8; float float32; } item;
+  int64_t bytes = model.ports[check->port].item_bytes;
+  memcpy(&item, input + position * bytes, (size_t)bytes);
+  switch (check->type) {
+    case INDEX_INT64: return (double)item.int64;
+    case INDEX_INT32: return item.int32;
+    case INDEX_UINT8: return item.uint8;
+    default: return __builtin_truncf(item.float32);
+  }
+}
+
+/* Whether the indices are in range, from `axis` inwards. `outer` is the flat position on the axes before. */
+static bool in_range(const tilery_session *session, const model_indices *check, int64_t axis, int64_t outer) {
+  const model_port *port = &model.ports[check->port];
+  const int64_t *limits = session->sizes + check->first_size, *run = limits + 2 + 3 * axis;
+  if (axis == port->rank) {
+    double index = index_at(check, (const char *)session->bases[BASE_PORTS + check->port], outer);
+    return index >= (double)limits[0] && index <= (double)limits[1];
+  }
+  int64_t first = outer * session->sizes[port->first_size + axis] + run[0];
+  for (int64_t i = 0; i < run[1]; i++)
+    if (!in_range(session, check, axis + 1, first + i * run[2])) return false;
+  return true;
+}
+
+static int check_indices(tilery_session *session) {
+  for (const model_indices *check = model.indices; check->refusal; check++)
+    if (!in_range(session, check, 0, 0)) {
+      session->refusal = check->refusal;
+      return TILERY_OUT_OF_RANGE;
+    }
+  return TILERY_OK;
+}
+
 int tilery_run(tilery_session *session, const void *const *inputs, void *const *outputs) {
   if (!session || (!inputs && fed_count()) || !outputs) return TILERY_NULL_POINTER;
   if (atomic_exchange(&session->busy, true)) return TILERY_BUSY;
   int status = bind(session, inputs, outputs);
+  if (status == TILERY_OK) status = check_indices(session);
   tilery_table table = {model.steps, session->arguments, session->bases};
   if (status == TILERY_OK) tilery_walk(session->pool, &table, 0, model.step_count, NULL);
   atomic_store(&session->busy, false);

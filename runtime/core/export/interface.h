@@ -22,7 +22,8 @@ enum {
   TILERY_OVERLAP = 5,
   TILERY_BUSY = 6,
   TILERY_NO_MEMORY = 7,
-  TILERY_UNSUPPORTED_CPU = 8
+  TILERY_UNSUPPORTED_CPU = 8,
+  TILERY_OUT_OF_RANGE = 9
 };
 
 typedef struct tilery_session tilery_session;
@@ -37,13 +38,14 @@ int tilery_create(int threads, tilery_session **out);
 /* NULL is allowed. */
 void tilery_destroy(tilery_session *session);
 
-/* Takes one pointer for each input and each output. Inputs are never written. */
+/* Takes one pointer for each input and each output. Inputs are never written. If one holds an index
+   that a gather does not take, nothing runs. */
 int tilery_run(tilery_session *session, const void *const *inputs, void *const *outputs);
 
 /* Takes each input's whole shape, in which only open sizes may change. The entries of labels are not
    read. If it fails, the session keeps its shapes. */
 int tilery_resize(tilery_session *session, const int64_t *const *input_shapes);
-/* Why the last resize returned TILERY_BAD_SHAPE, or "". */
+/* Why the last resize returned TILERY_BAD_SHAPE, or a run since then TILERY_OUT_OF_RANGE, or "". */
 const char *tilery_refusal(const tilery_session *session);
 
 /* Write one size for each axis, as of the last resize. */

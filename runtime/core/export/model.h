@@ -14,6 +14,14 @@ typedef struct {
   int64_t first_size, rank, item_bytes;
 } model_port;
 
+/* An input that holds indices. From first_size on, the sizes give the lowest and the highest that are
+   allowed, and then for each axis the first position, the count and the step of those that are read. */
+typedef struct {
+  int64_t port, first_size;
+  enum { INDEX_INT64, INDEX_INT32, INDEX_UINT8, INDEX_FLOAT32 } type;
+  const char *refusal;
+} model_indices;
+
 typedef struct {
   const char *name;
   int64_t offset, count;
@@ -44,6 +52,7 @@ typedef struct {
   const char *first_variables;
   const model_array *variables;
   int64_t variable_count, variable_bytes;
+  const model_indices *indices;  /* up to one with no refusal */
   const model_feature *features; /* up to one with no name */
 } model_description;
 

@@ -63,6 +63,8 @@ def _is_multiplied(cells: Cells, point: Expr, output: Expr, phase: Expr) -> Expr
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer = Layer.of(definition, Conv, ConvTranspose)
+    if definition.plain_sums:
+        raise Declined(definition.plain_sums)
     if layer.groups > 1 and layer.depth < LEAST_GROUP:
         raise Declined("its groups are too thin to repay the transforms")
     if not (forms := forms_of(definition, layer)):

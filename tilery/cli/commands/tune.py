@@ -42,6 +42,7 @@ def execute(arguments: argparse.Namespace) -> Reply:
         threads=arguments.threads,
         modes=arguments.mode,
         records=arguments.records,
+        precision=arguments.precision,
         **options.device_of(arguments),
     )
     data = fields_of(report, *_REPORT) | {"kernels": [fields_of(k, *_KERNEL) for k in report.kernels]}
