@@ -194,6 +194,8 @@ class Concat(Op):
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         pieces = zip(inputs, self.starts(*(x.shape for x in inputs)), strict=True)
         filled = [(x, start) for x, start in pieces if x.shape[self.axis] != 0]
+        if not filled:
+            return tensors.compute(shape, lambda _: tensors.constant(0, inputs[0].dtype))
 
         def element(index: Index) -> Expr:
             value = None
