@@ -127,7 +127,10 @@ def tilery(trial, model):
         graph = ty.training_graph(graph["y0"], source_gradient="incoming", freeze_batch_norm=True)
         if "x.grad" in graph:
             graph["x.grad"].export = True
-    with ty.compile(graph, threads=2, modes=["RESIZE_CHECK"] * (trial.sizing == "RESIZE_FIX")) as session:
+    modes = ["RESIZE_CHECK"] if trial.sizing == "RESIZE_FIX" else []
+    # By default, the rounding error of a huge value may reach its whole Winograd cell.
+    precision = "strict" if program.data == "huge" else "float32"
+    with ty.compile(graph, threads=2, modes=modes, precision=precision) as session:
         takes_x = any(node.handle == "x" for node in graph.inputs)
         if trial.sizing == "RESIZE_FIX":
             for shape in program.shapes:
