@@ -17,7 +17,7 @@ from tilery.dsl.nodes import (
     LabelsNode,
     Node,
     ParameterNode,
-    Phase,
+    TrainingPhase,
     is_listed,
     link_names,
     upstream,
@@ -68,7 +68,7 @@ class Graph(Viewable):
         self._results = tuple(dict.fromkeys(results))
         self.training = training or _implied_training(results)
         for node in self.training.nodes:
-            if node.filter and node.filter.phase is not Phase.FORWARD and not node.filter.variants:
+            if node.filter and node.filter.phase is not TrainingPhase.FORWARD and not node.filter.variants:
                 node.filter.variants = self.training.variants
         self.format = format
         self._images = tuple(upstream([*self.training.nodes, *results]))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tilery.dsl.filters.reshaping import Identity
 from tilery.dsl.graph import Graph
 from tilery.dsl.names import AutomaticName, base_of, note_ties
-from tilery.dsl.nodes import ImageNode, InputNode, Phase, is_listed
+from tilery.dsl.nodes import ImageNode, InputNode, TrainingPhase, is_listed
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Shape
 
@@ -67,7 +67,7 @@ class Layers:
     @staticmethod
     def of(graph: Graph) -> "Layers":
         images = [node for node in graph.nodes() if isinstance(node, ImageNode)]
-        forward = [node for node in images if not node.filter or node.filter.phase is Phase.FORWARD]
+        forward = [node for node in images if not node.filter or node.filter.phase is TrainingPhase.FORWARD]
         parameters = [node for node in forward if is_listed(node)]
         owned: defaultdict[AutomaticName, list[ImageNode]] = defaultdict(list)
         for parameter in parameters:

@@ -21,7 +21,7 @@ Allocator: TypeAlias = Literal["temporary", "persistent"] | Callable[[tuple[int,
 Operand: TypeAlias = "ImageNode | np.ndarray | float"
 
 
-class Phase(enum.IntEnum):
+class TrainingPhase(enum.IntEnum):
     """The part of a training step that a node belongs to."""
 
     FORWARD = 0
@@ -353,7 +353,7 @@ class Filter:
         self, op: Op, sources: Sequence[ImageNode], name: str | None = None, trainable: bool = True
     ) -> None:
         self.op, self.sources = op, tuple(sources)
-        self.trainable, self.phase = bool(trainable), Phase.FORWARD
+        self.trainable, self.phase = bool(trainable), TrainingPhase.FORWARD
         self.depth: int = 1 + max((node.filter.depth for node in sources if node.filter), default=0)
         self.named = name is not None
         # Unlike a counter, depth gives the same name each time a cell runs. Graph settles ties.
@@ -432,7 +432,7 @@ def link_names(nodes: Iterable[ImageNode], bases: Mapping[str, AutomaticName]) -
     for node in nodes:
         if is_listed(node) or isinstance(node, InputNode | LabelsNode):
             continue
-        if node.filter and node.filter.phase is Phase.FORWARD:
+        if node.filter and node.filter.phase is TrainingPhase.FORWARD:
             continue
         named = node.filter or node
         if isinstance(named.naming, str):

@@ -21,7 +21,7 @@ from tilery.dsl.nodes import (
     LabelsNode,
     Node,
     ParameterNode,
-    Phase,
+    TrainingPhase,
     is_listed,
 )
 from tilery.dsl.operation import Op
@@ -69,7 +69,7 @@ class Record:
     filter: Filter | None = None
     name: str = ""
     """The filter's name."""
-    phase: Phase = Phase.FORWARD
+    phase: TrainingPhase = TrainingPhase.FORWARD
     synchronize: bool = False
     plain_sums: str = ""
     """Why each output of a convolution must be a plain sum of its own inputs, if it must."""
@@ -202,7 +202,7 @@ def _add_gradients_to_states(records: dict[str, Record]) -> None:
             if op is not None:
                 del records[record.handle]
                 records[record.handle] = dataclasses.replace(
-                    record, op=op, sources=(gradient, *record.sources), phase=Phase.BACKWARD
+                    record, op=op, sources=(gradient, *record.sources), phase=TrainingPhase.BACKWARD
                 )
 
 
@@ -222,9 +222,9 @@ def _record(node: Node, graph: Graph) -> Record:
         return Record(node.handle, Role.SETTING, node.dtype, node.dtype)
     if isinstance(node, ConstantNode):
         return Record(node.handle, Role.CONSTANT, node.dtype, node.dtype)
-    phase = maker.phase if maker else Phase.FORWARD
+    phase = maker.phase if maker else TrainingPhase.FORWARD
     # Gradients, labels and optimizer state have neither the range nor the precision of an image.
-    is_image = phase is Phase.FORWARD and not isinstance(node, LabelsNode)
+    is_image = phase is TrainingPhase.FORWARD and not isinstance(node, LabelsNode)
     default_format = graph.format if is_image else "float32"
     return Record(
         node.handle,

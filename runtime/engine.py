@@ -204,7 +204,7 @@ class Engine:
         draft = copy.copy(self)
         draft.state = replace(self._having(parameters), snapshot=snapshot, libraries={}, known={})
         steps = draft.execution.planned.program.steps if draft.execution else ()
-        if any(("algorithm", "winograd") in step.source.schedule.choice for step in steps):
+        if any(("algorithm", "winograd") in step.code.schedule.choice for step in steps):
             draft.resize(self.shapes)
         self.state, self.kernels_compiled = draft.state, draft.kernels_compiled
 

@@ -127,5 +127,5 @@ class Execution(Ports):
             ):
                 if goes_on(before, step.inputs, info):
                     self.run_steps(number, number + 1)
-                if not goes_on(after, (step.output,), info):
+                if not goes_on(after, step.outputs, info):
                     raise RunStopped(f"the `after` callback stopped the run at step {info.name!r}")

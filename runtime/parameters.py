@@ -166,7 +166,7 @@ def table_for(
     step: Step, library: "Library", pool: Pool, arrays: list[np.ndarray]
 ) -> tuple[Table, list[np.ndarray]]:
     """A table for one step of fixed size on its inputs and output, and the scratch that it points at."""
-    source = step.source
+    source = step.code
     sizes = [
         *(dims.evaluate(size, {}) for size in source.shared_scratch),
         source.worker_scratch * pool.threads,

@@ -116,8 +116,8 @@ def plan_program(
         if isinstance(library, GpuLibrary):  # its dispatches name buffers, which do not exist yet
             break
         arguments: list[Argument] = [(needs.homes[slot].base, 0) for slot in step.inputs]
-        arguments += [(0, sizes[symbol]) for symbol in step.source.symbols]
-        arguments.append((needs.homes[step.output].base, 0))
-        request, offsets = needs.scratch.get(number, (-1, [0] * (len(step.source.shared_scratch) + 1)))
-        calls.append((library.addresses[step.source], [*arguments, *((1 + request, at) for at in offsets)]))
+        arguments += [(0, sizes[symbol]) for symbol in step.code.symbols]
+        arguments += [(needs.homes[slot].base, 0) for slot in step.outputs]
+        request, offsets = needs.scratch.get(number, (-1, [0] * (len(step.code.shared_scratch) + 1)))
+        calls.append((library.addresses[step.code], [*arguments, *((1 + request, at) for at in offsets)]))
     return Planned(program, library, shapes, sizes, modes, revision, needs, plan, Steps(calls), bases)

@@ -29,7 +29,9 @@ class Stage:
 class Definition:
     inputs: tuple[Storage, ...]
     stages: tuple[Stage, ...]
-    output: Storage
+    outputs: tuple[Storage, ...]
+    results: tuple[int, ...]
+    """The position of the stage that each output holds."""
     repacks: bool = False
     """Whether its weight changes from run to run, so that packing it is part of the cost."""
     plain_sums: str = field(default="", repr=False)
@@ -49,11 +51,28 @@ class Definition:
         repacks = anchor is not None and isinstance(anchor.op, Weighted) and not anchor.sources[1].static
         plain_sums = anchor.plain_sums if anchor else ""
         return Definition(
-            tuple(storage[v] for v in inputs), tuple(stages), storage[group.result], repacks, plain_sums
+            tuple(storage[v] for v in inputs),
+            tuple(stages),
+            (storage[group.result],),
+            (len(position) - 1,),
+            repacks,
+            plain_sums,
         )
 
     @property
+    def output(self) -> Storage:
+        """The first output, which the anchor leads to."""
+        return self.outputs[0]
+
+    @property
+    def weight(self) -> int:
+        """The position of the anchor's weight."""
+        assert self.anchor is not None
+        return self.anchor.sources[1]
+
+    @property
     def anchor(self) -> Stage | None:
+        """The first heavy op, which the loops are built around."""
         return next((stage for stage in self.stages if stage.op.access is Access.HEAVY), None)
 
     def stage_at(self, position: int) -> Stage | None:

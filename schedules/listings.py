@@ -13,7 +13,7 @@ _NOISE = (".loc", ".cfi", ".Ltmp", ".file", ".p2align")
 
 def assembly(step: Step, machine: Machine) -> str:
     source, cpu = (
-        (schedule_kernel(step.definition, host()), host()) if machine.is_gpu else (step.source, machine)
+        (schedule_kernel(step.definition, host()), host()) if machine.is_gpu else (step.code, machine)
     )
     text = str(entry.compiled(source.function, source.worker_scratch, "kernel", cpu).inspect_source("asm"))
     code = text.partition(".debug_")[0].rpartition("\n")[0] if ".debug_" in text else text
@@ -21,7 +21,7 @@ def assembly(step: Step, machine: Machine) -> str:
 
 
 def metal_source(step: Step, machine: Machine, in_place: frozenset[int]) -> str:
-    source = step.source if machine.is_gpu else schedule_kernel(step.definition, METAL)
+    source = step.code if machine.is_gpu else schedule_kernel(step.definition, METAL)
     return "\n".join(
         phase["text"] for phase in metal.translate(source, in_place if machine.is_gpu else frozenset(), METAL)
     )

@@ -1,19 +1,21 @@
 """From a snapshot to a program: the passes, a kernel for each group, and the module that calls them."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from tilery.dsl.errors import compiling
-from tilery.dsl.nodes import Phase
-from tilery.dsl.snapshot import Snapshot
+from tilery.dsl.nodes import TrainingPhase
+from tilery.dsl.snapshot import Role, Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.lazy_tvm import interruptible
-from tilery.schedules.common.kernel import Source
+from tilery.schedules.calls import Call, Listing
+from tilery.schedules.common.kernel import KernelCode
 from tilery.schedules.common.knobs import Choice
 from tilery.schedules.cpu.machine import host
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
-from tilery.schedules.module import Call, ModuleWriter
+from tilery.schedules.module import program_of
 from tilery.schedules.passes.building import build_values
 from tilery.schedules.passes.fusion import Group, fuse
 from tilery.schedules.passes.layout import choose_layouts, find_views, write_into_concatenations
@@ -46,7 +48,7 @@ def _lower(
     with dims.assumptions() as assumed:
         graph = build_values(snapshot, input_shapes, fused)
     groups = fuse(graph.values, fused)
-    if any(value.phase is not Phase.FORWARD for value in graph.values):
+    if any(value.phase is not TrainingPhase.FORWARD for value in graph.values):
         groups = order_for_training(groups, graph.updates)
     storage = choose_layouts(graph.values, groups)
     idle: set[Group] = set()
@@ -56,7 +58,7 @@ def _lower(
         taken = {v for group in idle for v in (group.result, *group.inputs)}
         views = find_views(groups, storage, {*taken, *graph.updates, *graph.updates.values()})
 
-    def write(definition: Definition, static: bool) -> Source:
+    def write(definition: Definition, static: bool) -> KernelCode:
         if static and machine.is_gpu:  # weights are folded and packed here, and then uploaded
             return schedule_kernel(definition, host())
         return schedule_kernel(definition, machine, tuned(definition))
@@ -68,33 +70,48 @@ def _lower(
     during = [call for call in calls if not call.group.result.static]
     read = [v for call in during for v in call.arguments if v.static or (v.op is None and v.is_weight)]
     weights = list(dict.fromkeys([*read, *graph.updates]))
-    writer = ModuleWriter(storage)
-    writer.write("prepare", arrays, before, weights)
-    writer.write(
-        "main", [*graph.inputs.values(), *weights], during, [*graph.outputs.values(), *graph.updates.values()]
-    )
-    module = writer.builder.get()
-
     slots = {
         value: Slot(
             value.name, value.handle, storage[value], value.record, value.pinned, value.phase, value.is_state
         )
         for value in storage
     }
-    prepare, _ = writer.read(module["prepare"], slots)
-    steps, aliases = writer.read(module["main"], slots)
-    return Program(
-        module=module,
-        machine=machine,
+
+    def listed(call: _Call) -> Call:
+        group, output = call.group, slots[call.group.result]
+        records = [value.record for value in group.members if value.record and value.original is None]
+        kinds = [r.op.kind for r in records if r.op and r.role is Role.IMAGE]
+        return Call(
+            call.source,
+            call.definition,
+            tuple(slots[value] for value in call.arguments),
+            (output,),
+            tuple(record.handle for record in records),
+            tuple(kinds or [stage.op.kind for stage in call.definition.stages]),
+            tuple(slots[v] for v in group.overwritable() if slots[v].storage == output.storage),
+            call.idle,
+        )
+
+    listing = Listing(
         arrays={value.name: slots[value] for value in arrays},
-        prepare=tuple(prepare),
+        prepare=tuple(map(listed, before)),
         weights=tuple(slots[value] for value in weights),
         inputs={handle: slots[value] for handle, value in graph.inputs.items()},
-        steps=tuple(steps),
+        main=tuple(map(listed, during)),
         outputs={handle: slots[value] for handle, value in graph.outputs.items()},
-        aliases=(*aliases, *((slots[old], slots[new]) for old, new in graph.updates.items())),
+        updates={slots[old]: slots[new] for old, new in graph.updates.items()},
         assumptions=frozenset(assumed),
     )
+    return program_of(listing, machine)
+
+
+@dataclass
+class _Call:
+    group: Group
+    definition: Definition
+    source: KernelCode | None
+    arguments: list[Value]
+    idle: bool = False
 
 
 def _schedule(
@@ -102,24 +119,23 @@ def _schedule(
     views: set[Group],
     idle: set[Group],
     storage: dict[Value, Storage],
-    write: Callable[[Definition, bool], Source],
-) -> list[Call]:
+    write: Callable[[Definition, bool], KernelCode],
+) -> list[_Call]:
     """A call for each group, after the calls that pack its weight."""
-    calls: list[Call] = []
+    calls: list[_Call] = []
     packed: dict[tuple[Value, object], Value] = {}
 
     def add(group: Group) -> None:
         definition = Definition.of(group, storage)
         if group in views:
-            calls.append(Call(group, definition, None, group.inputs))
+            calls.append(_Call(group, definition, None, group.inputs))
             return
         with compiling(describe_nodes(value.name for value in group.members)), interruptible():
             source, inputs = write(definition, group.result.static), group.inputs
         arguments = [inputs[number] for number in source.inputs]
-        if source.schedule.packing:
-            assert group.anchor is not None
-            weight = group.anchor.sources[1]
-            for op in source.schedule.packing:
+        for position, ops in source.schedule.packing.items():
+            weight = inputs[position]
+            for op in ops:
                 if (weight, op) not in packed:
                     value = packed[weight, op] = derive(f"{weight.name}.packed", op, weight)
                     storage[value] = Storage.dense(value.shape, value.dtype, value.encoding)
@@ -128,14 +144,14 @@ def _schedule(
                     add(Group([*(feeder.group.members if feeder else ()), value]))
                 weight = packed[weight, op]
             arguments.append(weight)
-        calls.append(Call(group, definition, source, arguments, group in idle))
+        calls.append(_Call(group, definition, source, arguments, group in idle))
 
     for group in groups:
         add(group)
     return calls
 
 
-def _only_feeds(call: Call, weight: Value, reader: Group) -> bool:
+def _only_feeds(call: _Call, weight: Value, reader: Group) -> bool:
     """Whether `call` just rearranges a weight for `reader`, so that packing can do it on the way."""
     uses = sum(value.sources.count(weight) for value in reader.members)
     is_plain = call.group.anchor is None and not weight.stored and weight.encoding == weight.dtype

@@ -5,7 +5,7 @@ kept beside it, as notes for the planner.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,26 +13,13 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tilery.dsl.snapshot import Role
 from tilery.dsl.symbolic import dims, tensors
-from tilery.schedules.common.kernel import Source
-from tilery.schedules.definition import Definition, element_type
-from tilery.schedules.passes.fusion import Group
-from tilery.schedules.passes.values import Value
+from tilery.schedules.calls import Call, Listing
+from tilery.schedules.common.kernel import KernelCode
+from tilery.schedules.definition import element_type
+from tilery.schedules.machine import Machine
 from tilery.schedules.program import Program, Slot, Step
 from tilery.schedules.storage import Storage
-
-
-@dataclass
-class Call:
-    """A group, with its kernel or else as a view."""
-
-    group: Group
-    definition: Definition
-    source: Source | None
-    arguments: list[Value]
-    idle: bool = False
-    """Its arguments are parts of its result, so it has nothing to do once they share its bytes."""
 
 
 def _tensor_type(storage: Storage) -> Any:
@@ -43,26 +30,53 @@ def _identifier(name: str) -> str:
     return re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
 
 
+def program_of(listing: Listing, machine: Machine) -> Program:
+    writer = ModuleWriter()
+    writer.write("prepare", list(listing.arrays.values()), listing.prepare, listing.weights)
+    results = [*listing.outputs.values(), *listing.updates.values()]
+    writer.write("main", [*listing.inputs.values(), *listing.weights], listing.main, results)
+    module = writer.builder.get()
+    prepare, _ = writer.read(module["prepare"])
+    steps, aliases = writer.read(module["main"])
+    return Program(
+        module=module,
+        machine=machine,
+        arrays=listing.arrays,
+        prepare=tuple(prepare),
+        weights=listing.weights,
+        inputs=listing.inputs,
+        steps=tuple(steps),
+        outputs=listing.outputs,
+        aliases=(*aliases, *listing.updates.items()),
+        assumptions=listing.assumptions,
+    )
+
+
 @dataclass
 class ModuleWriter:
     """Writes calls as Relax functions, and remembers what each variable and kernel stands for."""
 
-    storage: dict[Value, Storage]
     builder: Any = field(default_factory=relax.BlockBuilder)
-    kernels: dict[Source, Any] = field(default_factory=dict)
-    values: dict[Any, Value] = field(default_factory=dict)
-    calls: dict[Value, Call] = field(default_factory=dict)
+    kernels: dict[KernelCode, Any] = field(default_factory=dict)
+    calls: dict[Any, Call] = field(default_factory=dict)
 
-    def write(self, name: str, parameters: list[Value], calls: list[Call], results: list[Value]) -> None:
+    def write(
+        self, name: str, parameters: Sequence[Slot], calls: Sequence[Call], results: Sequence[Slot]
+    ) -> None:
         with tensors.size_variables():
-            variables = {v: relax.Var(_identifier(v.name), _tensor_type(self.storage[v])) for v in parameters}
+            variables = {s: relax.Var(_identifier(s.name), _tensor_type(s.storage)) for s in parameters}
             arguments, bindings = list(variables.values()), []
             for call in calls:
-                result = call.group.result
-                expression = self._expression(call, [variables[v] for v in call.arguments])
-                bindings.append(self._bind(relax.DataflowVar, _identifier(result.name), expression))
-                variables[result], self.calls[result] = bindings[-1].var, call
-            returned = [variables[value] for value in results]
+                expression = self._expression(call, [variables[slot] for slot in call.inputs])
+                bindings.append(self._bind(relax.DataflowVar, _identifier(call.outputs[0].name), expression))
+                result = bindings[-1].var
+                self.calls[result] = call
+                for number, slot in enumerate(call.outputs):
+                    if len(call.outputs) > 1:
+                        item = relax.TupleGetItem(result, number)
+                        bindings.append(self._bind(relax.DataflowVar, _identifier(slot.name), item))
+                    variables[slot] = bindings[-1].var
+            returned = [variables[slot] for slot in results]
             lone = name == "main" and len(returned) == 1
             output = self._bind(relax.Var, "gv", returned[0] if lone else relax.Tuple(returned))
             # Not `builder.function`, whose stack of open functions is shared by all threads.
@@ -72,56 +86,45 @@ class ModuleWriter:
             )
             self.builder.end_scope()
             self.builder.add_func(relax.Function(arguments, body).with_attr("global_symbol", name), name)
-        self.values.update({variable: value for value, variable in variables.items()})
 
     def _bind(self, kind: Any, name: str, expression: Any) -> Any:
         expression = self.builder.normalize(expression)
         return relax.VarBinding(kind(self.builder.get_unique_name(name), expression.ty), expression)
 
     def _expression(self, call: Call, arguments: list[Any]) -> Any:
-        result = _tensor_type(call.definition.output)
-        if call.source is None:
-            return relax.op.reshape(arguments[0], result.shape)
-        if call.source not in self.kernels:
+        results = [_tensor_type(slot.storage) for slot in call.outputs]
+        if call.code is None:
+            return relax.op.reshape(arguments[0], results[0].shape)
+        if call.code not in self.kernels:
             name = "_".join(dict.fromkeys(stage.op.kind for stage in call.definition.stages))[:48]
-            self.kernels[call.source] = self.builder.add_func(call.source.function, _identifier(name))
-        sizes = [tensors.size(dims.Dim.of(symbol)) for symbol in call.source.symbols]
-        return relax.call_tir(self.kernels[call.source], [*arguments, *sizes], result)
+            self.kernels[call.code] = self.builder.add_func(call.code.function, _identifier(name))
+        sizes = [tensors.size(dims.Dim.of(symbol)) for symbol in call.code.symbols]
+        return relax.call_tir(
+            self.kernels[call.code], [*arguments, *sizes], results if results[1:] else results[0]
+        )
 
-    def read(self, function: Any, slots: Mapping[Value, Slot]) -> tuple[list[Step], list[tuple[Slot, Slot]]]:
+    def read(self, function: Any) -> tuple[list[Step], list[tuple[Slot, Slot]]]:
         """A function's kernel calls in order, and the pairs of tensors that are the same bytes."""
         steps, aliases = [], []
         for binding in (binding for block in function.body.blocks for binding in block.bindings):
-            if binding.var not in self.values:  # the results
+            if (call := self.calls.get(binding.var)) is None:
                 continue
-            value = self.values[binding.var]
-            call, operands = self.calls[value], binding.value.args
-            is_kernel = binding.value.op.name == "relax.call_tir"
-            passed = list(operands[1].fields) if is_kernel else operands[:1]
-            inputs = tuple(slots[self.values[argument]] for argument in passed[: len(call.arguments)])
-            if call.source is None or call.idle:
-                aliases += [(slot, slots[value]) for slot in inputs]
+            if call.code is None or call.in_place_concat:
+                aliases += [(slot, call.outputs[0]) for slot in call.inputs]
             else:
-                steps.append(_step(call, call.source, inputs, slots, binding))
+                names = call.nodes, call.filters
+                steps.append(
+                    Step(
+                        call.code,
+                        call.inputs,
+                        call.outputs,
+                        call.definition,
+                        *names,
+                        call.overwritable,
+                        binding,
+                    )
+                )
         return steps, aliases
-
-
-def _step(
-    call: Call, source: Source, inputs: tuple[Slot, ...], slots: Mapping[Value, Slot], binding: Any
-) -> Step:
-    group, output = call.group, slots[call.group.result]
-    records = [value.record for value in group.members if value.record and value.original is None]
-    kinds = [r.op.kind for r in records if r.op and r.role is Role.IMAGE]
-    return Step(
-        source=source,
-        inputs=inputs,
-        output=output,
-        definition=call.definition,
-        nodes=tuple(record.handle for record in records),
-        filters=tuple(kinds or [stage.op.kind for stage in call.definition.stages]),
-        overwritable=tuple(slots[v] for v in group.overwritable() if slots[v].storage == output.storage),
-        binding=binding,
-    )
 
 
 def with_weights(program: Program, weights: Sequence[np.ndarray]) -> Any:

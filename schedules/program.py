@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from tilery.dsl.nodes import Phase
+from tilery.dsl.nodes import TrainingPhase
 from tilery.dsl.snapshot import Record
 from tilery.dsl.symbolic.dims import Size
 from tilery.schedules.definition import Definition
 from tilery.schedules.storage import Storage
 
 if TYPE_CHECKING:
-    from tilery.schedules.common.kernel import Source
+    from tilery.schedules.common.kernel import KernelCode
     from tilery.schedules.machine import Machine
 
 
@@ -27,7 +27,7 @@ class Slot:
     record: Record | None
     pinned: bool
     """Whether no step may overwrite it."""
-    phase: Phase
+    phase: TrainingPhase
     is_state: bool
 
 
@@ -35,17 +35,22 @@ class Slot:
 class Step:
     """One call of a kernel."""
 
-    source: "Source"
+    code: "KernelCode"
     inputs: tuple[Slot, ...]
-    output: Slot
+    outputs: tuple[Slot, ...]
     definition: Definition
     nodes: tuple[str, ...]
     """The handles of the nodes that it computes."""
     filters: tuple[str, ...]
     overwritable: tuple[Slot, ...]
-    """The inputs whose bytes the output may take over."""
+    """The inputs whose bytes the first output may take over."""
     binding: Any
     """Its call in the Relax module."""
+
+    @property
+    def output(self) -> Slot:
+        """The first output, after which the step is named."""
+        return self.outputs[0]
 
     @property
     def subject(self) -> str:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 
-from tilery.schedules.common.kernel import Declined, Schedule, Source, write_kernel
+from tilery.schedules.common.kernel import Declined, KernelCode, Schedule, write_kernel
 from tilery.schedules.common.knobs import Choice, Knobs
 from tilery.schedules.cpu import kernel as cpu_kernel
 from tilery.schedules.cpu import rules as cpu_rules
@@ -42,6 +42,6 @@ def choose_schedule(
 
 
 @functools.lru_cache(maxsize=1024)
-def schedule_kernel(definition: Definition, machine: Machine, choice: Choice = ()) -> Source:
+def schedule_kernel(definition: Definition, machine: Machine, choice: Choice = ()) -> KernelCode:
     kind = gpu_kernel.Kernel if machine.is_gpu else cpu_kernel.Kernel
     return write_kernel(kind, definition, machine, choose_schedule(definition, machine, choice)[0])

@@ -62,14 +62,14 @@ def run_guarded(graph, inputs, machine, generic=False, emulator=None, tuned=lamb
 
     calls, sources = [], {}
     for step in (*program.prepare, *program.steps):
-        source = step.source
+        source = step.code
         scratch = [
             *(dims.evaluate(n, sizes) for n in source.shared_scratch),
             source.worker_scratch * machine.threads,
         ]
         arguments = [(1, region(slot).start) for slot in step.inputs]
         arguments += [(0, sizes[symbol]) for symbol in source.symbols]
-        arguments += [(1, region(step.output).start)]
+        arguments += [(1, region(slot).start) for slot in step.outputs]
         arguments += [(1, place((step, i), size).start) for i, size in enumerate(scratch)]
         calls.append((symbol_for(source.function, machine), arguments))
         sources[calls[-1][0]] = source
@@ -100,7 +100,7 @@ def run_guarded(graph, inputs, machine, generic=False, emulator=None, tuned=lamb
             )
     assert np.array_equal(memory[~writable], before[~writable]), "a kernel wrote a guard band or an input"
     outputs = {h: slot.storage.view(memory[region(slot)], sizes) for h, slot in program.outputs.items()}
-    return outputs, [step.source.schedule.description for step in program.steps]
+    return outputs, [step.code.schedule.description for step in program.steps]
 
 
 def _emulate(emulator, objects, calls, memory, machine, folder):

@@ -140,7 +140,7 @@ def test_what_a_macs_first_session_links(name, tmp_path):
     y = small_graph(export=True)["y"]
     graph = ty.Graph(ty.sin(y) * ty.cos(y) + 10.0**y + y % 0.3, format="float16")
     program = lower(take_snapshot(graph)[0], {"x": (1, 3, 16, 16)}, mac, fused=True)
-    sources = {symbol_for(s.source.function, mac): s.source for s in (*program.prepare, *program.steps)}
+    sources = {symbol_for(s.code.function, mac): s.code for s in (*program.prepare, *program.steps)}
     for inputs in (toolchain.core_sources(), write_objects(sources, mac, tmp_path, lambda: None)):
         assert is_signed_for_arm(toolchain.link(inputs, tmp_path, toolchain.target_for("aarch64", "macos")))
 

@@ -96,7 +96,7 @@ def test_the_header_has_all_that_the_gate_allows():
 def test_modules_are_serialized_as_tvm_serializes_them():
     graph = ty.Graph(ty.clip(ty.reduce_max(ty.tensor("x", (4, 9)), 1), 0, 1))
     (step,) = lower(take_snapshot(graph)[0], {"x": (4, 9)}, METAL, fused=True).steps
-    (phase,), (entry,) = phases_of(step.source, frozenset()), metal.translate(step.source, frozenset(), METAL)
+    (phase,), (entry,) = phases_of(step.code, frozenset()), metal.translate(step.code, frozenset(), METAL)
     theirs, holder = (
         metal.built(phase, entry["name"], METAL),
         tvm.get_global_func("runtime.CSourceModuleCreate"),

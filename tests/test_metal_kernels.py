@@ -152,7 +152,7 @@ def test_resnet18_takes_few_dispatches_and_reuses_what_it_loads(monkeypatch):
 
 def source_of(node, shapes):
     steps = lower(take_snapshot(ty.Graph(node))[0], shapes, METAL, fused=True).steps
-    return "".join(phase["text"] for phase in metal.translate(steps[-1].source, frozenset(), METAL))
+    return "".join(phase["text"] for phase in metal.translate(steps[-1].code, frozenset(), METAL))
 
 
 def test_kernels_use_the_gpus_own_instructions_and_narrow_indices():

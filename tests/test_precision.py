@@ -141,9 +141,7 @@ def test_a_record_for_winograd_does_not_override_plain_sums(tmp_path):
 
     planned = ty.compile(ty.Graph(conv()), SHAPE)._engine.execution.planned
     (step,) = (step for step in planned.program.steps if "c" in step.nodes)
-    record = records.Record.of(
-        step.definition, planned.program.machine, step.source.schedule.choice, 0.5, True
-    )
+    record = records.Record.of(step.definition, planned.program.machine, step.code.schedule.choice, 0.5, True)
     records.append(tmp_path / "r.jsonl", [record])
     assert not uses_winograd(
         ty.compile(ty.Graph(conv()), SHAPE, precision="strict", records=tmp_path / "r.jsonl")

@@ -225,7 +225,7 @@ def test_avx512_kernels_build(tmp_path):
     assert (machine.lanes, machine.registers) == (16, 32)
     graph, inputs, _ = one_of_each()
     program = lower(take_snapshot(graph)[0], {h: a.shape for h, a in inputs.items()}, machine, fused=True)
-    sources = {symbol_for(step.source.function, machine): step.source for step in program.steps}
+    sources = {symbol_for(step.code.function, machine): step.code for step in program.steps}
     for name in write_objects(sources, machine, tmp_path, lambda: None):
         assert (tmp_path / name).read_bytes().startswith(b"\x7fELF")
 
@@ -233,7 +233,7 @@ def test_avx512_kernels_build(tmp_path):
 def test_a_widely_dilated_layer_needs_little_scratch():
     graph = ty.Graph(ty.conv(ty.image("x", 256), 32, 3, padding=36, dilation=36))
     (step,) = lower(take_snapshot(graph)[0], {"x": (1, 256, 40, 40)}, host(), fused=False).steps
-    assert step.source.worker_scratch < 2**20
+    assert step.code.worker_scratch < 2**20
 
 
 def test_rules_say_why_they_decline():
@@ -252,4 +252,4 @@ def test_default_rules_weigh_groups_and_the_rereading_of_weights(depth, side, st
     graph = ty.Graph(ty.conv(ty.image("x", depth), depth, 3, stride, 1, groups=groups))
     machine = describe({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "haswell"})
     program = lower(take_snapshot(graph)[0], {"x": (1, depth, side, side)}, machine, fused=True)
-    assert any(step.source.schedule.description.startswith(wanted) for step in program.steps)
+    assert any(step.code.schedule.description.startswith(wanted) for step in program.steps)

@@ -27,7 +27,7 @@ from tilery.dsl.nodes import (
     LabelsNode,
     Node,
     ParameterNode,
-    Phase,
+    TrainingPhase,
     is_listed,
 )
 from tilery.dsl.operation import Op
@@ -250,7 +250,7 @@ def _node(
         parameter.listed = entry["listed"]
         return parameter
     maker = _FILTERS[kind](*_op_and_sources(entry, nodes, classes), entry["name"])
-    maker.phase = Phase(entry.get("phase", Phase.FORWARD))
+    maker.phase = TrainingPhase(entry.get("phase", TrainingPhase.FORWARD))
     for name in maker.settings:
         setattr(maker, name, entry.get("settings", {}).get(name, getattr(maker, name)))
     return maker.result

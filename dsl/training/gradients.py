@@ -18,7 +18,7 @@ from tilery.dsl.nodes import (
     LabelsNode,
     Node,
     ParameterNode,
-    Phase,
+    TrainingPhase,
     checked_name,
     upstream,
 )
@@ -58,7 +58,7 @@ class Namer:
     def __init__(self, existing: Collection[ImageNode]) -> None:
         self.known = set(existing)
 
-    def __call__(self, node: ImageNode, name: str, phase: Phase) -> ImageNode:
+    def __call__(self, node: ImageNode, name: str, phase: TrainingPhase) -> ImageNode:
         """Name `node`, and number the new nodes that it is made from."""
         fresh = [node]
         for member in fresh:
@@ -83,7 +83,9 @@ def by_hand(forward: Filter, incoming: ImageNode, source: int, name: str | None)
     namer = Namer(upstream([arguments.node(incoming), forward.result]))
     found = passed_back(forward, source, given_gradient(incoming, forward.result))
     found = given_gradient(0.0, target) if found is None else found
-    return namer(found, f"{target.handle}.grad" if name is None else checked_name(name), Phase.BACKWARD)
+    return namer(
+        found, f"{target.handle}.grad" if name is None else checked_name(name), TrainingPhase.BACKWARD
+    )
 
 
 class BackwardPass:
@@ -164,7 +166,7 @@ class BackwardPass:
 
     def _announce(self, gradient: ImageNode, name: str, forward: ImageNode | None) -> None:
         if gradient not in self._namer.known:
-            self._namer(gradient, name, Phase.BACKWARD)
+            self._namer(gradient, name, TrainingPhase.BACKWARD)
             if self._handler:
                 self._handler(gradient, forward)
 

@@ -13,7 +13,16 @@ from tilery.dsl.filters.norms.batch import BatchMoment, BatchNorm, BatchNormFilt
 from tilery.dsl.filters.randomness import Dropout, TrainingDropout
 from tilery.dsl.filters.reduction import reduce_sum
 from tilery.dsl.graph import Graph, Training
-from tilery.dsl.nodes import Filter, ImageNode, LabelsNode, Node, ParameterNode, Phase, is_listed, upstream
+from tilery.dsl.nodes import (
+    Filter,
+    ImageNode,
+    LabelsNode,
+    Node,
+    ParameterNode,
+    TrainingPhase,
+    is_listed,
+    upstream,
+)
 from tilery.dsl.operation import expect_shape
 from tilery.dsl.symbolic import dims
 from tilery.dsl.training.freezing import STATISTICS, FrozenUses, frozen_uses, live_sources
@@ -68,7 +77,7 @@ def training_graph(
         if measure.shape:
             measure = reduce_sum(measure)
         if measure is not loss:
-            namer(measure, f"{loss.handle}.total", Phase.BACKWARD)
+            namer(measure, f"{loss.handle}.total", TrainingPhase.BACKWARD)
         updates = Updates(measure, namer)
         _update_statistics(updates, variants)
         early = list(updates.next.values())

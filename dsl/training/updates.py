@@ -7,7 +7,7 @@ import numpy as np
 
 from tilery.dsl import formats
 from tilery.dsl.filters.arguments import apply
-from tilery.dsl.nodes import ImageNode, ParameterNode, Phase
+from tilery.dsl.nodes import ImageNode, ParameterNode, TrainingPhase
 from tilery.dsl.operation import Pointwise
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape
@@ -62,7 +62,7 @@ class Updates:
         self._loss, self._namer = loss, namer
 
     def named(self, node: ImageNode, name: str) -> ImageNode:
-        return self._namer(node, name, Phase.UPDATE)
+        return self._namer(node, name, TrainingPhase.UPDATE)
 
     @staticmethod
     def setting(handle: str, shape: Shape, value: float = 0.0) -> ParameterNode:

@@ -41,7 +41,7 @@ def write_bundle(
     dispatches = _dispatches(layout, layout.program.steps, texts, on_compiled)
     # The GPU that will load it is unknown, so it also has kernels for one with no SIMD-group matrices.
     basic_steps = [
-        dataclasses.replace(s, source=schedule_kernel(s.definition, METAL.basic, s.source.schedule.choice))
+        dataclasses.replace(s, code=schedule_kernel(s.definition, METAL.basic, s.code.schedule.choice))
         for s in layout.program.steps
     ]
     basic_dispatches = _dispatches(layout, basic_steps, texts, on_compiled)

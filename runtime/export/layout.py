@@ -94,7 +94,7 @@ class Layout:
 
     @property
     def worker_scratch_bytes(self) -> int:
-        return max((step.source.worker_scratch for step in self.program.steps), default=0)
+        return max((step.code.worker_scratch for step in self.program.steps), default=0)
 
     @cached_property
     def plan(self) -> Plan:
@@ -125,9 +125,9 @@ class Layout:
 
     def places(self, number: int, step: Step) -> list[Argument]:
         """Of a step's inputs, its output, its shared scratch and its threads' own."""
-        places = [self.place(slot) for slot in (*step.inputs, step.output)]
+        places = [self.place(slot) for slot in (*step.inputs, *step.outputs)]
         if number not in self.needs.scratch:
-            return places + [("BASE_ZERO", 0)] * (len(step.source.shared_scratch) + 1)
+            return places + [("BASE_ZERO", 0)] * (len(step.code.shared_scratch) + 1)
         request, (*shared, own) = self.needs.scratch[number]
         start = self._offset(request)
         return [*places, *(("BASE_ARENA", start + at) for at in shared), ("BASE_WORKER_SCRATCH", start + own)]
@@ -135,7 +135,7 @@ class Layout:
     def arguments(self, number: int, step: Step) -> list[Argument]:
         """A CPU step's arguments, in the order in which its kernel reads them."""
         sizes = [size for slot in self.inputs.values() for size in slot.storage.shape]
-        bases = (len(self.ports) + sizes.index(dims.Dim.of(symbol)) for symbol in step.source.symbols)
+        bases = (len(self.ports) + sizes.index(dims.Dim.of(symbol)) for symbol in step.code.symbols)
         places, count = self.places(number, step), len(step.inputs)
         return [*places[:count], *((f"BASE_PORTS + {base}", 0) for base in bases), *places[count:]]
 
@@ -145,4 +145,4 @@ class Layout:
             if home.request is not None:
                 yield from ((slot.name, slot.storage.nbytes) for slot in home.slots)
         for step in self.program.steps:
-            yield from ((step.output.name, size) for size in step.source.shared_scratch)
+            yield from ((step.output.name, size) for size in step.code.shared_scratch)

@@ -13,7 +13,7 @@ from tilery.dsl.display import show_bytes
 from tilery.dsl.errors import ArgumentError, ShapeError, UnsupportedError, about
 from tilery.dsl.files import checked_path, write_atomically
 from tilery.dsl.modes import SessionMode
-from tilery.dsl.nodes import Phase
+from tilery.dsl.nodes import TrainingPhase
 from tilery.dsl.snapshot import Role, Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.runtime.engine import Engine
@@ -73,7 +73,7 @@ def export(
     weights, checks = _weights(engine, program, own), engine.index_checks(kernel_shapes)
     layout = Layout(program, snapshot, list(engine.feeds), limits, fused, weights, checks)
     frozen = {}
-    if any(record.phase is not Phase.FORWARD for record in snapshot.records.values()):
+    if any(record.phase is not TrainingPhase.FORWARD for record in snapshot.records.values()):
         kept = {h: a for h, a in engine.values(Role.PARAMETER).items() if h not in layout.variable_offsets}
         frozen = {handle: layout.weights.add(array) for handle, array in kept.items()}
     if (size := layout.weights.size + layout.variables.size) > MAX_WEIGHT_BYTES:
@@ -143,8 +143,8 @@ def _link(
 ) -> Path:
     machine, system, prefix = layout.program.machine, described["system"], described["prefix"]
     steps = layout.program.steps
-    symbols = [symbol_for(step.source.function, machine) for step in steps]
-    kernels = {symbol: step.source for symbol, step in zip(symbols, steps, strict=True)}
+    symbols = [symbol_for(step.code.function, machine) for step in steps]
+    kernels = {symbol: step.code for symbol, step in zip(symbols, steps, strict=True)}
     objects = write_objects(kernels, machine, folder, engine.count_kernel, steps)
     weights_at = payload.write(folder / "payload.bin", described, layout.stored_arrays())
     (folder / "model.c").write_text(sources.model(layout, symbols, first, weights_at))

@@ -39,7 +39,7 @@ def _best_seconds(result: ImageNode, machine: Machine) -> float:
     program = lower(take_snapshot(graph)[0], {"x": graph.inputs[0].shape}, machine, fused=True)
     (step,), library = program.steps, Library(program, lambda: None)
     arrays = [
-        aligned_empty((dims.evaluate(s.storage.nbytes, {}),), np.uint8) for s in (*step.inputs, step.output)
+        aligned_empty((dims.evaluate(s.storage.nbytes, {}),), np.uint8) for s in (*step.inputs, *step.outputs)
     ]
     for array in arrays:
         array.fill(1)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilery.dsl.modes import SessionMode, switched
-from tilery.dsl.nodes import Phase
+from tilery.dsl.nodes import TrainingPhase
 from tilery.dsl.snapshot import Role, Snapshot
 from tilery.runtime.feeding import arrays
 from tilery.runtime.feeding.inputs import accept
@@ -38,11 +38,13 @@ class Sandbox:
 
     @functools.cached_property
     def trains(self) -> bool:
-        return any(record.phase is Phase.BACKWARD for record in self._engine.snapshot.records.values())
+        return any(
+            record.phase is TrainingPhase.BACKWARD for record in self._engine.snapshot.records.values()
+        )
 
     def images(self) -> list[str]:
         """The nodes of the forward pass, with the inputs last."""
-        forward = [r for r in self._engine.snapshot.records.values() if r.phase is Phase.FORWARD]
+        forward = [r for r in self._engine.snapshot.records.values() if r.phase is TrainingPhase.FORWARD]
         return [
             r.handle for role in (Role.IMAGE, Role.INPUT, Role.PARAMETER) for r in forward if r.role is role
         ]
@@ -57,7 +59,9 @@ class Sandbox:
     def exportable(self) -> list[str]:
         snapshot, results = self._engine.snapshot, self._results()
         forward = (
-            r.handle for r in snapshot.records.values() if r.role is Role.IMAGE and r.phase is Phase.FORWARD
+            r.handle
+            for r in snapshot.records.values()
+            if r.role is Role.IMAGE and r.phase is TrainingPhase.FORWARD
         )
         return [handle for handle in dict.fromkeys([*snapshot.exports, *forward]) if handle not in results]
 
@@ -97,7 +101,7 @@ class Sandbox:
             dataclasses.replace(record, encoding=storage)
             for handle, record in snapshot.records.items()
             if record.role in (Role.IMAGE, Role.INPUT)
-            and (record.phase, record.dtype, record.rounds) == (Phase.FORWARD, "float32", False)
+            and (record.phase, record.dtype, record.rounds) == (TrainingPhase.FORWARD, "float32", False)
             and handle not in snapshot.labels
         )
         outputs = (*self._results(), *exports)

@@ -44,7 +44,7 @@ class StepInfo(Viewable):
     @property
     def source(self) -> str:
         """Its kernel, as TVMScript."""
-        return str(self._step.source.function.script())
+        return str(self._step.code.function.script())
 
     @property
     def relax(self) -> str:
@@ -69,14 +69,14 @@ class StepInfo(Viewable):
 def describe_steps(planned: "Planned") -> list[StepInfo]:
     described = []
     for step in planned.program.steps:
-        arrays = [slot.storage for slot in (*step.inputs, step.output)]
+        arrays = [slot.storage for slot in (*step.inputs, *step.outputs)]
         moved = (dims.volume(s.shape) * formats.array_dtype(s.encoding).itemsize for s in arrays)
         described.append(
             StepInfo(
                 step.output.name,
                 step.nodes,
                 step.filters,
-                step.source.schedule.description,
+                step.code.schedule.description,
                 dims.evaluate(step.definition.flops, planned.sizes),
                 sum(dims.evaluate(size, planned.sizes) for size in moved),
                 step,

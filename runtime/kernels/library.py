@@ -10,7 +10,7 @@ from tilery.dsl.interrupts import run_in_threads
 from tilery.runtime.allowance import usable_cores
 from tilery.runtime.kernels import cache, native, toolchain
 from tilery.runtime.progress import Work, showing
-from tilery.schedules.common.kernel import Source
+from tilery.schedules.common.kernel import KernelCode
 from tilery.schedules.cpu.entry import symbol_for, write_object
 from tilery.schedules.machine import Machine
 from tilery.schedules.program import Program, Step
@@ -24,8 +24,8 @@ class Library:
 
     def __init__(self, program: Program, on_compiled: Callable[[], None]) -> None:
         steps = (*program.prepare, *program.steps)
-        symbols = {step.source: symbol_for(step.source.function, program.machine) for step in steps}
-        self.addresses: dict[Source, int] = {}
+        symbols = {step.code: symbol_for(step.code.function, program.machine) for step in steps}
+        self.addresses: dict[KernelCode, int] = {}
         if not symbols:
             return
         unique = {symbol: source for source, symbol in symbols.items()}
@@ -47,7 +47,7 @@ def preparing_library(program: Program, here: Machine, on_compiled: Callable[[],
 
 
 def write_objects(
-    sources: dict[str, Source],
+    sources: dict[str, KernelCode],
     machine: Machine,
     folder: Path,
     on_compiled: Callable[[], None],
@@ -57,7 +57,7 @@ def write_objects(
 
     An error names the first of `steps` that calls the kernel.
     """
-    subjects = {step.source: step.subject for step in reversed(steps)}
+    subjects = {step.code: step.subject for step in reversed(steps)}
 
     def build(symbol: str) -> None:
         source, path = sources[symbol], folder / f"{symbol}.o"

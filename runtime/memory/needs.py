@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tilery.dsl.modes import SessionMode
-from tilery.dsl.nodes import Allocator, Phase
+from tilery.dsl.nodes import Allocator, TrainingPhase
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Symbol
 from tilery.dsl.workspaces import ArrayType
@@ -48,16 +48,18 @@ class Needs:
 
 
 _SCRATCH = {
-    Phase.FORWARD: ArrayType.FF_WORKING_MEM,
-    Phase.BACKWARD: ArrayType.BP_WORKING_MEM,
-    Phase.UPDATE: ArrayType.UPDATER_WORKING_MEM,
+    TrainingPhase.FORWARD: ArrayType.FF_WORKING_MEM,
+    TrainingPhase.BACKWARD: ArrayType.BP_WORKING_MEM,
+    TrainingPhase.UPDATE: ArrayType.UPDATER_WORKING_MEM,
 }
 
 
 def array_type(slot: Slot, read_by_backward: bool = False) -> ArrayType:
-    if slot.phase is Phase.FORWARD:
+    if slot.phase is TrainingPhase.FORWARD:
         return ArrayType.FF_CACHE if slot.is_state and read_by_backward else ArrayType.ACTIVATIONS
-    return ArrayType.ACTIVATION_GRAD if slot.phase is Phase.BACKWARD else ArrayType.UPDATER_WORKING_MEM
+    return (
+        ArrayType.ACTIVATION_GRAD if slot.phase is TrainingPhase.BACKWARD else ArrayType.UPDATER_WORKING_MEM
+    )
 
 
 def find_needs(
@@ -71,7 +73,7 @@ def find_needs(
         {needs.homes[slot] for slot in slots}
         for slots in (program.inputs.values(), program.outputs.values(), program.weights)
     )
-    backward = [step for step in program.steps if step.output.phase is Phase.BACKWARD]
+    backward = [step for step in program.steps if step.output.phase is TrainingPhase.BACKWARD]
     kept = {needs.homes[slot] for step in backward for slot in step.inputs}
     end = max(len(program.steps) - 1, 0)
     for home in dict.fromkeys(needs.homes.values()):
@@ -96,13 +98,13 @@ def find_needs(
         )
     for number, step in enumerate(program.steps):
         offsets = [0]
-        for size in step.source.shared_scratch:
+        for size in step.code.shared_scratch:
             offsets.append(offsets[-1] + aligned(dims.evaluate(size, sizes)))
-        total = offsets[-1] + step.source.worker_scratch * program.machine.threads
+        total = offsets[-1] + step.code.worker_scratch * program.machine.threads
         if total:
             needs.scratch[number] = len(needs.requests), offsets
             name = f"{step.output.name} scratch"
-            is_convolution = is_host and bool(step.source.schedule.packing)
+            is_convolution = is_host and bool(step.code.schedule.packing)
             request = Request(
                 name, _SCRATCH[step.output.phase], total, number, number, convolution_scratch=is_convolution
             )
@@ -115,7 +117,7 @@ def _share_homes(program: Program, in_place: bool, manager: WorkspaceManager) ->
         return manager.get_workspace_name(array_type(slot))
 
     homes = {slot: Home([slot], 0, 0) for slot in (*program.inputs.values(), *program.weights)}
-    homes |= {step.output: Home([step.output], number, number) for number, step in enumerate(program.steps)}
+    homes |= {slot: Home([slot], n, n) for n, step in enumerate(program.steps) for slot in step.outputs}
 
     def merge(home: Home, other: Home) -> None:
         home.slots += other.slots

@@ -78,7 +78,7 @@ class GpuExecution(Execution):
             memory[planned.needs.homes[slot]] = uploads[id(array)][1]
         steps = []
         for number, step in enumerate(planned.program.steps):
-            parts = [memory[planned.needs.homes[slot]] for slot in (*step.inputs, step.output)]
+            parts = [memory[planned.needs.homes[slot]] for slot in (*step.inputs, *step.outputs)]
             request, offsets = planned.needs.scratch.get(number, (0, []))
             parts += [self._buffers[request][offset:] for offset in offsets]
             places = [(part.buffer.number, part.offset) for part in parts]

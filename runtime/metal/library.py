@@ -13,7 +13,7 @@ from tilery.runtime.kernels.library import preparing_library
 from tilery.runtime.metal import modules
 from tilery.runtime.metal.device import Device, Held
 from tilery.runtime.metal.driver import Binding, Dispatch
-from tilery.schedules.common.kernel import Source
+from tilery.schedules.common.kernel import KernelCode
 from tilery.schedules.cpu.machine import host
 from tilery.schedules.gpu import metal
 from tilery.schedules.gpu.machine import METAL
@@ -27,7 +27,7 @@ Range: TypeAlias = tuple[int, int, int]
 """A buffer's number, an offset in it, and a size."""
 
 
-def translated(source: Source, in_place: frozenset[int], on_compiled: Callable[[], None]) -> Phases:
+def translated(source: KernelCode, in_place: frozenset[int], on_compiled: Callable[[], None]) -> Phases:
     def translate() -> bytes:
         content = json.dumps(metal.translate(source, in_place, METAL)).encode()
         on_compiled()
@@ -40,7 +40,7 @@ def translate_steps(program: Program, on_compiled: Callable[[], None]) -> dict[S
     phases = {}
     for step in program.steps:
         with compiling(step.subject), interruptible():
-            phases[step] = translated(step.source, program.updated_inputs(step), on_compiled)
+            phases[step] = translated(step.code, program.updated_inputs(step), on_compiled)
     return phases
 
 
@@ -77,7 +77,7 @@ def step_dispatches(
     step: Step, phases: Phases, sizes: Mapping[Symbol, int], places: Sequence[tuple[int, int]]
 ) -> list[Dispatch]:
     """`places` has a buffer and an offset for each input, for the output, and for each scratch."""
-    source, slots = step.source, (*step.inputs, step.output)
+    source, slots = step.code, (*step.inputs, *step.outputs)
     lengths = [*(slot.storage.nbytes for slot in slots), *source.shared_scratch]
     arguments: list[Range | int] = [
         (*at, dims.evaluate(n, sizes)) for at, n in zip(places, lengths, strict=False)

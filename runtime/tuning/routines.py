@@ -1,6 +1,7 @@
 """Building a kernel or a whole network into a routine. A candidate may hang LLVM, so a worker does it."""
 
 import dataclasses
+import itertools
 import json
 import math
 import zlib
@@ -19,7 +20,7 @@ from tilery.runtime.resizing import Shapes
 from tilery.runtime.tuning.jobs import Buffer, Call, Routine
 from tilery.runtime.tuning.measurement import link
 from tilery.runtime.workspaces.manager import WorkspaceManager
-from tilery.schedules.common.kernel import Source
+from tilery.schedules.common.kernel import KernelCode
 from tilery.schedules.common.knobs import Choice
 from tilery.schedules.cpu.entry import symbol_for
 from tilery.schedules.definition import Definition, Stage
@@ -67,12 +68,12 @@ def _device(machine: Machine) -> str | None:
     return "metal-emulated" if machine.emulated else "metal"
 
 
-def _gpu_object(source: Source) -> bytes:
+def _gpu_object(source: KernelCode) -> bytes:
     phases = translated(source, frozenset(), lambda: None)
     return json.dumps({"phases": phases, "launches": source.launches}).encode()
 
 
-def _objects(sources: Iterable[Source], machine: Machine) -> dict[str, bytes]:
+def _objects(sources: Iterable[KernelCode], machine: Machine) -> dict[str, bytes]:
     unique = {symbol_for(source.function, machine): source for source in sources}
     if machine.is_gpu:
         return {symbol: _gpu_object(source) for symbol, source in unique.items()}
@@ -100,33 +101,34 @@ def build_kernel(
         terms = dims.typical(flops) / max(2 * dims.typical_volume(anchor.shape), 1)
         scales[anchor.sources[1]] = 1 / math.sqrt(max(terms, 1))
     buffers = [_buffer(s, n, scales.get(n, 1), n in weights) for n, s in enumerate(definition.inputs)]
-    sources: list[Source] = []
+    sources: list[KernelCode] = []
     calls: list[Call] = []
 
-    def add(kernel: Source, inputs: list[int], output: Buffer) -> int:
+    def add(kernel: KernelCode, inputs: list[int], *outputs: Buffer) -> int:
+        """The first output becomes the last buffer, which is the one that a trial checks."""
         sizes = [*kernel.shared_scratch, kernel.worker_scratch * machine.threads]
         scratch = range(len(buffers), len(buffers) + len(sizes))
-        buffers.extend([*(Buffer(dims.evaluate(size, {})) for size in sizes), output])
-        arguments = tuple((1 + number, 0) for number in (*inputs, len(buffers) - 1, *scratch))
+        buffers.extend([*(Buffer(dims.evaluate(size, {})) for size in sizes), *reversed(outputs)])
+        written = range(len(buffers) - 1, len(buffers) - 1 - len(outputs), -1)
+        arguments = tuple((1 + number, 0) for number in (*inputs, *written, *scratch))
         sources.append(kernel)
         calls.append((symbol_for(kernel.function, machine), arguments))
         return len(buffers) - 1
 
     inputs = list(source.inputs)
-    if anchor and source.schedule.packing:
-        weight = anchor.sources[1]
+    for weight, ops in source.schedule.packing.items():
         storage = definition.inputs[weight]
         if not definition.repacks and weight not in inputs:
             buffers[weight] = dataclasses.replace(buffers[weight], cold=False)  # no run reads it
-        for op in source.schedule.packing:
+        for op in ops:
             packed = Storage.dense(op.shape(storage.shape), "float32", "float32")
             packer = schedule_kernel(
-                Definition((storage,), (Stage(op, (0,), packed.shape),), packed), machine
+                Definition((storage,), (Stage(op, (0,), packed.shape),), (packed,), (1,)), machine
             )
             weight = add(packer, [weight], _buffer(packed, cold=not definition.repacks))
             storage = packed
         inputs.append(weight)
-    add(source, inputs, _buffer(definition.output))
+    add(source, inputs, *map(_buffer, definition.outputs))
     once = 0 if definition.repacks else len(calls) - 1
     objects = _objects(sources, machine)
     library = link(objects) if links and not machine.is_gpu else None
@@ -156,14 +158,14 @@ def build_network(
             places[home] = 1, plan.buffers[home.request].offset
     calls = []
     for number, step in enumerate(program.steps):
-        arguments = [places[needs.homes[slot]] for slot in (*step.inputs, step.output)]
+        arguments = [places[needs.homes[slot]] for slot in (*step.inputs, *step.outputs)]
         if number in needs.scratch:
             request, offsets = needs.scratch[number]
             arguments += [(1, plan.buffers[request].offset + offset) for offset in offsets]
         else:
-            arguments += [(0, 0)] * (len(step.source.shared_scratch) + 1)
-        calls.append((symbol_for(step.source.function, machine), tuple(arguments)))
-    objects = _objects((step.source for step in program.steps), machine)
+            arguments += [(0, 0)] * (len(step.code.shared_scratch) + 1)
+        calls.append((symbol_for(step.code.function, machine), tuple(arguments)))
+    objects = _objects((step.code for step in program.steps), machine)
     uses = _uses(program.steps, {slot.name for slot in program.weights})
     return Network(Routine(objects, tuple(buffers), (), tuple(calls), None, _device(machine)), uses)
 
@@ -176,17 +178,17 @@ def _uses(steps: tuple[Step, ...], weights: set[str]) -> dict[Definition, Use]:
         if number in packers:
             continue
         own, reader = [number], step
-        for _ in step.source.schedule.packing:
+        for _ in itertools.chain(*step.code.schedule.packing.values()):
             packer = writers.get(reader.inputs[-1])
             if packer is not None and packer not in packers:
                 own.append(packer)
                 packers.add(packer)
                 reader = steps[packer]
-        cold = {n for n, slot in zip(step.source.inputs, step.inputs, strict=False) if slot.name in weights}
+        cold = {n for n, slot in zip(step.code.inputs, step.inputs, strict=False) if slot.name in weights}
         later = uses.pop(step.definition, Use((), "", (), frozenset()))
         uses[step.definition] = Use(
             (step.output.name, *later.names),
-            step.source.schedule.description,
+            step.code.schedule.description,
             (tuple(own), *later.calls),
             frozenset(cold),
         )

@@ -1,7 +1,9 @@
 """What every schedule writes its kernel with. A kernel is a sequence of phases."""
 
+import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -36,24 +38,24 @@ class Schedule:
 
     Attributes:
         description: The algorithm and its knobs, for people.
-        packing: Ops to apply to the anchor's weight. The kernel gets their result in its place.
+        packing: By an input's position, the ops that rearrange it first. The kernel takes their result.
         choice: The value of each knob, the algorithm among them.
         space: Each knob's options, given the values of the others.
     """
 
     description: str
     emit: Callable[[Any], None]
-    packing: tuple[Op, ...] = ()
+    packing: Mapping[int, tuple[Op, ...]] = field(default_factory=dict)
     choice: Choice = ()
     space: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
-    """A scheduled kernel. Its parameters are the inputs, then the sizes, then the output.
+class KernelCode:
+    """A scheduled kernel. Its parameters are the inputs, then the sizes, then the outputs.
 
     Attributes:
-        inputs: Which of the definition's inputs it takes. Packed weights, if any, follow them.
+        inputs: Which of the definition's inputs it takes. The packed ones follow them.
         symbols: The open sizes that it takes.
         shared_scratch: The bytes of each allocation that its phases share.
         worker_scratch: The bytes that each thread needs.
@@ -111,27 +113,38 @@ def _parameters(storages: Mapping[str, Storage]) -> dict[str, Operand]:
     return operands
 
 
+def _numbered(stem: str) -> Iterator[str]:
+    return itertools.chain([stem], (f"{stem}{number}" for number in itertools.count(1)))
+
+
 class BaseKernel:
     """Gives a schedule the operands, and the fused ops on either side of its anchor."""
 
     forms: ClassVar[Forms] = {}
 
     def __init__(
-        self, definition: Definition, machine: Machine, inputs: Sequence[int], packed: Storage | None
+        self, definition: Definition, machine: Machine, inputs: Sequence[int], packed: Mapping[int, Storage]
     ):
         self.definition, self.machine = definition, machine
         self.tensors = definition.tensors()
-        storages = {f"input{i}": definition.inputs[i] for i in inputs} | (
-            {"weights": packed} if packed else {}
-        )
-        given = _parameters(storages | {"output": definition.output})
+        reads = {f"input{i}": definition.inputs[i] for i in inputs}
+        packs = dict(zip(_numbered("weights"), packed.values(), strict=False))
+        writes = dict(zip(_numbered("output"), definition.outputs, strict=False))
+        given = _parameters(reads | packs | writes)
         self.operands = {self.tensors[i].te.op: given[f"input{i}"] for i in inputs}
-        self.weights: Buffer = given["weights"].buffer if packed else None
-        self.output = given["output"]
+        self.packed = {position: given[name].buffer for position, name in zip(packed, packs, strict=True)}
+        self.outputs = [given[name] for name in writes]
+        self.results = [self.tensors[position].te.op for position in definition.results]
+        self.output, self.result = self.outputs[0], self.results[0]
         self.shared_scratch: list[Size] = []
         self.worker_scratch = 0
         self.launches: list[tuple[Size, int]] = []
         self.calls: set[str] = set()
+
+    @property
+    def weights(self) -> Buffer:
+        """The anchor's weight, packed."""
+        return self.packed[self.definition.weight]
 
     def source(self, number: int) -> Tensor:
         """One of the anchor's inputs."""
@@ -169,7 +182,7 @@ class BaseKernel:
         return tensor.input_tensors[0].op if stage.rounding else tensor
 
     def _store_given(self, index: Index, known: dict[TeTensor, Expr]) -> None:
-        self.output.store(index, self.evaluator(known).element(self.tensors[-1].te.op, index))
+        self.output.store(index, self.evaluator(known).element(self.result, index))
 
     def shared(self, count: Size, name: str, dtype: str = "float32") -> Buffer:
         """Memory that one phase writes and later ones read. Ask for it outside any phase."""
@@ -187,26 +200,25 @@ def _always(value: Expr) -> Callable[[Index], Expr]:
 
 def write_kernel(
     kind: type[BaseKernel], definition: Definition, machine: Machine, schedule: Schedule
-) -> Source:
-    inputs, packed = list(range(len(definition.inputs))), None
-    if schedule.packing:
-        assert definition.anchor is not None
-        weight = definition.anchor.sources[1]
-        if sum(stage.sources.count(weight) for stage in definition.stages) == 1:
-            inputs.remove(weight)
-        shape = definition.inputs[weight].shape
-        for op in schedule.packing:
+) -> KernelCode:
+    uses = Counter(source for stage in definition.stages for source in stage.sources)
+    inputs = [n for n in range(len(definition.inputs)) if n not in schedule.packing or uses[n] > 1]
+    packed = {}
+    for position, ops in schedule.packing.items():
+        shape = definition.inputs[position].shape
+        for op in ops:
             shape = op.shape(shape)
-        packed = Storage.dense(shape, "float32", "float32")
+        packed[position] = Storage.dense(shape, "float32", "float32")
     with tensors.size_variables() as sizes, IRBuilder() as builder, T.prim_func(s_tir=True, is_private=True):
         kernel = kind(definition, machine, inputs, packed)
         schedule.emit(kernel)
     built = builder.get()
-    *reads, output = built.params
+    count = len(built.params) - len(definition.outputs)
+    reads, outputs = list(built.params)[:count], list(built.params)[count:]
     # Relax's passes expect a root block.
     root = s_tir.SBlock([], [], [], "root", kernel.finished(built.body))
     function = tirx.PrimFunc(
-        [*reads, *sizes.values(), output], s_tir.SBlockRealize([], True, root), attrs=built.attrs
+        [*reads, *sizes.values(), *outputs], s_tir.SBlockRealize([], True, root), attrs=built.attrs
     )
     needs = tuple(kernel.shared_scratch), kernel.worker_scratch, tuple(kernel.launches)
-    return Source(function, schedule, tuple(inputs), tuple(sizes), *needs)
+    return KernelCode(function, schedule, tuple(inputs), tuple(sizes), *needs)

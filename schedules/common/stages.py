@@ -5,7 +5,7 @@ the last one is finished straight into the output when the output reads it eleme
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
@@ -37,8 +37,14 @@ EmitStage: TypeAlias = Callable[[TeTensor, Operand, TeTensor | None], None]
 
 
 def emit_stages(kernel: BaseKernel, emit: EmitStage) -> None:
-    result = kernel.tensors[-1].te.op
-    reductions = reductions_under(result)
+    """Write each result in turn. A later one reads the earlier ones from memory."""
+    for result, output in zip(kernel.results, kernel.outputs, strict=True):
+        _emit_result(kernel, emit, result, output)
+        kernel.operands[result] = output
+
+
+def _emit_result(kernel: BaseKernel, emit: EmitStage, result: TeTensor, output: Operand) -> None:
+    reductions = reductions_under(result, kernel.operands)
     last = reductions[-1] if reductions and _is_read_in_place(reductions[-1], result) else None
     for reduction in reductions:
         if not reduction.same_as(last):
@@ -46,7 +52,7 @@ def emit_stages(kernel: BaseKernel, emit: EmitStage) -> None:
             buffer = kernel.shared(dims.volume(storage.shape), "reduced", element_type(storage.encoding))
             emit(reduction, Operand(buffer, storage), reduction)
             kernel.operands[reduction] = Operand(buffer, storage)
-    emit(result, kernel.output, last)
+    emit(result, output, last)
 
 
 def concatenation(definition: Definition, emit_stage: Callable[..., None], grain: object) -> Schedule:
@@ -68,10 +74,10 @@ def _emit_pieces(kernel: BaseKernel, emit: EmitStage) -> None:
             emit(piece.te.op, Operand(kernel.output.buffer, whole.part(axis, start, piece.shape)), None)
 
 
-def reductions_under(tensor: TeTensor) -> list[TeTensor]:
-    """Each after those that it reads."""
+def reductions_under(tensor: TeTensor, stored: Iterable[TeTensor] = ()) -> list[TeTensor]:
+    """Each after those that it reads, and none from behind a tensor that is `stored` already."""
     order: list[TeTensor] = []
-    seen: set[TeTensor] = set()
+    seen = set(stored)
 
     def visit(stage: TeTensor) -> None:
         if stage not in seen:

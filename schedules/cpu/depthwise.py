@@ -22,7 +22,11 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     widest = min(max(machine.registers - layer.window.kernel[1] - 4, 4), 8)
     options = [even_block(layer.size[1], most) for most in (2, 4, 6, 8, 12)]
     strip = knobs.pick("strip", even_block(layer.size[1], widest), options)
-    return Schedule(f"depthwise, strip {strip}", partial(_emit, layer, strip), (PackPanels(machine.lanes),))
+    return Schedule(
+        f"depthwise, strip {strip}",
+        partial(_emit, layer, strip),
+        {definition.weight: (PackPanels(machine.lanes),)},
+    )
 
 
 def _emit(layer: Layer, strip: int, kernel: Kernel) -> None:

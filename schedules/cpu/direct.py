@@ -45,7 +45,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     return Schedule(
         f"direct, {tile}, block {block[0]}×{block[1]}",
         partial(_emit, layer, tile, block, splits, knobs.flag("prefetch", is_cold)),
-        (PackPanels(tile.width, layer.groups),),
+        {definition.weight: (PackPanels(tile.width, layer.groups),)},
     )
 
 

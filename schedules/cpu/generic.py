@@ -138,7 +138,7 @@ def emit_stage(
         axes.append(axes.pop(axes.index(streamed[-1])))
     elif streamed and streamed[-1] != axes[-1]:
         axes.insert(-1, axes.pop(axes.index(streamed[-1])))  # a transposition: keep both sides in cache
-    is_flat = tensor.same_as(kernel.tensors[-1].te.op) and ignores_axes(kernel.definition)
+    is_flat = tensor.same_as(kernel.result) and ignores_axes(kernel.definition)
     sizes = [shape[axis] for axis in axes]
     extents = [1, 1, *([dims.volume(shape)] if is_flat else sizes)]
     *outer, rows, columns = extents

@@ -96,7 +96,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         partial(
             _emit, product, tile, block * tile.rows, splits, knobs.flag("prefetch", is_cold and block > 1)
         ),
-        (PackPanels(tile.width, product.groups),),
+        {definition.weight: (PackPanels(tile.width, product.groups),)},
     )
 
 

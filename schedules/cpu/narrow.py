@@ -45,7 +45,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     return Schedule(
         f"narrow, strip {strip}, block {block[0]}×{block[1]}",
         partial(_emit, layer, strip, block, pitch),
-        (PackDepth(lanes),),
+        {definition.weight: (PackDepth(lanes),)},
     )
 
 

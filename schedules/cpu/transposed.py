@@ -54,7 +54,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     return Schedule(
         f"transposed, {tile}, block {block[0]}×{block[1]}",
         partial(_emit, layer, tile, block, splits),
-        (PackPanels(tile.width, layer.groups, transposed=True),),
+        {definition.weight: (PackPanels(tile.width, layer.groups, transposed=True),)},
     )
 
 

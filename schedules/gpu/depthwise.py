@@ -19,7 +19,9 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     strip = knobs.pick("strip", 4 if dims.typical(layer.size[1]) > 8 else 2, (1, 2, 4, 8))
     threads = knobs.pick("threads", 128, (64, 128, 256))
     return Schedule(
-        f"depthwise, strip {strip}", partial(_emit, layer, strip, threads), (PackPanels(layer.groups),)
+        f"depthwise, strip {strip}",
+        partial(_emit, layer, strip, threads),
+        {definition.weight: (PackPanels(layer.groups),)},
     )
 
 

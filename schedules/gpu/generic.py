@@ -66,7 +66,7 @@ def emit_stage(kernel: Kernel, grain: Grain, tensor: TeTensor, out: Operand, red
         )
         _Reducer(kernel, grain, reduction, sizes, along, placed, finish).emit()
         return
-    is_flat = tensor.same_as(kernel.tensors[-1].te.op) and ignores_axes(kernel.definition)
+    is_flat = tensor.same_as(kernel.result) and ignores_axes(kernel.definition)
     looped = (dims.volume(sizes),) if is_flat and dims.fixed(sizes) is not None else sizes
     width = quad_width(looped)
 

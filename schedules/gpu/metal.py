@@ -8,7 +8,7 @@ from typing import Any
 import tvm
 
 from tilery.dsl.errors import UnsupportedError
-from tilery.schedules.common.kernel import Source
+from tilery.schedules.common.kernel import KernelCode
 from tilery.schedules.gpu.machine import Gpu
 from tilery.schedules.gpu.phases import Phase, phases_of
 from tilery.schedules.gpu.scalars import FUNCTIONS, WRAPPING
@@ -30,13 +30,13 @@ ALLOWED = frozenset(
 _DEVICE_KERNEL_LAUNCH = 2
 
 
-def name_for(source: Source, in_place: frozenset[int], gpu: Gpu) -> str:
+def name_for(source: KernelCode, in_place: frozenset[int], gpu: Gpu) -> str:
     """A hash of all that decides the Metal source."""
     facts = json.dumps([CONVENTION, tvm.__version__, gpu.target, sorted(in_place)])
     return "m" + hashlib.sha256((facts + tvm.ir.save_json(source.function)).encode()).hexdigest()[:24]
 
 
-def translate(source: Source, in_place: frozenset[int], gpu: Gpu) -> list[dict[str, Any]]:
+def translate(source: KernelCode, in_place: frozenset[int], gpu: Gpu) -> list[dict[str, Any]]:
     """For each phase: its function's name and text, and which of the kernel's arguments it takes."""
     name, translated = name_for(source, in_place, gpu), []
     for number, (phase, (_, threads)) in enumerate(

@@ -13,7 +13,7 @@ from tvm import tirx
 
 from tilery.dsl.symbolic.tensors import Expr, dtype_of
 from tilery.schedules.common import loops
-from tilery.schedules.common.kernel import Source
+from tilery.schedules.common.kernel import KernelCode
 from tilery.schedules.gpu.kernel import QUAD
 from tilery.schedules.gpu.scalars import Ranged, Scalars, cast, constant
 
@@ -38,7 +38,7 @@ class Phase:
     wants_infinity: bool
 
 
-def phases_of(source: Source, in_place: frozenset[int]) -> Iterator[Phase]:
+def phases_of(source: KernelCode, in_place: frozenset[int]) -> Iterator[Phase]:
     """`in_place` are the inputs that are the output's bytes. They share its pointer, so none aliases."""
     function = source.function
     statements = loops.statements_of(function.body.block.body)

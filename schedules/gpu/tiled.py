@@ -55,7 +55,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     return Schedule(
         f"{sums.method}, tile {m}×{n}×{tiling.depth}{split}",
         partial(_emit, product, tiling, sums),
-        product.packing,
+        {definition.weight: product.packing} if product.packing else {},
     )
 
 

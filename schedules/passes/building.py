@@ -10,7 +10,7 @@ from tilery.dsl.filters.norms.coefficients import Normalize
 from tilery.dsl.filters.norms.instance import InstanceNorm, InstanceStatistics
 from tilery.dsl.filters.padding import Pad
 from tilery.dsl.filters.reshaping import Identity
-from tilery.dsl.nodes import Phase
+from tilery.dsl.nodes import TrainingPhase
 from tilery.dsl.operation import Op, StateOp
 from tilery.dsl.snapshot import Record, Role, Snapshot
 from tilery.dsl.symbolic import dims
@@ -55,7 +55,7 @@ def build_values(snapshot: Snapshot, input_shapes: Mapping[str, Shape], fuse: bo
                 value = maker.node(record, op, tuple(readable[h] for h in record.sources), op == record.op)
         value.name, value.shape, value.record = handle, shape, record
         # The graph's format is for images, and not for weights or gradients.
-        is_image = not value.static and record.phase is Phase.FORWARD and not value.is_weight
+        is_image = not value.static and record.phase is TrainingPhase.FORWARD and not value.is_weight
         value.encoding = record.encoding if is_image or record.rounds else record.dtype
         visible = handle in snapshot.outputs or (callable(record.allocator) and value.op is not None)
         value.stored = visible or value.op is None or record.allocator != "temporary"
@@ -78,7 +78,7 @@ def build_values(snapshot: Snapshot, input_shapes: Mapping[str, Shape], fuse: bo
         if new.op is None or new.static or new in graph.updates.values():
             new = maker.add(copy_of(new, f"{variable}.next"))
         new.stored = new.visible = True
-        new.phase, new.encoding = Phase.UPDATE, new.dtype
+        new.phase, new.encoding = TrainingPhase.UPDATE, new.dtype
         graph.updates[readable[variable]] = new
     graph.outputs = {handle: graph.outputs[handle] for handle in (*snapshot.outputs, *graph.outputs)}
     if fuse:
@@ -124,9 +124,11 @@ class _Maker:
 
     def _value(self, record: Record, op: Op, sources: tuple[Value, ...], may_be_static: bool) -> Value:
         # A state is taken in the forward pass, so that what it is taken from need not be kept.
-        is_state = isinstance(op, StateOp) and all(source.phase is Phase.FORWARD for source in sources)
-        phase = Phase.FORWARD if is_state else record.phase
-        if self._fuse and phase is Phase.BACKWARD:
+        is_state = isinstance(op, StateOp) and all(
+            source.phase is TrainingPhase.FORWARD for source in sources
+        )
+        phase = TrainingPhase.FORWARD if is_state else record.phase
+        if self._fuse and phase is TrainingPhase.BACKWARD:
             sources = tuple(map(self._recomputed, sources))
         suffix = "statistics" if isinstance(op, InstanceStatistics) else op.kind
         value = derive(f"{record.name}.{suffix}", op, *sources)
@@ -136,10 +138,12 @@ class _Maker:
 
     def _recomputed(self, value: Value) -> Value:
         """A backward reader's own copy of cheap forward steps, which it fuses instead of keeping them."""
-        if value.phase is not Phase.FORWARD or value.static or not _is_cheaper_to_redo(value):
+        if value.phase is not TrainingPhase.FORWARD or value.static or not _is_cheaper_to_redo(value):
             return value
         sources = (self._recomputed(value.sources[0]), *value.sources[1:])
-        return self.add(dataclasses.replace(value, sources=sources, original=value, phase=Phase.BACKWARD))
+        return self.add(
+            dataclasses.replace(value, sources=sources, original=value, phase=TrainingPhase.BACKWARD)
+        )
 
 
 def _is_cheaper_to_redo(value: Value, depth: int = 0) -> bool:

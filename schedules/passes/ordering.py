@@ -3,7 +3,7 @@
 from collections import defaultdict
 from graphlib import TopologicalSorter
 
-from tilery.dsl.nodes import Phase
+from tilery.dsl.nodes import TrainingPhase
 from tilery.schedules.passes.fusion import Group
 from tilery.schedules.passes.values import Value, copy_of
 
@@ -25,7 +25,7 @@ def order_for_training(groups: list[Group], updates: dict[Value, Value]) -> list
     # A state is made when a gradient asks for it, but runs right after what it is taken from.
     forward: dict[Group, float] = {}
     for number, group in enumerate(groups):
-        if group.result.phase is Phase.FORWARD:
+        if group.result.phase is TrainingPhase.FORWARD:
             latest = max((forward.get(needed, number) for needed in needs[group]), default=number)
             forward[group] = min(number, latest + 1e-3) if group.result.is_state else number
     needed_by_some = {needed for group in needs for needed in needs[group]}
@@ -46,7 +46,7 @@ def order_for_training(groups: list[Group], updates: dict[Value, Value]) -> list
 
 
 def _rearranges_weight(group: Group) -> bool:
-    return group.result.is_weight and group.anchor is None and group.result.phase is Phase.BACKWARD
+    return group.result.is_weight and group.anchor is None and group.result.phase is TrainingPhase.BACKWARD
 
 
 def _wait_for_readers(needs: Needs, maker: dict[Value, Group], updates: dict[Value, Value]) -> None:

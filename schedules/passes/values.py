@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from tilery.dsl.filters.convolution import ConvWeightGradient
 from tilery.dsl.filters.reshaping import Identity
-from tilery.dsl.nodes import Phase
+from tilery.dsl.nodes import TrainingPhase
 from tilery.dsl.operation import Op, StateOp
 from tilery.dsl.snapshot import Record
 from tilery.dsl.symbolic.dims import Shape
@@ -28,7 +28,7 @@ class Value:
     """It is never fused away."""
     visible: bool = False
     """The user sees its bytes, so it has the graph's layout."""
-    phase: Phase = Phase.FORWARD
+    phase: TrainingPhase = TrainingPhase.FORWARD
     is_weight: bool = False
     """It is a parameter or its gradient, or comes from those alone, and so is no image."""
     plain_sums: str = ""
@@ -63,7 +63,7 @@ def derive(name: str, op: Op, *sources: Value) -> Value:
     # An op that mentions an open size changes with it, whatever it reads.
     static = all(s.static for s in sources) and op.with_sizes(lambda _: 1) == op
     value = Value(name, shape, dtype, dtype, op, sources, static=static)
-    value.phase = max((source.phase for source in sources), default=Phase.FORWARD)
+    value.phase = max((source.phase for source in sources), default=TrainingPhase.FORWARD)
     value.is_weight = isinstance(op, ConvWeightGradient) or (
         not op.spatial and {source.is_weight for source in sources} == {True}
     )

@@ -68,7 +68,9 @@ class Record:
 
 
 def workload_of(definition: Definition) -> str:
-    text = repr(definition) + (" with plain sums" if definition.plain_sums else "")
+    d = definition
+    text = f"Definition(inputs={d.inputs!r}, stages={d.stages!r}, output={d.output!r}, repacks={d.repacks})"
+    text += " with plain sums" if definition.plain_sums else ""
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 

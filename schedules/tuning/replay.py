@@ -163,7 +163,7 @@ class _Narrowed(Operand):
 def _emit(work: Workload, body: Any, kernel: Kernel) -> None:
     inputs: list[Tensor] = kernel.tensors[: len(kernel.definition.inputs)]
     buffers = {f"input{n}": kernel.operands[tensor.te.op].buffer for n, tensor in enumerate(inputs)}
-    result = kernel.tensors[-1].te.op
+    result = kernel.result
     for n, (stage, storage) in enumerate(zip(reductions_under(result), work.reduced, strict=True)):
         buffer = kernel.shared(dims.volume(storage.shape), "reduced", element_type(storage.encoding))
         buffers[f"reduced{n}"] = buffer

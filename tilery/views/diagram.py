@@ -6,7 +6,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from tilery.dsl.graph import Graph
-from tilery.dsl.nodes import BinaryGradientStateNode, ConstantNode, ImageNode, Node, ParameterNode, Phase
+from tilery.dsl.nodes import (
+    BinaryGradientStateNode,
+    ConstantNode,
+    ImageNode,
+    Node,
+    ParameterNode,
+    TrainingPhase,
+)
 from tilery.dsl.operation import Access
 from tilery.dsl.symbolic import dims
 from tilery.views.markup import BLUE, GOLD, GREEN, ORANGE, PINK, RED, Markup, shortened, svg, tag
@@ -54,7 +61,9 @@ def boxes_of(graph: Graph) -> list[Box]:
 
     def is_drawn(node: ImageNode) -> bool:
         is_added = (
-            bool(graph.training.nodes) and node.filter is not None and node.filter.phase is not Phase.FORWARD
+            bool(graph.training.nodes)
+            and node.filter is not None
+            and node.filter.phase is not TrainingPhase.FORWARD
         )
         return not is_added and (node in results or not isinstance(node, ParameterNode | ConstantNode))
 
@@ -171,7 +180,9 @@ def diagram(graph: Graph) -> Markup:
     parts, edges = [], []
     for box in boxes:
         top, first = box.row * ROW + 2, box.nodes[0]
-        colour = GREEN if first.filter is None else BLUE if first.filter.phase is Phase.FORWARD else PINK
+        colour = (
+            GREEN if first.filter is None else BLUE if first.filter.phase is TrainingPhase.FORWARD else PINK
+        )
         marks = list(dict.fromkeys(mark for node in box.nodes for mark in marks_of(node, graph)))
         lines = box.last.handle, show_shape(box.last), " → ".join(map(_description, box.nodes))
         parts.append(

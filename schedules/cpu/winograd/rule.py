@@ -80,16 +80,13 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     tiling = choose_tiling(knobs, cells, machine)
     is_plain = phases(form) == (1, 1) and not layer.is_transposed
     regrouping = () if is_plain else (Regroup(form, layer.is_transposed, layer.groups),)
+    panels = PackPanels(tiling.tile.width, layer.groups * tiling.outputs[0])
     sizes = dict.fromkeys(f"F({m},{axis.taps})" for m, axis in zip(cells.sizes, form, strict=True))
     dealt = "" if is_plain else " on {}→{} phases".format(*phases(form))
     return Schedule(
         f"Winograd {'×'.join(sizes)}{dealt}, {tiling.tile}, block {tiling.block}",
         partial(_emit, tiling),
-        (
-            *regrouping,
-            PackPanels(tiling.tile.width, layer.groups * tiling.outputs[0]),
-            TransformWeights(*cells.sides),
-        ),
+        {definition.weight: (*regrouping, panels, TransformWeights(*cells.sides))},
     )
 
 
