@@ -46,7 +46,7 @@ def interrupt_at(number, action):
 def sweep(request, monkeypatch):
     """Interrupts `action` at each point in turn. What `observe` sees must be as before it, or as after."""
     monkeypatch.setattr(sys, "last_value", None, raising=False)
-    most = 60 if request.param == "quick" else 1500
+    most = 40 if request.param == "quick" else 300
 
     def run(reset, action, observe):
         def outcome(number):

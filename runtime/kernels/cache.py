@@ -15,6 +15,7 @@ from pathlib import Path
 import platformdirs
 
 from tilery.dsl.errors import ArgumentError, FileError
+from tilery.dsl.interrupts import uninterrupted
 
 DEFAULT_LIMIT = 2**30
 _DIGEST_BYTES = 32
@@ -116,6 +117,7 @@ def working_folder() -> Iterator[Path]:
             folder = tempfile.TemporaryDirectory(prefix="tilery-", ignore_cleanup_errors=True)
         with folder as name:
             yield Path(name)
+            uninterrupted(folder.cleanup)  # an interrupt makes `rmtree` close a descriptor twice
     except FileError:
         raise
     except OSError as error:
