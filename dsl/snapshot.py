@@ -73,6 +73,8 @@ class Record:
     synchronize: bool = False
     plain_sums: str = ""
     """Why each output of a convolution must be a plain sum of its own inputs, if it must."""
+    number: float | None = None
+    """The value of a one-element float32 constant or parameter, where rewrites may assume it."""
 
 
 @dataclass(frozen=True)
