@@ -14,6 +14,7 @@ from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, UnknownName
 from tilery.dsl.limits import MAX_RANK
 from tilery.dsl.names import AutomaticName, Name, base_of, derived
 from tilery.dsl.operation import Op
+from tilery.dsl.stored import Stored
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Shape, Symbol
 
@@ -334,7 +335,7 @@ class LabelsNode(StateNode, ImageNode):
         return ImageNode.__repr__(self)
 
 
-class Filter:
+class Filter(Stored, stored_as="Filter"):
     """An operation applied to nodes.
 
     Attributes:

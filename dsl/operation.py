@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 import numpy as np
 
 from tilery.dsl.errors import DTypeError, ShapeError, UnsupportedError
+from tilery.dsl.stored import Stored
 from tilery.dsl.symbolic import derivatives, dims, tensors
 from tilery.dsl.symbolic.dims import Dim, Shape, Size, Symbol
 from tilery.dsl.symbolic.tensors import Expr, Tensor
@@ -47,7 +48,7 @@ class Emit(Protocol):
 
 
 @dataclass(frozen=True)
-class Op:
+class Op(Stored):
     """An immutable, comparable description of one computation with one result."""
 
     access: ClassVar[Access] = Access.HEAVY
@@ -60,8 +61,8 @@ class Op:
 
     @property
     def kind(self) -> str:
-        """The name that users know the filter by."""
-        return re.sub(r"(?<!^)(?=[A-Z])", "_", type(self).__name__).lower()
+        """The name that users know the filter by. Default handles, which files keep, are made from it."""
+        return re.sub(r"(?<!^)(?=[A-Z])", "_", self.stored_name or type(self).__name__).lower()
 
     def shape(self, *shapes: Shape) -> Shape:
         """The result's shape, or a `ShapeError`."""
@@ -127,7 +128,7 @@ class Op:
         return dataclasses.replace(self, **changes) if changes else self
 
 
-class StateOp(Op):
+class StateOp(Op, stored_as="StateOp"):
     """Computes the fields of a state as one array."""
 
     binary: ClassVar[bool] = False
@@ -139,7 +140,7 @@ class StateOp(Op):
         raise NotImplementedError
 
 
-class Pointwise(Op):
+class Pointwise(Op, stored_as="Pointwise"):
     """A function of scalars, applied with NumPy's broadcasting."""
 
     access = Access.POINTWISE
@@ -165,7 +166,7 @@ class Pointwise(Op):
         return summed_to(emit, full, inputs[source].shape)
 
 
-class Move(Op):
+class Move(Op, stored_as="Move"):
     """Rearranges its first input, whatever the element type."""
 
     access = Access.MOVE

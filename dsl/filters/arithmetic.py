@@ -14,7 +14,7 @@ from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
-class Binary(Pointwise):
+class Binary(Pointwise, stored_as="Binary"):
     """A function of two numbers of one type."""
 
     cheap = True
@@ -43,7 +43,7 @@ class BinaryState:
 
 
 @dataclass(frozen=True)
-class Slopes(StateOp):
+class Slopes(StateOp, stored_as="Slopes"):
     forward: Pointwise
     binary = True
 
@@ -67,12 +67,12 @@ class Slopes(StateOp):
         return BinaryState(array[0, ...], array[1, ...])
 
 
-class Arithmetic(Binary):
+class Arithmetic(Binary, stored_as="Arithmetic"):
     def state(self) -> StateOp:
         return Slopes(self)
 
 
-class Add(Arithmetic):
+class Add(Arithmetic, stored_as="Add"):
     def function(self, a: Expr, b: Expr) -> Expr:
         return a + b
 
@@ -83,7 +83,7 @@ def add(a: Operand, b: Operand, *, name: str | None = None) -> ImageNode:
     return apply(Add(), *operands(a, b), name=name)
 
 
-class Subtract(Arithmetic):
+class Subtract(Arithmetic, stored_as="Subtract"):
     def function(self, a: Expr, b: Expr) -> Expr:
         return a - b
 
@@ -94,7 +94,7 @@ def subtract(a: Operand, b: Operand, *, name: str | None = None) -> ImageNode:
     return apply(Subtract(), *operands(a, b), name=name)
 
 
-class Multiply(Arithmetic):
+class Multiply(Arithmetic, stored_as="Multiply"):
     def function(self, a: Expr, b: Expr) -> Expr:
         return a * b
 
@@ -105,7 +105,7 @@ def multiply(a: Operand, b: Operand, *, name: str | None = None) -> ImageNode:
     return apply(Multiply(), *operands(a, b), name=name)
 
 
-class Divide(Arithmetic):
+class Divide(Arithmetic, stored_as="Divide"):
     def function(self, a: Expr, b: Expr) -> Expr:
         dtype = tensors.dtype_of(a)
         if dtype == "float32":
@@ -123,7 +123,7 @@ def divide(a: Operand, b: Operand, *, name: str | None = None) -> ImageNode:
 
 
 @dataclass(frozen=True)
-class Remainder(Binary):
+class Remainder(Binary, stored_as="Remainder"):
     truncated: bool
     cheap = False
 
@@ -142,7 +142,7 @@ def remainder(a: Operand, b: Operand, *, truncated: bool = False, name: str | No
     return apply(Remainder(bool(truncated)), *operands(a, b), name=name)
 
 
-class Maximum(Binary):
+class Maximum(Binary, stored_as="Maximum"):
     def function(self, a: Expr, b: Expr) -> Expr:
         return tensors.larger(a, b)
 
@@ -153,7 +153,7 @@ def maximum(a: Operand, b: Operand, *, name: str | None = None) -> ImageNode:
     return apply(Maximum(), *operands(a, b), name=name)
 
 
-class Minimum(Binary):
+class Minimum(Binary, stored_as="Minimum"):
     def function(self, a: Expr, b: Expr) -> Expr:
         return tensors.smaller(a, b)
 

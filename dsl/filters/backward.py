@@ -12,7 +12,7 @@ from tilery.dsl.symbolic.tensors import Expr, Tensor
 
 
 @dataclass(frozen=True)
-class Backward(Op):
+class Backward(Op, stored_as="Backward"):
     """Reads the incoming gradient, the forward result and the forward inputs, or as few as it needs."""
 
     forward: Op
@@ -36,7 +36,7 @@ class Backward(Op):
 
 
 @dataclass(frozen=True)
-class Traced(Pointwise):
+class Traced(Pointwise, stored_as="Traced"):
     formula: Formula
     sizes: Shape
     """The open sizes that the formula mentions."""
@@ -94,7 +94,7 @@ def divided(emit: Emit, part: Part, count: Size, scale: float = 1.0) -> Part:
 
 
 @dataclass(frozen=True)
-class Crop(Move):
+class Crop(Move, stored_as="Crop"):
     """A run along one axis. Unlike a slice it clamps nothing, so an open length stays as it is given."""
 
     axis: int
@@ -110,7 +110,7 @@ class Crop(Move):
 
 
 @dataclass(frozen=True)
-class Row(Move):
+class Row(Move, stored_as="Row"):
     """One entry of the first axis."""
 
     row: int

@@ -17,7 +17,7 @@ from tilery.dsl.symbolic.tensors import MOST_UNROLLED, Expr, Index, Tensor
 
 
 @dataclass(frozen=True)
-class Upsample(Move):
+class Upsample(Move, stored_as="Upsample"):
     factors: tuple[int, ...]
     """For every axis."""
     cheap = True
@@ -35,7 +35,7 @@ class Upsample(Move):
 
 
 @dataclass(frozen=True)
-class BlockSums(Op):
+class BlockSums(Op, stored_as="BlockSums"):
     factors: tuple[int, ...]
 
     @staticmethod
@@ -53,7 +53,7 @@ class BlockSums(Op):
         return tensors.compute(shape, lambda i: tensors.sum_over(self.factors, lambda k: self._term(x, i, k)))
 
 
-class UnrolledBlockSums(BlockSums):
+class UnrolledBlockSums(BlockSums, stored_as="UnrolledBlockSums"):
     access = Access.MOVE
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ def upsample(x: ImageNode, scale: Ints = 2, *, name: str | None = None) -> Image
 
 
 @dataclass(frozen=True)
-class Blocks(Move):
+class Blocks(Move, stored_as="Blocks"):
     """Trades channels for square blocks of pixels."""
 
     block: int
@@ -85,7 +85,7 @@ class Blocks(Move):
             )
 
 
-class DepthToSpace(Blocks):
+class DepthToSpace(Blocks, stored_as="DepthToSpace"):
     def shape(self, *shapes: Shape) -> Shape:
         self._check(shapes[0], (self.block**2, 1, 1))
         n, channels, height, width = shapes[0]
@@ -105,7 +105,7 @@ class DepthToSpace(Blocks):
         return emit(SpaceToDepth(self.block, self.channels_first), incoming)
 
 
-class SpaceToDepth(Blocks):
+class SpaceToDepth(Blocks, stored_as="SpaceToDepth"):
     def shape(self, *shapes: Shape) -> Shape:
         self._check(shapes[0], (1, self.block, self.block))
         n, channels, height, width = shapes[0]

@@ -11,7 +11,7 @@ from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
-class OneHot(Op):
+class OneHot(Op, stored_as="OneHot"):
     """Classes, laid out like the second input. One that is out of range gives NaN."""
 
     def dtype(self, *dtypes: str) -> str:
@@ -31,7 +31,7 @@ class OneHot(Op):
 
 
 @dataclass(frozen=True)
-class Indicators(Move):
+class Indicators(Move, stored_as="Indicators"):
     target: Shape
 
     def dtype(self, *dtypes: str) -> str:
@@ -51,7 +51,7 @@ class Indicators(Move):
 
 
 @dataclass(frozen=True)
-class OneHotIgnoring(OneHot):
+class OneHotIgnoring(OneHot, stored_as="OneHotIgnoring"):
     """The ignored class gives a row of zeros, wherever it lies."""
 
     ignore_index: int
@@ -61,7 +61,7 @@ class OneHotIgnoring(OneHot):
 
 
 @dataclass(frozen=True)
-class IndicatorsIgnoring(Indicators):
+class IndicatorsIgnoring(Indicators, stored_as="IndicatorsIgnoring"):
     ignore_index: int
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ class IndicatorsIgnoring(Indicators):
 
 
 @dataclass(frozen=True)
-class WithoutClass(Op):
+class WithoutClass(Op, stored_as="WithoutClass"):
     """One-hot rows, with those of one class made zero."""
 
     index: int
@@ -91,7 +91,7 @@ class WithoutClass(Op):
         )
 
 
-class NegativeZeros(Pointwise):
+class NegativeZeros(Pointwise, stored_as="NegativeZeros"):
     """1 at each -0. It tests the bits, since a GPU's compiler may take the two zeros for one."""
 
     cheap = True

@@ -22,7 +22,7 @@ def _split_in_groups(what: str, channels: Size, groups: int) -> Size:
 
 
 @dataclass(frozen=True)
-class Conv(Weighted):
+class Conv(Weighted, stored_as="Conv"):
     window: Window
     groups: int = 1
     spatial = True
@@ -59,7 +59,7 @@ class Conv(Weighted):
 
 
 @dataclass(frozen=True)
-class ConvGradient(Op):
+class ConvGradient(Op, stored_as="ConvGradient"):
     """The gradient of a convolution's input, from that of its result, its weight, and the input's shape."""
 
     forward: Conv
@@ -84,7 +84,7 @@ class ConvGradient(Op):
 
 
 @dataclass(frozen=True)
-class ReversedWeight(Move):
+class ReversedWeight(Move, stored_as="ReversedWeight"):
     """A convolution's weight for going backwards: taps mirrored, and inputs and outputs swapped."""
 
     groups: int
@@ -105,7 +105,7 @@ class ReversedWeight(Move):
 
 
 @dataclass(frozen=True)
-class ConvWeightGradient(Op):
+class ConvWeightGradient(Op, stored_as="ConvWeightGradient"):
     """From a convolution's input and its result's gradient: their products, summed over all pixels."""
 
     window: Window
@@ -138,7 +138,7 @@ class ConvWeightGradient(Op):
 
 
 @dataclass(frozen=True)
-class ConvTranspose(Weighted):
+class ConvTranspose(Weighted, stored_as="ConvTranspose"):
     window: Window
     groups: int
     output_padding: tuple[int, ...]
@@ -198,7 +198,7 @@ class ConvTranspose(Weighted):
 
 
 @dataclass(frozen=True)
-class ConvTransposeGradient(Op):
+class ConvTransposeGradient(Op, stored_as="ConvTransposeGradient"):
     """A transposed convolution is the gradient of a convolution, whose own ops then serve."""
 
     forward: ConvTranspose

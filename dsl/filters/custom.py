@@ -33,7 +33,7 @@ def _nodes(function: object, values: Sequence[Operand]) -> list[ImageNode]:
 
 
 @dataclass(frozen=True)
-class Elementwise(Pointwise):
+class Elementwise(Pointwise, stored_as="Elementwise"):
     formula: Formula
     dtypes: tuple[str, ...]
     """Of the inputs, and then of the result."""
@@ -79,7 +79,7 @@ def elementwise(function: Callable[..., Any], *nodes: Operand, name: str | None 
 
 
 @dataclass(frozen=True)
-class Compute(Op):
+class Compute(Op, stored_as="Compute"):
     """Tensors are numbered with the inputs first, and then the stages."""
 
     inputs: tuple[tuple[Formula, ...], ...]

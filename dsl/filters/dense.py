@@ -14,7 +14,7 @@ from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.tensors import Tensor
 
 
-class Dense(Weighted):
+class Dense(Weighted, stored_as="Dense"):
     @property
     def channel_axis(self) -> int:
         return -1
@@ -42,7 +42,7 @@ class Dense(Weighted):
         return apply(DenseWeightGradient(), x, incoming)
 
 
-class DenseWeightGradient(Op):
+class DenseWeightGradient(Op, stored_as="DenseWeightGradient"):
     """From a dense layer's input and its result's gradient."""
 
     def shape(self, *shapes: Shape) -> Shape:

@@ -16,7 +16,7 @@ from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
 @dataclass(frozen=True)
-class Transpose(Move):
+class Transpose(Move, stored_as="Transpose"):
     order: tuple[int, ...]
 
     def shape(self, *shapes: Shape) -> Shape:
@@ -48,7 +48,7 @@ def _from_front(position: Size, size: Size) -> Size:
 
 
 @dataclass(frozen=True)
-class Slice(Move):
+class Slice(Move, stored_as="Slice"):
     ranges: tuple[tuple[Size | None, Size | None, int], ...]
     """(start, stop, step) for every axis, as in a Python slice."""
 
@@ -80,7 +80,7 @@ class Slice(Move):
 
 
 @dataclass(frozen=True)
-class SliceGradient(Move):
+class SliceGradient(Move, stored_as="SliceGradient"):
     """Puts a slice back among zeros."""
 
     target: Shape
@@ -134,7 +134,7 @@ def strided_slice(
 
 
 @dataclass(frozen=True)
-class Split(Move):
+class Split(Move, stored_as="Split"):
     """One of the pieces."""
 
     axis: int
@@ -188,7 +188,7 @@ def _entry(index: Expr, size: Size) -> Expr:
 
 
 @dataclass(frozen=True)
-class Gather(Move):
+class Gather(Move, stored_as="Gather"):
     axis: int
     reach: int = 0
     """The size that the axis needs, if the indices are constant."""
@@ -219,7 +219,7 @@ class Gather(Move):
 
 
 @dataclass(frozen=True)
-class GatherGradient(Op):
+class GatherGradient(Op, stored_as="GatherGradient"):
     """Each entry looks through all the indices, so no two threads add to one sum."""
 
     axis: int
@@ -256,7 +256,7 @@ def gather(x: ImageNode, indices: Operand, axis: int = 0, *, name: str | None = 
 
 
 @dataclass(frozen=True)
-class Expand(Move):
+class Expand(Move, stored_as="Expand"):
     target: Shape
     cheap = True
 
@@ -281,7 +281,7 @@ def expand(x: ImageNode, shape: Sequence[Size], *, name: str | None = None) -> I
 
 
 @dataclass(frozen=True)
-class Tile(Move):
+class Tile(Move, stored_as="Tile"):
     repeats: Shape
 
     def shape(self, *shapes: Shape) -> Shape:
@@ -303,7 +303,7 @@ class Tile(Move):
 
 
 @dataclass(frozen=True)
-class TileGradient(Op):
+class TileGradient(Op, stored_as="TileGradient"):
     repeats: Shape
     target: Shape
 

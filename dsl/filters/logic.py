@@ -31,7 +31,7 @@ _RELATIONS: dict[str, Callable[..., Expr]] = {
 
 
 @dataclass(frozen=True)
-class Relation(Pointwise):
+class Relation(Pointwise, stored_as="Relation"):
     name: str
     cheap = True
 
@@ -90,7 +90,7 @@ def isnan(x: ImageNode, *, name: str | None = None) -> ImageNode:
     return apply(Relation("isnan"), x, name=name)
 
 
-class Where(Pointwise):
+class Where(Pointwise, stored_as="Where"):
     cheap = True
 
     def dtype(self, *dtypes: str) -> str:
@@ -111,7 +111,7 @@ def where(condition: Operand, a: Operand, b: Operand, *, name: str | None = None
 
 
 @dataclass(frozen=True)
-class Cast(Pointwise):
+class Cast(Pointwise, stored_as="Cast"):
     to: str
     cheap = True
 

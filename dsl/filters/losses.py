@@ -57,7 +57,7 @@ def _product(first: Expr, *others: Expr) -> Expr:
 
 
 @dataclass(frozen=True)
-class Loss(Op):
+class Loss(Op, stored_as="Loss"):
     """Reads predictions, labels and any weights, which multiply."""
 
     how: str
@@ -143,7 +143,7 @@ class Loss(Op):
 
 
 @dataclass(frozen=True)
-class ClassLoss(Loss):
+class ClassLoss(Loss, stored_as="ClassLoss"):
     """A cross entropy that weighs or ignores classes. Its last input has a weight for each, or one for all.
 
     As in PyTorch, the mean of classes divides by the sum of their weights, and that of probabilities
@@ -248,7 +248,7 @@ class LossNode(ImageNode):
         return self.filter.gradient_image
 
 
-class LossFilter(Filter):
+class LossFilter(Filter, stored_as="LossFilter"):
     """A loss, which is also its own gradient filter."""
 
     result_type = LossNode

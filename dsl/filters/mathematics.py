@@ -34,7 +34,7 @@ _INTRINSIC = {
 
 
 @dataclass(frozen=True)
-class Function(Neuron):
+class Function(Neuron, stored_as="Function"):
     name: str
 
     @property
@@ -113,7 +113,7 @@ def raised(x: Expr, exponent: float) -> Expr:
 
 
 @dataclass(frozen=True)
-class FixedPower(Neuron):
+class FixedPower(Neuron, stored_as="FixedPower"):
     exponent: float
 
     @property
@@ -134,7 +134,7 @@ class FixedPower(Neuron):
         return incoming * raised(values[0], self.exponent - 1) * self.exponent
 
 
-class Power(Pointwise):
+class Power(Pointwise, stored_as="Power"):
     def scalar(self, *values: Expr) -> Expr:
         return tirx.pow(*values)
 

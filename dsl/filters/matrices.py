@@ -21,7 +21,7 @@ def _transposed(emit: Emit, part: Part) -> Part:
     return emit(Transpose((*batch, columns, rows)), part)
 
 
-class Matmul(Op):
+class Matmul(Op, stored_as="Matmul"):
     def dtype(self, *dtypes: str) -> str:
         return same_number_type(*dtypes)
 
@@ -62,7 +62,7 @@ def matmul(a: Operand, b: Operand, *, name: str | None = None) -> ImageNode:
 
 
 @dataclass(frozen=True)
-class GramMatrix(Op):
+class GramMatrix(Op, stored_as="GramMatrix"):
     scale: float
     normalize: bool
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from tilery.dsl import checks, flags
+from tilery.dsl import checks
 from tilery.dsl.checks import number
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Values, apply, filter_function
@@ -17,7 +17,7 @@ from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Tensor
 
 
-class Neuron(Pointwise):
+class Neuron(Pointwise, stored_as="Neuron"):
     """A function of one floating-point value."""
 
     def function(self, x: Expr) -> Expr:
@@ -36,7 +36,7 @@ def _activated(op: Neuron, x: ImageNode, name: str | None) -> ImageNode:
     return op.in_kernel(tirx.convert(x)) if arguments.is_scalar(x) else made
 
 
-class Relu(Neuron):
+class Relu(Neuron, stored_as="Relu"):
     cheap = True
 
     def function(self, x: Expr) -> Expr:
@@ -56,7 +56,7 @@ def relu(x: ImageNode, *, name: str | None = None) -> ImageNode:
 
 
 @dataclass(frozen=True)
-class Clip(Neuron):
+class Clip(Neuron, stored_as="Clip"):
     low: float
     high: float
     cheap = True
@@ -83,7 +83,7 @@ def clip(
 
 
 @dataclass(frozen=True)
-class Bound(Pointwise):
+class Bound(Pointwise, stored_as="Bound"):
     """One side of a `clip` whose limit is a second operand. At the limit, that takes the whole gradient."""
 
     lower: bool
@@ -108,7 +108,7 @@ class Bound(Pointwise):
         return tensors.select(is_limited, incoming, 0) if source else tensors.select(is_limited, 0, incoming)
 
 
-class Sigmoid(Neuron):
+class Sigmoid(Neuron, stored_as="Sigmoid"):
     def function(self, x: Expr) -> Expr:
         return tirx.sigmoid(x)
 
@@ -122,7 +122,7 @@ def sigmoid(x: ImageNode, *, name: str | None = None) -> ImageNode:
     return apply(Sigmoid(), x, name=name)
 
 
-class Tanh(Neuron):
+class Tanh(Neuron, stored_as="Tanh"):
     def function(self, x: Expr) -> Expr:
         return tirx.tanh(x)
 
@@ -137,7 +137,7 @@ def tanh(x: ImageNode, *, name: str | None = None) -> ImageNode:
 
 
 @dataclass(frozen=True)
-class Linear(Neuron):
+class Linear(Neuron, stored_as="Linear"):
     scale: float
     shift: float
     cheap = True
@@ -157,7 +157,7 @@ def _leak(x: Expr, slope: Expr) -> Expr:
 
 
 @dataclass(frozen=True)
-class LeakyRelu(Neuron):
+class LeakyRelu(Neuron, stored_as="LeakyRelu"):
     slope: float
     cheap = True
 
@@ -178,13 +178,13 @@ def leaky_relu(x: ImageNode, slope: float = 0.01, *, name: str | None = None) ->
 @filter_function
 def capped_relu(x: ImageNode, cap: float = 6.0, slope: float = 0.0, *, name: str | None = None) -> ImageNode:
     """`min(leaky_relu(x, slope), cap)`. By default it is ReLU6."""
-    cap = flags.not_inplace("cap", cap)
+    cap = checks.not_inplace("cap", cap)
     if number("slope", slope) == 0:
         return clip(x, 0, cap, name=name)
     return clip(leaky_relu(x, slope), None, cap, name=name)
 
 
-class Rectify(Pointwise):
+class Rectify(Pointwise, stored_as="Rectify"):
     """A leaky ReLU whose slope is a second operand."""
 
     cheap = True
@@ -201,7 +201,7 @@ class Rectify(Pointwise):
         )
 
 
-class Prelu(Op):
+class Prelu(Op, stored_as="Prelu"):
     access = Access.POINTWISE
     cheap = True
     roles = ("weight",)
@@ -234,7 +234,7 @@ def prelu(
 
 
 @dataclass(frozen=True)
-class Elu(Neuron):
+class Elu(Neuron, stored_as="Elu"):
     alpha: float
     scale: float = 1.0
 
@@ -251,11 +251,11 @@ class Elu(Neuron):
 @filter_function
 def elu(x: ImageNode, alpha: float = 1.0, scale: float = 1.0, *, name: str | None = None) -> ImageNode:
     """`scale` times `x` where that is positive, and times `alpha * (exp(x) - 1)` elsewhere."""
-    return apply(Elu(number("alpha", alpha), flags.not_inplace("scale", scale)), x, name=name)
+    return apply(Elu(number("alpha", alpha), checks.not_inplace("scale", scale)), x, name=name)
 
 
 @dataclass(frozen=True)
-class HardSigmoid(Neuron):
+class HardSigmoid(Neuron, stored_as="HardSigmoid"):
     scale: float
     shift: float
     cheap = True
@@ -275,10 +275,10 @@ def hard_sigmoid(
     x: ImageNode, scale: float = 1 / 6, shift: float = 0.5, *, name: str | None = None
 ) -> ImageNode:
     """`clip(scale * x + shift, 0, 1)`."""
-    return _activated(HardSigmoid(flags.not_inplace("scale", scale), number("shift", shift)), x, name)
+    return _activated(HardSigmoid(checks.not_inplace("scale", scale), number("shift", shift)), x, name)
 
 
-class HardSwish(Neuron):
+class HardSwish(Neuron, stored_as="HardSwish"):
     def function(self, x: Expr) -> Expr:
         return x * HardSigmoid(1 / 6, 0.5).function(x)
 
@@ -296,7 +296,7 @@ def hard_swish(x: ImageNode, *, name: str | None = None) -> ImageNode:
     return _activated(HardSwish(), x, name)
 
 
-class Silu(Neuron):
+class Silu(Neuron, stored_as="Silu"):
     def function(self, x: Expr) -> Expr:
         return x * tirx.sigmoid(x)
 
@@ -307,7 +307,7 @@ def silu(x: ImageNode, *, name: str | None = None) -> ImageNode:
     return apply(Silu(), x, name=name)
 
 
-class Softplus(Neuron):
+class Softplus(Neuron, stored_as="Softplus"):
     def function(self, x: Expr) -> Expr:
         return tensors.at_least(x, 0) + tensors.log1p(tirx.exp(-tirx.abs(x)))
 
@@ -321,7 +321,7 @@ def softplus(x: ImageNode, *, name: str | None = None) -> ImageNode:
     return apply(Softplus(), x, name=name)
 
 
-class Mish(Neuron):
+class Mish(Neuron, stored_as="Mish"):
     def function(self, x: Expr) -> Expr:
         return x * tirx.tanh(Softplus().function(x))
 
@@ -337,7 +337,7 @@ def mish(x: ImageNode, *, name: str | None = None) -> ImageNode:
     return apply(Mish(), x, name=name)
 
 
-class Softsign(Neuron):
+class Softsign(Neuron, stored_as="Softsign"):
     def function(self, x: Expr) -> Expr:
         return x / (1 + tirx.abs(x))
 
@@ -353,7 +353,7 @@ def softsign(x: ImageNode, *, name: str | None = None) -> ImageNode:
 
 
 @dataclass(frozen=True)
-class Gelu(Neuron):
+class Gelu(Neuron, stored_as="Gelu"):
     approximate: str
 
     def function(self, x: Expr) -> Expr:

@@ -17,7 +17,7 @@ from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
 @dataclass(frozen=True)
-class Pad(Move):
+class Pad(Move, stored_as="Pad"):
     pads: tuple[tuple[Size, Size], ...]
     """(before, after) for every axis. Negative amounts crop, before anything is padded."""
     mode: str
@@ -79,7 +79,7 @@ class Pad(Move):
 
 
 @dataclass(frozen=True)
-class ReflectGradient(Move):
+class ReflectGradient(Move, stored_as="ReflectGradient"):
     borders: tuple[tuple[Size, Size], ...]
 
     def shape(self, *shapes: Shape) -> Shape:
@@ -110,7 +110,7 @@ class ReflectGradient(Move):
 
 
 @dataclass(frozen=True)
-class BorderGradient(Op):
+class BorderGradient(Op, stored_as="BorderGradient"):
     """Along one axis, for a border that repeats the edge or wraps around."""
 
     axis: int

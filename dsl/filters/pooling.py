@@ -22,7 +22,7 @@ from tilery.dsl.symbolic.tensors import MOST_UNROLLED, Expr, Index, Tensor
 
 
 @dataclass(frozen=True)
-class Pool(Op):
+class Pool(Op, stored_as="Pool"):
     window: Window
     spatial = True
 
@@ -38,7 +38,7 @@ class Pool(Op):
 
 
 @dataclass(frozen=True)
-class Unpool(Op):
+class Unpool(Op, stored_as="Unpool"):
     """Gives each input pixel the sum over the windows that cover it.
 
     With `MaxTaps` as a second input, a window counts only for the tap that won it.
@@ -71,7 +71,7 @@ class Unpool(Op):
         return tensors.compute(shape, lambda i: tensors.sum_over(box, lambda k: self._term(inputs, i, k)))
 
 
-class UnrolledUnpool(Unpool):
+class UnrolledUnpool(Unpool, stored_as="UnrolledUnpool"):
     access = Access.MOVE
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ class UnrolledUnpool(Unpool):
         )
 
 
-class MaxPool(Pool):
+class MaxPool(Pool, stored_as="MaxPool"):
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         window, (x,) = self.window, inputs
         # Without gaps the nearest element is in the window anyway, which saves a select.
@@ -98,7 +98,7 @@ class MaxPool(Pool):
         return emit(Unpool.of(self.window, *inputs), incoming, emit(MaxTaps(self.window), *inputs))
 
 
-class MaxTaps(Pool, StateOp):
+class MaxTaps(Pool, StateOp, stored_as="MaxTaps"):
     """Which tap of each window holds its first maximum. It is all that the gradient keeps."""
 
     def dtype(self, *dtypes: str) -> str:
@@ -142,7 +142,7 @@ class MaxPoolState:
     positions: np.ndarray
 
 
-class MaxPositions(Pool, StateOp):
+class MaxPositions(Pool, StateOp, stored_as="MaxPositions"):
     def dtype(self, *dtypes: str) -> str:
         return "int64"
 
@@ -167,7 +167,7 @@ class MaxPositions(Pool, StateOp):
 
 
 @dataclass(frozen=True)
-class AvgPool(Pool):
+class AvgPool(Pool, stored_as="AvgPool"):
     count_include_pad: bool
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
@@ -194,7 +194,7 @@ class AvgPool(Pool):
 
 
 @dataclass(frozen=True)
-class PerTap(Op):
+class PerTap(Op, stored_as="PerTap"):
     """Divides each window's value by the number of taps that count in it."""
 
     pool: AvgPool
@@ -260,7 +260,7 @@ def global_max_pool(x: ImageNode, *, name: str | None = None) -> ImageNode:
 
 
 @dataclass(frozen=True)
-class MaxIndices(MaxPositions):
+class MaxIndices(MaxPositions, stored_as="MaxIndices"):
     """Where each maximum is in the whole flattened input, as ONNX counts."""
 
     column_major: bool
@@ -278,7 +278,7 @@ class MaxIndices(MaxPositions):
 
 
 @dataclass(frozen=True)
-class LpPool(Pool):
+class LpPool(Pool, stored_as="LpPool"):
     p: float
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
 @dataclass(frozen=True)
-class Dropout(Identity):
+class Dropout(Identity, stored_as="Dropout"):
     rate: float
     seed: int | None = None
 
@@ -43,7 +43,7 @@ def _mixed(x: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class TrainingDropout(Op):
+class TrainingDropout(Op, stored_as="TrainingDropout"):
     """Its second input counts the steps."""
 
     rate: float

@@ -7,13 +7,13 @@ from typing import Protocol
 
 import numpy as np
 
+from tilery.dsl.checks import flag
 from tilery.dsl.errors import ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints, apply, filter_function, named_filter
 from tilery.dsl.filters.backward import divided, pointwise
 from tilery.dsl.filters.indexing import Expand
 from tilery.dsl.filters.reshaping import reshaped
-from tilery.dsl.flags import flag
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Access, Emit, Op, Part, same_number_type
 from tilery.dsl.symbolic import dims, tensors
@@ -36,7 +36,7 @@ def _limits(dtype: str) -> tuple[float, float]:
 
 
 @dataclass(frozen=True)
-class Reduce(Op):
+class Reduce(Op, stored_as="Reduce"):
     how: str
     """One of sum, mean, prod, max and min."""
     axes: tuple[int, ...]
@@ -99,7 +99,7 @@ class Reduce(Op):
         )
 
 
-class FirstExtreme(Reduce):
+class FirstExtreme(Reduce, stored_as="FirstExtreme"):
     """A maximum or minimum whose gradient goes whole to the first of its ties, as a pool's does."""
 
     def parts(self, emit: Emit, *inputs: Part) -> Part:
@@ -114,7 +114,7 @@ class FirstExtreme(Reduce):
 
 
 @dataclass(frozen=True)
-class TiedPlaces(Op):
+class TiedPlaces(Op, stored_as="TiedPlaces"):
     """The flat position along `axes` of each value that ties with the second input. Others come last."""
 
     axes: tuple[int, ...]
@@ -156,7 +156,7 @@ def summed_to(emit: Emit, part: Part, shape: Shape) -> Part:
 
 
 @dataclass(frozen=True)
-class Softmax(Op):
+class Softmax(Op, stored_as="Softmax"):
     axes: tuple[int, ...]
     log: bool = False
 
@@ -225,7 +225,7 @@ def _reducing(how: str, summary: str) -> ReducingFilter:
     return named_filter(function, f"reduce_{how}", doc)
 
 
-class LogSumExp(Reduce):
+class LogSumExp(Reduce, stored_as="LogSumExp"):
     @property
     def kind(self) -> str:
         return "reduce_log_sum_exp"
@@ -259,7 +259,7 @@ reduce_log_sum_exp = _reducing("log_sum_exp", "`log(Σ exp(x))`, without overflo
 
 
 @dataclass(frozen=True)
-class Position(Op):
+class Position(Op, stored_as="Position"):
     """Where along an axis the largest or smallest value is."""
 
     how: str

@@ -16,7 +16,7 @@ from tilery.dsl.symbolic.dims import Dim, Shape, Size
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
-class Identity(Pointwise):
+class Identity(Pointwise, stored_as="Identity"):
     cheap = True
 
     def dtype(self, *dtypes: str) -> str:
@@ -35,7 +35,7 @@ def identity(x: ImageNode, *, name: str | None = None) -> ImageNode:
     return apply(Identity(), x, name=name)
 
 
-class Reshaping(Move):
+class Reshaping(Move, stored_as="Reshaping"):
     """Keeps the elements in row-major order, and so is often just a view."""
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ def _matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
 
 
 @dataclass(frozen=True)
-class Reshape(Reshaping):
+class Reshape(Reshaping, stored_as="Reshape"):
     target: tuple[Size | None, ...]
     """None keeps the input's size on that axis, and -1 takes what is left."""
 
@@ -109,7 +109,7 @@ def reshape(x: ImageNode, shape: Sequence[Size | None], *, name: str | None = No
 
 
 @dataclass(frozen=True)
-class Flatten(Reshaping):
+class Flatten(Reshaping, stored_as="Flatten"):
     runs: tuple[int, ...]
     """How many of the input's axes each output axis takes."""
 
@@ -128,7 +128,7 @@ def flatten(x: ImageNode, start: int = 1, end: int = -1, *, name: str | None = N
 
 
 @dataclass(frozen=True)
-class Squeeze(Reshaping):
+class Squeeze(Reshaping, stored_as="Squeeze"):
     axes: tuple[int, ...]
 
     def shape(self, *shapes: Shape) -> Shape:
@@ -150,7 +150,7 @@ def squeeze(x: ImageNode, axes: Ints | None = None, *, name: str | None = None) 
 
 
 @dataclass(frozen=True)
-class Unsqueeze(Reshaping):
+class Unsqueeze(Reshaping, stored_as="Unsqueeze"):
     axes: tuple[int, ...]
 
     def shape(self, *shapes: Shape) -> Shape:
@@ -166,7 +166,7 @@ def unsqueeze(x: ImageNode, axes: Ints, *, name: str | None = None) -> ImageNode
 
 
 @dataclass(frozen=True)
-class Concat(Op):
+class Concat(Op, stored_as="Concat"):
     axis: int
 
     def dtype(self, *dtypes: str) -> str:

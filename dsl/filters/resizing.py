@@ -54,7 +54,7 @@ def simplest_fraction(value: float) -> Rational:
 
 
 @dataclass(frozen=True)
-class Resize(Op):
+class Resize(Op, stored_as="Resize"):
     sizes: tuple[Size | None, ...]
     """For every axis. None leaves it to the scale."""
     scales: tuple[Rational | None, ...]
@@ -230,7 +230,7 @@ def _snapped(scale: Rational, whole: int, differs: Size) -> tuple[Size, int]:
     return (whole * q + differs * (p - whole * q) if is_near else p), q
 
 
-class ScaledResize(Resize):
+class ScaledResize(Resize, stored_as="ScaledResize"):
     """A resize by floats, whose sizes depend on how a product rounds. Once sized, it is a plain one."""
 
     @property
@@ -267,7 +267,7 @@ class ScaledResize(Resize):
         return self._sized(inputs[0].shape).backward(emit, source, incoming, result, *inputs)
 
 
-class OnnxResize(ScaledResize):
+class OnnxResize(ScaledResize, stored_as="OnnxResize"):
     """As ONNX Runtime: sizes are scaled in float32, and an image that keeps its shape is copied."""
 
     def _scaled(self, axis: int, n: Size) -> Size:
@@ -279,7 +279,7 @@ class OnnxResize(ScaledResize):
 
 
 @dataclass(frozen=True)
-class TorchResize(ScaledResize):
+class TorchResize(ScaledResize, stored_as="TorchResize"):
     """As PyTorch: sizes are scaled in float64, and most modes copy an axis that keeps its size."""
 
     factors: tuple[float, ...] = ()
@@ -297,7 +297,7 @@ class TorchResize(ScaledResize):
 
 
 @dataclass(frozen=True)
-class ResizeGradient(Op):
+class ResizeGradient(Op, stored_as="ResizeGradient"):
     resize: Resize
     axis: int
     old: Size

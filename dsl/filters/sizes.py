@@ -11,7 +11,7 @@ from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
 @dataclass(frozen=True)
-class Sizes(Op):
+class Sizes(Op, stored_as="Sizes"):
     """A small int64 array whose values follow the sizes of the graph's inputs."""
 
     values: tuple[Size, ...]
@@ -34,7 +34,7 @@ class Sizes(Op):
 
 
 @dataclass(frozen=True)
-class Count(Op):
+class Count(Op, stored_as="Count"):
     """0, 1, 2 and so on, as int64."""
 
     length: Size
@@ -50,7 +50,7 @@ class Count(Op):
 
 
 @dataclass(frozen=True)
-class Filled(Op):
+class Filled(Op, stored_as="Filled"):
     """One float, in any shape."""
 
     target: Shape
@@ -64,7 +64,7 @@ class Filled(Op):
 
 
 @dataclass(frozen=True)
-class Require(Identity):
+class Require(Identity, stored_as="Require"):
     """Passes a value on, and refuses input sizes other than those that the graph was built for."""
 
     conditions: tuple[tuple[Size, Size, str], ...]

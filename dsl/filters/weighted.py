@@ -16,7 +16,7 @@ from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.tensors import Tensor
 
 
-class Weighted(Op):
+class Weighted(Op, stored_as="Weighted"):
     """Sums of products of an input and a weight, plus an optional bias for each output channel."""
 
     roles = ("weight", "bias")

@@ -11,6 +11,7 @@ from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import expect_rank
+from tilery.dsl.stored import Stored
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, Size, ceil_div
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
@@ -20,7 +21,7 @@ Pads: TypeAlias = tuple[tuple[Size, Size], ...]
 
 
 @dataclass(frozen=True)
-class Window:
+class Window(Stored, stored_as="Window"):
     """Each field has an entry for each spatial axis.
 
     `padding` is (before, after) pairs, or "same_upper" or "same_lower" for just enough that the

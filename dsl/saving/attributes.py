@@ -1,15 +1,16 @@
-"""Ops and sizes as JSON: each is its class's name, with its fields."""
+"""Ops and sizes as JSON: each is its class's stored name, with its fields."""
 
 import dataclasses
 import functools
 import importlib
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, get_args
 
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.filters.window import Window
 from tilery.dsl.operation import Op
+from tilery.dsl.stored import Stored
 from tilery.dsl.symbolic import dims
 
 
@@ -21,25 +22,36 @@ def _ops_in(package: str) -> Iterator[type[Op]]:
 
 @functools.cache
 def stored_classes() -> dict[str, type]:
-    """All that a file can ask to be built. The names and fields of these are part of the format."""
-    ops = {op.__name__: op for package in ("filters", "training") for op in _ops_in(f"tilery.dsl.{package}")}
-    sizes = {f"size.{kind.__name__}": kind for kind in (dims.Dim, *get_args(dims.Atom))}
-    return {**ops, **sizes, "Window": Window}
+    """The classes that a graph file may instantiate, by stored name."""
+    ops = (op for package in ("filters", "training") for op in _ops_in(f"tilery.dsl.{package}"))
+    kinds: list[type[Stored]] = [*ops, dims.Dim, *get_args(dims.Atom), Window]
+    classes: dict[str, type] = {}
+    for kind in kinds:
+        if kind.stored_name and classes.setdefault(kind.stored_name, kind) is not kind:
+            raise TypeError(f"{kind} and {classes[kind.stored_name]} have the same stored name")
+    return classes
 
 
-def encode(value: Any, names: dict[type, str]) -> Any:
+def encode(value: Any, allowed: Container[type] | None = None) -> Any:
+    """JSON data for numbers, strings, None, tuples, and dataclasses that have a stored name.
+
+    It depends on no `repr` and on no Python class's name, so it can also serve as a lasting key.
+
+    Args:
+        allowed: The classes that the reader will know. By default, all that have a stored name.
+    """
     if isinstance(value, tuple):
-        return [encode(item, names) for item in value]
+        return [encode(item, allowed) for item in value]
     if isinstance(value, float):  # JSON has no infinity
         return {"float": repr(float(value))}
     if value is None or isinstance(value, int | str):
         return value
-    if type(value) not in names:
+    if not (isinstance(value, Stored) and value.stored_name and (allowed is None or type(value) in allowed)):
         raise UnsupportedError(
             f"a {type(value).__name__} cannot be stored; ty.elementwise and ty.compute can"
         )
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-    return {names[type(value)]: {field.name: encode(getattr(value, field.name), names) for field in fields}}
+    return {value.stored_name: {field.name: encode(getattr(value, field.name), allowed) for field in fields}}
 
 
 def decode(value: Any, classes: dict[str, type]) -> Any:

@@ -39,7 +39,7 @@ FORMAT_VERSION = 1
 
 _NODE_FLAGS = ("export", "synchronize")
 _IMAGE_FLAGS = (*_NODE_FLAGS, "stop_gradient", "format", "allocator")
-_FILTERS = {kind.__name__: kind for kind in (Filter, NormalizationFilter, BatchNormFilter, LossFilter)}
+_FILTERS = {kind.stored_name: kind for kind in (Filter, NormalizationFilter, BatchNormFilter, LossFilter)}
 
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
@@ -49,16 +49,16 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
 def describe(graph: Graph) -> str:
     """All but its arrays, as JSON."""
     images = [node for node in graph.by_handle().values() if isinstance(node, ImageNode)]
-    names = {kind: name for name, kind in stored_classes().items()}
+    allowed = set(stored_classes().values())
     classes = {node.handle for node in graph.nodes() if isinstance(node, LabelsNode) and node.takes_classes}
     description: dict[str, Any] = {
         "format": graph.format,
         "inputs": [node.handle for node in graph.inputs],
         "results": [node.handle for node in graph.results],
-        "nodes": [_describe(node, names, classes) for node in images],
+        "nodes": [_describe(node, allowed, classes) for node in images],
     }
     if graph.training.nodes:
-        description["training"] = _describe_training(graph.training, names)
+        description["training"] = _describe_training(graph.training, allowed)
     return json.dumps(description, default=bool)  # a flag may be any truth value, such as NumPy's
 
 
@@ -83,11 +83,11 @@ def saver(graph: Graph) -> Callable[[str | os.PathLike[str], Mapping[str, np.nda
     return save_with
 
 
-def _describe_training(training: Training, names: dict[type, str]) -> dict[str, Any]:
+def _describe_training(training: Training, allowed: set[type]) -> dict[str, Any]:
     return {
         "updates": {old.handle: new.handle for old, new in training.updates.items()},
         "variants": {
-            node.handle: {"op": encode(maker.op, names), "sources": [s.handle for s in maker.sources]}
+            node.handle: {"op": encode(maker.op, allowed), "sources": [s.handle for s in maker.sources]}
             for node, maker in training.variants.items()
         },
     }
@@ -130,7 +130,7 @@ def _flags(node: Node) -> dict[str, Any]:
     }
 
 
-def _describe(node: ImageNode, names: dict[type, str], classes: set[str]) -> dict[str, Any]:
+def _describe(node: ImageNode, allowed: set[type], classes: set[str]) -> dict[str, Any]:
     if callable(node.allocator):
         raise UnsupportedError(f"node {node.handle!r}: an allocator that is a function cannot be stored")
     entry: dict[str, Any] = {"handle": node.handle, "flags": _flags(node)}
@@ -139,7 +139,7 @@ def _describe(node: ImageNode, names: dict[type, str], classes: set[str]) -> dic
     if isinstance(node, ParameterNode | ConstantNode):
         entry["trainable"] = bool(node.trainable)
     if isinstance(node, InputNode):
-        return {**entry, "kind": "input", "dtype": node.dtype, "axes": encode(node.axes, names)}
+        return {**entry, "kind": "input", "dtype": node.dtype, "axes": encode(node.axes, allowed)}
     if isinstance(node, ParameterNode):
         owner = node.owner.name if node.owner else None
         return {**entry, "kind": "parameter", "role": node.role, "listed": node.listed, "owner": owner}
@@ -147,10 +147,10 @@ def _describe(node: ImageNode, names: dict[type, str], classes: set[str]) -> dic
         return {**entry, "kind": "constant"}
     maker = node.filter
     with about(f"node {node.handle!r}"):
-        op = encode(maker.op, names)
+        op = encode(maker.op, allowed)
     state = maker.state and {"handle": maker.state.handle, "flags": _flags(maker.state)}
     sources = [source.handle for source in maker.sources]
-    kind = next(kind.__name__ for kind in type(maker).__mro__ if kind in _FILTERS.values())
+    kind = next(name for base in type(maker).__mro__ for name, known in _FILTERS.items() if known is base)
     entry |= {"phase": int(maker.phase), "settings": {name: getattr(maker, name) for name in maker.settings}}
     return {**entry, "kind": kind, "name": maker.name, "op": op, "sources": sources, "state": state}
 

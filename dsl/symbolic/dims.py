@@ -19,13 +19,14 @@ import numpy as np
 
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.limits import MAX_SIZE_DEPTH, MAX_SIZE_LETTERS, MAX_SIZE_TERMS
+from tilery.dsl.stored import Stored
 from tilery.dsl.symbolic import float_sizes
 
 TOO_INVOLVED = "an open size is too involved to follow; declare the input's sizes, or do without RESIZE_FIX"
 
 
 @dataclass(frozen=True)
-class Symbol:
+class Symbol(Stored, stored_as="size.Symbol"):
     """One axis of one input. `declared` is its size unless `compile` overrides it."""
 
     name: str
@@ -36,7 +37,7 @@ class Symbol:
 
 
 @dataclass(frozen=True)
-class Quotient:
+class Quotient(Stored, stored_as="size.Quotient"):
     """`a // b`."""
 
     a: "Size"
@@ -47,7 +48,7 @@ class Quotient:
 
 
 @dataclass(frozen=True)
-class Maximum:
+class Maximum(Stored, stored_as="size.Maximum"):
     """`max(a, b)`."""
 
     a: "Size"
@@ -58,7 +59,7 @@ class Maximum:
 
 
 @dataclass(frozen=True)
-class Rounded:
+class Rounded(Stored, stored_as="size.Rounded"):
     """`a * b` or `a / b` as float32 rounds it. All three are counts of `1 / float_sizes.ONE`."""
 
     a: "Size"
@@ -74,7 +75,7 @@ Product: TypeAlias = tuple[Atom, ...]
 
 
 @dataclass(frozen=True, repr=False)
-class Dim:
+class Dim(Stored, stored_as="size.Dim"):
     """A size that is not known yet. Arithmetic gives a plain int whenever the symbols cancel."""
 
     terms: tuple[tuple[Product, int], ...]

@@ -30,7 +30,7 @@ from tilery.dsl.training.roots import passed_back
 NodeHandler: TypeAlias = Callable[[ImageNode, ImageNode | None], object]
 
 
-class GivenGradient(Op):
+class GivenGradient(Op, stored_as="GivenGradient"):
     """Its first input as the gradient of its second. One number stands for every element."""
 
     def shape(self, *shapes: Shape) -> Shape:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
 
-from tilery.dsl import checks, flags
+from tilery.dsl import checks
 from tilery.dsl.checks import checked_epsilon
 from tilery.dsl.errors import ArgumentError, UnsupportedError, about
 from tilery.dsl.filters.arguments import apply
@@ -27,7 +27,7 @@ Rule = Callable[[ImageNode, ImageNode], None]
 
 
 @dataclass(frozen=True)
-class Descend(Update):
+class Descend(Update, stored_as="Descend"):
     shrink: float = 0.0
     """Decoupled weight decay."""
 
@@ -37,7 +37,7 @@ class Descend(Update):
 
 
 @dataclass(frozen=True)
-class Momentum(Update):
+class Momentum(Update, stored_as="Momentum"):
     """With dampening it also reads the step's number, since the first is not dampened."""
 
     momentum: float
@@ -51,7 +51,7 @@ class Momentum(Update):
 
 
 @dataclass(frozen=True)
-class AddScaled(Pointwise):
+class AddScaled(Pointwise, stored_as="AddScaled"):
     factor: float
     cheap = True
 
@@ -60,7 +60,7 @@ class AddScaled(Pointwise):
 
 
 @dataclass(frozen=True)
-class BiasCorrection(Pointwise):
+class BiasCorrection(Pointwise, stored_as="BiasCorrection"):
     """`1 / (1 - beta ** step)`."""
 
     beta: float
@@ -75,7 +75,7 @@ class BiasCorrection(Pointwise):
 
 
 @dataclass(frozen=True)
-class AdamDirection(Pointwise):
+class AdamDirection(Pointwise, stored_as="AdamDirection"):
     eps: float
 
     def scalar(self, *values: Expr) -> Expr:
@@ -84,7 +84,7 @@ class AdamDirection(Pointwise):
 
 
 @dataclass(frozen=True)
-class RmsDirection(Pointwise):
+class RmsDirection(Pointwise, stored_as="RmsDirection"):
     """A third input is the mean, which centres the square."""
 
     eps: float
@@ -96,7 +96,7 @@ class RmsDirection(Pointwise):
 
 
 @dataclass(frozen=True)
-class ClipFactor(Pointwise):
+class ClipFactor(Pointwise, stored_as="ClipFactor"):
     """From the sum of all squared gradients, as PyTorch's `clip_grad_norm_`."""
 
     limit: float
@@ -140,7 +140,7 @@ class Optimizer:
             object.__setattr__(self, name, checked_epsilon(checks.number(name, getattr(self, name)), name))
 
     def _check_flag(self, name: str) -> None:
-        object.__setattr__(self, name, flags.flag(name, getattr(self, name)))
+        object.__setattr__(self, name, checks.flag(name, getattr(self, name)))
 
     def _check(self) -> None:
         raise NotImplementedError
@@ -184,7 +184,7 @@ def _in_pytorchs_order(*later: str) -> Callable[[Kind], Kind]:
         @functools.wraps(init)
         def initialize(self: Any, *values: Any, **keywords: Any) -> None:
             rest = values[_SHARED_PLACES:]
-            is_own = len(rest) == len(own) == 1 and flags.is_flag(rest[0]) and own[0] not in keywords
+            is_own = len(rest) == len(own) == 1 and checks.is_flag(rest[0]) and own[0] not in keywords
             with about(kind.__name__):
                 if len(rest) > len(later):
                     raise ArgumentError(f"takes no argument by position after {later[-1]}")

@@ -21,7 +21,7 @@ from tilery.dsl.symbolic.tensors import Expr
 
 
 @dataclass(frozen=True)
-class NormRootGradient(Pointwise):
+class NormRootGradient(Pointwise, stored_as="NormRootGradient"):
     """From the gradient of the root, and the sum that it was taken of."""
 
     exponent: float

@@ -19,7 +19,7 @@ _LARGEST_COUNT = 2**24
 """A float32 stops counting here."""
 
 
-class Update(Pointwise):
+class Update(Pointwise, stored_as="Update"):
     """Reads the old value, its own inputs, and last the loss. Unless that is finite, nothing changes."""
 
     def next(self, old: Expr, *values: Expr) -> Expr:
@@ -31,7 +31,7 @@ class Update(Pointwise):
 
 
 @dataclass(frozen=True)
-class CountSteps(Update):
+class CountSteps(Update, stored_as="CountSteps"):
     wraps: bool
 
     def next(self, old: Expr, *values: Expr) -> Expr:
@@ -39,7 +39,7 @@ class CountSteps(Update):
 
 
 @dataclass(frozen=True)
-class Average(Update):
+class Average(Update, stored_as="Average"):
     """Moves by a `share` of the way to a new value, or to its square."""
 
     share: float

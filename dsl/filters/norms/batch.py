@@ -29,7 +29,7 @@ DEFAULT_MOMENTUM = 0.1
 
 
 @dataclass(frozen=True)
-class RunningStatistics(Op):
+class RunningStatistics(Op, stored_as="RunningStatistics"):
     """The table of coefficients for batch norm. It reads only parameters, so it is computed once."""
 
     rank: int
@@ -45,7 +45,7 @@ class RunningStatistics(Op):
         return tensors.compute(shape, element)
 
 
-class BatchNorm(Op):
+class BatchNorm(Op, stored_as="BatchNorm"):
     """Normalizes by the stored statistics."""
 
     roles = ("gamma", "beta", "mean", "variance", "epsilon")
@@ -85,14 +85,14 @@ class BatchNorm(Op):
         return pointwise(emit, scaled, total, reshaped(emit, scale, gamma.shape), variance, epsilon)
 
 
-class BatchStatistics(InstanceStatistics):
+class BatchStatistics(InstanceStatistics, stored_as="BatchStatistics"):
     """One row of coefficients for the whole batch."""
 
     across_batch = True
 
 
 @dataclass(frozen=True)
-class TrainingBatchNorm(Op):
+class TrainingBatchNorm(Op, stored_as="TrainingBatchNorm"):
     """Normalizes by the batch's statistics. It has the inputs of `BatchNorm`, and skips the stored ones."""
 
     unbiased: bool = True
@@ -128,7 +128,7 @@ class TrainingBatchNorm(Op):
 
 
 @dataclass(frozen=True)
-class BatchMoment(Op):
+class BatchMoment(Op, stored_as="BatchMoment"):
     """The mean or the variance that `TrainingBatchNorm` finds, from the same inputs."""
 
     role: str
@@ -147,7 +147,7 @@ class BatchMoment(Op):
         return pointwise(emit, lambda v: v * tensors.ratio(tensors.real(count), tensors.real(count - 1)), row)
 
 
-class BatchNormFilter(NormalizationFilter):
+class BatchNormFilter(NormalizationFilter, stored_as="BatchNormFilter"):
     """A batch norm, with what training does to its statistics.
 
     Attributes:

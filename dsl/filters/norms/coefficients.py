@@ -36,7 +36,7 @@ def check_per_channel(op: Op, x: Shape, parameters: tuple[Shape, ...]) -> None:
         expect_shape(role, shape, () if role == "epsilon" else (x[1],))
 
 
-class Normalize(Op):
+class Normalize(Op, stored_as="Normalize"):
     """Applies a table of coefficients."""
 
     access = Access.POINTWISE
@@ -58,7 +58,7 @@ class Normalize(Op):
         return 3 * dims.volume(shape)
 
 
-class Rescale(Op):
+class Rescale(Op, stored_as="Rescale"):
     """Applies just the scale in a table of coefficients."""
 
     access = Access.POINTWISE
@@ -78,7 +78,7 @@ def _standardized(x: Tensor, table: Tensor, index: Index) -> Expr:
 
 
 @dataclass(frozen=True)
-class NormSums(Op):
+class NormSums(Op, stored_as="NormSums"):
     """From the incoming gradient g, x and the table, two rows: Σ g, and Σ g * (x - mean) * inv_std."""
 
     across_batch: bool
@@ -103,7 +103,7 @@ class NormSums(Op):
 
 
 @dataclass(frozen=True)
-class NormGradient(Op):
+class NormGradient(Op, stored_as="NormGradient"):
     """The gradient of x, from the incoming gradient, x, the table and the `NormSums`."""
 
     across_batch: bool
@@ -129,7 +129,7 @@ class NormGradient(Op):
 
 
 @dataclass(frozen=True)
-class ChannelTotals(Op):
+class ChannelTotals(Op, stored_as="ChannelTotals"):
     """One row of the `NormSums`, summed over the images."""
 
     row: int

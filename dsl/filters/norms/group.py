@@ -24,7 +24,7 @@ from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
 @dataclass(frozen=True)
-class GroupStatistics(Op):
+class GroupStatistics(Op, stored_as="GroupStatistics"):
     """Two rows: the mean and `1 / sqrt(variance + epsilon)` of the group that each channel is in."""
 
     groups: int
@@ -78,7 +78,7 @@ class GroupStatistics(Op):
 
 
 @dataclass(frozen=True)
-class PooledStatistics(Op):
+class PooledStatistics(Op, stored_as="PooledStatistics"):
     """The rows of `GroupStatistics`, from each channel's own table of coefficients and from epsilon."""
 
     groups: int
@@ -115,7 +115,7 @@ class PooledStatistics(Op):
         return tensors.compute(shape, element)
 
 
-class GroupNorm(Op):
+class GroupNorm(Op, stored_as="GroupNorm"):
     """Applies gamma, beta and, last among its inputs, the group statistics."""
 
     access = Access.POINTWISE

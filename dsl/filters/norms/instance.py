@@ -60,7 +60,7 @@ class InstanceNormState:
     gradient_for_beta: np.ndarray | None = None
 
 
-class InstanceStatistics(StateOp):
+class InstanceStatistics(StateOp, stored_as="InstanceStatistics"):
     """The table of coefficients for each image and channel."""
 
     roles = ("gamma", "beta", "epsilon")
@@ -111,7 +111,7 @@ class InstanceStatistics(StateOp):
         return InstanceNormState(owner, rows["mean"], rows["inv_std"], GammaAndBeta(gamma, beta))
 
 
-class InstanceGradientState(StateOp):
+class InstanceGradientState(StateOp, stored_as="InstanceGradientState"):
     """The table of coefficients, and below it the sums that are the gradients of beta and gamma."""
 
     def shape(self, *shapes: Shape) -> Shape:
@@ -128,7 +128,7 @@ class InstanceGradientState(StateOp):
         return dataclasses.replace(state, gradient_for_gamma=gamma, gradient_for_beta=beta)
 
 
-class InstanceNorm(Op):
+class InstanceNorm(Op, stored_as="InstanceNorm"):
     roles = InstanceStatistics.roles
     spatial = True
 
@@ -154,7 +154,7 @@ class InstanceNorm(Op):
         return norm_gradient(emit, source, incoming, inputs[0], table, across_batch=False)
 
 
-class NormalizationFilter(Filter):
+class NormalizationFilter(Filter, stored_as="NormalizationFilter"):
     """A filter whose last source is its epsilon."""
 
     @property

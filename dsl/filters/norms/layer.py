@@ -30,7 +30,7 @@ def _standardized(x: Tensor, axes: tuple[int, ...], epsilon: Callable[[Index], E
 
 
 @dataclass(frozen=True)
-class Standardize(Op):
+class Standardize(Op, stored_as="Standardize"):
     """Layer norm with no gamma or beta, and epsilon as its second input. Spelled-out ones become this."""
 
     axes: tuple[int, ...]
@@ -46,7 +46,7 @@ class Standardize(Op):
 
 
 @dataclass(frozen=True)
-class LayerNorm(Op):
+class LayerNorm(Op, stored_as="LayerNorm"):
     axes: tuple[int, ...]
     epsilon: float
     roles = ("gamma", "beta")

@@ -22,7 +22,7 @@ from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
 @dataclass(frozen=True)
-class PadChannels(Op):
+class PadChannels(Op, stored_as="PadChannels"):
     """Zero channels on both sides. It is stored, so that its reader shifts whole vectors."""
 
     before: int
@@ -47,7 +47,7 @@ class PadChannels(Op):
 
 
 @dataclass(frozen=True)
-class LocalResponseNorm(Op):
+class LocalResponseNorm(Op, stored_as="LocalResponseNorm"):
     """Reads the result of `PadChannels`."""
 
     before: int
@@ -85,7 +85,7 @@ class LocalResponseNorm(Op):
 
 
 @dataclass(frozen=True)
-class LocalResponseGradient(Op):
+class LocalResponseGradient(Op, stored_as="LocalResponseGradient"):
     norm: LocalResponseNorm
     spatial = True
 
@@ -152,7 +152,7 @@ def spatial_norm(
     return multiply(x, power(energy, -number("beta", beta), scale=scale, shift=shift), name=name)
 
 
-class LocalVariance(Pool):
+class LocalVariance(Pool, stored_as="LocalVariance"):
     """The variance of each window about the given means, padding apart."""
 
     def shape(self, *shapes: Shape) -> Shape:
