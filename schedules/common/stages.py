@@ -39,7 +39,8 @@ EmitStage: TypeAlias = Callable[[TeTensor, Operand, TeTensor | None], None]
 def emit_stages(kernel: BaseKernel, emit: EmitStage) -> None:
     """Write each result in turn. A later one reads the earlier ones from memory."""
     for result, output in zip(kernel.results, kernel.outputs, strict=True):
-        _emit_result(kernel, emit, result, output)
+        if dims.volume(output.storage.shape) != 0:
+            _emit_result(kernel, emit, result, output)
         kernel.operands[result] = output
 
 

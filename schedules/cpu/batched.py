@@ -44,7 +44,7 @@ def _emit(tile: Tile, block: int, splits: int, depth: int, columns: int, kernel:
     a, b = kernel.source(0), kernel.source(1)
     *batch, height, _ = kernel.definition.output.shape
     counts = [*batch, ceil_div(height, block), splits]
-    with kernel.phase(counts, kernel.definition.flops) as (*matrix, number, split):
+    with kernel.parallel_loop(counts, kernel.definition.flops) as (*matrix, number, split):
         left = kernel.scratch(block * depth, "left")
         right = kernel.scratch(depth * tile.width, "right")
         first = number * block

@@ -34,7 +34,7 @@ def _emit(layer: Layer, strip: int, kernel: Kernel) -> None:
     uses = layer.readers(strip)
     counts = [layer.batch, layer.size[0], dims.ceil_div(layer.size[1], strip)]
 
-    with kernel.phase(counts, layer.flops) as (n, y, number):
+    with kernel.parallel_loop(counts, layer.flops) as (n, y, number):
         first = number * strip
         top, left = layer.corner(y, first)
 

@@ -60,7 +60,7 @@ def _emit(
     taps_across, run = (1, window.kernel[1] * pitch) if is_contiguous else (window.kernel[1], layer.depth)
     counts = [splits, layer.batch, *map(dims.ceil_div, layer.size, block)]
 
-    with kernel.phase(counts, layer.flops) as (split, n, band, column):
+    with kernel.parallel_loop(counts, layer.flops) as (split, n, band, column):
         patch = kernel.scratch(patch_height * patch_width * pitch, "patch")
         top, left = band * block[0], column * block[1]
         rows, columns = map(loops.block_extent, (top, left), block, layer.size)

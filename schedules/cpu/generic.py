@@ -35,7 +35,7 @@ class Grain:
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
-    if dims.volume(definition.output.shape) == 0:
+    if all(dims.volume(output.shape) == 0 for output in definition.outputs):
         return Schedule("empty", _emit_nothing)
     reduces = definition.anchor is not None
     chains = knobs.pick("chains", CHAINS if reduces else 1, (1, 2, 4, 8))
@@ -44,7 +44,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 
 
 def _emit_nothing(kernel: Kernel) -> None:
-    with kernel.phase([1], 0):
+    with kernel.parallel_loop([1], 0):
         loops.store(loops.allocate(1, "unused"), 0, tensors.constant(0))
 
 
@@ -154,7 +154,7 @@ def emit_stage(
     def finish(index: Index, total: Expr = None) -> None:
         out.store(index, kernel.evaluator({} if reduce is None else {reduce: total}).element(tensor, index))
 
-    with kernel.phase(counts, dims.volume(shape) * terms) as (*position, row_task, column_task):
+    with kernel.parallel_loop(counts, dims.volume(shape) * terms) as (*position, row_task, column_task):
         first_row, first_column = row_task * row_block, column_task * column_block
 
         def index_of(row: Expr, column: Expr) -> Index:

@@ -28,20 +28,20 @@ _VECTOR_CALLS = {"ceil", "fabs", "floor", "reinterpret", "round", "sqrt", "trunc
 
 class Kernel(BaseKernel):
     forms = FORMS
-    _phase_scratch = 0
+    _loop_scratch = 0
 
     @contextmanager
-    def phase(self, counts: Sequence[Size], work: Size) -> Iterator[Index]:
+    def parallel_loop(self, counts: Sequence[Size], work: Size) -> Iterator[Index]:
         """A loop over a box of tasks, which threads share if `work` is worth it."""
-        self._phase_scratch = 0
+        self._loop_scratch = 0
         loop = loops.sequential if dims.below(work, PARALLEL_WORK) else loops.parallel
         with loop(dims.volume(tuple(counts)), "task") as task:
             yield tensors.unravel(task, counts)
 
     def scratch(self, count: int, name: str, dtype: str = "float32") -> Buffer:
         """Memory for one task. Ask for it directly inside a phase."""
-        self._phase_scratch += dims.typical(line_bytes(count, dtype))
-        self.worker_scratch = max(self.worker_scratch, self._phase_scratch)
+        self._loop_scratch += dims.typical(line_bytes(count, dtype))
+        self.worker_scratch = max(self.worker_scratch, self._loop_scratch)
         return loops.allocate(count, name, dtype, scope="global")
 
     def finished(self, body: Any) -> Any:

@@ -129,7 +129,7 @@ def _rows(
 
 def _emit(product: Product, tile: Tile, block: int, splits: int, is_cold: bool, kernel: Kernel) -> None:
     pixels, depth = dims.volume(product.pixels), product.depth
-    with kernel.phase([splits, ceil_div(pixels, block)], kernel.definition.flops) as (split, number):
+    with kernel.parallel_loop([splits, ceil_div(pixels, block)], kernel.definition.flops) as (split, number):
         first = number * block
         count = loops.block_extent(first, block, pixels)
         inputs, start_of = _rows(product, kernel, block, first, count)

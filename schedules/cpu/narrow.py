@@ -64,7 +64,7 @@ def _emit(layer: Layer, strip: int, block: tuple[int, int], pitch: int, kernel: 
     taps_across, run = (1, window.kernel[1] * pitch) if window.dilation[1] == 1 else (window.kernel[1], pitch)
 
     counts = [layer.batch, *map(ceil_div, layer.size, block)]
-    with kernel.phase(counts, layer.flops) as (n, band, column):
+    with kernel.parallel_loop(counts, layer.flops) as (n, band, column):
         patch = kernel.scratch(patch_height * patch_width * pitch, "patch")
         top, left = band * block[0], column * block[1]
         rows, columns = map(loops.block_extent, (top, left), block, layer.size)

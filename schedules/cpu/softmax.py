@@ -56,7 +56,7 @@ def _emit(axis: int, length: int, kernel: Kernel) -> None:
         loops.in_vectors(length, lanes, add)
         return loops.bind(functools.reduce(combine, (loops.load(totals, lane) for lane in range(lanes))))
 
-    with kernel.phase([ceil_div(rows, block)], 16 * dims.volume(x.shape)) as (task,):
+    with kernel.parallel_loop([ceil_div(rows, block)], 16 * dims.volume(x.shape)) as (task,):
         powers = kernel.scratch(length, "powers")
         with loops.serial(loops.block_extent(task * block, block, rows), "row") as row:
             start = [loops.bind(i, "at") for i in tensors.unravel(task * block + row, others)]

@@ -8,8 +8,11 @@ from functools import partial
 
 from tvm import tirx
 
+from tilery.dsl.filters.convolution import Conv, ConvTranspose
 from tilery.dsl.filters.norms.instance import InstanceStatistics
+from tilery.dsl.operation import Op
 from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
@@ -21,6 +24,20 @@ from tilery.schedules.machine import Machine
 BANDS = 16
 RUN = 8
 """Pixels summed in registers before the totals in memory are touched."""
+LEAST_FUSED_PIXELS = 1024
+"""With fewer pixels to a mean, the partial sums would add several percent to a convolution's memory."""
+
+
+def claims(producer: Op, shape: Shape, statistics: Op) -> bool:
+    """Whether the kernel of the heavy op `producer` should compute `statistics` of its result too."""
+    if not isinstance(statistics, InstanceStatistics) or not isinstance(producer, Conv | ConvTranspose):
+        return False
+    if len(shape) != 4 or not isinstance(shape[1], int) or 0 in shape:
+        return False
+    if isinstance(producer, ConvTranspose) and 1 < producer.groups == shape[1]:
+        return False  # only the generic rule takes it
+    pixels = dims.volume(shape[2:]) * (shape[0] if statistics.across_batch else 1)
+    return not dims.below(pixels, LEAST_FUSED_PIXELS)
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
@@ -48,7 +65,7 @@ def _emit(channels: int, across_batch: bool, kernel: Kernel) -> None:
     def slot(n: Expr, band: Expr, power: int, channel: Expr) -> Expr:
         return ((n * BANDS + band) * 2 + power) * channels + channel
 
-    with kernel.phase([batch, BANDS], dims.volume(x.shape)) as (n, band):
+    with kernel.parallel_loop([batch, BANDS], dims.volume(x.shape)) as (n, band):
         first = band * tensors.size(band_pixels)
         count = tirx.max(tirx.min(tensors.size(pixels) - first, tensors.size(band_pixels)), 0)
         loops.each_lane(2 * channels, width, lambda i: loops.store(partial_sums, slot(n, band, 0, i), zero))
@@ -68,7 +85,7 @@ def _emit(channels: int, across_batch: bool, kernel: Kernel) -> None:
         with loops.serial(rest, "pixel") as pixel:
             loops.each_lane(channels, width, partial(add, first + runs * RUN + pixel, 1))
 
-    with kernel.phase([batch], batch * BANDS * channels) as (n,):
+    with kernel.parallel_loop([batch], batch * BANDS * channels) as (n,):
 
         def finish(channel: Expr) -> None:
             mean, square = (

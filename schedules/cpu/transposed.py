@@ -70,7 +70,7 @@ def _emit(layer: Layer, tile: Tile, block: tuple[int, int], splits: int, kernel:
     patch_width = block[1] + reach[1]
 
     counts = [splits, layer.batch, *map(ceil_div, grid, block)]
-    with kernel.phase(counts, layer.flops) as (split, n, *cell):
+    with kernel.parallel_loop(counts, layer.flops) as (split, n, *cell):
         patch = kernel.scratch((block[0] + reach[0]) * patch_width * pitch, "patch")
         starts = [i * size for i, size in zip(cell, block, strict=True)]
         rows, columns = map(loops.block_extent, starts, block, grid)

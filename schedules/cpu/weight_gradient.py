@@ -106,7 +106,7 @@ def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
     def totals_at(part: Expr, panel: Expr, point: Expr) -> Expr:
         return ((part * panels + panel) * tiling.points + point) * tiling.point_size
 
-    with kernel.phase([tiling.parts, tiling.splits], layer.flops) as (part, split):
+    with kernel.parallel_loop([tiling.parts, tiling.splits], layer.flops) as (part, split):
         data = kernel.scratch(tiling.points * data_step, "data")
         incoming = kernel.scratch(tiling.points * incoming_step, "incoming")
         with loops.serial(rounds, "round") as number:
@@ -152,7 +152,7 @@ def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
 
             each_panel(tile, layer.channels, layer.groups, split, tiling.splits, multiply)
 
-    with kernel.phase([panels], layer.weight_bytes) as (task,):
+    with kernel.parallel_loop([panels], layer.weight_bytes) as (task,):
 
         def write(panel: Expr, _: Expr, first_channel: Expr, channels: int) -> None:
             def total(point: Expr, row: Expr, lane: Expr) -> Expr:

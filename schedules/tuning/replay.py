@@ -93,9 +93,9 @@ def _reduce(stage: TeTensor, storage: Storage, inliner: Evaluator, name: str) ->
 
 
 def workload(definition: Definition) -> Workload | None:
-    """None if the kernel has no reduction or a huge one, or has sizes that are open or zero."""
+    """None if the kernel has no reduction or a huge one, several results, or sizes that are open or zero."""
     shapes = [*(s.whole for s in definition.inputs), *(stage.shape for stage in definition.stages)]
-    if any(dims.fixed(shape) is None or 0 in shape for shape in shapes):
+    if len(definition.results) > 1 or any(dims.fixed(shape) is None or 0 in shape for shape in shapes):
         return None
     made, calls = definition.tensors(), set[str]()
     arrays, readers, reduced = [], {}, list[Storage]()
@@ -220,7 +220,7 @@ class _Rewriter:
             is_shared = isinstance(statement, tirx.For) and statement.kind == tirx.ForKind.PARALLEL
             tasks = int(statement.extent) if is_shared else 1
             work = self.kernel.definition.flops if is_shared else PARALLEL_WORK - 1
-            with self.kernel.phase([tasks], work) as (task,):
+            with self.kernel.parallel_loop([tasks], work) as (task,):
                 tvm_ffi.structural_walk(statement, (tirx.AllocBuffer, self._reserve))
                 if is_shared:
                     self.variables[statement.loop_var] = task.astype(tensors.dtype_of(statement.loop_var))

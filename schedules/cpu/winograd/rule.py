@@ -98,7 +98,7 @@ def _emit(tiling: Tiling, kernel: Kernel) -> None:
     order = 1 if tiling.by_group else -1
     tasks = [tiling.splits, *[cells.layer.groups, dims.ceil_div(total, block)][::order]]
 
-    with kernel.phase(tasks, cells.layer.flops) as (split, *task):
+    with kernel.parallel_loop(tasks, cells.layer.flops) as (split, *task):
         own_group, number = task[::order]
         first_panel = own_group * (groups * tile.panels(channels))
         data = kernel.scratch(cells.points * data_step, "data")
