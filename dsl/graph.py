@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from tilery.dsl import formats
 from tilery.dsl.display import Viewable
 from tilery.dsl.errors import DTypeError, GraphError, UnknownNameError, UnsupportedError
+from tilery.dsl.hooks import Hook
 from tilery.dsl.limits import MAX_NODES, require_at_most
 from tilery.dsl.names import AutomaticName, base_of, settle
 from tilery.dsl.nodes import (
@@ -22,6 +23,9 @@ from tilery.dsl.nodes import (
     link_names,
     upstream,
 )
+
+save_file: "Hook[[Graph, str | os.PathLike[str]], None]" = Hook()
+load_file: "Hook[[str | os.PathLike[str]], Graph]" = Hook()
 
 
 @dataclass(frozen=True)
@@ -124,16 +128,12 @@ class Graph(Viewable):
 
         A data source is stored as the values that it gives now. The file appears whole or not at all.
         """
-        from tilery.dsl.saving import graph_file  # which imports this module
-
-        graph_file.save(self, path)
+        save_file(self, path)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Graph":
         """The graph that `save` wrote. Loading runs no code from the file."""
-        from tilery.dsl.saving import graph_file
-
-        return graph_file.load(path)
+        return load_file(path)
 
     def nodes(self) -> Iterator[Node]:
         """Every node, each after those that it reads."""

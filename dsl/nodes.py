@@ -3,6 +3,7 @@
 import copy
 import enum
 import sys
+import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, TypeAlias, TypeGuard
 
@@ -11,6 +12,7 @@ import numpy as np
 from tilery.dsl import formats
 from tilery.dsl.display import Viewable
 from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, UnknownNameError, about
+from tilery.dsl.hooks import Hook
 from tilery.dsl.limits import MAX_RANK
 from tilery.dsl.names import AutomaticName, Name, base_of, derived
 from tilery.dsl.operation import Op
@@ -20,6 +22,13 @@ from tilery.dsl.symbolic.dims import Shape, Symbol
 
 Allocator: TypeAlias = Literal["temporary", "persistent"] | Callable[[tuple[int, ...], Any], np.ndarray]
 Operand: TypeAlias = "ImageNode | np.ndarray | float"
+
+find_filter: "Hook[[str], Callable[..., ImageNode]]" = Hook()
+"""The public filter function of that name, such as "add" for the operator `+`."""
+build_comparison: "Hook[[str, ImageNode, Any, types.FrameType], Any]" = Hook()
+"""The node for a relation such as "less", given its operands and the frame that compares them."""
+build_gradient: "Hook[[Filter, ImageNode, int, str | None], ImageNode]" = Hook()
+"""The gradient of a filter's source, given the result's gradient, the source's position and a name."""
 
 
 class TrainingPhase(enum.IntEnum):
@@ -78,19 +87,14 @@ class Node(Viewable):
 
 def _operator(function: str, reflected: bool = False) -> Callable[["ImageNode", Operand], "ImageNode"]:
     def method(self: "ImageNode", other: Operand) -> "ImageNode":
-        from tilery.dsl import filters  # which imports this module
-
-        node: ImageNode = getattr(filters, function)(*((other, self) if reflected else (self, other)))
-        return node
+        return find_filter(function)(*((other, self) if reflected else (self, other)))
 
     return method
 
 
 def _comparison(relation: str) -> Callable[["ImageNode", Any], Any]:
     def method(self: "ImageNode", other: Any) -> Any:
-        from tilery.dsl.filters.comparisons import compare  # which imports this module
-
-        return compare(relation, self, other, sys._getframe(1))
+        return build_comparison(relation, self, other, sys._getframe(1))
 
     return method
 
@@ -169,9 +173,7 @@ class ImageNode(Node):
     __hash__ = Node.__hash__
 
     def __invert__(self) -> "ImageNode":
-        from tilery.dsl import filters
-
-        return filters.logical_not(self)
+        return find_filter("logical_not")(self)
 
     def __neg__(self) -> "ImageNode":
         return self * -1
@@ -180,9 +182,7 @@ class ImageNode(Node):
         return self
 
     def __abs__(self) -> "ImageNode":
-        from tilery.dsl import filters
-
-        return filters.absolute(self)
+        return find_filter("absolute")(self)
 
     def __repr__(self) -> str:
         origin = self.filter.kind if self.filter else type(self).__name__.removesuffix("Node").lower()
@@ -409,8 +409,6 @@ class Filter(Stored, stored_as="Filter"):
             source: A position in `sources`, or a parameter's role, such as "weight".
             name: By default the source's handle, with ".grad" added.
         """
-        from tilery.dsl.training import gradients  # which imports this module
-
         positions = {
             role: n for n, role in enumerate(self.op.roles[: len(self.sources) - 1], 1) if role != "epsilon"
         }
@@ -418,7 +416,7 @@ class Filter(Stored, stored_as="Filter"):
             if isinstance(source, str) and source not in positions:
                 raise UnknownNameError.among("parameter", source, positions)
             position = positions[source] if isinstance(source, str) else source
-            found = gradients.by_hand(self, source_gradient, position, name)
+            found = build_gradient(self, source_gradient, position, name)
         if name is None and (base := base_of(self.sources[position].naming)):
             made = set(upstream([found])) - set(upstream([source_gradient, self.result]))
             link_names(made, {str(base): base})

@@ -4,20 +4,19 @@ import dataclasses
 import enum
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
-from tilery.dsl.errors import DTypeError, ShapeError, UnsupportedError
+from tilery.dsl.errors import DTypeError, ShapeError
 from tilery.dsl.stored import Stored
 from tilery.dsl.symbolic import derivatives, dims, tensors
 from tilery.dsl.symbolic.dims import Dim, Shape, Size, Symbol
+from tilery.dsl.symbolic.formulas import Builder, Formula, Recorder, in_stages
+from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Tensor
-
-if TYPE_CHECKING:
-    from tilery.dsl.nodes import Filter, ImageNode
 
 
 class Access(enum.Enum):
@@ -32,7 +31,7 @@ class Access(enum.Enum):
 
 
 class Part(Protocol):
-    """A sized value, while a graph is being lowered."""
+    """A tensor with a shape and a type: a graph node, or a value of a graph that is being lowered."""
 
     @property
     def shape(self) -> Shape: ...
@@ -56,6 +55,8 @@ class Op(Stored):
     """Whether it is better to compute an element several times than to store it."""
     spatial: ClassVar[bool] = False
     """Whether it treats an image's channels alike, and so runs best with them innermost."""
+    broadcasts: ClassVar[bool] = False
+    """Whether it broadcasts its inputs. Its `backward` then leaves the sum over those axes to the caller."""
     roles: ClassVar[tuple[str, ...]] = ()
     """What the inputs after the first are called, if they are parameters such as "weight"."""
 
@@ -90,20 +91,22 @@ class Op(Stored):
         """
         return None
 
-    def gradient(self, source: int, incoming: "ImageNode", forward: "Filter") -> "ImageNode | None":
-        """The gradient of `forward.sources[source]`, given that of the result. None if it is zero.
+    def has_zero_gradient(self, source: int, count: int) -> bool:
+        """Whether training treats input number `source`, of `count`, as a constant."""
+        return False
 
-        By default it is one node, which `backward` fills in once shapes are known.
+    def gradient(self, emit: Emit, source: int, incoming: Part, *inputs: Part) -> Part | None:
+        """The gradient of `inputs[source]` as graph nodes, or None to use `backward`.
+
+        `incoming` is the gradient of the result. It is called while the training graph is built.
         """
-        from tilery.dsl.filters.backward import Backward  # both import this module
-        from tilery.dsl.nodes import Filter
-
-        if type(self).backward is Op.backward:
-            raise UnsupportedError("has no gradient")
-        return Filter(Backward(self, source), (incoming, forward.result, *forward.sources)).result
+        return None
 
     def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
-        """The gradient of `inputs[source]` as parts. Only what they read is kept from the forward pass."""
+        """The gradient of `inputs[source]` in terms of simpler ops, once shapes are known.
+
+        The forward pass keeps only the values that those ops read.
+        """
         raise NotImplementedError
 
     def state(self) -> "StateOp | None":
@@ -135,8 +138,8 @@ class StateOp(Op, stored_as="StateOp"):
     """Whether it serves the gradients of two operands."""
 
     @staticmethod
-    def unpack(array: np.ndarray, owner: "Filter | None") -> object:
-        """The frozen dataclass that a run returns for the state. An exported library has no `owner`."""
+    def unpack(array: np.ndarray, owner: Any) -> object:
+        """The frozen dataclass that a run returns. `owner` is the filter, or None in an exported library."""
         raise NotImplementedError
 
 
@@ -144,6 +147,7 @@ class Pointwise(Op, stored_as="Pointwise"):
     """A function of scalars, applied with NumPy's broadcasting."""
 
     access = Access.POINTWISE
+    broadcasts = True
 
     def scalar(self, *values: Expr) -> Expr:
         raise NotImplementedError
@@ -159,11 +163,65 @@ class Pointwise(Op, stored_as="Pointwise"):
         return derivatives.tangent(self.scalar(*values), values[source], incoming)
 
     def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
-        from tilery.dsl.filters.backward import pointwise  # both import this module
-        from tilery.dsl.filters.reduction import summed_to
+        return pointwise(emit, functools.partial(self.derivative, source), incoming, result, *inputs)
 
-        full = pointwise(emit, functools.partial(self.derivative, source), incoming, result, *inputs)
-        return summed_to(emit, full, inputs[source].shape)
+
+@dataclass(frozen=True)
+class Traced(Pointwise, stored_as="Traced"):
+    formula: Formula
+    sizes: Shape
+    """The open sizes that the formula mentions."""
+
+    @property
+    def kind(self) -> str:
+        return "elementwise"
+
+    def dtype(self, *dtypes: str) -> str:
+        return "float32"
+
+    def scalar(self, *values: Expr) -> Expr:
+        return Builder(values, sizes=self.sizes)(self.formula)
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        return elementwise_tensor(self.formula, shape, inputs, self.sizes)
+
+
+def elementwise_tensor(formula: Formula, shape: Shape, inputs: Sequence[Tensor], sizes: Shape = ()) -> Tensor:
+    """A formula over the inputs' values, with broadcasting."""
+    element = in_stages(formula, shape, lambda i: Builder([x.broadcast(i) for x in inputs], sizes=sizes))
+    return tensors.compute(shape, element)
+
+
+def _leaves(formula: Formula) -> Iterator[Formula]:
+    if formula[0] in ("value", "size"):
+        yield formula
+    for part in formula[1:]:
+        if isinstance(part, tuple):
+            yield from _leaves(part)
+
+
+def pointwise(emit: Emit, function: Callable[..., Expr], *parts: Part) -> Part:
+    """A float32 function of scalars as a part. It reads the first part, and those others that it uses."""
+    values = [tirx.Var(f"x{number}", part.dtype) for number, part in enumerate(parts)]
+    with tensors.size_variables() as variables:
+        expression = function(*values)
+    if expression.same_as(values[0]):
+        return parts[0]
+    sizes = Recorder([(variable, ("size", n)) for n, variable in enumerate(variables.values())])
+
+    def record(read: list[int]) -> Formula:
+        return sizes.knowing([(values[old], ("value", new)) for new, old in enumerate(read)])(expression)
+
+    used = set(_leaves(record(list(range(len(parts))))))
+    read = [number for number in range(len(parts)) if number == 0 or ("value", number) in used]
+    return emit(Traced(record(read), tuple(map(Dim.of, variables))), *(parts[number] for number in read))
+
+
+def divided(emit: Emit, part: Part, count: Size, scale: float = 1.0) -> Part:
+    """`part * scale / count`."""
+    if (count, scale) == (1, 1):
+        return part
+    return pointwise(emit, lambda x: x * tensors.ratio(tensors.constant(scale), tensors.real(count)), part)
 
 
 class Move(Op, stored_as="Move"):

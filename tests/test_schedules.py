@@ -14,6 +14,7 @@ from guarded import run_guarded
 
 import tilery as ty
 from tilery.dsl.snapshot import take_snapshot
+from tilery.dsl.training.gradients import passed_back
 from tilery.runtime.kernels.library import write_objects
 from tilery.schedules import rules
 from tilery.schedules.cpu.entry import symbol_for
@@ -154,7 +155,7 @@ def test_convolution_gradients_match_float64(kind, seed):
         host(1 + seed % 3), lanes=lanes, registers=registers, cache_bytes=cache_bytes
     )
     incoming = ty.image("incoming", channels)
-    graph = ty.Graph(*(forward.op.gradient(source, incoming, forward) for source in range(3)))
+    graph = ty.Graph(*(passed_back(forward, source, incoming) for source in range(3)))
     outputs, schedules = run_guarded(
         graph, inputs, machine, generic=seed == 5, tuned=random_knobs(machine, random)
     )

@@ -33,7 +33,7 @@ def test_renaming_classes_changes_no_graph_file(tmp_path):
 
 
 def test_every_op_has_a_stored_name():
-    ops = [op for package in ("filters", "training") for op in attributes._ops_in(f"tilery.dsl.{package}")]
+    ops = attributes.built_in_ops()
     assert [op for op in ops if attributes.stored_classes().get(op.stored_name) is not op] == []
 
 

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from tilery.dsl.nodes import Filter, ImageNode
 from tilery.dsl.operation import Access, Emit, Move, Op, Part, Pointwise, expect_rank, expect_shape
 from tilery.dsl.symbolic import tensors
 from tilery.dsl.symbolic.dims import Shape
@@ -26,8 +25,8 @@ class OneHot(Op, stored_as="OneHot"):
     def parts(self, emit: Emit, *inputs: Part) -> Part:
         return emit(Indicators(inputs[1].shape), inputs[0])
 
-    def gradient(self, source: int, incoming: ImageNode, forward: Filter) -> None:
-        return None
+    def has_zero_gradient(self, source: int, count: int) -> bool:
+        return True
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tilery.dsl import checks
 from tilery.dsl.errors import ArgumentError, ShapeError
 from tilery.dsl.filters import arguments
-from tilery.dsl.filters.arguments import Ints, Values, apply, filter_function
+from tilery.dsl.filters.arguments import Ints, Values, filter_function
 from tilery.dsl.filters.weighted import Weighted, given_weight, output_count, weighted_layer
 from tilery.dsl.filters.window import Padding, Pads, Window, window_of
 from tilery.dsl.nodes import ImageNode
@@ -50,12 +50,10 @@ class Conv(Weighted, stored_as="Conv"):
 
         return tensors.compute(shape, element)
 
-    def product_gradient(
-        self, source: int, incoming: ImageNode, x: ImageNode, weight: ImageNode
-    ) -> ImageNode:
+    def product_gradient(self, emit: Emit, source: int, incoming: Part, x: Part, weight: Part) -> Part:
         if source == 0:
-            return apply(ConvGradient(self), incoming, weight, x)
-        return apply(ConvWeightGradient(self.window, self.groups), x, incoming)
+            return emit(ConvGradient(self), incoming, weight, x)
+        return emit(ConvWeightGradient(self.window, self.groups), x, incoming)
 
 
 @dataclass(frozen=True)
@@ -191,10 +189,8 @@ class ConvTranspose(Weighted, stored_as="ConvTranspose"):
     def flops(self, shape: Shape, *shapes: Shape) -> Size:
         return 2 * dims.volume(shapes[0]) * dims.volume(shapes[1][1:])
 
-    def product_gradient(
-        self, source: int, incoming: ImageNode, x: ImageNode, weight: ImageNode
-    ) -> ImageNode:
-        return apply(ConvTransposeGradient(self, source), incoming, x, weight)
+    def product_gradient(self, emit: Emit, source: int, incoming: Part, x: Part, weight: Part) -> Part:
+        return emit(ConvTransposeGradient(self, source), incoming, x, weight)
 
 
 @dataclass(frozen=True)

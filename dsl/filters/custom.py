@@ -8,10 +8,9 @@ from typing import Any, TypeAlias
 from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply, filter_function
-from tilery.dsl.filters.backward import elementwise_tensor
 from tilery.dsl.filters.tracing import tracing
-from tilery.dsl.nodes import Filter, ImageNode, Operand
-from tilery.dsl.operation import Op, Pointwise, expect_shape
+from tilery.dsl.nodes import ImageNode, Operand
+from tilery.dsl.operation import Emit, Op, Part, Pointwise, elementwise_tensor, expect_shape
 from tilery.dsl.symbolic import bounds, dims, formulas, tensors
 from tilery.dsl.symbolic.dims import Dim, Shape, Size
 from tilery.dsl.symbolic.formulas import Builder, Formula, Recorder
@@ -151,11 +150,14 @@ class Compute(Op, stored_as="Compute"):
         stages = zip(self.stages, self._shapes(sizes)[len(shapes) :], strict=True)
         return sum(dims.volume((*extents, *_loops(body, sizes)[0])) for (_, body), extents in stages)
 
-    def gradient(self, source: int, incoming: ImageNode, forward: Filter) -> ImageNode | None:
-        if not self.gradients:
+    def has_zero_gradient(self, source: int, count: int) -> bool:
+        return bool(self.gradients) and self.gradients[source] is None
+
+    def gradient(self, emit: Emit, source: int, incoming: Part, *inputs: Part) -> Part:
+        op = self.gradients[source] if self.gradients else None
+        if op is None:
             raise UnsupportedError("has no gradient; give ty.compute one, as gradient=")
-        op = self.gradients[source]
-        return None if op is None else apply(op, incoming, *forward.sources)
+        return emit(op, incoming, *inputs)
 
 
 def _loads(formula: Formula) -> Iterator[Formula]:

@@ -2,7 +2,7 @@
 
 from tilery.dsl.errors import ShapeError
 from tilery.dsl.filters import arguments
-from tilery.dsl.filters.arguments import Values, apply, filter_function
+from tilery.dsl.filters.arguments import Values, filter_function
 from tilery.dsl.filters.indexing import Transpose
 from tilery.dsl.filters.matrices import Matmul
 from tilery.dsl.filters.reshaping import Flatten
@@ -34,12 +34,10 @@ class Dense(Weighted, stored_as="Dense"):
             lambda i: tensors.sum_over(weight.shape[1:], lambda k: x[(*i[:-1], *k)] * weight[(i[-1], *k)]),
         )
 
-    def product_gradient(
-        self, source: int, incoming: ImageNode, x: ImageNode, weight: ImageNode
-    ) -> ImageNode:
+    def product_gradient(self, emit: Emit, source: int, incoming: Part, x: Part, weight: Part) -> Part:
         if source == 0:
-            return apply(Dense(), incoming, apply(Transpose((1, 0)), weight))
-        return apply(DenseWeightGradient(), x, incoming)
+            return emit(Dense(), incoming, emit(Transpose((1, 0)), weight))
+        return emit(DenseWeightGradient(), x, incoming)
 
 
 class DenseWeightGradient(Op, stored_as="DenseWeightGradient"):

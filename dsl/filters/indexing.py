@@ -259,6 +259,7 @@ def gather(x: ImageNode, indices: Operand, axis: int = 0, *, name: str | None = 
 class Expand(Move, stored_as="Expand"):
     target: Shape
     cheap = True
+    broadcasts = True
 
     def shape(self, *shapes: Shape) -> Shape:
         if any(dims.falls_short(size, 0) for size in self.target):
@@ -269,9 +270,7 @@ class Expand(Move, stored_as="Expand"):
         return tensors.compute(shape, inputs[0].broadcast)
 
     def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
-        from tilery.dsl.filters.reduction import summed_to  # which imports this module
-
-        return summed_to(emit, incoming, inputs[0].shape)
+        return incoming
 
 
 @filter_function

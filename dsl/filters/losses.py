@@ -13,7 +13,6 @@ from tilery.dsl.checks import checked_epsilon, number
 from tilery.dsl.errors import ArgumentError, DTypeError, GraphError, ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Values, apply, filter_function
-from tilery.dsl.filters.backward import divided, pointwise
 from tilery.dsl.filters.classes import NegativeZeros, OneHot, OneHotIgnoring, WithoutClass
 from tilery.dsl.filters.indexing import Expand
 from tilery.dsl.filters.neurons import Relu, Softplus
@@ -21,7 +20,7 @@ from tilery.dsl.filters.reduction import Reduce, Softmax, summed_to
 from tilery.dsl.filters.reshaping import reshaped
 from tilery.dsl.filters.sizes import Filled
 from tilery.dsl.nodes import ConstantNode, Filter, ImageNode, LabelsNode
-from tilery.dsl.operation import Emit, Op, Part, broadcast, expect_rank, expect_shape
+from tilery.dsl.operation import Emit, Op, Part, broadcast, divided, expect_rank, expect_shape, pointwise
 from tilery.dsl.symbolic import derivatives, dims, tensors
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.lazy_tvm import tirx
@@ -219,8 +218,8 @@ class ClassLoss(Loss, stored_as="ClassLoss"):
         weighted = self._weighted(emit, *inputs)
         return self._divided(emit, self._undivided.parts(emit, *weighted), *weighted)
 
-    def gradient(self, source: int, incoming: ImageNode, forward: Filter) -> ImageNode | None:
-        return None if source == len(forward.sources) - 1 else super().gradient(source, incoming, forward)
+    def has_zero_gradient(self, source: int, count: int) -> bool:
+        return source == count - 1
 
     def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
         weighted = self._weighted(emit, *inputs)

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from tilery.dsl.checks import number
 from tilery.dsl.errors import ShapeError
 from tilery.dsl.filters.arguments import apply, filter_function, operands
-from tilery.dsl.filters.backward import divided, pointwise
 from tilery.dsl.filters.indexing import Transpose
 from tilery.dsl.filters.reduction import summed_to
 from tilery.dsl.filters.reshaping import reshaped
 from tilery.dsl.nodes import ImageNode, Operand
-from tilery.dsl.operation import Emit, Op, Part, broadcast, expect_rank, same_number_type
+from tilery.dsl.operation import Emit, Op, Part, broadcast, divided, expect_rank, pointwise, same_number_type
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor

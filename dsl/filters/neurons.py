@@ -8,6 +8,7 @@ from tilery.dsl.checks import number
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Values, apply, filter_function
 from tilery.dsl.filters.arithmetic import Maximum, Minimum
+from tilery.dsl.filters.reduction import summed_to
 from tilery.dsl.filters.reshaping import reshaped
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Access, Emit, Op, Part, Pointwise, expect_rank, expect_shape
@@ -218,9 +219,8 @@ class Prelu(Op, stored_as="Prelu"):
     def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
         x, weight = inputs
         slopes = reshaped(emit, weight, (*weight.shape, *(1,) * (len(x.shape) - 2)))
-        return reshaped(
-            emit, Rectify().backward(emit, source, incoming, result, x, slopes), inputs[source].shape
-        )
+        full = Rectify().backward(emit, source, incoming, result, x, slopes)
+        return reshaped(emit, summed_to(emit, full, (x, slopes)[source].shape), inputs[source].shape)
 
 
 @filter_function

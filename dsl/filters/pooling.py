@@ -9,12 +9,11 @@ import numpy as np
 from tilery.dsl.checks import number
 from tilery.dsl.errors import ArgumentError, ShapeError
 from tilery.dsl.filters.arguments import Ints, apply, filter_function
-from tilery.dsl.filters.backward import pointwise
 from tilery.dsl.filters.mathematics import raised
 from tilery.dsl.filters.reduction import FirstExtreme, Reduce
 from tilery.dsl.filters.window import Padding, Window, spatial_rank, window_of
 from tilery.dsl.nodes import Filter, ImageNode
-from tilery.dsl.operation import Access, Emit, Op, Part, StateOp
+from tilery.dsl.operation import Access, Emit, Op, Part, StateOp, pointwise
 from tilery.dsl.symbolic import derivatives, dims, tensors
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.lazy_tvm import tirx

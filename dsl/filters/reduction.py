@@ -11,11 +11,10 @@ from tilery.dsl.checks import flag
 from tilery.dsl.errors import ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints, apply, filter_function, named_filter
-from tilery.dsl.filters.backward import divided, pointwise
 from tilery.dsl.filters.indexing import Expand
 from tilery.dsl.filters.reshaping import reshaped
 from tilery.dsl.nodes import ImageNode
-from tilery.dsl.operation import Access, Emit, Op, Part, same_number_type
+from tilery.dsl.operation import Access, Emit, Op, Part, divided, pointwise, same_number_type
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.lazy_tvm import tirx

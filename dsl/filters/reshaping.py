@@ -1,4 +1,4 @@
-"""Filters that keep the elements in order: reshaping and joining."""
+"""Filters that keep the elements in order: reshaping, joining, and taking one piece back out."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,7 +8,6 @@ from tilery.dsl import checks
 from tilery.dsl.errors import ArgumentError, ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints, apply, filter_function
-from tilery.dsl.filters.backward import Crop
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Emit, Move, Op, Part, Pointwise, same_dtype
 from tilery.dsl.symbolic import dims, tensors
@@ -163,6 +162,35 @@ def unsqueeze(x: ImageNode, axes: Ints, *, name: str | None = None) -> ImageNode
     """Add axes of size 1. `axes` are their places in the result."""
     items = checks.listed(axes)
     return apply(Unsqueeze(arguments.axes_of(x, axes, 1 if items is None else len(items))), x, name=name)
+
+
+@dataclass(frozen=True)
+class Crop(Move, stored_as="Crop"):
+    """A run along one axis. Unlike a slice it clamps nothing, so an open length stays as it is given."""
+
+    axis: int
+    start: Size
+    length: Size
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return (*shapes[0][: self.axis], self.length, *shapes[0][self.axis + 1 :])
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        axis, start = self.axis, tensors.size(self.start)
+        return tensors.compute(shape, lambda i: inputs[0][tensors.replaced(i, [axis], [i[axis] + start])])
+
+
+@dataclass(frozen=True)
+class Row(Move, stored_as="Row"):
+    """One entry of the first axis."""
+
+    row: int
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return shapes[0][1:]
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        return tensors.compute(shape, lambda index: inputs[0][(self.row, *index)])
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ import numpy as np
 from tilery.dsl import checks, formats
 from tilery.dsl.errors import ArgumentError, ShapeError
 from tilery.dsl.filters import arguments
-from tilery.dsl.filters.arguments import Values, apply
+from tilery.dsl.filters.arguments import Values
 from tilery.dsl.filters.reduction import Reduce
 from tilery.dsl.nodes import Filter, ImageNode
-from tilery.dsl.operation import Op, expect_shape
+from tilery.dsl.operation import Emit, Op, Part, expect_shape
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.tensors import Tensor
@@ -48,16 +48,14 @@ class Weighted(Op, stored_as="Weighted"):
     def flops(self, shape: Shape, *shapes: Shape) -> Size:
         return 2 * dims.volume(shape) * dims.volume(shapes[1][1:])
 
-    def gradient(self, source: int, incoming: ImageNode, forward: Filter) -> ImageNode:
+    def gradient(self, emit: Emit, source: int, incoming: Part, *inputs: Part) -> Part:
         if source < 2:
-            return self.product_gradient(source, incoming, *forward.sources[:2])
+            return self.product_gradient(emit, source, incoming, *inputs[:2])
         rank = len(incoming.shape)
         others = tuple(axis for axis in range(rank) if axis != self.channel_axis % rank)
-        return apply(Reduce("sum", others, keepdims=False), incoming)
+        return emit(Reduce("sum", others, keepdims=False), incoming)
 
-    def product_gradient(
-        self, source: int, incoming: ImageNode, x: ImageNode, weight: ImageNode
-    ) -> ImageNode:
+    def product_gradient(self, emit: Emit, source: int, incoming: Part, x: Part, weight: Part) -> Part:
         raise NotImplementedError
 
 

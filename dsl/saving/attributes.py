@@ -5,8 +5,10 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Container, Iterator
+from types import ModuleType
 from typing import Any, get_args
 
+from tilery.dsl import filters, operation, training
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.filters.window import Window
 from tilery.dsl.operation import Op
@@ -14,17 +16,22 @@ from tilery.dsl.stored import Stored
 from tilery.dsl.symbolic import dims
 
 
-def _ops_in(package: str) -> Iterator[type[Op]]:
-    for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
-        members = vars(importlib.import_module(module.name)).values()
-        yield from (kind for kind in members if isinstance(kind, type) and Op in kind.__mro__[1:])
+def built_in_ops() -> Iterator[type[Op]]:
+    """Every subclass of `Op` that the filters and training use. A class may come more than once."""
+    modules: list[ModuleType] = [operation]
+    for package in (filters, training):
+        found = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+        modules += [importlib.import_module(module.name) for module in found]
+    for module in modules:
+        yield from (
+            kind for kind in vars(module).values() if isinstance(kind, type) and Op in kind.__mro__[1:]
+        )
 
 
 @functools.cache
 def stored_classes() -> dict[str, type]:
     """The classes that a graph file may instantiate, by stored name."""
-    ops = (op for package in ("filters", "training") for op in _ops_in(f"tilery.dsl.{package}"))
-    kinds: list[type[Stored]] = [*ops, dims.Dim, *get_args(dims.Atom), Window]
+    kinds: list[type[Stored]] = [*built_in_ops(), dims.Dim, *get_args(dims.Atom), Window]
     classes: dict[str, type] = {}
     for kind in kinds:
         if kind.stored_name and classes.setdefault(kind.stored_name, kind) is not kind:

@@ -32,15 +32,15 @@ from tilery.dsl.filters import (
 from tilery.dsl.filters.norms import batch, coefficients, group, instance, layer, local
 from tilery.dsl.filters.window import Window
 from tilery.dsl.limits import MAX_STEP
-from tilery.dsl.operation import Op
+from tilery.dsl.operation import Op, Traced
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Shape
 
 PARTS: tuple[type[Op], ...] = (
     arithmetic.Slopes,
-    backward.Crop,
-    backward.Row,
-    backward.Traced,
+    reshaping.Crop,
+    reshaping.Row,
+    Traced,
     batch.RunningStatistics,
     blocks.BlockSums,
     classes.Indicators,

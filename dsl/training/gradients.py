@@ -25,7 +25,7 @@ from tilery.dsl.nodes import (
 from tilery.dsl.operation import Emit, Op, Part, expect_shape
 from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.training.freezing import FrozenUses, live_sources
-from tilery.dsl.training.roots import passed_back
+from tilery.dsl.training.roots import norm_root_gradient
 
 NodeHandler: TypeAlias = Callable[[ImageNode, ImageNode | None], object]
 
@@ -50,6 +50,23 @@ def given_gradient(value: Any, like: ImageNode) -> ImageNode:
     elif not isinstance(value, ImageNode):
         value = ConstantNode(formats.frozen_array(value, "float32"))
     return Filter(GivenGradient(), (value, like)).result
+
+
+def passed_back(maker: Filter, position: int, incoming: ImageNode) -> ImageNode | None:
+    """The gradient of `maker.sources[position]`, given that of its result. None if it is zero."""
+    op = maker.op
+    if op.has_zero_gradient(position, len(maker.sources)):
+        return None
+    found = norm_root_gradient(maker, incoming) or op.gradient(_node, position, incoming, *maker.sources)
+    if found is not None:
+        return arguments.node(found)
+    if type(op).backward is Op.backward:
+        raise UnsupportedError("has no gradient")
+    return _node(Backward(op, position), incoming, maker.result, *maker.sources)
+
+
+def _node(op: Op, *sources: ImageNode) -> ImageNode:
+    return Filter(op, sources).result
 
 
 class Namer:

@@ -32,13 +32,13 @@ class NormRootGradient(Pointwise, stored_as="NormRootGradient"):
         return tensors.select(total == 0, 0, root.derivative(0, incoming, root.function(total), total))
 
 
-def passed_back(maker: Filter, position: int, incoming: ImageNode) -> ImageNode | None:
-    """What `maker` passes back to a source: its op's gradient, unless it is the root of a norm."""
+def norm_root_gradient(maker: Filter, incoming: ImageNode) -> ImageNode | None:
+    """The gradient of the source of `maker` if that takes the root of a norm, and otherwise None."""
     op = maker.op
     exponent = op.exponent if isinstance(op, FixedPower) else 0.5 if op == Function("sqrt") else 1
     if 0 < exponent < 1 and _is_sum_of_powers(maker.sources[0]):
         return apply(NormRootGradient(exponent), incoming, maker.sources[0])
-    return op.gradient(position, incoming, maker)
+    return None
 
 
 def _is_sum_of_powers(total: ImageNode) -> bool:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from tilery.dsl import checks
 from tilery.dsl.errors import ArgumentError, ShapeError
 from tilery.dsl.filters.arguments import Values, filter_function
-from tilery.dsl.filters.backward import Row, pointwise
 from tilery.dsl.filters.norms.coefficients import (
     ROWS,
     Normalize,
@@ -17,9 +16,9 @@ from tilery.dsl.filters.norms.coefficients import (
 )
 from tilery.dsl.filters.norms.instance import InstanceStatistics, NormalizationFilter, norm_sources
 from tilery.dsl.filters.reduction import summed_to
-from tilery.dsl.filters.reshaping import reshaped
+from tilery.dsl.filters.reshaping import Row, reshaped
 from tilery.dsl.nodes import Filter, ImageNode
-from tilery.dsl.operation import Emit, Op, Part, expect_rank
+from tilery.dsl.operation import Emit, Op, Part, expect_rank, pointwise
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.lazy_tvm import tirx
@@ -120,8 +119,8 @@ class TrainingBatchNorm(Op, stored_as="TrainingBatchNorm"):
     def parts(self, emit: Emit, *inputs: Part) -> Part:
         return emit(Normalize(), inputs[0], self.table(emit, *inputs))
 
-    def gradient(self, source: int, incoming: ImageNode, forward: Filter) -> ImageNode | None:
-        return super().gradient(source, incoming, forward) if source < 3 else None
+    def has_zero_gradient(self, source: int, count: int) -> bool:
+        return source >= 3
 
     def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
         return norm_gradient(emit, source, incoming, inputs[0], self.table(emit, *inputs), across_batch=True)

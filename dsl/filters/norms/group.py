@@ -9,14 +9,13 @@ from tilery.dsl.checks import checked_epsilon
 from tilery.dsl.errors import ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Values, apply, filter_function, unrounded
-from tilery.dsl.filters.backward import Row, pointwise
 from tilery.dsl.filters.indexing import Expand
 from tilery.dsl.filters.norms.coefficients import DEFAULT_EPSILON, ROWS
 from tilery.dsl.filters.norms.layer import gamma_and_beta
 from tilery.dsl.filters.reduction import Reduce, reduced, summed_to
-from tilery.dsl.filters.reshaping import Concat, reshaped
+from tilery.dsl.filters.reshaping import Concat, Row, reshaped
 from tilery.dsl.nodes import ImageNode
-from tilery.dsl.operation import Access, Emit, Op, Part, expect_rank, expect_shape
+from tilery.dsl.operation import Access, Emit, Op, Part, expect_rank, expect_shape, pointwise
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.lazy_tvm import tirx

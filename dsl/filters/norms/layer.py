@@ -8,11 +8,10 @@ from tilery.dsl.checks import checked_epsilon
 from tilery.dsl.errors import ArgumentError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Values, apply, filter_function
-from tilery.dsl.filters.backward import pointwise
 from tilery.dsl.filters.norms.coefficients import DEFAULT_EPSILON
 from tilery.dsl.filters.reduction import Reduce, reduced, summed_to
 from tilery.dsl.nodes import ImageNode
-from tilery.dsl.operation import Emit, Op, Part, broadcast, expect_shape
+from tilery.dsl.operation import Emit, Op, Part, broadcast, expect_shape, pointwise
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.lazy_tvm import tirx

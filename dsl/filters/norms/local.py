@@ -8,14 +8,14 @@ from tilery.dsl.checks import number
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints, apply, filter_function, unrounded
 from tilery.dsl.filters.arithmetic import multiply
-from tilery.dsl.filters.backward import Crop, pointwise
 from tilery.dsl.filters.mathematics import power, raised
 from tilery.dsl.filters.neurons import linear
 from tilery.dsl.filters.padding import Pad
 from tilery.dsl.filters.pooling import AvgPool, Pool, avg_pool
+from tilery.dsl.filters.reshaping import Crop
 from tilery.dsl.filters.window import window_of
 from tilery.dsl.nodes import ImageNode
-from tilery.dsl.operation import Emit, Op, Part, expect_rank, expect_shape
+from tilery.dsl.operation import Emit, Op, Part, expect_rank, expect_shape, pointwise
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
