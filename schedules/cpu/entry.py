@@ -19,7 +19,7 @@ import tvm_ffi
 from tvm import tirx
 
 from tilery.dsl.symbolic import dims
-from tilery.dsl.symbolic.tensors import Expr, size
+from tilery.dsl.symbolic.tensors import Expr, dtype_of, size
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import line_bytes
 from tilery.schedules.machine import Machine
@@ -47,6 +47,45 @@ def _is_scratch(statement: Any) -> bool:
     return isinstance(statement, tirx.AllocBuffer) and statement.buffer.scope() == "global"
 
 
+def _through_memory(variable: Any, value: Expr) -> list[Any]:
+    """Statements that bind `variable` by way of a stack slot, which hides its value until LLVM removes it."""
+    slot = tirx.decl_buffer((1,), variable.ty, "slot", scope="local", layout=None)
+    stored = tirx.AllocBuffer(slot), tirx.BufferStore(slot, value, [0])
+    return [*stored, tirx.Bind(variable, tirx.BufferLoad(slot, [0]))]
+
+
+def _with_float_sizes_hoisted(statements: list[Any], parameters: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Statements that compute the sizes that come from floats, and `statements` using their results.
+
+    Their formulas are long, and TVM's analyzer would take minutes over the indices that hold them.
+    """
+    sizes = {parameter for parameter in parameters if not tirx.is_buffer_var(parameter)}
+    variables: dict[Any, Any] = {}
+    hoisted: list[Any] = []
+
+    def hoist(value: Expr) -> Expr:
+        is_rounded = isinstance(value, tirx.Cast) and dtype_of(value.value) == "float32"
+        if dtype_of(value) != "int64" or not (is_rounded or variables):
+            return value
+        if isinstance(value, tirx.FloorDiv) and not isinstance(value.b, tirx.IntImm):  # which could trap
+            return value
+        read: set[Any] = set()
+        tvm_ffi.structural_walk(value, (tirx.Var, read.add))
+        if not read or not read <= {*sizes, *variables.values()} or (read <= sizes and not is_rounded):
+            return value
+        key = tvm_ffi.StructuralKey(value)
+        if key not in variables:
+            variables[key] = tirx.Var(f"scaled{len(variables)}", "int64")
+            hoisted.extend(_through_memory(variables[key], value))
+        return variables[key]
+
+    kinds = (tirx.Cast, tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max, tirx.FloorDiv)
+    return hoisted, [
+        tvm_ffi.structural_map(s, (kinds, hoist)) if sizes and isinstance(s, tirx.For) else s
+        for s in statements
+    ]
+
+
 def as_c_function(function: Any, worker_scratch: int) -> Any:
     address = tirx.Var("args", _pointer("int64"))
     reply = tirx.Var("tasks", _pointer("int64"))
@@ -57,6 +96,8 @@ def as_c_function(function: Any, worker_scratch: int) -> Any:
     answer = tirx.decl_buffer((1,), "int64", "answer", layout=None)
     body = [tirx.DeclBuffer(args, data=address), tirx.DeclBuffer(answer, data=reply)]
     body += [tirx.Bind(size_, args[i]) for i, size_ in enumerate(given) if not tirx.is_buffer_var(size_)]
+    hoisted, statements = _with_float_sizes_hoisted(statements, given)
+    body += hoisted
     body += [_declared_at(buffer, args[i]) for i, buffer in enumerate(given) if tirx.is_buffer_var(buffer)]
     body += [statement for statement in statements if isinstance(statement, tirx.DeclBuffer)]
     for number, loop in enumerate(statement for statement in statements if isinstance(statement, tirx.For)):
@@ -92,9 +133,7 @@ def _with_values_hidden(body: Any) -> Any:
         variable = bind.var
         if not isinstance(variable.ty, tvm.ir.PrimType) or loops.is_index(variable):
             return bind
-        slot = tirx.decl_buffer((1,), variable.ty, "slot", scope="local", layout=None)
-        stored = tirx.AllocBuffer(slot), tirx.BufferStore(slot, bind.value, [0])
-        return tirx.SeqStmt([*stored, tirx.Bind(variable, tirx.BufferLoad(slot, [0]))])
+        return tirx.SeqStmt(_through_memory(variable, bind.value))
 
     return tvm_ffi.structural_map(body, (tirx.Bind, hidden))
 
