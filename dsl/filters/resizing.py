@@ -4,6 +4,7 @@ Source coordinates are exact fractions of integers, so a pixel that lies on a bo
 same way at every size and on every target.
 """
 
+import bisect
 import dataclasses
 import functools
 import math
@@ -218,16 +219,11 @@ class Resize(Op, stored_as="Resize"):
         return tensors.select(d < radius, value, 0)
 
 
-def _differs(a: Size, b: Size) -> Size:
-    """1 or 0."""
-    return dims.minimum(dims.maximum(a - b, b - a), 1)
-
-
-def _snapped(scale: Rational, whole: int, differs: Size) -> tuple[Size, int]:
-    """`whole` in place of a scale just above it, unless `differs` is 1."""
+def _snapped(scale: Rational, whole: int, excess: Size) -> tuple[Size, int]:
+    """`whole` in place of a scale just above it, if `excess` is 0."""
     p, q = scale
     is_near = 0 < 2 * (p - whole * q) < q  # any other scale gives another size, to an axis longer than 1
-    return (whole * q + differs * (p - whole * q) if is_near else p), q
+    return (whole * q + dims.minimum(excess, 1) * (p - whole * q) if is_near else p), q
 
 
 class ScaledResize(Resize, stored_as="ScaledResize"):
@@ -240,9 +236,18 @@ class ScaledResize(Resize, stored_as="ScaledResize"):
     def _scaled(self, axis: int, n: Size) -> Size:
         raise NotImplementedError
 
-    def _sampled_at(self, scale: Rational, axis: int, old: Shape, new: Shape) -> tuple[Size, int]:
+    def _sampled_at(self, scale: Rational, axis: int, x: Shape) -> tuple[Size, int]:
         """The scale that gives the source coordinates."""
         raise NotImplementedError
+
+    def _excess(self, axis: int, n: Size, whole: int) -> Size:
+        """0 if the axis grows exactly `whole` times, and else more. A kernel wants this formula short."""
+        p, q = self.scales[axis] or (1, 1)
+        if p <= whole * q:
+            return int(p < whole * q)
+        lengths = range(1, min(2 * q // (p - whole * q) + 2, 2**20))
+        longest = bisect.bisect(lengths, False, key=lambda m: self._scaled(axis, m) != whole * m)
+        return dims.maximum(n - longest, 0)
 
     def _sized(self, x: Shape) -> Resize:
         new = tuple(
@@ -252,7 +257,7 @@ class ScaledResize(Resize, stored_as="ScaledResize"):
         sizes, scales = list(self.sizes), list[Any](self.scales)
         for axis, scale in enumerate(self.scales):
             if scale:
-                p, q = scales[axis] = self._sampled_at(scale, axis, x, new)
+                p, q = scales[axis] = self._sampled_at(scale, axis, x)
                 sizes[axis] = None if new[axis] == x[axis] * p // q else new[axis]
         settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(Resize)}
         return Resize(**{**settings, "sizes": tuple(sizes), "scales": tuple(scales)})
@@ -274,8 +279,10 @@ class OnnxResize(ScaledResize, stored_as="OnnxResize"):
         p, q = self.scales[axis] or (1, 1)
         return n * p // q if q in float_sizes.EXACT_DIVISORS else dims.scaled_in_float32(n, p / q)
 
-    def _sampled_at(self, scale: Rational, axis: int, old: Shape, new: Shape) -> tuple[Size, int]:
-        return scale if self.region else _snapped(scale, 1, dims.minimum(sum(map(_differs, old, new)), 1))
+    def _sampled_at(self, scale: Rational, axis: int, x: Shape) -> tuple[Size, int]:
+        excesses = [self._excess(other, n, 1) for other, n in enumerate(x)]
+        is_changed = any(dims.below(0, excess) for excess in excesses)
+        return scale if self.region or is_changed else _snapped(scale, 1, sum(excesses))
 
 
 @dataclass(frozen=True)
@@ -288,12 +295,12 @@ class TorchResize(ScaledResize, stored_as="TorchResize"):
     def _scaled(self, axis: int, n: Size) -> Size:
         return dims.scaled_in_float64(n, self.factors[axis])
 
-    def _sampled_at(self, scale: Rational, axis: int, old: Shape, new: Shape) -> tuple[Size, int]:
+    def _sampled_at(self, scale: Rational, axis: int, x: Shape) -> tuple[Size, int]:
         if self.mode == "cubic" and not self.antialias:
             return scale
         # "nearest" also repeats each pixel of an axis that exactly doubles.
         whole = 2 if self.mode == "nearest" and self.factors[axis] > 2 else 1
-        return _snapped(scale, whole, _differs(whole * old[axis], new[axis]))
+        return _snapped(scale, whole, self._excess(axis, x[axis], whole))
 
 
 @dataclass(frozen=True)
