@@ -15,7 +15,8 @@ import tilery as ty
 from benchmarks.measure import random_input, seconds_of
 from benchmarks.readings import MIB, Reading
 from tilery import zoo
-from tilery.runtime.kernels import cache, toolchain
+from tilery.runtime.building import toolchain
+from tilery.runtime.system import cache
 
 TURNS, RUNS = 15, 9
 LOADING = (

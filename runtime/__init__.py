@@ -1,1 +1,1 @@
-"""Running it: the memory plan, workspaces, the kernel cache, sessions and the C core."""
+"""Building a lowered program for a backend, planning its memory, and running it."""

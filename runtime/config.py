@@ -12,7 +12,7 @@ from typing import Any
 from tilery.dsl.checks import choice
 from tilery.dsl.errors import ArgumentError, DTypeError
 from tilery.dsl.modes import SessionMode, checked_modes
-from tilery.runtime.kernels.cache import records_file
+from tilery.runtime.system.cache import records_file
 from tilery.runtime.workspaces.manager import WorkspaceManager
 
 MAX_THREADS = 1024

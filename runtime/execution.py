@@ -18,14 +18,14 @@ from tilery.dsl.symbolic import dims
 from tilery.dsl.workspaces import ArrayType
 from tilery.runtime.feeding.ports import Port, Ports
 from tilery.runtime.inspection.steps import StepInfo, describe_steps
-from tilery.runtime.memory.needs import array_type
 from tilery.runtime.memory.plan import Plan
+from tilery.runtime.planning.needs import array_type
 from tilery.runtime.workspaces.arrays import WorkspaceArray
 from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.program import Slot
 
 if TYPE_CHECKING:
-    from tilery.runtime.planned import Planned
+    from tilery.runtime.planning.planned import Planned
 
 
 Callback = Callable[[dict[str, WorkspaceArray], StepInfo], bool | None]

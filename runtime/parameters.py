@@ -14,12 +14,12 @@ from tilery.dsl.errors import DTypeError, UnknownNameError, about
 from tilery.dsl.filters.norms.instance import GammaAndBeta, InstanceNormState
 from tilery.dsl.snapshot import Role, Snapshot
 from tilery.dsl.symbolic import dims
-from tilery.runtime.kernels.native import Pool, Steps, Table, address_of
 from tilery.runtime.memory.blocks import aligned_empty
+from tilery.runtime.system.native import Pool, Steps, Table, address_of
 from tilery.schedules.program import Program, Step
 
 if TYPE_CHECKING:
-    from tilery.runtime.kernels.library import Library
+    from tilery.runtime.cpu.library import Library
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_mode, fusion_mo
 from tilery.dsl.snapshot import Role
 from tilery.dsl.training.optimizers import LEARNING_RATE
 from tilery.runtime.execution import Callback, Execution
-from tilery.runtime.export.loaded import LoadedEngine
+from tilery.runtime.exported.loaded import LoadedEngine
 from tilery.runtime.feeding.inputs import accept
 from tilery.runtime.feeding.ports import Ports
 from tilery.runtime.inspection.profile import Profile, StepProfile
@@ -25,7 +25,7 @@ from tilery.runtime.turns import Turns, in_turn
 from tilery.runtime.workspaces.manager import WorkspaceManager
 
 if TYPE_CHECKING:
-    from tilery.runtime.engine import Engine
+    from tilery.runtime.compiler.engine import Engine
 
 
 class Session(Viewable):
@@ -165,7 +165,7 @@ class Session(Viewable):
     def profile(self, inputs: Any = None, *, runs: int = 5) -> Profile:
         """Each step's median time over some runs, after one to warm up. It changes no parameter."""
         engine = self._debugged("profile")
-        from tilery.runtime.inspection.peaks import measure_peaks  # which imports TVM
+        from tilery.runtime.cpu.peaks import measure_peaks  # which imports TVM
 
         runs = integer("runs", runs, 1)
         checked = accept(engine, inputs)[1]
@@ -231,7 +231,7 @@ class Session(Viewable):
             prefix: What the C names start with. Two models in one program need two.
         """
         engine = self._compiled("export")
-        from tilery.runtime.export.writer import export  # which imports TVM
+        from tilery.runtime.compiler.exporting import export  # which imports TVM
 
         export(engine, path, target, max_shapes, prefix)
 

@@ -2,9 +2,12 @@
 
 import abc
 import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from tilery.dsl.operation import Op
+from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.lazy_tvm import tvm
 
 KIB = 1024
@@ -13,10 +16,23 @@ FLOAT_BYTES = 4
 
 @dataclass(frozen=True)
 class Machine(abc.ABC):
-    """A processor, and the threads to plan for. `Cpu` and `Gpu` say what each size is to them.
+    """A processor to compile for: its sizes, its capabilities, and the rules that schedule its kernels.
+
+    Each backend has one subclass, which says what the sizes mean to it. Definitions, schedules and kernels
+    are typed as `Any` here, since their modules import this one.
 
     Attributes:
         target: TVM's target, as JSON.
+        threads: How many to plan for.
+        rules: By name, in order. Each takes a `Definition`, the machine and `Knobs`, and returns a
+            `Schedule` or raises `Declined`. The last, "generic", takes every kernel.
+        kernel_writer: The subclass of `BaseKernel` that its schedules emit into.
+        claims: Predicates of a producer, its shape and a heavy op that reads it. If one holds, a rule
+            can compute the reader in the producer's kernel.
+        reads_host_memory: Whether kernels can use the caller's arrays where they are.
+        allows_aliasing: Whether a kernel may write its result over one of its inputs.
+        processor: What people call it.
+        language: The language that its kernels are translated to, unless they go straight to machine code.
     """
 
     target: str
@@ -24,7 +40,44 @@ class Machine(abc.ABC):
     registers: int
     cache_bytes: int = 512 * KIB
     threads: int = 1
+
+    rules: ClassVar[Mapping[str, Callable[..., Any]]]
+    kernel_writer: ClassVar[type[Any]]
+    claims: ClassVar[tuple[Callable[[Op, Shape, Op], bool], ...]] = ()
+    reads_host_memory: ClassVar[bool] = True
+    allows_aliasing: ClassVar[bool] = True
+    processor: ClassVar[str] = "CPU"
+    language: ClassVar[str | None] = None
     is_gpu: ClassVar[bool] = False
+
+    def preparer(self) -> "Machine":
+        """The CPU that the kernels of `prepare`, which fold and pack the weights, are scheduled for."""
+        return self
+
+    @abc.abstractmethod
+    def listing(self, code: Any, updated: frozenset[int]) -> str:
+        """A kernel's final code, for people to read. `updated` are the inputs that it updates in place."""
+
+    def can_trace(self, definition: Any) -> bool:
+        """Whether MetaSchedule can search for this kernel's schedule, which it records as a trace."""
+        return False
+
+    def propose_trace(self, definition: Any, parent: Any, seen: Any, seed: int) -> Any:
+        """A `Choice` with a trace that is not in `seen`, near `parent` if that is one. Or else None."""
+        return None
+
+    def replay_trace(self, definition: Any, choice: Any) -> Any:
+        """The `Schedule` of the trace in `choice`. None if there is none, or if it does not apply."""
+        return None
+
+    def portable_fields(self) -> dict[str, Any]:
+        """The arguments from which another computer can make this machine."""
+        return dict(vars(self))
+
+    @property
+    def is_emulated(self) -> bool:
+        """Whether its kernels run in an emulator, whose times mean nothing."""
+        return False
 
     @property
     def tvm_target(self) -> Any:

@@ -5,30 +5,26 @@ import functools
 
 from tilery.schedules.common.kernel import Declined, KernelCode, Schedule, write_kernel
 from tilery.schedules.common.knobs import Choice, Knobs
-from tilery.schedules.cpu import kernel as cpu_kernel
-from tilery.schedules.cpu import rules as cpu_rules
 from tilery.schedules.definition import Definition
-from tilery.schedules.gpu import kernel as gpu_kernel
-from tilery.schedules.gpu import rules as gpu_rules
 from tilery.schedules.machine import Machine
-from tilery.schedules.tuning import replay
 
 
 def choose_schedule(
     definition: Definition, machine: Machine, choice: Choice = ()
 ) -> tuple[Schedule, dict[str, str]]:
     """The schedule, and the reasons of the rules that declined. Knobs not in `choice` take defaults."""
-    if not machine.is_gpu and (traced := replay.schedule_from(definition, choice)):
+    if traced := machine.replay_trace(definition, choice):
         return traced, {}
     wanted, declined = dict(choice), dict[str, str]()
-    rules = gpu_rules.RULES if machine.is_gpu else cpu_rules.RULES
+    rules = machine.rules
 
     def attempt(name: str, knobs: Knobs) -> Schedule | None:
         try:
-            return rules[name](definition, machine, knobs)
+            schedule: Schedule = rules[name](definition, machine, knobs)
         except Declined as reason:
             declined[name] = str(reason)
             return None
+        return schedule
 
     able = [name for name in rules if attempt(name, Knobs(insists=True))]
     knobs = Knobs(wanted, insists=True)
@@ -43,5 +39,5 @@ def choose_schedule(
 
 @functools.lru_cache(maxsize=1024)
 def schedule_kernel(definition: Definition, machine: Machine, choice: Choice = ()) -> KernelCode:
-    kind = gpu_kernel.Kernel if machine.is_gpu else cpu_kernel.Kernel
-    return write_kernel(kind, definition, machine, choose_schedule(definition, machine, choice)[0])
+    schedule, _ = choose_schedule(definition, machine, choice)
+    return write_kernel(machine.kernel_writer, definition, machine, schedule)

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tilery.runtime.kernels import cache, toolchain
+from tilery.runtime.building import toolchain
+from tilery.runtime.system import cache
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "run_model.c"
 

@@ -17,7 +17,7 @@ from onnx_models import model
 import tilery as ty
 from tilery.dsl.snapshot import take_snapshot
 from tilery.dsl.symbolic import dims
-from tilery.runtime.planned import require_sane
+from tilery.runtime.planning.planned import require_sane
 from tilery.schedules.cpu.machine import host
 from tilery.schedules.lowering import lower
 

@@ -8,7 +8,7 @@ import pytest
 from networks import assert_runs_right, noise, small_graph
 
 import tilery as ty
-from tilery.runtime.kernels import cache
+from tilery.runtime.system import cache
 
 X = noise(1, 3, 12, 10)
 

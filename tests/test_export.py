@@ -16,7 +16,7 @@ from comparing import assert_close
 from networks import noise, small_graph, small_reference
 
 import tilery as ty
-from tilery.runtime.kernels import toolchain
+from tilery.runtime.building import toolchain
 
 SHAPE = (1, 3, 12, 10)
 VERSION_1 = Path(__file__).parent / "data" / "library_v1.so"

@@ -15,8 +15,8 @@ from comparing import assert_close
 from networks import noise, small_graph, small_reference
 
 import tilery as ty
-from tilery.runtime.export import sources
-from tilery.runtime.kernels import toolchain
+from tilery.runtime.building import toolchain
+from tilery.runtime.cpu import sources
 
 SHAPE = (2, 3, 24, 24)
 EXERCISE = Path(__file__).parent / "data" / "exercise_interface.c"

@@ -17,7 +17,7 @@ from comparing import assert_close
 from networks import assert_runs_right, noise, small_graph
 
 import tilery as ty
-from tilery.runtime import allowance
+from tilery.runtime.system import allowance
 
 X = noise(1, 3, 12, 12)
 PRELUDE = """

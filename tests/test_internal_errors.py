@@ -5,7 +5,7 @@ import pytest
 from comparing import assert_close
 
 import tilery as ty
-from tilery.runtime.kernels import library
+from tilery.runtime.cpu import library
 from tilery.schedules import lowering
 from tilery.schedules.gpu import metal
 

@@ -14,12 +14,12 @@ from networks import assert_runs_right, noise, small_graph
 
 import tilery as ty
 from tilery.cli import main, self_test
-from tilery.runtime.export.bundle_files import manifest_checksum
 from tilery.runtime.metal import device as devices
 from tilery.runtime.metal import remote
+from tilery.runtime.metal.bundle_files import manifest_checksum
 from tilery.runtime.metal.emulation import EmulatedDriver
 from tilery.runtime.metal.probe import has_simd_groups
-from tilery.runtime.tuning.jobs import JOB_VERSION
+from tilery.runtime.workers.jobs import JOB_VERSION
 from tilery.schedules.gpu import tiled
 from tilery.schedules.gpu.machine import METAL
 from tilery.schedules.tuning import records

@@ -17,8 +17,8 @@ from networks import noise, small_graph, small_reference
 
 import tilery as ty
 from tilery.cli import main
-from tilery.runtime.export.bundle_instance import Bundle
 from tilery.runtime.metal import modules
+from tilery.runtime.metal.bundle_instance import Bundle
 from tilery.runtime.metal.emulation import EmulatedModule
 
 EMULATED, X = "metal-emulated", noise(1, 3, 8, 12)

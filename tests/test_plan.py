@@ -12,11 +12,11 @@ import pytest
 
 from tilery.dsl.errors import MemoryLimitError
 from tilery.dsl.workspaces import CONVOLUTION_WORKSPACE_KEY, ArrayType, Workspace
-from tilery.runtime import allowance
 from tilery.runtime.memory import blocks
-from tilery.runtime.memory import placement as plan_module
-from tilery.runtime.memory.placement import Request, make_plan
-from tilery.runtime.memory.verifier import InvalidPlan, verify
+from tilery.runtime.planning import placement as plan_module
+from tilery.runtime.planning.placement import Request, make_plan
+from tilery.runtime.planning.verifier import InvalidPlan, verify
+from tilery.runtime.system import allowance
 from tilery.runtime.workspaces.manager import WorkspaceManager
 
 ACT, SCRATCH = ArrayType.ACTIVATIONS, ArrayType.FF_WORKING_MEM

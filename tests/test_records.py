@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import tilery as ty
 from tilery.cli import main
-from tilery.runtime.kernels import toolchain
+from tilery.runtime.building import toolchain
 from tilery.schedules.tuning import records
 
 VERSION_1 = Path(__file__).parent / "data" / "records_v1.jsonl"

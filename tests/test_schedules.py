@@ -15,7 +15,7 @@ from guarded import run_guarded
 import tilery as ty
 from tilery.dsl.snapshot import take_snapshot
 from tilery.dsl.training.gradients import passed_back
-from tilery.runtime.kernels.library import write_objects
+from tilery.runtime.cpu.library import write_objects
 from tilery.schedules import rules
 from tilery.schedules.cpu.entry import symbol_for
 from tilery.schedules.cpu.machine import describe, host

@@ -14,11 +14,11 @@ from tilery.dsl.layers import Layers
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_modes, switched
 from tilery.dsl.snapshot import take_snapshot
 from tilery.dsl.symbolic.lazy_tvm import require_tvm
-from tilery.runtime.allowance import usable_cores
 from tilery.runtime.config import DEFAULT_KEY, SessionConfig
 from tilery.runtime.parameters import Parameters
 from tilery.runtime.resizing import Sizing, checked_shapes
 from tilery.runtime.session import Session
+from tilery.runtime.system.allowance import usable_cores
 from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.precision import with_precision
 
@@ -91,7 +91,7 @@ def compile(
         raise FileError(f"there are no tuning records at {config.records_path}")
 
     from tilery.dsl.saving import graph_file  # slow to import
-    from tilery.runtime.engine import Engine  # which imports TVM
+    from tilery.runtime.compiler.engine import Engine  # which imports TVM
 
     engine = Engine(
         graph_file.saver(graph),

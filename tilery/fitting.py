@@ -16,8 +16,8 @@ from tilery.dsl import checks
 from tilery.dsl.display import Viewable
 from tilery.dsl.errors import ArgumentError, DivergenceError, DTypeError, SessionError, about
 from tilery.dsl.training.optimizers import LEARNING_RATE
-from tilery.runtime.progress import Work, showing
 from tilery.runtime.session import Session
+from tilery.runtime.system.progress import Work, showing
 
 STEPS_BETWEEN_COPIES = 100
 """Copying and checking the weights costs less than one step, and so under 1% at this spacing."""

@@ -7,14 +7,14 @@ from pathlib import Path
 from tilery.dsl.errors import ArgumentError, UnsupportedError
 from tilery.dsl.files import checked_path
 from tilery.dsl.modes import SessionMode, checked_modes
-from tilery.runtime.allowance import usable_cores
 from tilery.runtime.config import DEFAULT_KEY, SessionConfig
-from tilery.runtime.export import bundle_files
-from tilery.runtime.export.bundle_instance import Bundle, BundleInstance
-from tilery.runtime.export.loaded import Instance, LoadedEngine
-from tilery.runtime.export.opening import Artifact, LibraryInstance
+from tilery.runtime.cpu.opening import Artifact, LibraryInstance
+from tilery.runtime.exported.loaded import Instance, LoadedEngine
+from tilery.runtime.metal import bundle_files
+from tilery.runtime.metal.bundle_instance import Bundle, BundleInstance
 from tilery.runtime.metal.device import find_device
 from tilery.runtime.session import Session
+from tilery.runtime.system.allowance import usable_cores
 
 
 def load(

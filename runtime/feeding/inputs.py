@@ -13,8 +13,8 @@ from tilery.runtime.feeding.labels import checked_labels
 from tilery.runtime.feeding.ports import Ports
 
 if TYPE_CHECKING:
-    from tilery.runtime.engine import Engine
-    from tilery.runtime.export.loaded import LoadedEngine
+    from tilery.runtime.compiler.engine import Engine
+    from tilery.runtime.exported.loaded import LoadedEngine
 
 
 def accept(engine: "Engine | LoadedEngine", inputs: Any) -> tuple[Ports, dict[str, np.ndarray]]:

@@ -15,8 +15,8 @@ from tilery.dsl.errors import ArgumentError, MemoryLimitError, SessionError
 from tilery.dsl.modes import SessionMode
 from tilery.runtime.feeding import arrays
 from tilery.runtime.feeding.indices import IndexCheck
-from tilery.runtime.kernels.native import address_of
 from tilery.runtime.memory.plan import Plan
+from tilery.runtime.system.native import address_of
 
 
 @dataclass(slots=True)

@@ -1,1 +1,1 @@
-"""What a session tells about itself: its steps, their times, and the plans that it might have."""
+"""What a session tells about itself: its steps and their times."""

@@ -8,7 +8,7 @@ from tilery.dsl.display import Viewable
 from tilery.dsl.symbolic import dims
 
 if TYPE_CHECKING:
-    from tilery.runtime.planned import Planned
+    from tilery.runtime.planning.planned import Planned
     from tilery.schedules.machine import Machine
     from tilery.schedules.program import Step
 
@@ -54,16 +54,16 @@ class StepInfo(Viewable):
     @property
     def assembly(self) -> str:
         """Its machine code, or for a GPU's step what this CPU's would be. Asking compiles it."""
-        from tilery.schedules.listings import assembly  # which imports TVM
+        from tilery.schedules.listings import listing  # which imports TVM
 
-        return assembly(self._step, self._machine)
+        return listing(self._step, self._machine, self._updates, "assembly")
 
     @property
     def metal_source(self) -> str:
         """Its Metal functions, or for a CPU's step what a GPU's would be."""
-        from tilery.schedules.listings import metal_source
+        from tilery.schedules.listings import listing
 
-        return metal_source(self._step, self._machine, self._updates)
+        return listing(self._step, self._machine, self._updates, "Metal")
 
 
 def describe_steps(planned: "Planned") -> list[StepInfo]:

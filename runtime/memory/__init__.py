@@ -1,1 +1,1 @@
-"""Every byte of a run: what the steps need, where the planner puts it, and the blocks that hold it."""
+"""Bytes: the pure planner, the plan that it makes, and the blocks that hold a plan."""

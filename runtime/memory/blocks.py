@@ -10,8 +10,8 @@ from numpy.typing import DTypeLike
 
 from tilery.dsl.display import exact_bytes
 from tilery.dsl.errors import MemoryLimitError
-from tilery.runtime.allowance import available_bytes
 from tilery.runtime.memory.planner import ALIGNMENT
+from tilery.runtime.system.allowance import available_bytes
 
 _HUGE_PAGE = 2 << 20
 _MAP_FROM = 64 << 10  # smaller blocks would waste much of a page each, and the process's count of mappings

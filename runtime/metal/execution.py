@@ -16,15 +16,15 @@ from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.runtime.execution import Execution
 from tilery.runtime.feeding.ports import Port
-from tilery.runtime.kernels.native import bytes_at
 from tilery.runtime.memory.blocks import aligned_empty
 from tilery.runtime.metal.device import Memory, Queue
 from tilery.runtime.metal.device_array import DeviceArray
 from tilery.runtime.metal.library import GpuLibrary, step_dispatches
+from tilery.runtime.system.native import bytes_at
 from tilery.schedules.program import Slot
 
 if TYPE_CHECKING:
-    from tilery.runtime.planned import Planned
+    from tilery.runtime.planning.planned import Planned
 
 Uploads = dict[int, tuple[np.ndarray, Memory]]
 """By the id of each weight: it, and its copy on the device."""

@@ -8,17 +8,16 @@ from tilery.dsl.errors import ShapeError, compiling
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Symbol
 from tilery.dsl.symbolic.lazy_tvm import interruptible
-from tilery.runtime.kernels import cache
-from tilery.runtime.kernels.library import preparing_library
+from tilery.runtime.cpu.library import preparing_library
 from tilery.runtime.metal import modules
 from tilery.runtime.metal.device import Device, Held
 from tilery.runtime.metal.driver import Binding, Dispatch
+from tilery.runtime.system import cache
 from tilery.schedules.common.kernel import KernelCode
 from tilery.schedules.cpu.machine import host
 from tilery.schedules.gpu import metal
+from tilery.schedules.gpu.limits import INFINITY_BITS, MAX_OPEN_SIZE
 from tilery.schedules.gpu.machine import METAL
-from tilery.schedules.gpu.phases import MAX_OPEN_SIZE
-from tilery.schedules.gpu.scalars import INFINITY_BITS
 from tilery.schedules.program import Program, Step
 
 Phases: TypeAlias = Sequence[Mapping[str, Any]]

@@ -12,9 +12,9 @@ from typing import Any
 from tilery.dsl.errors import SessionError, TileryError, UnsupportedError
 from tilery.runtime.metal.device import Device, failure
 from tilery.runtime.metal.driver import open_driver
-from tilery.runtime.tuning.farm import Farm
-from tilery.runtime.tuning.jobs import JOB_VERSION
-from tilery.runtime.tuning.worker import Deadline, Failed, Worker
+from tilery.runtime.workers.farm import Farm
+from tilery.runtime.workers.jobs import JOB_VERSION
+from tilery.runtime.workers.worker import Deadline, Failed, Worker
 
 SILENT_SECONDS = 600.0
 """A server that takes this long over one call is lost."""

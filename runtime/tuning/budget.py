@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.symbolic.lazy_tvm import require_tvm
-from tilery.runtime.allowance import usable_cores
 from tilery.runtime.config import SessionConfig
-from tilery.runtime.progress import Work, showing
 from tilery.runtime.resizing import Shapes
+from tilery.runtime.system.allowance import usable_cores
+from tilery.runtime.system.progress import Work, showing
 from tilery.runtime.tuning.crew import Crew
 from tilery.runtime.tuning.report import TuningReport
 from tilery.runtime.tuning.runners import LocalRunner
-from tilery.runtime.tuning.worker import Deadline
+from tilery.runtime.workers.worker import Deadline
 
 GRACE_SHARE, GRACE_SECONDS = 0.08, 3.5
 """Work that overruns the budget by this much is cut off. The rest of 10% plus 5 s is for closing down."""
@@ -46,7 +46,7 @@ def tune_within(
             crew.add(LocalRunner(crew.deadline))
         # These import TVM, while the builders do the same.
         from tilery.runtime.backend import choose_backend
-        from tilery.runtime.planned import require_sane
+        from tilery.runtime.planning.planned import require_sane
         from tilery.runtime.tuning.remote import enlist
         from tilery.runtime.tuning.tuner import Tuner
         from tilery.schedules.tuning import records

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from tilery.runtime.tuning import comparison
 from tilery.runtime.tuning.comparison import Timed
 from tilery.runtime.tuning.crew import Crew
-from tilery.runtime.tuning.jobs import Job
 from tilery.runtime.tuning.routines import Network
 from tilery.runtime.tuning.trials import Task
+from tilery.runtime.workers.jobs import Job
 from tilery.schedules.common.knobs import Choice
 
 FINALISTS = 2

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
-from tilery.runtime.tuning.jobs import Job, Times
 from tilery.runtime.tuning.runners import LocalRunner, Lost, Runner
-from tilery.runtime.tuning.worker import Deadline, Failed, Worker
+from tilery.runtime.workers.jobs import Job, Times
+from tilery.runtime.workers.worker import Deadline, Failed, Worker
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

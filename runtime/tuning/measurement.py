@@ -8,10 +8,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from tilery.dsl import formats
-from tilery.runtime.kernels import cache, native, toolchain
+from tilery.runtime.building import toolchain
 from tilery.runtime.memory.blocks import allocate_block, require_memory
-from tilery.runtime.tuning.jobs import Buffer, Call, Job, Routine, Times
-from tilery.runtime.tuning.worker import Failed
+from tilery.runtime.system import cache, native
+from tilery.runtime.workers.jobs import Buffer, Call, Job, Routine, Times
+from tilery.runtime.workers.worker import Failed
 
 GUARD = 256
 POISON = 0xFF  # NaN as a float, so that a value which was never written shows
@@ -121,7 +122,7 @@ class _Loaded:
 
 class _LoadedOnGpu(_Loaded):
     def _start(self) -> None:
-        from tilery.runtime.tuning.gpu_measurement import GpuRoutine  # which imports TVM
+        from tilery.runtime.metal.measurement import GpuRoutine  # which imports TVM
 
         self._gpu = GpuRoutine(self.routine, self._blocks, GUARD)
 

@@ -11,10 +11,10 @@ from typing import Any
 from tilery.dsl.errors import ArgumentError, ToolchainError
 from tilery.runtime.config import SessionConfig
 from tilery.runtime.tuning.crew import Crew
-from tilery.runtime.tuning.farm import Farm
-from tilery.runtime.tuning.jobs import JOB_VERSION, Job, Times
 from tilery.runtime.tuning.runners import Lost
-from tilery.runtime.tuning.worker import Deadline, Failed, TimedOut, Worker
+from tilery.runtime.workers.farm import Farm
+from tilery.runtime.workers.jobs import JOB_VERSION, Job, Times
+from tilery.runtime.workers.worker import Deadline, Failed, TimedOut, Worker
 from tilery.schedules.cpu.machine import Cpu
 from tilery.schedules.gpu.machine import Gpu
 from tilery.schedules.machine import Machine

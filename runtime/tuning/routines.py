@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from tilery.dsl.modes import DEFAULT_MODES, fusion_mode, switched
 from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.symbolic import dims
-from tilery.runtime.kernels import cache
-from tilery.runtime.kernels.library import write_objects
-from tilery.runtime.memory.needs import Home, find_needs
-from tilery.runtime.memory.placement import make_plan
+from tilery.runtime.cpu.library import write_objects
 from tilery.runtime.metal.library import translated
+from tilery.runtime.planning.needs import Home, find_needs
+from tilery.runtime.planning.placement import make_plan
 from tilery.runtime.resizing import Shapes
-from tilery.runtime.tuning.jobs import Buffer, Call, Routine
+from tilery.runtime.system import cache
 from tilery.runtime.tuning.measurement import link
+from tilery.runtime.workers.jobs import Buffer, Call, Routine
 from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.common.kernel import KernelCode
 from tilery.schedules.common.knobs import Choice

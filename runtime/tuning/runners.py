@@ -3,8 +3,8 @@
 from typing import Protocol
 
 from tilery.runtime.tuning import measurement
-from tilery.runtime.tuning.jobs import Job, Times
-from tilery.runtime.tuning.worker import Deadline, Failed, Worker
+from tilery.runtime.workers.jobs import Job, Times
+from tilery.runtime.workers.worker import Deadline, Failed, Worker
 
 
 class Lost(Failed):
@@ -20,7 +20,7 @@ class Runner(Protocol):
 
 class LocalRunner:
     def __init__(self, deadline: Deadline) -> None:
-        self.worker = Worker("tilery.runtime.kernels.native:core", deadline)  # which a cold cache must build
+        self.worker = Worker("tilery.runtime.system.native:core", deadline)  # which a cold cache must build
 
     def measure(self, job: Job, seconds: float) -> Times:
         return self.worker.call(seconds, measurement.measure, job)

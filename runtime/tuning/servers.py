@@ -12,13 +12,13 @@ from tvm.rpc.server import PopenRPCServerState
 from tvm.target import codegen
 
 from tilery.dsl.errors import TileryError, ToolchainError
-from tilery.runtime.allowance import usable_cores
 from tilery.runtime.backend import choose_backend
-from tilery.runtime.kernels import native
 from tilery.runtime.metal import remote
-from tilery.runtime.tuning.jobs import JOB_VERSION
+from tilery.runtime.system import native
+from tilery.runtime.system.allowance import usable_cores
 from tilery.runtime.tuning.runners import LocalRunner
-from tilery.runtime.tuning.worker import Deadline, Failed, TimedOut
+from tilery.runtime.workers.jobs import JOB_VERSION
+from tilery.runtime.workers.worker import Deadline, Failed, TimedOut
 
 
 @functools.cache

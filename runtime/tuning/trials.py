@@ -11,15 +11,14 @@ import numpy as np
 from tilery.dsl.symbolic import dims
 from tilery.runtime.tuning.comparison import ratio, undisturbed
 from tilery.runtime.tuning.crew import Crew
-from tilery.runtime.tuning.jobs import Job, Routine
 from tilery.runtime.tuning.report import KernelReport
 from tilery.runtime.tuning.routines import Use, build_kernel
 from tilery.runtime.tuning.runners import Lost
-from tilery.runtime.tuning.worker import Failed, TimedOut
+from tilery.runtime.workers.jobs import Job, Routine
+from tilery.runtime.workers.worker import Failed, TimedOut
 from tilery.schedules.common.knobs import Choice
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
-from tilery.schedules.tuning import proposals
 from tilery.schedules.tuning.search import NEW_TRACE, Search
 
 MARGIN = 0.985
@@ -113,8 +112,8 @@ class Trials:
 
     def _build(self, task: Task, choice: Choice | None) -> tuple[Choice | None, Routine]:
         if choice == NEW_TRACE:
-            request = task.definition, self.machine.threads, *task.search.trace_request()
-            choice = self.crew.build(BUILD_SECONDS, proposals.propose, *request)
+            request = task.definition, *task.search.trace_request()
+            choice = self.crew.build(BUILD_SECONDS, self.machine.propose_trace, *request)
             if choice is None:
                 task.search.wants_traces = False
                 raise _NothingNew

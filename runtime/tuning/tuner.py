@@ -14,11 +14,11 @@ from tilery.runtime.resizing import Shapes
 from tilery.runtime.tuning.comparison import Timed
 from tilery.runtime.tuning.confirmation import Changes, Confirmation
 from tilery.runtime.tuning.crew import Crew
-from tilery.runtime.tuning.jobs import Job
 from tilery.runtime.tuning.report import KernelReport
 from tilery.runtime.tuning.routines import Network, build_network
 from tilery.runtime.tuning.trials import Task, Trials
-from tilery.runtime.tuning.worker import Failed, TimedOut
+from tilery.runtime.workers.jobs import Job
+from tilery.runtime.workers.worker import Failed, TimedOut
 from tilery.schedules.common.knobs import Choice
 from tilery.schedules.gpu.machine import Gpu
 from tilery.schedules.machine import Machine

@@ -10,6 +10,9 @@ Choice: TypeAlias = tuple[tuple[str, int | str], ...]
 TEMPLATE_VERSION = 1
 """Raise it when a knob changes its meaning or its effect on speed, so that old records go stale."""
 
+TRACED = "algorithm", "metaschedule"
+"""The knob of a choice that holds a trace from MetaSchedule, instead of the knobs of a rule."""
+
 Option = TypeVar("Option", int, str)
 
 
@@ -36,3 +39,7 @@ class Knobs:
     def share_of(self, name: str, cache_bytes: int, default: int) -> int:
         """A budget in bytes, chosen in 32nds of the cache."""
         return cache_bytes * self.pick(name, default, (1, 2, 4, 8, 16, 32, 64)) // 32
+
+
+def is_traced(choice: Choice) -> bool:
+    return TRACED in choice

@@ -2,20 +2,54 @@
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import tvm
 from tvm.target import codegen
 
 from tilery.dsl.errors import ArgumentError, UnsupportedError
-from tilery.schedules.cpu import host_facts
+from tilery.schedules.common.kernel import KernelCode, Schedule
+from tilery.schedules.common.knobs import Choice
+from tilery.schedules.cpu import entry, host_facts, replay, statistics
 from tilery.schedules.cpu.features import PROBES
+from tilery.schedules.cpu.kernel import Kernel
+from tilery.schedules.cpu.rules import RULES
+from tilery.schedules.definition import Definition
 from tilery.schedules.machine import KIB, Machine, architecture_of
+
+_DIRECTIVES = (".loc", ".cfi", ".Ltmp", ".file", ".p2align")
+"""Lines of assembly that tell a reader nothing."""
 
 
 class Cpu(Machine):
     """`lanes` are the floats in a vector register, and `cache_bytes` is one core's second-level cache."""
+
+    rules = RULES
+    kernel_writer = Kernel
+    claims = (statistics.claims,)
+
+    def listing(self, code: KernelCode, updated: frozenset[int]) -> str:
+        text = str(entry.compiled(code.function, code.worker_scratch, "kernel", self).inspect_source("asm"))
+        body = text.partition(".debug_")[0].rpartition("\n")[0] if ".debug_" in text else text
+        return "\n".join(line for line in body.splitlines() if not line.strip().startswith(_DIRECTIVES))
+
+    def can_trace(self, definition: Definition) -> bool:
+        return replay.workload(definition) is not None
+
+    def propose_trace(
+        self, definition: Definition, parent: Choice, seen: Collection[Choice], seed: int
+    ) -> Choice | None:
+        from tilery.schedules.cpu import proposals  # MetaSchedule is slow to import
+
+        return proposals.propose(definition, self.threads, parent, seen, seed)
+
+    def replay_trace(self, definition: Definition, choice: Choice) -> Schedule | None:
+        return replay.schedule_from(definition, choice)
+
+    def portable_fields(self) -> dict[str, Any]:
+        target = {"mtriple": self.triple, **json.loads(self.target)}
+        return {**vars(self), "target": json.dumps(target, sort_keys=True)}
 
     @property
     def triple(self) -> str:

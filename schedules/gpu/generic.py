@@ -20,7 +20,7 @@ from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.stages import Reduction, emit_stages, ignores_axes, streaming_variables
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.kernel import THREADS, Kernel, barrier, quad_width, shuffled, spread
-from tilery.schedules.gpu.machine import SIMD_WIDTH
+from tilery.schedules.gpu.limits import SIMD_WIDTH
 from tilery.schedules.machine import Machine
 
 BUSY_THREADS = 16384

@@ -3,25 +3,42 @@
 import dataclasses
 import json
 from dataclasses import dataclass
-from typing import ClassVar
 
+from tilery.schedules.common.kernel import KernelCode
+from tilery.schedules.cpu.machine import host
+from tilery.schedules.gpu import metal
+from tilery.schedules.gpu.kernel import Kernel
+from tilery.schedules.gpu.limits import SIMD_WIDTH, GpuLimits
+from tilery.schedules.gpu.rules import RULES
 from tilery.schedules.machine import KIB, Machine
-
-SIMD_WIDTH = 32
-"""The threads that run in step on Apple's GPUs."""
 
 
 @dataclass(frozen=True)
-class Gpu(Machine):
+class Gpu(GpuLimits):
     """`cache_bytes` is a threadgroup's memory.
 
     `lanes` are the threads of a SIMD group, or 1 if kernels may use neither its matrices nor its shuffles.
     """
 
-    max_threads: int = 1024
-    max_buffers: int = 31
     emulated: bool = False
-    is_gpu: ClassVar[bool] = True
+
+    is_gpu = True
+    processor = "GPU"
+    language = "Metal"
+    rules = RULES
+    kernel_writer = Kernel
+    reads_host_memory = False
+    allows_aliasing = False  # Metal forbids two arguments of a kernel to overlap
+
+    def preparer(self) -> Machine:
+        return host()
+
+    def listing(self, code: KernelCode, updated: frozenset[int]) -> str:
+        return "\n".join(phase["text"] for phase in metal.translate(code, updated, METAL))
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.emulated
 
     @property
     def architecture(self) -> str:

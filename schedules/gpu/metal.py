@@ -9,7 +9,7 @@ import tvm
 
 from tilery.dsl.errors import UnsupportedError
 from tilery.schedules.common.kernel import KernelCode
-from tilery.schedules.gpu.machine import Gpu
+from tilery.schedules.gpu.limits import GpuLimits
 from tilery.schedules.gpu.phases import Phase, phases_of
 from tilery.schedules.gpu.scalars import FUNCTIONS, WRAPPING
 
@@ -30,13 +30,13 @@ ALLOWED = frozenset(
 _DEVICE_KERNEL_LAUNCH = 2
 
 
-def name_for(source: KernelCode, in_place: frozenset[int], gpu: Gpu) -> str:
+def name_for(source: KernelCode, in_place: frozenset[int], gpu: GpuLimits) -> str:
     """A hash of all that decides the Metal source."""
     facts = json.dumps([CONVENTION, tvm.__version__, gpu.target, sorted(in_place)])
     return "m" + hashlib.sha256((facts + tvm.ir.save_json(source.function)).encode()).hexdigest()[:24]
 
 
-def translate(source: KernelCode, in_place: frozenset[int], gpu: Gpu) -> list[dict[str, Any]]:
+def translate(source: KernelCode, in_place: frozenset[int], gpu: GpuLimits) -> list[dict[str, Any]]:
     """For each phase: its function's name and text, and which of the kernel's arguments it takes."""
     name, translated = name_for(source, in_place, gpu), []
     for number, (phase, (_, threads)) in enumerate(
@@ -57,7 +57,7 @@ def translate(source: KernelCode, in_place: frozenset[int], gpu: Gpu) -> list[di
     return translated
 
 
-def built(phase: Phase, name: str, gpu: Gpu) -> Any:
+def built(phase: Phase, name: str, gpu: GpuLimits) -> Any:
     """TVM's Metal module for a phase."""
     if len(phase.buffers) >= gpu.max_buffers:  # one more holds the scalars
         raise UnsupportedError(
@@ -74,14 +74,14 @@ def built(phase: Phase, name: str, gpu: Gpu) -> Any:
     return tvm.get_global_func("target.build.metal")(module, gpu.tvm_target)
 
 
-def _text(phase: Phase, name: str, gpu: Gpu) -> str:
+def _text(phase: Phase, name: str, gpu: GpuLimits) -> str:
     text = str(built(phase, name, gpu).inspect_source())
     text = text[text.index("};\n") + 3 :].strip()  # what comes before is the same for all, and in the prelude
     # Metal has no long long, and would read the least int as a long.
     return re.sub(r"-2147483648\b", "(-2147483647 - 1)", re.sub(r"(?<=\d)(U?)LL\b", r"\1L", text)) + "\n"
 
 
-def check(text: str, threads: int, gpu: Gpu) -> None:
+def check(text: str, threads: int, gpu: GpuLimits) -> None:
     """Neither TVM nor this machine enforces Metal's limits, so they are checked here."""
     body = text[text.index(") {\n") :]
     called = set(re.findall(r"\b([A-Za-z_][\w:]*)(?:<[\w, ]+>)? ?\(", body))

@@ -15,10 +15,8 @@ from tilery.dsl.symbolic.tensors import Expr, dtype_of
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import KernelCode
 from tilery.schedules.gpu.kernel import QUAD
+from tilery.schedules.gpu.limits import MAX_OPEN_SIZE
 from tilery.schedules.gpu.scalars import Ranged, Scalars, cast, constant
-
-MAX_OPEN_SIZE = 2**24
-"""Bounding each open size lets most of a generic kernel's indexing be 32-bit."""
 
 
 @dataclass(frozen=True)

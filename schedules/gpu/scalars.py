@@ -15,7 +15,6 @@ from tvm import tirx
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.symbolic.tensors import Expr, dtype_of, identical
 
-INFINITY_BITS = 0x7F800000
 PRECISE = (
     *("exp", "log", "sqrt", "sin", "cos", "tan", "asin", "acos", "atan"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),

@@ -13,7 +13,7 @@ from tilery.dsl.symbolic import tensors
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.gpu.kernel import QUAD
-from tilery.schedules.gpu.machine import SIMD_WIDTH
+from tilery.schedules.gpu.limits import SIMD_WIDTH
 
 SIDE = 8
 """Of a SIMD-group matrix."""

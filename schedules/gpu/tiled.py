@@ -16,7 +16,7 @@ from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.kernel import QUAD, Kernel, barrier, quad_width, spread
-from tilery.schedules.gpu.machine import SIMD_WIDTH
+from tilery.schedules.gpu.limits import SIMD_WIDTH
 from tilery.schedules.gpu.products import Factor, Product, product_of
 from tilery.schedules.gpu.sums import SIDE, MatrixSums, Sums, ThreadSums, Tiling
 from tilery.schedules.machine import FLOAT_BYTES, Machine

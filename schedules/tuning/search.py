@@ -5,11 +5,10 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from tilery.schedules.common.knobs import Choice
+from tilery.schedules.common.knobs import TRACED, Choice, is_traced
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 from tilery.schedules.rules import choose_schedule
-from tilery.schedules.tuning import replay
 
 BORROWED = 2
 """How many choices of similar kernels are tried. Beyond the nearest few they seldom fit."""
@@ -17,7 +16,7 @@ PARENTS = 4
 """The fastest choices, which random changes start from."""
 PATIENCE = 40
 """After this many random changes in a row that give nothing new, the space is taken to be used up."""
-NEW_TRACE: Choice = (("algorithm", replay.ALGORITHM),)
+NEW_TRACE: Choice = (TRACED,)
 """Stands for a choice that MetaSchedule is to make."""
 RIVAL = 0.995
 """A choice that costs less than this share of another is worth timing against it in the network."""
@@ -63,10 +62,10 @@ class Search:
         """The time of each choice that passed its check, relative to that of the start."""
         self.proposed = {self.start}
         has_template = self._resolve(())[1]["algorithm"] != ("generic",)
-        self.wants_traces = not (has_template or machine.is_gpu) and replay.workload(definition) is not None
+        self.wants_traces = not has_template and machine.can_trace(definition)
 
     def _resolve(self, choice: Choice) -> tuple[Choice, dict[str, tuple[int | str, ...]]]:
-        if replay.is_traced(choice):
+        if is_traced(choice):
             return choice, {}
         if choice not in self._schedules:
             schedule = choose_schedule(self._definition, self._machine, choice)[0]
@@ -107,8 +106,8 @@ class Search:
         return NEW_TRACE if self.wants_traces else None
 
     def trace_request(self) -> tuple[Choice, frozenset[Choice], int]:
-        """For `proposals.propose`: a good trace to mutate or none, the choices to avoid, and a seed."""
-        traces = list(filter(replay.is_traced, self.ranked))[:PARENTS]
+        """For `Machine.propose_trace`: a good trace to mutate or none, the choices to avoid, and a seed."""
+        traces = list(filter(is_traced, self.ranked))[:PARENTS]
         explores = len(traces) < PARENTS or self._random.random() < 1 / 3
         parent = () if explores else traces[min(self._random.choices(range(PARENTS), k=2))]
         return parent, frozenset(self.proposed), self._random.getrandbits(31)

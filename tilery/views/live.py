@@ -5,7 +5,7 @@ from typing import Any
 
 from IPython.display import DisplayHandle
 
-from tilery.runtime.progress import Progress, Work
+from tilery.runtime.system.progress import Progress, Work
 from tilery.views import charts
 from tilery.views.clicks import EarlyClicks
 from tilery.views.markup import BLUE, TINT, Markup, bar, card, tag

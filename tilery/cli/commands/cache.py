@@ -18,7 +18,7 @@ from pathlib import Path
 import tilery as ty
 from tilery.cli.replies import Reply, table
 from tilery.dsl.display import show_bytes
-from tilery.runtime.kernels import cache
+from tilery.runtime.system import cache
 
 # The folder may be shared with other programs, so entries are known by their names, which are hashes.
 _KERNEL_ENTRY = re.compile(r"[a-z]+[0-9a-f]{64}")

@@ -17,7 +17,7 @@ from tilery.cli import models, options
 from tilery.cli.outputs import require_writable
 from tilery.cli.replies import Reply, show_shape
 from tilery.dsl.display import show_bytes
-from tilery.runtime.export import bundle_files
+from tilery.runtime.metal import bundle_files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from tilery.dsl.symbolic.lazy_tvm import hide_pytorch, require_tvm
 from tilery.runtime.config import DEFAULT_KEY, checked_address, checked_key
-from tilery.runtime.kernels.cache import records_file
+from tilery.runtime.system.cache import records_file
 
 LOOPBACK, TRACKER_PORT = "127.0.0.1", 9190
 SERVER_PORTS = range(9091, 9190)

@@ -1,0 +1,1 @@
+"""What every backend builds with: the `Backend` protocol, the C toolchain, and the layout of an export."""

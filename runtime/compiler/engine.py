@@ -1,0 +1,407 @@
+"""What a session holds, and how it gets from one set of shapes and modes to another.
+
+All that changes is one immutable `State`. A change works out the next in full and then assigns it, so
+one that fails or is interrupted changes nothing.
+"""
+
+import contextlib
+import copy
+import os
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from tilery.dsl import formats
+from tilery.dsl.errors import SessionError, UnsupportedError
+from tilery.dsl.layers import Layers
+from tilery.dsl.modes import SessionMode, switched
+from tilery.dsl.snapshot import Role, Snapshot
+from tilery.dsl.symbolic.dims import Shape
+from tilery.runtime.backend import Backend, choose_backend, fallback
+from tilery.runtime.config import SessionConfig
+from tilery.runtime.cpu.execution import CpuExecution
+from tilery.runtime.cpu.library import Library
+from tilery.runtime.execution import Execution
+from tilery.runtime.feeding import arrays
+from tilery.runtime.feeding.indices import IndexCheck, index_checks
+from tilery.runtime.memory.blocks import allocate_block
+from tilery.runtime.memory.session_memory import SessionMemory
+from tilery.runtime.metal.execution import GpuExecution
+from tilery.runtime.metal.library import GpuLibrary
+from tilery.runtime.parameters import Parameters
+from tilery.runtime.planning.planned import Planned, plan_program, require_sane
+from tilery.runtime.resizing import Shapes, Sizing
+from tilery.runtime.system.native import Pool
+from tilery.runtime.workspaces.manager import WorkspaceManager
+from tilery.schedules.common.knobs import Choice
+from tilery.schedules.cpu.machine import host
+from tilery.schedules.lowering import lower
+from tilery.schedules.machine import Machine
+from tilery.schedules.precision import with_masks
+from tilery.schedules.program import Program
+from tilery.schedules.tuning import records
+
+
+@dataclass(frozen=True)
+class _Known:
+    """A plan that was made, and its weights as of some parameters."""
+
+    planned: Planned
+    parameters: Parameters
+    weights: list[np.ndarray]
+    index_checks: tuple[IndexCheck, ...]
+
+
+@dataclass(frozen=True)
+class State:
+    """All that a resize, a change of mode or a reload replaces."""
+
+    snapshot: Snapshot
+    parameters: Parameters
+    modes: frozenset[SessionMode]
+    sizing: Sizing
+    shapes: Shapes
+    """The present shapes, or before the first plan those that are known."""
+    backend: Backend
+    memory: SessionMemory
+    execution: Execution | None = None
+    libraries: Mapping[Hashable, tuple[Program, Library | GpuLibrary]] = field(default_factory=dict)
+    known: Mapping[Hashable, _Known] = field(default_factory=dict)
+
+
+class Engine:
+    """`save_with` writes the graph, as it was at `compile`, with given values."""
+
+    def __init__(
+        self,
+        save_with: Callable[[str | os.PathLike[str], Mapping[str, np.ndarray]], None],
+        snapshot: Snapshot,
+        layers: Layers,
+        config: SessionConfig,
+        threads: int,
+        manager: WorkspaceManager,
+        parameters: Parameters,
+        modes: frozenset[SessionMode],
+        sizing: Sizing,
+        shapes: Shapes,
+    ) -> None:
+        self.save_with, self.layers, self.config, self.threads = save_with, layers, config, threads
+        self.tuning = records.read(config.records_path)
+        """The records as of `compile`, so that a session goes on repeating its results."""
+        self._start(snapshot, manager)
+        backend = self._choose(snapshot, modes, shapes)
+        self.state = State(snapshot, parameters, modes, sizing, shapes, backend, self._memory_on(backend))
+
+    def _start(self, snapshot: Snapshot, manager: WorkspaceManager) -> None:
+        """Set what a copy of the engine has for itself."""
+        self.manager, self.kernels_compiled = manager, 0
+        self.inputs, self.labels = snapshot.inputs, snapshot.labels
+        fed = {r.handle: r.encoding for r in snapshot.needed() if r.role is Role.INPUT}
+        self.feeds = {handle: fed[handle] for handle in (*self.inputs, *fed)}
+        """The encoding of each input, and then of each of the labels that a run needs."""
+        self._pool: Pool | None = None
+
+    def _choose(self, snapshot: Snapshot, modes: frozenset[SessionMode], shapes: Shapes) -> Backend:
+        config, is_free = self.config, SessionMode.BACKEND_AUTO in modes
+        backend = choose_backend(config.target, self.threads, is_free, config.remote)
+        if is_free and backend.device and len(shapes) == len(self.inputs):
+            machines = backend.machine, host(self.threads)
+            gpu, cpu = (records.run_seconds(self.tuning, snapshot, shapes, m) for m in machines)
+            if gpu and cpu:
+                reason = (
+                    f"tuning timed a run at {gpu * 1e3:.3g} ms on Metal, and {cpu * 1e3:.3g} ms on the CPU"
+                )
+                return (
+                    Backend(backend.machine, reason, backend.device)
+                    if gpu <= cpu
+                    else Backend(machines[1], reason)
+                )
+        return backend
+
+    def _memory_on(self, backend: Backend) -> SessionMemory:
+        return self.manager.session_memory(backend.device.allocate if backend.device else allocate_block)
+
+    def choices_for(self, machine: Machine) -> dict[str, Choice]:
+        """The tuned knobs by workload."""
+        return records.choices(self.tuning, machine)
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self.state.snapshot
+
+    @property
+    def parameters(self) -> Parameters:
+        return self.state.parameters
+
+    @property
+    def modes(self) -> frozenset[SessionMode]:
+        return self.state.modes
+
+    @property
+    def sizing(self) -> Sizing:
+        return self.state.sizing
+
+    @sizing.setter
+    def sizing(self, sizing: Sizing) -> None:
+        self.state = replace(self.state, sizing=sizing)
+
+    @property
+    def shapes(self) -> Shapes:
+        return self.state.shapes
+
+    @property
+    def execution(self) -> Execution | None:
+        return self.state.execution
+
+    @property
+    def backend(self) -> Backend:
+        return self.state.backend
+
+    @property
+    def machine(self) -> Machine:
+        return self.backend.machine
+
+    @property
+    def target(self) -> str:
+        return str(self.backend)
+
+    @property
+    def reason(self) -> str:
+        return self.backend.reason
+
+    @property
+    def reserved_bytes(self) -> int:
+        return self.state.memory.reserved_bytes
+
+    def release(self) -> None:
+        empty = self._memory_on(self.backend)
+        self.state = replace(self.state, memory=empty, execution=None, libraries={}, known={})
+        if self.backend.device:
+            with contextlib.suppress(SessionError):  # a device that is lost holds nothing
+                self.backend.device.collect()
+
+    def settle(self) -> Parameters:
+        """The parameters, with what training on a GPU has made of them."""
+        if self.execution:
+            self.execution.settle()
+        return self.parameters
+
+    def values(self, *roles: Role) -> dict[str, np.ndarray]:
+        return self.settle().having(*roles)
+
+    def setting(self, name: str) -> np.ndarray | None:
+        return self.parameters.setting(name)
+
+    def reload(self, changes: Mapping[str, Any] | None) -> None:
+        parameters = self.settle().reloaded(changes)
+        snapshot = with_masks(self.snapshot, parameters.changed_since(self.parameters))
+        if snapshot is self.snapshot:
+            self.state = self._having(parameters)
+            return
+        # A weight has become a mask, so kernels that use Winograd's algorithm no longer serve.
+        draft = copy.copy(self)
+        draft.state = replace(self._having(parameters), snapshot=snapshot, libraries={}, known={})
+        steps = draft.execution.planned.program.steps if draft.execution else ()
+        if any(("algorithm", "winograd") in step.code.schedule.choice for step in steps):
+            draft.resize(self.shapes)
+        self.state, self.kernels_compiled = draft.state, draft.kernels_compiled
+
+    def index_checks(self, shapes: Mapping[str, Shape]) -> tuple[IndexCheck, ...]:
+        return index_checks(self.snapshot, self.parameters.having(Role.CONSTANT), shapes)
+
+    def resize(self, shapes: Shapes) -> Execution:
+        return self.arrange(shapes, self.modes, self.sizing)
+
+    def set_mode(self, mode: SessionMode) -> None:
+        if mode is SessionMode.RESIZE_CHECK:
+            self.sizing = self.sizing.checking(self.shapes if self.execution else None)
+        elif mode is SessionMode.RESIZE_FIX:
+            self.switch(self.modes, self.sizing.fixed())
+        elif mode not in self.modes:
+            self.switch(switched(self.modes, mode), self.sizing)
+
+    @property
+    def pool(self) -> Pool:
+        self._pool = self._pool or Pool(self.threads)
+        return self._pool
+
+    @property
+    def is_sized(self) -> bool:
+        return len(self.shapes) == len(self.snapshot.inputs)
+
+    def current(self) -> Execution:
+        """The present plan, made again first if the workspaces have changed."""
+        execution = self.state.execution
+        if execution is None:
+            deferred = SessionMode.RESIZE_DEFER in self.modes
+            cause = (
+                "under RESIZE_DEFER, call resize first" if deferred else "run it, or give resize the shapes"
+            )
+            raise SessionError(f"the session has no plan yet: {cause}")
+        if execution.planned.revision != self.manager.revision:
+            return self.resize(self.shapes)
+        return execution
+
+    def check_shapes(self) -> None:
+        require_sane(self.snapshot, self.shapes)
+
+    def arrange(
+        self, shapes: Shapes, modes: frozenset[SessionMode], sizing: Sizing, backend: Backend | None = None
+    ) -> Execution:
+        """Become ready to run at `shapes`."""
+        sizing.require_allowed(shapes)
+        shapes = {handle: shapes[handle] for handle in self.snapshot.inputs}
+        backend = backend or self.backend
+        self.settle()
+        try:
+            return self._arrange_on(backend, shapes, modes, sizing)
+        except UnsupportedError as obstacle:
+            if not backend.device or SessionMode.BACKEND_AUTO not in modes:
+                raise
+            return self._arrange_on(
+                fallback(self.config.target, self.threads, obstacle), shapes, modes, sizing
+            )
+
+    def _arrange_on(
+        self, backend: Backend, shapes: Shapes, modes: frozenset[SessionMode], sizing: Sizing
+    ) -> Execution:
+        kernel_shapes = sizing.kernel_shapes(shapes)
+        fused = SessionMode.CODEGEN_ENABLE in modes
+        machine = backend.machine
+        code = (tuple(kernel_shapes.values()), fused, backend)
+        key = (code, tuple(shapes.values()), modes, self.manager.revision)
+        old = self.state
+        known, stays = old.known.get(key), backend == old.backend
+        memory = copy.copy(old.memory) if stays else self._memory_on(backend)
+        if known is None:
+            require_sane(self.snapshot, shapes)
+            program, library = old.libraries.get(code) or (
+                lower(
+                    self.snapshot, kernel_shapes, machine, fused, records.chooser(self.choices_for(machine))
+                ),
+                None,
+            )
+            planned = plan_program(
+                program,
+                self.snapshot,
+                shapes,
+                sizing.sizes(shapes),
+                modes,
+                self.manager,
+                self.parameters.nbytes_with(program),
+                memory.reserved_bytes,
+                lambda: library or self._load(program, backend),
+            )
+            weights = self._weights(planned, self.parameters)
+            known = _Known(planned, self.parameters, weights, self.index_checks(shapes))
+        elif known.parameters is not self.parameters:
+            weights = self._weights(known.planned, self.parameters)
+            known = replace(known, parameters=self.parameters, weights=weights)
+        planned, caching = known.planned, SessionMode.MEMORY_CACHE in modes
+        input_arrays = self._allocate_inputs(shapes) if SessionMode.INPUT_INSIDE in modes else {}
+        views = memory.reserve(planned.plan, keep_largest=caching)
+        execution: Execution
+        if backend.device:
+            uploads = old.execution.uploads if stays and isinstance(old.execution, GpuExecution) else {}
+            execution = GpuExecution(planned, views, known.weights, self.snapshot, input_arrays, uploads)
+        else:
+            execution = CpuExecution(
+                planned, views, known.weights, self.pool, self.snapshot.outputs, input_arrays
+            )
+        execution.index_checks = known.index_checks
+        self.state = State(
+            old.snapshot,
+            old.parameters,
+            modes,
+            sizing.having_seen(shapes),
+            shapes,
+            backend,
+            memory,
+            execution,
+            libraries={**(old.libraries if caching else {}), code: (planned.program, planned.library)},
+            known={**(old.known if caching else {}), key: known},
+        )
+        return execution
+
+    def _load(self, program: Program, backend: Backend) -> Library | GpuLibrary:
+        if backend.device:
+            return GpuLibrary(program, backend.device, self.count_kernel)
+        return Library(program, self.count_kernel)
+
+    def count_kernel(self) -> None:
+        self.kernels_compiled += 1
+
+    def _weights(self, planned: Planned, parameters: Parameters) -> list[np.ndarray]:
+        library = planned.library.host if isinstance(planned.library, GpuLibrary) else planned.library
+        return parameters.weights(planned.program, library, self.pool)
+
+    def _allocate_inputs(self, shapes: Shapes) -> dict[str, np.ndarray]:
+        """Slots for the inputs that have an allocator function."""
+        made: dict[str, np.ndarray] = {}
+        for handle, shape in shapes.items():
+            record, what = self.snapshot.records[handle], f"the array from the allocator of {handle!r}"
+            if callable(record.allocator):
+                dtype = formats.array_dtype(record.encoding)
+                array = record.allocator(shape, dtype)
+                arrays.require_destination(what, array, shape, dtype)
+                arrays.require_apart(what, array, [(f"input {h!r}", other) for h, other in made.items()])
+                made[handle] = array
+        return made
+
+    def switch(self, modes: frozenset[SessionMode], sizing: Sizing) -> None:
+        """Take other modes, and plan again if they call for it."""
+        is_changed = (SessionMode.BACKEND_AUTO in modes) != (SessionMode.BACKEND_AUTO in self.modes)
+        backend = self._choose(self.snapshot, modes, self.shapes) if is_changed else self.backend
+        if self.is_sized and (self.execution or SessionMode.RESIZE_DIRECT in modes):
+            self.arrange(self.shapes, modes, sizing, backend)
+        else:
+            memory = self._memory_on(backend)
+            self.state = replace(self.state, modes=modes, sizing=sizing, backend=backend, memory=memory)
+
+    def _having(self, parameters: Parameters) -> State:
+        """The present state with other parameters. It shares the plan's memory, and so its inputs."""
+        state = self.state
+        if state.execution is None:
+            return replace(state, parameters=parameters)
+        planned = state.execution.planned
+        current = _Known(
+            planned, parameters, self._weights(planned, parameters), state.execution.index_checks
+        )
+        return replace(
+            state,
+            parameters=parameters,
+            execution=state.execution.with_weights(current.weights),
+            known={key: current if k.planned is planned else k for key, k in state.known.items()},
+        )
+
+    def detached(self) -> State:
+        """The present state with a copy of the variables, for a step that may not count."""
+        return self._having(self.settle().detached()) if self.snapshot.updates else self.state
+
+    def _copy(self, snapshot: Snapshot, manager: WorkspaceManager, **changes: Any) -> "Engine":
+        """With memory and threads of its own, no plan yet, and `changes` to its state."""
+        other = copy.copy(self)
+        other._start(snapshot, manager)
+        memory = other._memory_on(self.backend)
+        other.state = replace(
+            self.state, snapshot=snapshot, memory=memory, execution=None, known={}, **changes
+        )
+        return other
+
+    def twin(self) -> "Engine":
+        """An engine with the same kernels and parameters, and memory of its own."""
+        twin = self._copy(self.snapshot, self.manager.copy(), parameters=self.settle().detached())
+        if self.execution:
+            twin.resize(self.shapes)
+        return twin
+
+    def variant(
+        self, snapshot: Snapshot, manager: WorkspaceManager, modes: frozenset[SessionMode]
+    ) -> "Engine":
+        """An engine for a changed copy of the graph, at any sizes. It shares the variables."""
+        sizing = self.sizing.checking(None)
+        return self._copy(
+            snapshot, manager, parameters=self.settle(), modes=modes, sizing=sizing, libraries={}
+        )

@@ -1,0 +1,121 @@
+"""A copy of a session to ask questions of: other plans, any node's value, and each step's time."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilery.dsl.modes import SessionMode, switched
+from tilery.dsl.nodes import TrainingPhase
+from tilery.dsl.snapshot import Role, Snapshot
+from tilery.runtime.feeding import arrays
+from tilery.runtime.feeding.inputs import accept
+from tilery.runtime.inspection.steps import StepInfo
+from tilery.runtime.memory.plan import Plan
+from tilery.runtime.planning.planned import plan_memory, require_sane
+from tilery.runtime.session import Session
+from tilery.schedules.lowering import lower
+from tilery.schedules.program import Program
+from tilery.schedules.tuning import records
+
+PROGRAMS_KEPT = 16
+
+
+class Sandbox:
+    def __init__(self, session: Session, inputs: Any) -> None:
+        session._compiled("explore")
+        clone = session.clone()._compiled("explore")
+        self.modes, self.format = clone.modes, clone.snapshot.format
+        modes = switched(clone.modes, SessionMode.DEBUG, SessionMode.INPUT_INSIDE, SessionMode.RESIZE_DIRECT)
+        self._engine = engine = clone.variant(clone.snapshot.without_user_objects(), clone.manager, modes)
+        self._session = Session(engine)
+        given = arrays.by_handle(inputs, engine.feeds, "input")
+        self._inputs = {handle: np.array(arrays.as_array(handle, value)) for handle, value in given.items()}
+        accept(engine, self._inputs)
+        self._programs: dict[object, tuple[Snapshot, Program]] = {}
+
+    @functools.cached_property
+    def trains(self) -> bool:
+        return any(
+            record.phase is TrainingPhase.BACKWARD for record in self._engine.snapshot.records.values()
+        )
+
+    def images(self) -> list[str]:
+        """The nodes of the forward pass, with the inputs last."""
+        forward = [r for r in self._engine.snapshot.records.values() if r.phase is TrainingPhase.FORWARD]
+        return [
+            r.handle for role in (Role.IMAGE, Role.INPUT, Role.PARAMETER) for r in forward if r.role is role
+        ]
+
+    def _results(self) -> list[str]:
+        snapshot = self._engine.snapshot
+        return [handle for handle in snapshot.outputs if handle not in snapshot.exports]
+
+    def exports(self) -> list[str]:
+        return list(self._engine.snapshot.exports)
+
+    def exportable(self) -> list[str]:
+        snapshot, results = self._engine.snapshot, self._results()
+        forward = (
+            r.handle
+            for r in snapshot.records.values()
+            if r.role is Role.IMAGE and r.phase is TrainingPhase.FORWARD
+        )
+        return [handle for handle in dict.fromkeys([*snapshot.exports, *forward]) if handle not in results]
+
+    def image_size(self) -> dict[str, int]:
+        """The batch, height and width of the first image among the inputs."""
+        shape = next((shape for shape in self._engine.shapes.values() if len(shape) == 4), None)
+        return {} if shape is None else {"batch": shape[0], "height": shape[2], "width": shape[3]}
+
+    def plan(
+        self, modes: Sequence[SessionMode], storage: str, exports: Sequence[str], size: Mapping[str, int]
+    ) -> Plan:
+        """The plan that a session would have. No kernel is compiled for it, and no memory is taken."""
+        engine, chosen = self._engine, switched(self._engine.modes, *modes)
+        fused = SessionMode.CODEGEN_ENABLE in chosen
+        old = tuple(self.image_size().values())
+        shapes = {
+            handle: (size["batch"], shape[1], size["height"], size["width"])
+            if len(shape) == 4 and (shape[0], *shape[2:]) == old
+            else shape
+            for handle, shape in engine.shapes.items()
+        }
+        key = fused, storage, tuple(exports), tuple(shapes.values())
+        if key not in self._programs:
+            snapshot = self._changed(storage, exports)
+            require_sane(snapshot, shapes)
+            tuned = records.chooser(engine.choices_for(engine.machine))
+            self._programs = dict(list(self._programs.items())[1 - PROGRAMS_KEPT :])
+            self._programs[key] = snapshot, lower(snapshot, shapes, engine.machine, fused, tuned)
+        snapshot, program = self._programs[key]
+        return plan_memory(
+            program, snapshot, {}, chosen, engine.manager, engine.parameters.nbytes_with(program)
+        )[1]
+
+    def _changed(self, storage: str, exports: Sequence[str]) -> Snapshot:
+        snapshot = self._engine.snapshot
+        stored = snapshot.having(
+            dataclasses.replace(record, encoding=storage)
+            for handle, record in snapshot.records.items()
+            if record.role in (Role.IMAGE, Role.INPUT)
+            and (record.phase, record.dtype, record.rounds) == (TrainingPhase.FORWARD, "float32", False)
+            and handle not in snapshot.labels
+        )
+        outputs = (*self._results(), *exports)
+        return dataclasses.replace(stored, outputs=outputs, exports=tuple(exports))
+
+    def value(self, handle: str) -> np.ndarray:
+        return np.asarray(self._session.peek(handle, self._inputs))
+
+    def step_names(self) -> Sequence[str]:
+        return self._session.plan.step_names
+
+    def steps(self) -> Sequence[StepInfo]:
+        """With their times, unless they are an emulator's."""
+        device = self._engine.backend.device
+        return (
+            self._session.kernels if device and device.emulated else self._session.profile(self._inputs).steps
+        )

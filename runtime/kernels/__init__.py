@@ -1,1 +1,0 @@
-"""From scheduled kernels to loaded machine code, through the cache."""

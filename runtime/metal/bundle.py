@@ -1,0 +1,125 @@
+"""A Metal export: one source file, a launch manifest and the weights, and from those a `.metallib`."""
+
+import dataclasses
+import io
+import json
+import shlex
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tilery.dsl.errors import ToolchainError
+from tilery.dsl.files import write_atomically
+from tilery.dsl.symbolic import dims
+from tilery.runtime.building.layout import Layout
+from tilery.runtime.exported import payload
+from tilery.runtime.metal import apple_tools
+from tilery.runtime.metal.bundle_files import (
+    FORMAT_VERSION,
+    BundlePaths,
+    joined_source,
+    manifest_checksum,
+    source_checksum,
+)
+from tilery.runtime.metal.library import step_dispatches, translate_steps
+from tilery.runtime.system import cache
+from tilery.schedules.gpu.machine import METAL
+from tilery.schedules.program import Step
+from tilery.schedules.rules import schedule_kernel
+
+SDKS = {"metal": ("macosx", "macos-metal2.3"), "metal-ios": ("iphoneos", "ios-metal2.3")}
+"""For each target, Xcode's SDK and the first language version with SIMD-group matrices."""
+_BUFFERS = ("arena", "weights")
+
+
+def write_bundle(
+    layout: Layout, described: Mapping[str, Any], path: Path, target: str, on_compiled: Callable[[], None]
+) -> None:
+    paths, weights = BundlePaths.beside(path), io.BytesIO()
+    texts: dict[str, str] = {}
+    dispatches = _dispatches(layout, layout.program.steps, texts, on_compiled)
+    # The GPU that will load it is unknown, so it also has kernels for one with no SIMD-group matrices.
+    basic_steps = [
+        dataclasses.replace(s, code=schedule_kernel(s.definition, METAL.basic, s.code.schedule.choice))
+        for s in layout.program.steps
+    ]
+    basic_dispatches = _dispatches(layout, basic_steps, texts, on_compiled)
+    source = joined_source(texts)
+    _, weights_checksum = payload.write_arrays(weights, layout.stored_arrays())
+    manifest = {"format_version": FORMAT_VERSION, **described}
+    for kind, slots in (("inputs", layout.inputs), ("outputs", layout.outputs)):
+        manifest[kind] = [port | {"offset": layout.place(slots[port["name"]])[1]} for port in described[kind]]
+    manifest["variables"] = [
+        entry | {"offset": layout.weights.size + layout.variable_offsets[entry["name"]]}
+        for entry in described["variables"]
+    ]
+    manifest |= {
+        "flops": dims.evaluate(layout.program.flops, layout.limits),
+        "dispatches": dispatches,
+        "indices": [vars(check) for check in layout.index_checks],
+        "basic_dispatches": basic_dispatches,
+        "source_checksum": source_checksum(source),
+        "weights_checksum": weights_checksum,
+    }
+    manifest["checksum"] = manifest_checksum(manifest)
+    write_atomically(
+        {
+            paths.weights: weights.getvalue(),
+            paths.source: source.encode(),
+            paths.manifest: (json.dumps(manifest, indent=1) + "\n").encode(),
+        }
+    )
+    if path.suffix.lower() == ".metallib":
+        _compile(paths.source, path, target)
+
+
+def _dispatches(
+    layout: Layout, steps: Sequence[Step], texts: dict[str, str], on_compiled: Callable[[], None]
+) -> list[dict[str, Any]]:
+    """The manifest's entries for one form of the layout's steps. `texts` gains their functions."""
+
+    def place(base: str, offset: int) -> tuple[int, int]:
+        if base == "BASE_VARIABLES":  # they follow the weights
+            offset += layout.weights.size
+        return _BUFFERS.index("arena" if base == "BASE_ARENA" else "weights"), offset
+
+    phases = translate_steps(dataclasses.replace(layout.program, steps=tuple(steps)), on_compiled)
+    entries = []
+    for number, step in enumerate(steps):
+        texts |= {phase["name"]: phase["text"] for phase in phases[step]}
+        places = [place(*argument) for argument in layout.places(number, step)]
+        for dispatch in step_dispatches(step, phases[step], layout.limits, places):
+            bindings = [vars(binding) | {"buffer": _BUFFERS[binding.buffer]} for binding in dispatch.bindings]
+            entries.append({"step": step.output.name, **vars(dispatch), "bindings": bindings})
+    return entries
+
+
+def _commands(source: str, library: str, target: str) -> list[list[str]]:
+    sdk, language = SDKS[target]
+    air = str(Path(library).with_suffix(".air"))
+    return [
+        ["xcrun", "-sdk", sdk, "metal", f"-std={language}", "-c", source, "-o", air],
+        ["xcrun", "-sdk", sdk, "metallib", air, "-o", library],
+    ]
+
+
+def _compile(source: Path, library: Path, target: str) -> None:
+    """Only Apple's tools can make a `.metallib`."""
+    by_hand = "\n".join(
+        f"  {shlex.join(line)}" for line in _commands(f"./{source.name}", f"./{library.name}", target)
+    )
+    advice = (
+        f"{source} is written, and ty.load runs it with no compiler. "
+        f"For a .metallib, run in its folder on a Mac with Xcode:\n{by_hand}"
+    )
+    with cache.working_folder() as folder:
+        shutil.copyfile(source, folder / "model.metal")
+        for command in _commands("model.metal", "model.metallib", target):
+            problem = apple_tools.xcrun(command[1:], folder)
+            if problem or not (folder / command[-1]).is_file():
+                missing = apple_tools.why_no_compiler(SDKS[target][0])
+                cause = f"cannot make {library}: {missing}.\n" if missing else ""
+                problem = f"xcrun {command[3]} failed: {problem or 'it wrote no file'}"
+                raise ToolchainError(f"{cause}{problem}\n{advice}")
+        write_atomically({library: folder / "model.metallib"})

@@ -1,0 +1,137 @@
+"""A Metal export on a device."""
+
+import ctypes
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilery.dsl.errors import ShapeError, UnsupportedError
+from tilery.dsl.interrupts import uninterrupted
+from tilery.runtime.metal import bundle_files, modules
+from tilery.runtime.metal.device import Device, Held, Memory, Queue
+from tilery.runtime.metal.driver import Binding, Dispatch
+from tilery.runtime.metal.probe import has_simd_groups
+from tilery.runtime.resizing import Shapes
+from tilery.runtime.system.native import bytes_at
+
+Entry = Mapping[str, Any]
+
+
+class Bundle:
+    """The files of an export, read and checked."""
+
+    def __init__(self, path: Path, emulated: bool) -> None:
+        paths = bundle_files.BundlePaths.beside(path)
+        self.manifest = bundle_files.read_manifest(paths.manifest)
+        self.weights = np.frombuffer(bundle_files.read_weights(paths.weights, self.manifest), np.uint8)
+        is_compiled = path != paths.source
+        code = bundle_files.read_library(path) if is_compiled else b""
+        if emulated or not is_compiled:  # the emulator cannot run Apple's binary form
+            code, is_compiled = bundle_files.read_source(paths.source, self.manifest), False
+        self._code, self._is_compiled = code, is_compiled
+
+    @property
+    def serialized(self) -> bytes:
+        return self.module_for(self.manifest["dispatches"])
+
+    def dispatches_for(self, device: Device) -> Sequence[Entry]:
+        """Those that the device can run."""
+        key = "dispatches" if has_simd_groups(device) else "basic_dispatches"
+        if key not in self.manifest and (self._is_compiled or b"simd" in self._code):
+            raise UnsupportedError(
+                "this GPU has no SIMD-group matrices, and the export is too old to have other kernels; "
+                "export it again"
+            )
+        return list(self.manifest.get(key, self.manifest["dispatches"]))
+
+    def module_for(self, dispatches: Sequence[Entry]) -> bytes:
+        """Each function gets only its own source, which is all that TVM then compiles for it."""
+        own = {} if self._is_compiled else bundle_files.function_sources(self._code)
+        functions = {
+            entry["function"]: modules.Function(
+                len(entry["bindings"]),
+                len(entry["bindings"]) + len(entry["constants"]),
+                own.get(entry["function"], self._code),
+            )
+            for entry in dispatches
+        }
+        return modules.serialize(functions, self._is_compiled)
+
+
+def _size(entry: Entry, dtype: str = "float32") -> int:
+    return math.prod(entry["shape"]) * np.dtype(entry.get("dtype", dtype)).itemsize
+
+
+class BundleInstance:
+    """One session's buffers. Its shapes are those that it was exported with."""
+
+    extra_bytes = 0
+
+    def __init__(self, bundle: Bundle, device: Device, module: Held | None = None) -> None:
+        self._bundle = bundle
+        self._device = device
+        self.manifest = bundle.manifest
+        self.target = str(device)
+        entries = bundle.dispatches_for(device)
+        self._module = module or Held(device, "load", bundle.module_for(entries))
+        self._arena = device.allocate(self.manifest["arena_bytes"], "the arena")
+        self._weights = device.upload(bundle.weights, "the weights")
+        buffers = {"arena": self._arena.buffer.number, "weights": self._weights.buffer.number}
+        dispatches = [
+            Dispatch(
+                entry["function"],
+                entry["groups"],
+                entry["threads"],
+                tuple(
+                    Binding(**binding | {"buffer": buffers[binding["buffer"]]})
+                    for binding in entry["bindings"]
+                ),
+                tuple(entry["constants"]),
+            )
+            for entry in entries
+        ]
+        self._queue = Queue(self._module, dispatches, (self._arena, self._weights))
+
+    def another(self) -> "BundleInstance":
+        return BundleInstance(self._bundle, self._device, self._module)
+
+    def resize(self, shapes: Shapes) -> None:
+        own = {entry["name"]: tuple(entry["shape"]) for entry in self.manifest["inputs"]}
+        for handle, shape in shapes.items():
+            if shape != own[handle]:
+                raise ShapeError(
+                    f"input {handle!r} got shape {shape}, and the Metal export is for {own[handle]}"
+                )
+
+    def shape(self, kind: str, number: int) -> tuple[int, ...]:
+        return tuple(self.manifest[f"{kind}s"][number]["shape"])
+
+    def flops(self) -> int:
+        return int(self.manifest["flops"])
+
+    def run(self, addresses: "ctypes.Array[ctypes.c_int64]") -> None:
+        inputs, outputs = self.manifest["inputs"], self.manifest["outputs"]
+        for entry, address in zip(inputs, addresses, strict=False):
+            self._arena[entry["offset"] :].write(bytes_at(address, _size(entry)))
+        if self.manifest["variables"]:  # a training step must be whole, or not taken
+            uninterrupted(self._queue.launch)
+        else:
+            self._queue.launch()
+        self._device.call("wait")
+        for entry, address in zip(outputs, addresses[len(inputs) :], strict=True):
+            bytes_at(address, _size(entry))[:] = self._arena[entry["offset"] :].read(_size(entry))
+
+    def _stored(self, entry: Entry) -> Memory:
+        return self._weights[entry["offset"] :]
+
+    def frozen(self, entry: Entry) -> np.ndarray:
+        return self._stored(entry).read(_size(entry)).view(np.float32).reshape(entry["shape"])
+
+    def variable(self, number: int) -> np.ndarray:
+        return self.frozen(self.manifest["variables"][number])
+
+    def set_variable(self, number: int, values: np.ndarray) -> None:
+        self._stored(self.manifest["variables"][number]).write(values)

@@ -1,0 +1,59 @@
+"""A routine's calls on a Metal device, in the form that `measurement` times."""
+
+import json
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilery.runtime.metal import modules
+from tilery.runtime.metal.device import Held, Memory, Queue, local_device
+from tilery.runtime.metal.library import Range, dispatches_of, functions_in
+from tilery.runtime.workers.jobs import Call, Routine
+
+REPEATS = 8
+"""Of each call between two waits, since a wait takes longer than many kernels do."""
+
+
+class GpuRoutine:
+    """A routine with its functions and its buffers on the device.
+
+    Args:
+        blocks: The first content of each buffer, with `guard` bytes at either end.
+    """
+
+    def __init__(self, routine: Routine, blocks: Sequence[np.ndarray], guard: int) -> None:
+        self._device = local_device(routine.device == "metal-emulated")
+        self._guard = guard
+        self._kernels = {symbol: json.loads(content) for symbol, content in routine.objects.items()}
+        functions = functions_in([kernel["phases"] for kernel in self._kernels.values()])
+        self._module = Held(self._device, "load", modules.serialize(functions))
+        self._memory: list[Memory] = [self._device.upload(block, "a measurement") for block in blocks]
+        for call in routine.setup:
+            self._queue(call).launch()
+        self._queues = [self._queue(call) for call in routine.calls]
+
+    def _range(self, base: int, offset: int) -> Range:
+        memory = self._memory[base - 1]
+        return memory.buffer.number, self._guard + offset, memory.size - 2 * self._guard - offset
+
+    def _queue(self, call: Call) -> Queue:
+        kernel = self._kernels[call[0]]
+        arguments = [self._range(*argument) for argument in call[1]]
+        return Queue(
+            self._module, dispatches_of(kernel["phases"], kernel["launches"], arguments), self._memory
+        )
+
+    def run(self) -> list[float]:
+        seconds, repeats = [], 1 if self._device.emulated else REPEATS
+        for queue in self._queues:
+            self._device.call("wait")
+            start = time.perf_counter()
+            for _ in range(repeats):
+                queue.launch()
+            self._device.call("wait")
+            seconds.append((time.perf_counter() - start) / repeats)
+        return seconds
+
+    def blocks(self) -> list[np.ndarray]:
+        return [memory.read(memory.size) for memory in self._memory]

@@ -1,0 +1,151 @@
+"""Which bytes a program needs, and for how long, under given modes. The planner then places them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tilery.dsl.modes import SessionMode
+from tilery.dsl.nodes import Allocator, TrainingPhase
+from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.dims import Symbol
+from tilery.dsl.workspaces import ArrayType
+from tilery.runtime.memory.planner import aligned
+from tilery.runtime.planning.placement import Request
+from tilery.runtime.workspaces.manager import WorkspaceManager
+from tilery.schedules.program import Program, Slot
+
+
+@dataclass(eq=False)
+class Home:
+    """Bytes that one or more tensors live in: a tensor, its views, and results computed in place."""
+
+    slots: list[Slot]
+    first_step: int
+    last_step: int
+    request: int | None = None
+    """Its place among the plan's buffers. None for weights, and for arrays that the user owns."""
+    base: int = 0
+    """Its place among the table's base addresses."""
+
+    @property
+    def allocator(self) -> Allocator:
+        chosen = (slot.record.allocator for slot in self.slots if slot.record)
+        return next((allocator for allocator in chosen if allocator != "temporary"), "temporary")
+
+
+@dataclass
+class Needs:
+    """What a program asks of the planner.
+
+    Attributes:
+        scratch: For each step that has some, its request and the offset of each allocation in it.
+        last_read: For each output, the last step that needs it apart from returning it.
+    """
+
+    homes: dict[Slot, Home]
+    requests: list[Request] = field(default_factory=list)
+    scratch: dict[int, tuple[int, list[int]]] = field(default_factory=dict)
+    last_read: dict[str, int] = field(default_factory=dict)
+
+
+_SCRATCH = {
+    TrainingPhase.FORWARD: ArrayType.FF_WORKING_MEM,
+    TrainingPhase.BACKWARD: ArrayType.BP_WORKING_MEM,
+    TrainingPhase.UPDATE: ArrayType.UPDATER_WORKING_MEM,
+}
+
+
+def array_type(slot: Slot, read_by_backward: bool = False) -> ArrayType:
+    if slot.phase is TrainingPhase.FORWARD:
+        return ArrayType.FF_CACHE if slot.is_state and read_by_backward else ArrayType.ACTIVATIONS
+    return (
+        ArrayType.ACTIVATION_GRAD if slot.phase is TrainingPhase.BACKWARD else ArrayType.UPDATER_WORKING_MEM
+    )
+
+
+def find_needs(
+    program: Program, sizes: Mapping[Symbol, int], modes: frozenset[SessionMode], manager: WorkspaceManager
+) -> Needs:
+    # A GPU cannot reach the caller's memory, and Metal forbids two arguments to overlap.
+    is_host = not program.machine.is_gpu
+    needs = Needs(_share_homes(program, is_host and SessionMode.CODEGEN_ENABLE in modes, manager))
+    needs.last_read = {handle: needs.homes[slot].last_step for handle, slot in program.outputs.items()}
+    inputs, outputs, weights = (
+        {needs.homes[slot] for slot in slots}
+        for slots in (program.inputs.values(), program.outputs.values(), program.weights)
+    )
+    backward = [step for step in program.steps if step.output.phase is TrainingPhase.BACKWARD]
+    kept = {needs.homes[slot] for step in backward for slot in step.inputs}
+    end = max(len(program.steps) - 1, 0)
+    for home in dict.fromkeys(needs.homes.values()):
+        persistent = home.allocator == "persistent"
+        is_callers = (home in inputs and SessionMode.INPUT_USER in modes) or (
+            home in outputs and SessionMode.OUTPUT_USER in modes and not persistent
+        )
+        if home in weights or (is_host and (is_callers or callable(home.allocator))):
+            continue
+        home.request = len(needs.requests)
+        named = next((slot for slot in home.slots if slot.pinned), home.slots[-1])
+        needs.requests.append(
+            Request(
+                named.name,
+                ArrayType.INPUT if home in inputs else array_type(home.slots[0], home in kept),
+                dims.evaluate(named.storage.nbytes, sizes),
+                0 if home in inputs or persistent else home.first_step,
+                end if home in inputs or home in outputs or persistent else home.last_step,
+                tuple(dict.fromkeys(slot.handle for slot in home.slots)),
+                persistent,
+            )
+        )
+    for number, step in enumerate(program.steps):
+        offsets = [0]
+        for size in step.code.shared_scratch:
+            offsets.append(offsets[-1] + aligned(dims.evaluate(size, sizes)))
+        total = offsets[-1] + step.code.worker_scratch * program.machine.threads
+        if total:
+            needs.scratch[number] = len(needs.requests), offsets
+            name = f"{step.output.name} scratch"
+            is_convolution = is_host and bool(step.code.schedule.packing)
+            request = Request(
+                name, _SCRATCH[step.output.phase], total, number, number, convolution_scratch=is_convolution
+            )
+            needs.requests.append(request)
+    return needs
+
+
+def _share_homes(program: Program, in_place: bool, manager: WorkspaceManager) -> dict[Slot, Home]:
+    def workspace_of(slot: Slot) -> str | None:
+        return manager.get_workspace_name(array_type(slot))
+
+    homes = {slot: Home([slot], 0, 0) for slot in (*program.inputs.values(), *program.weights)}
+    homes |= {slot: Home([slot], n, n) for n, step in enumerate(program.steps) for slot in step.outputs}
+
+    def merge(home: Home, other: Home) -> None:
+        home.slots += other.slots
+        home.first_step = min(home.first_step, other.first_step)
+        home.last_step = max(home.last_step, other.last_step)
+        homes.update(dict.fromkeys(other.slots, home))
+
+    for part, whole in program.aliases:
+        home = homes[part]
+        merge(home, homes.get(whole) or Home([whole], home.first_step, home.last_step))
+    for number, step in enumerate(program.steps):
+        for slot in step.inputs:
+            homes[slot].last_step = max(homes[slot].last_step, number)
+    shielded = {home for home in homes.values() if any(slot.pinned for slot in home.slots)}
+    for number, step in enumerate(program.steps if in_place else ()):
+        new = homes[step.output]
+        if (
+            new in shielded
+            or new.first_step != number
+            or step.output.storage.whole != step.output.storage.shape
+        ):
+            continue
+        for slot in step.overwritable:
+            old = homes[slot]
+            read_otherwise = any(homes[other] is old and other is not slot for other in step.inputs)
+            # Array types may differ, and one that is scoped out reuses nothing.
+            together = workspace_of(slot) == workspace_of(step.output) is not None
+            if old.last_step == number and old not in shielded and not read_otherwise and together:
+                merge(old, new)
+                break
+    return homes
