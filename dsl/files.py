@@ -19,7 +19,7 @@ def checked_path(path: object) -> Path:
 
 
 def require_readable(path: Path) -> Path:
-    """A pipe or a device might never end."""
+    """Refuse anything but a regular file, since a pipe or a device might never end."""
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         problem = (
             "it is not a plain file that may be read" if os.path.exists(path) else "there is no such file"

@@ -45,7 +45,7 @@ def encode_unorm(values: np.ndarray, name: str) -> np.ndarray:
 
 
 def require_within(integers: np.ndarray, dtype: np.dtype[Any]) -> None:
-    """A cast would wrap around in silence."""
+    """Refuse values outside the type's range, which a cast would silently wrap around."""
     if integers.size and not np.can_cast(integers.dtype, dtype):
         low, high = int(integers.min()), int(integers.max())
         least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

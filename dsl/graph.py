@@ -37,7 +37,7 @@ class Training:
     updates: Mapping[ImageNode, ImageNode] = field(default_factory=dict)
     """For each parameter that a run changes, the node whose value it takes."""
     variants: Mapping[Node, Filter] = field(default_factory=dict)
-    """The filters that stand in for the user's, which other graphs go on using."""
+    """By node, the training-mode filter that replaces its own in this graph only, as for dropout."""
 
 
 class Graph(Viewable):
@@ -136,7 +136,7 @@ class Graph(Viewable):
         return load_file(path)
 
     def nodes(self) -> Iterator[Node]:
-        """Every node, each after those that it reads."""
+        """Every node, in topological order."""
         for image in self._images:
             yield image
             if image.filter and image.filter.state:
@@ -195,7 +195,7 @@ class Graph(Viewable):
 
 
 def _implied_training(results: Sequence[Node]) -> Training:
-    """Gradients picked out of a training graph are right only after the forward pass that it runs."""
+    """For gradient nodes taken from a training graph: the training-mode forward pass that they assume."""
     nodes = upstream(results)
     passes = {id(n.filter.variants): n.filter.variants for n in nodes if n.filter and n.filter.variants}
     variants: dict[Node, Filter] = {

@@ -260,7 +260,11 @@ class ParameterNode(ImageNode):
         return value
 
     def differ_from(self, twin: "ParameterNode") -> None:
-        """If `twin` was drawn while it had this one's name, take the seed that it has left unused."""
+        """Keep two randomly initialized parameters from getting the same values.
+
+        A parameter's name is its seed. If `twin` was initialized under this one's name and then renamed,
+        this one is seeded with the twin's new name.
+        """
         if twin._seeded_by == self.handle:
             self._drawn(twin.handle)
 
@@ -269,7 +273,7 @@ class ParameterNode(ImageNode):
 
 
 def is_listed(node: Node) -> TypeGuard[ParameterNode | ConstantNode]:
-    """Whether it is among the weights."""
+    """Whether it is one of `graph.parameters`, and not a setting or a fixed constant."""
     if isinstance(node, ConstantNode):
         return node.trainable and node.dtype == "float32"
     return isinstance(node, ParameterNode) and node.listed
@@ -361,7 +365,7 @@ class Filter(Stored, stored_as="Filter"):
         self.naming: Name = AutomaticName(f"{op.kind}_{self.depth}") if name is None else checked_name(name)
         self.data_source: object | None = None
         self.variants: Mapping[Node, Filter] = {}
-        """For a gradient filter, the stand-ins of the forward pass that it belongs to."""
+        """For a gradient filter, the training-mode filters of the forward pass that it differentiates."""
         with about(f"{op.kind} {self.name!r}"):
             dtype = op.dtype(*(node.dtype for node in sources))
             shape = op.with_sizes(lambda symbol: symbol.declared).shape(*(node.shape for node in sources))
@@ -395,7 +399,7 @@ class Filter(Stored, stored_as="Filter"):
         return {n.role or n.handle: n for n in self.sources if isinstance(n, ParameterNode) and n.listed}
 
     def variant(self, op: Op, sources: Sequence[ImageNode]) -> "Filter":
-        """A stand-in that makes the same result node in another way."""
+        """A copy that computes the same result node with another op, such as dropout in training mode."""
         other = copy.copy(self)
         other.op, other.sources = op, tuple(sources)
         return other
@@ -441,7 +445,7 @@ def link_names(nodes: Iterable[ImageNode], bases: Mapping[str, AutomaticName]) -
 
 
 def upstream(results: Iterable[Node]) -> list[ImageNode]:
-    """Every image that `results` depend on, each after its sources. Deep graphs need no recursion."""
+    """Every image that `results` depend on, in topological order. It is iterative, for deep graphs."""
     order: list[ImageNode] = []
     seen: set[Node] = set()
     images = [node.filter.result if node.filter else node for node in results]

@@ -12,7 +12,8 @@ import numpy as np
 
 from tilery.dsl.errors import DTypeError, ShapeError
 from tilery.dsl.stored import Stored
-from tilery.dsl.symbolic import derivatives, dims, tensors
+from tilery.dsl.symbolic import boxes, derivatives, dims, tensors
+from tilery.dsl.symbolic.boxes import Box
 from tilery.dsl.symbolic.dims import Dim, Shape, Size, Symbol
 from tilery.dsl.symbolic.formulas import Builder, Formula, Recorder, in_stages
 from tilery.dsl.symbolic.lazy_tvm import tirx
@@ -41,7 +42,7 @@ class Part(Protocol):
 
 
 class Emit(Protocol):
-    """Applies an op to parts."""
+    """A builder: it adds an op on those sources to the graph under construction, and returns its result."""
 
     def __call__(self, op: "Op", *sources: Any) -> Part: ...
 
@@ -52,7 +53,7 @@ class Op(Stored):
 
     access: ClassVar[Access] = Access.HEAVY
     cheap: ClassVar[bool] = False
-    """Whether it is better to compute an element several times than to store it."""
+    """Whether recomputing an element in each consumer is cheaper than storing it."""
     spatial: ClassVar[bool] = False
     """Whether it treats an image's channels alike, and so runs best with them innermost."""
     broadcasts: ClassVar[bool] = False
@@ -69,6 +70,14 @@ class Op(Stored):
         """The result's shape, or a `ShapeError`."""
         raise NotImplementedError
 
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        """For each input, a box that holds every element on which `box` of the result depends.
+
+        `box` must not be empty, and must lie within the result. Each answer lies within its input, and
+        may be empty. The default, all of every input, is always safe.
+        """
+        return tuple(map(boxes.whole, shapes))
+
     def dtype(self, *dtypes: str) -> str:
         """The result's element type, or a `DTypeError`."""
         for dtype in dtypes:
@@ -81,13 +90,13 @@ class Op(Stored):
         raise NotImplementedError
 
     def flops(self, shape: Shape, *shapes: Shape) -> Size:
-        """The arithmetic of the plain algorithm, with a multiply-add counted as two."""
+        """The floating-point operations of the direct algorithm, with a multiply-add counted as two."""
         return 0 if self.access is Access.MOVE else dims.volume(shape)
 
     def parts(self, emit: Emit, *inputs: Part) -> Part | None:
-        """The result in terms of simpler ops, once shapes are known; or None to use `define`.
+        """The op's decomposition into simpler ops, once shapes are known; or None to use `define`.
 
-        Equal parts are computed once, and an input that no part reads is not kept for this op.
+        Common subexpressions are merged, and an input that the decomposition ignores is not kept alive.
         """
         return None
 
@@ -110,11 +119,11 @@ class Op(Stored):
         raise NotImplementedError
 
     def state(self) -> "StateOp | None":
-        """What computes the filter's state from the same inputs, if it has one."""
+        """The op that computes the filter's state node from the same inputs, if it has one."""
         return None
 
     def state_after_gradient(self) -> "StateOp | None":
-        """What replaces `state` where the result has a gradient. It reads that, and then the inputs."""
+        """What replaces `state` in a training graph. It reads the result's gradient, then the inputs."""
         return None
 
     def with_sizes(self, value_of: Callable[[Symbol], Size | None]) -> Self:
@@ -135,7 +144,7 @@ class StateOp(Op, stored_as="StateOp"):
     """Computes the fields of a state as one array."""
 
     binary: ClassVar[bool] = False
-    """Whether it serves the gradients of two operands."""
+    """Whether it is the state of a binary arithmetic filter, with a derivative for each operand."""
 
     @staticmethod
     def unpack(array: np.ndarray, owner: Any) -> object:
@@ -155,11 +164,18 @@ class Pointwise(Op, stored_as="Pointwise"):
     def shape(self, *shapes: Shape) -> Shape:
         return broadcast(*shapes)
 
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return tuple(boxes.broadcast(box, shape) for shape in shapes)
+
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         return tensors.compute(shape, lambda index: self.scalar(*(x.broadcast(index) for x in inputs)))
 
     def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
-        """`incoming` times the slope along `values[source]`. Override it to read `result`, or at a kink."""
+        """`incoming` times the partial derivative by `values[source]`.
+
+        By default `scalar` is differentiated symbolically. Override this to reuse the forward `result`,
+        or to choose the value where the function is not differentiable.
+        """
         return derivatives.tangent(self.scalar(*values), values[source], incoming)
 
     def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
@@ -168,6 +184,8 @@ class Pointwise(Op, stored_as="Pointwise"):
 
 @dataclass(frozen=True)
 class Traced(Pointwise, stored_as="Traced"):
+    """A scalar function that `pointwise` recorded as a formula, so that it can be compared and hashed."""
+
     formula: Formula
     sizes: Shape
     """The open sizes that the formula mentions."""
@@ -201,7 +219,7 @@ def _leaves(formula: Formula) -> Iterator[Formula]:
 
 
 def pointwise(emit: Emit, function: Callable[..., Expr], *parts: Part) -> Part:
-    """A float32 function of scalars as a part. It reads the first part, and those others that it uses."""
+    """Emit a float32 function of scalars as one pointwise op. Unused operands but the first are dropped."""
     values = [tirx.Var(f"x{number}", part.dtype) for number, part in enumerate(parts)]
     with tensors.size_variables() as variables:
         expression = function(*values)

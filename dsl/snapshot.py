@@ -80,7 +80,7 @@ class Record:
 @dataclass(frozen=True)
 class Snapshot:
     records: Mapping[str, Record]
-    """Each after its sources."""
+    """By handle, in topological order."""
     inputs: Mapping[str, tuple[Symbol, ...]]
     outputs: tuple[str, ...]
     """Results first, and then exports."""

@@ -8,6 +8,7 @@ from tilery.dsl.filters.arguments import apply, filter_function, operands
 from tilery.dsl.nodes import Filter, ImageNode, Operand
 from tilery.dsl.operation import Pointwise, StateOp, same_number_type
 from tilery.dsl.symbolic import tensors
+from tilery.dsl.symbolic.boxes import Box
 from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.formulas import Builder, Recorder
 from tilery.dsl.symbolic.lazy_tvm import tirx
@@ -49,6 +50,9 @@ class Slopes(StateOp, stored_as="Slopes"):
 
     def shape(self, *shapes: Shape) -> Shape:
         return (2, *self.forward.shape(*shapes))
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return self.forward.input_box(box[1:], *shapes)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         values = [tirx.Var(name, "float32") for name in "ab"]

@@ -9,7 +9,11 @@ from tilery.dsl.symbolic.dims import Shape
 
 @dataclass(frozen=True)
 class Backward(Op, stored_as="Backward"):
-    """Reads the incoming gradient, the forward result and the forward inputs, or as few as it needs."""
+    """The gradient of input number `source` of the op `forward`.
+
+    Its inputs are the result's gradient, the forward result and the forward inputs. Lowering replaces it
+    with `parts`, after which only the values that those read stay alive.
+    """
 
     forward: Op
     source: int

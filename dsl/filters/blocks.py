@@ -11,7 +11,8 @@ from tilery.dsl.filters.arguments import Ints, apply, filter_function
 from tilery.dsl.filters.window import spatial_rank
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Access, Emit, Move, Op, Part
-from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic import boxes, dims, tensors
+from tilery.dsl.symbolic.boxes import Box
 from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.tensors import MOST_UNROLLED, Expr, Index, Tensor
 
@@ -24,6 +25,9 @@ class Upsample(Move, stored_as="Upsample"):
 
     def shape(self, *shapes: Shape) -> Shape:
         return tuple(size * factor for size, factor in zip(shapes[0], self.factors, strict=True))
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return (tuple(map(boxes.quotients, box, self.factors)),)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         return tensors.compute(
@@ -44,6 +48,9 @@ class BlockSums(Op, stored_as="BlockSums"):
 
     def shape(self, *shapes: Shape) -> Shape:
         return tuple(size // factor for size, factor in zip(shapes[0], self.factors, strict=True))
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return (tuple(map(boxes.scaled, box, self.factors)),)
 
     def _term(self, x: Tensor, block: Index, cell: Index) -> Expr:
         return x[[i if f == 1 else i * f + k for i, k, f in zip(block, cell, self.factors, strict=True)]]
@@ -91,6 +98,15 @@ class DepthToSpace(Blocks, stored_as="DepthToSpace"):
         n, channels, height, width = shapes[0]
         return (n, channels // self.block**2, height * self.block, width * self.block)
 
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        block, (images, channels, *pixels) = self.block, box
+        cells = boxes.ravel([boxes.remainders(side, block) for side in pixels], (block, block))
+        if self.channels_first:
+            depth = boxes.ravel((channels, cells), (shapes[0][1] // block**2, block**2))
+        else:
+            depth = boxes.ravel((cells, channels), (block**2, shapes[0][1] // block**2))
+        return ((images, depth, *(boxes.quotients(side, block) for side in pixels)),)
+
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         def element(index: Index) -> Expr:
             (y, row), (x, column) = (tensors.divide(i, self.block) for i in index[2:])
@@ -110,6 +126,17 @@ class SpaceToDepth(Blocks, stored_as="SpaceToDepth"):
         self._check(shapes[0], (1, self.block, self.block))
         n, channels, height, width = shapes[0]
         return (n, channels * self.block**2, height // self.block, width // self.block)
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        block, (_, depth, *sizes) = self.block, shapes[0]
+        if self.channels_first:
+            channels, *cells = boxes.unravel(box[1], (depth, block, block))
+        else:
+            *cells, channels = boxes.unravel(box[1], (block, block, depth))
+        axes = zip(box[2:], cells, sizes, strict=True)
+        return (
+            (box[0], channels, *(boxes.ravel((side, cell), (n // block, block)) for side, cell, n in axes)),
+        )
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         def element(index: Index) -> Expr:

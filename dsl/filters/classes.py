@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tilery.dsl.operation import Access, Emit, Move, Op, Part, Pointwise, expect_rank, expect_shape
 from tilery.dsl.symbolic import tensors
+from tilery.dsl.symbolic.boxes import Box
 from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
@@ -38,6 +39,9 @@ class Indicators(Move, stored_as="Indicators"):
 
     def shape(self, *shapes: Shape) -> Shape:
         return self.target
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return ((box[0], *box[2:]),)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         def element(i: Index) -> Expr:
@@ -83,6 +87,9 @@ class WithoutClass(Op, stored_as="WithoutClass"):
 
     def shape(self, *shapes: Shape) -> Shape:
         return shapes[0]
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return (box,)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         return tensors.compute(

@@ -10,7 +10,8 @@ from tilery.dsl.filters.weighted import Weighted, given_weight, output_count, we
 from tilery.dsl.filters.window import Padding, Pads, Window, window_of
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Emit, Move, Op, Part, expect_rank, expect_shape
-from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic import boxes, dims, tensors
+from tilery.dsl.symbolic.boxes import Box, Interval
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
@@ -19,6 +20,23 @@ def _split_in_groups(what: str, channels: Size, groups: int) -> Size:
     if isinstance(channels, int) and channels % groups:
         raise ShapeError(f"{channels} {what} channels cannot be split into {groups} groups")
     return channels // groups
+
+
+def _same_groups(channels: Interval, outputs: Size, inputs: Size, groups: int) -> Interval:
+    """The input channels of the groups that hold these output channels."""
+    if groups == 1:
+        return 0, inputs
+    return boxes.scaled(boxes.quotients(channels, outputs // groups), inputs // groups)
+
+
+def _transposed_box(
+    window: Window, pads: Pads, groups: int, box: Box, x: Shape, weight: Shape
+) -> tuple[Box, Box]:
+    """What `box` of a transposed convolution's result needs of its input and of its weight."""
+    channels = _same_groups(box[1], weight[1] * groups, x[1], groups)
+    columns = box[1] if groups == 1 else boxes.remainders(box[1], weight[1])
+    pixels = window.windows_over(box[2:], pads, x[2:])
+    return (box[0], channels, *pixels), (channels, columns, *boxes.whole(weight[2:]))
 
 
 @dataclass(frozen=True)
@@ -37,6 +55,11 @@ class Conv(Weighted, stored_as="Conv"):
             )
         expect_shape("weight", weight, (*weight[:2], *self.window.kernel))
         return (x[0], weight[0], *self.window.output(x[2:]))
+
+    def product_box(self, box: Box, x: Shape, weight: Shape) -> tuple[Box, Box]:
+        channels = _same_groups(box[1], weight[0], x[1], self.groups)
+        pixels = self.window.receptive_field(x[2:], box[2:])
+        return (box[0], channels, *pixels), (box[1], *boxes.whole(weight[1:]))
 
     def products(self, shape: Shape, x: Tensor, weight: Tensor) -> Tensor:
         def element(index: Index) -> Expr:
@@ -67,6 +90,11 @@ class ConvGradient(Op, stored_as="ConvGradient"):
         incoming, weight, x = shapes
         expect_shape("the incoming gradient", incoming, self.forward.shape(x, weight))
         return x
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        (incoming, weight, x), window = shapes, self.forward.window
+        read = _transposed_box(window, window.pads(x[2:]), self.forward.groups, box, incoming, weight)
+        return (*read, ((0, 0),) * len(x))
 
     def parts(self, emit: Emit, *inputs: Part) -> Part:
         incoming, weight, x = inputs
@@ -116,6 +144,12 @@ class ConvWeightGradient(Op, stored_as="ConvWeightGradient"):
         expect_shape("the channels, in whole groups,", tuple(depths), (x[1], incoming[1]))
         expect_shape("the incoming gradient", incoming, (x[0], incoming[1], *self.window.output(x[2:])))
         return (incoming[1], x[1] // self.groups, *self.window.kernel)
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        x, incoming = shapes
+        groups = boxes.quotients(box[0], incoming[1] // self.groups)
+        channels = boxes.ravel((groups, box[1]), (self.groups, x[1] // self.groups))
+        return boxes.replaced(boxes.whole(x), 1, channels), boxes.replaced(boxes.whole(incoming), 1, box[0])
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         x, incoming = inputs
@@ -168,6 +202,9 @@ class ConvTranspose(Weighted, stored_as="ConvTranspose"):
             if dims.falls_short(after, -stride):
                 raise ShapeError(f"an input of {dims.show(x)} cannot fill an output of {self.output_size}")
         return (x[0], weight[1] * self.groups, *sizes)
+
+    def product_box(self, box: Box, x: Shape, weight: Shape) -> tuple[Box, Box]:
+        return _transposed_box(self.window, self.pads(x[2:]), self.groups, box, x, weight)
 
     def products(self, shape: Shape, x: Tensor, weight: Tensor) -> Tensor:
         depth, sizes = weight.shape[0] // self.groups, x.shape[2:]

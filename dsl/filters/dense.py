@@ -9,7 +9,8 @@ from tilery.dsl.filters.reshaping import Flatten
 from tilery.dsl.filters.weighted import Weighted, given_weight, output_count, weighted_layer
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Emit, Op, Part, expect_rank, expect_shape
-from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic import boxes, dims, tensors
+from tilery.dsl.symbolic.boxes import Box
 from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.tensors import Tensor
 
@@ -27,6 +28,9 @@ class Dense(Weighted, stored_as="Dense"):
                 f"and got {dims.show(weight)}"
             )
         return (*x[:-1], weight[0])
+
+    def product_box(self, box: Box, x: Shape, weight: Shape) -> tuple[Box, Box]:
+        return (*box[:-1], (0, x[-1])), (box[-1], (0, weight[1]))
 
     def products(self, shape: Shape, x: Tensor, weight: Tensor) -> Tensor:
         return tensors.compute(
@@ -47,6 +51,10 @@ class DenseWeightGradient(Op, stored_as="DenseWeightGradient"):
         x, incoming = shapes
         expect_shape("the incoming gradient", incoming, (*x[:-1], incoming[-1]))
         return (incoming[-1], x[-1])
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        rows = boxes.whole(shapes[0][:-1])
+        return (*rows, box[1]), (*rows, box[0])
 
     def parts(self, emit: Emit, *inputs: Part) -> Part:
         x, incoming = (emit(Flatten((len(part.shape) - 1, 1)), part) for part in inputs)

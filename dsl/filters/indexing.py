@@ -10,7 +10,8 @@ from tilery.dsl.filters.arguments import Ints, apply, filter_function
 from tilery.dsl.filters.padding import Pad
 from tilery.dsl.nodes import ConstantNode, ImageNode, Operand
 from tilery.dsl.operation import Emit, Move, Op, Part, broadcast
-from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic import boxes, dims, tensors
+from tilery.dsl.symbolic.boxes import Box
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
@@ -21,6 +22,9 @@ class Transpose(Move, stored_as="Transpose"):
 
     def shape(self, *shapes: Shape) -> Shape:
         return tuple(shapes[0][axis] for axis in self.order)
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return (tuple(box[self.order.index(axis)] for axis in range(len(box))),)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         return tensors.compute(shape, lambda index: inputs[0][tensors.replaced(index, self.order, index)])
@@ -66,6 +70,14 @@ class Slice(Move, stored_as="Slice"):
     def shape(self, *shapes: Shape) -> Shape:
         return tuple(self.first_and_count(axis, size)[1] for axis, size in enumerate(shapes[0]))
 
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        needed = []
+        for axis, ((start, stop), size) in enumerate(zip(box, shapes[0], strict=True)):
+            first, step = self.first_and_count(axis, size)[0], self.ranges[axis][2]
+            low, high = (start, stop - 1) if step > 0 else (stop - 1, start)
+            needed.append((first + low * step, first + high * step + 1))
+        return (tuple(needed),)
+
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (x,) = inputs
         firsts = [tensors.size(self.first_and_count(axis, size)[0]) for axis, size in enumerate(x.shape)]
@@ -89,6 +101,14 @@ class SliceGradient(Move, stored_as="SliceGradient"):
 
     def shape(self, *shapes: Shape) -> Shape:
         return self.target
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        needed = []
+        for (start, stop), first, step, size in zip(box, self.firsts, self.steps, shapes[0], strict=True):
+            distances = (start - first, stop - first) if step > 0 else (first - stop + 1, first - start + 1)
+            low, high = (dims.ceil_div(distance, abs(step)) for distance in distances)
+            needed.append(boxes.clipped((low, high), size))
+        return (tuple(needed),)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (x,) = inputs
@@ -155,6 +175,10 @@ class Split(Move, stored_as="Split"):
         (x,) = shapes
         return (*x[: self.axis], self.bounds(x[self.axis])[1], *x[self.axis + 1 :])
 
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        first = self.bounds(shapes[0][self.axis])[0]
+        return (boxes.replaced(box, self.axis, boxes.shifted(box[self.axis], first)),)
+
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (x,) = inputs
         first = tensors.size(self.bounds(x.shape[self.axis])[0])
@@ -204,6 +228,11 @@ class Gather(Move, stored_as="Gather"):
             raise ShapeError(f"an index is out of range for axis {self.axis} of {dims.show(x)}")
         return (*x[: self.axis], *indices, *x[self.axis + 1 :])
 
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        x, indices = shapes
+        end = self.axis + len(indices)
+        return (*box[: self.axis], (0, x[self.axis]), *box[end:]), box[self.axis : end]
+
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         x, indices = inputs
         end = self.axis + len(indices.shape)
@@ -220,7 +249,7 @@ class Gather(Move, stored_as="Gather"):
 
 @dataclass(frozen=True)
 class GatherGradient(Op, stored_as="GatherGradient"):
-    """Each entry looks through all the indices, so no two threads add to one sum."""
+    """A scatter-add written as a gather: each element scans all the indices, so it needs no atomics."""
 
     axis: int
     target: Shape
@@ -230,6 +259,10 @@ class GatherGradient(Op, stored_as="GatherGradient"):
 
     def shape(self, *shapes: Shape) -> Shape:
         return self.target
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        indices = boxes.whole(shapes[1])
+        return (*box[: self.axis], *indices, *box[self.axis + 1 :]), indices
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (x, indices), axis = inputs, self.axis
@@ -266,6 +299,9 @@ class Expand(Move, stored_as="Expand"):
             raise ShapeError(f"cannot expand to {dims.show(self.target)}")
         return broadcast(shapes[0], self.target)
 
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return (boxes.broadcast(box, shapes[0]),)
+
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         return tensors.compute(shape, inputs[0].broadcast)
 
@@ -288,6 +324,10 @@ class Tile(Move, stored_as="Tile"):
             raise ShapeError(f"needs a count for each axis of {dims.show(shapes[0])}, and got {self.repeats}")
         return tuple(size * count for size, count in zip(shapes[0], self.repeats, strict=True))
 
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        axes = zip(box, shapes[0], self.repeats, strict=True)
+        return (tuple(side if count == 1 else boxes.remainders(side, n) for side, n, count in axes),)
+
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (x,) = inputs
 
@@ -308,6 +348,12 @@ class TileGradient(Op, stored_as="TileGradient"):
 
     def shape(self, *shapes: Shape) -> Shape:
         return self.target
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        if 0 in self.repeats:
+            return super().input_box(box, *shapes)
+        axes = zip(box, self.target, self.repeats, strict=True)
+        return (tuple((start, stop + n * (count - 1)) for (start, stop), n, count in axes),)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         def term(index: Index, copy: Index) -> Expr:

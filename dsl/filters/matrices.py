@@ -10,7 +10,8 @@ from tilery.dsl.filters.reduction import summed_to
 from tilery.dsl.filters.reshaping import reshaped
 from tilery.dsl.nodes import ImageNode, Operand
 from tilery.dsl.operation import Emit, Op, Part, broadcast, divided, expect_rank, pointwise, same_number_type
-from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic import boxes, dims, tensors
+from tilery.dsl.symbolic.boxes import Box
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
@@ -29,6 +30,14 @@ class Matmul(Op, stored_as="Matmul"):
         if not a or not b or dims.unify(a[-1], b[-2:][0]) is None:
             raise ShapeError(f"cannot multiply matrices of shapes {dims.show(a)} and {dims.show(b)}")
         return (*broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        a, b = shapes
+        batch = max(len(a), len(b), 2) - 2
+        rows, depth = batch + (len(a) > 1), (0, a[-1])
+        return boxes.broadcast((*box[:rows], depth), a), boxes.broadcast(
+            (*box[:batch], depth, *box[rows:]), b
+        )
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         a, b = inputs
@@ -69,6 +78,11 @@ class GramMatrix(Op, stored_as="GramMatrix"):
         (x,) = shapes
         expect_rank(x, 3, "batch, channels, height, width")
         return (x[0], x[1], x[1])
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        images, rows, columns = box
+        channels = dims.minimum(rows[0], columns[0]), dims.maximum(rows[1], columns[1])
+        return ((images, channels, *boxes.whole(shapes[0][2:])),)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (x,) = inputs

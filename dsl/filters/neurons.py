@@ -12,7 +12,8 @@ from tilery.dsl.filters.reduction import summed_to
 from tilery.dsl.filters.reshaping import reshaped
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Access, Emit, Op, Part, Pointwise, expect_rank, expect_shape
-from tilery.dsl.symbolic import tensors
+from tilery.dsl.symbolic import boxes, tensors
+from tilery.dsl.symbolic.boxes import Box
 from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Tensor
@@ -211,6 +212,9 @@ class Prelu(Op, stored_as="Prelu"):
         x, weight = shapes
         expect_shape("weight", weight, (1,) if weight == (1,) else x[1:2])
         return x
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return box, boxes.broadcast(box[1:2], shapes[1])
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         x, weight = inputs

@@ -10,7 +10,8 @@ from tilery.dsl.filters.arguments import Ints, apply, filter_function
 from tilery.dsl.filters.window import spatial_rank
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Emit, Move, Op, Part
-from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic import boxes, dims, tensors
+from tilery.dsl.symbolic.boxes import Box, Interval
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
@@ -37,6 +38,25 @@ class Pad(Move, stored_as="Pad"):
             if self.mode == "reflect" and dims.falls_short(kept, widest + dims.minimum(widest, 1)):
                 raise ShapeError(f"reflecting by {widest} needs more than {kept} values on axis {axis}")
         return tuple(size + before + after for size, (before, after) in zip(x, self.pads, strict=True))
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return (tuple(map(self._interval_read, range(len(box)), box, shapes[0])),)
+
+    def _interval_read(self, axis: int, interval: Interval, size: Size) -> Interval:
+        if self.pads[axis] == (0, 0):
+            return interval
+        before, kept = self.pads[axis][0], self._kept(axis, size)
+        at = boxes.shifted(interval, -dims.maximum(before, 0))
+        if self.mode == "constant":
+            at = boxes.clipped(at, dims.maximum(kept, 0))
+        elif self.mode == "reflect":
+            first, last, end = at[0], at[1] - 1, kept - 1
+            low = dims.minimum(dims.maximum(dims.maximum(first, -last), 0), 2 * end - last)
+            high = dims.maximum(dims.minimum(dims.minimum(last, 2 * end - first), end), -first)
+            at = low, high + 1
+        else:
+            at = boxes.remainders(at, kept) if self.mode == "wrap" else boxes.clamped(at, kept)
+        return boxes.shifted(at, dims.minimum(dims.maximum(-before, 0), size))
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (x,) = inputs
@@ -85,6 +105,10 @@ class ReflectGradient(Move, stored_as="ReflectGradient"):
     def shape(self, *shapes: Shape) -> Shape:
         return tuple(size - sum(border) for size, border in zip(shapes[0], self.borders, strict=True))
 
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        padded = [axis for axis, border in enumerate(self.borders) if border != (0, 0)]
+        return (boxes.whole_along(box, padded, shapes[0]),)
+
     def _copies(self, axis: int, at: Expr, size: Size) -> list[tuple[Expr, list[Expr]]]:
         """Where a position and its mirror images are, and the conditions for each to exist."""
         before, after = self.borders[axis]
@@ -120,6 +144,9 @@ class BorderGradient(Op, stored_as="BorderGradient"):
 
     def shape(self, *shapes: Shape) -> Shape:
         return tuple(n - self.before - self.after if a == self.axis else n for a, n in enumerate(shapes[0]))
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return (boxes.whole_along(box, [self.axis], shapes[0]),)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         axis = self.axis

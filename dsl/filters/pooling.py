@@ -15,6 +15,7 @@ from tilery.dsl.filters.window import Padding, Window, spatial_rank, window_of
 from tilery.dsl.nodes import Filter, ImageNode
 from tilery.dsl.operation import Access, Emit, Op, Part, StateOp, pointwise
 from tilery.dsl.symbolic import derivatives, dims, tensors
+from tilery.dsl.symbolic.boxes import Box
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import MOST_UNROLLED, Expr, Index, Tensor
@@ -31,6 +32,9 @@ class Pool(Op, stored_as="Pool"):
             if any(dims.falls_short(span - 1, side) for side in pad):
                 raise ShapeError(f"padding {pad} leaves a window of {span} wholly outside the input")
         return (*x[:2], *self.window.output(x[2:]))
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return ((*box[:2], *self.window.receptive_field(shapes[0][2:], box[2:])),)
 
     def flops(self, shape: Shape, *shapes: Shape) -> Size:
         return dims.volume(shape) * math.prod(self.window.kernel)
@@ -56,6 +60,10 @@ class Unpool(Op, stored_as="Unpool"):
 
     def shape(self, *shapes: Shape) -> Shape:
         return (*shapes[0][:2], *self.sizes)
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        windows = self.window.windows_over(box[2:], self.window.pads(self.sizes), shapes[0][2:])
+        return ((*box[:2], *windows),) * len(shapes)
 
     def _term(self, inputs: tuple[Tensor, ...], index: Index, back: Index) -> Expr:
         incoming, *taps = inputs
@@ -203,6 +211,9 @@ class PerTap(Op, stored_as="PerTap"):
 
     def shape(self, *shapes: Shape) -> Shape:
         return shapes[0]
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return (box,)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         return tensors.compute(

@@ -10,7 +10,8 @@ from tilery.dsl.filters.arguments import apply, filter_function
 from tilery.dsl.filters.reshaping import Identity
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Access, Emit, Op, Part
-from tilery.dsl.symbolic import tensors
+from tilery.dsl.symbolic import boxes, tensors
+from tilery.dsl.symbolic.boxes import Box
 from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
@@ -56,6 +57,9 @@ class TrainingDropout(Op, stored_as="TrainingDropout"):
 
     def shape(self, *shapes: Shape) -> Shape:
         return shapes[0]
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return tuple(boxes.broadcast(box, shape) for shape in shapes)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         x, step = inputs

@@ -15,7 +15,8 @@ from tilery.dsl.filters.indexing import Expand
 from tilery.dsl.filters.reshaping import reshaped
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Access, Emit, Op, Part, divided, pointwise, same_number_type
-from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic import boxes, dims, tensors
+from tilery.dsl.symbolic.boxes import Box
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
@@ -52,6 +53,13 @@ class Reduce(Op, stored_as="Reduce"):
     def shape(self, *shapes: Shape) -> Shape:
         sizes = enumerate(shapes[0])
         return tuple(1 if a in self.axes else n for a, n in sizes if self.keepdims or a not in self.axes)
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        (x,) = shapes
+        if self.keepdims:
+            return (boxes.whole_along(box, self.axes, x),)
+        kept = iter(box)
+        return (tuple((0, size) if axis in self.axes else next(kept) for axis, size in enumerate(x)),)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (x,) = inputs
@@ -126,6 +134,9 @@ class TiedPlaces(Op, stored_as="TiedPlaces"):
     def shape(self, *shapes: Shape) -> Shape:
         return shapes[0]
 
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return tuple(boxes.broadcast(box, shape) for shape in shapes)
+
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         x, extreme = inputs
 
@@ -165,6 +176,9 @@ class Softmax(Op, stored_as="Softmax"):
 
     def shape(self, *shapes: Shape) -> Shape:
         return shapes[0]
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return (boxes.whole_along(box, self.axes, shapes[0]),)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (x,) = inputs
@@ -282,6 +296,9 @@ class Position(Op, stored_as="Position"):
         if dims.falls_short(shapes[0][self.axis], 1):
             raise ShapeError(f"axis {self.axis} of {dims.show(shapes[0])} is empty")
         return self._extreme.shape(*shapes)
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return self._extreme.input_box(box, *shapes)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (x,) = inputs

@@ -10,7 +10,8 @@ from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints, apply, filter_function
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Emit, Move, Op, Part, Pointwise, same_dtype
-from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic import boxes, dims, tensors
+from tilery.dsl.symbolic.boxes import Box, Interval
 from tilery.dsl.symbolic.dims import Dim, Shape, Size
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
@@ -50,12 +51,19 @@ class Reshaping(Move, stored_as="Reshaping"):
 
         return tensors.compute(shape, element)
 
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        (x,), shape = shapes, self.shape(*shapes)
+        needed: list[Interval] = []
+        for old, new in _matching_runs(x, shape):
+            needed += boxes.unravel(boxes.ravel(box[new], shape[new]), x[old])
+        return (tuple(needed),)
+
     def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
         return reshaped(emit, incoming, inputs[0].shape)
 
 
 def _matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
-    """Cut both shapes wherever they have covered as many elements, so that indices mix only within runs."""
+    """Partition both shapes into runs of axes of equal volume. Indices mix only within a run."""
     cuts = [(0, 0)]
     for i in range(1, len(old)):
         ends = range(cuts[-1][1], len(new) + 1)
@@ -175,6 +183,9 @@ class Crop(Move, stored_as="Crop"):
     def shape(self, *shapes: Shape) -> Shape:
         return (*shapes[0][: self.axis], self.length, *shapes[0][self.axis + 1 :])
 
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return (boxes.replaced(box, self.axis, boxes.shifted(box[self.axis], self.start)),)
+
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         axis, start = self.axis, tensors.size(self.start)
         return tensors.compute(shape, lambda i: inputs[0][tensors.replaced(i, [axis], [i[axis] + start])])
@@ -188,6 +199,9 @@ class Row(Move, stored_as="Row"):
 
     def shape(self, *shapes: Shape) -> Shape:
         return shapes[0][1:]
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return (((self.row, self.row + 1), *box),)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         return tensors.compute(shape, lambda index: inputs[0][(self.row, *index)])
@@ -218,6 +232,13 @@ class Concat(Op, stored_as="Concat"):
         for shape in shapes[:-1]:
             starts.append(starts[-1] + shape[self.axis])
         return starts
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        axis, pieces = self.axis, zip(shapes, self.starts(*shapes), strict=True)
+        return tuple(
+            boxes.replaced(box, axis, boxes.clipped(boxes.shifted(box[axis], -start), x[axis]))
+            for x, start in pieces
+        )
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         pieces = zip(inputs, self.starts(*(x.shape for x in inputs)), strict=True)

@@ -22,7 +22,8 @@ from tilery.dsl.filters.arguments import apply, filter_function
 from tilery.dsl.filters.window import spatial_rank
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Emit, Op, Part
-from tilery.dsl.symbolic import dims, float_sizes, tensors
+from tilery.dsl.symbolic import boxes, dims, float_sizes, tensors
+from tilery.dsl.symbolic.boxes import Box, Interval
 from tilery.dsl.symbolic.dims import Dim, Shape, Size
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
@@ -87,6 +88,24 @@ class Resize(Op, stored_as="Resize"):
         ):
             raise ShapeError(f"cannot resize {dims.show(x)} to {dims.show(shape)}")
         return shape
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        lines = map(self._line, range(len(box)), shapes[0], self.shape(*shapes))
+        return (tuple(map(self._interval_read, lines, box)),)
+
+    def _interval_read(self, line: "_Line", interval: Interval) -> Interval:
+        if line.is_identity:
+            return interval
+        # A region may run backwards, so either end may sample the lower coordinate.
+        ends = [i * line.step + line.offset for i in (interval[0], interval[1] - 1)]
+        low, high = dims.minimum(*ends), dims.maximum(*ends)
+        if self.mode == "nearest":
+            nudge = _nudge(self.rounding, line.divisor, line.shrinks)
+            first, last = ((2 * end + nudge) // (2 * line.divisor) for end in (low, high))
+        else:
+            reach = self._stretch(line)[1] if self.antialias else RADII[self.mode]
+            first, last = low // line.divisor - reach + 1, high // line.divisor + reach
+        return boxes.clamped((first, last + 1), line.old)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (x,) = inputs
@@ -265,6 +284,9 @@ class ScaledResize(Resize, stored_as="ScaledResize"):
     def shape(self, *shapes: Shape) -> Shape:
         return self._sized(*shapes).shape(*shapes)
 
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return self._sized(*shapes).input_box(box, *shapes)
+
     def parts(self, emit: Emit, *inputs: Part) -> Part:
         return emit(self._sized(inputs[0].shape), *inputs)
 
@@ -313,6 +335,9 @@ class ResizeGradient(Op, stored_as="ResizeGradient"):
     def shape(self, *shapes: Shape) -> Shape:
         return (*shapes[0][: self.axis], self.old, *shapes[0][self.axis + 1 :])
 
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return (boxes.whole_along(box, [self.axis], shapes[0]),)
+
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         return self.resize.transposed(inputs[0], self.axis, self.old)
 
@@ -333,6 +358,11 @@ class _Line:
     def is_identity(self) -> bool:
         return (self.old, self.step, self.offset) == (self.new, self.divisor, 0)
 
+    @property
+    def shrinks(self) -> Size:
+        """1 or 0."""
+        return dims.minimum(dims.maximum(self.scale[1] - self.scale[0], 0), 1)
+
     def _fraction(self, i: Expr) -> tuple[Expr, Expr]:
         return i * tensors.size(self.step) + tensors.size(self.offset), tensors.size(self.divisor)
 
@@ -347,15 +377,18 @@ class _Line:
 
     def nearest(self, i: Expr, rounding: str) -> Expr:
         above, below = self._fraction(i)
-        shrinks = tensors.size(dims.minimum(dims.maximum(self.scale[1] - self.scale[0], 0), 1))
-        nudge = {
-            "floor": 0,
-            "ceil": 2 * below - 1,
-            "outward": shrinks * (2 * below - 1),
-            "round_prefer_floor": below - 1,
-            "round_prefer_ceil": below,
-        }[rounding]
-        return tirx.floordiv(2 * above + nudge, 2 * below)
+        return tirx.floordiv(2 * above + _nudge(rounding, below, tensors.size(self.shrinks)), 2 * below)
+
+
+def _nudge(rounding: str, divisor: Size | Expr, shrinks: Size | Expr) -> Size | Expr:
+    """What to add to twice a numerator, so that floor division by twice `divisor` rounds that way."""
+    return {
+        "floor": 0,
+        "ceil": 2 * divisor - 1,
+        "outward": shrinks * (2 * divisor - 1),
+        "round_prefer_floor": divisor - 1,
+        "round_prefer_ceil": divisor,
+    }[rounding]
 
 
 _MODES = {"bilinear": "linear", "bicubic": "cubic", **{mode: mode for mode in RADII}}

@@ -12,6 +12,7 @@ from tilery.dsl.filters.reduction import Reduce
 from tilery.dsl.nodes import Filter, ImageNode
 from tilery.dsl.operation import Emit, Op, Part, expect_shape
 from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.boxes import Box
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.tensors import Tensor
 
@@ -28,6 +29,9 @@ class Weighted(Op, stored_as="Weighted"):
     def product_shape(self, x: Shape, weight: Shape) -> Shape:
         raise NotImplementedError
 
+    def product_box(self, box: Box, x: Shape, weight: Shape) -> tuple[Box, Box]:
+        raise NotImplementedError
+
     def products(self, shape: Shape, x: Tensor, weight: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -37,6 +41,10 @@ class Weighted(Op, stored_as="Weighted"):
         if bias:
             expect_shape("bias", bias[0], (shape[self.channel_axis],))
         return shape
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        x, weight, *bias = shapes
+        return (*self.product_box(box, x, weight), *((box[self.channel_axis],) for _ in bias))
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         x, weight, *bias = inputs

@@ -12,7 +12,8 @@ from tilery.dsl.filters.arguments import Ints
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import expect_rank
 from tilery.dsl.stored import Stored
-from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic import boxes, dims, tensors
+from tilery.dsl.symbolic.boxes import Box
 from tilery.dsl.symbolic.dims import Shape, Size, ceil_div
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
@@ -79,13 +80,29 @@ class Window(Stored, stored_as="Window"):
             counts.append(count)
         return tuple(counts)
 
+    def receptive_field(self, sizes: Shape, outputs: Box) -> Box:
+        """The input positions from the first tap of the windows at `outputs` to the last, less padding."""
+        axes = zip(outputs, self.stride, self.span, self.pads(sizes), sizes, strict=True)
+        return tuple(
+            boxes.clipped((start * stride - before, (stop - 1) * stride + span - before), size)
+            for (start, stop), stride, span, (before, _), size in axes
+        )
+
+    def windows_over(self, inputs: Box, pads: Pads, counts: Shape) -> Box:
+        """The windows, of `counts` in all, whose span meets the input positions `inputs`."""
+        axes = zip(inputs, self.stride, self.span, pads, counts, strict=True)
+        return tuple(
+            boxes.clipped(((start + before - span) // stride + 1, ceil_div(stop + before, stride)), count)
+            for (start, stop), stride, span, (before, _), count in axes
+        )
+
     def positions(self, sizes: Shape, at: Index, tap: Index) -> Index:
         """Where one tap of the window at output position `at` falls in the unpadded input."""
         axes = zip(at, tap, self.stride, self.dilation, self.pads(sizes), strict=True)
         return tuple(i * stride + k * dilation - tensors.size(pad[0]) for i, k, stride, dilation, pad in axes)
 
     def covering(self, sizes: Shape, at: Index, back: Index) -> tuple[Index, Index, list[Expr]]:
-        """The window that is `back` before the last to start by input position `at`.
+        """One of the windows over input position `at`: the last that starts at or before it, minus `back`.
 
         Returns its output position, clamped; its tap on `at`; and the conditions for both to exist.
         """

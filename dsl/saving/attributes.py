@@ -57,7 +57,9 @@ def encode(value: Any, allowed: Container[type] | None = None) -> Any:
         raise UnsupportedError(
             f"a {type(value).__name__} cannot be stored; ty.elementwise and ty.compute can"
         )
-    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    fields: tuple[dataclasses.Field[Any], ...] = (
+        dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    )
     return {value.stored_name: {field.name: encode(getattr(value, field.name), allowed) for field in fields}}
 
 

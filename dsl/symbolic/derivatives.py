@@ -1,4 +1,4 @@
-"""Differentiating scalar expressions, by carrying a tangent from one operand up to the result."""
+"""Forward-mode differentiation of scalar TIR expressions."""
 
 import math
 from collections.abc import Callable

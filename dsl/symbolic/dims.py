@@ -296,7 +296,7 @@ _assumed: ContextVar[set[tuple[Size, Size]] | None] = ContextVar("assumed", defa
 
 
 def unify(a: Size, b: Size) -> Size | None:
-    """The size that both must be, or None if they certainly differ."""
+    """Their common size, or None if they certainly differ. An open equality becomes an assumption."""
     difference = a - b
     if isinstance(difference, int):
         return None if difference else a
@@ -306,7 +306,7 @@ def unify(a: Size, b: Size) -> Size | None:
 
 
 def falls_short(size: Size, least: Size) -> bool:
-    """Whether a shape rule must refuse `size`. If that is still open, it is assumed that it need not."""
+    """Whether `size < least` is certain. If it is open, `size >= least` is recorded as an assumption."""
     difference = size - least
     if isinstance(difference, int):
         return difference < 0

@@ -18,7 +18,7 @@ Expr: TypeAlias = Any
 Index: TypeAlias = tuple[Expr, ...]
 
 MOST_UNROLLED = 16
-"""A sum of up to this many terms is spelled out, so that it fuses with what reads it."""
+"""A sum of up to this many terms is unrolled, so that it fuses with what reads it."""
 _variables: ContextVar[dict[Symbol, Expr]] = ContextVar("variables")
 _rounded: ContextVar[dict[Rounded, Expr]] = ContextVar("rounded")
 
@@ -219,13 +219,13 @@ def fold(
 def unrolled(
     combine: Callable[[Expr, Expr], Expr], extents: Sequence[int], term: Callable[[Index], Expr]
 ) -> Expr:
-    """As `fold`, but spelled out, for a small box that is not empty. Any expression can hold it."""
+    """As `fold`, but unrolled, so that it can be part of any expression. No extent may be zero."""
     terms = [term(tuple(map(size, k))) for k in itertools.product(*map(range, extents))]
     return functools.reduce(lambda total, new: combine(new, total), terms)
 
 
 def stored(shape: Shape, element: Callable[[Index], Expr]) -> Tensor:
-    """As `compute`, but each element is worked out only once: a reduction is stored, even over nothing."""
+    """As `compute`, but never inlined: it is written as a one-term reduction, and those are stored."""
     return compute(shape, lambda index: sum_over((), lambda _: element(index)))
 
 

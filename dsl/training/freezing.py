@@ -1,4 +1,4 @@
-"""Which of a filter's sources its gradient does not reach. It is the use that is frozen, not the array."""
+"""Which sources of a filter get no gradient. Freezing applies to one use of a parameter, not to all."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias

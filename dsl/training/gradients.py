@@ -1,4 +1,4 @@
-"""The backward pass: one walk upstream that gives each image its gradient node."""
+"""Reverse-mode differentiation: a walk in reverse topological order gives each image a gradient node."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -129,7 +129,7 @@ class BackwardPass:
         self._learns = _downstream(forward, trained, frozen)
         self._varies = _downstream(forward, {*trained, *(n for n in forward if isinstance(n, InputNode))})
         self._shares: dict[ImageNode, list[tuple[ImageNode, ImageNode]]] = {}
-        """For each image, what each reader gave it, with the sum up to there."""
+        """For each image, each consumer's contribution to its gradient, with the running sum."""
         self._unknown: set[ImageNode] = set()
         """The images that lead to a filter with no gradient."""
 

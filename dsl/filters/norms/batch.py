@@ -11,6 +11,7 @@ from tilery.dsl.filters.norms.coefficients import (
     Rescale,
     check_per_channel,
     norm_gradient,
+    parameter_boxes,
     pick_row,
     table_shape,
 )
@@ -19,7 +20,8 @@ from tilery.dsl.filters.reduction import summed_to
 from tilery.dsl.filters.reshaping import Row, reshaped
 from tilery.dsl.nodes import Filter, ImageNode
 from tilery.dsl.operation import Emit, Op, Part, expect_rank, pointwise
-from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic import boxes, dims, tensors
+from tilery.dsl.symbolic.boxes import Box
 from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
@@ -35,6 +37,9 @@ class RunningStatistics(Op, stored_as="RunningStatistics"):
 
     def shape(self, *shapes: Shape) -> Shape:
         return table_shape(3, (1, shapes[0][0], *(1,) * (self.rank - 2)), 1)
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return tuple(parameter_boxes(box[2], shapes))
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         def element(index: Index) -> Expr:
@@ -53,6 +58,9 @@ class BatchNorm(Op, stored_as="BatchNorm"):
         expect_rank(shapes[0], 2, "batch, channels, ...")
         check_per_channel(self, shapes[0], shapes[1:])
         return shapes[0]
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return (box, *parameter_boxes(box[1], shapes[1:]))
 
     def parts(self, emit: Emit, *inputs: Part) -> Part:
         x, *parameters = inputs
@@ -111,6 +119,9 @@ class TrainingBatchNorm(Op, stored_as="TrainingBatchNorm"):
                 "use a larger batch, or freeze it"
             )
         return x
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return (boxes.replaced(boxes.whole(shapes[0]), 1, box[1]), *parameter_boxes(box[1], shapes[1:]))
 
     @staticmethod
     def table(emit: Emit, *inputs: Part) -> Part:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from tilery.dsl.filters.reduction import reduced
 from tilery.dsl.operation import Access, Emit, Op, Part, expect_shape
-from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic import boxes, dims, tensors
+from tilery.dsl.symbolic.boxes import Box, Interval
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
@@ -22,6 +23,16 @@ DEFAULT_EPSILON = 1e-5
 def table_shape(rows: int, x: Shape, images: Size) -> Shape:
     # One axis more than x, so that fusion never takes the table for an operand of x's shape.
     return (rows, images, x[1], *(1,) * (len(x) - 2))
+
+
+def table_box(box: Box, table: Shape, rows: Interval | None = None) -> Box:
+    """The coefficients for `box` of an image: in `rows`, or by default in every row."""
+    return (rows or (0, table[0]), *boxes.broadcast(box, table[1:]))
+
+
+def parameter_boxes(channels: Interval, parameters: tuple[Shape, ...]) -> list[Box]:
+    """Those channels of each parameter. Epsilon, a scalar, has none."""
+    return [(channels,) if shape else () for shape in parameters]
 
 
 def pick_row(row: Expr, values: list[Expr]) -> Expr:
@@ -45,6 +56,9 @@ class Normalize(Op, stored_as="Normalize"):
     def shape(self, *shapes: Shape) -> Shape:
         return shapes[0]
 
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return box, table_box(box, shapes[1], (0, 3))
+
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         x, table = inputs
 
@@ -67,6 +81,10 @@ class Rescale(Op, stored_as="Rescale"):
     def shape(self, *shapes: Shape) -> Shape:
         return shapes[0]
 
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        row = ROWS.index("scale")
+        return box, table_box(box, shapes[1], (row, row + 1))
+
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         x, table = inputs
         return tensors.compute(shape, lambda i: x[i] * table.broadcast((ROWS.index("scale"), *i)))
@@ -86,6 +104,11 @@ class NormSums(Op, stored_as="NormSums"):
 
     def shape(self, *shapes: Shape) -> Shape:
         return (2, *shapes[2][1:])
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        x = shapes[1]
+        summed = ((0, x[0]) if self.across_batch else box[1], box[2], *boxes.whole(x[2:]))
+        return summed, summed, table_box(summed, shapes[2])
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         incoming, x, table = inputs
@@ -112,6 +135,9 @@ class NormGradient(Op, stored_as="NormGradient"):
 
     def shape(self, *shapes: Shape) -> Shape:
         return shapes[1]
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return box, box, table_box(box, shapes[2]), table_box(box, shapes[3])
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         incoming, x, table, sums = inputs

@@ -10,13 +10,14 @@ from tilery.dsl.errors import ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Values, apply, filter_function, unrounded
 from tilery.dsl.filters.indexing import Expand
-from tilery.dsl.filters.norms.coefficients import DEFAULT_EPSILON, ROWS
+from tilery.dsl.filters.norms.coefficients import DEFAULT_EPSILON, ROWS, parameter_boxes, table_box
 from tilery.dsl.filters.norms.layer import gamma_and_beta
 from tilery.dsl.filters.reduction import Reduce, reduced, summed_to
 from tilery.dsl.filters.reshaping import Concat, Row, reshaped
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Access, Emit, Op, Part, expect_rank, expect_shape, pointwise
-from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic import boxes, dims, tensors
+from tilery.dsl.symbolic.boxes import Box
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
@@ -35,6 +36,11 @@ class GroupStatistics(Op, stored_as="GroupStatistics"):
         if dims.unify(x[1] % self.groups, 0) is None or dims.falls_short(x[1], 1):
             raise ShapeError(f"{x[1]} channels cannot be split into {self.groups} groups")
         return (2, *x[:2], *(1,) * (len(x) - 2))
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        (x,) = shapes
+        width = x[1] // self.groups
+        return ((box[1], boxes.scaled(boxes.quotients(box[2], width), width), *boxes.whole(x[2:])),)
 
     def _group_mean(self, x: Tensor) -> Tensor:
         """Summing each channel first keeps the long loop free of group boundaries."""
@@ -126,6 +132,9 @@ class GroupNorm(Op, stored_as="GroupNorm"):
             expect_shape(role, shape, shapes[0][1:2])
         expect_shape("the statistics", shapes[-1], (2, *shapes[0][:2], *(1,) * (len(shapes[0]) - 2)))
         return shapes[0]
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return (box, *parameter_boxes(box[1], shapes[1:-1]), table_box(box, shapes[-1]))
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         x, gamma, *beta, table = inputs

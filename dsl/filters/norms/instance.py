@@ -18,6 +18,7 @@ from tilery.dsl.filters.norms.coefficients import (
     NormSums,
     check_per_channel,
     norm_gradient,
+    parameter_boxes,
     pick_row,
     table_shape,
 )
@@ -25,7 +26,8 @@ from tilery.dsl.filters.reduction import reduced
 from tilery.dsl.filters.reshaping import Concat
 from tilery.dsl.nodes import Filter, ImageNode, ParameterNode
 from tilery.dsl.operation import Emit, Op, Part, StateOp, expect_rank
-from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic import boxes, dims, tensors
+from tilery.dsl.symbolic.boxes import Box
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
@@ -74,6 +76,11 @@ class InstanceStatistics(StateOp, stored_as="InstanceStatistics"):
         if any(dims.falls_short(size, 1) for size in x[2:]):
             raise ShapeError(f"needs at least one pixel, and got shape {dims.show(x)}")
         return table_shape(len(ROWS), x, 1 if self.across_batch else x[0])
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        x = shapes[0]
+        images = (0, x[0]) if self.across_batch else box[1]
+        return ((images, box[2], *boxes.whole(x[2:])), *parameter_boxes(box[2], shapes[1:]))
 
     @staticmethod
     def rows(first: Expr, offset: Expr, variance: Expr, gamma: Expr, beta: Expr, epsilon: Expr) -> list[Expr]:
@@ -135,6 +142,9 @@ class InstanceNorm(Op, stored_as="InstanceNorm"):
     def shape(self, *shapes: Shape) -> Shape:
         InstanceStatistics().shape(*shapes)
         return shapes[0]
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return ((*box[:2], *boxes.whole(shapes[0][2:])), *parameter_boxes(box[1], shapes[1:]))
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         table = InstanceStatistics().define(table_shape(len(ROWS), shape, shape[0]), *inputs)

@@ -12,7 +12,8 @@ from tilery.dsl.filters.norms.coefficients import DEFAULT_EPSILON
 from tilery.dsl.filters.reduction import Reduce, reduced, summed_to
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Emit, Op, Part, broadcast, expect_shape, pointwise
-from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic import boxes, dims, tensors
+from tilery.dsl.symbolic.boxes import Box
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
@@ -37,6 +38,9 @@ class Standardize(Op, stored_as="Standardize"):
     def shape(self, *shapes: Shape) -> Shape:
         return shapes[0]
 
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return boxes.whole_along(box, self.axes, shapes[0]), boxes.broadcast(box, shapes[1])
+
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         return _standardized(inputs[0], self.axes, inputs[1].broadcast)
 
@@ -53,6 +57,10 @@ class LayerNorm(Op, stored_as="LayerNorm"):
     def shape(self, *shapes: Shape) -> Shape:
         expect_shape("gamma and beta, once broadcast,", broadcast(*shapes), shapes[0])
         return shapes[0]
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        x, *others = shapes
+        return (boxes.whole_along(box, self.axes, x), *(boxes.broadcast(box, shape) for shape in others))
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         x, gamma, *beta = inputs

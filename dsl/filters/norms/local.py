@@ -16,7 +16,8 @@ from tilery.dsl.filters.reshaping import Crop
 from tilery.dsl.filters.window import window_of
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.operation import Emit, Op, Part, expect_rank, expect_shape, pointwise
-from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic import boxes, dims, tensors
+from tilery.dsl.symbolic.boxes import Box
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
@@ -35,6 +36,9 @@ class PadChannels(Op, stored_as="PadChannels"):
     def shape(self, *shapes: Shape) -> Shape:
         expect_rank(shapes[0], 2, "batch, channels, ...")
         return self._pad(len(shapes[0])).shape(*shapes)
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return self._pad(len(box)).input_box(box, *shapes)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         return self._pad(len(shape)).define(shape, *inputs)
@@ -60,6 +64,10 @@ class LocalResponseNorm(Op, stored_as="LocalResponseNorm"):
     def shape(self, *shapes: Shape) -> Shape:
         (x,) = shapes
         return (x[0], x[1] - self.before - self.after, *x[2:])
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        start, stop = box[1]
+        return (boxes.replaced(box, 1, (start, stop + self.size - 1)),)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         def element(i: Index) -> Expr:
@@ -158,6 +166,9 @@ class LocalVariance(Pool, stored_as="LocalVariance"):
     def shape(self, *shapes: Shape) -> Shape:
         expect_shape("the means", shapes[1], super().shape(shapes[0]))
         return shapes[1]
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return (*super().input_box(box, shapes[0]), box)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         window, (x, mean) = self.window, inputs
