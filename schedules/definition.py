@@ -1,17 +1,13 @@
 """What one kernel computes, free of names, so that equal layers share a kernel."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 from tilery.dsl import formats
-from tilery.dsl.filters.weighted import Weighted
 from tilery.dsl.operation import Access, Op
 from tilery.dsl.symbolic import tensors
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Tensor
-from tilery.schedules.passes.fusion import Group
-from tilery.schedules.passes.values import Value
 from tilery.schedules.storage import Storage
 
 
@@ -34,29 +30,26 @@ class Definition:
     """The position of the stage that each output holds."""
     repacks: bool = False
     """Whether its weight changes from run to run, so that packing it is part of the cost."""
-    plain_sums: str = field(default="", repr=False)
-    """Why its convolution cannot use Winograd's algorithm, if it cannot. The repr keys tuning records."""
+    plain_sums: str = ""
+    """Why its convolution cannot use Winograd's algorithm, if it cannot."""
 
-    @staticmethod
-    def of(group: Group, storage: Mapping[Value, Storage]) -> "Definition":
-        inputs = group.inputs
-        position = {value: number for number, value in enumerate(inputs + group.members)}
-        stages = []
-        for value in group.members:
-            assert value.op is not None
-            rounds = value is not group.result and value.record is not None and value.record.rounds
-            sources = tuple(position[source] for source in value.sources)
-            stages.append(Stage(value.op, sources, value.shape, value.encoding if rounds else None))
-        anchor = group.anchor
-        repacks = anchor is not None and isinstance(anchor.op, Weighted) and not anchor.sources[1].static
-        plain_sums = anchor.plain_sums if anchor else ""
-        return Definition(
-            tuple(storage[v] for v in inputs),
-            tuple(stages),
-            (storage[group.result],),
-            (len(position) - 1,),
-            repacks,
-            plain_sums,
+    def leading(self) -> "Definition":
+        """Cut down to the first result. The inputs that only later results read come last, and go."""
+        if len(self.results) == 1:
+            return self
+        count, stages = len(self.inputs), self.stages[: self.results[0] - len(self.inputs) + 1]
+        kept = 1 + max((source for stage in stages for source in stage.sources if source < count), default=-1)
+        renumbered = (
+            replace(stage, sources=tuple(n if n < count else n - count + kept for n in stage.sources))
+            for stage in stages
+        )
+        results = (kept + len(stages) - 1,)
+        return replace(
+            self,
+            inputs=self.inputs[:kept],
+            stages=tuple(renumbered),
+            outputs=self.outputs[:1],
+            results=results,
         )
 
     @property

@@ -112,3 +112,22 @@ def test_a_norms_statistics_do_not_take_the_graphs_format(norm, storage, scale):
     y.format = "float32"
     (found,), (wanted,) = (ty.compile(ty.Graph(y, format=f)).run(x).values() for f in (storage, "float32"))
     assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_activations_as_the_exporters_spell_them(dynamo, tmp_path):
+    layers = torch.nn.Sequential(torch.nn.GELU(), torch.nn.SiLU(), torch.nn.GELU("tanh")).eval()
+    x = torch.tensor(noise(3, 40) * 3)
+    torch.onnx.export(layers, (x,), tmp_path / "m.onnx", dynamo=dynamo, opset_version=18, verbose=False)
+    session = ty.compile(ty.from_onnx(tmp_path / "m.onnx"))
+    assert_close(*session.run(x).values(), layers(x))
+    assert [step.filters for step in session.kernels] == [("gelu", "silu", "gelu")]
+
+
+def test_a_reload_of_a_constant_in_a_gelu_takes_effect():
+    x, values = ty.tensor("x", (40,)), noise(40)
+    y = ty.multiply(x * (ty.erf(x / math.sqrt(2)) + 1), ty.parameter("half", 0.5), name="y")
+    session = ty.compile(ty.Graph(y))
+    assert session.kernels[0].filters == ("gelu",)
+    session.reload({"half": 1.5})
+    assert_close(session.run(values)["y"], 3 * F.gelu(torch.tensor(values)))

@@ -13,7 +13,10 @@ from hypothesis import strategies as st
 
 import tilery as ty
 from tilery.cli import main
+from tilery.dsl.snapshot import take_snapshot
 from tilery.runtime.building import toolchain
+from tilery.schedules.cpu.machine import describe
+from tilery.schedules.lowering import lower
 from tilery.schedules.tuning import records
 
 VERSION_1 = Path(__file__).parent / "data" / "records_v1.jsonl"
@@ -21,13 +24,35 @@ VERSION_1 = Path(__file__).parent / "data" / "records_v1.jsonl"
 TEXT = VERSION_1.read_text()
 
 
-def test_records_of_version_1_are_used():
-    if records.read(VERSION_1)[0].target.split()[0] != toolchain.host_platform()[0]:
+@pytest.mark.parametrize("path", [VERSION_1, VERSION_1.with_name("records_v2.jsonl")])
+def test_records_of_every_version_are_used(path):
+    if records.read(path)[0].target.split()[0] != toolchain.host_platform()[0]:
         pytest.skip("needs an x86-64 machine")
     graph = ty.Graph(ty.relu(ty.conv(ty.image("x", 32), 32, 3, padding=1)))
     target = {"kind": "llvm", "mcpu": "x86-64-v2"}
-    session = ty.compile(graph, (1, 32, 40, 40), target=target, threads=1, records=VERSION_1)
+    session = ty.compile(graph, (1, 32, 40, 40), target=target, threads=1, records=path)
     assert session.kernels[-1].schedule.startswith("direct")
+
+
+def silu_then_norm():
+    h = ty.conv(ty.image("x", 32), 32, 3, padding=1, name="c")
+    return ty.Graph(ty.conv(ty.instance_norm(h * ty.sigmoid(h)), 32, 1))
+
+
+def test_a_record_of_version_1_follows_its_layer_through_later_passes():
+    """Its kernel had a sigmoid and a product, now one op, and did not find the norm's statistics."""
+    machine = describe({"kind": "llvm", "mcpu": "x86-64-v2", "mtriple": "x86_64-linux-gnu"})
+    tuned = records.chooser(
+        records.choices(records.read(VERSION_1.with_name("records_v1_silu.jsonl")), machine)
+    )
+
+    def algorithm(*choices):
+        program = lower(take_snapshot(silu_then_norm())[0], {"x": (1, 32, 40, 40)}, machine, True, *choices)
+        (step,) = (step for step in program.steps if "c" in step.nodes)
+        assert "silu" in step.filters
+        return dict(step.code.schedule.choice)["algorithm"]
+
+    assert (algorithm(), algorithm(tuned)) == ("winograd", "direct")
 
 
 @pytest.mark.parametrize(
@@ -54,8 +79,8 @@ def test_a_torn_line_is_skipped_and_spoils_no_other(tmp_path):
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
-    (tmp_path / "r").write_text('{"version": 2}')
-    with pytest.raises(ty.FileError, match="format version 2"):
+    (tmp_path / "r").write_text('{"version": 3}')
+    with pytest.raises(ty.FileError, match="format version 3"):
         records.read(tmp_path / "r")
 
 

@@ -20,7 +20,7 @@ from tilery.runtime.resizing import Sizing, checked_shapes
 from tilery.runtime.session import Session
 from tilery.runtime.system.allowance import usable_cores
 from tilery.runtime.workspaces.manager import WorkspaceManager
-from tilery.schedules.precision import with_precision
+from tilery.schedules.known_values import assuming
 
 
 def compile(
@@ -70,7 +70,7 @@ def compile(
 
     snapshot, arrays, sources = take_snapshot(graph)
     layers = Layers.of(graph)
-    snapshot = with_precision(snapshot, arrays, config.precision)
+    snapshot = assuming(snapshot, arrays, config.precision)
     given = checked_shapes(shapes, snapshot)
     sizing = Sizing.start(snapshot.inputs, given)
     chosen = checked_modes(config.modes)

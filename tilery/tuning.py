@@ -13,7 +13,7 @@ from tilery.dsl.snapshot import take_snapshot
 from tilery.runtime.config import DEFAULT_KEY, SessionConfig, checked_seconds
 from tilery.runtime.resizing import Sizing, checked_shapes
 from tilery.runtime.tuning.report import TuningReport
-from tilery.schedules.precision import with_precision
+from tilery.schedules.known_values import assuming
 
 
 def tune(
@@ -71,7 +71,7 @@ def tune(
         progress,
     )
     snapshot, arrays, _ = take_snapshot(graph)
-    snapshot = with_precision(snapshot, arrays, precision)
+    snapshot = assuming(snapshot, arrays, precision)
     given = checked_shapes(shapes, snapshot)
     sizing = Sizing.start(snapshot.inputs, given)
     known = sizing.declared_shapes() | given

@@ -37,9 +37,9 @@ from tilery.runtime.system.native import Pool
 from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.common.knobs import Choice
 from tilery.schedules.cpu.machine import host
+from tilery.schedules.known_values import is_outdated, revised
 from tilery.schedules.lowering import lower
 from tilery.schedules.machine import Machine
-from tilery.schedules.precision import with_masks
 from tilery.schedules.program import Program
 from tilery.schedules.tuning import records
 
@@ -196,15 +196,16 @@ class Engine:
 
     def reload(self, changes: Mapping[str, Any] | None) -> None:
         parameters = self.settle().reloaded(changes)
-        snapshot = with_masks(self.snapshot, parameters.changed_since(self.parameters))
+        snapshot = revised(self.snapshot, parameters.changed_since(self.parameters))
         if snapshot is self.snapshot:
             self.state = self._having(parameters)
             return
-        # A weight has become a mask, so kernels that use Winograd's algorithm no longer serve.
+        # The kernels assumed something of a weight that no longer holds.
         draft = copy.copy(self)
         draft.state = replace(self._having(parameters), snapshot=snapshot, libraries={}, known={})
         steps = draft.execution.planned.program.steps if draft.execution else ()
-        if any(("algorithm", "winograd") in step.code.schedule.choice for step in steps):
+        uses_winograd = any(("algorithm", "winograd") in step.code.schedule.choice for step in steps)
+        if steps and is_outdated(self.snapshot, snapshot, uses_winograd):
             draft.resize(self.shapes)
         self.state, self.kernels_compiled = draft.state, draft.kernels_compiled
 

@@ -84,10 +84,7 @@ class Operand:
     storage: Storage
 
     def offset(self, index: Index) -> Expr:
-        at = [
-            tensors.size(i) + tensors.size(start) for i, start in zip(index, self.storage.start, strict=True)
-        ]
-        axes = self.storage.long_axes
+        at, axes = self.storage.in_array(index), self.storage.long_axes
         return tensors.ravel([at[axis] for axis in axes], [self.storage.whole[axis] for axis in axes])
 
     def load(self, index: Index) -> Expr:

@@ -146,7 +146,7 @@ def ignores_axes(definition: Definition) -> bool:
     """Whether every operand is one number or lies just as the output does, so that axes do not matter."""
     out = definition.output
     return all(isinstance(stage.op, Pointwise) for stage in definition.stages) and all(
-        dims.volume(s.shape) == 1 or (s.shape, s.whole, s.long_axes) == (out.shape, out.shape, out.long_axes)
+        dims.volume(s.shape) == 1 or (s.is_whole and (s.shape, s.long_axes) == (out.shape, out.long_axes))
         for s in (*definition.inputs, out)
     )
 

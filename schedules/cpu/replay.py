@@ -64,7 +64,8 @@ class Workload:
 
 
 def _element(array: Any, storage: Storage, index: Index) -> Expr:
-    value = array(*(index[axis] + tensors.size(storage.start[axis]) for axis in storage.order))
+    at = storage.in_array(index)
+    value = array(*(at[axis] for axis in storage.order))
     return decode(value, storage.encoding).astype(storage.dtype)
 
 

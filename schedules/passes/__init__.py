@@ -1,1 +1,1 @@
-"""The passes over a graph, before any kernel is written: values, fusion, order and layout."""
+"""The typed graph, and the passes that run on it before any kernel is written. `pipeline.py` lists them."""

@@ -1,10 +1,13 @@
-"""Fusion: which values share a kernel.
+"""Fusion: which tensors share a kernel.
 
-A group has one stored result and at most one heavy op, its anchor. Pointwise ops after the anchor
-are applied as it writes. Cheap ops before it, such as padding or a norm, are applied as it reads.
+A region starts from at most one heavy op, its anchor. Pointwise ops after the anchor are its epilogue, and
+are applied as it writes. Cheap ops before it, such as padding or a norm, are its prologue, and are applied
+as it reads. A backend's rules may then claim further heavy ops, whose results the kernel writes too.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeAlias
 
 from tilery.dsl.filters.blocks import Upsample
 from tilery.dsl.filters.convolution import ConvWeightGradient
@@ -15,7 +18,12 @@ from tilery.dsl.filters.reshaping import Concat, Reshaping
 from tilery.dsl.filters.weighted import Weighted
 from tilery.dsl.operation import Access, Op, StateOp
 from tilery.dsl.symbolic import dims
-from tilery.schedules.passes.values import Value
+from tilery.dsl.symbolic.dims import Shape
+from tilery.schedules.passes.graph import Graph, Region
+from tilery.schedules.passes.tensor import Id, Tensor
+
+Claim: TypeAlias = Callable[[Op, Shape, Op], bool]
+"""Whether the kernel of an anchor, whose result has some shape, can also compute an op that reads that."""
 
 MAX_MEMBERS = 24
 """Bounds a kernel's arguments, and the depth of its expression."""
@@ -23,90 +31,62 @@ MAX_MOVES = 4
 """Index arithmetic nests with each move, and would soon cost more than a copy."""
 
 
-@dataclass(eq=False)
-class Group:
-    members: list[Value]
-    """Each after its sources. The last is the result."""
-
-    @property
-    def result(self) -> Value:
-        return self.members[-1]
-
-    @property
-    def anchor(self) -> Value | None:
-        return next((value for value in self.members if _access(value) is Access.HEAVY), None)
-
-    @property
-    def inputs(self) -> list[Value]:
-        read = dict.fromkeys(source for value in self.members for source in value.sources)
-        return [source for source in read if source not in self.members]
-
-    def overwritable(self) -> list[Value]:
-        """The inputs of which each element is read only to compute the result's own."""
-        aligned = {self.result}
-        for value in reversed([*self.inputs, *self.members[:-1]]):
-            readers = [reader for reader in self.members if value in reader.sources]
-            if value.shape == self.result.shape and all(
-                reader in aligned and _access(reader) is Access.POINTWISE for reader in readers
-            ):
-                aligned.add(value)
-        return [value for value in self.inputs if value in aligned]
+def separate(graph: Graph) -> Graph:
+    """A region for each op."""
+    return replace(graph, regions=tuple(Region.of(tensor.id) for tensor in graph if tensor.op))
 
 
-def _access(value: Value) -> Access | None:
-    return value.op.access if value.op else None
+def fuse(graph: Graph) -> Graph:
+    """Grow each region upstream from its result: first its epilogue and anchor, and then its prologue."""
+    computed = [tensor for tensor in graph if tensor.op]
+    members_of: dict[Id, list[Id]] = {}
+
+    def sole_reader(tensor: Tensor) -> list[Id] | None:
+        """The one region that reads `tensor`, if that may take it in."""
+        results = {members_of[reader.id][-1] for reader in graph.readers[tensor.id]}
+        if tensor.materialized or len(results) != 1:
+            return None
+        (result,) = results
+        is_alike = graph.facts[result].static == graph.facts[tensor.id].static
+        return members_of[result] if is_alike and len(members_of[result]) < MAX_MEMBERS else None
+
+    for tensor in reversed(computed):
+        members = sole_reader(tensor)
+        members_of[tensor.id] = members if members and _joins_epilogue(graph, tensor, members) else []
+        members_of[tensor.id].insert(0, tensor.id)
+    position = {tensor.id: number for number, tensor in enumerate(computed)}
+    for tensor in reversed(computed):
+        own, reader = members_of[tensor.id], sole_reader(tensor)
+        if reader and reader is not own and _joins_prologue(graph, own, reader):
+            reader[:] = sorted(own + reader, key=position.__getitem__)
+            members_of.update(dict.fromkeys(own, reader))
+    regions = (Region.of(*members_of[t.id]) for t in computed if members_of[t.id][-1] == t.id)
+    return replace(graph, regions=tuple(regions))
 
 
-def fuse(values: list[Value], enabled: bool) -> list[Group]:
-    """The groups in an order in which they can run."""
-    computed = [value for value in values if value.op]
-    if not enabled:
-        return [Group([value]) for value in computed]
-    group_of: dict[Value, Group] = {}
-    for value in reversed(computed):
-        group = _sole_reader(value, group_of)
-        if group and _joins_epilogue(value, group):
-            group.members.insert(0, value)
-            group_of[value] = group
-        else:
-            group_of[value] = Group([value])
-    position = {value: number for number, value in enumerate(computed)}
-    for value in reversed(computed):
-        own, reader = group_of[value], _sole_reader(value, group_of)
-        if reader and reader is not own and _is_read_through(own, reader):
-            reader.members = sorted(own.members + reader.members, key=position.__getitem__)
-            group_of.update(dict.fromkeys(own.members, reader))
-    return [group_of[value] for value in computed if group_of[value].result is value]
+def _is_pointwise(tensor: Tensor) -> bool:
+    return tensor.op is not None and tensor.op.access is Access.POINTWISE
 
 
-def _sole_reader(value: Value, group_of: dict[Value, Group]) -> Group | None:
-    """The one group that reads `value`, if it may take it in."""
-    groups = {group_of[reader] for reader in value.readers}
-    if value.stored or len(groups) != 1:
-        return None
-    (group,) = groups
-    return group if group.result.static == value.static and len(group.members) < MAX_MEMBERS else None
-
-
-def _joins_epilogue(value: Value, group: Group) -> bool:
-    if value.shape != group.result.shape or any(_access(r) is not Access.POINTWISE for r in value.readers):
+def _joins_epilogue(graph: Graph, tensor: Tensor, members: list[Id]) -> bool:
+    if tensor.shape != graph[members[-1]].shape or not all(map(_is_pointwise, graph.readers[tensor.id])):
         return False
-    if _access(value) is Access.HEAVY:
+    if tensor.op and tensor.op.access is Access.HEAVY:
         # A weight's gradient is written out of order, which is no way to stream an update.
-        return group.anchor is None and not isinstance(value.op, Concat | StateOp | ConvWeightGradient)
-    return _access(value) is Access.POINTWISE
+        return not graph.anchor(members) and not isinstance(tensor.op, Concat | StateOp | ConvWeightGradient)
+    return _is_pointwise(tensor)
 
 
-def _is_read_through(own: Group, reader: Group) -> bool:
+def _joins_prologue(graph: Graph, own: list[Id], reader: list[Id]) -> bool:
     """Whether `reader` should compute `own`'s elements where it needs them."""
-    ops = [value.op for value in own.members if value.op]
-    moves = [v.op for v in own.members + reader.members if v.op and _access(v) is Access.MOVE]
-    if own.anchor or len(own.members) + len(reader.members) > MAX_MEMBERS or len(moves) > MAX_MOVES:
+    ops = [op for id in own if (op := graph[id].op)]
+    moves = [op for id in own + reader if (op := graph[id].op) and op.access is Access.MOVE]
+    if graph.anchor(own) or len(own) + len(reader) > MAX_MEMBERS or len(moves) > MAX_MOVES:
         return False
-    if (anchor := reader.anchor) is not None:
+    if anchor := graph.anchor(reader):
         return (
             isinstance(anchor.op, Weighted | ConvWeightGradient | Pool | Reduce)
-            and own.result not in anchor.sources[1:]
+            and own[-1] not in anchor.sources[1:]
             and all(map(_repeats_cheaply, ops))
         )
     others = [op for op in moves if not isinstance(op, Reshaping) and not op.cheap]
@@ -116,8 +96,8 @@ def _is_read_through(own: Group, reader: Group) -> bool:
         return False  # a reshape alone is usually a view, which is free
     if all(op.cheap or isinstance(op, Reshaping) for op in ops):
         return True
-    read_once = all(_access(r) is Access.POINTWISE or isinstance(r.op, Reshaping) for r in reader.members)
-    return read_once and dims.volume(own.result.shape) == dims.volume(reader.result.shape)
+    read_once = all(_is_pointwise(graph[id]) or isinstance(graph[id].op, Reshaping) for id in reader)
+    return read_once and dims.volume(graph[own[-1]].shape) == dims.volume(graph[reader[-1]].shape)
 
 
 def _repeats_cheaply(op: Op) -> bool:
@@ -127,3 +107,35 @@ def _repeats_cheaply(op: Op) -> bool:
     if isinstance(op, Upsample):
         return all(factor == 1 for factor in op.factors[:2])
     return op.cheap and op.access is Access.POINTWISE
+
+
+def claim_readers(graph: Graph, claims: Sequence[Claim]) -> Graph:
+    """Move each heavy op that a rule claims into the region that writes its first input."""
+    if not claims:
+        return graph
+    facts, regions = graph.facts, dict[Id, Region]()
+    for region in graph.regions:
+        reader = graph[region.members[0]]
+        source, *others = reader.sources or (None,)
+        producer = regions.get(source) if source is not None and len(region.members) == 1 else None
+        anchor = producer and len(producer.results) == 1 and graph.anchor(producer.members)
+        if (
+            producer
+            and anchor
+            and anchor.op
+            and reader.op
+            and source is not None
+            and source not in graph.visible
+        ):
+            # It moves up to the producer, so all else that it reads must be there from the start.
+            is_ready = all(graph[id].op is None or facts[id].static for id in others)
+            is_alike = facts[source].phase is facts[reader.id].phase and not facts[source].static
+            if (
+                is_ready
+                and is_alike
+                and any(claim(anchor.op, graph[source].shape, reader.op) for claim in claims)
+            ):
+                regions[source] = Region((*producer.members, reader.id), (*producer.results, reader.id))
+                continue
+        regions[region.results[0]] = region
+    return replace(graph, regions=tuple(regions.values()))

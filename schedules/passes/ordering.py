@@ -1,76 +1,88 @@
-"""The order of a training step's groups: safe for updates in place, and quick to free gradients."""
+"""The order of a training step's regions: safe for updates in place, and quick to free gradients."""
 
 from collections import defaultdict
+from dataclasses import replace
 from graphlib import TopologicalSorter
+from typing import TypeAlias
 
 from tilery.dsl.nodes import TrainingPhase
-from tilery.schedules.passes.fusion import Group
-from tilery.schedules.passes.values import Value, copy_of
+from tilery.schedules.passes.graph import Graph, Maker, Region
+from tilery.schedules.passes.tensor import Id
 
-Needs = dict[Group, list[Group]]
+Dependencies: TypeAlias = dict[Region, list[Region]]
 
 
-def order_for_training(groups: list[Group], updates: dict[Value, Value]) -> list[Group]:
-    """The forward pass as it is. Then each parameter's gradient and update, as early as they can be.
-
-    An update that cannot safely overwrite its variable gets a copy that does, which replaces it in `updates`.
-    """
-    maker = {group.result: group for group in groups}
-    needs = {group: [maker[value] for value in group.inputs if value in maker] for group in groups}
-    _wait_for_readers(needs, maker, updates)
-    depth: dict[Group, int] = {}
-    for group in TopologicalSorter(needs).static_order():
-        depth[group] = 1 + max((depth[needed] for needed in needs[group]), default=0)
-
+def order_for_training(graph: Graph) -> Graph:
+    """The forward pass as it is. Then each parameter's gradient and update, as early as they can be."""
+    if all(facts.phase is TrainingPhase.FORWARD for facts in graph.facts.values()):
+        return graph
+    graph, needs = _with_safe_updates(graph)
+    depth: dict[Region, int] = {}
+    for region in TopologicalSorter(needs).static_order():
+        depth[region] = 1 + max((depth[needed] for needed in needs[region]), default=0)
     # A state is made when a gradient asks for it, but runs right after what it is taken from.
-    forward: dict[Group, float] = {}
-    for number, group in enumerate(groups):
-        if group.result.phase is TrainingPhase.FORWARD:
-            latest = max((forward.get(needed, number) for needed in needs[group]), default=number)
-            forward[group] = min(number, latest + 1e-3) if group.result.is_state else number
-    needed_by_some = {needed for group in needs for needed in needs[group]}
-    last = sorted((group for group in needs if group not in needed_by_some), key=depth.__getitem__)
+    forward: dict[Region, float] = {}
+    for number, region in enumerate(graph.regions):
+        if graph.facts[region.results[0]].phase is TrainingPhase.FORWARD:
+            latest = max((forward.get(needed, number) for needed in needs[region]), default=number)
+            forward[region] = min(number, latest + 1e-3) if graph[region.results[0]].is_state else number
+    needed_by_some = {needed for region in needs for needed in needs[region]}
+    last = sorted((region for region in needs if region not in needed_by_some), key=depth.__getitem__)
 
-    ordered: dict[Group, None] = {}
-    stack = [(group, False) for group in reversed([*sorted(forward, key=forward.__getitem__), *last])]
+    ordered: dict[Region, None] = {}
+    stack = [(region, False) for region in reversed([*sorted(forward, key=forward.__getitem__), *last])]
     while stack:
-        group, ready = stack.pop()
+        region, ready = stack.pop()
         if ready:
-            ordered[group] = None
-        elif group not in ordered:
-            stack.append((group, True))
+            ordered[region] = None
+        elif region not in ordered:
+            stack.append((region, True))
             # Shallow needs go first, except that a weight is rearranged just before its use.
-            turns = sorted(needs[group], key=lambda g: (_rearranges_weight(g), depth[g]), reverse=True)
+            turns = sorted(
+                needs[region], key=lambda r: (_rearranges_weight(graph, r), depth[r]), reverse=True
+            )
             stack += [(needed, False) for needed in turns]
-    return list(ordered)
+    return replace(graph, regions=tuple(ordered))
 
 
-def _rearranges_weight(group: Group) -> bool:
-    return group.result.is_weight and group.anchor is None and group.result.phase is TrainingPhase.BACKWARD
+def _rearranges_weight(graph: Graph, region: Region) -> bool:
+    facts = graph.facts[region.results[0]]
+    return facts.is_weight and facts.phase is TrainingPhase.BACKWARD and not graph.anchor(region.members)
 
 
-def _wait_for_readers(needs: Needs, maker: dict[Value, Group], updates: dict[Value, Value]) -> None:
-    """Make each update wait for all that read the value that it overwrites."""
-    readers: dict[Value, list[Group]] = defaultdict(list)
-    followers: Needs = defaultdict(list)
-    for group, needed in needs.items():
-        for value in group.inputs:
-            readers[value].append(group)
-        for earlier in needed:
-            followers[earlier].append(group)
-    for variable, new in list(updates.items()):
-        writer = maker[new]
-        others = [group for group in readers[variable] if group is not writer]
+def _with_safe_updates(graph: Graph) -> tuple[Graph, Dependencies]:
+    """What each region waits for. An update also waits for all that read the value that it overwrites.
+
+    Where that would be a cycle, the update is computed elsewhere, and a copy overwrites the parameter.
+    """
+    writers = {id: region for region in graph.regions for id in region.results}
+    needs: Dependencies = {}
+    readers: dict[Id, list[Region]] = defaultdict(list)
+    followers: Dependencies = defaultdict(list)
+    for region in graph.regions:
+        inputs = graph.inputs_of(region)
+        needs[region] = [writers[id] for id in inputs if id in writers]
+        for id in inputs:
+            readers[id].append(region)
+        for earlier in needs[region]:
+            followers[earlier].append(region)
+    maker, tensors, updates = Maker(graph), dict(graph.tensors), dict(graph.updates)
+    for variable, new in graph.updates.items():
+        writer = writers[new]
+        others = [region for region in readers[variable] if region is not writer]
         later, seen = [writer], {writer}
-        for group in later:
-            later += [follower for follower in followers[group] if follower not in seen]
-            seen.update(followers[group])
-        if seen.intersection(others) or (variable in writer.inputs and variable not in writer.overwritable()):
-            new.visible = False
-            copy = updates[variable] = copy_of(new, f"{variable.name}.next")
-            copy.visible = True
-            others, writer = [*others, writer], Group([copy])
+        for region in later:
+            later += [follower for follower in followers[region] if follower not in seen]
+            seen.update(followers[region])
+        reads_elsewhere = writer in readers[variable] and variable not in graph.overwritable(writer)
+        if seen.intersection(others) or reads_elsewhere:
+            copy = maker.copy(f"{graph[variable].name}.next", graph[new])
+            tensors[copy.id], updates[variable] = copy, copy.id
+            others, writer = [*others, writer], Region.of(copy.id)
             needs[writer] = []
         needs[writer] += others
-        for group in others:
-            followers[group].append(writer)
+        for region in others:
+            followers[region].append(writer)
+    return (
+        graph if len(tensors) == len(graph.tensors) else replace(graph, tensors=tensors, updates=updates)
+    ), needs

@@ -5,14 +5,13 @@ import contextlib
 import dataclasses
 import fcntl
 import functools
-import hashlib
 import json
 import math
 import os
 import stat
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,11 +22,15 @@ from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.schedules.common.knobs import TEMPLATE_VERSION, Choice
 from tilery.schedules.definition import Definition
+from tilery.schedules.tuning import version_1
+from tilery.schedules.tuning.choices import VERSION_1, Choices
+from tilery.schedules.tuning.keys import network_of
+from tilery.schedules.tuning.keys import workload_of as workload_of
 
 if TYPE_CHECKING:
     from tilery.schedules.machine import Machine
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 WHOLE_RUN = "whole run"
 """The family of a record whose one size is the nanoseconds that a network took."""
 
@@ -42,6 +45,7 @@ class Record:
         family: The kind of the kernel's heavy op. With `sizes`, it finds similar kernels.
         confirmed: Whether the whole network was faster with it. Sessions use no others.
         time: When it was measured, in seconds since 1970. The latest record of a workload wins.
+        version: The format, which decides how `workload` was hashed.
     """
 
     workload: str
@@ -54,6 +58,7 @@ class Record:
     speedup: float
     confirmed: bool
     time: float
+    version: int = FORMAT_VERSION
 
     @staticmethod
     def of(
@@ -63,15 +68,12 @@ class Record:
         key = workload_of(definition), target_of(machine), machine.threads, TEMPLATE_VERSION
         return Record(*key, *_likeness(definition), choice, round(1 / cost, 3), confirmed, time.time())
 
+    @property
+    def key(self) -> str:
+        return VERSION_1 + self.workload if self.version == 1 else self.workload
+
     def line(self) -> str:
-        return json.dumps({"version": FORMAT_VERSION, **vars(self), "choice": dict(self.choice)}) + "\n"
-
-
-def workload_of(definition: Definition) -> str:
-    d = definition
-    text = f"Definition(inputs={d.inputs!r}, stages={d.stages!r}, output={d.output!r}, repacks={d.repacks})"
-    text += " with plain sums" if definition.plain_sums else ""
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+        return json.dumps({"version": self.version, **vars(self), "choice": dict(self.choice)}) + "\n"
 
 
 def target_of(machine: "Machine") -> str:
@@ -197,24 +199,14 @@ def usable(records: Iterable[Record], machine: "Machine") -> list[Record]:
 
 def choices(records: Iterable[Record], machine: "Machine") -> dict[str, Choice]:
     """What a session uses, by workload."""
-    return {record.workload: record.choice for record in usable(records, machine) if record.confirmed}
-
-
-def _network_of(snapshot: Snapshot, shapes: Mapping[str, tuple[int, ...]]) -> str:
-    """A hash of what a run computes, free of names."""
-    needed, inferred = snapshot.needed(), snapshot.infer(shapes)
-    numbers = {record.handle: number for number, record in enumerate(needed)}
-    facts = [
-        (r.op, r.encoding, inferred[r.handle], [numbers[source] for source in r.sources]) for r in needed
-    ]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+    return {record.key: record.choice for record in usable(records, machine) if record.confirmed}
 
 
 def of_run(
     snapshot: Snapshot, shapes: Mapping[str, tuple[int, ...]], machine: "Machine", seconds: float
 ) -> Record:
     """The time of a whole run, by which BACKEND_AUTO chooses."""
-    key = _network_of(snapshot, shapes), target_of(machine), machine.threads, TEMPLATE_VERSION
+    key = network_of(snapshot, shapes), target_of(machine), machine.threads, TEMPLATE_VERSION
     return Record(*key, WHOLE_RUN, (round(seconds * 1e9),), (), 1.0, False, time.time())
 
 
@@ -224,18 +216,13 @@ def run_seconds(
     runs = {
         r.workload: r.sizes[0] / 1e9 for r in usable(records, machine) if r.family == WHOLE_RUN and r.sizes
     }
-    return runs.get(_network_of(snapshot, shapes)) if runs else None
+    if not runs:
+        return None
+    return runs.get(network_of(snapshot, shapes)) or runs.get(version_1.network_of(snapshot, shapes))
 
 
-def chooser(by_workload: dict[str, Choice]) -> Callable[[Definition], Choice]:
-    def choose(definition: Definition) -> Choice:
-        if not by_workload:
-            return ()
-        # A record from before a layer needed plain sums still serves, unless it is for Winograd.
-        older = by_workload.get(workload_of(dataclasses.replace(definition, plain_sums="")), ())
-        return by_workload.get(workload_of(definition), () if ("algorithm", "winograd") in older else older)
-
-    return choose
+def chooser(by_workload: Mapping[str, Choice]) -> Choices:
+    return Choices(by_workload)
 
 
 def similar(records: Iterable[Record], definition: Definition) -> list[Choice]:

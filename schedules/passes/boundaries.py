@@ -1,0 +1,71 @@
+"""Copies at the graph's boundary, where the user's arrays cannot serve the kernels as they are."""
+
+from dataclasses import replace
+
+from tilery.dsl.nodes import TrainingPhase
+from tilery.dsl.symbolic import dims
+from tilery.schedules.passes.graph import Graph, Maker
+from tilery.schedules.passes.tensor import Id, Tensor
+
+GATHER_CHANNELS = 8
+"""Below this many channels, kernels read NCHW images directly. From it on, a copy to NHWC pays."""
+
+
+def copy_to_channels_last(graph: Graph) -> Graph:
+    """Inputs and outputs are NCHW. One that a spatial op reads gets a twin, which is free to be NHWC."""
+    read = {tensor.sources[0] for tensor in graph if tensor.op and tensor.op.spatial}
+    wanted = {id for id in read if _is_worth_transposing(graph[id])}
+    maker, inputs, twins, tensors = Maker(graph), set(graph.inputs.values()), dict[Id, Id](), []
+    for tensor in graph:
+        if twins.keys() & tensor.sources:
+            tensor = replace(tensor, sources=tuple(twins.get(id, id) for id in tensor.sources))
+        tensors.append(tensor)
+        if tensor.id in wanted and tensor.id in inputs:
+            tensors.append(maker.copy(f"{tensor.name}.channels_last", tensor))
+            twins[tensor.id] = tensors[-1].id
+    return _with_outputs_copied(graph.having(tensors), wanted - inputs)
+
+
+def _is_worth_transposing(tensor: Tensor) -> bool:
+    shape = tensor.shape
+    return len(shape) == 4 and not dims.below(shape[1], GATHER_CHANNELS) and dims.volume(shape[2:]) != 1
+
+
+def copy_outputs(graph: Graph) -> Graph:
+    """Every run writes each output and each update, and no two are one array. A copy sees to that."""
+    facts, updated = graph.facts, set(graph.updates.values())
+    unfit = {id for id in graph.outputs.values() if not graph[id].op or facts[id].static or id in updated}
+    graph = _with_outputs_copied(graph, unfit)
+    if not graph.updates:
+        return graph
+    maker, tensors, updates, taken = Maker(graph), dict(graph.tensors), dict[Id, Id](), set[Id]()
+    for variable, id in graph.updates.items():
+        new = graph[id]
+        if new.op is None or facts[id].static or id in taken:
+            new = maker.copy(f"{graph[variable].name}.next", new)
+        tensors[new.id] = replace(new, materialized=True, phase=TrainingPhase.UPDATE, encoding=new.dtype)
+        updates[variable] = new.id
+        taken.add(new.id)
+    return replace(graph, tensors=tensors, updates=updates)
+
+
+def _with_outputs_copied(graph: Graph, ids: set[Id]) -> Graph:
+    """Each output among `ids` becomes a copy, which takes over its node's allocator."""
+    if not (ids := ids & {*graph.outputs.values()}):
+        return graph
+    maker, copies, tensors = Maker(graph), dict[Id, Id](), []
+    for tensor in graph:
+        if tensor.id not in ids:
+            tensors.append(tensor)
+            continue
+        record = tensor.record
+        assert record is not None
+        copy = maker.copy(tensor.name, tensor, record.encoding)
+        if tensor.op:
+            tensor, copy = (
+                replace(tensor, record=replace(record, allocator="temporary")),
+                replace(copy, record=record),
+            )
+        tensors += [tensor, copy]
+        copies[tensor.id] = copy.id
+    return replace(graph.having(tensors), outputs={h: copies.get(id, id) for h, id in graph.outputs.items()})

@@ -1,0 +1,42 @@
+"""A region as a `Definition`, which is what a rule sees of it."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from tilery.dsl.filters.weighted import Weighted
+from tilery.dsl.operation import Access
+from tilery.schedules.definition import Definition, Stage
+from tilery.schedules.passes.graph import Graph, Region
+from tilery.schedules.passes.tensor import Id, Tensor
+from tilery.schedules.storage import Storage
+
+
+def definition_of(graph: Graph, region: Region) -> Definition:
+    members = [graph[id] for id in region.members]
+    return define(members, region.results, graph.storage, lambda id: graph.facts[id].static)[0]
+
+
+def define(
+    members: Sequence[Tensor],
+    results: Sequence[Id],
+    storage: Mapping[Id, Storage],
+    is_static: Callable[[Id], bool],
+) -> tuple[Definition, list[Id]]:
+    """The definition, and the tensor that each of its inputs is."""
+    own = [tensor.id for tensor in members]
+    inputs = [id for id in dict.fromkeys(id for tensor in members for id in tensor.sources) if id not in own]
+    position = {id: number for number, id in enumerate(inputs + own)}
+    stages = []
+    for tensor in members:
+        assert tensor.op is not None
+        rounding = None if tensor.id in results else tensor.type.rounding
+        stages.append(Stage(tensor.op, tuple(position[id] for id in tensor.sources), tensor.shape, rounding))
+    anchor = next((tensor for tensor in members if tensor.op and tensor.op.access is Access.HEAVY), None)
+    definition = Definition(
+        tuple(storage[id] for id in inputs),
+        tuple(stages),
+        tuple(storage[id] for id in results),
+        tuple(position[id] for id in results),
+        repacks=anchor is not None and isinstance(anchor.op, Weighted) and not is_static(anchor.sources[1]),
+        plain_sums=anchor.plain_sums if anchor else "",
+    )
+    return definition, inputs

@@ -1,0 +1,154 @@
+"""The typed graph. It is immutable: a pass returns a new one, whose analyses are computed on demand."""
+
+import enum
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from tilery.dsl.filters.reshaping import Identity
+from tilery.dsl.operation import Access, Op
+from tilery.dsl.symbolic import dims
+from tilery.schedules.passes.tensor import Facts, Id, Tensor, facts_of
+from tilery.schedules.storage import Storage
+from tilery.schedules.tensor_type import TensorType
+
+
+class Role(enum.Enum):
+    """What a region does at run time."""
+
+    KERNEL = "kernel"
+    RESHAPE = "reshape"
+    """Its result is the same bytes as its input, so nothing runs."""
+    IN_PLACE_CONCAT = "in-place concat"
+    """The producers write straight into the result, so nothing runs."""
+    STRIDED_VIEW = "strided view"
+    """Its readers read its input in its place, through an offset and strides."""
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """The tensors that one kernel computes, each after its sources. Only the results reach memory."""
+
+    members: tuple[Id, ...]
+    results: tuple[Id, ...]
+    role: Role = Role.KERNEL
+
+    @staticmethod
+    def of(*members: Id, role: Role = Role.KERNEL) -> "Region":
+        """With the last member as its only result."""
+        return Region(members, members[-1:], role)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """Tensors by id, each after its sources.
+
+    Attributes:
+        outputs: By handle, what the user sees: results, exports, and nodes with an allocator function.
+        updates: Each parameter that training changes, and the tensor that overwrites it.
+        regions: From fusion on, in the order in which they run.
+        storage: From the choice of layouts on, for each tensor that reaches memory.
+    """
+
+    tensors: Mapping[Id, Tensor]
+    inputs: Mapping[str, Id]
+    outputs: Mapping[str, Id]
+    updates: Mapping[Id, Id]
+    regions: tuple[Region, ...] = ()
+    storage: Mapping[Id, Storage] = field(default_factory=dict)
+
+    def __getitem__(self, id: Id) -> Tensor:
+        return self.tensors[id]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.tensors.values())
+
+    def having(self, tensors: Iterable[Tensor]) -> "Graph":
+        """With these tensors in place of all its own."""
+        return replace(self, tensors={tensor.id: tensor for tensor in tensors})
+
+    def sources(self, tensor: Tensor) -> list[Tensor]:
+        return [self.tensors[id] for id in tensor.sources]
+
+    @cached_property
+    def readers(self) -> Mapping[Id, list[Tensor]]:
+        """The tensors that read each, once each."""
+        readers: dict[Id, list[Tensor]] = {id: [] for id in self.tensors}
+        for tensor in self:
+            for id in dict.fromkeys(tensor.sources):
+                readers[id].append(tensor)
+        return readers
+
+    @cached_property
+    def facts(self) -> Mapping[Id, Facts]:
+        facts: dict[Id, Facts] = {}
+        for tensor in self:
+            facts[tensor.id] = facts_of(tensor, [facts[id] for id in tensor.sources])
+        return facts
+
+    @cached_property
+    def visible(self) -> frozenset[Id]:
+        """The inputs, outputs and trained parameters. The user reads them, so they are stored as NCHW."""
+        return frozenset(
+            (*self.inputs.values(), *self.outputs.values(), *self.updates, *self.updates.values())
+        )
+
+    def is_pinned(self, id: Id) -> bool:
+        """Whether its bytes must stay its own."""
+        tensor = self[id]
+        is_persistent = tensor.record is not None and tensor.record.allocator != "temporary"
+        return id in self.visible or tensor.op is None or self.facts[id].static or is_persistent
+
+    def anchor(self, members: Iterable[Id]) -> Tensor | None:
+        """The first heavy op among a region's members, which its loops are built around."""
+        return next((t for t in map(self.__getitem__, members) if t.op and t.op.access is Access.HEAVY), None)
+
+    def inputs_of(self, region: Region) -> list[Id]:
+        read = dict.fromkeys(source for id in region.members for source in self[id].sources)
+        return [source for source in read if source not in region.members]
+
+    def overwritable(self, region: Region) -> list[Id]:
+        """The inputs of which each element is read only to compute the same element of the first result."""
+        result, inputs = self[region.results[0]], self.inputs_of(region)
+        members, aligned = [self[id] for id in region.members], {result.id}
+        for id in reversed([*inputs, *region.members]):
+            readers = [reader for reader in members if id in reader.sources]
+            if self[id].shape == result.shape and all(
+                reader.id in aligned and reader.op and reader.op.access is Access.POINTWISE
+                for reader in readers
+            ):
+                aligned.add(id)
+        return [id for id in inputs if id in aligned]
+
+
+class Maker:
+    """Makes tensors that are no nodes of the user's, with ids that the graph does not have yet."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._ids = itertools.count(max(graph.tensors, default=-1) + 1)
+
+    def new_id(self) -> Id:
+        return next(self._ids)
+
+    def apply(self, name: str, op: Op, *sources: Tensor) -> Tensor:
+        shape = op.shape(*(source.shape for source in sources))
+        kind = TensorType(shape, op.dtype(*(source.dtype for source in sources)))
+        # An op that mentions an open size changes with it, whatever it reads.
+        varies = dims.fixed(shape) is None or op.with_sizes(lambda _: 1) != op
+        return Tensor(self.new_id(), name, kind, op, tuple(source.id for source in sources), varies=varies)
+
+    def copy(self, name: str, source: Tensor, encoding: str | None = None) -> Tensor:
+        """A copy in memory, made in every run."""
+        kind = TensorType(source.shape, source.dtype)
+        return Tensor(
+            self.new_id(),
+            name,
+            kind,
+            Identity(),
+            (source.id,),
+            origin=source.handle,
+            materialized=True,
+            varies=True,
+            encoding=encoding,
+        )

@@ -1,0 +1,54 @@
+"""The graph passes, in order. Each is a function from a graph to a graph."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TypeAlias
+
+from tilery.schedules.passes import boundaries, fusion, layout, rewrites, views
+from tilery.schedules.passes.building import remove_dead
+from tilery.schedules.passes.decomposition import decompose
+from tilery.schedules.passes.graph import Graph
+from tilery.schedules.passes.ordering import order_for_training
+from tilery.schedules.passes.patterns import Rewrite, rewrite
+from tilery.schedules.passes.recomputation import recompute
+
+Pass: TypeAlias = Callable[[Graph], Graph]
+
+
+def pipeline(fused: bool, claims: Sequence[fusion.Claim] = ()) -> dict[str, Pass]:
+    """The passes by name. Without `fused`, the mode CODEGEN_DISABLE, each node stays a step of its own."""
+    passes: list[tuple[str, Pass, bool]] = [
+        ("copy_to_channels_last", boundaries.copy_to_channels_last, fused),
+        ("decompose", partial(decompose, fused=fused), True),
+        ("recompute", recompute, fused),
+        ("copy_outputs", boundaries.copy_outputs, True),
+        ("remove_dead", remove_dead, True),
+        ("rewrite_norms", _rewriting(rewrites.NORMS), fused),
+        ("rewrite_activations", _rewriting(rewrites.ACTIVATIONS), fused),
+        ("fuse", fusion.fuse if fused else fusion.separate, True),
+        ("claim_readers", partial(fusion.claim_readers, claims=claims), fused),
+        ("order_for_training", order_for_training, True),
+        ("choose_layouts", layout.choose_layouts, True),
+        ("concatenate_in_place", layout.concatenate_in_place, fused),
+        ("reshape_in_place", views.reshape_in_place, fused),
+        ("read_through_strides", views.read_through_strides, fused),
+    ]
+    return {name: run for name, run, applies in passes if applies}
+
+
+def _rewriting(table: Sequence[Rewrite]) -> Pass:
+    return lambda graph: remove_dead(rewrite(graph, table))
+
+
+def after_each(graph: Graph, passes: Mapping[str, Pass]) -> dict[str, Graph]:
+    """The graph as it is built, under the name "build", and then after each pass."""
+    stages = {"build": graph}
+    for name, run in passes.items():
+        graph = stages[name] = run(graph)
+    return stages
+
+
+def after_all(graph: Graph, passes: Mapping[str, Pass]) -> Graph:
+    for run in passes.values():
+        graph = run(graph)
+    return graph

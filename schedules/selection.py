@@ -1,0 +1,144 @@
+"""Kernel selection: from the graph's regions to calls of kernels, with those that pack their operands."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from tilery.dsl.errors import compiling
+from tilery.dsl.operation import Op
+from tilery.dsl.snapshot import Role as NodeRole
+from tilery.dsl.symbolic.dims import Size
+from tilery.dsl.symbolic.lazy_tvm import interruptible
+from tilery.schedules.calls import Call, Listing
+from tilery.schedules.common.kernel import KernelCode
+from tilery.schedules.definition import Definition
+from tilery.schedules.passes.defining import define
+from tilery.schedules.passes.graph import Graph, Maker, Region, Role
+from tilery.schedules.passes.tensor import Id, Tensor, facts_of
+from tilery.schedules.program import Slot, describe_nodes
+from tilery.schedules.storage import Storage
+
+WriteKernel: TypeAlias = Callable[[Definition, bool], KernelCode]
+"""Gives a definition's code. The flag says whether it runs ahead of the runs."""
+
+
+def select_kernels(graph: Graph, write: WriteKernel, assumptions: frozenset[tuple[Size, Size]]) -> Listing:
+    selection = _Selection(graph, write)
+    for region in graph.regions:
+        selection.add(region)
+    slot, calls = selection.slot, selection.calls
+    arrays = [tensor.id for tensor in graph if tensor.op is None and graph.facts[tensor.id].is_weight]
+    prepare = tuple(call for call, is_static in calls if is_static)
+    main = tuple(call for call, is_static in calls if not is_static)
+    ahead = {*map(slot, arrays), *(output for call in prepare for output in call.outputs)}
+    weights = [given for call in main for given in call.inputs if given in ahead]
+    return Listing(
+        arrays={graph[id].name: slot(id) for id in arrays},
+        prepare=prepare,
+        weights=tuple(dict.fromkeys([*weights, *map(slot, graph.updates)])),
+        inputs={handle: slot(id) for handle, id in graph.inputs.items()},
+        main=main,
+        outputs={handle: slot(id) for handle, id in graph.outputs.items()},
+        updates={slot(old): slot(new) for old, new in graph.updates.items()},
+        assumptions=assumptions,
+    )
+
+
+class _Selection:
+    """The calls so far, each with whether it is static. Packed operands join the graph's own tensors."""
+
+    def __init__(self, graph: Graph, write: WriteKernel) -> None:
+        self.calls: list[tuple[Call, bool]] = []
+        self._graph, self._write, self._maker = graph, write, Maker(graph)
+        self._tensors, self._storage, self._facts = (
+            dict(graph.tensors),
+            dict(graph.storage),
+            dict(graph.facts),
+        )
+        self._slots: dict[Id, Slot] = {}
+        self._packed: dict[tuple[Id, Op], Id] = {}
+        self._last: Region | None = None
+
+    def slot(self, id: Id) -> Slot:
+        if id not in self._slots:
+            tensor, facts = self._tensors[id], self._facts[id]
+            pinned = self._graph.is_pinned(id) if id in self._graph.tensors else facts.static
+            self._slots[id] = Slot(
+                tensor.name,
+                tensor.handle,
+                self._storage[id],
+                tensor.record,
+                pinned,
+                facts.phase,
+                tensor.is_state,
+            )
+        return self._slots[id]
+
+    def add(self, region: Region) -> None:
+        members, result = [self._tensors[id] for id in region.members], region.results[0]
+        if region.role is Role.STRIDED_VIEW:  # its readers are passed its input
+            self._slots[result] = self.slot(members[0].sources[0])
+            return
+        definition, inputs = define(members, region.results, self._storage, lambda id: self._facts[id].static)
+        is_static, code, arguments = self._facts[result].static, None, inputs
+        if region.role is not Role.RESHAPE:
+            with compiling(describe_nodes(tensor.name for tensor in members)), interruptible():
+                code = self._write(definition, is_static)
+            packed = [self._pack(inputs[n], ops, members) for n, ops in code.schedule.packing.items()]
+            arguments = [*(inputs[number] for number in code.inputs), *packed]
+        records = [tensor.record for tensor in members if tensor.record and tensor.origin is None]
+        kinds = [record.op.kind for record in records if record.op and record.role is NodeRole.IMAGE]
+        call = Call(
+            code,
+            definition,
+            tuple(map(self.slot, arguments)),
+            tuple(map(self.slot, region.results)),
+            tuple(record.handle for record in records),
+            tuple(kinds or [stage.op.kind for stage in definition.stages]),
+            self._overwritable(region, inputs),
+            in_place_concat=region.role is Role.IN_PLACE_CONCAT,
+        )
+        self.calls.append((call, is_static))
+        self._last = region
+
+    def _overwritable(self, region: Region, inputs: Sequence[Id]) -> tuple[Slot, ...]:
+        """An input qualifies only if the kernel does not also read its bytes through a view."""
+        if region.results[0] not in self._graph.tensors:  # packing moves every element
+            return ()
+        output, slots = self._storage[region.results[0]], list(map(self.slot, inputs))
+        aligned = (id for id in self._graph.overwritable(region) if self._storage[id] == output)
+        return tuple(
+            slot for slot in map(self.slot, aligned) if slot.storage == output and slots.count(slot) == 1
+        )
+
+    def _pack(self, id: Id, ops: Sequence[Op], readers: Sequence[Tensor]) -> Id:
+        for op in ops:
+            if (id, op) not in self._packed:
+                source = self._tensors[id]
+                tensor = self._maker.apply(f"{source.name}.packed", op, source)
+                tensor = self._tensors[tensor.id] = replace(tensor, phase=self._facts[readers[-1].id].phase)
+                self._facts[tensor.id] = facts_of(tensor, [self._facts[id]])
+                self._storage[tensor.id] = Storage.dense(tensor.shape, tensor.dtype, tensor.dtype)
+                self._packed[id, op] = tensor.id
+                self.add(Region.of(*self._taken_over(source, readers), tensor.id))
+            id = self._packed[id, op]
+        return id
+
+    def _taken_over(self, weight: Tensor, readers: Sequence[Tensor]) -> tuple[Id, ...]:
+        """If the last call just rearranges `weight` for `readers`, drop it: packing does that on the way."""
+        last, uses = self._last, sum(reader.sources.count(weight.id) for reader in readers)
+        if (
+            last is None
+            or last.results != (weight.id,)
+            or uses != 1
+            or len(self._graph.readers[weight.id]) != 1
+        ):
+            return ()
+        if (
+            self._graph.anchor(last.members)
+            or weight.materialized
+            or self._facts[weight.id].encoding != weight.dtype
+        ):
+            return ()
+        self.calls.pop()
+        return last.members

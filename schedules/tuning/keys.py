@@ -1,0 +1,49 @@
+"""The keys of tuning records. They hash stored names and values, so no rename or `repr` can change one."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tilery.dsl.operation import Op
+from tilery.dsl.snapshot import Snapshot
+from tilery.dsl.stored import Stored
+from tilery.schedules.definition import Definition
+from tilery.schedules.storage import Storage
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+def _data(value: Any) -> Any:
+    """What JSON cannot write by itself: an op or a size, as its stored name and its fields' values."""
+    if not dataclasses.is_dataclass(value):
+        return str(value)
+    name = value.stored_name if isinstance(value, Stored) else ""
+    name = name or (value.kind if isinstance(value, Op) else "")  # an op from outside Tilery has none
+    return {name: [getattr(value, field.name) for field in dataclasses.fields(value) if field.compare]}
+
+
+def _storage(s: Storage) -> list[Any]:
+    return [s.shape, s.dtype, s.encoding, s.order, s.whole, s.start, s.step]
+
+
+def workload_of(definition: Definition) -> str:
+    """A kernel's key. Results after the first take no part in it, since they add no knobs."""
+    d = definition.leading()
+    stages = [[stage.op, stage.sources, stage.shape, stage.rounding] for stage in d.stages]
+    facts = [[*map(_storage, d.inputs)], stages, _storage(d.output), d.repacks, bool(d.plain_sums)]
+    return digest(json.dumps(facts, default=_data))
+
+
+def network_facts(snapshot: Snapshot, shapes: Mapping[str, tuple[int, ...]]) -> list[tuple[Any, ...]]:
+    """What a run computes, free of names."""
+    needed, inferred = snapshot.needed(), snapshot.infer(shapes)
+    numbers = {record.handle: number for number, record in enumerate(needed)}
+    return [(r.op, r.encoding, inferred[r.handle], [numbers[source] for source in r.sources]) for r in needed]
+
+
+def network_of(snapshot: Snapshot, shapes: Mapping[str, tuple[int, ...]]) -> str:
+    return digest(json.dumps(network_facts(snapshot, shapes), default=_data))
