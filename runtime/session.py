@@ -354,6 +354,17 @@ class Session(Viewable):
         return describe_steps(self._steps().planned)
 
     @property
+    def stages(self) -> dict[str, str]:
+        """The compiler's typed graph as text, after each of its passes, by the pass's name and in order."""
+        engine = self._compiled("stages")
+        from tilery.schedules.lowering import graph_texts  # which imports TVM
+
+        with self._turns.lock:
+            self._inspected()
+            shapes, machine = engine.sizing.kernel_shapes(engine.shapes), engine.machine
+            return graph_texts(engine.snapshot, shapes, machine, SessionMode.CODEGEN_ENABLE in engine.modes)
+
+    @property
     def ir(self) -> Any:
         """The program as a `tvm.IRModule`. Its `main` takes the inputs, and has the weights built in."""
         self._compiled("ir")

@@ -56,6 +56,6 @@ def graph_texts(
     snapshot: Snapshot, input_shapes: Mapping[str, Shape], machine: Machine, fused: bool
 ) -> dict[str, str]:
     """The typed graph after each pass, by the pass's name. No kernel is written."""
-    with compiling(), interruptible():
+    with compiling(), interruptible(), dims.assumptions():
         stages = after_each(typed_graph(snapshot, input_shapes), pipeline(fused, machine.claims))
     return {name: show(graph) for name, graph in stages.items()}

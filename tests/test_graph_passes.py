@@ -217,3 +217,22 @@ def test_read_through_strides():
         "read_through_strides", conv(ty.strided_slice(second, [0], [None], 1, 2, name="t"), "y")
     )
     assert any(members[0] == "kernel" and members[-1] == "t" for members in regions(after))
+
+
+def test_a_session_shows_the_graph_after_each_pass(tmp_path):
+    h = conv(ty.image("x", 16), "c")
+    session = ty.compile(ty.Graph(ty.multiply(h, ty.sigmoid(h), name="y")), SHAPE, modes=["RESIZE_CHECK"])
+    stages = session.stages
+    assert list(stages) == ["build", *pipeline(fused=True)]
+    assert "y: float32[1, 16, 4, 4] = multiply(" in stages["rewrite_norms"]
+    assert "y: float32[1, 16, 4, 4] = silu(c)" in stages["rewrite_activations"]
+
+    session.resize((2, 16, 4, 4))
+    session.set_mode("RESIZE_FIX")
+    assert re.search(r"y: float32\[\D[^,]*, 16, 4, 4\] = silu", session.stages["fuse"])
+    session.set_mode("CODEGEN_DISABLE")
+    assert "silu" not in session.stages["fuse"]
+
+    session.export(tmp_path / "m.so")
+    with pytest.raises(ty.SessionError, match="stages needs the graph"):
+        _ = ty.load(tmp_path / "m.so").stages
