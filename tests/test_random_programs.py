@@ -36,3 +36,13 @@ def test_a_wrong_number_is_a_fault(monkeypatch, gradients):
 
 def test_a_nan_is_a_difference():
     assert program_trials.difference(np.float32([np.nan]), np.ones(1), slack=np.inf)
+
+
+@pytest.mark.parametrize("dilation", [2, 3])
+def test_a_dilated_convolution_of_one_channel_with_open_sizes(dilation):
+    """Its patch is copied by scalar code that divides within a branch, which LLVM once vectorized wrongly."""
+    layers = {"layer0": f"nn.Conv2d(1, 16, 3, dilation={dilation}, padding={dilation})"}
+    shapes = ((2, 1, 9, 8), (1, 1, 5, 31))
+    program = Program(0, shapes, "noise", layers, {"v1": "self.layer0(x)"}, ("v1",))
+    verdict = judge(Trial(program, dynamo=False, sizing="RESIZE_FIX", gradients=False))
+    assert verdict.kind == "right", verdict.detail

@@ -24,7 +24,7 @@ from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import line_bytes
 from tilery.schedules.machine import Machine
 
-CONVENTION = 3
+CONVENTION = 4
 """Part of every kernel's name. Raise it when this file changes the code that a function becomes."""
 
 
@@ -138,6 +138,30 @@ def _with_values_hidden(body: Any) -> Any:
     return tvm_ffi.structural_map(body, (tirx.Bind, hidden))
 
 
+def _with_dividing_branches_scalar(function: Any) -> Any:
+    """The function's body, with a prefetch in each scalar branch that divides by an open size.
+
+    LLVM 22 vectorizes a loop around such a branch wrongly: it divides only if the first lane takes the
+    branch. It leaves a loop alone that prefetches, as it does one that already has vectors.
+    """
+    divisions = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
+    prefetch = tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", function.params[0], 0, 3, 1))
+
+    def marked(arm: Any) -> Any:
+        found: list[Any] = []
+        tvm_ffi.structural_walk(arm, ((*divisions, tirx.Ramp), found.append))
+        if any(isinstance(e, tirx.Ramp) for e in found):
+            return arm
+        divides = any(dtype_of(e) == "int64" and not isinstance(e.b, tirx.IntImm) for e in found)
+        return tirx.SeqStmt([prefetch, arm]) if divides else arm
+
+    def guarded(branch: Any) -> Any:
+        otherwise = None if branch.else_case is None else marked(branch.else_case)
+        return tirx.IfThenElse(branch.condition, marked(branch.then_case), otherwise)
+
+    return tvm_ffi.structural_map(function.body, (tirx.IfThenElse, guarded))
+
+
 def compiled(function: Any, worker_scratch: int, symbol: str, machine: Machine) -> Any:
     """A kernel's LLVM module. Its loops are final, so few of TVM's passes are needed."""
     target = machine.tvm_target
@@ -146,7 +170,9 @@ def compiled(function: Any, worker_scratch: int, symbol: str, machine: Machine) 
     passes = tirx.transform
     # Buffers are flat already. FlattenBuffer would disguise their vector indices as gathers.
     module = passes.VectorizeLoop()(module)
-    module[symbol] = module[symbol].with_body(_with_values_hidden(module[symbol].body))
+    module[symbol] = module[symbol].with_body(
+        _with_values_hidden(_with_dividing_branches_scalar(module[symbol]))
+    )
     module = passes.LowerIntrin()(passes.UnrollLoop()(module))
     return tvm.get_global_func("target.build.llvm")(module, target)
 
