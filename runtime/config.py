@@ -4,7 +4,7 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,21 @@ def checked_seconds(name: str, value: object) -> float:
     return float(value)
 
 
+def checked_passes(passes: object) -> tuple[Callable[[Any], Any], ...]:
+    if passes is None:
+        return ()
+    if not isinstance(passes, Iterable) or isinstance(passes, str | Mapping | set):
+        raise DTypeError(f"passes must be a list, as in passes=[my_pass], and got {type(passes).__name__}")
+    listed = tuple(passes)
+    for number, given in enumerate(listed):
+        if not callable(given):
+            raise DTypeError(
+                f"passes[{number}] must be a TVM pass or a function from IRModule to IRModule, "
+                f"and is {type(given).__name__}"
+            )
+    return listed
+
+
 @dataclass(frozen=True)
 class SessionConfig:
     """The keywords of `compile`, as one value.
@@ -66,6 +81,8 @@ class SessionConfig:
         key: Which of the tracker's servers.
         precision: "float32" is within 1e-4 of the largest output, and may use Winograd's algorithm. With
             "strict", each output is a plain sum of its own inputs, so zeros stay zeros.
+        passes: TVM passes, or functions from `IRModule` to `IRModule`. They run in order on the module that
+            `session.ir` shows, and their result is what is built, run and exported.
     """
 
     target: str | Mapping[str, Any] = "llvm"
@@ -77,6 +94,7 @@ class SessionConfig:
     tracker: str | None = None
     key: str = DEFAULT_KEY
     precision: str = "float32"
+    passes: Iterable[Callable[[Any], Any]] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "modes", checked_modes(self.modes))
@@ -97,6 +115,7 @@ class SessionConfig:
             checked_address(self.tracker)
         checked_key(self.key)
         choice("precision", self.precision, PRECISIONS)
+        object.__setattr__(self, "passes", checked_passes(self.passes))
         if self.tune is not None:
             object.__setattr__(self, "tune", checked_seconds("tune", self.tune))
         if self.records is not None:

@@ -37,10 +37,9 @@ class _Recipe:
         return _Recipe(b"%032d" % id(array), array)
 
     @staticmethod
-    def following(definition: object, parts: "list[_Recipe]") -> "_Recipe":
-        text = b"".join(
-            [*(part.digest for part in parts), repr(definition).encode(errors="backslashreplace")]
-        )
+    def following(kernel: str, parts: "list[_Recipe]") -> "_Recipe":
+        """`kernel` is a hash of the code that makes it."""
+        text = b"".join([*(part.digest for part in parts), kernel.encode()])
         return _Recipe(hashlib.sha256(text).digest(), parts)
 
 
@@ -122,9 +121,11 @@ class Parameters:
     def weights(self, program: Program, library: "Library", pool: Pool) -> list[np.ndarray]:
         """What the program's `main` reads. Only weights that no plan holds already are computed."""
         values = {slot: self._arrays[handle] for handle, slot in program.arrays.items()}
+        values.update(program.constants)
         recipes = {slot: _Recipe.of(array) for slot, array in values.items()}
         for step in program.prepare:
-            recipes[step.output] = _Recipe.following(step.definition, [recipes[slot] for slot in step.inputs])
+            parts = [recipes[slot] for slot in step.inputs]
+            recipes[step.output] = _Recipe.following(library.symbols[step.code], parts)
         wanted, pending = set(program.weights), []
         for step in reversed(program.prepare):
             if step.output in wanted:

@@ -368,7 +368,7 @@ class Session(Viewable):
     def ir(self) -> Any:
         """The program as a `tvm.IRModule`. Its `main` takes the inputs, and has the weights built in."""
         self._compiled("ir")
-        from tilery.schedules.module import with_weights  # which imports TVM
+        from tilery.schedules.module.user_passes import with_weights  # which imports TVM
 
         with self._turns.lock:  # or another thread's training step would change the weights meanwhile
             execution = self._steps()

@@ -16,5 +16,7 @@ def listing(step: Step, machine: Machine, updated: frozenset[int], language: str
     """`updated` are the inputs that the step updates in place."""
     if language == (machine.language or "assembly"):
         return machine.listing(step.code, updated)
+    if not step.definition.stages:
+        return f"// No {language}: a pass made or edited this kernel for the {machine.processor}."
     other = SHOWN_FOR[language]()
     return other.listing(schedule_kernel(step.definition, other), frozenset())

@@ -31,6 +31,7 @@ class Machine(abc.ABC):
             can compute the reader in the producer's kernel.
         reads_host_memory: Whether kernels can use the caller's arrays where they are.
         allows_aliasing: Whether a kernel may write its result over one of its inputs.
+        vectorizes_loops: Whether its compiler turns a plain innermost loop into vector instructions.
         processor: What people call it.
         language: The language that its kernels are translated to, unless they go straight to machine code.
     """
@@ -46,6 +47,7 @@ class Machine(abc.ABC):
     claims: ClassVar[tuple[Callable[[Op, Shape, Op], bool], ...]] = ()
     reads_host_memory: ClassVar[bool] = True
     allows_aliasing: ClassVar[bool] = True
+    vectorizes_loops: ClassVar[bool] = True
     processor: ClassVar[str] = "CPU"
     language: ClassVar[str | None] = None
     is_gpu: ClassVar[bool] = False
@@ -57,6 +59,10 @@ class Machine(abc.ABC):
     @abc.abstractmethod
     def listing(self, code: Any, updated: frozenset[int]) -> str:
         """A kernel's final code, for people to read. `updated` are the inputs that it updates in place."""
+
+    @abc.abstractmethod
+    def foreign_phase(self, statement: Any) -> tuple[list[Any], Any]:
+        """A TIR statement from a user's pass as the allocations and the loop of one phase of a kernel."""
 
     def can_trace(self, definition: Any) -> bool:
         """Whether MetaSchedule can search for this kernel's schedule, which it records as a trace."""

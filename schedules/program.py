@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tilery.dsl.nodes import TrainingPhase
 from tilery.dsl.snapshot import Record
 from tilery.dsl.symbolic.dims import Size
@@ -12,7 +14,7 @@ from tilery.schedules.definition import Definition
 from tilery.schedules.storage import Storage
 
 if TYPE_CHECKING:
-    from tilery.schedules.common.kernel import KernelCode
+    from tilery.schedules.common.kernel import KernelCode, Schedule
     from tilery.schedules.machine import Machine
 
 
@@ -39,13 +41,16 @@ class Step:
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
     definition: Definition
+    """What its kernel was scheduled from. It has no stages if a pass made or edited the kernel."""
     nodes: tuple[str, ...]
     """The handles of the nodes that it computes."""
     filters: tuple[str, ...]
     overwritable: tuple[Slot, ...]
     """The inputs whose bytes the first output may take over."""
     binding: Any
-    """Its call in the Relax module."""
+    """Its call in the Relax module. None for a copy that the module only implies."""
+    flops: Size
+    """The operations of the plain algorithm. A kernel that a pass added counts as 0."""
 
     @property
     def output(self) -> Slot:
@@ -56,6 +61,14 @@ class Step:
     def subject(self) -> str:
         """What an error calls it."""
         return describe_nodes(self.nodes or [self.output.name])
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a kernel was scheduled from. It holds Python objects, so it cannot be part of the module."""
+
+    definition: Definition
+    schedule: "Schedule"
 
 
 def describe_nodes(handles: Iterable[str]) -> str:
@@ -70,7 +83,8 @@ class Program:
     Attributes:
         module: Its `prepare` turns parameters into weights, and its `main` takes inputs and weights.
         arrays: The parameters and constants, by handle.
-        weights: What `main` reads of those and of the results of `prepare`.
+        constants: The tensors that a pass built into the module.
+        weights: What `main` reads of all those and of the results of `prepare`.
             Those that training changes are updated in place.
         aliases: Pairs that are the same bytes: views, parts of a concatenation, and updates.
         assumptions: Pairs of open sizes that the kernels take to be equal.
@@ -79,6 +93,7 @@ class Program:
     module: Any
     machine: "Machine"
     arrays: Mapping[str, Slot]
+    constants: Mapping[Slot, np.ndarray]
     prepare: tuple[Step, ...]
     weights: tuple[Slot, ...]
     inputs: Mapping[str, Slot]
@@ -86,6 +101,7 @@ class Program:
     outputs: Mapping[str, Slot]
     aliases: tuple[tuple[Slot, Slot], ...]
     assumptions: frozenset[tuple[Size, Size]]
+    origins: tuple[Origin, ...]
 
     @cached_property
     def _updated(self) -> dict[Slot, Slot]:
@@ -102,4 +118,4 @@ class Program:
 
     @property
     def flops(self) -> Size:
-        return sum(step.definition.flops for step in self.steps)
+        return sum(step.flops for step in self.steps)

@@ -1,10 +1,11 @@
 """`compile`: from a graph to a session."""
 
+import dataclasses
 import functools
 import importlib
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tilery.dsl.errors import ArgumentError, DTypeError, FileError
@@ -37,6 +38,7 @@ def compile(
     tracker: str | None = None,
     key: str = DEFAULT_KEY,
     precision: str = "float32",
+    passes: Iterable[Callable[[Any], Any]] = (),
 ) -> Session:
     """Generate kernels for a graph, plan its memory, and return a session.
 
@@ -55,7 +57,9 @@ def compile(
         raise DTypeError(f"compile takes a Graph, as in ty.Graph(result), and got {type(graph).__name__}")
     if isinstance(shapes, SessionConfig) and config is None:
         shapes, config = None, shapes
-    keywords = SessionConfig(target, modes, threads, workspaces, tune, records, tracker, key, precision)
+    keywords = SessionConfig(
+        target, modes, threads, workspaces, tune, records, tracker, key, precision, passes
+    )
     if config is None:
         config = keywords
     elif not isinstance(config, SessionConfig):
@@ -86,7 +90,8 @@ def compile(
             raise ArgumentError(f"tune needs every input's shape, and that of {missing[0]!r} is not known")
         from tilery.runtime.tuning.budget import Options, tune_within  # slow to import
 
-        tune_within(snapshot, known, config, Options(), time.monotonic())
+        # The tuner measures kernels as they are scheduled, in processes that the passes cannot reach.
+        tune_within(snapshot, known, dataclasses.replace(config, passes=()), Options(), time.monotonic())
     elif config.records is not None and not config.records_path.exists():
         raise FileError(f"there are no tuning records at {config.records_path}")
 

@@ -2,15 +2,15 @@
 
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tilery.dsl.checks import integer
-from tilery.dsl.errors import DTypeError
+from tilery.dsl.errors import ArgumentError, DTypeError
 from tilery.dsl.graph import Graph
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.snapshot import take_snapshot
-from tilery.runtime.config import DEFAULT_KEY, SessionConfig, checked_seconds
+from tilery.runtime.config import DEFAULT_KEY, SessionConfig, checked_passes, checked_seconds
 from tilery.runtime.resizing import Sizing, checked_shapes
 from tilery.runtime.tuning.report import TuningReport
 from tilery.schedules.known_values import assuming
@@ -32,6 +32,7 @@ def tune(
     seed: int = 0,
     progress: bool = True,
     precision: str = "float32",
+    passes: Iterable[Callable[[Any], Any]] = (),
 ) -> TuningReport:
     """Search each kernel's algorithm and knobs, and record those that make the network faster.
 
@@ -51,6 +52,7 @@ def tune(
         trial_timeout_s: The time limit for checking and timing one. By default, it grows with the kernel.
         seed: Varies the order of the search.
         progress: Whether to show a curve in a notebook, or a bar in a terminal.
+        passes: Must be empty. Kernels are tuned before any pass sees them, so give those to `compile`.
 
     Example:
         >>> report = ty.tune(graph, {"x": (1, 3, 256, 256)}, budget_s=60)
@@ -59,6 +61,11 @@ def tune(
     started = time.monotonic()
     if not isinstance(graph, Graph):
         raise DTypeError(f"tune takes a Graph, as in ty.Graph(result), and got {type(graph).__name__}")
+    if checked_passes(passes):
+        raise ArgumentError(
+            "tune takes no passes, since it measures kernels before they run. Give them to compile, "
+            "which uses the same records"
+        )
     config = SessionConfig(
         target, modes, threads, None, checked_seconds("budget_s", budget_s), records, tracker, key, precision
     )

@@ -22,7 +22,7 @@ from tilery.dsl.symbolic.dims import Shape
 from tilery.runtime.backend import Backend, choose_backend, fallback
 from tilery.runtime.config import SessionConfig
 from tilery.runtime.cpu.execution import CpuExecution
-from tilery.runtime.cpu.library import Library
+from tilery.runtime.cpu.library import Library, preparing_library
 from tilery.runtime.execution import Execution
 from tilery.runtime.feeding import arrays
 from tilery.runtime.feeding.indices import IndexCheck, index_checks
@@ -40,6 +40,7 @@ from tilery.schedules.cpu.machine import host
 from tilery.schedules.known_values import is_outdated, revised
 from tilery.schedules.lowering import lower
 from tilery.schedules.machine import Machine
+from tilery.schedules.module.user_passes import after_passes, same_module
 from tilery.schedules.program import Program
 from tilery.schedules.tuning import records
 
@@ -127,6 +128,24 @@ class Engine:
         """The tuned knobs by workload."""
         return records.choices(self.tuning, machine)
 
+    def program_for(
+        self, snapshot: Snapshot, shapes: Mapping[str, Shape], machine: Machine, fused: bool
+    ) -> Program:
+        """The graph lowered with the tuned knobs, and then put through the user's passes."""
+        program = lower(snapshot, shapes, machine, fused, records.chooser(self.choices_for(machine)))
+        if not self.config.passes:
+            return program
+        weights = None
+        if self._passes_see_weights:
+            library = preparing_library(program, host(self.threads), self.count_kernel)
+            weights = self.parameters.weights(program, library, self.pool)
+        return after_passes(program, self.config.passes, snapshot.records, weights)
+
+    @property
+    def _passes_see_weights(self) -> bool:
+        """Not in training, where a pass that took them for constants would be wrong after one step."""
+        return bool(self.config.passes) and not self.snapshot.variables
+
     @property
     def snapshot(self) -> Snapshot:
         return self.state.snapshot
@@ -197,17 +216,23 @@ class Engine:
     def reload(self, changes: Mapping[str, Any] | None) -> None:
         parameters = self.settle().reloaded(changes)
         snapshot = revised(self.snapshot, parameters.changed_since(self.parameters))
-        if snapshot is self.snapshot:
+        if snapshot is self.snapshot and not self._passes_see_weights:
             self.state = self._having(parameters)
             return
-        # The kernels assumed something of a weight that no longer holds.
+        # The kernels, or the user's passes, may have assumed something of a weight that no longer holds.
         draft = copy.copy(self)
         draft.state = replace(self._having(parameters), snapshot=snapshot, libraries={}, known={})
-        steps = draft.execution.planned.program.steps if draft.execution else ()
-        uses_winograd = any(("algorithm", "winograd") in step.code.schedule.choice for step in steps)
-        if steps and is_outdated(self.snapshot, snapshot, uses_winograd):
+        if draft.execution and draft._is_stale(draft.execution.planned.program, self.snapshot):
             draft.resize(self.shapes)
         self.state, self.kernels_compiled = draft.state, draft.kernels_compiled
+
+    def _is_stale(self, program: Program, before: Snapshot) -> bool:
+        """Whether a reload has outdated a program that was lowered from `before`."""
+        if self._passes_see_weights:
+            shapes, fused = self.sizing.kernel_shapes(self.shapes), SessionMode.CODEGEN_ENABLE in self.modes
+            return not same_module(program, self.program_for(self.snapshot, shapes, self.machine, fused))
+        uses_winograd = any(("algorithm", "winograd") in step.code.schedule.choice for step in program.steps)
+        return bool(program.steps) and is_outdated(before, self.snapshot, uses_winograd)
 
     def index_checks(self, shapes: Mapping[str, Shape]) -> tuple[IndexCheck, ...]:
         return index_checks(self.snapshot, self.parameters.having(Role.CONSTANT), shapes)
@@ -279,9 +304,7 @@ class Engine:
         if known is None:
             require_sane(self.snapshot, shapes)
             program, library = old.libraries.get(code) or (
-                lower(
-                    self.snapshot, kernel_shapes, machine, fused, records.chooser(self.choices_for(machine))
-                ),
+                self.program_for(self.snapshot, kernel_shapes, machine, fused),
                 None,
             )
             planned = plan_program(

@@ -30,10 +30,8 @@ from tilery.runtime.system import cache
 from tilery.schedules.cpu.entry import symbol_for
 from tilery.schedules.cpu.machine import host
 from tilery.schedules.gpu.machine import METAL
-from tilery.schedules.lowering import lower
 from tilery.schedules.machine import Machine
 from tilery.schedules.program import Program
-from tilery.schedules.tuning import records
 
 MAX_WEIGHT_BYTES = 2**31 - 2**26
 """Code reaches its constants, across the weights, by offsets of 32 bits."""
@@ -64,12 +62,11 @@ def export(
     limits = engine.sizing.sizes(largest)
     fused = SessionMode.CODEGEN_ENABLE in engine.modes
     snapshot = _without_allocators(engine.snapshot)
-    choices = engine.choices_for(machine)
     # A node with an allocator function is laid out as an output is, and that decides its kernels.
     laid_out = [r.handle for r in engine.snapshot.needed() if callable(r.allocator) and r.op]
     lowered = dataclasses.replace(snapshot, outputs=tuple(dict.fromkeys([*snapshot.outputs, *laid_out])))
     kernel_shapes = first if is_bundle else engine.sizing.kernel_shapes(first)
-    program = lower(lowered, kernel_shapes, machine, fused, records.chooser(choices))
+    program = engine.program_for(lowered, kernel_shapes, machine, fused)
     with about("max_shapes"):
         require_assumed(program, limits, largest)
 

@@ -16,9 +16,7 @@ from tilery.runtime.inspection.steps import StepInfo
 from tilery.runtime.memory.plan import Plan
 from tilery.runtime.planning.planned import plan_memory, require_sane
 from tilery.runtime.session import Session
-from tilery.schedules.lowering import lower
 from tilery.schedules.program import Program
-from tilery.schedules.tuning import records
 
 PROGRAMS_KEPT = 16
 
@@ -73,7 +71,7 @@ class Sandbox:
     def plan(
         self, modes: Sequence[SessionMode], storage: str, exports: Sequence[str], size: Mapping[str, int]
     ) -> Plan:
-        """The plan that a session would have. No kernel is compiled for it, and no memory is taken."""
+        """The plan that a session would have. No kernel of its run is compiled, and no arena is taken."""
         engine, chosen = self._engine, switched(self._engine.modes, *modes)
         fused = SessionMode.CODEGEN_ENABLE in chosen
         old = tuple(self.image_size().values())
@@ -87,9 +85,8 @@ class Sandbox:
         if key not in self._programs:
             snapshot = self._changed(storage, exports)
             require_sane(snapshot, shapes)
-            tuned = records.chooser(engine.choices_for(engine.machine))
             self._programs = dict(list(self._programs.items())[1 - PROGRAMS_KEPT :])
-            self._programs[key] = snapshot, lower(snapshot, shapes, engine.machine, fused, tuned)
+            self._programs[key] = snapshot, engine.program_for(snapshot, shapes, engine.machine, fused)
         snapshot, program = self._programs[key]
         return plan_memory(
             program, snapshot, {}, chosen, engine.manager, engine.parameters.nbytes_with(program)

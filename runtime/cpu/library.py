@@ -26,6 +26,7 @@ class Library:
     def __init__(self, program: Program, on_compiled: Callable[[], None]) -> None:
         steps = (*program.prepare, *program.steps)
         symbols = {step.code: symbol_for(step.code.function, program.machine) for step in steps}
+        self.symbols = symbols
         self.addresses: dict[KernelCode, int] = {}
         if not symbols:
             return

@@ -49,7 +49,8 @@ class StepInfo(Viewable):
     @property
     def relax(self) -> str:
         """Its call in the Relax function `main`."""
-        return str(self._step.binding.script())
+        binding = self._step.binding
+        return "# a copy, which the module implies" if binding is None else str(binding.script())
 
     @property
     def assembly(self) -> str:
@@ -77,7 +78,7 @@ def describe_steps(planned: "Planned") -> list[StepInfo]:
                 step.nodes,
                 step.filters,
                 step.code.schedule.description,
-                dims.evaluate(step.definition.flops, planned.sizes),
+                dims.evaluate(step.flops, planned.sizes),
                 sum(dims.evaluate(size, planned.sizes) for size in moved),
                 step,
                 planned.program.machine,

@@ -42,6 +42,8 @@ def write_bundle(
     # The GPU that will load it is unknown, so it also has kernels for one with no SIMD-group matrices.
     basic_steps = [
         dataclasses.replace(s, code=schedule_kernel(s.definition, METAL.basic, s.code.schedule.choice))
+        if s.definition.stages
+        else s  # a pass made or edited it
         for s in layout.program.steps
     ]
     basic_dispatches = _dispatches(layout, basic_steps, texts, on_compiled)
@@ -62,6 +64,8 @@ def write_bundle(
         "source_checksum": source_checksum(source),
         "weights_checksum": weights_checksum,
     }
+    if any("simd" in texts[dispatch["function"]] for dispatch in basic_dispatches):
+        del manifest["basic_dispatches"]  # a kernel that a pass edited exists in one form only
     manifest["checksum"] = manifest_checksum(manifest)
     write_atomically(
         {

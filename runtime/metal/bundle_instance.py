@@ -42,8 +42,8 @@ class Bundle:
         key = "dispatches" if has_simd_groups(device) else "basic_dispatches"
         if key not in self.manifest and (self._is_compiled or b"simd" in self._code):
             raise UnsupportedError(
-                "this GPU has no SIMD-group matrices, and the export is too old to have other kernels; "
-                "export it again"
+                "this GPU has no SIMD-group matrices, and the export has no other kernels, since it is old "
+                "or a pass edited them; export it again"
             )
         return list(self.manifest.get(key, self.manifest["dispatches"]))
 

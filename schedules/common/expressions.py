@@ -20,6 +20,7 @@ _ON_SIZES: dict[type, Callable[[Size, Size], Size]] = {
     tirx.Sub: operator.sub,
     tirx.Mul: operator.mul,
     tirx.FloorDiv: operator.floordiv,
+    tirx.FloorMod: lambda a, b: a - a // b * b,
     tirx.Min: dims.minimum,
     tirx.Max: dims.maximum,
 }
@@ -43,9 +44,10 @@ def size_of(extent: Expr) -> Size:
     if isinstance(extent, tirx.IntImm):
         return int(extent.value)
     if isinstance(extent, tirx.Var):
-        return next(
-            Dim.of(s) for s, variable in tensors.variables_in_use().items() if variable.same_as(extent)
-        )
+        for symbol, variable in tensors.variables_in_use().items():
+            if variable.same_as(extent):
+                return Dim.of(symbol)
+        raise UnsupportedError(f"the size {extent.name!r} does not follow from the shapes of the inputs")
     if isinstance(extent, tirx.Cast):
         return tensors.rounded_size(extent) or size_of(extent.value)
     if type(extent) not in _ON_SIZES:

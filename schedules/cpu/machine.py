@@ -11,7 +11,7 @@ from tvm.target import codegen
 from tilery.dsl.errors import ArgumentError, UnsupportedError
 from tilery.schedules.common.kernel import KernelCode, Schedule
 from tilery.schedules.common.knobs import Choice
-from tilery.schedules.cpu import entry, host_facts, replay, statistics
+from tilery.schedules.cpu import entry, foreign, host_facts, replay, statistics
 from tilery.schedules.cpu.features import PROBES
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.rules import RULES
@@ -33,6 +33,9 @@ class Cpu(Machine):
         text = str(entry.compiled(code.function, code.worker_scratch, "kernel", self).inspect_source("asm"))
         body = text.partition(".debug_")[0].rpartition("\n")[0] if ".debug_" in text else text
         return "\n".join(line for line in body.splitlines() if not line.strip().startswith(_DIRECTIVES))
+
+    def foreign_phase(self, statement: Any) -> tuple[list[Any], Any]:
+        return foreign.as_phase(statement)
 
     def can_trace(self, definition: Definition) -> bool:
         return replay.workload(definition) is not None

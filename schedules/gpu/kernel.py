@@ -1,7 +1,9 @@
 """The context in which a GPU schedule writes one kernel. Each phase is one dispatch."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import tvm.script.ir_builder.tirx as T
 from tvm import tirx
@@ -28,7 +30,22 @@ class Kernel(BaseKernel):
             T.thread_binding(tensors.size(0), tensors.size(groups), "blockIdx.x") as group,
             T.thread_binding(tensors.size(0), tensors.size(threads), "threadIdx.x") as thread,
         ):
+            self._grids[group] = tensors.size(groups)
             yield IRBuilder.name("group", group), IRBuilder.name("thread", thread)
+
+    @functools.cached_property
+    def _grids(self) -> dict[Expr, Expr]:
+        return {}
+
+    def finished(self, body: Any) -> Any:
+        """With each grid's size as given. Once the builder has simplified it, it cannot be read back."""
+
+        def restored(s: Any) -> Any:
+            if not isinstance(s, tirx.For):
+                return s
+            return tirx.For(s.loop_var, s.min, self._grids[s.loop_var], s.kind, s.body, s.thread_binding)
+
+        return loops.sequence_of(list(map(restored, loops.statements_of(body))))
 
     def each(self, count: Size, body: Callable[[Expr], None], threads: int = THREADS) -> None:
         """A dispatch that calls `body(position)` in a thread of its own for each position."""

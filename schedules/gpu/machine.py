@@ -3,10 +3,11 @@
 import dataclasses
 import json
 from dataclasses import dataclass
+from typing import Any
 
 from tilery.schedules.common.kernel import KernelCode
 from tilery.schedules.cpu.machine import host
-from tilery.schedules.gpu import metal
+from tilery.schedules.gpu import foreign, metal
 from tilery.schedules.gpu.kernel import Kernel
 from tilery.schedules.gpu.limits import SIMD_WIDTH, GpuLimits
 from tilery.schedules.gpu.rules import RULES
@@ -27,6 +28,7 @@ class Gpu(GpuLimits):
     language = "Metal"
     rules = RULES
     kernel_writer = Kernel
+    vectorizes_loops = False
     reads_host_memory = False
     allows_aliasing = False  # Metal forbids two arguments of a kernel to overlap
 
@@ -35,6 +37,9 @@ class Gpu(GpuLimits):
 
     def listing(self, code: KernelCode, updated: frozenset[int]) -> str:
         return "\n".join(phase["text"] for phase in metal.translate(code, updated, METAL))
+
+    def foreign_phase(self, statement: Any) -> tuple[list[Any], Any]:
+        return foreign.as_phase(statement)
 
     @property
     def is_emulated(self) -> bool:
