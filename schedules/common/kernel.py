@@ -202,10 +202,10 @@ def write_kernel(
     inputs = [n for n in range(len(definition.inputs)) if n not in schedule.packing or uses[n] > 1]
     packed = {}
     for position, ops in schedule.packing.items():
-        shape = definition.inputs[position].shape
+        shape, dtype = definition.inputs[position].shape, definition.inputs[position].dtype
         for op in ops:
-            shape = op.shape(shape)
-        packed[position] = Storage.dense(shape, "float32", "float32")
+            shape, dtype = op.shape(shape), op.dtype(dtype)
+        packed[position] = Storage.dense(shape, dtype, dtype)
     with tensors.size_variables() as sizes, IRBuilder() as builder, T.prim_func(s_tir=True, is_private=True):
         kernel = kind(definition, machine, inputs, packed)
         schedule.emit(kernel)

@@ -90,14 +90,17 @@ def allocate(count: Size, name: str, dtype: str = "float32", scope: str = "local
 
 
 class Register:
-    """A vector that starts at zero and is added to."""
+    """A vector accumulator that starts at zero. It is a stack slot, which LLVM keeps in a register."""
 
-    def __init__(self, count: int) -> None:
-        self._buffer, self._lanes = allocate(count, "sum"), vector(0, count)
-        store(self._buffer, self._lanes, tirx.Broadcast(constant(0), count))
+    def __init__(self, count: int, dtype: str = "float32") -> None:
+        self._buffer, self._lanes = allocate(count, "sum", dtype), vector(0, count)
+        self.set(tirx.Broadcast(constant(0, dtype), count))
+
+    def set(self, value: Expr) -> None:
+        store(self._buffer, self._lanes, value)
 
     def add(self, term: Expr) -> None:
-        store(self._buffer, self._lanes, term + self.total())
+        self.set(term + self.total())
 
     def total(self) -> Expr:
         return load(self._buffer, self._lanes)

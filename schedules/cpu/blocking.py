@@ -6,6 +6,7 @@ from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Shape, Size, ceil_div
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.layer import Layer
+from tilery.schedules.cpu.microkernel import Microkernel
 from tilery.schedules.cpu.tile import Tile, choose_splits, choose_tile
 from tilery.schedules.machine import Machine
 
@@ -35,11 +36,16 @@ def choose_block(
 
 
 def choose_patch_tiling(
-    knobs: Knobs, machine: Machine, layer: Layer, size: Shape, fits: Callable[[int, int], bool]
+    knobs: Knobs,
+    machine: Machine,
+    microkernel: Microkernel,
+    layer: Layer,
+    size: Shape,
+    fits: Callable[[int, int], bool],
 ) -> tuple[tuple[int, int], Tile, int]:
-    """For register tiles that run over a patch: the block, the tile, and the tasks to each block."""
+    """For register tiles that run over a patch: the block, the tile, and the tasks per block."""
     block = choose_block(size, layer.images, machine, fits)
-    tile = choose_tile(knobs, machine, block[0] * block[1], layer.channels)
+    tile = choose_tile(knobs, microkernel, block[0] * block[1], layer.channels)
     blocks = layer.images * dims.typical_volume(tuple(map(ceil_div, size, block)))
     panels = tile.panels(layer.channels) * layer.groups
     return block, tile, choose_splits(knobs, machine, blocks, panels, setup=0.2)

@@ -1,4 +1,7 @@
-"""Depthwise convolution: lanes are channels, and a strip of outputs shares the inputs that it loads."""
+"""Depthwise convolution: lanes are channels, and a strip of outputs shares the inputs that it loads.
+
+No sum runs over channels, so a dot-product instruction has nothing to pair up, and it takes no microkernel.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,7 +1,7 @@
 """Direct convolution of any kernel, stride, dilation and groups.
 
 A task copies the input under a block of outputs into a patch that stays in cache, applying the
-padding and any fused ops on the way. Register tiles then run over the block's pixels, rows and all.
+padding and any fused ops on the way. Register tiles then run over the block's pixels in row-major order.
 """
 
 from functools import partial
@@ -16,6 +16,8 @@ from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.cpu.blocking import choose_patch_tiling
 from tilery.schedules.cpu.image import Image
 from tilery.schedules.cpu.kernel import Kernel
+from tilery.schedules.cpu.microkernel import microkernel_for
+from tilery.schedules.cpu.staging import PixelLayout
 from tilery.schedules.cpu.tile import (
     COLD_PIXELS,
     Sums,
@@ -25,81 +27,87 @@ from tilery.schedules.cpu.tile import (
     rows_from,
 )
 from tilery.schedules.definition import Definition
-from tilery.schedules.machine import FLOAT_BYTES, Machine
+from tilery.schedules.machine import Machine
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer = Layer.of(definition)
     if layer.is_sparse and not knobs.insists:
         raise Declined("its taps lie too far apart for a patch")
+    microkernel = microkernel_for(machine)
+    layout = PixelLayout.of(microkernel, layer.depth, layer.groups)
     # Weights that outgrow the cache are read again for each block, so larger blocks then pay.
-    is_cold = machine.outgrows_cache(layer.weight_bytes)
+    is_cold = machine.outgrows_cache(microkernel.packed_bytes(layer.weight_bytes))
     budget = knobs.share_of("patch", machine.cache_bytes, 32 if is_cold else 4)
 
     def fits(rows: int, columns: int) -> bool:
         height, width = layer.patch_size(rows, columns)
         is_small = is_cold and rows * columns <= COLD_PIXELS
-        return is_small or height * width * layer.depth * layer.groups * FLOAT_BYTES <= budget
+        return is_small or height * width * layout.pitch * layout.type.bytes <= budget
 
-    block, tile, splits = choose_patch_tiling(knobs, machine, layer, layer.size, fits)
+    block, tile, splits = choose_patch_tiling(knobs, machine, microkernel, layer, layer.size, fits)
     return Schedule(
         f"direct, {tile}, block {block[0]}×{block[1]}",
-        partial(_emit, layer, tile, block, splits, knobs.flag("prefetch", is_cold)),
-        {definition.weight: (PackPanels(tile.width, layer.groups),)},
+        partial(_emit, layer, layout, tile, block, splits, knobs.flag("prefetch", is_cold)),
+        {definition.weight: microkernel.panel_packing(PackPanels(tile.width, layer.groups))},
     )
 
 
 def _emit(
-    layer: Layer, tile: Tile, block: tuple[int, int], splits: int, is_cold: bool, kernel: Kernel
+    layer: Layer,
+    layout: PixelLayout,
+    tile: Tile,
+    block: tuple[int, int],
+    splits: int,
+    is_cold: bool,
+    kernel: Kernel,
 ) -> None:
-    window, pitch = layer.window, layer.depth * layer.groups
+    window, pitch, microkernel = layer.window, layout.pitch, tile.microkernel
+    panels = kernel.weights_as(microkernel.weights)
     patch_height, patch_width = layer.patch_size(*block)
-    steps = layer.taps * layer.depth
+    depth = layer.taps * layout.padded
     # Where a window's row is contiguous in the patch, one loop covers its taps and channels.
     is_contiguous = layer.groups == 1 and window.dilation[1] == 1
-    taps_across, run = (1, window.kernel[1] * pitch) if is_contiguous else (window.kernel[1], layer.depth)
+    taps_across, run = (1, window.kernel[1] * pitch) if is_contiguous else (window.kernel[1], layout.padded)
     counts = [splits, layer.batch, *map(dims.ceil_div, layer.size, block)]
 
     with kernel.parallel_loop(counts, layer.flops) as (split, n, band, column):
-        patch = kernel.scratch(patch_height * patch_width * pitch, "patch")
+        patch = kernel.scratch(patch_height * patch_width * pitch, "patch", layout.type.dtype)
         top, left = band * block[0], column * block[1]
         rows, columns = map(loops.block_extent, (top, left), block, layer.size)
         needed = (rows - 1) * window.stride[0] + window.span[0]
-        Image(kernel).stage(patch, n, *layer.corner(top, left), (needed, patch_width), pitch)
+        Image(kernel).stage(layout, patch, n, *layer.corner(top, left), (needed, patch_width))
         pixels = rows * columns
 
         def multiply(panel: Expr, group: Expr, first_channel: Expr, channels: int) -> None:
-            weights = panel * steps * tile.width
+            weights = panel * depth * tile.width
             with loops.serial(loops.blocks_in(pixels, tile.rows), "tile") as number:
                 origins = []
                 for pixel in rows_from(tile, number * tile.rows, pixels):
                     y, x = tensors.divide(pixel, columns)
                     at = y * window.stride[0] * patch_width + x * window.stride[1]
-                    origins.append(loops.bind(at * pitch + group * layer.depth, "origin"))
+                    origins.append(loops.bind(at * pitch + group * layout.padded, "origin"))
                 sums = Sums(tile, channels)
                 with (
                     loops.serial(window.kernel[0], "ky") as ky,
                     loops.serial(taps_across, "kx") as kx,
-                    loops.serial(run, "k") as k,
+                    microkernel.each_step(run) as k,
                 ):
-                    step = (ky * taps_across + kx) * run + k
+                    row = (ky * taps_across + kx) * run + k
                     offset = (ky * window.dilation[0] * patch_width + kx * window.dilation[1]) * pitch + k
                     sums.add(
-                        patch,
-                        [origin + offset for origin in origins],
-                        kernel.weights,
-                        weights + step * tile.width,
+                        patch, [origin + offset for origin in origins], panels, weights + row * tile.width
                     )
                     if is_cold:
                         passes = -(-block[0] * block[1] // tile.rows)
                         prefetch_next(
-                            tile, kernel.weights, weights + steps * tile.width, number * steps + step, passes
+                            tile, panels, weights + depth * tile.width, number * depth + row, passes
                         )
 
                 def write(pixel: Expr, channel: Expr, total: Expr) -> None:
                     y, x = tensors.divide(pixel, columns)
                     kernel.finish((n, first_channel + channel, top + y, left + x), total)
 
-                sums.finish(number * tile.rows, pixels, steps, write)
+                sums.finish(number * tile.rows, pixels, depth, write)
 
         each_panel(tile, layer.channels, layer.groups, split, splits, multiply)

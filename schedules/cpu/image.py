@@ -12,6 +12,7 @@ from tilery.schedules.common import loops
 from tilery.schedules.common.layer import Layer
 from tilery.schedules.common.loops import Buffer
 from tilery.schedules.cpu.kernel import Kernel
+from tilery.schedules.cpu.staging import PixelLayout
 
 
 class Image:
@@ -52,21 +53,18 @@ class Image:
             conditions += [start >= tensors.size(margin), start + extent <= tensors.size(margin + size)]
         return tirx.all(*conditions)
 
-    def unfold(self, layer: Layer, buffer: Buffer, at: Expr, n: Expr, y: Expr, x: Expr) -> None:
-        """Copy the window of one output pixel to `buffer`, tap by tap."""
+    def unfold(
+        self, layer: Layer, layout: PixelLayout, buffer: Buffer, at: Expr, n: Expr, y: Expr, x: Expr
+    ) -> None:
+        """Copy the window of one output pixel to `buffer`, tap by tap: one row of im2col."""
         window = layer.window
-        channels = layer.depth * layer.groups
         top, left = layer.corner(y, x)
 
         def copy(read: Callable[[Expr, Expr, Expr, Expr], Expr]) -> None:
             with loops.serial(window.kernel[0], "ky") as ky, loops.serial(window.kernel[1], "kx") as kx:
                 tap = top + ky * window.dilation[0], left + kx * window.dilation[1]
-                start = at + (ky * window.kernel[1] + kx) * channels
-                loops.each_lane(
-                    channels,
-                    self._kernel.machine.lanes,
-                    lambda c: loops.store(buffer, start + c, read(n, c, *tap)),
-                )
+                start = at + (ky * window.kernel[1] + kx) * (layout.pitch * layout.stride)
+                layout.fill(buffer, start, lambda c: read(n, c, *tap))
 
         loops.branch(
             self.is_interior(top, left, *window.span),
@@ -74,24 +72,19 @@ class Image:
             lambda: copy(self.anywhere),
         )
 
-    def stage(self, patch: Buffer, n: Expr, top: Expr, left: Expr, box: tuple[Expr, int], pitch: int) -> None:
-        """Copy a box of pixels to `patch`, `pitch` values apart, so that inner loops need no bounds."""
-        channels, lanes = dims.typical(self._outer.shape[1]), self._kernel.machine.lanes
+    def stage(
+        self, layout: PixelLayout, patch: Buffer, n: Expr, top: Expr, left: Expr, box: tuple[Expr, int]
+    ) -> None:
+        """Copy a box of pixels to `patch`, padding included, so that inner loops need no bounds checks."""
         with loops.serial(box[0], "y") as y, loops.serial(box[1], "x") as x:
-            pixel = loops.bind((y * box[1] + x) * pitch, "pixel")
+            pixel = loops.bind((y * box[1] + x) * layout.pitch, "pixel")
 
             def copy(read: Callable[[Expr, Expr, Expr, Expr], Expr]) -> None:
-                loops.each_lane(
-                    channels, lanes, lambda c: loops.store(patch, pixel + c, read(n, c, top + y, left + x))
-                )
+                layout.copy(patch, pixel, lambda c: read(n, c, top + y, left + x))
 
             loops.branch(
                 self.is_interior(top + y, left + x, 1, 1),
                 lambda: copy(self.interior),
                 lambda: copy(self.anywhere),
             )
-            loops.each_lane(
-                pitch - channels,
-                lanes,
-                lambda c: loops.store(patch, pixel + channels + c, tensors.constant(0)),
-            )
+            layout.pad(patch, pixel)

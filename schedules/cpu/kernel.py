@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import tvm
+import tvm.script.ir_builder.tirx as T
 import tvm_ffi
 from tvm import tirx
 
@@ -18,6 +19,7 @@ from tilery.dsl.symbolic.tensors import Index
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import BaseKernel, line_bytes
 from tilery.schedules.common.loops import Buffer
+from tilery.schedules.common.packing import WORD_BYTES, OperandType
 from tilery.schedules.cpu.functions import FORMS
 
 PARALLEL_WORK = 20_000
@@ -43,6 +45,15 @@ class Kernel(BaseKernel):
         self._loop_scratch += dims.typical(line_bytes(count, dtype))
         self.worker_scratch = max(self.worker_scratch, self._loop_scratch)
         return loops.allocate(count, name, dtype, scope="global")
+
+    def weights_as(self, type_: OperandType) -> Buffer:
+        """The anchor's packed weight, as elements of the type that it was converted to."""
+        words = self.weights
+        if str(words.dtype) == type_.dtype:
+            return words
+        pointer = tvm.ir.PointerType(tvm.ir.PrimType(type_.dtype), "global")
+        count = words.shape[0] * (WORD_BYTES // type_.bytes)
+        return T.decl_buffer((count,), type_.dtype, data=tirx.reinterpret(pointer, words.data), layout=None)
 
     def finished(self, body: Any) -> Any:
         return _without_lanes_around(body, self.calls)

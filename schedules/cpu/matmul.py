@@ -1,6 +1,6 @@
 """Dense layers and 1×1 convolutions: a matrix of pixels by channels, times the weights.
 
-A convolution whose taps lie far apart is one too, once each pixel's window is unfolded into a row.
+A convolution whose taps lie far apart is one too, once each pixel's window is unfolded into a row (im2col).
 """
 
 from collections.abc import Callable
@@ -19,6 +19,8 @@ from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.cpu.blocking import even_block
 from tilery.schedules.cpu.image import Image
 from tilery.schedules.cpu.kernel import Kernel
+from tilery.schedules.cpu.microkernel import microkernel_for
+from tilery.schedules.cpu.staging import PixelLayout
 from tilery.schedules.cpu.tile import (
     COLD_PIXELS,
     Sums,
@@ -35,7 +37,14 @@ from tilery.schedules.machine import FLOAT_BYTES, Machine
 
 @dataclass(frozen=True)
 class Product:
-    """Channels are counted in one group, and lie along `axis` of the input and the output."""
+    """A layer as a matrix product.
+
+    Attributes:
+        axis: The axis of the input and of the output along which channels lie.
+        depth: The input channels of one group.
+        channels: The output channels of one group.
+        unfolded: The convolution, if its windows must be unfolded into rows first.
+    """
 
     pixels: Shape
     axis: int
@@ -60,7 +69,7 @@ class Product:
         if layer.taps == 1 and unpadded:
             return Product(pixels, 1, stride, layer.groups, layer.depth, layer.channels)
         if layer.is_sparse or (insists and layer.groups == 1):
-            return Product(pixels, 1, stride, 1, layer.taps * layer.depth, layer.channels, layer)
+            return Product(pixels, 1, stride, 1, layer.depth, layer.channels, layer)
         raise Declined("its windows overlap, so that unfolding them would copy much twice")
 
     def output_index(self, pixel: Expr, channel: Expr) -> Index:
@@ -72,17 +81,23 @@ class Product:
         return (*at[: self.axis], channel, *at[self.axis :])
 
     @property
+    def taps(self) -> int:
+        return self.unfolded.taps if self.unfolded else 1
+
+    @property
     def weight_bytes(self) -> int:
-        return self.groups * self.depth * self.channels * FLOAT_BYTES
+        return self.groups * self.taps * self.depth * self.channels * FLOAT_BYTES
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     product = Product.of(definition, knobs.insists)
     pixels = dims.typical(dims.volume(product.pixels), 48 if product.axis == len(product.pixels) else 4096)
-    tile = choose_tile(knobs, machine, pixels, product.channels)
+    microkernel = microkernel_for(machine)
+    layout = PixelLayout.of(microkernel, product.depth, product.groups)
+    tile = choose_tile(knobs, microkernel, pixels, product.channels)
     tiles = ceil_div(pixels, tile.rows)
-    is_cold = machine.outgrows_cache(product.weight_bytes)
-    fitting = machine.cache_bytes // 2 // (product.groups * product.depth * FLOAT_BYTES * tile.rows)
+    is_cold = machine.outgrows_cache(microkernel.packed_bytes(product.weight_bytes))
+    fitting = machine.cache_bytes // 2 // (product.taps * layout.pitch * layout.type.bytes * tile.rows)
     # If the weights stay in cache, small blocks are best: the output is then written in order.
     options = [even_block(tiles, most) for most in (1, 2, 4, 8, 16, 32, 64)]
     block = knobs.pick(
@@ -94,45 +109,52 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     return Schedule(
         f"matrix product, {tile}, block {block * tile.rows}",
         partial(
-            _emit, product, tile, block * tile.rows, splits, knobs.flag("prefetch", is_cold and block > 1)
+            _emit,
+            product,
+            layout,
+            tile,
+            block * tile.rows,
+            splits,
+            knobs.flag("prefetch", is_cold and block > 1),
         ),
-        {definition.weight: (PackPanels(tile.width, product.groups),)},
+        {definition.weight: microkernel.panel_packing(PackPanels(tile.width, product.groups))},
     )
 
 
 def _rows(
-    product: Product, kernel: Kernel, block: int, first: Expr, count: Expr
+    product: Product, layout: PixelLayout, kernel: Kernel, block: int, first: Expr, count: Expr
 ) -> tuple[loops.Buffer, Callable[[Expr], Expr]]:
     """A buffer in which each of a block's pixels has its channels side by side, and where each begins."""
-    source, pitch = kernel.source(0), product.depth * product.groups
-    stored = None if product.unfolded else kernel.operands.get(source.te.op)
-    if stored and stored.storage.encoding == "float32" and stored.storage.is_contiguous_along(product.axis):
+    source, pitch = kernel.source(0), product.taps * layout.pitch
+    stored = None if product.unfolded or layout.has_padding else kernel.operands.get(source.te.op)
+    if (
+        stored
+        and stored.storage.encoding == layout.type.name
+        and stored.storage.is_contiguous_along(product.axis)
+    ):
         return stored.buffer, lambda pixel: stored.offset(product.input_index(first + pixel, tensors.size(0)))
-    rows = kernel.scratch(block * pitch, "rows")
+    rows = kernel.scratch(block * pitch, "rows", layout.type.dtype)
     with loops.serial(count, "pixel") as pixel:
-
-        def copy(channel: Expr) -> None:
-            loops.store(
-                rows,
-                pixel * pitch + channel,
-                kernel.read(source, product.input_index(first + pixel, channel)),
-            )
-
         if product.unfolded:
             Image(kernel).unfold(
-                product.unfolded, rows, pixel * pitch, *tensors.unravel(first + pixel, product.pixels)
+                product.unfolded, layout, rows, pixel * pitch, *tensors.unravel(first + pixel, product.pixels)
             )
         else:
-            loops.each_lane(pitch, kernel.machine.lanes, copy)
+            layout.fill(
+                rows, pixel * pitch, lambda c: kernel.read(source, product.input_index(first + pixel, c))
+            )
     return rows, lambda pixel: pixel * pitch
 
 
-def _emit(product: Product, tile: Tile, block: int, splits: int, is_cold: bool, kernel: Kernel) -> None:
-    pixels, depth = dims.volume(product.pixels), product.depth
+def _emit(
+    product: Product, layout: PixelLayout, tile: Tile, block: int, splits: int, is_cold: bool, kernel: Kernel
+) -> None:
+    pixels, depth = dims.volume(product.pixels), product.taps * layout.padded
+    panels = kernel.weights_as(tile.microkernel.weights)
     with kernel.parallel_loop([splits, ceil_div(pixels, block)], kernel.definition.flops) as (split, number):
         first = number * block
         count = loops.block_extent(first, block, pixels)
-        inputs, start_of = _rows(product, kernel, block, first, count)
+        inputs, start_of = _rows(product, layout, kernel, block, first, count)
 
         def multiply(panel: Expr, group: Expr, first_channel: Expr, channels: int) -> None:
             weights = panel * depth * tile.width
@@ -140,13 +162,11 @@ def _emit(product: Product, tile: Tile, block: int, splits: int, is_cold: bool, 
                 rows = rows_from(tile, step * tile.rows, count)
                 origins = [loops.bind(start_of(pixel) + group * depth, "origin") for pixel in rows]
                 sums = Sums(tile, channels)
-                with loops.serial(depth, "k") as k:
-                    sums.add(
-                        inputs, [origin + k for origin in origins], kernel.weights, weights + k * tile.width
-                    )
+                with tile.microkernel.each_step(depth) as k:
+                    sums.add(inputs, [origin + k for origin in origins], panels, weights + k * tile.width)
                     if is_cold:
                         following = weights + depth * tile.width
-                        prefetch_next(tile, kernel.weights, following, step * depth + k, block // tile.rows)
+                        prefetch_next(tile, panels, following, step * depth + k, block // tile.rows)
 
                 def write(pixel: Expr, channel: Expr, total: Expr) -> None:
                     kernel.finish(product.output_index(first + pixel, first_channel + channel), total)

@@ -1,6 +1,6 @@
 """Convolution to fewer channels than fill a vector, as in a last layer.
 
-Lanes run along the input channels instead, and are added up at the end.
+It is vectorized along the input channels instead, with a horizontal sum at the end.
 """
 
 from functools import partial
@@ -17,35 +17,38 @@ from tilery.schedules.common.packing import PackDepth
 from tilery.schedules.cpu.blocking import choose_block
 from tilery.schedules.cpu.image import Image
 from tilery.schedules.cpu.kernel import Kernel
+from tilery.schedules.cpu.microkernel import Microkernel, microkernel_for
+from tilery.schedules.cpu.staging import PixelLayout
 from tilery.schedules.cpu.tile import MAX_ROWS
 from tilery.schedules.definition import Definition
-from tilery.schedules.machine import FLOAT_BYTES, Machine
+from tilery.schedules.machine import Machine
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
-    layer, lanes = Layer.of(definition), machine.lanes
+    layer, microkernel = Layer.of(definition), microkernel_for(machine)
+    lanes, span = microkernel.lanes, microkernel.lanes * microkernel.depth
     if layer.groups != 1 or layer.channels > min(lanes * 3 // 4, 7):
         raise Declined("its output channels fill most of a vector")
     if layer.is_sparse and not knobs.insists:
         raise Declined("its taps lie too far apart for a patch")
-    pitch = ceil_div(layer.depth, lanes) * lanes
-    steps = layer.taps * pitch * layer.channels / lanes + 4 * layer.channels
-    if steps > layer.taps * layer.depth and not knobs.insists:
+    pitch = ceil_div(layer.depth, span) * span
+    steps = layer.taps * pitch * layer.channels / span + 4 * layer.channels
+    if steps > layer.taps * microkernel.steps(layer.depth) and not knobs.insists:
         raise Declined("it has too few input channels to fill the lanes")
-    widest = min((machine.registers - 1) // layer.channels - 1, MAX_ROWS)
+    widest = min((microkernel.registers - 1) // layer.channels - 1, MAX_ROWS)
     strip = knobs.pick("strip", widest, range(max(widest - 2, 1), widest))
     budget = knobs.share_of("patch", machine.cache_bytes, 16 if layer.taps > 1 else 1)
 
     def fits(rows: int, columns: int) -> bool:
         height, width = layer.patch_size(rows, columns)
-        return height * width * pitch * FLOAT_BYTES <= budget
+        return height * width * pitch * microkernel.inputs.bytes <= budget
 
     rows, columns = choose_block(layer.size, layer.images, machine, fits)
     block = (rows, ceil_div(columns, strip) * strip)
     return Schedule(
         f"narrow, strip {strip}, block {block[0]}×{block[1]}",
-        partial(_emit, layer, strip, block, pitch),
-        {definition.weight: (PackDepth(lanes),)},
+        partial(_emit, layer, microkernel, strip, block, pitch),
+        {definition.weight: (PackDepth(span), *microkernel.weight_conversion)},
     )
 
 
@@ -58,41 +61,42 @@ def _total(vector: Expr, lanes: int) -> Expr:
     return vector
 
 
-def _emit(layer: Layer, strip: int, block: tuple[int, int], pitch: int, kernel: Kernel) -> None:
-    window, lanes, channels = layer.window, kernel.machine.lanes, layer.channels
+def _emit(
+    layer: Layer, microkernel: Microkernel, strip: int, block: tuple[int, int], pitch: int, kernel: Kernel
+) -> None:
+    window, lanes, channels = layer.window, microkernel.lanes, layer.channels
+    span, packed = lanes * microkernel.depth, kernel.weights_as(microkernel.weights)
+    layout = PixelLayout(microkernel.inputs, lanes, 1, layer.depth, pitch)
     patch_height, patch_width = layer.patch_size(*block)
     taps_across, run = (1, window.kernel[1] * pitch) if window.dilation[1] == 1 else (window.kernel[1], pitch)
 
     counts = [layer.batch, *map(ceil_div, layer.size, block)]
     with kernel.parallel_loop(counts, layer.flops) as (n, band, column):
-        patch = kernel.scratch(patch_height * patch_width * pitch, "patch")
+        patch = kernel.scratch(patch_height * patch_width * pitch, "patch", layout.type.dtype)
         top, left = band * block[0], column * block[1]
         rows, columns = map(loops.block_extent, (top, left), block, layer.size)
         needed = (rows - 1) * window.stride[0] + window.span[0]
-        Image(kernel).stage(patch, n, *layer.corner(top, left), (needed, patch_width), pitch)
+        Image(kernel).stage(layout, patch, n, *layer.corner(top, left), (needed, patch_width))
         with loops.serial(rows, "y") as y, loops.serial(loops.blocks_in(columns, strip), "strip") as number:
-            sums = [loops.Register(lanes) for _ in range(strip * channels)]
+            sums = [microkernel.accumulator() for _ in range(strip * channels)]
             with (
                 loops.serial(window.kernel[0], "ky") as ky,
                 loops.serial(taps_across, "kx") as kx,
-                loops.serial(run // lanes, "k") as k,
+                loops.serial(run // span, "k") as k,
             ):
-                start = ((ky * taps_across + kx) * run + k * lanes) * channels
+                start = ((ky * taps_across + kx) * run + k * span) * channels
                 weights = [
-                    loops.bind(loops.load(kernel.weights, loops.vector(start + c * lanes, lanes)), "w")
-                    for c in range(channels)
+                    loops.bind(microkernel.load(packed, start + c * span), "w") for c in range(channels)
                 ]
                 row = (y * window.stride[0] + ky * window.dilation[0]) * patch_width + kx * window.dilation[1]
-                origin = loops.bind((row + number * strip * window.stride[1]) * pitch + k * lanes, "origin")
+                origin = loops.bind((row + number * strip * window.stride[1]) * pitch + k * span, "origin")
                 for x in range(strip):
-                    value = loops.bind(
-                        loops.load(patch, loops.vector(origin + x * window.stride[1] * pitch, lanes)), "x"
-                    )
+                    value = loops.bind(microkernel.load(patch, origin + x * window.stride[1] * pitch), "x")
                     for weight, total in zip(weights, sums[x * channels :], strict=False):
-                        total.add(value * weight)
+                        microkernel.accumulate(total, value, weight)
             done = loops.allocate(strip * channels, "done")
             for position, total in enumerate(sums):
-                loops.store(done, position, _total(loops.bind(total.total()), lanes))
+                loops.store(done, position, _total(loops.bind(microkernel.to_float(total.total())), lanes))
             first = number * strip
             count = (
                 strip

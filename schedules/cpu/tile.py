@@ -1,7 +1,8 @@
 """The register tile, which every matrix product and convolution is built on.
 
-A tile keeps `rows` pixels by `vectors` vectors of output channels in registers. Each step loads
-the vectors of weights once, and broadcasts one input value for each row.
+A tile keeps the sums for `rows` pixels by `vectors` vectors of output channels in registers. Each step of
+the reduction loads the vectors of weights once, broadcasts each row's input, and applies the microkernel's
+instruction to every pair. A *panel* is the slice of the weights that one tile's output channels need.
 """
 
 import functools
@@ -14,20 +15,18 @@ from tilery.dsl.symbolic import tensors
 from tilery.dsl.symbolic.dims import ceil_div
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
+from tilery.schedules.common.kernel import LINE_BYTES
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.loops import Buffer
+from tilery.schedules.cpu.microkernel import Microkernel
 from tilery.schedules.machine import Machine
 
 MAX_ROWS = 8
 """Each row needs a general register for its address."""
 MAX_VECTORS = 8
 TILES_OFFERED = 6
-ISSUE_WIDTH = 2
-"""Multiply-adds, and likewise loads, that a core starts in each cycle."""
-LATENCY = 4
-"""Cycles before a sum can be added to again."""
 COLD_PIXELS = 48
-"""The fewest for which arithmetic on weights from memory outlasts fetching them."""
+"""The fewest pixels whose arithmetic takes longer than fetching its weights from main memory."""
 SHALLOW = 96
 """With fewer steps than this, writing the tile out is a large part of the work, and is unrolled."""
 
@@ -36,7 +35,11 @@ SHALLOW = 96
 class Tile:
     rows: int
     vectors: int
-    lanes: int
+    microkernel: Microkernel
+
+    @property
+    def lanes(self) -> int:
+        return self.microkernel.lanes
 
     @property
     def width(self) -> int:
@@ -47,12 +50,12 @@ class Tile:
         return ceil_div(channels, self.width)
 
     def cycles(self, pixels: int, channels: int) -> float:
-        """For one step of the reduction over a block of outputs."""
+        """The estimated cycles for one step of the reduction over a block of outputs."""
 
         def step(vectors: int) -> float:
-            busiest = max(self.rows * vectors, self.rows + vectors + 1) / ISSUE_WIDTH
+            busiest = max(self.rows * vectors, self.rows + vectors + 1) / self.microkernel.issue_width
             # Weights come from further away than inputs do, so of two equal tiles the taller wins.
-            return max(busiest, LATENCY) + vectors / 8 + self.rows / 64
+            return max(busiest, self.microkernel.latency) + vectors / 8 + self.rows / 64
 
         whole, rest = divmod(ceil_div(channels, self.lanes), self.vectors)
         return ceil_div(pixels, self.rows) * (whole * step(self.vectors) + (step(rest) if rest else 0))
@@ -61,24 +64,26 @@ class Tile:
         return f"tile {self.rows}×{self.width}"
 
 
-def choose_tile(knobs: Knobs, machine: Machine, pixels: int, channels: int, whole: bool = False) -> Tile:
-    tiles = {f"{tile.rows}x{tile.vectors}": tile for tile in best_tiles(machine, pixels, channels, whole)}
+def choose_tile(
+    knobs: Knobs, microkernel: Microkernel, pixels: int, channels: int, whole: bool = False
+) -> Tile:
+    tiles = {f"{tile.rows}x{tile.vectors}": tile for tile in best_tiles(microkernel, pixels, channels, whole)}
     return tiles[knobs.pick("tile", next(iter(tiles)), tiles)]
 
 
 @functools.cache
-def best_tiles(machine: Machine, pixels: int, channels: int, whole: bool = False) -> list[Tile]:
+def best_tiles(microkernel: Microkernel, pixels: int, channels: int, whole: bool = False) -> list[Tile]:
     """The most promising tiles that fit in registers, best first, counting the work wasted at the edges.
 
     Args:
         whole: Only those whose one panel holds all the channels.
     """
-    widest = min(MAX_VECTORS, ceil_div(channels, machine.lanes))
+    widest = min(MAX_VECTORS, ceil_div(channels, microkernel.lanes))
     tiles = [
-        Tile(rows, vectors, machine.lanes)
+        Tile(rows, vectors, microkernel)
         for vectors in range(widest if whole else 1, widest + 1)
         for rows in range(1, MAX_ROWS + 1)
-        if rows * vectors + (vectors if rows > 1 else 0) + 1 <= machine.registers
+        if rows * vectors + (vectors if rows > 1 else 0) + 1 <= microkernel.registers
     ]
     return sorted(tiles, key=lambda tile: tile.cycles(pixels, channels))[:TILES_OFFERED]
 
@@ -103,32 +108,31 @@ class Sums:
     def __init__(self, tile: Tile, channels: int) -> None:
         self.tile, self.channels = tile, channels
         self.vectors = ceil_div(channels, tile.lanes)
-        self._sums = [[loops.Register(tile.lanes) for _ in range(self.vectors)] for _ in range(tile.rows)]
+        self._sums = [[tile.microkernel.accumulator() for _ in range(self.vectors)] for _ in range(tile.rows)]
 
     def add(self, inputs: Buffer, rows: Sequence[Expr], weights: Buffer, start: Expr) -> None:
-        """One step: the input at each offset in `rows`, times the panel row at `start`."""
-        lanes = self.tile.lanes
-        panel = [
-            loops.bind(loops.load(weights, loops.vector(start + v * lanes, lanes)), "w")
-            for v in range(self.vectors)
-        ]
+        """One step: the inputs at each offset in `rows`, times the panel's weights at `start`."""
+        microkernel = self.tile.microkernel
+        span = microkernel.lanes * microkernel.depth
+        panel = [loops.bind(microkernel.load(weights, start + v * span), "w") for v in range(self.vectors)]
         for offset, sums in zip(rows, self._sums, strict=True):
-            x = loops.bind(tirx.Broadcast(loops.load(inputs, offset), lanes), "x")
+            x = loops.bind(microkernel.broadcast(inputs, offset), "x")
             for w, total in zip(panel, sums, strict=True):
-                total.add(x * w)
+                microkernel.accumulate(total, x, w)
 
     def copy_to(self, buffer: Buffer, start: Expr, adding: bool = False) -> None:
-        """Write the rows one after another, each as wide as the tile."""
+        """Write the rows as float32, one after another, each as wide as the tile."""
         for row, sums in enumerate(self._sums):
             for v, total in enumerate(sums):
                 at = loops.vector(start + row * self.tile.width + v * self.tile.lanes, self.tile.lanes)
-                loops.store(buffer, at, total.total() + loops.load(buffer, at) if adding else total.total())
+                value = self.tile.microkernel.to_float(total.total())
+                loops.store(buffer, at, value + loops.load(buffer, at) if adding else value)
 
     def finish(
         self,
         first: Expr,
         count: int | Expr,
-        steps: int,
+        depth: int,
         write: Callable[[Expr, Expr, Expr], None],
         wanted: Callable[[Expr], Expr] = lambda _: True,
     ) -> None:
@@ -136,7 +140,9 @@ class Sums:
         tile = self.tile
         done = loops.allocate(tile.rows * tile.width, "done")
         self.copy_to(done, 0)
-        with (loops.unrolled if steps < SHALLOW else loops.serial)(tile.rows, "row") as row:
+        with (loops.unrolled if tile.microkernel.steps(depth) < SHALLOW else loops.serial)(
+            tile.rows, "row"
+        ) as row:
 
             def write_row() -> None:
                 loops.each_lane(
@@ -181,7 +187,11 @@ def each_panel(
 
 
 def prefetch_next(tile: Tile, weights: Buffer, following: Expr, progress: Expr, passes: int) -> None:
-    """Fetch the weights at `following` a little in each step of the `passes` over the present ones."""
-    share = ceil_div(tile.width, passes)
-    for line in range(0, share, 16):
+    """Prefetch the next panel, at `following`, spread evenly over the `passes` through the present one.
+
+    Args:
+        progress: The values of the reduction that are done, over all passes.
+    """
+    share, microkernel = ceil_div(tile.width, passes), tile.microkernel
+    for line in range(0, share * microkernel.depth, LINE_BYTES // microkernel.weights.bytes):
         loops.prefetch(weights, following + progress * share + line)

@@ -1,7 +1,8 @@
-"""Transposed convolution, as one small direct convolution for each position within the stride.
+"""Transposed convolution, by polyphase decomposition: one small direct convolution for each output phase.
 
-Output `q * stride + phase` reads input `q + (phase + crop - tap * dilation) / stride`, for just the
-taps that make this a whole number. No zeros are inserted, and none are multiplied.
+An output's phase is its position modulo the stride. Output `q * stride + phase` reads input
+`q + (phase + crop - tap * dilation) / stride`, for just the taps that make this a whole number.
+No zeros are inserted, and none are multiplied.
 """
 
 from functools import partial
@@ -20,13 +21,15 @@ from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.cpu.blocking import choose_patch_tiling
 from tilery.schedules.cpu.image import Image
 from tilery.schedules.cpu.kernel import Kernel
+from tilery.schedules.cpu.microkernel import microkernel_for
+from tilery.schedules.cpu.staging import PixelLayout
 from tilery.schedules.cpu.tile import Sums, Tile, each_panel, rows_from
 from tilery.schedules.definition import Definition
-from tilery.schedules.machine import FLOAT_BYTES, Machine
+from tilery.schedules.machine import Machine
 
 
 def _reach(layer: Layer) -> list[int]:
-    """How many more inputs than `q`s a block reads on each axis."""
+    """The halo: the extra input pixels that a block reads on each axis."""
     return [
         ceil_div(span - 1, stride)
         for span, stride in zip(layer.window.span, layer.window.stride, strict=True)
@@ -34,7 +37,7 @@ def _reach(layer: Layer) -> list[int]:
 
 
 def _grid(layer: Layer) -> Shape:
-    """How many `q`s there are."""
+    """The outputs of one phase on each axis, which `q` counts."""
     return tuple(map(ceil_div, layer.size, layer.window.stride))
 
 
@@ -43,23 +46,28 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     if layer.groups > 1 and layer.channels == 1:
         raise Declined("its groups are single channels, which would use one lane")
     reach, grid = _reach(layer), _grid(layer)
-    is_cold = machine.outgrows_cache(layer.weight_bytes)
+    microkernel = microkernel_for(machine)
+    layout = PixelLayout.of(microkernel, layer.depth, layer.groups)
+    is_cold = machine.outgrows_cache(microkernel.packed_bytes(layer.weight_bytes))
     budget = knobs.share_of("patch", machine.cache_bytes, 32 if is_cold else 4)
 
     def fits(rows: int, columns: int) -> bool:
         pixels = (rows + reach[0]) * (columns + reach[1])
-        return pixels * layer.depth * layer.groups * FLOAT_BYTES <= budget
+        return pixels * layout.pitch * layout.type.bytes <= budget
 
-    block, tile, splits = choose_patch_tiling(knobs, machine, layer, grid, fits)
+    block, tile, splits = choose_patch_tiling(knobs, machine, microkernel, layer, grid, fits)
     return Schedule(
         f"transposed, {tile}, block {block[0]}×{block[1]}",
-        partial(_emit, layer, tile, block, splits),
-        {definition.weight: (PackPanels(tile.width, layer.groups, transposed=True),)},
+        partial(_emit, layer, layout, tile, block, splits),
+        {definition.weight: microkernel.panel_packing(PackPanels(tile.width, layer.groups, transposed=True))},
     )
 
 
-def _emit(layer: Layer, tile: Tile, block: tuple[int, int], splits: int, kernel: Kernel) -> None:
-    window, pitch, depth = layer.window, layer.depth * layer.groups, layer.depth
+def _emit(
+    layer: Layer, layout: PixelLayout, tile: Tile, block: tuple[int, int], splits: int, kernel: Kernel
+) -> None:
+    window, pitch, depth = layer.window, layout.pitch, layout.padded
+    panels = kernel.weights_as(tile.microkernel.weights)
     reach, grid = _reach(layer), _grid(layer)
     axes = list(zip(layer.before, window.span, window.stride, strict=True))
     # Where the first input is from `q`, and what is left of the crop after that.
@@ -71,11 +79,11 @@ def _emit(layer: Layer, tile: Tile, block: tuple[int, int], splits: int, kernel:
 
     counts = [splits, layer.batch, *map(ceil_div, grid, block)]
     with kernel.parallel_loop(counts, layer.flops) as (split, n, *cell):
-        patch = kernel.scratch((block[0] + reach[0]) * patch_width * pitch, "patch")
+        patch = kernel.scratch((block[0] + reach[0]) * patch_width * pitch, "patch", layout.type.dtype)
         starts = [i * size for i, size in zip(cell, block, strict=True)]
         rows, columns = map(loops.block_extent, starts, block, grid)
         corner = [start + tensors.size(first) for start, first in zip(starts, origin, strict=True)]
-        Image(kernel).stage(patch, n, corner[0], corner[1], (rows + reach[0], patch_width), pitch)
+        Image(kernel).stage(layout, patch, n, corner[0], corner[1], (rows + reach[0], patch_width))
         pixels = rows * columns
 
         def multiply(panel: Expr, group: Expr, first_channel: Expr, channels: int) -> None:
@@ -99,10 +107,10 @@ def _emit(layer: Layer, tile: Tile, block: tuple[int, int], splits: int, kernel:
                     )
 
                     def add_tap() -> None:
-                        with loops.serial(depth, "k") as k:
+                        with tile.microkernel.each_step(depth) as k:
                             offset = k + (down * patch_width + along) * pitch
-                            step = ((panel * window.kernel[0] + ky) * window.kernel[1] + kx) * depth + k
-                            sums.add(patch, [o + offset for o in origins], kernel.weights, step * tile.width)
+                            row = ((panel * window.kernel[0] + ky) * window.kernel[1] + kx) * depth + k
+                            sums.add(patch, [o + offset for o in origins], panels, row * tile.width)
 
                     loops.branch(tirx.all(off_y == 0, off_x == 0), add_tap)
 

@@ -2,7 +2,7 @@
 
 A task gathers the input under a block of cells, and adds its products with the incoming gradient to
 totals in scratch. With Winograd, both are transformed first and the totals are transformed back at
-the end. A second phase adds up the threads' totals and writes them in the weight's layout.
+the end. A second parallel loop adds up the threads' totals and writes them in the weight's layout.
 """
 
 from collections.abc import Callable
@@ -21,6 +21,8 @@ from tilery.schedules.common.layer import Layer
 from tilery.schedules.cpu.blocking import even_block
 from tilery.schedules.cpu.image import Image
 from tilery.schedules.cpu.kernel import Kernel
+from tilery.schedules.cpu.microkernel import microkernel_for
+from tilery.schedules.cpu.staging import PixelLayout, pad_panel
 from tilery.schedules.cpu.tile import Sums, Tile, choose_tile, each_panel, rows_from
 from tilery.schedules.cpu.winograd.cells import SKEW, Cells, Place, Points
 from tilery.schedules.cpu.winograd.polyphase import Axis
@@ -79,8 +81,10 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     sizes = (1, 2, WINOGRAD_M) if _suits_winograd(layer) and not definition.plain_sums else (1,)
     m = knobs.pick("m", sizes[-1] if many else 1, sizes)
     rows, points = (layer.taps * layer.depth, 1) if m == 1 else (layer.depth, (m + 2) ** 2)
-    tile = choose_tile(knobs, machine, rows, layer.channels)
-    fitting = machine.cache_bytes // (points * (rows * layer.groups + tile.width) * FLOAT_BYTES)
+    microkernel = microkernel_for(machine)
+    tile = choose_tile(knobs, microkernel, rows, layer.channels)
+    cell_bytes = rows * layer.groups * microkernel.inputs.bytes + tile.width * microkernel.weights.bytes
+    fitting = machine.cache_bytes // (points * cell_bytes)
     most = knobs.pick("block", min(max(fitting, BLOCKS[0]), BLOCKS[1]), (16, 32, 64, 128, 256))
     block = even_block(dims.volume(_cells(layer, m).grid), most)
     is_small = points * rows * layer.channels * layer.groups * FLOAT_BYTES <= 2 * machine.cache_bytes
@@ -100,24 +104,27 @@ def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
     # A part with no cells still runs one empty block, which sets its totals to zero.
     rounds = dims.maximum(ceil_div(ceil_div(cells, block), tiling.parts), 1)
     pitch = tiling.rows * layer.groups + SKEW
-    data_step, incoming_step = block * pitch + SKEW, block * tile.width + SKEW
+    # The reduction runs over the cells, so both operands interleave the cells of one step.
+    microkernel, stride = tile.microkernel, tile.microkernel.depth
+    layout = PixelLayout(microkernel.inputs, tile.lanes, 1, channels_in, channels_in, stride)
+    data_step, incoming_step = (microkernel.padded(block) * width + SKEW for width in (pitch, tile.width))
     totals = kernel.shared(tiling.parts * panels * tiling.points * tiling.point_size, "totals")
 
     def totals_at(part: Expr, panel: Expr, point: Expr) -> Expr:
         return ((part * panels + panel) * tiling.points + point) * tiling.point_size
 
     with kernel.parallel_loop([tiling.parts, tiling.splits], layer.flops) as (part, split):
-        data = kernel.scratch(tiling.points * data_step, "data")
-        incoming = kernel.scratch(tiling.points * incoming_step, "incoming")
+        data = kernel.scratch(tiling.points * data_step, "data", microkernel.inputs.dtype)
+        incoming = kernel.scratch(tiling.points * incoming_step, "incoming", microkernel.weights.dtype)
         with loops.serial(rounds, "round") as number:
             first = loops.bind((part * tensors.size(rounds) + number) * block, "first")
             count = loops.bind(tirx.max(tirx.min(tensors.size(cells) - first, block), 0), "count")
             with loops.serial(count, "cell") as cell:
-                place = geometry.locate(first + cell)
+                place, at = geometry.locate(first + cell), microkernel.panel_offset(cell, 0, pitch)
                 if m == 1:
-                    Image(kernel).unfold(layer, data, cell * pitch, place.n, *place.output)
+                    Image(kernel).unfold(layer, layout, data, at, place.n, *place.output)
                 else:
-                    geometry.transform_input(kernel, place, Points(data, cell * pitch, data_step))
+                    geometry.transform_input(kernel, place, Points(data, at, data_step, layout.type, stride))
 
             def multiply(panel: Expr, group: Expr, first_channel: Expr, channels: int) -> None:
                 with loops.serial(count, "cell") as cell:
@@ -127,9 +134,15 @@ def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
                         for point, value in enumerate(
                             _incoming(kernel, layer, m, where, first_channel + channel)
                         ):
-                            loops.store(incoming, cell * tile.width + channel + point * incoming_step, value)
+                            at = microkernel.panel_offset(cell, channel, tile.width) + point * incoming_step
+                            microkernel.weights.store(incoming, at, value)
 
                     loops.each_lane(channels, tile.lanes, spread)
+                if stride > 1:
+                    with loops.serial(tiling.points, "point") as point:
+                        pad_panel(microkernel, microkernel.inputs, data, point * data_step, count, pitch)
+                        at = point * incoming_step
+                        pad_panel(microkernel, microkernel.weights, incoming, at, count, tile.width)
                 with (
                     loops.serial(tiling.points, "point") as point,
                     loops.serial(loops.blocks_in(tiling.rows, tile.rows), "tile") as step,
@@ -138,9 +151,9 @@ def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
                     for row in rows_from(tile, step * tile.rows, tiling.rows):
                         tap, channel = tensors.divide(row, layer.depth)
                         at = row if layer.groups == 1 else tap * channels_in + group * layer.depth + channel
-                        origins.append(loops.bind(point * data_step + at, "origin"))
+                        origins.append(loops.bind(point * data_step + at * stride, "origin"))
                     sums = Sums(tile, channels)
-                    with loops.serial(count, "k") as k:
+                    with microkernel.each_step(count) as k:
                         rows = [origin + k * pitch for origin in origins]
                         sums.add(data, rows, incoming, point * incoming_step + k * tile.width)
                     start = totals_at(part, panel, point) + step * tile.rows * tile.width

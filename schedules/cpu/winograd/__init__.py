@@ -1,1 +1,1 @@
-"""Winograd's algorithm, for any convolution that can be dealt into phases with stride 1."""
+"""Winograd's algorithm, for any convolution that polyphase decomposition reduces to stride 1."""

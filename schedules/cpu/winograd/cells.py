@@ -1,4 +1,8 @@
-"""Winograd's cells: where each lies, and its transforms on the way in and on the way out."""
+"""Winograd's input and output transforms, and where each cell lies in the image.
+
+A *cell* is what the literature calls a tile, a word that here means the register tile. It is a small
+block of outputs. The input transform turns the pixels under it into values at a square of *points*.
+"""
 
 import functools
 import math
@@ -14,6 +18,7 @@ from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.layer import Layer
 from tilery.schedules.common.loops import Buffer
+from tilery.schedules.common.packing import FLOAT32, OperandType
 from tilery.schedules.cpu.image import Image
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.winograd.polyphase import Form, phases
@@ -36,14 +41,16 @@ class Place:
 
 @dataclass(frozen=True)
 class Points:
-    """Where one cell lies in scratch: its channels side by side from `start`, and points `step` apart."""
+    """Where one cell lies in scratch: from `start`, with channels `stride` apart and points `step` apart."""
 
     buffer: Buffer
     start: Expr
     step: int
+    type: OperandType = FLOAT32
+    stride: int = 1
 
     def at(self, point: Expr, channel: Expr) -> Expr:
-        return point * self.step + self.start + channel
+        return point * self.step + self.start + channel * self.stride
 
 
 @dataclass(frozen=True)
@@ -138,7 +145,7 @@ class Cells:
                 with loops.serial(height, "y") as y, loops.lanes(wide) as lane:
                     row = [loops.bind(loops.load(half, (y * width + x) * lanes + lane)) for x in range(width)]
                     for x, result in enumerate(transform_data(row)):
-                        loops.store(data.buffer, data.at(y * width + x, first + start + lane), result)
+                        data.type.store(data.buffer, data.at(y * width + x, first + start + lane), result)
 
         if not self.gathers(lanes):
             each_phase(partial(transform, depth))

@@ -1,7 +1,9 @@
-"""Any convolution as one with stride 1 and a small kernel, which Winograd's algorithm needs.
+"""Polyphase decomposition: any convolution as one with stride 1 and a small kernel, as Winograd needs.
 
-Pixels are dealt into phases, and each phase counts as more channels. A stride of 2 makes two input
-phases on each axis and halves the kernel; a transposed convolution makes output phases instead.
+A *phase* is the set of pixels that have the same position modulo the stride. A convolution of stride s
+is a sum of s² convolutions of stride 1, one for each input phase, with kernels s times shorter. Stacking
+the phases as extra input channels makes that a single convolution. A transposed convolution has output
+phases instead, which become extra output channels. A *form* is one such decomposition.
 """
 
 import itertools
@@ -79,7 +81,7 @@ def phases(form: Form) -> tuple[int, int]:
 
 
 def forms_of(definition: Definition, layer: Layer) -> dict[str, Form]:
-    """The ways to regroup a layer, by name."""
+    """The decompositions of a layer, by name."""
     choices = [dict(_axes(definition, layer, number)) for number in range(2)]
     return {
         y if x == y else f"{y}, {x}": (choices[0][y], choices[1][x])

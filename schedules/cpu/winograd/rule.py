@@ -1,4 +1,4 @@
-"""Winograd convolution, for any layer that `polyphase` can give stride 1 and a small kernel.
+"""Winograd convolution, for any layer that polyphase decomposition gives stride 1 and a small kernel.
 
 The output is cut into cells. A task takes a block of cells from input transform, through one matrix
 product for each point, to output transform, while all of it stays in cache. Each of a layer's groups
@@ -18,6 +18,7 @@ from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.layer import Layer
 from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.cpu.kernel import Kernel
+from tilery.schedules.cpu.staging import PixelLayout
 from tilery.schedules.cpu.tile import (
     Sums,
     each_panel,
@@ -38,11 +39,12 @@ from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 
 LEAST_GROUP = 4
-"""Input channels. Fewer leave most of each transformed vector empty."""
+"""The fewest input channels in a group. Fewer leave most of each transformed vector empty."""
 WORTHWHILE = 0.85
-"""Of the direct time. A smaller gain does not repay larger weights and rounding errors."""
+"""The most time that it may take, as a share of direct convolution's. A smaller gain does not repay
+larger weights and rounding errors."""
 HANDICAPS = {4: 1.0, 6: 1.04, 8: 1.12}
-"""By side, on the same grounds: of two that are about as fast, the smaller is taken."""
+"""A factor on the estimated time of each transform size, so that the smaller, more exact one wins a tie."""
 
 
 def _is_multiplied(cells: Cells, point: Expr, output: Expr, phase: Expr) -> Expr:
@@ -68,7 +70,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     if layer.groups > 1 and layer.depth < LEAST_GROUP:
         raise Declined("its groups are too thin to repay the transforms")
     if not (forms := forms_of(definition, layer)):
-        raise Declined("no phases turn its window into a small one with stride 1")
+        raise Declined("no polyphase decomposition gives it a small window with stride 1")
     least = {name: min(estimates(layer, form, machine).values()) for name, form in forms.items()}
     if min(least.values()) > WORTHWHILE * direct_cycles(layer, machine) and not knobs.insists:
         raise Declined("the direct algorithm is about as fast on so few pixels or channels")
@@ -81,18 +83,21 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     is_plain = phases(form) == (1, 1) and not layer.is_transposed
     regrouping = () if is_plain else (Regroup(form, layer.is_transposed, layer.groups),)
     panels = PackPanels(tiling.tile.width, layer.groups * tiling.outputs[0])
+    packing = tiling.tile.microkernel.panel_packing(panels, TransformWeights(*cells.sides))
     sizes = dict.fromkeys(f"F({m},{axis.taps})" for m, axis in zip(cells.sizes, form, strict=True))
-    dealt = "" if is_plain else " on {}→{} phases".format(*phases(form))
+    decomposed = "" if is_plain else " on {}→{} phases".format(*phases(form))
     return Schedule(
-        f"Winograd {'×'.join(sizes)}{dealt}, {tiling.tile}, block {tiling.block}",
+        f"Winograd {'×'.join(sizes)}{decomposed}, {tiling.tile}, block {tiling.block}",
         partial(_emit, tiling),
-        {definition.weight: (*regrouping, panels, TransformWeights(*cells.sides))},
+        {definition.weight: (*regrouping, *packing)},
     )
 
 
 def _emit(tiling: Tiling, kernel: Kernel) -> None:
     cells, tile, block, (groups, channels) = tiling.cells, tiling.tile, tiling.block, tiling.outputs
-    total, depth, skips = dims.volume(cells.grid), cells.depth, skips_zeros(tiling)
+    layout = PixelLayout.of(tile.microkernel, cells.depth)
+    panels = kernel.weights_as(tile.microkernel.weights)
+    total, depth, skips = dims.volume(cells.grid), layout.padded, skips_zeros(tiling)
     run = cells.layer.depth if skips else depth
     data_step, product_step = block * depth + SKEW, block * tile.width + SKEW
     order = 1 if tiling.by_group else -1
@@ -101,14 +106,16 @@ def _emit(tiling: Tiling, kernel: Kernel) -> None:
     with kernel.parallel_loop(tasks, cells.layer.flops) as (split, *task):
         own_group, number = task[::order]
         first_panel = own_group * (groups * tile.panels(channels))
-        data = kernel.scratch(cells.points * data_step, "data")
+        data = kernel.scratch(cells.points * data_step, "data", layout.type.dtype)
         products = kernel.scratch(cells.points * product_step, "products")
         first = number * block
         count = loops.block_extent(first, block, total)
         with loops.serial(count, "cell") as cell:
-            cells.transform_input(
-                kernel, cells.locate(first + cell, own_group), Points(data, cell * depth, data_step)
-            )
+            transformed = Points(data, cell * depth, data_step, layout.type)
+            cells.transform_input(kernel, cells.locate(first + cell, own_group), transformed)
+            if layout.has_padding:
+                with loops.serial(cells.points, "point") as point:
+                    layout.pad(data, transformed.at(point, 0))
 
         def multiply(panel: Expr, group: Expr, first_channel: Expr, width: int) -> None:
             # The rows of a last tile that lie past `count` hold stale scratch, and are never read back.
@@ -120,16 +127,14 @@ def _emit(tiling: Tiling, kernel: Kernel) -> None:
                     with loops.serial(depth // run, "phase") as phase:
 
                         def add_phase() -> None:
-                            with loops.serial(run, "k") as within:
+                            with tile.microkernel.each_step(run) as within:
                                 k = phase * run + within
                                 rows = [origin + k + row * depth for row in range(tile.rows)]
-                                sums.add(data, rows, kernel.weights, weights + k * tile.width)
+                                sums.add(data, rows, panels, weights + k * tile.width)
                                 if tiling.prefetch:
                                     following = weights + (depth + phase * run) * tile.width
                                     passes = block // tile.rows
-                                    prefetch_next(
-                                        tile, kernel.weights, following, step * run + within, passes
-                                    )
+                                    prefetch_next(tile, panels, following, step * run + within, passes)
 
                         loops.branch(_is_multiplied(cells, point, group, phase) if skips else True, add_phase)
                     sums.copy_to(products, point * product_step + step * tile.rows * tile.width)

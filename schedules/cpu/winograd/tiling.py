@@ -1,4 +1,4 @@
-"""How a layer's cells are tiled, and the cycles that each way would take. Costs are for one group."""
+"""Winograd's blocking, and the cost model that chooses among its variants. Costs are for one group."""
 
 import functools
 import itertools
@@ -10,6 +10,7 @@ from tilery.dsl.symbolic.dims import ceil_div
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.layer import Layer
 from tilery.schedules.cpu.blocking import even_block
+from tilery.schedules.cpu.microkernel import microkernel_for
 from tilery.schedules.cpu.tile import (
     Tile,
     best_tiles,
@@ -22,19 +23,19 @@ from tilery.schedules.cpu.winograd.transforms import SIDES
 from tilery.schedules.machine import FLOAT_BYTES, Machine
 
 TRANSFORM_CYCLES = 3.5
-"""To transform one vector of one point, in or out."""
+"""Cycles to transform one vector of one point, in or out."""
 GATHER_CYCLES = 1.0
-"""To copy one value of an input with few channels."""
+"""Cycles to copy one value of an input with few channels."""
 MEMORY_BYTES_PER_CYCLE = 5
-"""At which weights arrive when a run first needs them."""
+"""The rate at which weights arrive from main memory when a run first needs them."""
 REREAD_SHARE = 0.6
-"""Of that time, for each further block, if they have outgrown the core's own cache."""
+"""The share of that time that each further block pays again, if the weights outgrow the core's cache."""
 SKIPPED_DEPTH = 16
-"""A phase with fewer channels is multiplied by its zeros sooner than it is skipped."""
+"""With fewer channels in a phase, multiplying by its zero weights is faster than branching around them."""
 MAX_SCRATCH = 2**20
 """Bytes. Each thread adds this to the plan, and only tuning may find that more is worth it."""
 PIXELS = 48**2
-"""Assumed of an output whose size is open."""
+"""The pixels that the cost model assumes for an output whose size is open."""
 
 
 @dataclass(frozen=True)
@@ -68,20 +69,22 @@ def _count(cells: Cells) -> int:
     return dims.typical(dims.volume(cells.grid), max(PIXELS // outputs, 1))
 
 
-def _weight_bytes(cells: Cells) -> int:
-    return cells.points * cells.depth * math.prod(_outputs(cells, False)) * FLOAT_BYTES
+def _weight_bytes(cells: Cells, machine: Machine) -> int:
+    count = cells.points * cells.depth * math.prod(_outputs(cells, False))
+    return count * microkernel_for(machine).weights.bytes
 
 
 def _is_cold(cells: Cells, machine: Machine) -> bool:
-    return machine.outgrows_cache(_weight_bytes(cells))
+    return machine.outgrows_cache(_weight_bytes(cells, machine))
 
 
 def choose_tiling(knobs: Knobs, cells: Cells, machine: Machine) -> Tiling:
     count, outputs = _count(cells), phases(cells.form)[1]
-    mixed = outputs > 1 and 2 * cells.layer.channels <= machine.lanes and outputs <= 8
+    microkernel = microkernel_for(machine)
+    mixed = outputs > 1 and 2 * cells.layer.channels <= microkernel.lanes and outputs <= 8
     groups, channels = _outputs(cells, mixed)
-    tile = choose_tile(knobs, machine, count, channels, whole=mixed)
-    cell_bytes = cells.points * (cells.depth + tile.width) * FLOAT_BYTES
+    tile = choose_tile(knobs, microkernel, count, channels, whole=mixed)
+    cell_bytes = cells.points * (cells.depth * microkernel.inputs.bytes + tile.width * FLOAT_BYTES)
     # Weights that outgrow the cache are read again for each block, so larger blocks then pay.
     is_cold = _is_cold(cells, machine)
     fitting = machine.cache_bytes // (1 if is_cold else 4) // (cell_bytes * tile.rows)
@@ -92,7 +95,7 @@ def choose_tiling(knobs: Knobs, cells: Cells, machine: Machine) -> Tiling:
     setup = 2 * TRANSFORM_CYCLES / tile.width
     blocks = cells.layer.groups * ceil_div(tiles, block)
     splits = choose_splits(knobs, machine, blocks, groups * tile.panels(channels), setup)
-    by_group = machine.outgrows_cache(cells.layer.groups * _weight_bytes(cells))
+    by_group = machine.outgrows_cache(cells.layer.groups * _weight_bytes(cells, machine))
     return Tiling(cells, mixed, tile, block * tile.rows, splits, knobs.flag("prefetch", by_group), by_group)
 
 
@@ -109,7 +112,9 @@ def zero_ends(axis: Axis) -> list[int]:
 
 
 def skips_zeros(tiling: Tiling) -> bool:
-    is_deep = tiling.cells.layer.depth >= SKIPPED_DEPTH
+    """Whether to skip the input phases whose transformed weights are zero. Each must be whole steps."""
+    depth = tiling.cells.layer.depth
+    is_deep = depth >= SKIPPED_DEPTH and depth % tiling.tile.microkernel.depth == 0
     return is_deep and not tiling.mixed and any(any(zero_ends(axis)) for axis in tiling.cells.form)
 
 
@@ -132,27 +137,31 @@ def _cycles(tiling: Tiling, machine: Machine) -> float:
     count = _count(cells)
     share = _share_multiplied(tiling)
     inputs = phases(cells.form)[0]
-    products = share * cells.points * cells.depth * groups * tile.cycles(count, channels)
+    products = (
+        share * cells.points * tile.microkernel.steps(cells.depth) * groups * tile.cycles(count, channels)
+    )
     gathers = cells.gathers(tile.lanes)
     vectors = (
         ceil_div(cells.depth, tile.lanes) if gathers else inputs * ceil_div(cells.layer.depth, tile.lanes)
     )
     vectors += groups * ceil_div(channels, tile.lanes)
     transforms = count * cells.points * (vectors * TRANSFORM_CYCLES + gathers * cells.depth * GATHER_CYCLES)
-    repacking = _weight_bytes(cells) / MEMORY_BYTES_PER_CYCLE if cells.layer.repacks else 0
+    repacking = _weight_bytes(cells, machine) / MEMORY_BYTES_PER_CYCLE if cells.layer.repacks else 0
     reads = 1 + _is_cold(cells, machine) * REREAD_SHARE * ((count - 1) // tiling.block)
-    return _overlapped(products, reads * share * _weight_bytes(cells)) + transforms + repacking
+    return _overlapped(products, reads * share * _weight_bytes(cells, machine)) + transforms + repacking
 
 
 def direct_cycles(layer: Layer, machine: Machine) -> float:
     pixels = dims.typical(dims.volume((layer.batch, *layer.size)), PIXELS)
-    step = best_tiles(machine, pixels, layer.channels)[0].cycles(pixels, layer.channels)
+    microkernel = microkernel_for(machine)
+    steps = microkernel.steps(layer.depth)
+    step = best_tiles(microkernel, pixels, layer.channels)[0].cycles(pixels, layer.channels)
     if layer.is_transposed:
-        arithmetic = layer.taps * layer.depth * step / math.prod(layer.window.stride)
+        arithmetic = layer.taps * steps * step / math.prod(layer.window.stride)
     else:
-        narrow = pixels * layer.channels * ceil_div(layer.depth, machine.lanes) / 2
-        arithmetic = layer.taps * min(layer.depth * step, narrow)
-    return _overlapped(arithmetic, layer.weight_bytes / layer.groups)
+        narrow = pixels * layer.channels * ceil_div(steps, microkernel.lanes) / microkernel.issue_width
+        arithmetic = layer.taps * min(steps * step, narrow)
+    return _overlapped(arithmetic, microkernel.packed_bytes(layer.weight_bytes) / layer.groups)
 
 
 @functools.lru_cache(maxsize=1024)

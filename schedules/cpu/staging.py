@@ -1,0 +1,81 @@
+"""Staging: copying a product's input into scratch, in the type and layout that its microkernel reads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tilery.dsl.symbolic import tensors
+from tilery.dsl.symbolic.tensors import Expr
+from tilery.schedules.common import loops
+from tilery.schedules.common.loops import Buffer
+from tilery.schedules.common.packing import OperandType
+from tilery.schedules.cpu.microkernel import Microkernel
+
+
+@dataclass(frozen=True)
+class PixelLayout:
+    """How one pixel's channels lie in scratch: `groups` runs of `depth`, each padded with zeros to `padded`.
+
+    Attributes:
+        lanes: The channels that are copied at a time.
+        stride: The distance between neighbouring channels, which is 1 unless pixels are interleaved.
+    """
+
+    type: OperandType
+    lanes: int
+    groups: int
+    depth: int
+    padded: int
+    stride: int = 1
+
+    @staticmethod
+    def of(microkernel: Microkernel, depth: int, groups: int = 1) -> "PixelLayout":
+        """For a product that reduces over each group's channels."""
+        return PixelLayout(microkernel.inputs, microkernel.lanes, groups, depth, microkernel.padded(depth))
+
+    @property
+    def pitch(self) -> int:
+        """The elements of one pixel."""
+        return self.groups * self.padded
+
+    @property
+    def has_padding(self) -> bool:
+        return self.padded > self.depth
+
+    def copy(self, buffer: Buffer, at: Expr, read: Callable[[Expr], Expr]) -> None:
+        """Store `read(channel)` for each channel of the pixel that begins `at` that offset."""
+        groups, depth = (self.groups, self.depth) if self.has_padding else (1, self.pitch)
+        with loops.serial(groups, "group") as group:
+            start = at + group * (self.padded * self.stride)
+            loops.each_lane(
+                depth,
+                self.lanes,
+                lambda c: self.type.store(buffer, start + c * self.stride, read(group * depth + c)),
+            )
+
+    def pad(self, buffer: Buffer, at: Expr) -> None:
+        """Zero that pixel's padding. Zero weights would not do, since stale scratch may hold NaN."""
+        if self.has_padding:
+            with loops.serial(self.groups, "group") as group:
+                start, zero = at + (group * self.padded + self.depth) * self.stride, tensors.constant(0)
+                loops.each_lane(
+                    self.padded - self.depth,
+                    self.lanes,
+                    lambda c: self.type.store(buffer, start + c * self.stride, zero),
+                )
+
+    def fill(self, buffer: Buffer, at: Expr, read: Callable[[Expr], Expr]) -> None:
+        """Both `copy` and `pad`."""
+        self.copy(buffer, at, read)
+        self.pad(buffer, at)
+
+
+def pad_panel(
+    microkernel: Microkernel, type_: OperandType, buffer: Buffer, at: Expr, depth: int | Expr, width: int
+) -> None:
+    """Zero the rows from `depth` to the end of its step, in a matrix laid out by `panel_offset`."""
+    step = microkernel.depth
+    if step == 1 or (isinstance(depth, int) and depth % step == 0):
+        return
+    missing = loops.blocks_in(depth, step) * step - depth
+    with loops.serial(missing, "k") as k, loops.serial(width, "column") as column:
+        type_.store(buffer, at + microkernel.panel_offset(k + depth, column, width), tensors.constant(0))
