@@ -1,4 +1,9 @@
-"""What every schedule writes its kernel with. A kernel is a sequence of phases."""
+"""The builder with which every target's rules write a kernel, and the `Schedule` that a rule returns.
+
+A kernel is a sequence of parallel loops (on a GPU, dispatches), each of which ends before the next begins.
+Its *anchor* is its first heavy op, such as a convolution. The ops fused before the anchor are its
+*prologue*, and the pointwise ops fused after it are its *epilogue*.
+"""
 
 import itertools
 import re
@@ -57,9 +62,9 @@ class KernelCode:
     Attributes:
         inputs: Which of the definition's inputs it takes. The packed ones follow them.
         symbols: The open sizes that it takes.
-        shared_scratch: The bytes of each allocation that its phases share.
+        shared_scratch: The bytes of each allocation that its parallel loops share.
         worker_scratch: The bytes that each thread needs.
-        launches: On a GPU, the threadgroups of each phase and the threads in one.
+        launches: On a GPU, the threadgroups of each dispatch and the threads in one.
     """
 
     function: Any
@@ -115,7 +120,7 @@ def _numbered(stem: str) -> Iterator[str]:
 
 
 class BaseKernel:
-    """Gives a schedule the operands, and the fused ops on either side of its anchor."""
+    """A kernel being written. It gives a rule the operands, and evaluates the prologue and epilogue."""
 
     forms: ClassVar[Forms] = {}
 
@@ -156,11 +161,11 @@ class BaseKernel:
         return Evaluator(readers, self.calls, self.forms)
 
     def read(self, tensor: Tensor, index: Index) -> Expr:
-        """An element, computed through whatever was fused before it."""
+        """An element of a tensor, with the prologue that computes it inlined."""
         return self.evaluator().element(tensor.te.op, index)
 
     def finish(self, index: Index, total: Expr) -> None:
-        """Store the output for an element of the anchor's reduction, through whatever was fused after it."""
+        """Apply the bias and the epilogue to an element of the anchor's reduction, and store it."""
         core = self._anchor
         while not is_reduction(core):
             core = core.input_tensors[0].op
@@ -172,17 +177,21 @@ class BaseKernel:
 
     @property
     def _anchor(self) -> TeTensor:
-        """Before any rounding to its format."""
+        """The anchor's tensor, before any rounding to its format."""
         stage = self.definition.anchor
         assert stage is not None
         tensor = self.tensors[len(self.definition.inputs) + self.definition.stages.index(stage)].te.op
         return tensor.input_tensors[0].op if stage.rounding else tensor
 
     def _store_given(self, index: Index, known: dict[TeTensor, Expr]) -> None:
-        self.output.store(index, self.evaluator(known).element(self.result, index))
+        self.store_result(index, self.evaluator(known).element(self.result, index))
+
+    def store_result(self, index: Index, value: Expr) -> None:
+        """Store an element of the first result. Everything that `finish` stores passes through here."""
+        self.output.store(index, value)
 
     def shared(self, count: Size, name: str, dtype: str = "float32") -> Buffer:
-        """Memory that one phase writes and later ones read. Ask for it outside any phase."""
+        """Scratch that one parallel loop writes and later ones read. Ask for it outside any loop."""
         self.shared_scratch.append(line_bytes(count, dtype))
         return loops.allocate(count, name, dtype, scope="global")
 
@@ -209,6 +218,8 @@ def write_kernel(
     with tensors.size_variables() as sizes, IRBuilder() as builder, T.prim_func(s_tir=True, is_private=True):
         kernel = kind(definition, machine, inputs, packed)
         schedule.emit(kernel)
+    written = [result in kernel.operands for result in kernel.results[1:]]
+    assert all(written), f"the schedule {schedule.description!r} writes only the first of several results"
     built = builder.get()
     count = len(built.params) - len(definition.outputs)
     reads, outputs = list(built.params)[:count], list(built.params)[count:]

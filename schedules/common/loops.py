@@ -49,9 +49,10 @@ def lanes(count: int) -> Iterator[Expr]:
 
 @contextmanager
 def apart() -> Iterator[None]:
-    """Code that LLVM compiles as a function of its own, so that it has every register to itself.
+    """Outline the code into a function of its own, so that it has every register to itself.
 
-    LLVM favours the deepest loops, which need not be the hottest, and would spill a tile's sums for them.
+    LLVM's register allocator favours the deepest loops, which need not be the hottest, and would spill
+    a tile's sums for them.
     """
     anchor = allocate(1, "apart")
     with T.attr(0, "compute_scope", "apart"):
@@ -154,7 +155,7 @@ def blocks_in(count: int | Expr, block: int) -> int | Expr:
 
 
 def prefetch(buffer: Buffer, index: Expr) -> None:
-    """Ask for a line in the second-level cache. The address may lie outside the buffer."""
+    """Prefetch a line into the second-level cache. The address may lie outside the buffer."""
     T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.address_of(load(buffer, index)), 0, 2, 1))
 
 

@@ -1,7 +1,7 @@
-"""Cutting any definition into phases, which the generic rules of all targets share.
+"""Splitting any definition into parallel loops. The generic rules of all targets share this.
 
-Stages that do not reduce are inlined. Each reduction is a phase that writes scratch, except that
-the last one is finished straight into the output when the output reads it element for element.
+Stages that do not reduce are inlined. Each reduction is a parallel loop that writes scratch, except that
+the last one goes straight into the output when the output reads it element for element.
 """
 
 import dataclasses
@@ -33,7 +33,7 @@ from tilery.schedules.definition import Definition, element_type
 from tilery.schedules.storage import Storage
 
 EmitStage: TypeAlias = Callable[[TeTensor, Operand, TeTensor | None], None]
-"""Writes the phase that stores a tensor, which may read one reduction element for element."""
+"""Writes the parallel loop that stores a tensor, which may read one reduction element for element."""
 
 
 def emit_stages(kernel: BaseKernel, emit: EmitStage) -> None:
@@ -65,7 +65,7 @@ def concatenation(definition: Definition, emit_stage: Callable[..., None], grain
 
 
 def _emit_pieces(kernel: BaseKernel, emit: EmitStage) -> None:
-    """A concatenation as a copy of each piece, which needs no choice for each element."""
+    """A concatenation as one copy for each piece, so that no element needs a branch."""
     anchor, whole = kernel.definition.anchor, kernel.definition.output
     assert anchor is not None and isinstance(anchor.op, Concat)
     axis = anchor.op.axis
@@ -76,7 +76,7 @@ def _emit_pieces(kernel: BaseKernel, emit: EmitStage) -> None:
 
 
 def reductions_under(tensor: TeTensor, stored: Iterable[TeTensor] = ()) -> list[TeTensor]:
-    """Each after those that it reads, and none from behind a tensor that is `stored` already."""
+    """The reductions that `tensor` needs, in dependency order. The search stops at `stored` tensors."""
     order: list[TeTensor] = []
     seen = set(stored)
 
@@ -119,7 +119,7 @@ def scratch_for(definition: Definition, tensor: TeTensor, encoding: str) -> Stor
 
 
 def streaming_variables(kernel: BaseKernel, tensor: TeTensor) -> set[Expr]:
-    """The loop variables of `tensor` that step through its largest input from element to element."""
+    """The loop variables of `tensor` that step through its largest input with unit stride."""
     largest: dict[TeTensor, tuple[int, set[Expr]]] = {}
 
     def search(stage: TeTensor) -> tuple[int, set[Expr]]:
@@ -143,7 +143,7 @@ def streaming_variables(kernel: BaseKernel, tensor: TeTensor) -> set[Expr]:
 
 
 def ignores_axes(definition: Definition) -> bool:
-    """Whether every operand is one number or lies just as the output does, so that axes do not matter."""
+    """Whether every operand is a scalar or has exactly the output's layout, so that axes do not matter."""
     out = definition.output
     return all(isinstance(stage.op, Pointwise) for stage in definition.stages) and all(
         dims.volume(s.shape) == 1 or (s.is_whole and (s.shape, s.long_axes) == (out.shape, out.long_axes))

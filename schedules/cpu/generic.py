@@ -1,4 +1,4 @@
-"""The schedule for any definition: threaded, and vectorized along the axis that lies in memory."""
+"""The schedule for any definition: threaded, and vectorized along the contiguous axis."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -35,7 +35,7 @@ class Grain:
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
-    if all(dims.volume(output.shape) == 0 for output in definition.outputs):
+    if len(definition.outputs) == 1 and dims.volume(definition.output.shape) == 0:
         return Schedule("empty", _emit_nothing)
     reduces = definition.anchor is not None
     chains = knobs.pick("chains", CHAINS if reduces else 1, (1, 2, 4, 8))
@@ -122,7 +122,7 @@ def _in_strips(start: Expr, extent: dims.Size | Expr, width: int, body: Callable
 def emit_stage(
     kernel: Kernel, grain: Grain, tensor: TeTensor, out: Operand, reduce: TeTensor | None = None
 ) -> None:
-    """One phase that stores `tensor`, which may read the reduction `reduce` element for element."""
+    """One parallel loop that stores `tensor`, which may read the reduction `reduce` element for element."""
     shape, lanes = out.storage.shape, kernel.machine.lanes
     reduction = None if reduce is None else _Reduction(kernel, reduce)
     looped = tensor if reduce is None else reduce

@@ -1,11 +1,12 @@
-"""The context in which a CPU schedule writes one kernel.
+"""The builder with which a CPU rule writes one kernel.
 
-Each phase is one loop over independent tasks. It is ordinary TIR that stock TVM can build.
+A kernel is a sequence of parallel loops over independent tasks, in ordinary TIR that stock TVM can build.
 `entry.py` turns its allocations into planned scratch for Tilery's own core.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import tvm
@@ -15,33 +16,79 @@ from tvm import tirx
 
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Size
-from tilery.dsl.symbolic.tensors import Index
+from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import BaseKernel, line_bytes
 from tilery.schedules.common.loops import Buffer
 from tilery.schedules.common.packing import WORD_BYTES, OperandType
 from tilery.schedules.cpu.functions import FORMS
+from tilery.schedules.definition import decode, encode
 
 PARALLEL_WORK = 20_000
-"""With fewer operations than this, a phase is over before another thread could join in."""
+"""With fewer operations than this, a loop is over before another thread could join in."""
 
 _VECTOR_CALLS = {"ceil", "fabs", "floor", "reinterpret", "round", "sqrt", "trunc"}
+
+
+@dataclass(frozen=True)
+class OutputReduction:
+    """A reduction over a kernel's first result, which takes in each element as it is stored.
+
+    The tasks are cut into `bands`: fixed runs of consecutive tasks, each with partial results of its own.
+    One thread runs a whole band in order, so the outcome does not depend on which thread that is.
+
+    Attributes:
+        start: Emits the code that clears a band's partial results.
+        add: Given the band, an element's index and its value, emits the code that takes the element in.
+            Within a vector loop, it must update a different address in each lane.
+    """
+
+    bands: int
+    start: Callable[[Expr], None]
+    add: Callable[[Expr, Index, Expr], None]
 
 
 class Kernel(BaseKernel):
     forms = FORMS
     _loop_scratch = 0
+    _reduction: OutputReduction | None = None
+    _band: Expr = None
 
     @contextmanager
     def parallel_loop(self, counts: Sequence[Size], work: Size) -> Iterator[Index]:
         """A loop over a box of tasks, which threads share if `work` is worth it."""
         self._loop_scratch = 0
         loop = loops.sequential if dims.below(work, PARALLEL_WORK) else loops.parallel
-        with loop(dims.volume(tuple(counts)), "task") as task:
-            yield tensors.unravel(task, counts)
+        tasks, reduction = dims.volume(tuple(counts)), self._reduction
+        if reduction is None:
+            with loop(tasks, "task") as task:
+                yield tensors.unravel(task, counts)
+            return
+        assert self._band is None, "a schedule whose output is reduced must have just one parallel loop"
+        with loop(reduction.bands, "band") as band:
+            self._band = band
+            reduction.start(band)
+            first, last = (
+                tensors.divide(b * tensors.size(tasks), reduction.bands)[0] for b in (band, band + 1)
+            )
+            with loops.sequential(last - first, "step") as step:
+                yield tensors.unravel(loops.bind(first + step, "task"), counts)
+
+    @contextmanager
+    def reducing_output(self, reduction: OutputReduction) -> Iterator[None]:
+        """Within this, a rule's parallel loop feeds `reduction` with everything that it `finish`es."""
+        self._reduction = reduction
+        yield
+        self._reduction = None
+
+    def store_result(self, index: Index, value: Expr) -> None:
+        super().store_result(index, value)
+        if self._reduction:
+            encoding = self.output.storage.encoding
+            self._reduction.add(self._band, index, decode(encode(value, encoding), encoding))
 
     def scratch(self, count: int, name: str, dtype: str = "float32") -> Buffer:
-        """Memory for one task. Ask for it directly inside a phase."""
+        """Memory for one task. Ask for it directly inside a parallel loop."""
         self._loop_scratch += dims.typical(line_bytes(count, dtype))
         self.worker_scratch = max(self.worker_scratch, self._loop_scratch)
         return loops.allocate(count, name, dtype, scope="global")
@@ -56,7 +103,24 @@ class Kernel(BaseKernel):
         return T.decl_buffer((count,), type_.dtype, data=tirx.reinterpret(pointer, words.data), layout=None)
 
     def finished(self, body: Any) -> Any:
+        if self._band is not None:
+            body = loops.sequence_of([self._with_scratch_hoisted(s) for s in loops.statements_of(body)])
         return _without_lanes_around(body, self.calls)
+
+    def _with_scratch_hoisted(self, loop: Any) -> Any:
+        """Move a task's scratch up into the loop over bands, since only a parallel loop's own is planned."""
+        if not isinstance(loop, tirx.For) or not loop.loop_var.same_as(self._band):
+            return loop
+        *start, tasks = loops.statements_of(loop.body)
+        scratch, rest = list[Any](), list[Any]()
+        for statement in loops.statements_of(tasks.body):
+            is_scratch = isinstance(statement, tirx.AllocBuffer) and statement.buffer.scope() == "global"
+            (scratch if is_scratch else rest).append(statement)
+        return _with_body(loop, [*scratch, *start, _with_body(tasks, rest)])
+
+
+def _with_body(loop: Any, statements: list[Any]) -> Any:
+    return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, loops.sequence_of(statements))
 
 
 def _without_lanes_around(body: Any, calls: set[str]) -> Any:

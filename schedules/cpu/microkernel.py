@@ -33,7 +33,7 @@ class Microkernel:
         inputs: The type of the operand that a register tile broadcasts, usually the activations.
         weights: The type of the operand that it loads as whole vectors.
         sum_type: The TIR type of an accumulator's lanes.
-        depth: The products that one step adds to each lane.
+        depth: The products that one step adds to each lane. Their inputs take 8 bytes at most.
         lanes: The sums in one vector register.
         registers: The vector registers left for sums and operands, once it has its own temporaries.
         issue_width: The steps, and likewise the loads, that a core can start in one cycle.
@@ -67,11 +67,13 @@ class Microkernel:
             yield step * self.depth
 
     def broadcast(self, inputs: Buffer, offset: Expr) -> Expr:
-        """One step's inputs, repeated for every lane."""
+        """One step's inputs, repeated for every lane. Several are broadcast as one integer."""
         if self.depth == 1:
             return tirx.Broadcast(loops.load(inputs, offset), self.lanes)
         values = loops.load(inputs, loops.vector(offset, self.depth))
-        return tirx.Shuffle([values], list(range(self.depth)) * self.lanes)
+        word = tirx.reinterpret(f"int{8 * self.inputs.bytes * self.depth}", values)
+        vector_type = f"{self.inputs.dtype}x{self.lanes * self.depth}"
+        return tirx.reinterpret(vector_type, tirx.Broadcast(word, self.lanes))
 
     def load(self, buffer: Buffer, offset: Expr) -> Expr:
         """A whole vector of an operand: one step's values for each lane."""

@@ -36,13 +36,27 @@ def one_result(rule: Rule) -> Rule:
     return guarded
 
 
+def with_statistics(rule: Rule) -> Rule:
+    """A convolution's `rule`, extended to kernels whose second result is a norm's statistics of the first.
+
+    The rule must have one parallel loop, and `finish` each element once, with its lanes along the channels.
+    """
+
+    def extended(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
+        if len(definition.results) > 1:
+            return statistics.fused_into(rule, definition, machine, knobs)
+        return rule(definition, machine, knobs)
+
+    return extended
+
+
 RULES: dict[str, Rule] = {
-    "depthwise": one_result(depthwise.rule),
-    "winograd": one_result(winograd.rule),
-    "narrow": one_result(narrow.rule),
-    "matmul": one_result(matmul.rule),
-    "direct": one_result(direct.rule),
-    "transposed": one_result(transposed.rule),
+    "depthwise": with_statistics(depthwise.rule),
+    "winograd": with_statistics(winograd.rule),
+    "narrow": with_statistics(narrow.rule),
+    "matmul": with_statistics(matmul.rule),
+    "direct": with_statistics(direct.rule),
+    "transposed": with_statistics(transposed.rule),
     "weight gradient": one_result(weight_gradient.rule),
     "batched": one_result(batched.rule),
     "statistics": one_result(statistics.rule),

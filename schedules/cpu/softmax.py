@@ -1,4 +1,4 @@
-"""Softmax along rows that lie in memory. A row's powers stay in cache, so each is computed once."""
+"""Softmax along contiguous rows. A row's exponentials stay in cache, so each is computed once."""
 
 import functools
 import math

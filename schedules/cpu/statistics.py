@@ -1,9 +1,14 @@
-"""Instance and batch norm's statistics, in one pass over a channels-last image.
+"""Instance and batch norm's statistics: as a kernel of their own, or fused into a convolution's.
 
-Values are measured from the image's first pixel and summed in float64, so neither a large mean nor
-a large image loses precision. The bands are fixed, so the result does not depend on the threads.
+Both sum values and their squares in float64, with partial sums for each of a fixed number of bands, so
+that the result does not depend on which thread runs what. A variance from such sums cancels badly when the
+mean is large and the spread small. The separate kernel therefore subtracts the first pixel from every value.
+The fused one has no first pixel yet, so it sums the values as they are, and afterwards reads again just
+the channels in which too much cancelled.
 """
 
+import dataclasses
+from collections.abc import Callable
 from functools import partial
 
 from tvm import tirx
@@ -12,12 +17,12 @@ from tilery.dsl.filters.convolution import Conv, ConvTranspose
 from tilery.dsl.filters.norms.instance import InstanceStatistics
 from tilery.dsl.operation import Op
 from tilery.dsl.symbolic import dims, tensors
-from tilery.dsl.symbolic.dims import Shape
-from tilery.dsl.symbolic.tensors import Expr
+from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.cpu.kernel import Kernel
+from tilery.schedules.cpu.kernel import Kernel, OutputReduction
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 
@@ -26,6 +31,13 @@ RUN = 8
 """Pixels summed in registers before the totals in memory are touched."""
 LEAST_FUSED_PIXELS = 1024
 """With fewer pixels to a mean, the partial sums would add several percent to a convolution's memory."""
+BANDS_PER_THREAD = 4
+"""The fewest in a fused kernel. They let the other threads take work from one that falls behind."""
+MOST_CANCELLED = 2.0**12
+"""The largest ratio of squared mean to variance at which unshifted sums are trusted.
+
+Float64 has 29 bits more than float32. This spends 12, and leaves the rest for the rounding of long sums.
+"""
 
 
 def claims(producer: Op, shape: Shape, statistics: Op) -> bool:
@@ -51,7 +63,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 
 
 def _emit(channels: int, across_batch: bool, kernel: Kernel) -> None:
-    x, gamma, beta, epsilon = map(kernel.source, range(4))
+    x = kernel.source(0)
     batch, sizes, width = x.shape[0], x.shape[2:], kernel.machine.lanes
     batch, pooled = (1, (batch, *sizes)) if across_batch else (batch, (1, *sizes))
     pixels, zero = dims.volume(pooled), tensors.constant(0, "float64")
@@ -98,16 +110,143 @@ def _emit(channels: int, across_batch: bool, kernel: Kernel) -> None:
                 )
                 for power in range(2)
             )
-            variance = tensors.at_least(square - mean * mean, 0)
-            rows = InstanceStatistics.rows(
-                value(n, channel, 0),
-                loops.bind(mean.astype("float32")),
-                loops.bind(variance.astype("float32")),
-                kernel.read(gamma, (channel,)),
-                kernel.read(beta, (channel,)),
-                kernel.read(epsilon, ()),
-            )
-            for row, coefficient in enumerate(rows):
-                kernel.output.store((row, n, channel, *(0,) * len(sizes)), coefficient)
+            _store_table(kernel, n, channel, value(n, channel, 0), mean, square - mean * mean)
 
         loops.each_lane(channels, width, finish)
+
+
+def _store_table(kernel: Kernel, n: Expr, channel: Expr, first: Expr, offset: Expr, variance: Expr) -> None:
+    """Store the coefficients of one channel, whose mean is `first + offset`. The table is the last result."""
+    gamma, beta, epsilon = (kernel.tensors[source] for source in kernel.definition.stages[-1].sources[1:])
+    rows = InstanceStatistics.rows(
+        first,
+        loops.bind(offset.astype("float32")),
+        loops.bind(tensors.at_least(variance, 0).astype("float32")),
+        kernel.read(gamma, (channel,)),
+        kernel.read(beta, (channel,)),
+        kernel.read(epsilon, ()),
+    )
+    table = kernel.outputs[-1]
+    for row, coefficient in enumerate(rows):
+        table.store((row, n, channel, *(0,) * (len(table.storage.shape) - 3)), coefficient)
+
+
+def fused_into(
+    convolution_rule: Callable[[Definition, Machine, Knobs], Schedule],
+    definition: Definition,
+    machine: Machine,
+    knobs: Knobs,
+) -> Schedule:
+    """The schedule for two results: a convolution's, by `convolution_rule`, and the statistics of that."""
+    anchor, last = definition.anchor, definition.stages[-1]
+    positions = last.sources[0], len(definition.inputs) + len(definition.stages) - 1
+    if not isinstance(last.op, InstanceStatistics) or definition.results != positions:
+        raise Declined("it has several results, and they are not a tensor and its statistics")
+    if anchor is None or not isinstance(anchor.op, Conv | ConvTranspose):
+        raise Declined("its statistics are not of a convolution, whose vectors are known to hold channels")
+    if any(map(definition.stage_at, last.sources[1:])):
+        raise Declined("it computes the norm's gamma, beta or epsilon too")
+    schedule = convolution_rule(definition, machine, knobs)
+    return dataclasses.replace(
+        schedule,
+        description=f"{schedule.description}, with statistics",
+        emit=partial(_emit_fused, schedule.emit, last.op.across_batch),
+    )
+
+
+def _emit_fused(emit_convolution: Callable[[Kernel], None], across_batch: bool, kernel: Kernel) -> None:
+    y, threads, width = kernel.output, kernel.machine.threads, kernel.machine.lanes
+    batch, channels, sizes = y.storage.shape[0], dims.typical(y.storage.shape[1]), y.storage.shape[2:]
+    batch, pooled = (1, (batch, *sizes)) if across_batch else (batch, (1, *sizes))
+    pixels = dims.volume(pooled)
+    bands = threads * max(dims.ceil_div(BANDS, threads), BANDS_PER_THREAD)
+    partial_sums = kernel.shared(bands * batch * 2 * channels, "partial_sums", "float64")
+
+    def sums_of(band: Expr, n: Expr) -> _Sums:
+        return _Sums(partial_sums, (band * tensors.size(batch) + n) * (2 * channels), channels)
+
+    def start(band: Expr) -> None:
+        with loops.serial(batch, "n") as n:
+            loops.each_lane(channels, width, sums_of(band, n).clear)
+
+    def add(band: Expr, index: Index, value: Expr) -> None:
+        sums_of(band, 0 if across_batch else index[0]).add_value(index[1], value.astype("float64"))
+
+    with kernel.reducing_output(OutputReduction(bands, start, add)):
+        emit_convolution(kernel)
+
+    def finish(n: Expr, first_channel: Expr, count: int) -> None:
+        """Combine the bands for one vector of channels."""
+        sums = _Sums(loops.allocate(2 * width, "sums", "float64"), 0, width)
+
+        def value(lane: Expr, pixel: Expr) -> Expr:
+            image, *at = tensors.unravel(tensors.size(pixel), pooled)
+            return y.load((n + image, first_channel + lane, *at))
+
+        def store(is_shifted: bool) -> None:
+            with loops.lanes(count) as lane:
+                first, (mean, variance) = value(lane, 0), sums.moments(lane, pixels)
+                offset = mean if is_shifted else mean - first.astype("float64")
+                _store_table(kernel, n, first_channel + lane, first, offset, variance)
+
+        def read_again() -> None:
+            loops.each_lane(count, width, sums.clear)
+            with loops.serial(pixels, "pixel") as pixel, loops.lanes(count) as lane:
+                sums.add_value(lane, value(lane, pixel).astype("float64") - value(lane, 0).astype("float64"))
+            store(is_shifted=True)
+
+        loops.each_lane(count, width, sums.clear)
+        with loops.serial(bands, "band") as band, loops.lanes(count) as lane:
+            sums.add(lane, *sums_of(band, n).load(first_channel + lane))
+        cancelled = loops.allocate(1, "cancelled", "int32")
+        loops.store(cancelled, 0, tensors.constant(0, "int32"))
+        with loops.serial(count, "channel") as channel:
+            mean, variance = sums.moments(channel, pixels)
+            loops.branch(
+                variance * MOST_CANCELLED < mean * mean,
+                lambda: loops.store(cancelled, 0, tensors.constant(1, "int32")),
+            )
+        loops.branch(loops.load(cancelled, 0) > 0, read_again, partial(store, is_shifted=False))
+
+    whole, rest = divmod(channels, width)
+    with kernel.parallel_loop([batch, whole + bool(rest)], dims.volume(y.storage.shape)) as (n, vector):
+        loops.branch(
+            vector < whole if whole and rest else not rest,
+            lambda: finish(n, vector * width, width),
+            lambda: finish(n, vector * width, rest),
+        )
+    kernel.operands[kernel.results[1]] = kernel.outputs[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sums:
+    """Float64 accumulators from `start`: each channel's sum, and then each channel's sum of squares."""
+
+    buffer: loops.Buffer
+    start: Expr
+    channels: int
+
+    def _slots(self, channel: Expr) -> tuple[Expr, Expr]:
+        return self.start + channel, self.start + self.channels + channel
+
+    def load(self, channel: Expr) -> list[Expr]:
+        return [loops.load(self.buffer, at) for at in self._slots(channel)]
+
+    def clear(self, channel: Expr) -> None:
+        for at in self._slots(channel):
+            loops.store(self.buffer, at, tensors.constant(0, "float64"))
+
+    def add(self, channel: Expr, *terms: Expr) -> None:
+        for at, term in zip(self._slots(channel), terms, strict=True):
+            loops.store(self.buffer, at, term + loops.load(self.buffer, at))
+
+    def add_value(self, channel: Expr, value: Expr) -> None:
+        value = loops.bind(value)
+        self.add(channel, value, value * value)
+
+    def moments(self, channel: Expr, count: Size) -> tuple[Expr, Expr]:
+        """The mean and the variance of `count` values."""
+        mean, square = (
+            loops.bind(total / tensors.size(count).astype("float64")) for total in self.load(channel)
+        )
+        return mean, square - mean * mean
