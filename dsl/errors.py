@@ -121,8 +121,9 @@ def compiling(subject: str | None = None) -> Iterator[None]:
     ) as error:
         cause = str(error).strip().partition("\n")[0][:200]
         fault = GraphError(
-            "cannot be lowered. The fault is Tilery's, unless the graph comes from a damaged file. Please "
-            f"report it; the mode CODEGEN_DISABLE may avoid it ({type(error).__name__}: {cause})"
+            "cannot be lowered. The fault is Tilery's, unless the graph comes from a damaged file or a "
+            "kernel from your own pass. Please report it; the mode CODEGEN_DISABLE may avoid it "
+            f"({type(error).__name__}: {cause})"
         )
         fault.subject = subject or "the graph"
         raise fault from error

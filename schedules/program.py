@@ -60,7 +60,8 @@ class Step:
     @property
     def subject(self) -> str:
         """What an error calls it."""
-        return describe_nodes(self.nodes or [self.output.name])
+        subject = describe_nodes(self.nodes or [self.output.name])
+        return subject if self.definition.stages else f"{subject}, whose kernel comes from a pass"
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from tilery.dsl.symbolic import dims
 from tilery.schedules import lowering
 from tilery.schedules.cpu.machine import host
 from tilery.schedules.gpu.machine import METAL
-from tilery.schedules.module import read, write
+from tilery.schedules.module import program_of, read, write
 from tilery.schedules.rules import schedule_kernel
 
 
@@ -98,6 +98,25 @@ def test_a_stub_does_not_give_the_graphs_results(monkeypatch):
     reading_only(monkeypatch, lambda _: tvm.IRModule())
     with pytest.raises(ty.GraphError, match="the module has no attribute"):
         ty.compile(graph)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_an_unedited_module_keeps_every_permission_to_share_bytes(monkeypatch, fused):
+    """The reader checks each one again, and a check that is too strict would only cost copies."""
+    listings = []
+    monkeypatch.setattr(lowering, "program_of", lambda listing, _: listings.append(listing))
+    x = ty.image("x", 4)
+    h = ty.relu(ty.batch_norm(ty.conv(x, 4, 1)))
+    y = ty.dense(ty.flatten(ty.global_avg_pool(ty.concat([ty.concat([h, ty.tanh(h)]), x]))), 2)
+    graph = ty.training_graph(ty.loss(y, "mse", labels=noise(2, 2)), ty.Adam(0.1, clip_norm=1.0))
+    lowering.lower(take_snapshot(graph)[0], {"x": (2, 4, 3, 3)}, host(), fused)
+    (listing,) = listings
+
+    def summary(calls):
+        return [(call.outputs[0].name, [slot.name for slot in call.overwritable]) for call in calls]
+
+    running = [call for call in listing.main if call.code and not call.in_place_concat]
+    assert summary(program_of(listing, host()).steps) == summary(running)
 
 
 def test_node_names_do_not_reach_the_kernel_cache():

@@ -10,6 +10,7 @@ from tvm import relax, s_tir, te, tirx
 from tvm.script import tirx as T
 
 import tilery as ty
+from tilery.runtime.compiler.sandbox import Sandbox
 
 R = relax.transform
 SHAPE = (1, 4, 6, 8)
@@ -330,6 +331,21 @@ REFUSED = {
 def test_what_cannot_run_is_refused(reason):
     with pytest.raises(ty.TileryError, match=reason):
         ty.compile(slope_graph(), SHAPE, passes=REFUSED[reason])
+
+
+def test_a_kernel_that_cannot_be_built_is_traced_to_the_pass():
+    def widened(builder, value, _):
+        return relax.op.astype(relax.op.astype(builder.emit(value), "float64"), "float32")
+
+    with pytest.raises(ty.GraphError, match=r"whose kernel comes from a pass.*float64"):
+        ty.compile(slope_graph(), SHAPE, target="metal-emulated", passes=[at("y", widened), R.LegalizeOps()])
+
+
+def test_the_dashboard_shows_what_the_passes_made():
+    sandbox = Sandbox(ty.compile(slope_graph(), SHAPE, passes=[STEEPER]), X)
+    assert_close(sandbox.value("y"), leaky(X, 0.5))
+    assert sandbox.plan([], "float16", [], sandbox.image_size()).total_bytes > 0
+    assert ["edited by a pass" in step.schedule for step in sandbox.steps()] == [True]
 
 
 def test_arguments_are_checked():

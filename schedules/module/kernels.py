@@ -36,12 +36,14 @@ class Kernel:
 
     Attributes:
         is_as_written: Whether it is the code that the call was written with, so that the call's note holds.
+        is_added: Whether a pass brought it.
         origin: How it was scheduled, unless a pass made or edited it.
     """
 
     code: KernelCode
     flops: Size
     is_as_written: bool
+    is_added: bool
     origin: Origin | None
 
 
@@ -85,7 +87,7 @@ class Kernels:
         schedule = origin.schedule if origin else _schedule(note, is_edited=unedited is None)
         code = KernelCode(function, schedule, note.inputs if note else (), symbols, (), 0, ())
         types = [operand for operand in operands if isinstance(operand, ArrayType)]
-        return Kernel(self._measured(code, types), note.flops if note else 0, is_as_written, origin)
+        return Kernel(self._measured(code, types), note.flops if note else 0, is_as_written, not note, origin)
 
     def _measured(self, code: KernelCode, types: Sequence[ArrayType]) -> KernelCode:
         """`code` with the scratch and launches that its TIR has, once its buffers are seen to fit `types`."""

@@ -215,7 +215,7 @@ class _Function:
         kernel = self._reader.kernels.called_by(operation, note.kernel if note else None, self._machine)
         if note is None:
             return Candidate(inputs, outputs, _step(kernel, inputs, outputs, operation))
-        names = tuple(note.nodes), tuple(note.filters)
+        names = tuple(note.nodes), (str(operation.callee),) if kernel.is_added else tuple(note.filters)
         if not kernel.is_as_written or note is not own:
             return Candidate(inputs, outputs, _step(kernel, inputs, outputs, operation, names))
         step = _step(kernel, inputs, outputs, operation, names, note.overwritable)

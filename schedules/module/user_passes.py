@@ -1,6 +1,8 @@
 """The user's passes, and the form of the module that they and `session.ir` see."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+import hashlib
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -100,6 +102,7 @@ def _unbound(module: Any, constants: Mapping[Any, Any]) -> Any:
     if "prepare" not in functions or not isinstance(main, relax.Function):
         return module
     by_address = {constant.value.id_: parameter for parameter, constant in constants.items()}
+    by_content = functools.cache(lambda: {_content(weight): p for p, weight in constants.items()})
     used: dict[Any, None] = {}
 
     def parameter_for(constant: Any) -> Any:
@@ -107,7 +110,7 @@ def _unbound(module: Any, constants: Mapping[Any, Any]) -> Any:
             return constant
         found = by_address.get(constant.value.id_)
         if found is None:  # a pass may have copied it, as saving and loading the module does
-            found = next((p for p, weight in constants.items() if _same_bytes(weight, constant)), None)
+            found = by_content().get(_content(constant))
         if found is None:
             return constant
         used[found] = None
@@ -119,6 +122,6 @@ def _unbound(module: Any, constants: Mapping[Any, Any]) -> Any:
     return module
 
 
-def _same_bytes(a: Any, b: Any) -> bool:
-    same_type = tvm_ffi.structural_equal(a.ty, b.ty)
-    return bool(same_type and a.value.numpy().tobytes() == b.value.numpy().tobytes())
+def _content(constant: Any) -> Hashable:
+    array = constant.value.numpy()
+    return array.shape, array.dtype, hashlib.sha256(array).digest()
