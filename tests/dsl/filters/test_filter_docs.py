@@ -7,8 +7,8 @@ from pathlib import Path
 from tilery.dsl import filters
 from tilery.dsl.onnx.importer import OPERATORS
 
-PAGE = Path(__file__).parents[1] / "docs" / "filters.md"
-MARKER = "<!-- Everything below is written by `python tests/test_filter_docs.py`. -->\n"
+PAGE = Path(__file__).parents[3] / "docs" / "filters.md"
+MARKER = "<!-- Everything below is written by `python tests/dsl/filters/test_filter_docs.py`. -->\n"
 
 
 def call(function):
@@ -45,7 +45,9 @@ def tables():
 
 
 def test_the_tables_are_current():
-    assert PAGE.read_text("utf-8").partition(MARKER)[2] == tables(), "run: python tests/test_filter_docs.py"
+    assert PAGE.read_text("utf-8").partition(MARKER)[2] == tables(), (
+        "run: python tests/dsl/filters/test_filter_docs.py"
+    )
 
 
 def test_each_operator_names_functions_that_exist():

@@ -5,11 +5,11 @@ import dataclasses
 import json
 import multiprocessing
 import warnings
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from paths import DATA
 
 import tilery as ty
 from tilery.cli import main
@@ -19,7 +19,7 @@ from tilery.schedules.cpu.machine import describe
 from tilery.schedules.lowering import lower
 from tilery.schedules.tuning import records
 
-VERSION_1 = Path(__file__).parent / "data" / "records_v1.jsonl"
+VERSION_1 = DATA / "records_v1.jsonl"
 """For a 3×3 convolution of 32 channels on 40×40, on one thread of x86-64-v2. It is never written again."""
 TEXT = VERSION_1.read_text()
 

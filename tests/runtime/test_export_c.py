@@ -6,20 +6,20 @@ import re
 import shutil
 import struct
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 from c_programs import EXAMPLE, QEMU_ARM, build, needs_arm, needs_cc, run, run_example
 from comparing import assert_close
 from networks import noise, small_graph, small_reference
+from paths import DATA
 
 import tilery as ty
 from tilery.runtime.building import toolchain
 from tilery.runtime.cpu import sources
 
 SHAPE = (2, 3, 24, 24)
-EXERCISE = Path(__file__).parent / "data" / "exercise_interface.c"
+EXERCISE = DATA / "exercise_interface.c"
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 machine")
 
 

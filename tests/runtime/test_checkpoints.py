@@ -1,15 +1,14 @@
 """Checkpoints, and getting trained parameters into an inference session."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 from comparing import assert_close
 from onnx_models import random
+from paths import DATA
 
 import tilery as ty
 
-VERSION_1 = Path(__file__).parent / "data" / "checkpoint_v1.tilery"
+VERSION_1 = DATA / "checkpoint_v1.tilery"
 """`trained(3)`, saved by the first release. It is never written again."""
 
 

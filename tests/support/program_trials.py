@@ -1,6 +1,6 @@
 """Random PyTorch programs through an exporter and Tilery, against PyTorch in float64.
 
-    python tests/program_trials.py FIRST STOP
+    python tests/support/program_trials.py FIRST STOP
 
 runs those seeds, and prints each fault as the shortest part of its program that shows it.
 """

@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ from comparing import assert_close
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from networks import noise, small_graph, small_reference
+from paths import DATA
 
 import tilery as ty
 from tilery.cli import main
@@ -22,7 +22,7 @@ from tilery.runtime.metal.bundle_instance import Bundle
 from tilery.runtime.metal.emulation import EmulatedModule
 
 EMULATED, X = "metal-emulated", noise(1, 3, 8, 12)
-VERSION_1 = Path(__file__).parent / "data" / "bundle_v1.metal"
+VERSION_1 = DATA / "bundle_v1.metal"
 """Twice the ReLU of (1, 3, 8, 12), plus 1. It is never written again."""
 
 XCRUN = f"""#!{sys.executable}

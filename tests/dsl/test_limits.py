@@ -4,7 +4,6 @@ import json
 import os
 import random
 import shutil
-from pathlib import Path
 
 import damage
 import numpy as np
@@ -12,6 +11,7 @@ import onnx
 import pytest
 from onnx import helper
 from onnx_models import assert_matches_onnxruntime, model, run
+from paths import DATA
 
 import tilery as ty
 from tilery.dsl import limits
@@ -19,8 +19,6 @@ from tilery.dsl.onnx import folding
 from tilery.dsl.operation import Op, Pointwise
 from tilery.dsl.saving import vetting
 from tilery.dsl.saving.attributes import stored_classes
-
-DATA = Path(__file__).parent / "data"
 
 
 def test_damaged_graph_files_and_models_are_lowered_or_refused(tmp_path):

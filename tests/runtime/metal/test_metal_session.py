@@ -16,6 +16,7 @@ import tvm_ffi
 from comparing import assert_close
 from depth import thorough
 from networks import assert_runs_right, noise, row, small_graph, small_reference, too_many_buffers
+from paths import DATA, SUPPORT
 from servers import serving
 
 import tilery as ty
@@ -248,12 +249,12 @@ print(session.target)
 def test_the_path_through_tvms_device_api(tmp_path, monkeypatch):
     roots = [Path(package.__file__).parent for package in (tvm, tvm_ffi)]
     options = [f"{flag}{root / part}" for root in roots for flag, part in (("-I", "include"), ("-L", "lib"))]
-    source = Path(__file__).parent / "data" / "stand_in_device.cc"
+    source = DATA / "stand_in_device.cc"
     command = ["c++", "-std=c++17", "-shared", "-fPIC", source, *options, "-ltvm_runtime", "-ltvm_ffi"]
     subprocess.run([*command, "-o", tmp_path / "device.so"], check=True)
     monkeypatch.delenv("PYTHONPATH")  # its helpers need PyTorch
     program = [sys.executable, "-c", ON_A_DEVICE_OF_TVM, tmp_path / "device.so"]
-    done = subprocess.run(program, cwd=Path(__file__).parent, capture_output=True, text=True)
+    done = subprocess.run(program, cwd=SUPPORT, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("metal\n", "")
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,12 +9,13 @@ import pytest
 import safetensors.numpy
 from comparing import assert_close
 from onnx_models import model, random, run
+from paths import DATA
 
 import tilery as ty
 from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.neurons import Neuron
 
-VERSION_1 = Path(__file__).parent / "data" / "graph_v1.tilery"
+VERSION_1 = DATA / "graph_v1.tilery"
 
 
 def network():

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from paths import ROOT
 
 from tilery.runtime.building import toolchain
 from tilery.runtime.system import cache
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "run_model.c"
+EXAMPLE = ROOT / "examples" / "run_model.c"
 
 QEMU_ARM = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
 

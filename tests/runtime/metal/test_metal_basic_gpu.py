@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from comparing import assert_close
 from convolutions import draw_case, random_knobs
 from depth import first_of
 from networks import assert_runs_right, noise, small_graph
+from paths import DATA
 
 import tilery as ty
 from tilery.cli import main, self_test
@@ -169,7 +169,7 @@ def test_an_older_bundle_runs_or_is_refused_by_name(gpu, tmp_path):
     gpu(Refusing())
     with pytest.raises(ty.UnsupportedError, match=r"no SIMD-group matrices.*export it again"):
         ty.load(tmp_path / "m.metal")
-    (y,) = ty.load(Path(__file__).parent / "data" / "bundle_v1.metal").run(X).values()
+    (y,) = ty.load(DATA / "bundle_v1.metal").run(X).values()
     np.testing.assert_array_equal(y, 2 * np.maximum(X, 0) + 1)
 
 

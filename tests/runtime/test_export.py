@@ -7,19 +7,19 @@ import platform
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 from comparing import assert_close
 from networks import noise, small_graph, small_reference
+from paths import DATA
 
 import tilery as ty
 from tilery.runtime.building import toolchain
 
 SHAPE = (1, 3, 12, 10)
-VERSION_1 = Path(__file__).parent / "data" / "library_v1.so"
+VERSION_1 = DATA / "library_v1.so"
 """`small_graph` for x86-64-v2, with sizes open up to (2, 3, 16, 16). It is never written again."""
 
 
