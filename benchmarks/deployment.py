@@ -15,8 +15,7 @@ import tilery as ty
 from benchmarks.measure import random_input, seconds_of
 from benchmarks.readings import MIB, Reading
 from tilery import zoo
-from tilery.runtime.building import toolchain
-from tilery.runtime.system import cache
+from tilery.runtime.system import cache, toolchain
 
 TURNS, RUNS = 15, 9
 LOADING = (

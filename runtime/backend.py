@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilery.dsl.errors import ArgumentError, UnsupportedError
-from tilery.runtime.metal.device import Device, find_device
+from tilery.runtime.metal.device import Device
+from tilery.runtime.metal.discovery import find_device
 from tilery.runtime.metal.probe import has_simd_groups
 from tilery.schedules.cpu.machine import describe, host, why_not_runnable
 from tilery.schedules.gpu.machine import EMULATED_METAL, METAL

@@ -20,7 +20,7 @@ from safetensors.numpy import save_file
 import tilery as ty
 from tilery import zoo
 from tilery.cli import entry, main
-from tilery.runtime.building import toolchain
+from tilery.runtime.system import toolchain
 
 ROOT = Path(__file__).parents[1]
 COMMANDS = ("run", "plan", "bench", "tune", "export", "check", "doctor", "cache")

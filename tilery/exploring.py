@@ -23,6 +23,6 @@ def explore(session: Session, inputs: Any) -> Any:
         raise DTypeError(
             f"explore takes a session, as from ty.compile(graph), and got {type(session).__name__}"
         )
-    from tilery.runtime.compiler.sandbox import Sandbox  # which imports TVM
+    from tilery.runtime.sandbox import Sandbox  # which imports TVM
 
     return views("explorer").Explorer(Sandbox(session, inputs))

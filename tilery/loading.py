@@ -12,7 +12,7 @@ from tilery.runtime.cpu.opening import Artifact, LibraryInstance
 from tilery.runtime.exported.loaded import Instance, LoadedEngine
 from tilery.runtime.metal import bundle_files
 from tilery.runtime.metal.bundle_instance import Bundle, BundleInstance
-from tilery.runtime.metal.device import find_device
+from tilery.runtime.metal.discovery import find_device
 from tilery.runtime.session import Session
 from tilery.runtime.system.allowance import usable_cores
 

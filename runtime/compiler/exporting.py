@@ -16,17 +16,17 @@ from tilery.dsl.modes import SessionMode
 from tilery.dsl.nodes import TrainingPhase
 from tilery.dsl.snapshot import Role, Snapshot
 from tilery.dsl.symbolic import dims
-from tilery.runtime.building import toolchain
+from tilery.runtime.building import manifest
 from tilery.runtime.building.layout import Layout
 from tilery.runtime.compiler.engine import Engine
 from tilery.runtime.cpu import binaries, sources
 from tilery.runtime.cpu.library import preparing_library, write_objects
 from tilery.runtime.cpu.targets import choose_target, system_of
-from tilery.runtime.exported import manifest, payload
+from tilery.runtime.exported import payload
 from tilery.runtime.metal import bundle, bundle_files
 from tilery.runtime.planning.planned import require_assumed, require_sane
 from tilery.runtime.resizing import Shapes, checked_shapes
-from tilery.runtime.system import cache
+from tilery.runtime.system import cache, toolchain
 from tilery.schedules.cpu.entry import symbol_for
 from tilery.schedules.cpu.machine import host
 from tilery.schedules.gpu.machine import METAL

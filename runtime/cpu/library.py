@@ -7,8 +7,7 @@ from pathlib import Path
 
 from tilery.dsl.errors import compiling
 from tilery.dsl.interrupts import run_in_threads
-from tilery.runtime.building import toolchain
-from tilery.runtime.system import cache, native
+from tilery.runtime.system import cache, native, toolchain
 from tilery.runtime.system.allowance import usable_cores
 from tilery.runtime.system.progress import Work, showing
 from tilery.schedules.common.kernel import KernelCode

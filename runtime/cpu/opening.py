@@ -21,12 +21,11 @@ from tilery.dsl.errors import (
     UnsupportedError,
 )
 from tilery.dsl.files import require_readable
-from tilery.runtime.building import toolchain
 from tilery.runtime.cpu import binaries
 from tilery.runtime.exported import payload
 from tilery.runtime.memory.blocks import require_memory
 from tilery.runtime.resizing import Shapes
-from tilery.runtime.system import cache, native
+from tilery.runtime.system import cache, native, toolchain
 from tilery.runtime.system.native import bytes_at
 
 _POINTER, _INT, _NUMBER = ctypes.c_void_p, ctypes.c_int, ctypes.c_int64

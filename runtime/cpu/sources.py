@@ -8,10 +8,10 @@ from typing import Any
 from tilery.dsl import formats
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Size
-from tilery.runtime.building import toolchain
 from tilery.runtime.building.layout import Layout
 from tilery.runtime.cpu.shape_rules import Rule, c_string, measure_function, node_rules
 from tilery.runtime.exported import payload
+from tilery.runtime.system import toolchain
 from tilery.schedules.cpu.features import PROBES
 
 FOLDER = toolchain.CORE / "export"

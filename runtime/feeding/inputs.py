@@ -1,23 +1,37 @@
 """From what the caller passes to `run`, to checked arrays and a plan that fits them."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from tilery.dsl import formats
 from tilery.dsl.errors import ArgumentError, SessionError
 from tilery.dsl.modes import SessionMode
+from tilery.dsl.snapshot import Labels
 from tilery.runtime.feeding import arrays
 from tilery.runtime.feeding.labels import checked_labels
 from tilery.runtime.feeding.ports import Ports
 
-if TYPE_CHECKING:
-    from tilery.runtime.compiler.engine import Engine
-    from tilery.runtime.exported.loaded import LoadedEngine
+
+class Fed(Protocol):
+    """What a compiled engine and a loaded one have in common."""
+
+    @property
+    def feeds(self) -> Mapping[str, str]: ...
+    @property
+    def labels(self) -> Mapping[str, Labels]: ...
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
+    @property
+    def modes(self) -> frozenset[SessionMode]: ...
+    @property
+    def execution(self) -> Ports | None: ...
+    def current(self) -> Ports: ...
+    def resize(self, shapes: Mapping[str, tuple[int, ...]]) -> Ports: ...
 
 
-def accept(engine: "Engine | LoadedEngine", inputs: Any) -> tuple[Ports, dict[str, np.ndarray]]:
+def accept(engine: Fed, inputs: Any) -> tuple[Ports, dict[str, np.ndarray]]:
     """Check a run's inputs, and resize for them if need be."""
     given = arrays.by_handle({} if inputs is None else inputs, engine.feeds, "input")
     labels, checked, resized = engine.labels, {}, False
@@ -47,7 +61,7 @@ def accept(engine: "Engine | LoadedEngine", inputs: Any) -> tuple[Ports, dict[st
     return execution, checked
 
 
-def _array_for(engine: "Engine | LoadedEngine", handle: str, value: Any) -> np.ndarray:
+def _array_for(engine: Fed, handle: str, value: Any) -> np.ndarray:
     encoding = engine.feeds[handle]
     if SessionMode.INPUT_USER in engine.modes:
         fix = "; INPUT_USER reads it in place, and INPUT_INSIDE would copy it"
@@ -58,7 +72,7 @@ def _array_for(engine: "Engine | LoadedEngine", handle: str, value: Any) -> np.n
     return array if array.dtype == formats.array_dtype(encoding) else arrays.castable(handle, array, encoding)
 
 
-def _require_filled(engine: "Engine | LoadedEngine", given: Mapping[str, Any], keeps_plan: bool) -> None:
+def _require_filled(engine: Fed, given: Mapping[str, Any], keeps_plan: bool) -> None:
     ready: set[str] = set()
     if keeps_plan:  # an input left out of a dict is more likely forgotten than meant to repeat
         ready = engine.current().lent if given else engine.current().filled

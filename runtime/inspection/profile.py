@@ -3,14 +3,11 @@
 import json
 import os
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tilery.dsl.display import Viewable, show_bytes, views
 from tilery.dsl.files import checked_path, write_atomically
 from tilery.runtime.inspection.steps import StepInfo
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The blocks that one session holds for its plan."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,8 +12,13 @@ from tilery.runtime.memory.blocks import require_memory
 from tilery.runtime.memory.plan import Plan
 from tilery.runtime.memory.planner import ALIGNMENT
 
-if TYPE_CHECKING:
-    from tilery.runtime.workspaces.manager import WorkspaceManager
+
+class _Manager(Protocol):
+    """What it needs of a `WorkspaceManager`."""
+
+    @property
+    def revision(self) -> int: ...
+    def helper_workspace(self, key: str, /) -> Any: ...
 
 
 def scratch_bytes(buffer: Any) -> np.ndarray:
@@ -37,7 +42,7 @@ class SessionMemory:
     It never edits its dicts, so a shallow copy can reserve and leave the original as it was.
     """
 
-    def __init__(self, manager: "WorkspaceManager", allocate: Callable[[int, str], Any]) -> None:
+    def __init__(self, manager: _Manager, allocate: Callable[[int, str], Any]) -> None:
         """`allocate` gives a block of bytes that has a `size`, and can be sliced and assigned to."""
         self._manager, self._allocate = manager, allocate
         self._revision = manager.revision

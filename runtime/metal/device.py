@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from tilery.dsl.display import exact_bytes
-from tilery.dsl.errors import MemoryLimitError, SessionError, TileryError
-from tilery.runtime.metal.driver import Dispatch, open_driver
+from tilery.dsl.errors import MemoryLimitError, SessionError, TileryError, UnsupportedError
+from tilery.dsl.symbolic.lazy_tvm import tvm
+from tilery.runtime.metal.driver import Dispatch, Driver
 
 MAX_BUFFER_BYTES = 2**31 - 1
 """Kernels take offsets of 32 bits."""
@@ -125,17 +126,23 @@ class Queue:
         )
 
 
+def open_driver(emulated: bool) -> Driver:
+    if emulated:
+        from tilery.runtime.metal.emulation import EmulatedDriver  # slow to import
+
+        return EmulatedDriver()
+    load = tvm.get_global_func("ffi.Module.load_from_bytes.metal", allow_missing=True)
+    try:
+        exists = load is not None and tvm.metal().exist
+    except RuntimeError as error:  # TVM compiles a kernel on each GPU that it finds
+        raise UnsupportedError(f"Metal does not start: {str(error).strip()[-2000:]}") from None
+    if not exists:
+        raise UnsupportedError("this machine has no Metal device")
+    return Driver(tvm.metal(), load)
+
+
 @functools.cache
 def local_device(emulated: bool) -> Device:
     """Raises `UnsupportedError` if there is none."""
     driver = open_driver(emulated)
     return Device(lambda method, *arguments: getattr(driver, method)(*arguments), emulated)
-
-
-def find_device(emulated: bool, server: tuple[tuple[str, int], str] | None) -> Device:
-    """`server` is a tracker's address and a key, for a device on another machine."""
-    if server is None:
-        return local_device(emulated)
-    from tilery.runtime.metal.remote import remote_device  # which imports TVM and this module
-
-    return remote_device(*server, emulated)

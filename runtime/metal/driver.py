@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilery.dsl.errors import MemoryLimitError, UnsupportedError
+from tilery.dsl.errors import MemoryLimitError
 from tilery.dsl.symbolic.lazy_tvm import tvm
 
 
@@ -91,18 +91,3 @@ class Driver:
 
     def wait(self) -> None:
         self._device.sync()
-
-
-def open_driver(emulated: bool) -> Driver:
-    if emulated:
-        from tilery.runtime.metal.emulation import EmulatedDriver  # which imports this module
-
-        return EmulatedDriver()
-    load = tvm.get_global_func("ffi.Module.load_from_bytes.metal", allow_missing=True)
-    try:
-        exists = load is not None and tvm.metal().exist
-    except RuntimeError as error:  # TVM compiles a kernel on each GPU that it finds
-        raise UnsupportedError(f"Metal does not start: {str(error).strip()[-2000:]}") from None
-    if not exists:
-        raise UnsupportedError("this machine has no Metal device")
-    return Driver(tvm.metal(), load)

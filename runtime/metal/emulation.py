@@ -15,10 +15,9 @@ import numpy as np
 
 from tilery.dsl.errors import SessionError, UnsupportedError
 from tilery.dsl.symbolic.lazy_tvm import tvm
-from tilery.runtime.building import toolchain
 from tilery.runtime.metal import modules
 from tilery.runtime.metal.driver import Dispatch, Driver
-from tilery.runtime.system import cache, native
+from tilery.runtime.system import cache, native, toolchain
 
 FOLDER = Path(__file__).with_name("emulator")
 MAX_THREADS, STACK_BYTES = 1024, 2**15 + 2**10

@@ -10,8 +10,7 @@ import weakref
 from typing import Any
 
 from tilery.dsl.errors import SessionError, TileryError, UnsupportedError
-from tilery.runtime.metal.device import Device, failure
-from tilery.runtime.metal.driver import open_driver
+from tilery.runtime.metal.device import Device, failure, open_driver
 from tilery.runtime.workers.farm import Farm
 from tilery.runtime.workers.jobs import JOB_VERSION
 from tilery.runtime.workers.worker import Deadline, Failed, Worker

@@ -1,1 +1,1 @@
-"""What the operating system gives: cores and memory, the cache folder, native code and the terminal."""
+"""What the operating system gives: cores and memory, the cache, the linker, native code, the terminal."""

@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tilery.dsl.errors import MemoryLimitError
-from tilery.runtime.building import toolchain
-from tilery.runtime.system import cache
+from tilery.runtime.system import cache, toolchain
 
 Argument = tuple[int, int]
 """The number of a base address, and an offset from it. Base 0 is zero."""

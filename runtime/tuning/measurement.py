@@ -8,9 +8,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from tilery.dsl import formats
-from tilery.runtime.building import toolchain
 from tilery.runtime.memory.blocks import allocate_block, require_memory
-from tilery.runtime.system import cache, native
+from tilery.runtime.system import cache, native, toolchain
 from tilery.runtime.workers.jobs import Buffer, Call, Job, Routine, Times
 from tilery.runtime.workers.worker import Failed
 

@@ -16,7 +16,7 @@ from networks import noise, small_graph, small_reference
 from paths import DATA
 
 import tilery as ty
-from tilery.runtime.building import toolchain
+from tilery.runtime.system import toolchain
 
 SHAPE = (1, 3, 12, 10)
 VERSION_1 = DATA / "library_v1.so"

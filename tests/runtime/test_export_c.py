@@ -15,8 +15,8 @@ from networks import noise, small_graph, small_reference
 from paths import DATA
 
 import tilery as ty
-from tilery.runtime.building import toolchain
 from tilery.runtime.cpu import sources
+from tilery.runtime.system import toolchain
 
 SHAPE = (2, 3, 24, 24)
 EXERCISE = DATA / "exercise_interface.c"

@@ -19,8 +19,7 @@ from servers import serving
 
 import tilery as ty
 from tilery.dsl.symbolic.lazy_tvm import te
-from tilery.runtime.building import toolchain
-from tilery.runtime.system import cache
+from tilery.runtime.system import cache, toolchain
 from tilery.runtime.tuning import trials
 from tilery.schedules.tuning import records
 

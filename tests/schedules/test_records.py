@@ -14,7 +14,7 @@ from paths import DATA
 import tilery as ty
 from tilery.cli import main
 from tilery.dsl.snapshot import take_snapshot
-from tilery.runtime.building import toolchain
+from tilery.runtime.system import toolchain
 from tilery.schedules.cpu.machine import describe
 from tilery.schedules.lowering import lower
 from tilery.schedules.tuning import records

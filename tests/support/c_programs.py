@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 from paths import ROOT
 
-from tilery.runtime.building import toolchain
-from tilery.runtime.system import cache
+from tilery.runtime.system import cache, toolchain
 
 EXAMPLE = ROOT / "examples" / "run_model.c"
 

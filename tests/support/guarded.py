@@ -8,10 +8,9 @@ import numpy as np
 from tilery.dsl.modes import DEFAULT_MODES
 from tilery.dsl.snapshot import take_snapshot
 from tilery.dsl.symbolic import dims
-from tilery.runtime.building import toolchain
 from tilery.runtime.cpu.library import write_objects
 from tilery.runtime.planning.needs import find_needs
-from tilery.runtime.system import cache, native
+from tilery.runtime.system import cache, native, toolchain
 from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.cpu.entry import symbol_for
 from tilery.schedules.lowering import lower

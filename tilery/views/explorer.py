@@ -12,8 +12,8 @@ from IPython import get_ipython
 from tilery.dsl import formats
 from tilery.dsl.errors import TileryError
 from tilery.dsl.modes import SessionMode
-from tilery.runtime.compiler.sandbox import Sandbox
 from tilery.runtime.inspection.profile import StepProfile
+from tilery.runtime.sandbox import Sandbox
 from tilery.runtime.system.progress import SILENCED
 from tilery.views import cards, figures
 from tilery.views.markup import RED, card, milliseconds, table, tag

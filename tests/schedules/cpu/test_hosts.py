@@ -14,9 +14,9 @@ from tvm.target import codegen
 import tilery as ty
 from tilery.cli import main
 from tilery.dsl.snapshot import take_snapshot
-from tilery.runtime.building import toolchain
 from tilery.runtime.cpu.library import write_objects
 from tilery.runtime.cpu.targets import choose_target
+from tilery.runtime.system import toolchain
 from tilery.schedules.cpu import host_facts
 from tilery.schedules.cpu.entry import symbol_for
 from tilery.schedules.cpu.machine import describe, host

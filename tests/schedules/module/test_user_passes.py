@@ -10,7 +10,7 @@ from tvm import relax, s_tir, te, tirx
 from tvm.script import tirx as T
 
 import tilery as ty
-from tilery.runtime.compiler.sandbox import Sandbox
+from tilery.runtime.sandbox import Sandbox
 
 R = relax.transform
 SHAPE = (1, 4, 6, 8)

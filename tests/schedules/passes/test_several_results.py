@@ -13,9 +13,8 @@ import tilery as ty
 from tilery.dsl.filters.norms.batch import BatchStatistics
 from tilery.dsl.filters.norms.instance import ROWS, InstanceStatistics
 from tilery.dsl.symbolic import dims
-from tilery.runtime.building import toolchain
 from tilery.runtime.cpu.library import write_objects
-from tilery.runtime.system import cache, native
+from tilery.runtime.system import cache, native, toolchain
 from tilery.schedules.common.kernel import write_kernel
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.cpu import direct, statistics

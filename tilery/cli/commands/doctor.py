@@ -26,11 +26,10 @@ from tilery.cli import options, self_test
 from tilery.cli.replies import Reply, table
 from tilery.dsl.display import show_bytes
 from tilery.dsl.symbolic.lazy_tvm import require_tvm
-from tilery.runtime.building import toolchain
 from tilery.runtime.metal.apple_tools import why_no_compiler
-from tilery.runtime.metal.device import find_device
+from tilery.runtime.metal.discovery import find_device
 from tilery.runtime.metal.probe import has_simd_groups
-from tilery.runtime.system import cache, native
+from tilery.runtime.system import cache, native, toolchain
 from tilery.runtime.system.allowance import usable_cores
 
 Finding: TypeAlias = tuple[dict[str, Any], str]
