@@ -17,14 +17,13 @@ from tilery.runtime.cpu.library import write_objects
 from tilery.runtime.system import cache, native, toolchain
 from tilery.schedules.common.kernel import write_kernel
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.cpu import direct, statistics
+from tilery.schedules.cpu import direct, replay, statistics
 from tilery.schedules.cpu.entry import symbol_for
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.machine import host
 from tilery.schedules.definition import Definition, Stage
 from tilery.schedules.rules import choose_schedule, schedule_kernel
 from tilery.schedules.storage import Storage
-from tilery.schedules.tuning import replay
 
 MACHINE = dataclasses.replace(host(2), lanes=8, registers=16, cache_bytes=8192)
 EPSILON = np.float32(1e-5)
