@@ -48,7 +48,7 @@ def group_channels(weight: Shape, groups: int, transposed: bool) -> tuple[dims.S
 
 
 @dataclass(frozen=True)
-class PackPanels(Move):
+class PackPanels(Move, stored_as="pack_panels"):
     """To (groups, panels, *taps, input channels, width): a panel holds `width` output channels.
 
     A group's last panel is padded with zeros.
@@ -80,7 +80,7 @@ class PackPanels(Move):
 
 
 @dataclass(frozen=True)
-class PackDepth(Move):
+class PackDepth(Move, stored_as="pack_depth"):
     """To (*taps, vectors, output channels, lanes): a vector holds input channels, padded with zeros."""
 
     lanes: int
@@ -101,7 +101,7 @@ class PackDepth(Move):
 
 
 @dataclass(frozen=True)
-class InterleaveDepth(Move):
+class InterleaveDepth(Move, stored_as="interleave_depth"):
     """From (..., rows, width) to (..., steps, width × depth), for an instruction that takes `depth` rows.
 
     Each column's values for one step lie side by side. The last step is padded with zeros.
@@ -126,7 +126,7 @@ class InterleaveDepth(Move):
 
 
 @dataclass(frozen=True)
-class PackWords(Move):
+class PackWords(Move, stored_as="pack_words"):
     """Converts to `type`, and packs neighbours on the last axis into little-endian 32-bit words.
 
     The result is then an ordinary int32 tensor, whatever the type. The kernel views it as `type` again.

@@ -6,7 +6,6 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from tilery.dsl.operation import Op
 from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.stored import Stored
 from tilery.schedules.definition import Definition
@@ -18,11 +17,13 @@ def digest(text: str) -> str:
 
 
 def _data(value: Any) -> Any:
-    """What JSON cannot write by itself: an op or a size, as its stored name and its fields' values."""
+    """What JSON cannot write by itself: an op or a size, as its stored name and its fields' values.
+
+    A dataclass with no stored name is known by its values alone.
+    """
     if not dataclasses.is_dataclass(value):
-        return str(value)
+        return None if callable(value) else str(value)  # a function's text holds its address
     name = value.stored_name if isinstance(value, Stored) else ""
-    name = name or (value.kind if isinstance(value, Op) else "")  # an op from outside Tilery has none
     return {name: [getattr(value, field.name) for field in dataclasses.fields(value) if field.compare]}
 
 

@@ -20,6 +20,15 @@ from tilery.schedules.tuning.keys import digest, network_facts
 _LATER_PASSES = ("rewrite_activations", "claim_readers", "read_through_strides")
 """Without these, the pipeline gives the kernels that version 1 was written for."""
 
+_SPELLINGS = {
+    "pack_panels": "PackPanels",
+    "pack_depth": "PackDepth",
+    "regroup": "Regroup",
+    "transform_weights": "TransformWeights",
+    "": "Axis",  # of a polyphase decomposition: the one dataclass in those keys that has no stored name
+}
+"""What version 1 called the classes that it did not call by their stored names."""
+
 
 def _text(value: Any) -> str:
     if isinstance(value, list | tuple):
@@ -29,7 +38,8 @@ def _text(value: Any) -> str:
         return repr(value)
     kind: Any = Resize if isinstance(value, Resize) else type(value)  # its subclasses came later
     fields = (f"{field.name}={_text(getattr(value, field.name))}" for field in dataclasses.fields(kind))
-    return f"{getattr(kind, 'stored_name', '') or kind.__name__}({', '.join(fields)})"
+    name = getattr(kind, "stored_name", "")
+    return f"{_SPELLINGS.get(name, name)}({', '.join(fields)})"
 
 
 def _storage(s: Storage) -> str:

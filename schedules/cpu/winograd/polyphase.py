@@ -135,7 +135,7 @@ def _is_doubled(definition: Definition, layer: Layer, number: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Regroup(Move):
+class Regroup(Move, stored_as="regroup"):
     """A weight for a form: (groups × output phases × channels, input phases × depth, taps, taps)."""
 
     form: Form

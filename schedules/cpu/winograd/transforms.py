@@ -88,7 +88,7 @@ def transform_result(m: int, values: Sequence[Expr]) -> list[Expr]:
 
 
 @dataclass(frozen=True)
-class TransformWeights(Move):
+class TransformWeights(Move, stored_as="transform_weights"):
     """Turns the taps of packed panels into points."""
 
     height: int
