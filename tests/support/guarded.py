@@ -14,6 +14,7 @@ from tilery.runtime.system import cache, native, toolchain
 from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.cpu.entry import symbol_for
 from tilery.schedules.lowering import lower
+from tilery.schedules.tuning.choices import Choices
 
 GUARD = 512
 POISON = 0xFF  # NaN as a float, so that a value read from a guard or from stale scratch shows
@@ -45,7 +46,12 @@ def run_guarded(graph, inputs, machine, generic=False, emulator=None, tuned=lamb
             handle: tuple(dims.Dim.of(axis) if axis.declared is None else axis.declared for axis in axes)
             for handle, axes in snapshot.inputs.items()
         }
-    program = lower(snapshot, shapes, machine, fused=True, tuned=tuned)
+
+    class Given(Choices):
+        def __call__(self, definition):
+            return tuned(definition)
+
+    program = lower(snapshot, shapes, machine, fused=True, tuned=Given({}))
     homes = find_needs(program, sizes, DEFAULT_MODES, WorkspaceManager()).homes
     regions, end = {}, GUARD
 
