@@ -10,11 +10,16 @@ import c_programs
 import numpy as np
 import onnx
 import pytest
+from comparing import assert_close
 from filter_cases import check_gradients, check_values
+from guarded import run_guarded
 from onnx_models import model, random
 from PIL import Image
 
+import tilery as ty
 from tilery import cli
+from tilery.schedules.cpu.machine import Cpu, host
+from tilery.schedules.cpu.rules import RULES, one_result
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -75,6 +80,22 @@ def test_a_new_filter_costs_one_definition_and_one_row(target):
     row = run_python(ROOT / "docs" / "adding-a-filter.md")["row"]
     check_values(row, target)
     check_gradients(row, target)
+
+
+@pytest.mark.parametrize(("lanes", "registers"), [(4, 16), (8, 16), (16, 32)])
+def test_the_sample_rule_schedules_its_graph(lanes, registers):
+    sample = run_python(ROOT / "docs" / "adding-a-rule.md")
+
+    class WithTheRule(Cpu):
+        rules = {"small dense": one_result(sample["rule"])} | RULES
+
+    machine = WithTheRule(host().target, lanes, registers)
+    graph, inputs = sample["graph"], {"x": random(13, 21)}
+    outputs, schedules = run_guarded(graph, inputs, machine)
+    assert schedules[-1].startswith("small dense")
+    session = ty.compile(graph)
+    assert len(session.kernels) == 1
+    assert_close(outputs["y"], session.run(inputs)["y"], 1e-5)
 
 
 @pages_with("sh")
