@@ -12,6 +12,7 @@ from guarded import run_guarded
 from tvm import tirx
 
 import tilery as ty
+from tilery.dsl.training.gradients import passed_back
 from tilery.schedules.common.packing import OperandType
 from tilery.schedules.cpu import microkernel
 from tilery.schedules.cpu.machine import Cpu, host
@@ -135,7 +136,7 @@ def test_batched_product(machine):
 def test_weight_gradient(m, groups, description, machine):
     x, incoming = integers(3, 10, 5, 9), integers(3, 14, 5, 9)  # an odd count of pixels, and of cells
     forward = ty.conv(ty.image("x", 10), 14, 3, padding=1, groups=groups).filter
-    y = forward.op.gradient(1, ty.image("incoming", 14), forward)
+    y = passed_back(forward, 1, ty.image("incoming", 14))
     wanted = torch.nn.grad.conv2d_weight(
         torch.tensor(x).double(), (14, 10 // groups, 3, 3), torch.tensor(incoming).double(), 1, 1, 1, groups
     )
