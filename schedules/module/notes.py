@@ -19,7 +19,11 @@ ATTRIBUTE = "tilery.notes"
 
 
 class TensorNote(NamedTuple):
-    """The fields of a `Slot`. `storage` is a position in `Notes.storages`, and `record` a node's handle."""
+    """The fields of a `Slot`. `storage` is a position in `Notes.storages`, and `record` a node's handle.
+
+    Attributes:
+        is_temporary: It does not use its node's allocator, if that has one. A copy of it does.
+    """
 
     name: str
     handle: str
@@ -28,6 +32,7 @@ class TensorNote(NamedTuple):
     pinned: bool
     phase: int
     is_state: bool
+    is_temporary: bool
 
 
 class CallNote(NamedTuple):

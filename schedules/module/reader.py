@@ -1,5 +1,6 @@
 """Reading the program from a module: its kernels, their order, and the tensors that they share."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -109,6 +110,8 @@ class _Reader:
     def noted_slot(self, name: str) -> Slot:
         note = self.notes.tensors[name]
         record = None if note.record is None else self._records[note.record]
+        if record and note.is_temporary and record.allocator != "temporary":
+            record = dataclasses.replace(record, allocator="temporary")
         storage, phase = self.notes.storages[note.storage], _PHASES[note.phase]
         return Slot(note.name, note.handle, storage, record, note.pinned, phase, note.is_state)
 

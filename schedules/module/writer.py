@@ -129,7 +129,9 @@ class _Writer:
         def note(slot: Slot) -> TensorNote:
             storage = storages.setdefault(slot.storage, len(storages))
             record = slot.record.handle if slot.record else None
-            return TensorNote(slot.name, slot.handle, storage, record, slot.pinned, slot.phase, slot.is_state)
+            is_temporary = slot.record is None or slot.record.allocator == "temporary"
+            facts = slot.pinned, slot.phase, slot.is_state, is_temporary
+            return TensorNote(slot.name, slot.handle, storage, record, *facts)
 
         def by_handle(slots: Mapping[str, Slot]) -> dict[str, str]:
             return {handle: names[slot] for handle, slot in slots.items()}
