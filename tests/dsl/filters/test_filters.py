@@ -90,6 +90,9 @@ def test_an_error_that_needs_sizes_names_the_node_at_compile():
 
 
 def test_indices_computed_in_a_run_cannot_read_out_of_bounds():
-    y = ty.gather(ty.tensor("x", (3,)), ty.tensor("at", (4,), "int64") - 1, name="y")
-    found = run(Graph(y), {"x": np.float32([1, 2, 3]), "at": np.int64([0, 2**62, -(2**62), 2])})
+    y = ty.gather(
+        ty.tensor("x", (3,)), ty.tensor("at", (4,), "int64") * ty.tensor("by", (), "int64"), name="y"
+    )
+    at = np.int64([-1, 2**62, -(2**62), 1])
+    found = run(Graph(y), {"x": np.float32([1, 2, 3]), "at": at, "by": np.int64(1)})
     assert found["y"].tolist() == [3, 3, 1, 2]
