@@ -12,13 +12,14 @@ from typing import Any
 from tilery.dsl.checks import choice
 from tilery.dsl.errors import ArgumentError, DTypeError
 from tilery.dsl.modes import SessionMode, checked_modes
+from tilery.runtime import backends
 from tilery.runtime.system.cache import records_file
+from tilery.runtime.targets import Server
 from tilery.runtime.workspaces.manager import WorkspaceManager
 
 MAX_THREADS = 1024
 DEFAULT_KEY = "tilery"
 PRECISIONS = ("float32", "strict")
-TARGETS = ("llvm", "metal", "metal-emulated")
 
 
 def checked_threads(threads: object) -> int:
@@ -100,9 +101,9 @@ class SessionConfig:
         object.__setattr__(self, "modes", checked_modes(self.modes))
         if isinstance(self.target, Mapping):
             object.__setattr__(self, "target", dict(self.target))
-        elif not isinstance(self.target, str) or self.target not in TARGETS:
+        elif not isinstance(self.target, str) or self.target not in backends.targets():
             raise ArgumentError(
-                f"target must be one of {', '.join(map(repr, TARGETS))} or a TVM target dict, "
+                f"target must be one of {', '.join(map(repr, backends.targets()))} or a TVM target dict, "
                 f"and got {self.target!r}"
             )
         if self.threads is not None:
@@ -124,7 +125,7 @@ class SessionConfig:
             object.__setattr__(self, "records", Path(self.records).expanduser().absolute())
 
     @property
-    def remote(self) -> tuple[tuple[str, int], str] | None:
+    def remote(self) -> Server | None:
         """The tracker's address and the servers' key, if work goes to another machine."""
         return None if self.tracker is None else (checked_address(self.tracker), self.key)
 

@@ -6,7 +6,7 @@ import ctypes
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
@@ -19,14 +19,12 @@ from tilery.dsl.workspaces import ArrayType
 from tilery.runtime.feeding.ports import Port, Ports
 from tilery.runtime.inspection.steps import StepInfo, describe_steps
 from tilery.runtime.memory.plan import Plan
+from tilery.runtime.planning.executable import Executable
 from tilery.runtime.planning.needs import array_type
+from tilery.runtime.planning.planned import Planned
 from tilery.runtime.workspaces.arrays import WorkspaceArray
 from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.program import Slot
-
-if TYPE_CHECKING:
-    from tilery.runtime.planning.planned import Planned
-
 
 Callback = Callable[[dict[str, WorkspaceArray], StepInfo], bool | None]
 
@@ -38,21 +36,21 @@ class Execution(Ports):
 
     def __init__(
         self,
-        planned: "Planned",
+        planned: Planned,
         inputs: dict[str, Port],
         outputs: dict[str, Port],
         returned: tuple[str, ...],
         bases: "ctypes.Array[ctypes.c_int64]",
         own: list[np.ndarray],
     ) -> None:
-        self.planned = planned
+        self.planned, self.executable = planned, planned.executable
         super().__init__(inputs, outputs, returned, planned.modes, bases, own)
 
     @staticmethod
-    def port_for(planned: "Planned", slot: Slot, base: int) -> Port:
+    def port_for(executable: Executable, slot: Slot, base: int) -> Port:
         """With no slot yet."""
-        allocator, record = planned.needs.homes[slot].allocator, slot.record
-        shape = dims.evaluate_shape(slot.storage.shape, planned.sizes)
+        allocator, record = executable.allocator(slot), slot.record
+        shape = dims.evaluate_shape(slot.storage.shape, executable.sizes)
         dtype = formats.array_dtype(slot.storage.encoding)
         port = Port(shape, dtype, base, None, allocator if callable(allocator) else None)
         if record and record.role is Role.STATE:
@@ -62,11 +60,11 @@ class Execution(Ports):
 
     @property
     def plan(self) -> Plan:
-        return self.planned.plan
+        return self.executable.plan
 
     @property
     def flops(self) -> int:
-        return dims.evaluate(self.planned.program.flops, self.planned.sizes)
+        return dims.evaluate(self.executable.program.flops, self.executable.sizes)
 
     def with_weights(self, weights: list[np.ndarray]) -> Self:
         """A copy that runs in the same memory, on other weights."""
@@ -107,8 +105,8 @@ class Execution(Ports):
         before: Callback | None,
         after: Callback | None,
     ) -> None:
-        program, homes = self.planned.program, self.planned.needs.homes
-        input_homes = {homes[slot] for slot in program.inputs.values()}
+        program, buffer_of = self.executable.program, self.executable.buffer_of
+        input_buffers = {buffer_of[slot] for slot in program.inputs.values()}
 
         def goes_on(callback: Callback | None, slots: tuple[Slot, ...], info: StepInfo) -> bool:
             if callback is None:
@@ -116,14 +114,14 @@ class Execution(Ports):
             with self.visiting(slots, inputs, destinations) as memories, manager.lend() as lend:
                 shown = {}
                 for slot, memory in memories.items():
-                    kind = ArrayType.INPUT if homes[slot] in input_homes else array_type(slot)
-                    shown[slot.handle] = lend(kind, slot.storage.view(memory, self.planned.sizes))
+                    kind = ArrayType.INPUT if buffer_of[slot] in input_buffers else array_type(slot)
+                    shown[slot.handle] = lend(kind, slot.storage.view(memory, self.executable.sizes))
                 verdict = callback(shown, info)
             return not (isinstance(verdict, bool | np.bool_) and not verdict)
 
         with self.running():
             for number, (step, info) in enumerate(
-                zip(program.steps, describe_steps(self.planned), strict=True)
+                zip(program.steps, describe_steps(self.executable), strict=True)
             ):
                 if goes_on(before, step.inputs, info):
                     self.run_steps(number, number + 1)

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import weakref
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,11 +15,10 @@ from tilery.dsl.filters.norms.instance import GammaAndBeta, InstanceNormState
 from tilery.dsl.snapshot import Role, Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.runtime.memory.blocks import aligned_empty
+from tilery.runtime.planning.executable import arguments_of, core_arguments, scratch_sizes
+from tilery.runtime.planning.planned import HostKernels
 from tilery.runtime.system.native import Pool, Steps, Table, address_of
 from tilery.schedules.program import Program, Step
-
-if TYPE_CHECKING:
-    from tilery.runtime.cpu.library import Library
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +117,7 @@ class Parameters:
                 raise UnknownNameError.among("parameter or filter", name, [*reloadable, *sources])
         return self._with(arrays, sources)
 
-    def weights(self, program: Program, library: "Library", pool: Pool) -> list[np.ndarray]:
+    def weights(self, program: Program, library: HostKernels, pool: Pool) -> list[np.ndarray]:
         """What the program's `main` reads. Only weights that no plan holds already are computed."""
         values = {slot: self._arrays[handle] for handle, slot in program.arrays.items()}
         values.update(program.constants)
@@ -153,7 +152,7 @@ def _replaced(old: DataSource, new: object) -> DataSource:
     return dataclasses.replace(old, source=new.gamma_and_beta if isinstance(new, InstanceNormState) else new)
 
 
-def _compute(step: Step, library: "Library", pool: Pool, inputs: list[np.ndarray]) -> np.ndarray:
+def _compute(step: Step, library: HostKernels, pool: Pool, inputs: list[np.ndarray]) -> np.ndarray:
     storage = step.output.storage
     output = aligned_empty(
         dims.evaluate_shape(storage.array_shape, {}), formats.array_dtype(storage.encoding)
@@ -164,14 +163,12 @@ def _compute(step: Step, library: "Library", pool: Pool, inputs: list[np.ndarray
 
 
 def table_for(
-    step: Step, library: "Library", pool: Pool, arrays: list[np.ndarray]
+    step: Step, library: HostKernels, pool: Pool, arrays: list[np.ndarray]
 ) -> tuple[Table, list[np.ndarray]]:
-    """A table for one step of fixed size on its inputs and output, and the scratch that it points at."""
-    source = step.code
-    sizes = [
-        *(dims.evaluate(size, {}) for size in source.shared_scratch),
-        source.worker_scratch * pool.threads,
-    ]
-    scratch = [aligned_empty((size,), np.uint8) for size in sizes]
-    call = library.addresses[source], [(0, address_of(array)) for array in (*arrays, *scratch)]
-    return Table(Steps([call]), [0], pool), scratch
+    """A table for one step of fixed size on its inputs and outputs, and the scratch that it points at."""
+    scratch = [aligned_empty((size,), np.uint8) for size in scratch_sizes(step.code, {}, pool.threads)]
+    buffers, count = [*arrays, *scratch], len(step.inputs)
+    spans = [(number, 0, array.nbytes) for number, array in enumerate(buffers)]
+    arguments = arguments_of(step.code, spans[:count], spans[count : len(arrays)], spans[len(arrays) :], {})
+    steps = Steps([(library.addresses[step.code], core_arguments(arguments))])
+    return Table(steps, [0, *map(address_of, buffers)], pool), scratch

@@ -14,7 +14,8 @@ from tilery.runtime.feeding import arrays
 from tilery.runtime.feeding.inputs import accept
 from tilery.runtime.inspection.steps import StepInfo
 from tilery.runtime.memory.plan import Plan
-from tilery.runtime.planning.planned import plan_memory, require_sane
+from tilery.runtime.planning.assembly import make_executable
+from tilery.runtime.planning.planned import require_sane
 from tilery.runtime.session import Session
 from tilery.schedules.program import Program
 
@@ -88,9 +89,8 @@ class Sandbox:
             self._programs = dict(list(self._programs.items())[1 - PROGRAMS_KEPT :])
             self._programs[key] = snapshot, engine.program_for(snapshot, shapes, engine.machine, fused)
         snapshot, program = self._programs[key]
-        return plan_memory(
-            program, snapshot, {}, chosen, engine.manager, engine.parameters.nbytes_with(program)
-        )[1]
+        parameter_bytes = engine.parameters.nbytes_with(program)
+        return make_executable(program, {}, chosen, engine.manager, snapshot.exports, parameter_bytes).plan
 
     def _changed(self, storage: str, exports: Sequence[str]) -> Snapshot:
         snapshot = self._engine.snapshot
@@ -112,7 +112,6 @@ class Sandbox:
 
     def steps(self) -> Sequence[StepInfo]:
         """With their times, unless they are an emulator's."""
-        device = self._engine.backend.device
-        return (
-            self._session.kernels if device and device.emulated else self._session.profile(self._inputs).steps
-        )
+        if self._engine.machine.is_emulated:
+            return self._session.kernels
+        return self._session.profile(self._inputs).steps

@@ -165,19 +165,17 @@ class Session(Viewable):
     def profile(self, inputs: Any = None, *, runs: int = 5) -> Profile:
         """Each step's median time over some runs, after one to warm up. It changes no parameter."""
         engine = self._debugged("profile")
-        from tilery.runtime.cpu.peaks import measure_peaks  # which imports TVM
-
         runs = integer("runs", runs, 1)
         checked = accept(engine, inputs)[1]
         execution = engine.detached().execution  # profiling must not train
         assert execution is not None
         destinations = execution.bind(checked, None)
-        seconds = np.zeros((runs + 1, len(execution.planned.program.steps)))
+        seconds = np.zeros((runs + 1, len(execution.executable.arguments)))
         for row in seconds:
             execution.time_steps(row)
         del destinations  # the table pointed at them until here
-        steps = zip(describe_steps(execution.planned), np.median(seconds[1:], axis=0), strict=True)
-        peaks = None if engine.machine.is_gpu else measure_peaks(engine.machine)
+        steps = zip(describe_steps(execution.executable), np.median(seconds[1:], axis=0), strict=True)
+        peaks = engine.backend.peaks()
         timed = (StepProfile(**vars(step), seconds=float(time), peaks=peaks) for step, time in steps)
         return Profile(tuple(timed), peaks)
 
@@ -351,7 +349,7 @@ class Session(Viewable):
     def kernels(self) -> list[StepInfo]:
         """Each step's nodes, schedule and source."""
         self._debugged("kernels")
-        return describe_steps(self._steps().planned)
+        return describe_steps(self._steps().executable)
 
     @property
     def stages(self) -> dict[str, str]:

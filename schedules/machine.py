@@ -50,7 +50,6 @@ class Machine(abc.ABC):
     vectorizes_loops: ClassVar[bool] = True
     processor: ClassVar[str] = "CPU"
     language: ClassVar[str | None] = None
-    is_gpu: ClassVar[bool] = False
 
     def preparer(self) -> "Machine":
         """The CPU that the kernels of `prepare`, which fold and pack the weights, are scheduled for."""
@@ -84,6 +83,11 @@ class Machine(abc.ABC):
     def is_emulated(self) -> bool:
         """Whether its kernels run in an emulator, whose times mean nothing."""
         return False
+
+    @property
+    def target_name(self) -> str:
+        """The `target=` that selects its backend."""
+        return str(json.loads(self.target)["kind"])
 
     @property
     def tvm_target(self) -> Any:

@@ -10,7 +10,7 @@ from depth import first_of
 import tilery as ty
 from tilery import ArrayType
 from tilery import SessionMode as Mode
-from tilery.runtime.planning.verifier import verify
+from tilery.runtime.memory.offsets import verify
 
 SEEDS = int(os.environ.get("TILERY_RANDOM_GRAPHS", "24"))
 

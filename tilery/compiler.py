@@ -15,6 +15,7 @@ from tilery.dsl.layers import Layers
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_modes, switched
 from tilery.dsl.snapshot import take_snapshot
 from tilery.dsl.symbolic.lazy_tvm import require_tvm
+from tilery.runtime import backends
 from tilery.runtime.config import DEFAULT_KEY, SessionConfig
 from tilery.runtime.parameters import Parameters
 from tilery.runtime.resizing import Sizing, checked_shapes
@@ -67,7 +68,7 @@ def compile(
     elif keywords != SessionConfig():
         raise ArgumentError("give compile either a SessionConfig or its keywords, and not both")
 
-    if config.tracker is not None and "metal" not in str(config.target):
+    if config.tracker is not None and not backends.runs_remotely(config.target):
         raise ArgumentError(
             "only a Metal session can run through a tracker; ty.tune measures CPU kernels through one"
         )

@@ -4,15 +4,11 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from tilery.dsl.errors import ArgumentError, UnsupportedError
 from tilery.dsl.files import checked_path
 from tilery.dsl.modes import SessionMode, checked_modes
+from tilery.runtime import backends
 from tilery.runtime.config import DEFAULT_KEY, SessionConfig
-from tilery.runtime.cpu.opening import Artifact, LibraryInstance
-from tilery.runtime.exported.loaded import Instance, LoadedEngine
-from tilery.runtime.metal import bundle_files
-from tilery.runtime.metal.bundle_instance import Bundle, BundleInstance
-from tilery.runtime.metal.discovery import find_device
+from tilery.runtime.exported.loaded import LoadedEngine
 from tilery.runtime.session import Session
 from tilery.runtime.system.allowance import usable_cores
 
@@ -50,20 +46,7 @@ def load(
 
 def load_engine(path: Path, config: SessionConfig) -> LoadedEngine:
     threads = config.threads or usable_cores()
-    instance: Instance
-    if path.suffix.lower() in bundle_files.SUFFIXES:
-        emulated = config.target == "metal-emulated"
-        bundle = Bundle(path, emulated)
-        try:
-            instance = BundleInstance(bundle, find_device(emulated, config.remote))
-        except UnsupportedError as error:
-            raise UnsupportedError(
-                f"cannot run {path}: {error}. Use target='metal-emulated', or tracker="
-            ) from None
-    elif config.target != "llvm" or config.tracker:
-        raise ArgumentError(f"{path} is for a CPU, and so takes no target or tracker")
-    else:
-        instance = LibraryInstance(Artifact(path), threads)
+    instance = backends.for_file(path).loader().open_export(path, config.target, threads, config.remote)
     engine = LoadedEngine(instance, threads)
     for mode in checked_modes(config.modes):
         engine.set_mode(mode)

@@ -1,1 +1,1 @@
-"""What every backend builds with: the `Backend` protocol, the C toolchain, and the layout of an export."""
+"""What every backend builds with: the `Backend` protocol, and an export's layout and manifest."""

@@ -4,7 +4,6 @@ All that changes is one immutable `State`. A change works out the next in full a
 one that fails or is interrupted changes nothing.
 """
 
-import contextlib
 import copy
 import os
 from collections.abc import Callable, Hashable, Mapping
@@ -19,20 +18,18 @@ from tilery.dsl.layers import Layers
 from tilery.dsl.modes import SessionMode, switched
 from tilery.dsl.snapshot import Role, Snapshot
 from tilery.dsl.symbolic.dims import Shape
-from tilery.runtime.backend import Backend, choose_backend, fallback
+from tilery.runtime import backends
+from tilery.runtime.building.backend import Backend, Resources
 from tilery.runtime.config import SessionConfig
-from tilery.runtime.cpu.execution import CpuExecution
-from tilery.runtime.cpu.library import Library, preparing_library
+from tilery.runtime.cpu.library import preparing_library
 from tilery.runtime.execution import Execution
 from tilery.runtime.feeding import arrays
 from tilery.runtime.feeding.indices import IndexCheck, index_checks
-from tilery.runtime.memory.blocks import allocate_block
 from tilery.runtime.memory.session_memory import SessionMemory
-from tilery.runtime.metal.execution import GpuExecution
-from tilery.runtime.metal.library import GpuLibrary
 from tilery.runtime.parameters import Parameters
-from tilery.runtime.planning.planned import Planned, plan_program, require_sane
+from tilery.runtime.planning.planned import Kernels, Planned, plan_program, require_sane
 from tilery.runtime.resizing import Shapes, Sizing
+from tilery.runtime.selection import Selection, fallback, host_backend, select
 from tilery.runtime.system.native import Pool
 from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.common.knobs import Choice
@@ -65,10 +62,10 @@ class State:
     sizing: Sizing
     shapes: Shapes
     """The present shapes, or before the first plan those that are known."""
-    backend: Backend
+    selection: Selection
     memory: SessionMemory
     execution: Execution | None = None
-    libraries: Mapping[Hashable, tuple[Program, Library | GpuLibrary]] = field(default_factory=dict)
+    libraries: Mapping[Hashable, tuple[Program, Kernels]] = field(default_factory=dict)
     known: Mapping[Hashable, _Known] = field(default_factory=dict)
 
 
@@ -92,8 +89,9 @@ class Engine:
         self.tuning = records.read(config.records_path)
         """The records as of `compile`, so that a session goes on repeating its results."""
         self._start(snapshot, manager)
-        backend = self._choose(snapshot, modes, shapes)
-        self.state = State(snapshot, parameters, modes, sizing, shapes, backend, self._memory_on(backend))
+        selection = self._select(snapshot, modes, shapes)
+        memory = self._memory_on(selection.backend)
+        self.state = State(snapshot, parameters, modes, sizing, shapes, selection, memory)
 
     def _start(self, snapshot: Snapshot, manager: WorkspaceManager) -> None:
         """Set what a copy of the engine has for itself."""
@@ -104,25 +102,22 @@ class Engine:
         """The encoding of each input, and then of each of the labels that a run needs."""
         self._pool: Pool | None = None
 
-    def _choose(self, snapshot: Snapshot, modes: frozenset[SessionMode], shapes: Shapes) -> Backend:
+    def _select(self, snapshot: Snapshot, modes: frozenset[SessionMode], shapes: Shapes) -> Selection:
         config, is_free = self.config, SessionMode.BACKEND_AUTO in modes
-        backend = choose_backend(config.target, self.threads, is_free, config.remote)
-        if is_free and backend.device and len(shapes) == len(self.inputs):
-            machines = backend.machine, host(self.threads)
-            gpu, cpu = (records.run_seconds(self.tuning, snapshot, shapes, m) for m in machines)
-            if gpu and cpu:
-                reason = (
-                    f"tuning timed a run at {gpu * 1e3:.3g} ms on Metal, and {cpu * 1e3:.3g} ms on the CPU"
-                )
-                return (
-                    Backend(backend.machine, reason, backend.device)
-                    if gpu <= cpu
-                    else Backend(machines[1], reason)
-                )
-        return backend
+        selection = select(config.target, self.threads, is_free, config.remote)
+        if is_free and not selection.is_host and len(shapes) == len(self.inputs):
+            asked, cpu = selection.backend, host_backend(self.threads)
+            there, here = (
+                records.run_seconds(self.tuning, snapshot, shapes, b.machine) for b in (asked, cpu)
+            )
+            if there and here:
+                title = backends.for_target(config.target).title
+                times = f"{there * 1e3:.3g} ms on {title}, and {here * 1e3:.3g} ms on the CPU"
+                return Selection(asked if there <= here else cpu, f"tuning timed a run at {times}")
+        return selection
 
     def _memory_on(self, backend: Backend) -> SessionMemory:
-        return self.manager.session_memory(backend.device.allocate if backend.device else allocate_block)
+        return self.manager.session_memory(backend.allocate)
 
     def choices_for(self, machine: Machine) -> dict[str, Choice]:
         """The tuned knobs by workload."""
@@ -135,11 +130,14 @@ class Engine:
         program = lower(snapshot, shapes, machine, fused, records.chooser(self.choices_for(machine)))
         if not self.config.passes:
             return program
-        weights = None
-        if self._passes_see_weights:
-            library = preparing_library(program, host(self.threads), self.count_kernel)
-            weights = self.parameters.weights(program, library, self.pool)
+        weights = self.weights_for(program, host(self.threads)) if self._passes_see_weights else None
         return after_passes(program, self.config.passes, snapshot.records, weights)
+
+    def weights_for(self, program: Program, here: Machine) -> list[np.ndarray]:
+        """Packed as the kernels of a program for any target want them, by code built for this CPU."""
+        return self.parameters.weights(
+            program, preparing_library(program, here, self.count_kernel), self.pool
+        )
 
     @property
     def _passes_see_weights(self) -> bool:
@@ -176,11 +174,16 @@ class Engine:
 
     @property
     def backend(self) -> Backend:
-        return self.state.backend
+        return self.state.selection.backend
 
     @property
     def machine(self) -> Machine:
         return self.backend.machine
+
+    @property
+    def host_machine(self) -> Machine:
+        """The session's CPU, or this one if the session runs on another backend."""
+        return self.machine if self.state.selection.is_host else host(self.threads)
 
     @property
     def target(self) -> str:
@@ -188,7 +191,7 @@ class Engine:
 
     @property
     def reason(self) -> str:
-        return self.backend.reason
+        return self.state.selection.reason
 
     @property
     def reserved_bytes(self) -> int:
@@ -197,9 +200,7 @@ class Engine:
     def release(self) -> None:
         empty = self._memory_on(self.backend)
         self.state = replace(self.state, memory=empty, execution=None, libraries={}, known={})
-        if self.backend.device:
-            with contextlib.suppress(SessionError):  # a device that is lost holds nothing
-                self.backend.device.collect()
+        self.backend.collect()
 
     def settle(self) -> Parameters:
         """The parameters, with what training on a GPU has made of them."""
@@ -274,32 +275,36 @@ class Engine:
         require_sane(self.snapshot, self.shapes)
 
     def arrange(
-        self, shapes: Shapes, modes: frozenset[SessionMode], sizing: Sizing, backend: Backend | None = None
+        self,
+        shapes: Shapes,
+        modes: frozenset[SessionMode],
+        sizing: Sizing,
+        selection: Selection | None = None,
     ) -> Execution:
         """Become ready to run at `shapes`."""
         sizing.require_allowed(shapes)
         shapes = {handle: shapes[handle] for handle in self.snapshot.inputs}
-        backend = backend or self.backend
+        selection = selection or self.state.selection
         self.settle()
         try:
-            return self._arrange_on(backend, shapes, modes, sizing)
+            return self._arrange_on(selection, shapes, modes, sizing)
         except UnsupportedError as obstacle:
-            if not backend.device or SessionMode.BACKEND_AUTO not in modes:
+            if selection.is_host or SessionMode.BACKEND_AUTO not in modes:
                 raise
             return self._arrange_on(
                 fallback(self.config.target, self.threads, obstacle), shapes, modes, sizing
             )
 
     def _arrange_on(
-        self, backend: Backend, shapes: Shapes, modes: frozenset[SessionMode], sizing: Sizing
+        self, selection: Selection, shapes: Shapes, modes: frozenset[SessionMode], sizing: Sizing
     ) -> Execution:
         kernel_shapes = sizing.kernel_shapes(shapes)
         fused = SessionMode.CODEGEN_ENABLE in modes
-        machine = backend.machine
+        backend, machine = selection.backend, selection.backend.machine
         code = (tuple(kernel_shapes.values()), fused, backend)
         key = (code, tuple(shapes.values()), modes, self.manager.revision)
         old = self.state
-        known, stays = old.known.get(key), backend == old.backend
+        known, stays = old.known.get(key), backend == old.selection.backend
         memory = copy.copy(old.memory) if stays else self._memory_on(backend)
         if known is None:
             require_sane(self.snapshot, shapes)
@@ -316,7 +321,7 @@ class Engine:
                 self.manager,
                 self.parameters.nbytes_with(program),
                 memory.reserved_bytes,
-                lambda: library or self._load(program, backend),
+                lambda: library or backend.build(program, self.count_kernel),
             )
             weights = self._weights(planned, self.parameters)
             known = _Known(planned, self.parameters, weights, self.index_checks(shapes))
@@ -326,14 +331,9 @@ class Engine:
         planned, caching = known.planned, SessionMode.MEMORY_CACHE in modes
         input_arrays = self._allocate_inputs(shapes) if SessionMode.INPUT_INSIDE in modes else {}
         views = memory.reserve(planned.plan, keep_largest=caching)
-        execution: Execution
-        if backend.device:
-            uploads = old.execution.uploads if stays and isinstance(old.execution, GpuExecution) else {}
-            execution = GpuExecution(planned, views, known.weights, self.snapshot, input_arrays, uploads)
-        else:
-            execution = CpuExecution(
-                planned, views, known.weights, self.pool, self.snapshot.outputs, input_arrays
-            )
+        previous = old.execution if stays else None
+        resources = Resources(views, known.weights, self.pool, self.snapshot, input_arrays, previous)
+        execution = backend.bind(planned, resources)
         execution.index_checks = known.index_checks
         self.state = State(
             old.snapshot,
@@ -341,7 +341,7 @@ class Engine:
             modes,
             sizing.having_seen(shapes),
             shapes,
-            backend,
+            selection,
             memory,
             execution,
             libraries={**(old.libraries if caching else {}), code: (planned.program, planned.library)},
@@ -349,17 +349,11 @@ class Engine:
         )
         return execution
 
-    def _load(self, program: Program, backend: Backend) -> Library | GpuLibrary:
-        if backend.device:
-            return GpuLibrary(program, backend.device, self.count_kernel)
-        return Library(program, self.count_kernel)
-
     def count_kernel(self) -> None:
         self.kernels_compiled += 1
 
     def _weights(self, planned: Planned, parameters: Parameters) -> list[np.ndarray]:
-        library = planned.library.host if isinstance(planned.library, GpuLibrary) else planned.library
-        return parameters.weights(planned.program, library, self.pool)
+        return parameters.weights(planned.program, planned.library.host, self.pool)
 
     def _allocate_inputs(self, shapes: Shapes) -> dict[str, np.ndarray]:
         """Slots for the inputs that have an allocator function."""
@@ -377,12 +371,12 @@ class Engine:
     def switch(self, modes: frozenset[SessionMode], sizing: Sizing) -> None:
         """Take other modes, and plan again if they call for it."""
         is_changed = (SessionMode.BACKEND_AUTO in modes) != (SessionMode.BACKEND_AUTO in self.modes)
-        backend = self._choose(self.snapshot, modes, self.shapes) if is_changed else self.backend
+        selection = self._select(self.snapshot, modes, self.shapes) if is_changed else self.state.selection
         if self.is_sized and (self.execution or SessionMode.RESIZE_DIRECT in modes):
-            self.arrange(self.shapes, modes, sizing, backend)
+            self.arrange(self.shapes, modes, sizing, selection)
         else:
-            memory = self._memory_on(backend)
-            self.state = replace(self.state, modes=modes, sizing=sizing, backend=backend, memory=memory)
+            memory = self._memory_on(selection.backend)
+            self.state = replace(self.state, modes=modes, sizing=sizing, selection=selection, memory=memory)
 
     def _having(self, parameters: Parameters) -> State:
         """The present state with other parameters. It shares the plan's memory, and so its inputs."""

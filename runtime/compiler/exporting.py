@@ -1,37 +1,24 @@
-"""From a session to a library and its header, or to a Metal bundle."""
+"""From a session to an export: its program, layout and manifest, which a backend then writes."""
 
 import dataclasses
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from tilery.dsl.display import show_bytes
 from tilery.dsl.errors import ArgumentError, ShapeError, UnsupportedError, about
-from tilery.dsl.files import checked_path, write_atomically
+from tilery.dsl.files import checked_path
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.nodes import TrainingPhase
 from tilery.dsl.snapshot import Role, Snapshot
-from tilery.dsl.symbolic import dims
+from tilery.runtime import backends
 from tilery.runtime.building import manifest
+from tilery.runtime.building.backend import Export
 from tilery.runtime.building.layout import Layout
 from tilery.runtime.compiler.engine import Engine
-from tilery.runtime.cpu import binaries, sources
-from tilery.runtime.cpu.library import preparing_library, write_objects
-from tilery.runtime.cpu.targets import choose_target, system_of
-from tilery.runtime.exported import payload
-from tilery.runtime.metal import bundle, bundle_files
 from tilery.runtime.planning.planned import require_assumed, require_sane
 from tilery.runtime.resizing import Shapes, checked_shapes
-from tilery.runtime.system import cache, toolchain
-from tilery.schedules.cpu.entry import symbol_for
-from tilery.schedules.cpu.machine import host
-from tilery.schedules.gpu.machine import METAL
-from tilery.schedules.machine import Machine
-from tilery.schedules.program import Program
 
 MAX_WEIGHT_BYTES = 2**31 - 2**26
 """Code reaches its constants, across the weights, by offsets of 32 bits."""
@@ -48,16 +35,13 @@ def export(
 ) -> None:
     path = checked_path(where)
     engine.settle()
-    is_bundle = path.suffix.lower() in bundle_files.SUFFIXES
-    if is_bundle and (target not in (None, *bundle.SDKS) or max_shapes is not None):
-        raise ArgumentError("a Metal export takes target 'metal' or 'metal-ios', and no max_shapes")
-    own = host(engine.threads) if engine.machine.is_gpu else engine.machine
-    machine = METAL if is_bundle else choose_target(path, target, own)
+    backend = backends.for_export(path, target).backend()
+    machine = backend.export_machine(path, target, max_shapes is not None, engine.host_machine)
     is_name = isinstance(prefix, str) and re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", prefix)
     if not is_name or prefix in _RESERVED_PREFIXES:
         raise ArgumentError(f"prefix must be a C name that starts with a letter, and got {prefix!r}")
     first, largest = _shapes(engine, max_shapes)
-    if is_bundle:
+    if not backend.exports_open_sizes:
         first = largest = {handle: engine.shapes[handle] for handle in engine.inputs}
     limits = engine.sizing.sizes(largest)
     fused = SessionMode.CODEGEN_ENABLE in engine.modes
@@ -65,12 +49,12 @@ def export(
     # A node with an allocator function is laid out as an output is, and that decides its kernels.
     laid_out = [r.handle for r in engine.snapshot.needed() if callable(r.allocator) and r.op]
     lowered = dataclasses.replace(snapshot, outputs=tuple(dict.fromkeys([*snapshot.outputs, *laid_out])))
-    kernel_shapes = first if is_bundle else engine.sizing.kernel_shapes(first)
+    kernel_shapes = engine.sizing.kernel_shapes(first) if backend.exports_open_sizes else first
     program = engine.program_for(lowered, kernel_shapes, machine, fused)
     with about("max_shapes"):
         require_assumed(program, limits, largest)
 
-    weights, checks = _weights(engine, program, own), engine.index_checks(kernel_shapes)
+    weights, checks = engine.weights_for(program, engine.host_machine), engine.index_checks(kernel_shapes)
     layout = Layout(program, snapshot, list(engine.feeds), limits, fused, weights, checks)
     frozen = {}
     if any(record.phase is not TrainingPhase.FORWARD for record in snapshot.records.values()):
@@ -83,20 +67,7 @@ def export(
         )
     first_sizes = engine.sizing.sizes(first)
     described = manifest.describe(layout, first_sizes, frozen, fused)
-    if is_bundle:
-        bundle.write_bundle(layout, described, path, str(target or "metal"), engine.count_kernel)
-        return
-    described |= {
-        "prefix": prefix,
-        "system": system_of(machine),
-        "architecture": machine.architecture,
-        "cpu_features": sorted(machine.features()),
-        "planned_threads": machine.threads,
-        "worker_scratch_bytes": layout.worker_scratch_bytes,
-    }
-    with cache.working_folder() as folder:
-        library = _link(layout, described, first_sizes, folder, path.name, engine)
-        write_atomically({path: library, path.with_suffix(".h"): sources.header(prefix, described).encode()})
+    backend.export(Export(layout, described, first_sizes, path, target, prefix, engine.count_kernel))
 
 
 def _shapes(engine: Engine, max_shapes: Any) -> tuple[Shapes, Shapes]:
@@ -125,41 +96,3 @@ def _without_allocators(snapshot: Snapshot) -> Snapshot:
         for handle, record in snapshot.records.items()
         if record.allocator != "temporary"
     )
-
-
-def _weights(engine: Engine, program: Program, here: Machine) -> list[np.ndarray]:
-    """Packed as the target's kernels want them, by code built for this CPU."""
-    library = preparing_library(program, here, engine.count_kernel)
-    return engine.parameters.weights(program, library, engine.pool)
-
-
-def _link(
-    layout: Layout,
-    described: Mapping[str, Any],
-    first: Mapping[dims.Symbol, int],
-    folder: Path,
-    name: str,
-    engine: Engine,
-) -> Path:
-    machine, system, prefix = layout.program.machine, described["system"], described["prefix"]
-    steps = layout.program.steps
-    symbols = [symbol_for(step.code.function, machine) for step in steps]
-    kernels = {symbol: step.code for symbol, step in zip(symbols, steps, strict=True)}
-    objects = write_objects(kernels, machine, folder, engine.count_kernel, steps)
-    weights_at = payload.write(folder / "payload.bin", described, layout.stored_arrays())
-    (folder / "model.c").write_text(sources.model(layout, symbols, first, weights_at))
-    (folder / "payload.s").write_text(sources.payload_assembly(system, "payload.bin"))
-    functions = sources.public_functions()
-    if system == "macos":
-        for file in (folder / name for name in objects):
-            file.write_bytes(binaries.with_private_symbols(file.read_bytes()))
-        exports = ["-Xlinker", "-install_name", "-Xlinker", f"@loader_path/{name}"]
-    else:
-        listed = " ".join(f"{prefix}_{function};" for function in functions)
-        (folder / "exports.map").write_text(f"{{ global: {listed} local: *; }};")
-        exports = ["-Wl,--version-script=exports.map", "-Wl,-z,defs"]
-    names = [f"-Dtilery_{function}={prefix}_{function}" for function in functions]
-    options = ["-fvisibility=hidden", f"-I{sources.FOLDER}", *exports, *names]
-    core = [*sorted(sources.FOLDER.glob("*.c")), *toolchain.core_sources()]
-    inputs = [*options, "model.c", *map(str, core), *objects, "payload.s"]
-    return toolchain.link_file(inputs, folder, toolchain.target_for(machine.architecture, system))

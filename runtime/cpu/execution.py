@@ -2,17 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tilery.runtime.execution import Execution
 from tilery.runtime.feeding.ports import Port
-from tilery.runtime.system.native import Pool, Table, address_of
+from tilery.runtime.planning.planned import Planned
+from tilery.runtime.system.native import Pool, Steps, Table, address_of
 from tilery.schedules.program import Slot
-
-if TYPE_CHECKING:
-    from tilery.runtime.planning.planned import Planned
 
 LONG_RUN_BYTES = 2**25
 """A plan of more than this may take a good part of a second."""
@@ -21,22 +18,24 @@ LONG_RUN_BYTES = 2**25
 class CpuExecution(Execution):
     def __init__(
         self,
-        planned: "Planned",
+        planned: Planned,
+        steps: Steps,
         views: list[np.ndarray],
         weights: list[np.ndarray],
         pool: Pool,
         returned: tuple[str, ...],
         input_arrays: Mapping[str, np.ndarray],
     ) -> None:
-        self._views, self._pool = views, pool
-        bases = [0, *map(address_of, views)]
-        self.table = Table(planned.steps, bases + [0] * (planned.bases - len(bases)), pool)
+        self._steps, self._views, self._pool = steps, views, pool
+        executable = planned.executable
+        outside = [0] * (len(executable.tensors) - len(views))
+        self.table = Table(steps, [0, *map(address_of, views), *outside], pool)
 
         def port_for(slot: Slot) -> Port:
-            home = planned.needs.homes[slot]
-            port = self.port_for(planned, slot, home.base)
-            if home.request is not None:
-                port.inside = np.ndarray(port.shape, port.dtype, views[home.request])
+            buffer = executable.buffer_of[slot]
+            port = self.port_for(executable, slot, 1 + buffer)
+            if executable.is_planned(buffer):
+                port.inside = np.ndarray(port.shape, port.dtype, views[buffer])
             return port
 
         inputs = {handle: port_for(slot) for handle, slot in planned.program.inputs.items()}
@@ -48,16 +47,16 @@ class CpuExecution(Execution):
         own = [*{id(block): block for block in blocks}.values(), *input_arrays.values()]
         super().__init__(planned, inputs, outputs, returned, self.table.bases, own)
         # Python sees an interrupt only between native calls. A training step must be whole, or not taken.
-        steps = range(self.table.count)
+        count = self.table.count
         is_long = planned.plan.total_bytes > LONG_RUN_BYTES and not planned.program.trains
-        self._stretches = [(step, step + 1) for step in steps] if is_long else [(0, len(steps))]
+        self._stretches = [(step, step + 1) for step in range(count)] if is_long else [(0, count)]
         self._use_weights(weights)
 
     def _use_weights(self, weights: list[np.ndarray]) -> None:
         bases = self.table.bases[:]
         for slot, array in zip(self.planned.program.weights, weights, strict=True):
-            bases[self.planned.needs.homes[slot].base] = address_of(array)
-        self.weights, self.table = weights, Table(self.planned.steps, bases, self._pool)
+            bases[1 + self.executable.buffer_of[slot]] = address_of(array)
+        self.weights, self.table = weights, Table(self._steps, bases, self._pool)
         self._bases = self.table.bases
 
     def run(self) -> None:
@@ -73,12 +72,12 @@ class CpuExecution(Execution):
     def visiting(
         self, slots: Sequence[Slot], inputs: Mapping[str, np.ndarray], destinations: Mapping[str, np.ndarray]
     ) -> AbstractContextManager[dict[Slot, np.ndarray]]:
-        program, homes = self.planned.program, self.planned.needs.homes
-        memory = {homes[program.outputs[handle]]: array for handle, array in destinations.items()}
+        program, buffer_of = self.planned.program, self.executable.buffer_of
+        memory = {buffer_of[program.outputs[handle]]: array for handle, array in destinations.items()}
         for handle, port in self.inputs.items():
-            array = memory[homes[program.inputs[handle]]] = (
+            array = memory[buffer_of[program.inputs[handle]]] = (
                 inputs[handle] if port.inside is None else port.inside
             ).view()
             array.flags.writeable &= port.inside is not None  # the caller's inputs are never written
-        memory |= {homes[slot]: self._views[n] for slot in slots if (n := homes[slot].request) is not None}
-        return nullcontext({slot: memory[homes[slot]] for slot in slots if homes[slot] in memory})
+        memory |= {n: self._views[n] for slot in slots if self.executable.is_planned(n := buffer_of[slot])}
+        return nullcontext({slot: memory[buffer_of[slot]] for slot in slots if buffer_of[slot] in memory})

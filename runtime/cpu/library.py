@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tilery.dsl.errors import compiling
 from tilery.dsl.interrupts import run_in_threads
+from tilery.runtime.planning.executable import Executable, core_arguments
 from tilery.runtime.system import cache, native, toolchain
 from tilery.runtime.system.allowance import usable_cores
 from tilery.runtime.system.progress import Work, showing
@@ -27,6 +29,7 @@ class Library:
         symbols = {step.code: symbol_for(step.code.function, program.machine) for step in steps}
         self.symbols = symbols
         self.addresses: dict[KernelCode, int] = {}
+        self._steps = weakref.WeakKeyDictionary[Executable, native.Steps]()
         if not symbols:
             return
         unique = {symbol: source for source, symbol in symbols.items()}
@@ -40,6 +43,17 @@ class Library:
         self._library = native.open_library(content)
         for source, symbol in symbols.items():
             self.addresses[source] = native.symbol_address(self._library, symbol)
+
+    @property
+    def host(self) -> "Library":
+        return self
+
+    def steps_for(self, executable: Executable) -> native.Steps:
+        """Its argument table for the C core. It is kept, so that a return to a cached plan is quick."""
+        if executable not in self._steps:
+            calls = [(self.addresses[step.code], core_arguments(own)) for step, own in executable.calls()]
+            self._steps[executable] = native.Steps(calls)
+        return self._steps[executable]
 
 
 def preparing_library(program: Program, here: Machine, on_compiled: Callable[[], None]) -> Library:

@@ -8,9 +8,10 @@ from typing import Any
 from tilery.dsl import formats
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Size
-from tilery.runtime.building.layout import Layout
+from tilery.runtime.building.layout import Address, Layout
 from tilery.runtime.cpu.shape_rules import Rule, c_string, measure_function, node_rules
 from tilery.runtime.exported import payload
+from tilery.runtime.planning.executable import Access, OpenSize, Place
 from tilery.runtime.system import toolchain
 from tilery.schedules.cpu.features import PROBES
 
@@ -59,16 +60,29 @@ def _rules(layout: Layout) -> list[Rule]:
     return rules
 
 
+def _address(layout: Layout, argument: Place | OpenSize) -> Address:
+    if isinstance(argument, OpenSize):  # the sizes of the ports follow their addresses
+        sizes = [size for slot in layout.inputs.values() for size in slot.storage.shape]
+        return f"BASE_PORTS + {len(layout.ports) + sizes.index(dims.Dim.of(argument.symbol))}", 0
+    if argument.buffer is None:
+        return "BASE_ZERO", 0
+    base, start = layout.addresses[argument.buffer]
+    # The threads' scratch moves if a session has more threads than were planned for.
+    return (
+        "BASE_WORKER_SCRATCH" if argument.access is Access.WORKER_SCRATCH else base,
+        start + argument.offset,
+    )
+
+
 def model(layout: Layout, symbols: Sequence[str], first: Mapping[dims.Symbol, int], weights_at: int) -> str:
     """The definition of `model`. `symbols` names each step's kernel, and `first` gives the first sizes."""
     program = layout.program
     machine = layout.program.machine
     inputs = len(layout.snapshot.inputs)
-    steps, arguments = [], list[tuple[str, int]]()
-    for number, (symbol, step) in enumerate(zip(symbols, program.steps, strict=True)):
-        own = layout.arguments(number, step)
+    steps, arguments = [], list[Address]()
+    for symbol, own in zip(symbols, layout.executable.arguments, strict=True):
         steps.append((symbol, len(arguments), len(own)))
-        arguments += own
+        arguments += (_address(layout, argument) for argument in own)
     ports, sizes = [], list[Size]()
     for storage in (slot.storage for slot in layout.ports):
         ports.append((len(sizes), len(storage.shape), formats.array_dtype(storage.encoding).itemsize))

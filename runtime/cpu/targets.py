@@ -36,10 +36,6 @@ def system_of(machine: Machine) -> str:
 def choose_target(path: Path, target: str | Mapping[str, Any] | None, own: Machine) -> Machine:
     """The machine that `target` names, if it goes with the suffix of `path`."""
     suffix = path.suffix.lower()
-    if target in ("metal", "metal-ios"):
-        raise ArgumentError(f"an export for Metal ends in .metal or .metallib, and got {path}")
-    if suffix not in (".so", ".dylib"):
-        raise ArgumentError(f"{path} must end in .so or .dylib, or for a GPU in .metal or .metallib")
     if target is None and suffix == ".dylib" and system_of(own) != "macos":
         target = "apple-m1"
     if target is None:  # macOS loads a .so too, so a program that names one works on any machine

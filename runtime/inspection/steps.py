@@ -8,7 +8,7 @@ from tilery.dsl.display import Viewable
 from tilery.dsl.symbolic import dims
 
 if TYPE_CHECKING:
-    from tilery.runtime.planning.planned import Planned
+    from tilery.runtime.planning.executable import Executable
     from tilery.schedules.machine import Machine
     from tilery.schedules.program import Step
 
@@ -39,7 +39,7 @@ class StepInfo(Viewable):
     @property
     def on_gpu(self) -> bool:
         """Whether it is a step of a Metal session."""
-        return self._machine.is_gpu
+        return self._machine.processor == "GPU"
 
     @property
     def source(self) -> str:
@@ -67,9 +67,9 @@ class StepInfo(Viewable):
         return listing(self._step, self._machine, self._updates, "Metal")
 
 
-def describe_steps(planned: "Planned") -> list[StepInfo]:
+def describe_steps(executable: "Executable") -> list[StepInfo]:
     described = []
-    for step in planned.program.steps:
+    for step in executable.program.steps:
         arrays = [slot.storage for slot in (*step.inputs, *step.outputs)]
         moved = (dims.volume(s.shape) * formats.array_dtype(s.encoding).itemsize for s in arrays)
         described.append(
@@ -78,11 +78,11 @@ def describe_steps(planned: "Planned") -> list[StepInfo]:
                 step.nodes,
                 step.filters,
                 step.code.schedule.description,
-                dims.evaluate(step.flops, planned.sizes),
-                sum(dims.evaluate(size, planned.sizes) for size in moved),
+                dims.evaluate(step.flops, executable.sizes),
+                sum(dims.evaluate(size, executable.sizes) for size in moved),
                 step,
-                planned.program.machine,
-                planned.program.updated_inputs(step),
+                executable.program.machine,
+                executable.program.updated_inputs(step),
             )
         )
     return described

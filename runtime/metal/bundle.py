@@ -22,7 +22,8 @@ from tilery.runtime.metal.bundle_files import (
     manifest_checksum,
     source_checksum,
 )
-from tilery.runtime.metal.library import step_dispatches, translate_steps
+from tilery.runtime.metal.dispatches import step_dispatches
+from tilery.runtime.metal.library import translate_steps
 from tilery.runtime.system import cache
 from tilery.schedules.gpu.machine import METAL
 from tilery.schedules.program import Step
@@ -51,7 +52,9 @@ def write_bundle(
     _, weights_checksum = payload.write_arrays(weights, layout.stored_arrays())
     manifest = {"format_version": FORMAT_VERSION, **described}
     for kind, slots in (("inputs", layout.inputs), ("outputs", layout.outputs)):
-        manifest[kind] = [port | {"offset": layout.place(slots[port["name"]])[1]} for port in described[kind]]
+        manifest[kind] = [
+            port | {"offset": layout.address(slots[port["name"]])[1]} for port in described[kind]
+        ]
     manifest["variables"] = [
         entry | {"offset": layout.weights.size + layout.variable_offsets[entry["name"]]}
         for entry in described["variables"]
@@ -88,12 +91,12 @@ def _dispatches(
             offset += layout.weights.size
         return _BUFFERS.index("arena" if base == "BASE_ARENA" else "weights"), offset
 
+    addresses = {buffer: place(*address) for buffer, address in layout.addresses.items()}
     phases = translate_steps(dataclasses.replace(layout.program, steps=tuple(steps)), on_compiled)
     entries = []
-    for number, step in enumerate(steps):
+    for step, arguments in zip(steps, layout.executable.arguments, strict=True):
         texts |= {phase["name"]: phase["text"] for phase in phases[step]}
-        places = [place(*argument) for argument in layout.places(number, step)]
-        for dispatch in step_dispatches(step, phases[step], layout.limits, places):
+        for dispatch in step_dispatches(step, phases[step], arguments, layout.limits, addresses):
             bindings = [vars(binding) | {"buffer": _BUFFERS[binding.buffer]} for binding in dispatch.bindings]
             entries.append({"step": step.output.name, **vars(dispatch), "bindings": bindings})
     return entries

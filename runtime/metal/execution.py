@@ -5,7 +5,7 @@ import ctypes
 import itertools
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,18 +13,16 @@ from tilery.dsl.errors import SessionError
 from tilery.dsl.interrupts import uninterrupted
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.snapshot import Snapshot
-from tilery.dsl.symbolic import dims
 from tilery.runtime.execution import Execution
 from tilery.runtime.feeding.ports import Port
 from tilery.runtime.memory.blocks import aligned_empty
-from tilery.runtime.metal.device import Memory, Queue
+from tilery.runtime.metal.device import Held, Memory, Queue
 from tilery.runtime.metal.device_array import DeviceArray
-from tilery.runtime.metal.library import GpuLibrary, step_dispatches
+from tilery.runtime.metal.dispatches import Phases, step_dispatches
+from tilery.runtime.planning.executable import bytes_of
+from tilery.runtime.planning.planned import Planned
 from tilery.runtime.system.native import bytes_at
-from tilery.schedules.program import Slot
-
-if TYPE_CHECKING:
-    from tilery.runtime.planning.planned import Planned
+from tilery.schedules.program import Slot, Step
 
 Uploads = dict[int, tuple[np.ndarray, Memory]]
 """By the id of each weight: it, and its copy on the device."""
@@ -35,25 +33,27 @@ class GpuExecution(Execution):
 
     def __init__(
         self,
-        planned: "Planned",
+        planned: Planned,
+        module: Held,
+        phases: Mapping[Step, Phases],
         views: Sequence[Memory],
         weights: list[np.ndarray],
         snapshot: Snapshot,
         input_arrays: Mapping[str, np.ndarray],
         uploads: Uploads,
     ) -> None:
-        assert isinstance(planned.library, GpuLibrary)
-        self._library, self.device, self.uploads = planned.library, planned.library.module.device, uploads
-        program, homes = planned.program, planned.needs.homes
-        self._buffers, self._trained = views, False
+        self._module, self._phases, self.device, self.uploads = module, phases, module.device, uploads
+        program, self._buffers, self._trained = planned.program, views, False
         self._variables = [n for n, slot in enumerate(program.weights) if slot.name in snapshot.variables]
-        self._memory = {home: views[home.request] for home in homes.values() if home.request is not None}
         self._lazy = [handle for handle in snapshot.exports if not snapshot.records[handle].synchronize]
         self._staying: list[str] = []
         numbers = itertools.count()
 
         def ports(slots: Mapping[str, Slot], inside: SessionMode) -> dict[str, Port]:
-            made = {handle: self.port_for(planned, slot, next(numbers)) for handle, slot in slots.items()}
+            made = {
+                handle: self.port_for(planned.executable, slot, next(numbers))
+                for handle, slot in slots.items()
+            }
             for handle, port in made.items():
                 if inside in planned.modes and port.allocator is None:
                     port.inside = aligned_empty(port.shape, port.dtype)
@@ -70,20 +70,18 @@ class GpuExecution(Execution):
 
     def _use_weights(self, weights: list[np.ndarray]) -> None:
         """Only arrays that are new to the device go there. So a variable keeps what training made of it."""
-        planned, uploads = self.planned, {}
-        memory = dict(self._memory)
-        for slot, array in zip(planned.program.weights, weights, strict=True):
+        executable, uploads = self.executable, {}
+        memory = dict(enumerate(self._buffers))
+        for slot, array in zip(executable.program.weights, weights, strict=True):
             known = self.uploads.get(id(array))
             uploads[id(array)] = known or (array, self.device.upload(array, f"weight {slot.name!r}"))
-            memory[planned.needs.homes[slot]] = uploads[id(array)][1]
-        steps = []
-        for number, step in enumerate(planned.program.steps):
-            parts = [memory[planned.needs.homes[slot]] for slot in (*step.inputs, *step.outputs)]
-            request, offsets = planned.needs.scratch.get(number, (0, []))
-            parts += [self._buffers[request][offset:] for offset in offsets]
-            places = [(part.buffer.number, part.offset) for part in parts]
-            steps.append(step_dispatches(step, self._library.phases[step], planned.sizes, places))
-        self.queue = Queue(self._library.module, [*itertools.chain(*steps)], (memory, self._buffers))
+            memory[executable.buffer_of[slot]] = uploads[id(array)][1]
+        addresses = {buffer: (part.buffer.number, part.offset) for buffer, part in memory.items()}
+        steps = [
+            step_dispatches(step, self._phases[step], arguments, executable.sizes, addresses)
+            for step, arguments in executable.calls()
+        ]
+        self.queue = Queue(self._module, [*itertools.chain(*steps)], memory)
         self._starts = [0, *itertools.accumulate(map(len, steps))]
         self.weights, self.uploads = weights, uploads
 
@@ -96,7 +94,7 @@ class GpuExecution(Execution):
             self._trained = False
 
     def _slot(self, slot: Slot) -> Memory:
-        return self._memory[self.planned.needs.homes[slot]]
+        return self._buffers[self.executable.buffer_of[slot]]
 
     def _host(self, port: Port) -> np.ndarray:
         return bytes_at(self._bases[port.base], port.nbytes)
@@ -155,11 +153,10 @@ class GpuExecution(Execution):
     def visiting(
         self, slots: Sequence[Slot], *_: Mapping[str, np.ndarray]
     ) -> Iterator[dict[Slot, np.ndarray]]:
-        homes, sizes = self.planned.needs.homes, self.planned.sizes
-        lengths = {
-            homes[s]: dims.evaluate(s.storage.nbytes, sizes) for s in slots if homes[s] in self._memory
-        }
-        copies = {home: self._memory[home].read(length) for home, length in lengths.items()}
-        yield {slot: copies[homes[slot]] for slot in slots if homes[slot] in copies}
-        for home, content in copies.items():
-            self._memory[home].write(content)
+        executable = self.executable
+        buffers = {s: n for s in slots if executable.is_planned(n := executable.buffer_of[s])}
+        lengths = {buffer: bytes_of(slot.storage, executable.sizes) for slot, buffer in buffers.items()}
+        copies = {buffer: self._buffers[buffer].read(length) for buffer, length in lengths.items()}
+        yield {slot: copies[buffer] for slot, buffer in buffers.items()}
+        for buffer, content in copies.items():
+            self._buffers[buffer].write(content)

@@ -1,14 +1,15 @@
 """Which bytes a program needs, and for how long, under given modes. The planner then places them."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.nodes import Allocator, TrainingPhase
-from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Symbol
 from tilery.dsl.workspaces import ArrayType
 from tilery.runtime.memory.planner import aligned
+from tilery.runtime.planning.executable import Span, allocator_of, bytes_of, scratch_sizes
 from tilery.runtime.planning.placement import Request
 from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.program import Program, Slot
@@ -23,13 +24,10 @@ class Home:
     last_step: int
     request: int | None = None
     """Its place among the plan's buffers. None for weights, and for arrays that the user owns."""
-    base: int = 0
-    """Its place among the table's base addresses."""
 
     @property
     def allocator(self) -> Allocator:
-        chosen = (slot.record.allocator for slot in self.slots if slot.record)
-        return next((allocator for allocator in chosen if allocator != "temporary"), "temporary")
+        return allocator_of(self.slots)
 
 
 @dataclass
@@ -37,13 +35,13 @@ class Needs:
     """What a program asks of the planner.
 
     Attributes:
-        scratch: For each step that has some, its request and the offset of each allocation in it.
+        scratch: For each step, where its allocations are in its request.
         last_read: For each output, the last step that needs it apart from returning it.
     """
 
     homes: dict[Slot, Home]
     requests: list[Request] = field(default_factory=list)
-    scratch: dict[int, tuple[int, list[int]]] = field(default_factory=dict)
+    scratch: list[list[Span]] = field(default_factory=list)
     last_read: dict[str, int] = field(default_factory=dict)
 
 
@@ -65,9 +63,9 @@ def array_type(slot: Slot, read_by_backward: bool = False) -> ArrayType:
 def find_needs(
     program: Program, sizes: Mapping[Symbol, int], modes: frozenset[SessionMode], manager: WorkspaceManager
 ) -> Needs:
-    # A GPU cannot reach the caller's memory, and Metal forbids two arguments to overlap.
-    is_host = not program.machine.is_gpu
-    needs = Needs(_share_homes(program, is_host and SessionMode.CODEGEN_ENABLE in modes, manager))
+    is_host = program.machine.reads_host_memory
+    in_place = program.machine.allows_aliasing and SessionMode.CODEGEN_ENABLE in modes
+    needs = Needs(_share_homes(program, in_place, manager))
     needs.last_read = {handle: needs.homes[slot].last_step for handle, slot in program.outputs.items()}
     inputs, outputs, weights = (
         {needs.homes[slot] for slot in slots}
@@ -89,7 +87,7 @@ def find_needs(
             Request(
                 named.name,
                 ArrayType.INPUT if home in inputs else array_type(home.slots[0], home in kept),
-                dims.evaluate(named.storage.nbytes, sizes),
+                bytes_of(named.storage, sizes),
                 0 if home in inputs or persistent else home.first_step,
                 end if home in inputs or home in outputs or persistent else home.last_step,
                 tuple(dict.fromkeys(slot.handle for slot in home.slots)),
@@ -97,12 +95,12 @@ def find_needs(
             )
         )
     for number, step in enumerate(program.steps):
-        offsets = [0]
-        for size in step.code.shared_scratch:
-            offsets.append(offsets[-1] + aligned(dims.evaluate(size, sizes)))
-        total = offsets[-1] + step.code.worker_scratch * program.machine.threads
+        lengths = scratch_sizes(step.code, sizes, program.machine.threads)
+        offsets = list(itertools.accumulate(map(aligned, lengths[:-1]), initial=0))
+        total = offsets[-1] + lengths[-1]
+        buffer = len(needs.requests) if total else None
+        needs.scratch.append([(buffer, at, length) for at, length in zip(offsets, lengths, strict=True)])
         if total:
-            needs.scratch[number] = len(needs.requests), offsets
             name = f"{step.output.name} scratch"
             is_convolution = is_host and bool(step.code.schedule.packing)
             request = Request(

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tilery.dsl.workspaces import CONVOLUTION_WORKSPACE_KEY, ArrayType, Workspace
+from tilery.runtime.memory.offsets import verify
 from tilery.runtime.memory.plan import Block, BlockKind, Buffer, Plan
 from tilery.runtime.memory.planner import Lifetime, aligned, extent, lower_bound, plan_offsets
-from tilery.runtime.planning.verifier import verify
 from tilery.runtime.workspaces.arenas import overflow_error
 from tilery.runtime.workspaces.manager import WorkspaceManager
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -12,35 +13,51 @@ from tilery.dsl.modes import SessionMode
 from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Symbol
-from tilery.runtime.cpu.library import Library
 from tilery.runtime.memory.blocks import require_memory
 from tilery.runtime.memory.plan import Plan
-from tilery.runtime.metal.library import GpuLibrary
-from tilery.runtime.planning.needs import Needs, find_needs
-from tilery.runtime.planning.placement import make_plan
-from tilery.runtime.system.native import Argument, Steps
+from tilery.runtime.planning.assembly import make_executable
+from tilery.runtime.planning.executable import Executable, bytes_of
 from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.program import Program
+
+if TYPE_CHECKING:
+    from tilery.schedules.common.kernel import KernelCode
+
+
+class HostKernels(Protocol):
+    """Kernels that are loaded in this process, by their code."""
+
+    @property
+    def symbols(self) -> Mapping["KernelCode", str]: ...
+    @property
+    def addresses(self) -> Mapping["KernelCode", int]: ...
+
+
+class Kernels(Protocol):
+    """A program's kernels, as a backend has built them."""
+
+    @property
+    def host(self) -> HostKernels:
+        """Those that fold and pack its weights, which always run on this CPU."""
 
 
 @dataclass(frozen=True, eq=False)
 class Planned:
-    """Immutable, so clones and the cache of plans share it.
+    """A session's executable, with its kernels built. It is immutable, so the cache of plans shares it."""
 
-    The table's bases are zero, then the plan's buffers, then the homes outside the plan.
-    """
-
-    program: Program
-    library: "Library | GpuLibrary"
-    shapes: Mapping[str, tuple[int, ...]]
-    sizes: Mapping[Symbol, int]
+    executable: Executable
+    library: Kernels
     modes: frozenset[SessionMode]
     revision: int
     """The workspace manager's, when this was planned."""
-    needs: Needs
-    plan: Plan
-    steps: Steps
-    bases: int
+
+    @property
+    def program(self) -> Program:
+        return self.executable.program
+
+    @property
+    def plan(self) -> Plan:
+        return self.executable.plan
 
 
 def require_sane(snapshot: Snapshot, shapes: Mapping[str, tuple[int, ...]]) -> None:
@@ -68,26 +85,6 @@ def require_assumed(
             )
 
 
-def plan_memory(
-    program: Program,
-    snapshot: Snapshot,
-    sizes: Mapping[Symbol, int],
-    modes: frozenset[SessionMode],
-    manager: WorkspaceManager,
-    parameter_bytes: int,
-) -> tuple[Needs, Plan]:
-    needs = find_needs(program, sizes, modes, manager)
-    output_bytes = {h: dims.evaluate(slot.storage.nbytes, sizes) for h, slot in program.outputs.items()}
-    return needs, make_plan(
-        needs.requests,
-        manager,
-        step_names=[step.output.name for step in program.steps] if SessionMode.DEBUG in modes else [],
-        parameter_bytes=parameter_bytes,
-        exports={handle: output_bytes[handle] for handle in snapshot.exports},
-        natural_last_step={handle: needs.last_read[handle] for handle in snapshot.exports},
-    )
-
-
 def plan_program(
     program: Program,
     snapshot: Snapshot,
@@ -97,27 +94,13 @@ def plan_program(
     manager: WorkspaceManager,
     parameter_bytes: int,
     held_bytes: int,
-    load: Callable[[], "Library | GpuLibrary"],
+    load: Callable[[], Kernels],
 ) -> Planned:
     """Plan first and `load` the kernels after, so that a plan too large is refused at once."""
     require_assumed(program, sizes, shapes)
     revision = manager.revision
-    needs, plan = plan_memory(program, snapshot, sizes, modes, manager, parameter_bytes)
-    outside = (slot for slot in program.outputs.values() if needs.homes[slot].request is None)
-    returned = sum(dims.evaluate(slot.storage.nbytes, sizes) for slot in outside)
-    require_memory(plan.total_bytes + returned, f"a run with input shapes {dict(shapes)}", held=held_bytes)
-
-    bases = 1 + len(needs.requests)
-    for home in dict.fromkeys(needs.homes.values()):
-        home.base = bases if home.request is None else 1 + home.request
-        bases += home.request is None
-    library, calls = load(), []
-    for number, step in enumerate(program.steps):
-        if isinstance(library, GpuLibrary):  # its dispatches name buffers, which do not exist yet
-            break
-        arguments: list[Argument] = [(needs.homes[slot].base, 0) for slot in step.inputs]
-        arguments += [(0, sizes[symbol]) for symbol in step.code.symbols]
-        arguments += [(needs.homes[slot].base, 0) for slot in step.outputs]
-        request, offsets = needs.scratch.get(number, (-1, [0] * (len(step.code.shared_scratch) + 1)))
-        calls.append((library.addresses[step.code], [*arguments, *((1 + request, at) for at in offsets)]))
-    return Planned(program, library, shapes, sizes, modes, revision, needs, plan, Steps(calls), bases)
+    executable = make_executable(program, sizes, modes, manager, snapshot.exports, parameter_bytes)
+    outside = (s for s in program.outputs.values() if not executable.is_planned(executable.buffer_of[s]))
+    needed = executable.plan.total_bytes + sum(bytes_of(slot.storage, sizes) for slot in outside)
+    require_memory(needed, f"a run with input shapes {dict(shapes)}", held=held_bytes)
+    return Planned(executable, load(), modes, revision)

@@ -1,70 +1,123 @@
-"""A second opinion on every memory plan. It shares no logic with the planner."""
+"""A second opinion on lifetimes, worked out afresh from the steps' reads and writes.
 
-from bisect import bisect_left, insort
+Each buffer must live for as long as the steps use it. `memory/offsets.py` has already checked that buffers
+which live at the same time share no byte, so together they show that no value is lost.
+"""
+
 from collections import defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
 
-from tilery.runtime.memory.plan import Buffer, Plan
-from tilery.runtime.memory.planner import ALIGNMENT
-
-
-class InvalidPlan(AssertionError):
-    """A plan would corrupt values or misreport its size. This is a bug in Tilery, not a user's error."""
-
-
-def verify(plan: Plan) -> None:
-    """Raise InvalidPlan unless each buffer is aligned, inside its block, and alone there while it lives."""
-    blocks = {block.name: block for block in plan.blocks}
-    if len(blocks) != len(plan.blocks):
-        raise InvalidPlan("two blocks have one name")
-    tenants: defaultdict[str, list[Buffer]] = defaultdict(list)
-    for buffer in plan.buffers:
-        if buffer.workspace not in blocks:
-            raise InvalidPlan(f"{buffer.name!r} is in {buffer.workspace!r}, which the plan does not have")
-        if buffer.first_step > buffer.last_step:
-            raise InvalidPlan(f"{buffer.name!r} dies before it is made")
-        if buffer.offset % ALIGNMENT or buffer.size % ALIGNMENT:
-            raise InvalidPlan(f"{buffer.name!r} is not aligned to {ALIGNMENT} bytes")
-        if not 0 <= buffer.offset <= buffer.offset + buffer.size <= blocks[buffer.workspace].size:
-            raise InvalidPlan(f"{buffer.name!r} lies outside {buffer.workspace!r}")
-        tenants[buffer.workspace].append(buffer)
-
-    bound = 0
-    for name, buffers in tenants.items():
-        if len(buffers) > 1 and not blocks[name].shared:
-            raise InvalidPlan(f"{name!r} is for one buffer, and holds {len(buffers)}")
-        bound += _replay(buffers)
-    if plan.lower_bound_bytes != bound:
-        raise InvalidPlan(f"the lower bound is {bound} bytes, and the plan says {plan.lower_bound_bytes}")
-    if plan.total_bytes != sum(block.size for block in plan.blocks):
-        raise InvalidPlan(f"the blocks do not add up to the total of {plan.total_bytes} bytes")
+from tilery.runtime.memory.offsets import InvalidPlan
+from tilery.runtime.planning.executable import Access, Executable, Place
+from tilery.schedules.program import Program, Slot
 
 
-def _replay(buffers: list[Buffer]) -> int:
-    """Claim and free one block's bytes step by step, and return the most that were claimed at once."""
-    # Within a step, claims sort before frees, since a last step is inclusive.
-    events = sorted(
-        (step, frees, index)
-        for index, buffer in enumerate(buffers)
-        if buffer.size
-        for step, frees in ((buffer.first_step, False), (buffer.last_step, True))
+@dataclass(eq=False, slots=True)
+class _Life:
+    """The steps that use one value's bytes: those of a tensor and of its aliases.
+
+    What exists before a run starts at step -1, and what outlasts a run ends after its last step.
+    """
+
+    name: str
+    buffer: int
+    first: int
+    last: int
+
+
+def verify_lifetimes(executable: Executable) -> None:
+    """Raise InvalidPlan unless the steps' reads and writes stay within their buffers' bytes and lifetimes."""
+    program, buffers = executable.program, executable.plan.buffers
+    lives = _lives(executable)
+    for number, arguments in enumerate(executable.arguments):
+        for place in arguments:
+            if not isinstance(place, Place):
+                continue
+            if place.buffer is None:
+                if place.nbytes:
+                    raise InvalidPlan(f"step {number} has an argument in no buffer")
+            elif executable.is_planned(place.buffer):
+                buffer = buffers[place.buffer]
+                if not buffer.first_step <= number <= buffer.last_step:
+                    raise InvalidPlan(f"{buffer.name!r} is used at step {number}, outside its lifetime")
+                if not 0 <= place.offset <= buffer.size - place.nbytes:
+                    raise InvalidPlan(f"step {number} reaches outside {buffer.name!r}")
+
+    tenants: defaultdict[int, list[_Life]] = defaultdict(list)
+    end = max(len(program.steps) - 1, 0)
+    for life in dict.fromkeys(lives.values()):
+        tenants[life.buffer].append(life)
+        if executable.is_planned(life.buffer):
+            buffer = buffers[life.buffer]
+            if buffer.first_step > max(life.first, 0) or buffer.last_step < min(life.last, end):
+                raise InvalidPlan(f"{life.name!r} is needed between runs, outside its buffer's lifetime")
+    for sharing in tenants.values():
+        for old, new in pairwise(sorted(sharing, key=lambda life: life.first)):
+            if old.last >= new.first and not _is_in_place(program, lives, old, new):
+                raise InvalidPlan(f"{new.name!r} overwrites {old.name!r}, which is still needed")
+
+
+def _lives(executable: Executable) -> dict[Slot, _Life]:
+    """Each tensor's life, from a walk over the argument table. Aliases have the same one."""
+    program, buffer_of = executable.program, executable.buffer_of
+    roots, lives = _alias_roots(program), dict[Slot, _Life]()
+    after = len(program.steps)
+
+    def life_of(slot: Slot, first: int) -> _Life:
+        root = roots.get(slot, slot)
+        life = lives.get(root) or _Life(slot.name, buffer_of[slot], first, first)
+        if life.buffer != buffer_of[slot]:
+            raise InvalidPlan(f"{slot.name!r} is an alias of {life.name!r}, and is in another buffer")
+        lives[root] = lives[slot] = life
+        return life
+
+    for slot in (*program.inputs.values(), *program.weights):
+        life_of(slot, -1).last = after
+    weights = set(program.weights)
+    updated = {new: old for old, new in program.aliases if old in weights}
+    stale: set[Slot] = set()
+    for number, (step, arguments) in enumerate(executable.calls()):
+        for access, slots in ((Access.READ, step.inputs), (Access.WRITE, step.outputs)):
+            places = [place for place in arguments if isinstance(place, Place) and place.access is access]
+            if [place.buffer for place in places] != [buffer_of[slot] for slot in slots]:
+                raise InvalidPlan(f"the arguments of step {number} are not the buffers of its tensors")
+            for slot, place in zip(slots, places, strict=True):
+                is_absent = slot in stale or roots.get(slot, slot) not in lives
+                if access is Access.READ and place.nbytes and is_absent:
+                    raise InvalidPlan(f"step {number} reads {slot.name!r}, which no buffer holds then")
+                life = life_of(slot, number)
+                life.last = max(life.last, number)
+        stale.update(updated[slot] for slot in step.outputs if slot in updated)
+    for slot in program.outputs.values():
+        life_of(slot, after).last = after
+    return lives
+
+
+def _alias_roots(program: Program) -> dict[Slot, Slot]:
+    """For each tensor that has aliases, one that stands for them all."""
+    neighbours: defaultdict[Slot, list[Slot]] = defaultdict(list)
+    for a, b in program.aliases:
+        neighbours[a].append(b)
+        neighbours[b].append(a)
+    roots: dict[Slot, Slot] = {}
+    for root in neighbours:
+        pending = [root]
+        while pending:
+            if (slot := pending.pop()) not in roots:
+                roots[slot] = root
+                pending += neighbours[slot]
+    return roots
+
+
+def _is_in_place(program: Program, lives: dict[Slot, _Life], old: _Life, new: _Life) -> bool:
+    """Whether the last step that reads `old` is the first that writes `new`, and may do both at once."""
+    if old.last != new.first or old.first == new.first or new.first == len(program.steps):
+        return False
+    step = program.steps[new.first]
+    return (
+        program.machine.allows_aliasing
+        and lives[step.output] is new
+        and all(lives[slot] is not old for slot in step.outputs)
+        and all(slot in step.overwritable for slot in step.inputs if lives[slot] is old)
     )
-    claimed: list[tuple[int, int, int]] = []  # disjoint and in order, so only two can touch a newcomer
-    in_use = most = 0
-    for step, frees, index in events:
-        buffer = buffers[index]
-        span = (buffer.offset, buffer.offset + buffer.size, index)
-        position = bisect_left(claimed, span)
-        if frees:
-            del claimed[position]
-            in_use -= buffer.size
-            continue
-        for start, end, other in claimed[max(0, position - 1) : position + 1]:
-            if start < span[1] and span[0] < end:
-                raise InvalidPlan(
-                    f"{buffer.name!r} and {buffers[other].name!r} overlap "
-                    f"in {buffer.workspace!r} at step {step}"
-                )
-        insort(claimed, span)
-        in_use += buffer.size
-        most = max(most, in_use)
-    return most

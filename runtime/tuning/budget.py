@@ -45,8 +45,8 @@ def tune_within(
         if not config.remote:
             crew.add(LocalRunner(crew.deadline))
         # These import TVM, while the builders do the same.
-        from tilery.runtime.backend import choose_backend
         from tilery.runtime.planning.planned import require_sane
+        from tilery.runtime.selection import select
         from tilery.runtime.tuning.remote import enlist
         from tilery.runtime.tuning.tuner import Tuner
         from tilery.schedules.tuning import records
@@ -58,7 +58,7 @@ def tune_within(
             machine = enlist(crew, *config.remote, config)
         else:
             may_fall_back = SessionMode.BACKEND_AUTO in config.modes
-            machine = choose_backend(config.target, config.threads or usable_cores(), may_fall_back).machine
+            machine = select(config.target, config.threads or usable_cores(), may_fall_back).backend.machine
         tuner = Tuner(
             snapshot,
             shapes,

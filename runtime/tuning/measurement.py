@@ -1,16 +1,15 @@
 """Checking and timing a job's routines. This runs candidates' code, so it belongs in a worker."""
 
-import ctypes
 import functools
 import time
-from collections.abc import Mapping
 
 import numpy as np
 
 from tilery.dsl import formats
+from tilery.runtime import backends
+from tilery.runtime.loader import LoadedRoutine
 from tilery.runtime.memory.blocks import allocate_block, require_memory
-from tilery.runtime.system import cache, native, toolchain
-from tilery.runtime.workers.jobs import Buffer, Call, Job, Routine, Times
+from tilery.runtime.workers.jobs import Buffer, Job, Routine, Times
 from tilery.runtime.workers.worker import Failed
 
 GUARD = 256
@@ -24,21 +23,6 @@ BURST, BURST_SECONDS = 8, 2e-3
 """A round runs a short routine several times in one native call, so that the pool stays awake."""
 MOST_ROUNDS = 200
 KEPT_OUTPUT_BYTES = 512 << 20
-
-_Objects = tuple[tuple[str, bytes], ...]
-_pool = functools.cache(native.Pool)
-
-
-def link(objects: Mapping[str, bytes]) -> bytes:
-    with cache.working_folder() as folder:
-        for symbol, content in objects.items():
-            (folder / f"{symbol}.o").write_bytes(content)
-        return toolchain.link([f"{symbol}.o" for symbol in objects], folder)
-
-
-@functools.lru_cache(maxsize=64)
-def _library(objects: _Objects, linked: bytes | None) -> ctypes.CDLL:
-    return native.open_library(linked or link(dict(objects)))
 
 
 @functools.lru_cache(maxsize=128)
@@ -67,84 +51,20 @@ def _block(buffer: Buffer, positive: bool) -> np.ndarray:
     return block
 
 
-class _Loaded:
-    """A routine with its code and its memory, after its setup."""
-
-    def __init__(
-        self, routine: Routine, threads: int, positive: bool, shared: dict[Buffer, np.ndarray]
-    ) -> None:
-        require_memory(sum(b.nbytes for b in routine.buffers if b not in shared), "a measurement")
-        self.routine, self._pool = routine, _pool(threads)
-        self._blocks = [shared[b] if b in shared else _block(b, positive) for b in routine.buffers]
-        shared |= {
-            b: block for b, block in zip(routine.buffers, self._blocks, strict=True) if b.seed is not None
-        }
-        self.arrays = [block[GUARD:-GUARD] for block in self._blocks]
-        self._start()
-
-    def _start(self) -> None:
-        routine = self.routine
-        self._library = _library(tuple(routine.objects.items()), routine.library)
-        if routine.setup:
-            self._tabulate(routine.setup, [self.arrays]).run(0, len(routine.setup))
-        self._sets = [self.arrays]
-        self._table = self._tabulate(routine.calls, self._sets)
-
-    def _tabulate(self, calls: tuple[Call, ...], sets: list[list[np.ndarray]]) -> native.Table:
-        rows = []
-        for arrays in sets:
-            bases = [0, *map(native.address_of, arrays)]
-            for symbol, arguments in calls:
-                kernel = native.symbol_address(self._library, symbol)
-                rows.append((kernel, [(0, bases[base] + offset) for base, offset in arguments]))
-        return native.Table(native.Steps(rows), [0], self._pool)
-
-    def repeat(self, count: int) -> None:
-        """Make `run` do that many more runs, each with cold buffers of its own."""
-        for _ in range(count):
-            pairs = zip(self.routine.buffers, self.arrays, strict=True)
-            self._sets.append([_copy(array) if buffer.cold else array for buffer, array in pairs])
-        self._table = self._tabulate(self.routine.calls, self._sets)
-
-    def run(self) -> np.ndarray:
-        """Seconds, by run and call."""
-        seconds = np.zeros(self._table.count)
-        self._table.run(0, len(seconds), seconds)
-        return seconds.reshape(len(self._sets), -1)
-
-    def output(self) -> np.ndarray:
-        if any((b[:GUARD] != POISON).any() or (b[-GUARD:] != POISON).any() for b in self._blocks):
-            raise Failed("it wrote outside its buffers")
-        encoding = self.routine.buffers[-1].encoding
-        return self.arrays[-1].view(np.uint8 if encoding == "bool" else formats.array_dtype(encoding))
+def _load(routine: Routine, threads: int, positive: bool, shared: dict[Buffer, np.ndarray]) -> LoadedRoutine:
+    """`shared` gains the blocks of noise, which a job's other routines may use too."""
+    require_memory(sum(b.nbytes for b in routine.buffers if b not in shared), "a measurement")
+    blocks = [shared[b] if b in shared else _block(b, positive) for b in routine.buffers]
+    shared |= {b: block for b, block in zip(routine.buffers, blocks, strict=True) if b.seed is not None}
+    return backends.for_target(routine.target).loader().open_routine(routine, blocks, GUARD, threads)
 
 
-class _LoadedOnGpu(_Loaded):
-    def _start(self) -> None:
-        from tilery.runtime.metal.measurement import GpuRoutine  # which imports TVM
-
-        self._gpu = GpuRoutine(self.routine, self._blocks, GUARD)
-
-    def repeat(self, count: int) -> None:
-        """It repeats each call by itself."""
-
-    def run(self) -> np.ndarray:
-        return np.array([self._gpu.run()])
-
-    def output(self) -> np.ndarray:
-        self._blocks = self._gpu.blocks()
-        self.arrays = [block[GUARD:-GUARD] for block in self._blocks]
-        return super().output()
-
-
-def _load(routine: Routine, threads: int, positive: bool, shared: dict[Buffer, np.ndarray]) -> _Loaded:
-    return (_LoadedOnGpu if routine.device else _Loaded)(routine, threads, positive, shared)
-
-
-def _copy(array: np.ndarray) -> np.ndarray:
-    copy = allocate_block(len(array), "a measurement")
-    copy[:] = array
-    return copy
+def _output(loaded: LoadedRoutine, routine: Routine) -> np.ndarray:
+    blocks = loaded.blocks()
+    if any((b[:GUARD] != POISON).any() or (b[-GUARD:] != POISON).any() for b in blocks):
+        raise Failed("it wrote outside its buffers")
+    encoding = routine.buffers[-1].encoding
+    return blocks[-1][GUARD:-GUARD].view(np.uint8 if encoding == "bool" else formats.array_dtype(encoding))
 
 
 _outputs: dict[object, tuple[np.ndarray, bool]] = {}
@@ -158,9 +78,10 @@ def _expected(reference: Routine, threads: int, elements: int) -> tuple[np.ndarr
         for positive in (False, True):  # a root or a logarithm may make the check an empty one
             loaded = _load(reference, threads, positive, {})
             loaded.run()
-            if np.isfinite(loaded.output()).sum() >= elements:
+            output = _output(loaded, reference)
+            if np.isfinite(output).sum() >= elements:
                 break
-        _outputs[key] = loaded.output(), positive
+        _outputs[key] = output, positive
     found = _outputs[key] = _outputs.pop(key)
     while len(_outputs) > 1 and sum(output.nbytes for output, _ in _outputs.values()) > KEPT_OUTPUT_BYTES:
         del _outputs[next(iter(_outputs))]
@@ -196,7 +117,7 @@ def measure(job: Job) -> Times:
     first = [float(each.run().sum()) for each in loaded]
     longest = max(first)
     if wanted is not None:
-        _compare(loaded[-1].output(), wanted, job.routines[-1].buffers[-1].encoding)
+        _compare(_output(loaded[-1], job.routines[-1]), wanted, job.routines[-1].buffers[-1].encoding)
     if longest < 10 * BURST_SECONDS:
         for each in loaded:
             each.repeat(min(int(BURST_SECONDS / max(longest, 1e-9)) + 1, BURST))

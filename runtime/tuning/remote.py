@@ -9,14 +9,13 @@ import pickle
 from typing import Any
 
 from tilery.dsl.errors import ArgumentError, ToolchainError
+from tilery.runtime import backends
 from tilery.runtime.config import SessionConfig
 from tilery.runtime.tuning.crew import Crew
 from tilery.runtime.tuning.runners import Lost
 from tilery.runtime.workers.farm import Farm
 from tilery.runtime.workers.jobs import JOB_VERSION, Job, Times
 from tilery.runtime.workers.worker import Deadline, Failed, TimedOut, Worker
-from tilery.schedules.cpu.machine import Cpu
-from tilery.schedules.gpu.machine import Gpu
 from tilery.schedules.machine import Machine
 
 SILENT_SECONDS = 20.0
@@ -95,4 +94,4 @@ def enlist(crew: Crew, address: tuple[str, int], key: str, config: SessionConfig
             raise ArgumentError(f"the servers with {farm} differ: {first}, {description}. Use a key for each")
     for runner in runners:
         runner.description = first
-    return Gpu(**first) if "emulated" in first else Cpu(**first)
+    return backends.for_target(config.target).backend().machine_type(**first)

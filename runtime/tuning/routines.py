@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import json
 import math
 import zlib
 from collections.abc import Iterable
@@ -11,20 +10,17 @@ from dataclasses import dataclass
 from tilery.dsl.modes import DEFAULT_MODES, fusion_mode, switched
 from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.symbolic import dims
-from tilery.runtime.cpu.library import write_objects
-from tilery.runtime.metal.library import translated
-from tilery.runtime.planning.needs import Home, find_needs
-from tilery.runtime.planning.placement import make_plan
+from tilery.runtime import backends
+from tilery.runtime.building.backend import Backend
+from tilery.runtime.planning.assembly import make_executable
+from tilery.runtime.planning.executable import Span, arguments_of, core_arguments, scratch_sizes
 from tilery.runtime.resizing import Shapes
-from tilery.runtime.system import cache
-from tilery.runtime.tuning.measurement import link
 from tilery.runtime.workers.jobs import Buffer, Call, Routine
 from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.common.kernel import KernelCode
 from tilery.schedules.common.knobs import Choice
 from tilery.schedules.cpu.entry import symbol_for
 from tilery.schedules.definition import Definition, Stage
-from tilery.schedules.gpu.machine import Gpu
 from tilery.schedules.lowering import lower
 from tilery.schedules.machine import Machine
 from tilery.schedules.program import Step
@@ -62,24 +58,13 @@ def _buffer(storage: Storage, seed: int | None = None, scale: float = 1, cold: b
     return Buffer(dims.evaluate(storage.nbytes, {}), storage.encoding, seed, scale, cold)
 
 
-def _device(machine: Machine) -> str | None:
-    if not isinstance(machine, Gpu):
-        return None
-    return "metal-emulated" if machine.emulated else "metal"
-
-
-def _gpu_object(source: KernelCode) -> bytes:
-    phases = translated(source, frozenset(), lambda: None)
-    return json.dumps({"phases": phases, "launches": source.launches}).encode()
+def _backend(machine: Machine) -> type[Backend]:
+    return backends.for_target(machine.target_name).backend()
 
 
 def _objects(sources: Iterable[KernelCode], machine: Machine) -> dict[str, bytes]:
     unique = {symbol_for(source.function, machine): source for source in sources}
-    if machine.is_gpu:
-        return {symbol: _gpu_object(source) for symbol, source in unique.items()}
-    with cache.working_folder() as folder:
-        names = write_objects(unique, machine, folder, lambda: None)
-        return {symbol: (folder / name).read_bytes() for symbol, name in zip(unique, names, strict=True)}
+    return _backend(machine).routine_objects(unique, machine)
 
 
 def build_kernel(
@@ -104,15 +89,20 @@ def build_kernel(
     sources: list[KernelCode] = []
     calls: list[Call] = []
 
+    def span(number: int) -> Span:
+        return number, 0, buffers[number].nbytes
+
+    def new(buffer: Buffer) -> Span:
+        buffers.append(buffer)
+        return span(len(buffers) - 1)
+
     def add(kernel: KernelCode, inputs: list[int], *outputs: Buffer) -> int:
         """The first output becomes the last buffer, which is the one that a trial checks."""
-        sizes = [*kernel.shared_scratch, kernel.worker_scratch * machine.threads]
-        scratch = range(len(buffers), len(buffers) + len(sizes))
-        buffers.extend([*(Buffer(dims.evaluate(size, {})) for size in sizes), *reversed(outputs)])
-        written = range(len(buffers) - 1, len(buffers) - 1 - len(outputs), -1)
-        arguments = tuple((1 + number, 0) for number in (*inputs, *written, *scratch))
+        scratch = [new(Buffer(size)) for size in scratch_sizes(kernel, {}, machine.threads)]
+        written = [new(output) for output in reversed(outputs)][::-1]
+        arguments = arguments_of(kernel, map(span, inputs), written, scratch, {})
         sources.append(kernel)
-        calls.append((symbol_for(kernel.function, machine), arguments))
+        calls.append((symbol_for(kernel.function, machine), core_arguments(arguments)))
         return len(buffers) - 1
 
     inputs = list(source.inputs)
@@ -131,9 +121,9 @@ def build_kernel(
     add(source, inputs, *map(_buffer, definition.outputs))
     once = 0 if definition.repacks else len(calls) - 1
     objects = _objects(sources, machine)
-    library = link(objects) if links and not machine.is_gpu else None
+    library = _backend(machine).link_routine(objects) if links else None
     return Routine(
-        objects, tuple(buffers), tuple(calls[:once]), tuple(calls[once:]), library, _device(machine)
+        objects, tuple(buffers), tuple(calls[:once]), tuple(calls[once:]), library, machine.target_name
     )
 
 
@@ -142,32 +132,25 @@ def build_network(
 ) -> Network:
     """A run as a session would plan it, on noise. The first buffer is the arena."""
     program = lower(snapshot, shapes, machine, fused, records.chooser(choices))
-    manager = WorkspaceManager()
     modes = switched(DEFAULT_MODES, fusion_mode(fused))
-    needs = find_needs(program, {}, modes, manager)
-    plan = make_plan(needs.requests, manager, step_names=(), parameter_bytes=0, exports={})
-    buffers = [Buffer(max((b.offset + b.size for b in plan.buffers), default=0), seed=0)]
-    given = {needs.homes[slot] for slot in program.inputs.values()}
-    places: dict[Home, tuple[int, int]] = {}
-    for home in dict.fromkeys(needs.homes.values()):
-        if home.request is None or home in given:
-            slot = home.slots[0]  # seeded by name, so that variants of a network share what they can
-            buffers.append(_buffer(slot.storage, zlib.crc32(slot.name.encode()), NETWORK_NOISE))
-            places[home] = len(buffers), 0
-        else:
-            places[home] = 1, plan.buffers[home.request].offset
+    executable = make_executable(program, {}, modes, WorkspaceManager())
+    planned = executable.plan.buffers
+    buffers = [Buffer(max((b.offset + b.size for b in planned), default=0), seed=0)]
+    given = {executable.buffer_of[slot] for slot in program.inputs.values()}
+    starts = [(0, 0)]  # where each of the executable's bases is in the routine
+    for number, slots in enumerate(executable.tensors):
+        if executable.is_planned(number) and number not in given:
+            starts.append((1, planned[number].offset))
+        else:  # seeded by name, so that variants of a network share what they can
+            buffers.append(_buffer(slots[0].storage, zlib.crc32(slots[0].name.encode()), NETWORK_NOISE))
+            starts.append((len(buffers), 0))
     calls = []
-    for number, step in enumerate(program.steps):
-        arguments = [places[needs.homes[slot]] for slot in (*step.inputs, *step.outputs)]
-        if number in needs.scratch:
-            request, offsets = needs.scratch[number]
-            arguments += [(1, plan.buffers[request].offset + offset) for offset in offsets]
-        else:
-            arguments += [(0, 0)] * (len(step.code.shared_scratch) + 1)
-        calls.append((symbol_for(step.code.function, machine), tuple(arguments)))
+    for step, own in executable.calls():
+        arguments = tuple((starts[base][0], starts[base][1] + at) for base, at in core_arguments(own))
+        calls.append((symbol_for(step.code.function, machine), arguments))
     objects = _objects((step.code for step in program.steps), machine)
     uses = _uses(program.steps, {slot.name for slot in program.weights})
-    return Network(Routine(objects, tuple(buffers), (), tuple(calls), None, _device(machine)), uses)
+    return Network(Routine(objects, tuple(buffers), (), tuple(calls), None, machine.target_name), uses)
 
 
 def _uses(steps: tuple[Step, ...], weights: set[str]) -> dict[Definition, Use]:

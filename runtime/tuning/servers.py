@@ -9,11 +9,11 @@ from typing import Any
 
 import tvm_ffi
 from tvm.rpc.server import PopenRPCServerState
-from tvm.target import codegen
 
 from tilery.dsl.errors import TileryError, ToolchainError
-from tilery.runtime.backend import choose_backend
+from tilery.runtime import backends
 from tilery.runtime.metal import remote
+from tilery.runtime.selection import select
 from tilery.runtime.system import native
 from tilery.runtime.system.allowance import usable_cores
 from tilery.runtime.tuning.runners import LocalRunner
@@ -31,21 +31,21 @@ def _describe(text: str) -> str:
     request = json.loads(text)
     if request["version"] != JOB_VERSION:
         return json.dumps({"error": "it has another version of Tilery"})
-    if "metal" in str(request["target"]):  # Metal cannot start in a forked process, as this one is
-        return _runner().worker.call(math.inf, _machine, request)
-    _runner()
-    return _machine(request)
+    worker = _runner().worker
+    try:
+        backend = backends.for_target(request["target"]).backend()
+    except TileryError as error:
+        return json.dumps({"error": str(error)})
+    # A server forks for each session, so this process is a forked one.
+    return _machine(request) if backend.opens_after_fork else worker.call(math.inf, _machine, request)
 
 
 def _machine(request: dict[str, Any]) -> str:
     try:
-        machine = choose_backend(request["target"], request["threads"] or usable_cores(), False).machine
+        backend = select(request["target"], request["threads"] or usable_cores(), False).backend
     except TileryError as error:
         return json.dumps({"error": str(error)})
-    if machine.is_gpu:
-        return json.dumps(vars(machine))
-    target = {"mtriple": str(codegen.llvm_get_system_triple()), **json.loads(machine.target)}
-    return json.dumps({**vars(machine), "target": json.dumps(target, sort_keys=True)})
+    return json.dumps(backend.machine.portable_fields())
 
 
 def _measure(job: bytes, seconds: float) -> str:
@@ -79,6 +79,8 @@ def start_tracker(host: str, ports: range) -> int:
 def start_server(host: str, ports: range, tracker: tuple[str, int], key: str) -> int:
     """Serve in a thread, on the first of `ports` that is free, and return that."""
     native.core()  # built now, and not out of a client's budget
+    for row in backends.TABLE:
+        row.backend()  # imported now, likewise
     multiprocessing.set_start_method("fork", force=True)  # sessions inherit the functions
     tvm_ffi.register_global_func("tilery.describe", _describe)
     tvm_ffi.register_global_func("tilery.measure", _measure)

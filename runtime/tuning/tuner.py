@@ -20,7 +20,6 @@ from tilery.runtime.tuning.trials import Task, Trials
 from tilery.runtime.workers.jobs import Job
 from tilery.runtime.workers.worker import Failed, TimedOut
 from tilery.schedules.common.knobs import Choice
-from tilery.schedules.gpu.machine import Gpu
 from tilery.schedules.machine import Machine
 from tilery.schedules.tuning import records
 from tilery.schedules.tuning.search import Experience, Search
@@ -56,13 +55,9 @@ class Tuner:
         self._stopped = False
         self._trials = Trials(self.crew, self.machine, 0, self.trial_seconds, self._note_winner)
 
-    @property
-    def _is_emulated(self) -> bool:
-        return isinstance(self.machine, Gpu) and self.machine.emulated
-
     def run(self, end: float) -> None:
         """Aim to finish by `end`. The crew's deadline, a little later, cuts short what overruns."""
-        if self._is_emulated:
+        if self.machine.is_emulated:
             self.notes.append(
                 "These times are the emulator's, and say nothing about a GPU. Nothing is recorded."
             )
@@ -172,7 +167,7 @@ class Tuner:
         self._record([records.Record.of(task.definition, self.machine, best, task.search.costs[best], False)])
 
     def _record(self, new: list[records.Record]) -> None:
-        if not self._is_emulated:
+        if not self.machine.is_emulated:
             records.append(self.path, new)
         self._records.extend(new)
 

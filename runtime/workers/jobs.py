@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tilery.runtime.system.native import Argument
 
-JOB_VERSION = 3
+JOB_VERSION = 4
 """A client and a server must agree on it. Raise it when this file or the kernels' C signature changes."""
 
 Call = tuple[str, tuple[Argument, ...]]
@@ -37,7 +37,7 @@ class Routine:
 
     Attributes:
         library: The objects linked for this system, if that is done already.
-        device: The Metal target that it is for, if any. Its objects are then JSON: phases and their grids.
+        target: The name of the target whose backend made the objects, and can load them.
     """
 
     objects: Mapping[str, bytes]
@@ -45,7 +45,7 @@ class Routine:
     setup: tuple[Call, ...]
     calls: tuple[Call, ...]
     library: bytes | None = None
-    device: str | None = None
+    target: str = "llvm"
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,6 @@ class Gpu(GpuLimits):
 
     emulated: bool = False
 
-    is_gpu = True
     processor = "GPU"
     language = "Metal"
     rules = RULES
@@ -44,6 +43,10 @@ class Gpu(GpuLimits):
     @property
     def is_emulated(self) -> bool:
         return self.emulated
+
+    @property
+    def target_name(self) -> str:
+        return f"{self.architecture}-emulated" if self.emulated else self.architecture
 
     @property
     def architecture(self) -> str:

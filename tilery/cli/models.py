@@ -18,8 +18,8 @@ from tilery.dsl import formats
 from tilery.dsl.modes import checked_modes
 from tilery.dsl.snapshot import take_snapshot
 from tilery.loading import load_engine
+from tilery.runtime import backends
 
-LIBRARY_SUFFIXES = (".so", ".dylib", ".metal", ".metallib")
 RESIZE_COMMANDS = (ty.SessionMode.RESIZE_CHECK, ty.SessionMode.RESIZE_FIX)
 GRAPHS = f"an .onnx or .tilery file, or one of {', '.join(zoo.NETWORKS)}"
 MODELS = f"an .onnx, .tilery or exported file, or one of {', '.join(zoo.NETWORKS)}"
@@ -133,7 +133,7 @@ def make_generic(session: ty.Session, others: Iterable[Mapping[str, Shape]]) -> 
 
 def open_model(arguments: argparse.Namespace) -> Model:
     """Any kind of model."""
-    if Path(arguments.model).suffix.lower() not in LIBRARY_SUFFIXES:
+    if Path(arguments.model).suffix.lower() not in backends.suffixes():
         return open_graph(arguments)
     _require_own_weights(arguments)
     if arguments.records or arguments.precision != "float32":
@@ -157,7 +157,7 @@ def open_graph(arguments: argparse.Namespace) -> Model:
         return _of_graph(ty.from_onnx(path), path)
     if suffix == ".tilery":
         return _of_graph(ty.Graph.load(path), path)
-    if suffix in LIBRARY_SUFFIXES:
+    if suffix in backends.suffixes():
         raise ty.ArgumentError(f"{name} is compiled already; this command takes {GRAPHS}")
     problem = "is no kind of model that Tilery knows" if os.path.exists(name) else "is no file or zoo network"
     raise ty.ArgumentError(f"{name!r} {problem}; give {MODELS}")

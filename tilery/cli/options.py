@@ -10,7 +10,8 @@ from typing import Any, TypeAlias, TypeVar
 
 from tilery.dsl.errors import ArgumentError, UnknownNameError
 from tilery.dsl.modes import SessionMode, checked_mode
-from tilery.runtime.config import DEFAULT_KEY, PRECISIONS, TARGETS
+from tilery.runtime import backends
+from tilery.runtime.config import DEFAULT_KEY, PRECISIONS
 
 Shape: TypeAlias = tuple[int, ...]
 Value = TypeVar("Value")
@@ -61,7 +62,9 @@ def add_session(parser: argparse.ArgumentParser) -> None:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target", type=str.lower, choices=TARGETS, default="llvm", help="default: this CPU")
+    parser.add_argument(
+        "--target", type=str.lower, choices=backends.targets(), default="llvm", help="default: this CPU"
+    )
     parser.add_argument("--tracker", metavar="HOST:PORT", help="use the servers of this RPC tracker")
     parser.add_argument("--key", default=DEFAULT_KEY, help="which of its servers; default: %(default)s")
 

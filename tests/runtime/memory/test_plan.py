@@ -13,9 +13,9 @@ import pytest
 from tilery.dsl.errors import MemoryLimitError
 from tilery.dsl.workspaces import CONVOLUTION_WORKSPACE_KEY, ArrayType, Workspace
 from tilery.runtime.memory import blocks
+from tilery.runtime.memory.offsets import InvalidPlan, verify
 from tilery.runtime.planning import placement as plan_module
 from tilery.runtime.planning.placement import Request, make_plan
-from tilery.runtime.planning.verifier import InvalidPlan, verify
 from tilery.runtime.system import allowance
 from tilery.runtime.workspaces.manager import WorkspaceManager
 

@@ -10,7 +10,7 @@ from depth import thorough
 
 import tilery as ty
 from tilery.dsl.snapshot import take_snapshot
-from tilery.runtime.metal import emulation, library, modules
+from tilery.runtime.metal import dispatches, emulation, modules
 from tilery.runtime.metal.device import Held, Queue, local_device
 from tilery.runtime.metal.driver import Binding, Dispatch
 from tilery.schedules.gpu import metal
@@ -104,7 +104,7 @@ def test_modules_are_serialized_as_tvm_serializes_them():
     parent = holder("", "cc", [], [])
     parent.import_module(theirs)
     packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(parent).numpy().tobytes()
-    ours = library.functions_in([[entry]])[entry["name"]]
+    ours = dispatches.functions_in([[entry]])[entry["name"]]
     code = theirs.inspect_source().partition("\n")[2][:-1].encode()
     assert modules.serialize({entry["name"]: modules.Function(ours.buffers, ours.scalars, code)}) in packed
 

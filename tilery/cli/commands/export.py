@@ -17,7 +17,7 @@ from tilery.cli import models, options
 from tilery.cli.outputs import require_writable
 from tilery.cli.replies import Reply, show_shape
 from tilery.dsl.display import show_bytes
-from tilery.runtime.metal import bundle_files
+from tilery.runtime import backends
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,13 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> Reply:
     model, library = models.open_graph(arguments), arguments.output
-    is_bundle = library.suffix.lower() in bundle_files.SUFFIXES
-    beside = (
-        vars(bundle_files.BundlePaths.beside(library)).values() if is_bundle else [library.with_suffix(".h")]
-    )
-    files = list(dict.fromkeys([library, *beside]))
-    if library.suffix.lower() not in models.LIBRARY_SUFFIXES:
-        raise ty.ArgumentError(f"{library} must end in .so or .dylib, or for a GPU in .metal or .metallib")
+    files = [library, *backends.for_export(library).loader().files_beside(library)]
     require_writable(files, [model.path] if model.path else [])
     shapes = model.complete(model.typed_shapes(arguments.shape))
     limits = model.typed_shapes(arguments.max_shape)

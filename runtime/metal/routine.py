@@ -1,4 +1,4 @@
-"""A routine's calls on a Metal device, in the form that `measurement` times."""
+"""A routine's calls on a Metal device, in the form that the tuner times."""
 
 import json
 import time
@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilery.runtime.metal import modules
-from tilery.runtime.metal.device import Held, Memory, Queue, local_device
-from tilery.runtime.metal.library import Range, dispatches_of, functions_in
+from tilery.runtime.metal.device import Device, Held, Memory, Queue
+from tilery.runtime.metal.dispatches import Range, dispatches_of, functions_in
 from tilery.runtime.workers.jobs import Call, Routine
 
 REPEATS = 8
@@ -16,15 +16,10 @@ REPEATS = 8
 
 
 class GpuRoutine:
-    """A routine with its functions and its buffers on the device.
+    """A `LoadedRoutine` with copies of the blocks on a device."""
 
-    Args:
-        blocks: The first content of each buffer, with `guard` bytes at either end.
-    """
-
-    def __init__(self, routine: Routine, blocks: Sequence[np.ndarray], guard: int) -> None:
-        self._device = local_device(routine.device == "metal-emulated")
-        self._guard = guard
+    def __init__(self, routine: Routine, device: Device, blocks: Sequence[np.ndarray], guard: int) -> None:
+        self._device, self._guard = device, guard
         self._kernels = {symbol: json.loads(content) for symbol, content in routine.objects.items()}
         functions = functions_in([kernel["phases"] for kernel in self._kernels.values()])
         self._module = Held(self._device, "load", modules.serialize(functions))
@@ -44,7 +39,10 @@ class GpuRoutine:
             self._module, dispatches_of(kernel["phases"], kernel["launches"], arguments), self._memory
         )
 
-    def run(self) -> list[float]:
+    def repeat(self, count: int) -> None:
+        """It repeats each call by itself."""
+
+    def run(self) -> np.ndarray:
         seconds, repeats = [], 1 if self._device.emulated else REPEATS
         for queue in self._queues:
             self._device.call("wait")
@@ -53,7 +51,7 @@ class GpuRoutine:
                 queue.launch()
             self._device.call("wait")
             seconds.append((time.perf_counter() - start) / repeats)
-        return seconds
+        return np.array([seconds])
 
     def blocks(self) -> list[np.ndarray]:
         return [memory.read(memory.size) for memory in self._memory]
