@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.symbolic.dims import Symbol
-from tilery.runtime.planning.executable import Executable, Span, arguments_of, bytes_of
+from tilery.runtime.planning.executable import Executable, Span, arguments_of
 from tilery.runtime.planning.needs import find_needs
 from tilery.runtime.planning.placement import make_plan
 from tilery.runtime.planning.verifier import verify_lifetimes
@@ -27,7 +27,7 @@ def make_executable(
         manager,
         step_names=[step.output.name for step in program.steps] if SessionMode.DEBUG in modes else [],
         parameter_bytes=parameter_bytes,
-        exports={handle: bytes_of(program.outputs[handle].storage, sizes) for handle in exports},
+        exports={handle: needs.nbytes[program.outputs[handle]] for handle in exports},
         natural_last_step={handle: needs.last_read[handle] for handle in exports},
     )
     tensors: list[tuple[Slot, ...]] = [()] * len(plan.buffers)
@@ -37,7 +37,7 @@ def make_executable(
         else:
             tensors[home.request] = tuple(home.slots)
     buffer_of = {slot: buffer for buffer, slots in enumerate(tensors) for slot in slots}
-    spans: dict[Slot, Span] = {slot: (n, 0, bytes_of(slot.storage, sizes)) for slot, n in buffer_of.items()}
+    spans: dict[Slot, Span] = {slot: (n, 0, needs.nbytes[slot]) for slot, n in buffer_of.items()}
     arguments = tuple(
         arguments_of(step.code, [spans[s] for s in step.inputs], [spans[s] for s in step.outputs], own, sizes)
         for step, own in zip(program.steps, needs.scratch, strict=True)

@@ -1,7 +1,7 @@
 """Which bytes a program needs, and for how long, under given modes. The planner then places them."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from tilery.dsl.modes import SessionMode
@@ -35,11 +35,13 @@ class Needs:
     """What a program asks of the planner.
 
     Attributes:
+        nbytes: Each tensor's size.
         scratch: For each step, where its allocations are in its request.
         last_read: For each output, the last step that needs it apart from returning it.
     """
 
     homes: dict[Slot, Home]
+    nbytes: dict[Slot, int]
     requests: list[Request] = field(default_factory=list)
     scratch: list[list[Span]] = field(default_factory=list)
     last_read: dict[str, int] = field(default_factory=dict)
@@ -65,7 +67,8 @@ def find_needs(
 ) -> Needs:
     is_host = program.machine.reads_host_memory
     in_place = program.machine.allows_aliasing and SessionMode.CODEGEN_ENABLE in modes
-    needs = Needs(_share_homes(program, in_place, manager))
+    homes = _share_homes(program, in_place, manager)
+    needs = Needs(homes, _tensor_bytes(homes, sizes))
     needs.last_read = {handle: needs.homes[slot].last_step for handle, slot in program.outputs.items()}
     inputs, outputs, weights = (
         {needs.homes[slot] for slot in slots}
@@ -87,7 +90,7 @@ def find_needs(
             Request(
                 named.name,
                 ArrayType.INPUT if home in inputs else array_type(home.slots[0], home in kept),
-                bytes_of(named.storage, sizes),
+                needs.nbytes[named],
                 0 if home in inputs or persistent else home.first_step,
                 end if home in inputs or home in outputs or persistent else home.last_step,
                 tuple(dict.fromkeys(slot.handle for slot in home.slots)),
@@ -108,6 +111,14 @@ def find_needs(
             )
             needs.requests.append(request)
     return needs
+
+
+def _tensor_bytes(slots: Iterable[Slot], sizes: Mapping[Symbol, int]) -> dict[Slot, int]:
+    """Most tensors share their shape with others, and evaluating one is much of what a resize costs."""
+    keys = {slot: (slot.storage.whole, slot.storage.encoding) for slot in slots}
+    examples = {key: slot.storage for slot, key in keys.items()}
+    known = {key: bytes_of(storage, sizes) for key, storage in examples.items()}
+    return {slot: known[key] for slot, key in keys.items()}
 
 
 def _share_homes(program: Program, in_place: bool, manager: WorkspaceManager) -> dict[Slot, Home]:
