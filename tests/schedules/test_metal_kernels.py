@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from comparing import assert_close
 from convolutions import draw_case, draw_layer, random_knobs
 from depth import first_of, thorough
+from guarded import as_choices
 from networks import noise, too_many_buffers
 
 import tilery as ty
@@ -27,7 +28,7 @@ EMULATED = "metal-emulated"
 @pytest.fixture
 def any_knobs(monkeypatch):
     def install(random, **settled):
-        monkeypatch.setattr(records, "chooser", lambda _: random_knobs(METAL, random, **settled))
+        monkeypatch.setattr(records, "chooser", lambda _: as_choices(random_knobs(METAL, random, **settled)))
 
     return install
 

@@ -36,6 +36,16 @@ int main(void) {
 """
 
 
+def as_choices(knobs_for):
+    """A function from a definition to its knobs, in the form that `lower` takes."""
+
+    class Given(Choices):
+        def __call__(self, definition):
+            return knobs_for(definition)
+
+    return Given({})
+
+
 def run_guarded(graph, inputs, machine, generic=False, emulator=None, tuned=lambda _: ()):
     """The outputs and the schedules' descriptions. Fails if a kernel writes where it should not."""
     snapshot, arrays, _ = take_snapshot(graph)
@@ -46,12 +56,7 @@ def run_guarded(graph, inputs, machine, generic=False, emulator=None, tuned=lamb
             handle: tuple(dims.Dim.of(axis) if axis.declared is None else axis.declared for axis in axes)
             for handle, axes in snapshot.inputs.items()
         }
-
-    class Given(Choices):
-        def __call__(self, definition):
-            return tuned(definition)
-
-    program = lower(snapshot, shapes, machine, fused=True, tuned=Given({}))
+    program = lower(snapshot, shapes, machine, fused=True, tuned=as_choices(tuned))
     homes = find_needs(program, sizes, DEFAULT_MODES, WorkspaceManager()).homes
     regions, end = {}, GUARD
 

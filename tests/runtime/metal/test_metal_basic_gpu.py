@@ -9,6 +9,7 @@ import pytest
 from comparing import assert_close
 from convolutions import draw_case, random_knobs
 from depth import first_of
+from guarded import as_choices
 from networks import assert_runs_right, noise, small_graph
 from paths import DATA
 
@@ -106,7 +107,9 @@ def test_a_server_outlives_a_kernel_that_its_gpu_refuses(monkeypatch):
 @pytest.mark.parametrize("kind", ["direct", "matmul", "transposed"])
 def test_convolutions_match_float64(kind, seed, monkeypatch):
     random = np.random.default_rng([seed, len(kind), 1])
-    monkeypatch.setattr(records, "chooser", lambda _: random_knobs(METAL.basic, random, algorithm="tiled"))
+    monkeypatch.setattr(
+        records, "chooser", lambda _: as_choices(random_knobs(METAL.basic, random, algorithm="tiled"))
+    )
     result, inputs, wanted = draw_case(kind, random)
     session = ty.compile(ty.Graph(result), target=BASIC, workspaces=ty.WorkspaceManager.no_workspaces())
     assert_close(session.run(inputs)[result.handle], wanted)
@@ -134,7 +137,7 @@ def test_reductions_give_the_same_bits_as_with_shuffles(seed, monkeypatch):
     graph = ty.Graph(*(ty.reduce_sum(node, axes) for axes in [(0,), (3,), (1, 2), (0, 1, 2, 3)]))
     for target in (BASIC, "metal-emulated"):
         knobs = random_knobs(METAL, np.random.default_rng(seed))
-        monkeypatch.setattr(records, "chooser", lambda _, knobs=knobs: knobs)
+        monkeypatch.setattr(records, "chooser", lambda _, knobs=knobs: as_choices(knobs))
         results.append(ty.compile(graph, target=target).run(x))
     np.testing.assert_equal(*results)
     assert_close(list(results[0].values())[2], x.astype(np.float64).sum((1, 2)))
