@@ -1,8 +1,10 @@
 """Every error that a user can cause. Each also inherits the builtin that it resembles."""
 
 import difflib
+import inspect
 import sys
 import types
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -100,6 +102,18 @@ class MemoryLimitError(TileryError, MemoryError):
 
 class ToolchainError(TileryError, RuntimeError):
     """TVM or the C compiler is missing, has the wrong version, or failed."""
+
+
+class SlowPathWarning(UserWarning):
+    """A layer with much arithmetic has no fast kernel. Its results are still right."""
+
+
+def warn(warning: Warning) -> None:
+    """From the user's own line, however deep in Tilery this is."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").startswith("tilery."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(warning, stacklevel=level)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """What one kernel computes, free of names, so that equal layers share a kernel."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tilery.dsl import formats
 from tilery.dsl.operation import Access, Op
@@ -8,6 +9,7 @@ from tilery.dsl.symbolic import tensors
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Tensor
+from tilery.schedules.permutations import is_permutation
 from tilery.schedules.storage import Storage
 
 
@@ -65,8 +67,24 @@ class Definition:
 
     @property
     def anchor(self) -> Stage | None:
-        """The first heavy op, which the loops are built around."""
-        return next((stage for stage in self.stages if stage.op.access is Access.HEAVY), None)
+        """The last heavy op before the first result, which the loops are built around."""
+        return self.stage_at(self.heavy[-1]) if self.heavy else None
+
+    @cached_property
+    def heavy(self) -> tuple[int, ...]:
+        """The positions of the anchor and, before it, of the heavy producers that a rule claimed."""
+        stages = zip(range(len(self.inputs), min(self.results, default=0) + 1), self.stages, strict=False)
+        return tuple(position for position, stage in stages if stage.op.access is Access.HEAVY)
+
+    def permutations_between(self, first: int, last: int) -> list[int]:
+        """The positions of the reshapes and transpositions on the way from one stage to a later one."""
+        after, before = {first}, {last}
+        stages = {n: self.stages[n - len(self.inputs)] for n in range(first + 1, last + 1)}
+        for position, stage in stages.items():
+            after.update([position] if after.intersection(stage.sources) else ())
+        for position, stage in reversed(stages.items()):
+            before.update(stage.sources if position in before else ())
+        return [n for n, stage in stages.items() if n in after & before and is_permutation(stage.op)]
 
     def stage_at(self, position: int) -> Stage | None:
         return self.stages[position - len(self.inputs)] if position >= len(self.inputs) else None

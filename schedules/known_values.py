@@ -7,11 +7,11 @@ import numpy as np
 
 from tilery.dsl.snapshot import Role, Snapshot
 from tilery.schedules.passes.rewrites import is_part_of_gelu
-from tilery.schedules.precision import with_masks, with_precision
+from tilery.schedules.precision import with_precision, with_weights
 
 
 def assuming(snapshot: Snapshot, arrays: Mapping[str, np.ndarray], precision: str) -> Snapshot:
-    """With the convolutions marked that need plain sums, and the numbers known that rewrites look for."""
+    """With the layers marked that need plain sums, and the numbers known that rewrites look for."""
     records = snapshot.records
     numbers = []
     # An exporter may write the constants of a GELU as initializers, which are parameters here.
@@ -24,13 +24,16 @@ def assuming(snapshot: Snapshot, arrays: Mapping[str, np.ndarray], precision: st
     return with_precision(snapshot.having(numbers), arrays, precision)
 
 
-def revised(snapshot: Snapshot, changed: Mapping[str, np.ndarray]) -> Snapshot:
+def revised(
+    snapshot: Snapshot, changed: Mapping[str, np.ndarray], arrays: Mapping[str, np.ndarray]
+) -> Snapshot:
     """As it must be after a reload of `changed`. It is the same object if every assumption still holds."""
     records = (snapshot.records[handle] for handle in changed)
     stale = [r for r in records if r.number is not None and r.number != changed[r.handle].item()]
-    return with_masks(snapshot.having(replace(r, number=None) for r in stale) if stale else snapshot, changed)
+    known = snapshot.having(replace(r, number=None) for r in stale) if stale else snapshot
+    return with_weights(known, changed, arrays)
 
 
-def is_outdated(old: Snapshot, new: Snapshot, uses_winograd: bool) -> bool:
+def is_outdated(old: Snapshot, new: Snapshot, mixes_values: bool) -> bool:
     """Whether kernels that were built for `old` may be wrong for its revision."""
-    return uses_winograd or any(r.number != new.records[handle].number for handle, r in old.records.items())
+    return mixes_values or any(r.number != new.records[handle].number for handle, r in old.records.items())

@@ -2,7 +2,7 @@
 
 import abc
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,6 +12,23 @@ from tilery.dsl.symbolic.lazy_tvm import tvm
 
 KIB = 1024
 FLOAT_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Claims:
+    """What a target's rules can compute in one kernel, beyond a heavy op with its prologue and epilogue.
+
+    Attributes:
+        producers: Each takes the typed graph and a heavy tensor. It returns the tensors before that one which
+            its kernel should compute too, or none.
+        readers: Predicates of a producer, its shape and a heavy op that reads it. If one holds, the
+            reader becomes a second result of the producer's kernel.
+        permutations: Whether an epilogue may reshape and transpose.
+    """
+
+    producers: tuple[Callable[[Any, Any], Sequence[Any]], ...] = ()
+    readers: tuple[Callable[[Op, Shape, Op], bool], ...] = ()
+    permutations: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,8 +44,7 @@ class Machine(abc.ABC):
         rules: By name, in order. Each takes a `Definition`, the machine and `Knobs`, and returns a
             `Schedule` or raises `Declined`. The last, "generic", takes every kernel.
         kernel_writer: The subclass of `BaseKernel` that its schedules emit into.
-        claims: Predicates of a producer, its shape and a heavy op that reads it. If one holds, a rule
-            can compute the reader in the producer's kernel.
+        claims: The larger regions that its rules take.
         reads_host_memory: Whether kernels can use the caller's arrays where they are.
         allows_aliasing: Whether a kernel may write its result over one of its inputs.
         vectorizes_loops: Whether its compiler turns a plain innermost loop into vector instructions.
@@ -44,7 +60,7 @@ class Machine(abc.ABC):
 
     rules: ClassVar[Mapping[str, Callable[..., Any]]]
     kernel_writer: ClassVar[type[Any]]
-    claims: ClassVar[tuple[Callable[[Op, Shape, Op], bool], ...]] = ()
+    claims: ClassVar[Claims] = Claims()
     reads_host_memory: ClassVar[bool] = True
     allows_aliasing: ClassVar[bool] = True
     vectorizes_loops: ClassVar[bool] = True

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from tilery.dsl.errors import compiling
+from tilery.dsl.filters.weighted import Weighted
 from tilery.dsl.operation import Op
 from tilery.dsl.snapshot import Role as NodeRole
 from tilery.dsl.symbolic.dims import Size
@@ -88,6 +89,12 @@ class _Selection:
             arguments = [*(inputs[number] for number in code.inputs), *packed]
         records = [tensor.record for tensor in members if tensor.record and tensor.origin is None]
         kinds = [record.op.kind for record in records if record.op and record.role is NodeRole.IMAGE]
+        made = [
+            t.op.kind
+            for t in members
+            if not t.record and isinstance(t.op, Weighted) and t.op.kind not in kinds
+        ]
+        kinds += made if kinds else []  # a rewrite's layers belong to no node
         call = Call(
             code,
             definition,

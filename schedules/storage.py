@@ -12,7 +12,10 @@ from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, Size, Symbol
 from tilery.dsl.symbolic.tensors import Index
 
-CHANNELS_LAST = (0, 2, 3, 1)
+
+def channels_last(rank: int) -> tuple[int, ...]:
+    """The order NHWC, for any number of spatial axes."""
+    return (0, *range(2, rank), 1) if rank > 2 else tuple(range(rank))
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,9 @@ class Storage:
     step: tuple[int, ...]
 
     @staticmethod
-    def dense(shape: Shape, dtype: str, encoding: str, channels_last: bool = False) -> "Storage":
-        order = CHANNELS_LAST if channels_last else tuple(range(len(shape)))
+    def dense(shape: Shape, dtype: str, encoding: str, order: tuple[int, ...] = ()) -> "Storage":
+        """By default it is row-major."""
+        order = order or tuple(range(len(shape)))
         return Storage(shape, dtype, encoding, order, shape, (0,) * len(shape), (1,) * len(shape))
 
     @property
@@ -95,7 +99,7 @@ class Storage:
         order = "".join(map(str, self.order))
         layout = (
             "NHWC"
-            if self.order == CHANNELS_LAST
+            if self.order == channels_last(4)
             else "row-major"
             if sorted(order) == [*order]
             else f"axes {order}"

@@ -84,16 +84,11 @@ class GramMatrix(Op, stored_as="GramMatrix"):
         channels = dims.minimum(rows[0], columns[0]), dims.maximum(rows[1], columns[1])
         return ((images, channels, *boxes.whole(shapes[0][2:])),)
 
-    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+    def parts(self, emit: Emit, *inputs: Part) -> Part:
         (x,) = inputs
-        sums = tensors.compute(
-            shape, lambda i: tensors.sum_over(x.shape[2:], lambda k: x[(*i[:2], *k)] * x[(i[0], i[2], *k)])
-        )
-        count = tensors.real(dims.volume(x.shape[1:]) if self.normalize else 1)
-        return tensors.compute(shape, lambda i: tensors.ratio(sums[i] * self.scale, count))
-
-    def flops(self, shape: Shape, *shapes: Shape) -> Size:
-        return 2 * dims.volume(shapes[0]) * shape[1]
+        rows = reshaped(emit, x, (*x.shape[:2], dims.volume(x.shape[2:])))
+        sums = emit(Matmul(), rows, _transposed(emit, rows))
+        return divided(emit, sums, dims.volume(x.shape[1:]) if self.normalize else 1, self.scale)
 
     def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
         (x,) = inputs

@@ -45,7 +45,7 @@ class Reshaping(Move, stored_as="Reshaping"):
 
         def element(index: Index) -> Expr:
             source: list[Expr] = []
-            for old, new in _matching_runs(x.shape, shape):
+            for old, new in matching_runs(x.shape, shape):
                 source += tensors.unravel(tensors.ravel(index[new], shape[new]), x.shape[old])
             return x[source]
 
@@ -54,7 +54,7 @@ class Reshaping(Move, stored_as="Reshaping"):
     def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
         (x,), shape = shapes, self.shape(*shapes)
         needed: list[Interval] = []
-        for old, new in _matching_runs(x, shape):
+        for old, new in matching_runs(x, shape):
             needed += boxes.unravel(boxes.ravel(box[new], shape[new]), x[old])
         return (tuple(needed),)
 
@@ -62,7 +62,7 @@ class Reshaping(Move, stored_as="Reshaping"):
         return reshaped(emit, incoming, inputs[0].shape)
 
 
-def _matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
+def matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
     """Partition both shapes into runs of axes of equal volume. Indices mix only within a run."""
     cuts = [(0, 0)]
     for i in range(1, len(old)):

@@ -8,7 +8,7 @@ import bisect
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, TypeAlias
@@ -111,6 +111,8 @@ class Resize(Op, stored_as="Resize"):
         (x,) = inputs
         lines = [self._line(axis, n, m) for axis, (n, m) in enumerate(zip(x.shape, shape, strict=True))]
         moved = [line for line in lines if not line.is_identity]
+        # The last axis needs a gather if it lies in memory, so it is resampled when the image is smallest.
+        moved.sort(key=lambda line: (0, line.axis) if line.shrinks == 1 else (1, -line.axis))
         for line in moved:
             x = self._resampled(x, line)
 
@@ -185,24 +187,25 @@ class Resize(Op, stored_as="Resize"):
         axis = line.axis
         shape = (*x.shape[:axis], line.new, *x.shape[axis + 1 :])
 
-        def read(index: Index, at: Expr) -> Expr:
-            return x[tensors.replaced(index, [axis], [tensors.clamp(at, line.old)])]
-
-        def blend(index: Index) -> Expr:
-            left, part = line.split(index[axis])
-            return read(index, left) * (1 - part) + read(index, left + 1) * part
+        def reader(taps: Size, first: Callable[[Expr], Expr]) -> Callable[[Index, Expr], Expr]:
+            """The places are a table of their own, which a schedule may compute ahead."""
+            places = tensors.compute((line.new, taps), lambda i: tensors.clamp(first(i[0]) + i[1], line.old))
+            return lambda index, tap: x[tensors.replaced(index, [axis], [places[index[axis], tap]])]
 
         if self.mode == "nearest":
-            return tensors.compute(shape, lambda i: read(i, line.nearest(i[axis], self.rounding)))
+            read = reader(1, lambda i: line.nearest(i, self.rounding))
+            return tensors.compute(shape, lambda i: read(i, 0))
         if self.mode == "linear" and not self.antialias:
-            return tensors.compute(shape, blend)
+            read = reader(2, lambda i: line.split(i)[0])
+            parts = tensors.compute((line.new,), lambda i: line.split(i[0])[1])
+            return tensors.compute(
+                shape, lambda i: read(i, 0) * (1 - parts[i[axis],]) + read(i, 1) * parts[i[axis],]
+            )
         reach, weights = self._weights(line)
-
-        def term(index: Index, k: Index) -> Expr:
-            at = line.split(index[axis])[0] + k[0] - tensors.size(reach - 1)
-            return read(index, at) * weights[index[axis], k[0]]
-
-        return tensors.compute(shape, lambda i: tensors.sum_over((2 * reach,), lambda k: term(i, k)))
+        read = reader(2 * reach, lambda i: line.split(i)[0] - tensors.size(reach - 1))
+        return tensors.compute(
+            shape, lambda i: tensors.sum_over((2 * reach,), lambda k: read(i, k[0]) * weights[i[axis], k[0]])
+        )
 
     def _stretch(self, line: "_Line") -> tuple[Size, Size]:
         """The kernel's width, over `line.scale[0]`, and its reach. Shrinking stretches it."""

@@ -187,16 +187,21 @@ def identical(a: Expr, b: Expr) -> bool:
 
 def ravel(index: Sequence[Expr], shape: Sequence[Size | Expr]) -> Expr:
     """The flat position of a row-major index. It undoes `unravel` without dividing."""
-    position = size(0)
+    axes: list[tuple[Expr, Expr]] = []
     for part, extent in zip(map(size, index), map(size, shape), strict=True):
-        undone = (
-            isinstance(position, tirx.Div)
-            and isinstance(part, tirx.Mod)
-            and position.a.same_as(part.a)
-            and all(identical(e.b, _divisor(extent)) for e in (position, part))
-        )
-        position = part.a if undone else position * extent + part
-    return position
+        if axes and _is_division(axes[-1][0], part, extent):
+            part, extent = part.a, axes.pop()[1] * extent
+        axes.append((part, extent))
+    return functools.reduce(lambda position, axis: position * axis[1] + axis[0], axes, size(0))
+
+
+def _is_division(quotient: Expr, remainder: Expr, extent: Expr) -> bool:
+    return (
+        isinstance(quotient, tirx.Div)
+        and isinstance(remainder, tirx.Mod)
+        and quotient.a.same_as(remainder.a)
+        and all(identical(e.b, _divisor(extent)) for e in (quotient, remainder))
+    )
 
 
 def replaced(index: Sequence[Expr], axes: Sequence[int], values: Sequence[Expr]) -> Index:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tilery.dsl import formats
-from tilery.dsl.errors import SessionError, UnsupportedError
+from tilery.dsl.errors import SessionError, SlowPathWarning, UnsupportedError, warn
 from tilery.dsl.layers import Layers
 from tilery.dsl.modes import SessionMode, switched
 from tilery.dsl.snapshot import Role, Snapshot
@@ -38,7 +38,9 @@ from tilery.schedules.known_values import is_outdated, revised
 from tilery.schedules.lowering import lower
 from tilery.schedules.machine import Machine
 from tilery.schedules.module.user_passes import after_passes, same_module
+from tilery.schedules.precision import mixes_values
 from tilery.schedules.program import Program
+from tilery.schedules.slow_paths import slow_paths
 from tilery.schedules.tuning import records
 
 
@@ -88,6 +90,8 @@ class Engine:
         self.save_with, self.layers, self.config, self.threads = save_with, layers, config, threads
         self.tuning = records.read(config.records_path)
         """The records as of `compile`, so that a session goes on repeating its results."""
+        self._known_slow: set[str] = set()
+        """The steps that have been warned of. Clones share it."""
         self._start(snapshot, manager)
         selection = self._select(snapshot, modes, shapes)
         memory = self._memory_on(selection.backend)
@@ -216,7 +220,10 @@ class Engine:
 
     def reload(self, changes: Mapping[str, Any] | None) -> None:
         parameters = self.settle().reloaded(changes)
-        snapshot = revised(self.snapshot, parameters.changed_since(self.parameters))
+        changed = parameters.changed_since(self.parameters)
+        snapshot = revised(
+            self.snapshot, changed, parameters.having(Role.PARAMETER, Role.SETTING, Role.CONSTANT)
+        )
         if snapshot is self.snapshot and not self._passes_see_weights:
             self.state = self._having(parameters)
             return
@@ -232,8 +239,8 @@ class Engine:
         if self._passes_see_weights:
             shapes, fused = self.sizing.kernel_shapes(self.shapes), SessionMode.CODEGEN_ENABLE in self.modes
             return not same_module(program, self.program_for(self.snapshot, shapes, self.machine, fused))
-        uses_winograd = any(("algorithm", "winograd") in step.code.schedule.choice for step in program.steps)
-        return bool(program.steps) and is_outdated(before, self.snapshot, uses_winograd)
+        mixes = any(mixes_values(step.code.schedule.choice) for step in program.steps)
+        return bool(program.steps) and is_outdated(before, self.snapshot, mixes)
 
     def index_checks(self, shapes: Mapping[str, Shape]) -> tuple[IndexCheck, ...]:
         return index_checks(self.snapshot, self.parameters.having(Role.CONSTANT), shapes)
@@ -323,6 +330,8 @@ class Engine:
                 memory.reserved_bytes,
                 lambda: library or backend.build(program, self.count_kernel),
             )
+            if library is None:
+                self._warn_of_slow_paths(program)
             weights = self._weights(planned, self.parameters)
             known = _Known(planned, self.parameters, weights, self.index_checks(shapes))
         elif known.parameters is not self.parameters:
@@ -348,6 +357,12 @@ class Engine:
             known={**(old.known if caching else {}), key: known},
         )
         return execution
+
+    def _warn_of_slow_paths(self, program: Program) -> None:
+        for name, message in slow_paths(program):
+            if name not in self._known_slow:
+                self._known_slow.add(name)
+                warn(SlowPathWarning(message))
 
     def count_kernel(self) -> None:
         self.kernels_compiled += 1

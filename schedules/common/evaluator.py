@@ -11,7 +11,7 @@ from tvm import tirx
 from tilery.dsl.symbolic import tensors
 from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common.expressions import TeTensor, axes_of, body_of, children, is_load, parts_of
-from tilery.schedules.common.loops import bind
+from tilery.schedules.common.loops import bind, split_off_lane
 
 Readers: TypeAlias = Mapping[TeTensor, Callable[[Index], Expr]]
 """For each tensor that is not to be inlined, how to get its element."""
@@ -34,6 +34,7 @@ _FOLDING: dict[type, Callable[[Expr, Expr], Expr]] = {
 
 
 _COMPARISONS = tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE
+_DIVISIONS = tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod
 _OVERFLOWING: dict[type, str] = {tirx.Add: "add", tirx.Sub: "subtract", tirx.Mul: "multiply"}
 
 
@@ -122,6 +123,10 @@ class Evaluator:
             return parts[0].astype(tensors.dtype_of(e))
         if dtype == "bool" and isinstance(e, _COMPARISONS):  # TVM would compare them as floats
             parts, dtype = [tensors.converted(part, "int32") for part in parts], "int32"
+        is_by_constant = type(e) in _DIVISIONS and dtype == "int64" and isinstance(parts[1], tirx.IntImm)
+        if is_by_constant and parts[1].value > 1 and (split := split_off_lane(parts[0], parts[1].value)):
+            divided = type(e)(split[0], parts[1])
+            return divided + split[1] if isinstance(e, tirx.Mod | tirx.FloorMod) else divided
         if type(e) in _FOLDING and dtype in ("int64", "bool"):
             return _FOLDING[type(e)](*parts)
         if isinstance(e, tirx.NE):  # TVM's own is false for NaN

@@ -1,16 +1,17 @@
 """The builder with which every target's rules write a kernel, and the `Schedule` that a rule returns.
 
 A kernel is a sequence of parallel loops (on a GPU, dispatches), each of which ends before the next begins.
-Its *anchor* is its first heavy op, such as a convolution. The ops fused before the anchor are its
-*prologue*, and the pointwise ops fused after it are its *epilogue*.
+Its *anchor* is the heavy op that its loops are built around, such as a convolution. The ops fused before
+the anchor are its *prologue*, and the pointwise ops and permutations fused after it are its *epilogue*.
 """
 
 import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import tvm.script.ir_builder.tirx as T
 from tvm import s_tir, tirx
@@ -18,15 +19,17 @@ from tvm.script.ir_builder import IRBuilder
 
 from tilery.dsl.operation import Op
 from tilery.dsl.symbolic import dims, tensors
-from tilery.dsl.symbolic.dims import Size, Symbol
+from tilery.dsl.symbolic.dims import Shape, Size, Symbol
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
+from tilery.schedules import permutations
 from tilery.schedules.common import loops
 from tilery.schedules.common.evaluator import Evaluator, Forms
 from tilery.schedules.common.expressions import TeTensor, is_reduction
-from tilery.schedules.common.knobs import Choice
+from tilery.schedules.common.knobs import Choice, Knobs
 from tilery.schedules.common.loops import Buffer
 from tilery.schedules.definition import Definition, decode, element_type, encode
 from tilery.schedules.machine import Machine
+from tilery.schedules.permutations import Permutation
 from tilery.schedules.storage import Storage
 
 LINE_BYTES = 64
@@ -53,6 +56,10 @@ class Schedule:
     packing: Mapping[int, tuple[Op, ...]] = field(default_factory=dict)
     choice: Choice = ()
     space: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
+
+
+Rule: TypeAlias = Callable[[Definition, Machine, Knobs], Schedule]
+"""It raises `Declined` for a kernel that it does not take."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,11 +144,16 @@ class BaseKernel:
         self.packed = {position: given[name].buffer for position, name in zip(packed, packs, strict=True)}
         self.outputs = [given[name] for name in writes]
         self.results = [self.tensors[position].te.op for position in definition.results]
-        self.output, self.result = self.outputs[0], self.results[0]
+        self.result = self.results[0]
         self.shared_scratch: list[Size] = []
         self.worker_scratch = 0
         self.launches: list[tuple[Size, int]] = []
         self.calls: set[str] = set()
+        self._known: dict[TeTensor, Expr] = {}
+
+    @property
+    def output(self) -> Operand:
+        return self.outputs[0]
 
     @property
     def weights(self) -> Buffer:
@@ -153,12 +165,19 @@ class BaseKernel:
         assert self.definition.anchor is not None
         return self.tensors[self.definition.anchor.sources[number]]
 
-    def evaluator(self, known: dict[TeTensor, Expr] | None = None) -> Evaluator:
+    def evaluator(self, known: Mapping[TeTensor, Expr] | None = None) -> Evaluator:
         """An evaluator for one element. `known` gives the value of some tensors at that element."""
         readers: dict[TeTensor, Callable[[Index], Expr]] = {t: o.load for t, o in self.operands.items()}
-        for tensor, value in (known or {}).items():
+        for tensor, value in {**self._known, **(known or {})}.items():
             readers[tensor] = _always(value)
         return Evaluator(readers, self.calls, self.forms)
+
+    @contextmanager
+    def knowing(self) -> Iterator[dict[TeTensor, Expr]]:
+        """A scope for values that many elements share, such as a row's mean. Put them in the dict."""
+        outer, self._known = self._known, dict(self._known)
+        yield self._known
+        self._known = outer
 
     def read(self, tensor: Tensor, index: Index) -> Expr:
         """An element of a tensor, with the prologue that computes it inlined."""
@@ -166,25 +185,48 @@ class BaseKernel:
 
     def finish(self, index: Index, total: Expr) -> None:
         """Apply the bias and the epilogue to an element of the anchor's reduction, and store it."""
-        core = self._anchor
-        while not is_reduction(core):
-            core = core.input_tensors[0].op
-        self._store_given(index, {core: total})
+        definition = self.definition
+        self.store_result(*self.carry(definition.heavy[-1], definition.results[0], index, total))
 
     def finish_anchor(self, index: Index, value: Expr) -> None:
         """The same for an element of the anchor's own result."""
-        self._store_given(index, {self._anchor: value})
+        anchor = self.definition.heavy[-1]
+        self.store_result(
+            *self._onward(anchor, self.definition.results[0], index, self.unrounded(anchor), value)
+        )
 
-    @property
-    def _anchor(self) -> TeTensor:
-        """The anchor's tensor, before any rounding to its format."""
-        stage = self.definition.anchor
-        assert stage is not None
-        tensor = self.tensors[len(self.definition.inputs) + self.definition.stages.index(stage)].te.op
-        return tensor.input_tensors[0].op if stage.rounding else tensor
+    def carry(self, first: int, last: int, index: Index, total: Expr) -> tuple[Index, Expr]:
+        """Given an element of the reduction of the stage at `first`, the one that it becomes at `last`."""
+        core = self.unrounded(first)
+        while not is_reduction(core):
+            core = core.input_tensors[0].op
+        return self._onward(first, last, index, core, total)
 
-    def _store_given(self, index: Index, known: dict[TeTensor, Expr]) -> None:
-        self.store_result(index, self.evaluator(known).element(self.result, index))
+    def _onward(
+        self, first: int, last: int, index: Index, tensor: TeTensor, value: Expr
+    ) -> tuple[Index, Expr]:
+        for position, op, old, new in self.permutations(first, last):
+            source = self.unrounded(position).input_tensors[0].op
+            tensor, value = self.unrounded(position), self.evaluator({tensor: value}).element(source, index)
+            index = permutations.destination(op, index, old, new)
+        return index, self.evaluator({tensor: value}).element(self.tensors[last].te.op, index)
+
+    def trace(self, first: int, last: int, index: Index) -> Index:
+        """The index at the stage at `first` of the element that becomes `index` at `last`."""
+        for _, op, old, new in reversed(list(self.permutations(first, last))):
+            index = permutations.origin(op, index, old, new)
+        return index
+
+    def permutations(self, first: int, last: int) -> Iterator[tuple[int, Permutation, Shape, Shape]]:
+        for position in self.definition.permutations_between(first, last):
+            stage = self.definition.stage_at(position)
+            assert stage is not None and permutations.is_permutation(stage.op)
+            yield position, stage.op, self.definition.shape_at(stage.sources[0]), stage.shape
+
+    def unrounded(self, position: int) -> TeTensor:
+        """A stage's tensor, before any rounding to its format."""
+        stage, tensor = self.definition.stage_at(position), self.tensors[position].te.op
+        return tensor.input_tensors[0].op if stage and stage.rounding else tensor
 
     def store_result(self, index: Index, value: Expr) -> None:
         """Store an element of the first result. Everything that `finish` stores passes through here."""

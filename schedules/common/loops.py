@@ -1,10 +1,14 @@
 """Small pieces for writing TIR with the builder. Indices are int64 throughout."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import tvm.script.ir_builder.tirx as T
+import tvm_ffi
 from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 
@@ -14,7 +18,10 @@ from tilery.dsl.symbolic.tensors import Expr, constant, dtype_of, size
 Buffer: TypeAlias = Any
 Loop: TypeAlias = Callable[[Size | Expr, str], Any]
 
+SHORT_VECTOR = 4
+"""What is left of an open length after its whole vectors goes in these, and then one by one."""
 _DATA = "v"
+_lanes: ContextVar[tuple[Expr, int] | None] = ContextVar("lanes", default=None)
 
 
 def _loop(frame: Callable[..., Any]) -> Loop:
@@ -44,7 +51,41 @@ def serial(extent: Size | Expr, name: str) -> Iterator[Expr]:
 def lanes(count: int) -> Iterator[Expr]:
     """A loop whose body becomes one vector operation. Never `bind` an index made from its variable."""
     with (_vectorized if count > 1 else _serial)(count, "lane") as lane:
-        yield lane
+        token = _lanes.set((lane, count))
+        try:
+            yield lane
+        finally:
+            _lanes.reset(token)
+
+
+def split_off_lane(index: Expr, divisor: int) -> tuple[Expr, Expr] | None:
+    """`index` as a start plus the lane, if dividing it gives every lane of the vector the same quotient.
+
+    TVM would divide in each lane, and then load the elements one by one.
+    """
+    if (current := _lanes.get()) is None:
+        return None
+    lane, count = current
+    terms = _terms(index)
+    others = [term for term in terms if not term.same_as(lane)]
+    if len(others) != len(terms) - 1 or math.gcd(divisor, *map(_factor, others)) < count:
+        return None
+    used: set[Expr] = set()
+    tvm_ffi.structural_walk(start := sum(others, size(0)), (tirx.Var, used.add))
+    return None if lane in used else (start, lane)
+
+
+def _terms(e: Expr) -> list[Expr]:
+    return [*_terms(e.a), *_terms(e.b)] if isinstance(e, tirx.Add) else [e]
+
+
+def _factor(e: Expr) -> int:
+    """A number that certainly divides `e`."""
+    if isinstance(e, tirx.IntImm):
+        return int(e.value)
+    if isinstance(e, tirx.Mul):
+        return _factor(e.a) * _factor(e.b)
+    return math.gcd(_factor(e.a), _factor(e.b)) if isinstance(e, tirx.Add | tirx.Sub | tirx.Mod) else 1
 
 
 @contextmanager
@@ -58,10 +99,13 @@ def apart() -> Iterator[None]:
     with T.attr(0, "compute_scope", "apart"):
         store(anchor, 0, constant(0))  # TVM forbids inlining only if some argument is on the stack
         yield
+    store(anchor, 0, constant(0))  # or TVM would give what follows the outlined function's debug location
 
 
 def bind(value: Expr, name: str = _DATA) -> Expr:
     """Compute `value` once, here. An index must be given a name."""
+    if isinstance(value, int):
+        return size(value)
     # TVM's code generator cannot bind a vector of booleans.
     if isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm) or dtype_of(value) == "bool":
         return value
@@ -141,11 +185,73 @@ def each_lane(extent: int, width: int, body: Callable[[Expr], None], loop: Loop 
     in_vectors(extent, width, run, loop)
 
 
+def fill(buffer: Buffer, count: int, width: int, value: float) -> None:
+    each_lane(count, width, lambda i: store(buffer, i, constant(value)))
+
+
+def nothing() -> None:
+    T.evaluate(0)
+
+
 def block_extent(start: Expr, block: int, total: Size) -> int | Expr:
     """The length of the block at `start`, when `total` is cut into blocks."""
     if isinstance(total, int) and (total % block == 0 or total < block):
         return min(block, total)
     return bind(tirx.min(size(total) - start, size(block)), "count")
+
+
+@dataclass(frozen=True)
+class Span:
+    """One of the blocks that an axis is cut into.
+
+    Attributes:
+        count: Its length, which is `block` unless it is the last.
+        total: The axis's length, unless nothing is known of how the span was cut.
+    """
+
+    start: Expr
+    count: int | Expr
+    block: int = 0
+    total: Size | None = None
+
+    @staticmethod
+    def of(number: Expr, block: int, total: Size) -> "Span":
+        return Span(number * block, block_extent(number * block, block, total), block, total)
+
+    @staticmethod
+    def whole(total: Size) -> "Span":
+        return Span(size(0), total if isinstance(total, int) else size(total), 0, total)
+
+    def in_vectors(self, width: int, body: Callable[[Expr, int], None]) -> None:
+        """Call `body(offset, count)` for each whole vector, and then for what is left."""
+        if isinstance(self.count, int):
+            in_vectors(self.count, width, body)
+            return
+        whole = bind(tirx.truncdiv(self.count, size(width)), "whole")
+        with serial(whole, "vector") as number:
+            body(number * width, width)
+        if isinstance(self.total, int) and not self.block % width:
+            if rest := self.total % width:
+                branch(whole * width < self.count, lambda: body(whole * width, rest))
+            return
+        done = whole * width
+        if width > SHORT_VECTOR:
+            with serial(
+                short := bind(tirx.truncdiv(self.count - done, size(SHORT_VECTOR)), "short"), "vector"
+            ) as n:
+                body(done + n * SHORT_VECTOR, SHORT_VECTOR)
+            done += short * SHORT_VECTOR
+        with serial(self.count - done, "rest") as step:
+            body(done + step, 1)
+
+    def each_lane(self, width: int, body: Callable[[Expr], None]) -> None:
+        """Call `body(offset)` for each element, a vector at a time."""
+
+        def run(start: Expr, count: int) -> None:
+            with lanes(count) as lane:
+                body(start + lane)
+
+        self.in_vectors(width, run)
 
 
 def blocks_in(count: int | Expr, block: int) -> int | Expr:

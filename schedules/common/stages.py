@@ -49,11 +49,17 @@ def _emit_result(kernel: BaseKernel, emit: EmitStage, result: TeTensor, output: 
     last = reductions[-1] if reductions and _is_read_in_place(reductions[-1], result) else None
     for reduction in reductions:
         if not reduction.same_as(last):
-            storage = scratch_for(kernel.definition, reduction, dtype_of(reduction))
-            buffer = kernel.shared(dims.volume(storage.shape), "reduced", element_type(storage.encoding))
-            emit(reduction, Operand(buffer, storage), reduction)
-            kernel.operands[reduction] = Operand(buffer, storage)
+            store_stage(
+                kernel, emit, reduction, scratch_for(kernel.definition, reduction, dtype_of(reduction))
+            )
     emit(result, output, last)
+
+
+def store_stage(kernel: BaseKernel, emit: EmitStage, tensor: TeTensor, storage: Storage) -> None:
+    """Write a tensor to scratch, from which later loops then read it."""
+    buffer = kernel.shared(dims.volume(storage.shape), "reduced", element_type(storage.encoding))
+    emit(tensor, Operand(buffer, storage), tensor if is_reduction(tensor) else None)
+    kernel.operands[tensor] = Operand(buffer, storage)
 
 
 def concatenation(definition: Definition, emit_stage: Callable[..., None], grain: object) -> Schedule:

@@ -39,15 +39,23 @@ _ERF_ABOVE = (
 )
 _ERF_BELOW = (1.0, 0.516891122, 0.11797069, 0.0149580603, 0.0010211129)
 """`erf(x) / x` as a ratio of polynomials in x², fitted for the least relative error up to 4."""
+_TANH_ABOVE = (1.0, 0.133775009, 0.00349129185, 2.05341186e-5, 1.32429016e-8)
+_TANH_BELOW = (1.0, 0.467108212, 0.0258609196, 3.27842344e-4, 7.73247997e-7)
+"""The same for `tanh(x) / x`, up to 9.1."""
 _TWICE_AS_WIDE = {"int32": "int64", "int64": "int128"}
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """The coefficients start with the constant term."""
-    total = constant(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = total * x + coefficient
-    return total
+    """The coefficients start with the constant term.
+
+    Estrin's scheme takes them in pairs, which halves the chain of dependent operations. An epilogue has
+    too few vectors under way to hide a long one.
+    """
+    terms = list(map(constant, coefficients))
+    while len(terms) > 1:
+        pairs = [terms[n + 1] * x + terms[n] for n in range(0, len(terms) - 1, 2)]
+        terms, x = pairs + terms[2 * len(pairs) :], bind(x * x)
+    return terms[0]
 
 
 def _power_of_two(exponent: Expr) -> Expr:
@@ -55,16 +63,17 @@ def _power_of_two(exponent: Expr) -> Expr:
     return tirx.reinterpret("float32", (exponent << 23) + _ONE_BITS)
 
 
-def _split(x: Expr) -> tuple[Expr, Expr]:
+def _split(x: Expr, ln2_parts: Sequence[float] = (math.log(2),)) -> tuple[Expr, Expr]:
     """`exp(x)` as a number near 1, and the bits of `_ROUNDER + n` for the power of two that it lacks."""
     bits = bind(tirx.reinterpret("int32", x * (1 / math.log(2)) + _ROUNDER))
     n = bind((bits - _ROUNDER_BITS).astype("float32"))  # as floats, TVM would cancel the rounding
-    rest = bind(n * -_LN2_LOW + (n * -_LN2_HIGH + x))
-    return _polynomial(rest, _EXP_SERIES), bits
+    for part in ln2_parts:
+        x = bind(n * -part + x)
+    return _polynomial(x, _EXP_SERIES), bits
 
 
 def exp(x: Expr) -> Expr:
-    near_one, bits = _split(bind(at_most(at_least(x, -104), 89)))
+    near_one, bits = _split(bind(at_most(at_least(x, -104), 89)), (_LN2_HIGH, _LN2_LOW))
     # Two factors reach both overflow and underflow, which one exponent field cannot.
     half = bind(bits >> 1)
     return near_one * _power_of_two(half) * _power_of_two(bits - half)
@@ -73,6 +82,12 @@ def exp(x: Expr) -> Expr:
 def _modest_exp(x: Expr) -> Expr:
     """Cheaper, for callers to whom 1e-38 is as good as 0, and 1e38 as infinity."""
     near_one, bits = _split(bind(at_most(at_least(x, -87), 88)))
+    return near_one * _power_of_two(bits)
+
+
+def exp_of_negative(x: Expr) -> Expr:
+    """Cheaper still, for `x <= 0`. Below -87.7 it is exactly 0."""
+    near_one, bits = _split(bind(at_least(x, -88)))
     return near_one * _power_of_two(bits)
 
 
@@ -94,16 +109,17 @@ def isnan(x: Expr) -> Expr:
     return tirx.reinterpret("int32", tirx.abs(x)) > _INFINITY_BITS
 
 
+def larger(a: Expr, b: Expr) -> Expr:
+    """`max(a, b)`, and NaN if either is."""
+    return select(isnan(a := bind(a)), a, tirx.Max(a, b))
+
+
 def sigmoid(x: Expr) -> Expr:
     return 1 / (1 + _modest_exp(x * -1))
 
 
 def tanh(x: Expr) -> Expr:
-    """Its series near zero, where the formula would cancel."""
-    series = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925)
-    magnitude = bind(tirx.abs(x))
-    far = bind(1 - 2 / (_modest_exp(magnitude * 2) + 1))
-    return select(magnitude < 0.4, x * _polynomial(bind(x * x), series), select(x < 0, -far, far))
+    return _saturating(x, 10, _TANH_ABOVE, _TANH_BELOW)
 
 
 def atanh(x: Expr) -> Expr:
@@ -113,10 +129,14 @@ def atanh(x: Expr) -> Expr:
 
 
 def erf(x: Expr) -> Expr:
-    """The ratio passes 1 soon after the true value rounds to it."""
-    near = bind(at_most(at_least(x, -5), 5))
+    return _saturating(x, 5, _ERF_ABOVE, _ERF_BELOW)
+
+
+def _saturating(x: Expr, limit: float, above: Sequence[float], below: Sequence[float]) -> Expr:
+    """An odd function from -1 to 1, as a ratio that passes 1 soon after the true value rounds to it."""
+    near = bind(at_most(at_least(x, -limit), limit))
     square = bind(near * near)
-    ratio = bind(near * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW))
+    ratio = bind(near * _polynomial(square, above) / _polynomial(square, below))
     return at_most(at_least(ratio, -1), 1)
 
 

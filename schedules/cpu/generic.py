@@ -1,12 +1,14 @@
 """The schedule for any definition: threaded, and vectorized along the contiguous axis."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
 from tvm import tirx
 
+from tilery.dsl.filters.reduction import Reduce
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
@@ -56,7 +58,7 @@ def total_type(reduction: TeTensor) -> str:
     return "float64" if is_sum and not dims.below(terms, LONG_SUM) else dtype
 
 
-class _Reduction(Reduction):
+class CpuReduction(Reduction):
     """How a CPU accumulates."""
 
     kernel: Kernel
@@ -85,26 +87,39 @@ class _Reduction(Reduction):
             count, lambda slot: finish(index_at(slot), loops.load(totals, slot).astype(self.result_type))
         )
 
-    def along(self, axis: int, index: Index, finish: Callable[[Index, Expr], None]) -> None:
-        """Reduce one output, with the lanes spread along a reduced axis and combined at the end."""
-        extent, lanes = self.extents[axis], self.kernel.machine.lanes
-        width = lanes if dims.below(extent, 4 * CHAINS * lanes) else CHAINS * lanes
+    def along(self, axes: Sequence[int], index: Index) -> Expr:
+        """Reduce one output, with the lanes spread along reduced axes that lie together in memory."""
+        sizes, lanes = tuple(self.extents[axis] for axis in axes), self.kernel.machine.lanes
+        extent = dims.volume(sizes)
+        width = lanes if dims.below(extent, 2 * CHAINS * lanes) else CHAINS * lanes
+        if dims.below(self.terms, LONG_SUM * min(width, dims.typical(extent))):  # each lane's sum is short
+            self.dtype = self.result_type
         totals = self.totals(width)
         with ExitStack() as nest:
-            others = [extent for number, extent in enumerate(self.extents) if number != axis]
-            steps = [nest.enter_context(loops.serial(other, "k")) for other in others]
+            others = [number for number in range(len(self.extents)) if number not in axes]
+            outer = [nest.enter_context(loops.serial(self.extents[other], "k")) for other in others]
 
-            def strip(start: Expr, count: int) -> None:
-                self._each(
-                    count,
-                    lambda s: self.add_term(totals, s, index, [*steps[:axis], start + s, *steps[axis:]]),
+            def add(start: Expr, slot: Expr) -> None:
+                steps = tensors.replaced(
+                    self.extents, [*others, *axes], [*outer, *tensors.unravel(start + slot, sizes)]
                 )
+                self.add_term(totals, slot, index, list(steps))
 
-            _in_strips(tensors.size(0), extent, width, strip)
-        total = self.totals(1)
-        with loops.serial(width, "slot") as slot:
-            loops.store(total, 0, self.combine(loops.load(total, 0), loops.load(totals, slot)))
-        finish(index, loops.load(total, 0).astype(self.result_type))
+            loops.Span.whole(extent).in_vectors(
+                width, lambda start, count: self._each(count, partial(add, start))
+            )
+        return loops.bind(folded(totals, width, lanes, self.combine).astype(self.result_type))
+
+
+def folded(totals: loops.Buffer, count: int, lanes: int, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+    """Combine a power of two of values, half with half, which is a few vector operations. It edits them."""
+
+    def halve(half: int, slot: Expr) -> None:
+        loops.store(totals, slot, combine(loops.load(totals, slot), loops.load(totals, slot + half)))
+
+    while count := count // 2:
+        loops.each_lane(count, lanes, partial(halve, count), loops.unrolled)
+    return loops.load(totals, 0)
 
 
 def _in_strips(start: Expr, extent: dims.Size | Expr, width: int, body: Callable[[Expr, int], None]) -> None:
@@ -112,11 +127,19 @@ def _in_strips(start: Expr, extent: dims.Size | Expr, width: int, body: Callable
     if isinstance(extent, int):
         loops.in_vectors(extent, width, lambda offset, count: body(start + offset, count))
         return
-    whole, rest = tensors.divide(extent, width)
-    with loops.serial(whole, "strip") as strip:
-        body(start + strip * width, width)
-    with loops.serial(rest, "rest") as step:
-        body(start + whole * width + step, 1)
+    loops.Span(start, tensors.size(extent)).in_vectors(
+        width, lambda offset, count: body(start + offset, count)
+    )
+
+
+def _lying_together(kernel: Kernel, axis: int) -> list[int]:
+    """A reduced axis, after those others that a plain reduction's input has right outside it in memory."""
+    anchor = kernel.definition.anchor
+    stored = anchor and isinstance(anchor.op, Reduce) and kernel.operands.get(kernel.source(0).te.op)
+    if not anchor or not isinstance(anchor.op, Reduce) or not stored or not stored.storage.is_whole:
+        return [axis]
+    inner = itertools.takewhile(anchor.op.axes.__contains__, reversed(stored.storage.long_axes))
+    return [anchor.op.axes.index(own) for own in inner][::-1] or [axis]
 
 
 def emit_stage(
@@ -124,14 +147,16 @@ def emit_stage(
 ) -> None:
     """One parallel loop that stores `tensor`, which may read the reduction `reduce` element for element."""
     shape, lanes = out.storage.shape, kernel.machine.lanes
-    reduction = None if reduce is None else _Reduction(kernel, reduce)
+    reduction = None if reduce is None else CpuReduction(kernel, reduce)
     looped = tensor if reduce is None else reduce
     streaming = streaming_variables(kernel, looped)
     axes = [axis for axis in out.storage.order if shape[axis] != 1]
     streamed = [axis for axis in axes if streaming and axes_of(looped)[axis] in streaming]
     reduced_axis = None
     if reduction and not streamed:
-        long = [n for n, extent in enumerate(reduction.extents) if not dims.below(extent, lanes)]
+        runs = (_lying_together(kernel, n) for n in range(len(reduction.extents)))
+        lengths = (dims.volume(tuple(reduction.extents[n] for n in run)) for run in runs)
+        long = [n for n, length in enumerate(lengths) if not dims.below(length, lanes)]
         reduced_axis = next((n for n in reversed(long) if reduction.variables[n] in streaming), None)
     # A reduction follows its input, which is the larger. A map follows its output, unless that is too short.
     if streamed and (reduction or dims.below(shape[axes[-1]], lanes // 2)):
@@ -171,7 +196,8 @@ def emit_stage(
                 elif reduced_axis is None:
                     reduction.across(count, lambda lane: index_of(first_row + row, start + lane), finish)
                 else:
-                    reduction.along(reduced_axis, index_of(first_row + row, start), finish)
+                    index = index_of(first_row + row, start)
+                    finish(index, reduction.along(_lying_together(kernel, reduced_axis), index))
 
             if isinstance(columns, int) and columns > column_block and columns % column_block:
                 loops.branch(

@@ -1,90 +1,142 @@
 """Reading a convolution's input: pixel by pixel, as unfolded windows, or as a padded patch."""
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 from tvm import tirx
 
 from tilery.dsl.filters.padding import Pad
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape
-from tilery.dsl.symbolic.tensors import Expr
+from tilery.dsl.symbolic.tensors import Expr, Tensor
 from tilery.schedules.common import loops
-from tilery.schedules.common.layer import Layer
+from tilery.schedules.common.layer import Layer, Plane
 from tilery.schedules.common.loops import Buffer
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.staging import PixelLayout
+
+Read: TypeAlias = Callable[[Plane, Expr, Expr, Expr], Expr]
+"""The value in a plane at a channel, a row and a column."""
 
 
 class Image:
     """A convolution's input, extended with zeros, and read through the ops fused before it."""
 
-    def __init__(self, kernel: Kernel) -> None:
-        self._kernel = kernel
+    def __init__(self, kernel: Kernel, layer: Layer) -> None:
+        self._kernel, self._layer = kernel, layer
         self._outer = self._inner = kernel.source(0)
         self._margin: Shape = (0, 0)
         assert kernel.definition.anchor is not None
         stage = kernel.definition.stage_at(kernel.definition.anchor.sources[0])
         if stage and isinstance(stage.op, Pad) and not stage.rounding:
-            pads = stage.op.pads[2:]
-            if all(dims.below(-1, side) for pad in pads for side in pad):
-                self._inner = kernel.tensors[stage.sources[0]]
-                self._margin = tuple(pad[0] for pad in pads)
+            *others, top, left = (0, 0), *stage.op.pads[2:]
+            if all(pad == (0, 0) for pad in others) and all(dims.below(-1, side) for side in (*top, *left)):
+                self._inner, self._margin = kernel.tensors[stage.sources[0]], (top[0], left[0])
+        self._inner_size = (1, *self._inner.shape[2:])[-2:]
 
-    def anywhere(self, n: Expr, channel: Expr, y: Expr, x: Expr) -> Expr:
-        height, width = self._outer.shape[2:]
-        value = self._kernel.read(
-            self._outer, (n, channel, tensors.clamp(y, height), tensors.clamp(x, width))
+    def _read(self, tensor: Tensor, plane: Plane, channel: Expr, y: Expr, x: Expr) -> Expr:
+        return self._kernel.read(
+            tensor, (plane.image, channel, *self._layer.spatial_index(plane.outer, y, x))
         )
-        return tensors.select(tirx.all(tensors.within(y, height), tensors.within(x, width)), value, 0)
 
-    def interior(self, n: Expr, channel: Expr, y: Expr, x: Expr) -> Expr:
+    def anywhere(self, plane: Plane, channel: Expr, y: Expr, x: Expr) -> Expr:
+        height, width = self._layer.source
+        value = self._read(self._outer, plane, channel, tensors.clamp(y, height), tensors.clamp(x, width))
+        inside = tirx.all(plane.is_live, tensors.within(y, height), tensors.within(x, width))
+        return tensors.select(inside, value, 0)
+
+    def interior(self, plane: Plane, channel: Expr, y: Expr, x: Expr) -> Expr:
         """Faster, for a position that no padding reaches."""
         top, left = map(tensors.size, self._margin)
-        return self._kernel.read(self._inner, (n, channel, y - top, x - left))
+        return self._read(self._inner, plane, channel, y - top, x - left)
 
-    def is_interior(self, top: Expr, left: Expr, height: int, width: int) -> Expr:
+    def is_interior(self, plane: Plane, top: Expr, left: Expr, height: int, width: int) -> Expr:
         """Whether no padding reaches a box. False if no box of that size can be clear of it."""
-        conditions = []
+        conditions = [plane.is_live]
         for start, extent, margin, size in zip(
-            (top, left), (height, width), self._margin, self._inner.shape[2:], strict=True
+            (top, left), (height, width), self._margin, self._inner_size, strict=True
         ):
             if dims.below(size, extent):
                 return False
             conditions += [start >= tensors.size(margin), start + extent <= tensors.size(margin + size)]
         return tirx.all(*conditions)
 
-    def unfold(
-        self, layer: Layer, layout: PixelLayout, buffer: Buffer, at: Expr, n: Expr, y: Expr, x: Expr
-    ) -> None:
+    def unfold(self, layout: PixelLayout, buffer: Buffer, at: Expr, n: Expr, y: Expr, x: Expr) -> None:
         """Copy the window of one output pixel to `buffer`, tap by tap: one row of im2col."""
-        window = layer.window
+        layer, window = self._layer, self._layer.window
         top, left = layer.corner(y, x)
+        with loops.serial(layer.planes, "kz") as kz:
+            plane = layer.plane(n, kz)
 
-        def copy(read: Callable[[Expr, Expr, Expr, Expr], Expr]) -> None:
-            with loops.serial(window.kernel[0], "ky") as ky, loops.serial(window.kernel[1], "kx") as kx:
-                tap = top + ky * window.dilation[0], left + kx * window.dilation[1]
-                start = at + (ky * window.kernel[1] + kx) * (layout.pitch * layout.stride)
-                layout.fill(buffer, start, lambda c: read(n, c, *tap))
-
-        loops.branch(
-            self.is_interior(top, left, *window.span),
-            lambda: copy(self.interior),
-            lambda: copy(self.anywhere),
-        )
-
-    def stage(
-        self, layout: PixelLayout, patch: Buffer, n: Expr, top: Expr, left: Expr, box: tuple[Expr, int]
-    ) -> None:
-        """Copy a box of pixels to `patch`, padding included, so that inner loops need no bounds checks."""
-        with loops.serial(box[0], "y") as y, loops.serial(box[1], "x") as x:
-            pixel = loops.bind((y * box[1] + x) * layout.pitch, "pixel")
-
-            def copy(read: Callable[[Expr, Expr, Expr, Expr], Expr]) -> None:
-                layout.copy(patch, pixel, lambda c: read(n, c, top + y, left + x))
+            def copy(read: Read) -> None:
+                with loops.serial(window.kernel[0], "ky") as ky, loops.serial(window.kernel[1], "kx") as kx:
+                    tap = top + ky * window.dilation[0], left + kx * window.dilation[1]
+                    number = kz * layer.taps + ky * window.kernel[1] + kx
+                    layout.fill(
+                        buffer, at + number * (layout.pitch * layout.stride), lambda c: read(plane, c, *tap)
+                    )
 
             loops.branch(
-                self.is_interior(top + y, left + x, 1, 1),
+                self.is_interior(plane, top, left, *window.span),
                 lambda: copy(self.interior),
                 lambda: copy(self.anywhere),
             )
-            layout.pad(patch, pixel)
+
+    def each_in_row(
+        self,
+        plane: Plane,
+        y: Expr,
+        left: Expr,
+        width: int,
+        copy: Callable[[Expr, Callable[[Expr], Expr]], None],
+    ) -> None:
+        """Call `copy(x, read)` for each `x` below `width`. `read(channel)` gives the pixel at `left + x`."""
+        first = tensors.size(self._margin[1]) - left
+        start, stop = (
+            tensors.clamp(x, width + 1) for x in (first, first + tensors.size(self._inner_size[1]))
+        )
+        is_inside = tensors.within(y - tensors.size(self._margin[0]), self._inner_size[0])
+        start, count = (
+            loops.bind(start, "start"),
+            loops.bind(tensors.select(is_inside, stop - start, 0), "count"),
+        )
+        with loops.serial(count, "x") as x:
+            copy(start + x, lambda c: self.interior(plane, c, y, left + start + x))
+        with loops.serial(width - count, "edge") as step:
+            edge = loops.bind(tensors.select(step < start, step, step + count), "x")
+            copy(edge, lambda c: self.anywhere(plane, c, y, left + edge))
+
+    def stage(
+        self,
+        layout: PixelLayout,
+        patch: Buffer,
+        n: Expr,
+        corner: tuple[Expr, Expr],
+        rows: Expr,
+        room: tuple[int, int],
+    ) -> None:
+        """Copy a box of each live plane to `patch`, padding included, so that inner loops check no bounds.
+
+        Args:
+            room: The rows and columns that a plane has in the patch. Only the first `rows` are needed.
+        """
+
+        def copy(kz: Expr, plane: Plane) -> None:
+            with loops.serial(rows, "y") as y:
+                row = loops.bind((kz * room[0] + y) * room[1] * layout.pitch, "row")
+                self.each_in_row(
+                    plane,
+                    corner[0] + y,
+                    corner[1],
+                    room[1],
+                    lambda x, read: layout.fill(patch, row + x * layout.pitch, read),
+                )
+
+        each_live_plane(self._layer, n, copy)
+
+
+def each_live_plane(layer: Layer, n: Expr, body: Callable[[Expr, Plane], None]) -> None:
+    """Call `body(number, plane)` for each plane that the output's plane `n` reads, unless it is padding."""
+    with loops.serial(layer.planes, "kz") as kz:
+        plane = layer.plane(n, kz)
+        loops.branch(plane.is_live, lambda: body(kz, plane))

@@ -17,6 +17,7 @@ from tvm import tirx
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Size
 from tilery.dsl.symbolic.tensors import Expr, Index
+from tilery.schedules import permutations
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import BaseKernel, line_bytes
 from tilery.schedules.common.loops import Buffer
@@ -87,15 +88,26 @@ class Kernel(BaseKernel):
             encoding = self.output.storage.encoding
             self._reduction.add(self._band, index, decode(encode(value, encoding), encoding))
 
+    def prefetch_result(self, index: Index) -> None:
+        """Prefetch where an element of the anchor's result is stored, and what is added to it there."""
+        definition = self.definition
+        for _, op, old, new in self.permutations(definition.heavy[-1], definition.results[0]):
+            index = permutations.destination(op, index, old, new)
+        later = definition.stages[definition.heavy[-1] - len(definition.inputs) + 1 :]
+        sources = dict.fromkeys(self.tensors[n].te.op for stage in later for n in stage.sources)
+        for operand in (self.output, *filter(None, map(self.operands.get, sources))):
+            if operand.storage.shape == self.output.storage.shape:
+                loops.prefetch(operand.buffer, operand.offset(index))
+
     def scratch(self, count: int, name: str, dtype: str = "float32") -> Buffer:
         """Memory for one task. Ask for it directly inside a parallel loop."""
         self._loop_scratch += dims.typical(line_bytes(count, dtype))
         self.worker_scratch = max(self.worker_scratch, self._loop_scratch)
         return loops.allocate(count, name, dtype, scope="global")
 
-    def weights_as(self, type_: OperandType) -> Buffer:
-        """The anchor's packed weight, as elements of the type that it was converted to."""
-        words = self.weights
+    def weights_as(self, type_: OperandType, position: int | None = None) -> Buffer:
+        """A packed weight, by default the anchor's, as elements of the type that it was converted to."""
+        words = self.weights if position is None else self.packed[position]
         if str(words.dtype) == type_.dtype:
             return words
         pointer = tvm.ir.PointerType(tvm.ir.PrimType(type_.dtype), "global")

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -11,10 +12,10 @@ from tvm.target import codegen
 from tilery.dsl.errors import ArgumentError, UnsupportedError
 from tilery.schedules.common.kernel import KernelCode, Schedule
 from tilery.schedules.common.knobs import Choice
-from tilery.schedules.cpu import entry, foreign, host_facts, replay, statistics
+from tilery.schedules.cpu import entry, foreign, host_facts, replay
 from tilery.schedules.cpu.features import PROBES
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.rules import RULES
+from tilery.schedules.cpu.rules import CLAIMS, RULES
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import KIB, Machine, architecture_of
 
@@ -27,11 +28,11 @@ class Cpu(Machine):
 
     rules = RULES
     kernel_writer = Kernel
-    claims = (statistics.claims,)
+    claims = CLAIMS
 
     def listing(self, code: KernelCode, updated: frozenset[int]) -> str:
         text = str(entry.compiled(code.function, code.worker_scratch, "kernel", self).inspect_source("asm"))
-        body = text.partition(".debug_")[0].rpartition("\n")[0] if ".debug_" in text else text
+        body = re.split(r"^\s*\.section\s+(?:\.debug_|__DWARF)", text, maxsplit=1, flags=re.MULTILINE)[0]
         return "\n".join(line for line in body.splitlines() if not line.strip().startswith(_DIRECTIVES))
 
     def foreign_phase(self, statement: Any) -> tuple[list[Any], Any]:

@@ -12,10 +12,10 @@ from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.common.layer import Layer
+from tilery.schedules.common.layer import Layer, Plane
 from tilery.schedules.common.packing import PackDepth
 from tilery.schedules.cpu.blocking import choose_block
-from tilery.schedules.cpu.image import Image
+from tilery.schedules.cpu.image import Image, each_live_plane
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.microkernel import Microkernel, microkernel_for
 from tilery.schedules.cpu.staging import PixelLayout
@@ -41,14 +41,14 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 
     def fits(rows: int, columns: int) -> bool:
         height, width = layer.patch_size(rows, columns)
-        return height * width * pitch * microkernel.inputs.bytes <= budget
+        return layer.planes * height * width * pitch * microkernel.inputs.bytes <= budget
 
     rows, columns = choose_block(layer.size, layer.images, machine, fits)
     block = (rows, ceil_div(columns, strip) * strip)
     return Schedule(
         f"narrow, strip {strip}, block {block[0]}×{block[1]}",
         partial(_emit, layer, microkernel, strip, block, pitch),
-        {definition.weight: (PackDepth(span), *microkernel.weight_conversion)},
+        {definition.weight: (*layer.trimming, PackDepth(span), *microkernel.weight_conversion)},
     )
 
 
@@ -67,33 +67,42 @@ def _emit(
     window, lanes, channels = layer.window, microkernel.lanes, layer.channels
     span, packed = lanes * microkernel.depth, kernel.weights_as(microkernel.weights)
     layout = PixelLayout(microkernel.inputs, lanes, 1, layer.depth, pitch)
-    patch_height, patch_width = layer.patch_size(*block)
+    room = patch_height, patch_width = layer.patch_size(*block)
     taps_across, run = (1, window.kernel[1] * pitch) if window.dilation[1] == 1 else (window.kernel[1], pitch)
 
     counts = [layer.batch, *map(ceil_div, layer.size, block)]
     with kernel.parallel_loop(counts, layer.flops) as (n, band, column):
-        patch = kernel.scratch(patch_height * patch_width * pitch, "patch", layout.type.dtype)
+        patch = kernel.scratch(layer.planes * patch_height * patch_width * pitch, "patch", layout.type.dtype)
         top, left = band * block[0], column * block[1]
         rows, columns = map(loops.block_extent, (top, left), block, layer.size)
         needed = (rows - 1) * window.stride[0] + window.span[0]
-        Image(kernel).stage(layout, patch, n, *layer.corner(top, left), (needed, patch_width))
+        Image(kernel, layer).stage(layout, patch, n, layer.corner(top, left), needed, room)
         with loops.serial(rows, "y") as y, loops.serial(loops.blocks_in(columns, strip), "strip") as number:
             sums = [microkernel.accumulator() for _ in range(strip * channels)]
-            with (
-                loops.serial(window.kernel[0], "ky") as ky,
-                loops.serial(taps_across, "kx") as kx,
-                loops.serial(run // span, "k") as k,
-            ):
-                start = ((ky * taps_across + kx) * run + k * span) * channels
-                weights = [
-                    loops.bind(microkernel.load(packed, start + c * span), "w") for c in range(channels)
-                ]
-                row = (y * window.stride[0] + ky * window.dilation[0]) * patch_width + kx * window.dilation[1]
-                origin = loops.bind((row + number * strip * window.stride[1]) * pitch + k * span, "origin")
-                for x in range(strip):
-                    value = loops.bind(microkernel.load(patch, origin + x * window.stride[1] * pitch), "x")
-                    for weight, total in zip(weights, sums[x * channels :], strict=False):
-                        microkernel.accumulate(total, value, weight)
+
+            def add_plane(kz: Expr, _: Plane) -> None:
+                with (
+                    loops.serial(window.kernel[0], "ky") as ky,
+                    loops.serial(taps_across, "kx") as kx,
+                    loops.serial(run // span, "k") as k,
+                ):
+                    start = (((kz * window.kernel[0] + ky) * taps_across + kx) * run + k * span) * channels
+                    weights = [
+                        loops.bind(microkernel.load(packed, start + c * span), "w") for c in range(channels)
+                    ]
+                    down = kz * patch_height + y * window.stride[0] + ky * window.dilation[0]
+                    row = down * patch_width + kx * window.dilation[1]
+                    origin = loops.bind(
+                        (row + number * strip * window.stride[1]) * pitch + k * span, "origin"
+                    )
+                    for x in range(strip):
+                        value = loops.bind(
+                            microkernel.load(patch, origin + x * window.stride[1] * pitch), "x"
+                        )
+                        for weight, total in zip(weights, sums[x * channels :], strict=False):
+                            microkernel.accumulate(total, value, weight)
+
+            each_live_plane(layer, n, add_plane)
             done = loops.allocate(strip * channels, "done")
             for position, total in enumerate(sums):
                 loops.store(done, position, _total(loops.bind(microkernel.to_float(total.total())), lanes))
@@ -104,4 +113,6 @@ def _emit(
                 else tirx.min(columns - first, strip)
             )
             with loops.serial(count, "x") as x, loops.lanes(channels) as c:
-                kernel.finish((n, c, top + y, left + first + x), loops.load(done, x * channels + c))
+                kernel.finish(
+                    layer.output_index(n, c, top + y, left + first + x), loops.load(done, x * channels + c)
+                )

@@ -1,28 +1,34 @@
 """The ordered rules for CPUs. The first that does not decline schedules the kernel."""
 
-from collections.abc import Callable
-from typing import TypeAlias
+from functools import partial
 
-from tilery.schedules.common.kernel import Declined, Schedule
+from tilery.schedules.common.kernel import Declined, Rule, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.stages import concatenation
 from tilery.schedules.cpu import (
     batched,
-    depthwise,
     direct,
     generic,
     matmul,
     narrow,
-    softmax,
+    padding,
+    pooling,
+    product,
+    resizing,
+    rows,
     statistics,
+    strassen,
+    taps,
     transposed,
+    transposition,
     weight_gradient,
 )
+from tilery.schedules.cpu.attention import claim as attention_claim
+from tilery.schedules.cpu.attention import rule as attention
+from tilery.schedules.cpu.depthwise import expansion, general, gradient, small
 from tilery.schedules.cpu.winograd import rule as winograd
 from tilery.schedules.definition import Definition
-from tilery.schedules.machine import Machine
-
-Rule: TypeAlias = Callable[[Definition, Machine, Knobs], Schedule]
+from tilery.schedules.machine import Claims, Machine
 
 
 def one_result(rule: Rule) -> Rule:
@@ -36,7 +42,23 @@ def one_result(rule: Rule) -> Rule:
     return guarded
 
 
-def with_statistics(rule: Rule) -> Rule:
+def alone(rule: Rule) -> Rule:
+    """`rule`, declining any kernel that computes a heavy producer of its anchor too."""
+
+    def guarded(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
+        if len(definition.heavy) > 1:
+            raise Declined("it has several heavy ops")
+        return rule(definition, machine, knobs)
+
+    return guarded
+
+
+def along_channels(rule: Rule) -> Rule:
+    """For a rule whose vectors hold an image's channels, and which so writes channels-last best."""
+    return partial(transposition.by_way_of_channels_last, rule)
+
+
+def convolution(rule: Rule) -> Rule:
     """A convolution's `rule`, extended to kernels whose second result is a norm's statistics of the first.
 
     The rule must have one parallel loop, and `finish` each element once, with its lanes along the channels.
@@ -47,22 +69,37 @@ def with_statistics(rule: Rule) -> Rule:
             return statistics.fused_into(rule, definition, machine, knobs)
         return rule(definition, machine, knobs)
 
-    return extended
+    return along_channels(extended)
 
 
 RULES: dict[str, Rule] = {
-    "depthwise": with_statistics(depthwise.rule),
-    "winograd": with_statistics(winograd.rule),
-    "narrow": with_statistics(narrow.rule),
-    "matmul": with_statistics(matmul.rule),
-    "direct": with_statistics(direct.rule),
-    "transposed": with_statistics(transposed.rule),
+    "attention": one_result(attention.rule),
+    "widening": along_channels(one_result(expansion.rule)),
+    "depthwise": convolution(alone(small.rule)),
+    "thin groups": convolution(alone(general.rule)),
+    "winograd": convolution(alone(winograd.rule)),
+    "narrow": convolution(alone(narrow.rule)),
+    "taps": convolution(alone(taps.rule)),
+    "strassen": convolution(strassen.rule),
+    "matmul": convolution(matmul.rule),
+    "direct": convolution(alone(direct.rule)),
+    "transposed": convolution(transposed.rule),
+    "depthwise gradient": one_result(gradient.rule),
     "weight gradient": one_result(weight_gradient.rule),
-    "batched": one_result(batched.rule),
+    "batched": one_result(alone(batched.rule)),
+    "pooling": along_channels(one_result(pooling.rule)),
+    "resize": one_result(resizing.rule),
     "statistics": one_result(statistics.rule),
-    "softmax": one_result(softmax.rule),
+    "softmax": one_result(rows.rule),
+    "transposition": one_result(transposition.rule),
+    "padding": one_result(padding.rule),
     "concat": one_result(
         lambda definition, *_: concatenation(definition, generic.emit_stage, generic.Grain())
     ),
     "generic": generic.rule,
 }
+CLAIMS = Claims(
+    producers=(attention_claim.claim, expansion.claim, product.claim_norm),
+    readers=(statistics.claims,),
+    permutations=True,
+)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tilery.dsl.symbolic import tensors
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
+from tilery.schedules.common.kernel import BaseKernel, Operand
 from tilery.schedules.common.loops import Buffer
 from tilery.schedules.common.packing import OperandType
 from tilery.schedules.cpu.microkernel import Microkernel
@@ -67,6 +68,14 @@ class PixelLayout:
         """Both `copy` and `pad`."""
         self.copy(buffer, at, read)
         self.pad(buffer, at)
+
+
+def readable_in_place(kernel: BaseKernel, layout: PixelLayout, axis: int) -> Operand | None:
+    """The anchor's input, if it is stored just as it would be staged. Its channels lie along `axis`."""
+    stored = kernel.operands.get(kernel.source(0).te.op)
+    if stored is None or layout.has_padding or stored.storage.encoding != layout.type.name:
+        return None
+    return stored if stored.storage.is_contiguous_along(axis) else None
 
 
 def pad_panel(

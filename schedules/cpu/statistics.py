@@ -20,7 +20,7 @@ from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
-from tilery.schedules.common.kernel import Declined, Schedule
+from tilery.schedules.common.kernel import Declined, Rule, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.cpu.kernel import Kernel, OutputReduction
 from tilery.schedules.definition import Definition
@@ -44,10 +44,8 @@ def claims(producer: Op, shape: Shape, statistics: Op) -> bool:
     """Whether the kernel of the heavy op `producer` should compute `statistics` of its result too."""
     if not isinstance(statistics, InstanceStatistics) or not isinstance(producer, Conv | ConvTranspose):
         return False
-    if len(shape) != 4 or not isinstance(shape[1], int) or 0 in shape:
+    if not isinstance(shape[1], int) or 0 in shape:
         return False
-    if isinstance(producer, ConvTranspose) and 1 < producer.groups == shape[1]:
-        return False  # only the generic rule takes it
     pixels = dims.volume(shape[2:]) * (shape[0] if statistics.across_batch else 1)
     return not dims.below(pixels, LEAST_FUSED_PIXELS)
 
@@ -132,7 +130,7 @@ def _store_table(kernel: Kernel, n: Expr, channel: Expr, first: Expr, offset: Ex
 
 
 def fused_into(
-    convolution_rule: Callable[[Definition, Machine, Knobs], Schedule],
+    convolution_rule: Rule,
     definition: Definition,
     machine: Machine,
     knobs: Knobs,

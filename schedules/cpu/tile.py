@@ -27,6 +27,8 @@ MAX_VECTORS = 8
 TILES_OFFERED = 6
 COLD_PIXELS = 48
 """The fewest pixels whose arithmetic takes longer than fetching its weights from main memory."""
+INTERLEAVED = 2
+"""The vectors that an epilogue takes at once, so that the latencies of an activation overlap."""
 SHALLOW = 96
 """With fewer steps than this, writing the tile out is a large part of the work, and is unrolled."""
 
@@ -120,11 +122,16 @@ class Sums:
             for w, total in zip(panel, sums, strict=True):
                 microkernel.accumulate(total, x, w)
 
-    def copy_to(self, buffer: Buffer, start: Expr, adding: bool = False) -> None:
-        """Write the rows as float32, one after another, each as wide as the tile."""
-        for row, sums in enumerate(self._sums):
+    def copy_to(self, buffer: Buffer, start: Expr, adding: bool = False, pitch: int = 0) -> None:
+        """Write the rows as float32, `pitch` apart: by default, the tile's width."""
+        self.write_rows(
+            buffer, [start + row * (pitch or self.tile.width) for row in range(self.tile.rows)], adding
+        )
+
+    def write_rows(self, buffer: Buffer, starts: Sequence[Expr], adding: bool) -> None:
+        for start, sums in zip(starts, self._sums, strict=True):
             for v, total in enumerate(sums):
-                at = loops.vector(start + row * self.tile.width + v * self.tile.lanes, self.tile.lanes)
+                at = loops.vector(start + v * self.tile.lanes, self.tile.lanes)
                 value = self.tile.microkernel.to_float(total.total())
                 loops.store(buffer, at, value + loops.load(buffer, at) if adding else value)
 
@@ -147,7 +154,7 @@ class Sums:
             def write_row() -> None:
                 loops.each_lane(
                     self.channels,
-                    tile.lanes,
+                    INTERLEAVED * tile.lanes,
                     lambda channel: write(first + row, channel, loops.load(done, row * tile.width + channel)),
                     loops.unrolled,
                 )
@@ -171,12 +178,18 @@ def each_panel(
     split: Expr,
     splits: int,
     body: Callable[[Expr, Expr, Expr, int], None],
+    before: Callable[[Expr], None] = lambda _: None,
 ) -> None:
-    """Call `body(panel, group, first channel, channels)` for one task's share of all groups' panels."""
+    """Call `body(panel, group, first channel, channels)` for one task's share of all groups' panels.
+
+    Args:
+        before: Called first with the panel, for code that need not be repeated for a narrower last one.
+    """
     panels, total = tile.panels(channels), tile.panels(channels) * groups
     first, last = (tensors.divide(part * total, splits)[0] for part in (split, split + 1))
     with loops.serial(total // splits if total % splits == 0 else last - first, "panel") as step:
         panel = loops.bind(first + step, "panel")
+        before(panel)
         group, within = tensors.unravel(panel, (groups, panels))
         start, whole, rest = group * channels + within * tile.width, *divmod(channels, tile.width)
         loops.branch(

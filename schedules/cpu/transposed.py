@@ -11,15 +11,15 @@ from tvm import tirx
 
 from tilery.dsl.filters.convolution import ConvTranspose
 from tilery.dsl.symbolic import tensors
-from tilery.dsl.symbolic.dims import Shape, ceil_div
+from tilery.dsl.symbolic.dims import Shape, Size, ceil_div
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
-from tilery.schedules.common.kernel import Declined, Schedule
+from tilery.schedules.common.kernel import Schedule
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.common.layer import Layer
+from tilery.schedules.common.layer import Layer, Plane, Slide
 from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.cpu.blocking import choose_patch_tiling
-from tilery.schedules.cpu.image import Image
+from tilery.schedules.cpu.image import Image, each_live_plane
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.microkernel import microkernel_for
 from tilery.schedules.cpu.staging import PixelLayout
@@ -28,12 +28,21 @@ from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 
 
-def _reach(layer: Layer) -> list[int]:
-    """The halo: the extra input pixels that a block reads on each axis."""
-    return [
-        ceil_div(span - 1, stride)
-        for span, stride in zip(layer.window.span, layer.window.stride, strict=True)
-    ]
+def halo(slide: Slide) -> int:
+    """The extra inputs that a block of one phase's outputs reads."""
+    return ceil_div((slide.kernel - 1) * slide.dilation, slide.stride)
+
+
+def phase_origin(slide: Slide) -> Size:
+    """The first input that output `q` of any phase reads, counted from `q`."""
+    return ceil_div(slide.before - (slide.kernel - 1) * slide.dilation, slide.stride)
+
+
+def phase_tap(slide: Slide, phase: Expr, tap: Expr) -> tuple[Expr, Expr]:
+    """The input that a tap reads, counted from `phase_origin`, and whether that phase has the tap at all."""
+    shift = tensors.size(slide.before - phase_origin(slide) * slide.stride)
+    offset, rest = tensors.divide(phase + shift - tap * slide.dilation, slide.stride)
+    return offset, tirx.EQ(rest, tensors.size(0))
 
 
 def _grid(layer: Layer) -> Shape:
@@ -43,16 +52,14 @@ def _grid(layer: Layer) -> Shape:
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer = Layer.of(definition, ConvTranspose)
-    if layer.groups > 1 and layer.channels == 1:
-        raise Declined("its groups are single channels, which would use one lane")
-    reach, grid = _reach(layer), _grid(layer)
+    reach, grid = list(map(halo, layer.tiled)), _grid(layer)
     microkernel = microkernel_for(machine)
     layout = PixelLayout.of(microkernel, layer.depth, layer.groups)
     is_cold = machine.outgrows_cache(microkernel.packed_bytes(layer.weight_bytes))
     budget = knobs.share_of("patch", machine.cache_bytes, 32 if is_cold else 4)
 
     def fits(rows: int, columns: int) -> bool:
-        pixels = (rows + reach[0]) * (columns + reach[1])
+        pixels = layer.planes * (rows + reach[0]) * (columns + reach[1])
         return pixels * layout.pitch * layout.type.bytes <= budget
 
     block, tile, splits = choose_patch_tiling(knobs, machine, microkernel, layer, grid, fits)
@@ -68,22 +75,19 @@ def _emit(
 ) -> None:
     window, pitch, depth = layer.window, layout.pitch, layout.padded
     panels = kernel.weights_as(tile.microkernel.weights)
-    reach, grid = _reach(layer), _grid(layer)
-    axes = list(zip(layer.before, window.span, window.stride, strict=True))
-    # Where the first input is from `q`, and what is left of the crop after that.
-    origin = [ceil_div(crop - span + 1, stride) for crop, span, stride in axes]
-    shift = [
-        tensors.size(crop - first * stride) for (crop, _, stride), first in zip(axes, origin, strict=True)
-    ]
-    patch_width = block[1] + reach[1]
+    reach, grid = list(map(halo, layer.tiled)), _grid(layer)
+    room = patch_height, patch_width = block[0] + reach[0], block[1] + reach[1]
 
     counts = [splits, layer.batch, *map(ceil_div, grid, block)]
     with kernel.parallel_loop(counts, layer.flops) as (split, n, *cell):
-        patch = kernel.scratch((block[0] + reach[0]) * patch_width * pitch, "patch", layout.type.dtype)
+        patch = kernel.scratch(layer.planes * patch_height * patch_width * pitch, "patch", layout.type.dtype)
         starts = [i * size for i, size in zip(cell, block, strict=True)]
         rows, columns = map(loops.block_extent, starts, block, grid)
-        corner = [start + tensors.size(first) for start, first in zip(starts, origin, strict=True)]
-        Image(kernel).stage(layout, patch, n, corner[0], corner[1], (rows + reach[0], patch_width))
+        corner = [
+            start + tensors.size(phase_origin(slide))
+            for start, slide in zip(starts, layer.tiled, strict=True)
+        ]
+        Image(kernel, layer).stage(layout, patch, n, (corner[0], corner[1]), rows + reach[0], room)
         pixels = rows * columns
 
         def multiply(panel: Expr, group: Expr, first_channel: Expr, channels: int) -> None:
@@ -98,21 +102,25 @@ def _emit(
                     at = y * patch_width + x
                     origins.append(loops.bind(at * pitch + group * depth, "origin"))
                 sums = Sums(tile, channels)
-                with loops.serial(window.kernel[0], "ky") as ky, loops.serial(window.kernel[1], "kx") as kx:
-                    down, off_y = tensors.divide(
-                        phase_y + shift[0] - ky * window.dilation[0], window.stride[0]
-                    )
-                    along, off_x = tensors.divide(
-                        phase_x + shift[1] - kx * window.dilation[1], window.stride[1]
-                    )
 
-                    def add_tap() -> None:
-                        with tile.microkernel.each_step(depth) as k:
-                            offset = k + (down * patch_width + along) * pitch
-                            row = ((panel * window.kernel[0] + ky) * window.kernel[1] + kx) * depth + k
-                            sums.add(patch, [o + offset for o in origins], panels, row * tile.width)
+                def add_plane(kz: Expr, _: Plane) -> None:
+                    with (
+                        loops.serial(window.kernel[0], "ky") as ky,
+                        loops.serial(window.kernel[1], "kx") as kx,
+                    ):
+                        down, is_row = phase_tap(layer.tiled[0], phase_y, ky)
+                        along, is_column = phase_tap(layer.tiled[1], phase_x, kx)
+                        start = ((kz * patch_height + down) * patch_width + along) * pitch
+                        tap = (panel * layer.planes + kz) * layer.taps + ky * window.kernel[1] + kx
 
-                    loops.branch(tirx.all(off_y == 0, off_x == 0), add_tap)
+                        def add_tap() -> None:
+                            with tile.microkernel.each_step(depth) as k:
+                                at = (tap * depth + k) * tile.width
+                                sums.add(patch, [origin + start + k for origin in origins], panels, at)
+
+                        loops.branch(tirx.all(is_row, is_column), add_tap)
+
+                each_live_plane(layer, n, add_plane)
 
                 def place(pixel: Expr) -> list[Expr]:
                     at = zip(
@@ -125,7 +133,7 @@ def _emit(
                     pixels,
                     depth,
                     lambda pixel, channel, total: kernel.finish(
-                        (n, first_channel + channel, *place(pixel)), total
+                        layer.output_index(n, first_channel + channel, *place(pixel)), total
                     ),
                     lambda pixel: tirx.all(
                         *(i < tensors.size(size) for i, size in zip(place(pixel), layer.size, strict=True))

@@ -15,7 +15,7 @@ from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import ceil_div
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
-from tilery.schedules.common.kernel import Declined, Schedule
+from tilery.schedules.common.kernel import Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.layer import Layer
 from tilery.schedules.cpu.blocking import even_block
@@ -75,12 +75,11 @@ def _suits_winograd(layer: Layer) -> bool:
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer = Layer.of_weight_gradient(definition)
-    if layer.groups > 1 and layer.channels == 1:
-        raise Declined("its groups are single channels, which would use one lane")
     many = dims.typical(dims.volume(_cells(layer, WINOGRAD_M).grid), 1024) >= WINOGRAD_CELLS
     sizes = (1, 2, WINOGRAD_M) if _suits_winograd(layer) and not definition.plain_sums else (1,)
     m = knobs.pick("m", sizes[-1] if many else 1, sizes)
     rows, points = (layer.taps * layer.depth, 1) if m == 1 else (layer.depth, (m + 2) ** 2)
+    rows *= layer.planes
     microkernel = microkernel_for(machine)
     tile = choose_tile(knobs, microkernel, rows, layer.channels)
     cell_bytes = rows * layer.groups * microkernel.inputs.bytes + tile.width * microkernel.weights.bytes
@@ -122,7 +121,7 @@ def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
             with loops.serial(count, "cell") as cell:
                 place, at = geometry.locate(first + cell), microkernel.panel_offset(cell, 0, pitch)
                 if m == 1:
-                    Image(kernel).unfold(layer, layout, data, at, place.n, *place.output)
+                    Image(kernel, layer).unfold(layout, data, at, place.n, *place.output)
                 else:
                     geometry.transform_input(kernel, place, Points(data, at, data_step, layout.type, stride))
 
@@ -174,8 +173,8 @@ def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
                     sum((loops.load(totals, at) for at in parts[1:]), loops.load(totals, parts[0]))
                 )
 
-            with loops.serial(layer.depth, "channel") as channel:
-                finish = partial(_finish, kernel, layer, m, total, first_channel, channel)
+            with loops.serial(layer.depth, "channel") as channel, loops.serial(layer.planes, "kz") as kz:
+                finish = partial(_finish, kernel, layer, m, total, first_channel, channel, kz)
                 loops.in_vectors(channels, tile.lanes, finish)
 
         each_panel(tile, layer.channels, layer.groups, task, panels, write)
@@ -189,7 +188,7 @@ def _incoming(kernel: Kernel, layer: Layer, m: int, where: Place, channel: Expr)
         axes = list(zip((top + y, left + x), (y, x), layer.size, strict=True))
         inside = [i < tensors.size(size) for i, step, size in axes if step and size % m != 0]
         at = [tensors.clamp(i, size) if inside else i for i, _, size in axes]
-        value = kernel.read(kernel.source(1), (n, channel, *at))
+        value = kernel.read(kernel.source(1), layer.output_index(n, channel, *at))
         return loops.bind(tensors.select(tensors.every(inside), value, 0)) if inside else value
 
     cell = [[read(y, x) for x in range(m)] for y in range(m)]
@@ -207,18 +206,20 @@ def _finish(
     total: Callable[[Expr, Expr, Expr], Expr],
     first_output: Expr,
     channel: Expr,
+    kz: Expr,
     start: Expr,
     lanes: int,
 ) -> None:
-    """Store every tap of one input channel, for one vector of output channels."""
+    """Store every tap of one input channel and plane, for one vector of output channels."""
     height, width = layer.window.kernel
     if m == 1:
         with loops.serial(height, "ky") as ky, loops.serial(width, "kx") as kx, loops.lanes(lanes) as lane:
-            value = total(0, (ky * width + kx) * layer.depth + channel, start + lane)
-            kernel.finish((first_output + start + lane, channel, ky, kx), value)
+            value = total(0, ((kz * height + ky) * width + kx) * layer.depth + channel, start + lane)
+            kernel.finish((first_output + start + lane, channel, *layer.tap_index(kz, ky, kx)), value)
         return
     with loops.lanes(lanes) as lane:
-        points = [[total(y * (m + 2) + x, channel, start + lane) for x in range(m + 2)] for y in range(m + 2)]
+        row_of = kz * layer.depth + channel
+        points = [[total(y * (m + 2) + x, row_of, start + lane) for x in range(m + 2)] for y in range(m + 2)]
         for ky, row in enumerate(on_both_axes(transforms(m + 2, 3).weight.T, points)):
             for kx, value in enumerate(row):
-                kernel.finish((first_output + start + lane, channel, ky, kx), value)
+                kernel.finish((first_output + start + lane, channel, *layer.tap_index(kz, ky, kx)), value)

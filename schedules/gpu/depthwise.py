@@ -5,23 +5,30 @@ from functools import partial
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
-from tilery.schedules.common.kernel import Schedule
+from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.common.layer import Layer, depthwise_layer
+from tilery.schedules.common.layer import Layer
 from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.kernel import Kernel, quad_width
 from tilery.schedules.machine import Machine
 
+MAX_WIDTH = 15
+"""A row of the window is unrolled, and its weights are kept in registers."""
+
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
-    layer = depthwise_layer(definition)
+    layer = Layer.of(definition)
+    if len(layer.slides) != 2 or layer.depth != 1 or layer.channels != 1 or layer.groups == 1:
+        raise Declined("its groups are not single channels of an image")
+    if layer.window.kernel[1] > MAX_WIDTH:
+        raise Declined("its window is too wide to unroll")
     strip = knobs.pick("strip", 4 if dims.typical(layer.size[1]) > 8 else 2, (1, 2, 4, 8))
     threads = knobs.pick("threads", 128, (64, 128, 256))
     return Schedule(
         f"depthwise, strip {strip}",
         partial(_emit, layer, strip, threads),
-        {definition.weight: (PackPanels(layer.groups),)},
+        {definition.weight: (*layer.trimming, PackPanels(layer.groups))},
     )
 
 

@@ -61,8 +61,8 @@ def built(phase: Phase, name: str, gpu: GpuLimits) -> Any:
     """TVM's Metal module for a phase."""
     if len(phase.buffers) >= gpu.max_buffers:  # one more holds the scalars
         raise UnsupportedError(
-            f"a kernel would take {len(phase.buffers) + 1} buffers, and Metal allows {gpu.max_buffers}; "
-            "export a node within it, or use CODEGEN_DISABLE"
+            f"this step of a run would take {len(phase.buffers) + 1} buffers, "
+            f"and Metal allows {gpu.max_buffers}; export a node within it, or use CODEGEN_DISABLE"
         )
     attributes = {
         "global_symbol": name,

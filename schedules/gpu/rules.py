@@ -1,17 +1,32 @@
 """The ordered rules for GPUs. The first that does not decline schedules the kernel."""
 
-from collections.abc import Callable
-
-from tilery.schedules.common.kernel import Schedule
+from tilery.schedules.common.kernel import Declined, Rule, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.stages import concatenation
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu import depthwise, generic, tiled
 from tilery.schedules.machine import Machine
 
-RULES: dict[str, Callable[[Definition, Machine, Knobs], Schedule]] = {
-    "depthwise": depthwise.rule,
-    "tiled": tiled.rule,
+
+def _unclaimed(rule: Rule) -> Rule:
+    """`rule`, declining the larger regions of a CPU, whose steps can be shown as Metal too."""
+
+    def guarded(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
+        heavy, results = definition.heavy, definition.results
+        if (
+            len(heavy) > 1
+            or len(results) > 1
+            or (heavy and definition.permutations_between(heavy[0], results[0]))
+        ):
+            raise Declined("it is more than one heavy op with pointwise ops after it")
+        return rule(definition, machine, knobs)
+
+    return guarded
+
+
+RULES: dict[str, Rule] = {
+    "depthwise": _unclaimed(depthwise.rule),
+    "tiled": _unclaimed(tiled.rule),
     "concat": lambda definition, *_: concatenation(definition, generic.emit_stage, generic.Grain()),
     "generic": generic.rule,
 }

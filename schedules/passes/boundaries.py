@@ -28,7 +28,7 @@ def copy_to_channels_last(graph: Graph) -> Graph:
 
 def _is_worth_transposing(tensor: Tensor) -> bool:
     shape = tensor.shape
-    return len(shape) == 4 and not dims.below(shape[1], GATHER_CHANNELS) and dims.volume(shape[2:]) != 1
+    return len(shape) > 2 and not dims.below(shape[1], GATHER_CHANNELS) and dims.volume(shape[2:]) != 1
 
 
 def copy_outputs(graph: Graph) -> Graph:

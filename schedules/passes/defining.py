@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from tilery.dsl.filters.weighted import Weighted
-from tilery.dsl.operation import Access
 from tilery.schedules.definition import Definition, Stage
 from tilery.schedules.passes.graph import Graph, Region
 from tilery.schedules.passes.tensor import Id, Tensor
@@ -30,7 +29,7 @@ def define(
         assert tensor.op is not None
         rounding = None if tensor.id in results else tensor.type.rounding
         stages.append(Stage(tensor.op, tuple(position[id] for id in tensor.sources), tensor.shape, rounding))
-    anchor = next((tensor for tensor in members if tensor.op and tensor.op.access is Access.HEAVY), None)
+    anchor = next((tensor for tensor in members[own.index(results[0]) :: -1] if tensor.is_heavy), None)
     definition = Definition(
         tuple(storage[id] for id in inputs),
         tuple(stages),

@@ -2,7 +2,8 @@
 
 A region starts from at most one heavy op, its anchor. Pointwise ops after the anchor are its epilogue, and
 are applied as it writes. Cheap ops before it, such as padding or a norm, are its prologue, and are applied
-as it reads. A backend's rules may then claim further heavy ops, whose results the kernel writes too.
+as it reads. A backend's rules may claim further heavy ops: producers, which then never reach memory, and
+readers, whose results the kernel writes too.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,7 +23,9 @@ from tilery.dsl.symbolic.dims import Shape
 from tilery.schedules.passes.graph import Graph, Region
 from tilery.schedules.passes.tensor import Id, Tensor
 
-Claim: TypeAlias = Callable[[Op, Shape, Op], bool]
+ProducerClaim: TypeAlias = Callable[[Graph, Tensor], Sequence[Tensor]]
+"""The tensors before a heavy one that its kernel should compute too. Nothing else may read them."""
+ReaderClaim: TypeAlias = Callable[[Op, Shape, Op], bool]
 """Whether the kernel of an anchor, whose result has some shape, can also compute an op that reads that."""
 
 MAX_MEMBERS = 24
@@ -36,7 +39,7 @@ def separate(graph: Graph) -> Graph:
     return replace(graph, regions=tuple(Region.of(tensor.id) for tensor in graph if tensor.op))
 
 
-def fuse(graph: Graph) -> Graph:
+def fuse(graph: Graph, claims: Sequence[ProducerClaim] = ()) -> Graph:
     """Grow each region upstream from its result: first its epilogue and anchor, and then its prologue."""
     computed = [tensor for tensor in graph if tensor.op]
     members_of: dict[Id, list[Id]] = {}
@@ -50,11 +53,14 @@ def fuse(graph: Graph) -> Graph:
         is_alike = graph.facts[result].static == graph.facts[tensor.id].static
         return members_of[result] if is_alike and len(members_of[result]) < MAX_MEMBERS else None
 
-    for tensor in reversed(computed):
-        members = sole_reader(tensor)
-        members_of[tensor.id] = members if members and _joins_epilogue(graph, tensor, members) else []
-        members_of[tensor.id].insert(0, tensor.id)
     position = {tensor.id: number for number, tensor in enumerate(computed)}
+    for tensor in reversed(computed):
+        if tensor.id not in members_of:
+            members = sole_reader(tensor)
+            members = members if members and _joins_epilogue(graph, tensor, members) else []
+            new = [tensor.id, *(producer.id for producer in claimed_by(graph, tensor, claims))]
+            members[:] = sorted({*new, *members}, key=position.__getitem__)
+            members_of.update(dict.fromkeys(new, members))
     for tensor in reversed(computed):
         own, reader = members_of[tensor.id], sole_reader(tensor)
         if reader and reader is not own and _joins_prologue(graph, own, reader):
@@ -64,6 +70,12 @@ def fuse(graph: Graph) -> Graph:
     return replace(graph, regions=tuple(regions))
 
 
+def claimed_by(graph: Graph, tensor: Tensor, claims: Sequence[ProducerClaim]) -> Sequence[Tensor]:
+    if not tensor.is_heavy or graph.facts[tensor.id].static:
+        return ()
+    return next(filter(None, (claim(graph, tensor) for claim in claims)), ())
+
+
 def _is_pointwise(tensor: Tensor) -> bool:
     return tensor.op is not None and tensor.op.access is Access.POINTWISE
 
@@ -71,7 +83,7 @@ def _is_pointwise(tensor: Tensor) -> bool:
 def _joins_epilogue(graph: Graph, tensor: Tensor, members: list[Id]) -> bool:
     if tensor.shape != graph[members[-1]].shape or not all(map(_is_pointwise, graph.readers[tensor.id])):
         return False
-    if tensor.op and tensor.op.access is Access.HEAVY:
+    if tensor.is_heavy:
         # A weight's gradient is written out of order, which is no way to stream an update.
         return not graph.anchor(members) and not isinstance(tensor.op, Concat | StateOp | ConvWeightGradient)
     return _is_pointwise(tensor)
@@ -86,6 +98,7 @@ def _joins_prologue(graph: Graph, own: list[Id], reader: list[Id]) -> bool:
     if anchor := graph.anchor(reader):
         return (
             isinstance(anchor.op, Weighted | ConvWeightGradient | Pool | Reduce)
+            and sum(graph[id].is_heavy for id in reader) == 1  # a claim has taken all that it wants
             and own[-1] not in anchor.sources[1:]
             and all(map(_repeats_cheaply, ops))
         )
@@ -109,7 +122,7 @@ def _repeats_cheaply(op: Op) -> bool:
     return op.cheap and op.access is Access.POINTWISE
 
 
-def claim_readers(graph: Graph, claims: Sequence[Claim]) -> Graph:
+def claim_readers(graph: Graph, claims: Sequence[ReaderClaim]) -> Graph:
     """Move each heavy op that a rule claims into the region that writes its first input."""
     if not claims:
         return graph
@@ -118,7 +131,8 @@ def claim_readers(graph: Graph, claims: Sequence[Claim]) -> Graph:
         reader = graph[region.members[0]]
         source, *others = reader.sources or (None,)
         producer = regions.get(source) if source is not None and len(region.members) == 1 else None
-        anchor = producer and len(producer.results) == 1 and graph.anchor(producer.members)
+        is_plain = producer and sum(graph[id].is_heavy for id in producer.members) == 1
+        anchor = producer and is_plain and graph.anchor(producer.members)
         if (
             producer
             and anchor

@@ -2,7 +2,7 @@
 
 import enum
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -38,6 +38,11 @@ class Region:
     def of(*members: Id, role: Role = Role.KERNEL) -> "Region":
         """With the last member as its only result."""
         return Region(members, members[-1:], role)
+
+    @property
+    def leading(self) -> tuple[Id, ...]:
+        """The members up to the first result."""
+        return self.members[: self.members.index(self.results[0]) + 1]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -100,9 +105,9 @@ class Graph:
         is_persistent = tensor.record is not None and tensor.record.allocator != "temporary"
         return id in self.visible or tensor.op is None or self.facts[id].static or is_persistent
 
-    def anchor(self, members: Iterable[Id]) -> Tensor | None:
-        """The first heavy op among a region's members, which its loops are built around."""
-        return next((t for t in map(self.__getitem__, members) if t.op and t.op.access is Access.HEAVY), None)
+    def anchor(self, members: Sequence[Id]) -> Tensor | None:
+        """The last heavy op among some members of a region, which its loops are built around."""
+        return next((self[id] for id in reversed(members) if self[id].is_heavy), None)
 
     def inputs_of(self, region: Region) -> list[Id]:
         read = dict.fromkeys(source for id in region.members for source in self[id].sources)

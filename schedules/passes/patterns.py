@@ -170,7 +170,9 @@ def _replacing(row: Rewrite, match: Match, maker: Maker) -> list[Tensor]:
     root, added = match.root, list[Tensor]()
 
     def emit(name: str, op: Op, *sources: Tensor) -> Tensor:
-        added.append(maker.apply(f"{root.name}.{name}", op, *sources))
+        tensor = maker.apply(f"{root.name}.{name}", op, *sources)
+        # A part of the backward pass stays in it, even if it reads only the forward pass.
+        added.append(replace(tensor, phase=root.phase or None, plain_sums=root.plain_sums))
         return added[-1]
 
     op, sources = row.replacement(match, emit)

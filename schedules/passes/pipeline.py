@@ -1,21 +1,35 @@
 """The graph passes, in order. Each is a function from a graph to a graph."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import TypeAlias
 
-from tilery.schedules.passes import boundaries, fusion, layout, rewrites, views
+from tilery.schedules.machine import Claims
+from tilery.schedules.passes import (
+    boundaries,
+    convolutions,
+    epilogues,
+    fusion,
+    layout,
+    moves,
+    rewrites,
+    views,
+)
 from tilery.schedules.passes.building import remove_dead
 from tilery.schedules.passes.decomposition import decompose
 from tilery.schedules.passes.graph import Graph
 from tilery.schedules.passes.ordering import order_for_training
 from tilery.schedules.passes.patterns import Rewrite, rewrite
+from tilery.schedules.passes.projections import merge_projections
 from tilery.schedules.passes.recomputation import recompute
 
 Pass: TypeAlias = Callable[[Graph], Graph]
 
 
-def pipeline(fused: bool, claims: Sequence[fusion.Claim] = ()) -> dict[str, Pass]:
+_NO_CLAIMS = Claims()
+
+
+def pipeline(fused: bool, claims: Claims = _NO_CLAIMS) -> dict[str, Pass]:
     """The passes by name. Without `fused`, the mode CODEGEN_DISABLE, each node stays a step of its own."""
     passes: list[tuple[str, Pass, bool]] = [
         ("copy_to_channels_last", boundaries.copy_to_channels_last, fused),
@@ -25,8 +39,13 @@ def pipeline(fused: bool, claims: Sequence[fusion.Claim] = ()) -> dict[str, Pass
         ("remove_dead", remove_dead, True),
         ("rewrite_norms", _rewriting(rewrites.NORMS), fused),
         ("rewrite_activations", _rewriting(rewrites.ACTIVATIONS), fused),
-        ("fuse", fusion.fuse if fused else fusion.separate, True),
-        ("claim_readers", partial(fusion.claim_readers, claims=claims), fused),
+        ("rewrite_convolutions", _rewriting(convolutions.CONVOLUTIONS), fused),
+        ("rewrite_moves", _rewriting(moves.SPELLED_OUT, moves.CHAINS), fused),
+        ("bypass_empty_reshapes", moves.bypass_empty_reshapes, fused),
+        ("merge_projections", partial(merge_projections, claims=claims.producers), fused),
+        ("fuse", partial(fusion.fuse, claims=claims.producers) if fused else fusion.separate, True),
+        ("claim_readers", partial(fusion.claim_readers, claims=claims.readers), fused),
+        ("fuse_permutations", epilogues.fuse_permutations if claims.permutations else _unchanged, fused),
         ("order_for_training", order_for_training, True),
         ("choose_layouts", layout.choose_layouts, True),
         ("concatenate_in_place", layout.concatenate_in_place, fused),
@@ -36,8 +55,12 @@ def pipeline(fused: bool, claims: Sequence[fusion.Claim] = ()) -> dict[str, Pass
     return {name: run for name, run, applies in passes if applies}
 
 
-def _rewriting(table: Sequence[Rewrite]) -> Pass:
-    return lambda graph: remove_dead(rewrite(graph, table))
+def _rewriting(*tables: Sequence[Rewrite]) -> Pass:
+    return lambda graph: reduce(lambda so_far, table: remove_dead(rewrite(so_far, table)), tables, graph)
+
+
+def _unchanged(graph: Graph) -> Graph:
+    return graph
 
 
 def after_each(graph: Graph, passes: Mapping[str, Pass]) -> dict[str, Graph]:

@@ -9,7 +9,7 @@ from tilery.dsl.filters.neurons import Gelu, Sigmoid, Silu, Tanh
 from tilery.dsl.filters.norms.coefficients import Normalize
 from tilery.dsl.filters.norms.group import GroupNorm, GroupStatistics, PooledStatistics
 from tilery.dsl.filters.norms.instance import InstanceStatistics
-from tilery.dsl.filters.norms.layer import Standardize
+from tilery.dsl.filters.norms.layer import RmsNorm, Standardize
 from tilery.dsl.filters.reduction import Reduce
 from tilery.dsl.filters.reshaping import Reshaping
 from tilery.dsl.filters.sizes import Filled
@@ -28,14 +28,23 @@ from tilery.schedules.passes.patterns import (
 )
 from tilery.schedules.passes.tensor import Tensor
 
+
+def _over_root(above: Pattern, below: Pattern) -> Pattern:
+    root = one_of(applied(Function("sqrt"), below), applied(FixedPower(0.5), below))
+    inverse = one_of(
+        applied(FixedPower(-0.5), below),
+        applied(Function("reciprocal"), root),
+        applied(Divide(), Number(1), root),
+    )
+    return one_of(applied(Divide(), above, root), applied(Multiply(), above, inverse))
+
+
 # Layer norm: (x - mean) / sqrt(variance + epsilon). It reduces twice, which is more than fusion joins.
 
 _CENTRED = applied(Subtract(), "x", applied(Reduce, "x", same_op="mean"))
 _SQUARE = one_of(applied(Multiply(), _CENTRED, _CENTRED), applied(FixedPower(2.0), _CENTRED))
 _SPREAD = applied(Add(), applied(Reduce, _SQUARE, same_op="mean"), "epsilon")
-_DEVIATION = one_of(applied(Function("sqrt"), _SPREAD), applied(FixedPower(0.5), _SPREAD))
-_INVERSE = one_of(applied(FixedPower(-0.5), _SPREAD), applied(Function("reciprocal"), _DEVIATION))
-_LAYER_NORM = one_of(applied(Divide(), _CENTRED, _DEVIATION), applied(Multiply(), _CENTRED, _INVERSE))
+_LAYER_NORM = _over_root(_CENTRED, _SPREAD)
 
 
 def _is_layer_norm(match: Match) -> bool:
@@ -45,6 +54,18 @@ def _is_layer_norm(match: Match) -> bool:
 
 def _layer_norm(match: Match, _: Emit) -> Replacement:
     return Standardize(match["mean"].axes), (match["x"], match["epsilon"])
+
+
+# RMS norm: x / sqrt(mean(x²) + epsilon)
+
+_MEAN_SQUARE = applied(
+    Reduce, one_of(applied(Multiply(), "x", "x"), applied(FixedPower(2.0), "x")), same_op="mean"
+)
+_RMS_NORM = _over_root("x", applied(Add(), _MEAN_SQUARE, "epsilon"))
+
+
+def _rms_norm(match: Match, _: Emit) -> Replacement:
+    return RmsNorm(match["mean"].axes), (match["x"], match["epsilon"])
 
 
 # Group norm, from each channel's statistics, which one pass over a channels-last image finds. PyTorch
@@ -88,6 +109,7 @@ def _group_norm(match: Match, emit: Emit) -> Replacement:
 
 NORMS = (
     Rewrite(_LAYER_NORM, _layer_norm, _is_layer_norm),
+    Rewrite(_RMS_NORM, _rms_norm, lambda match: _is_layer_norm(match) and match.is_exclusive),
     Rewrite(applied(GroupStatistics, "x", same_op="op"), _group_statistics, _is_image),
     Rewrite(_EXPORTED_GROUP_NORM, _group_norm, _is_group_norm),
 )

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from tilery.dsl.filters.convolution import ConvWeightGradient
 from tilery.dsl.nodes import TrainingPhase
-from tilery.dsl.operation import Op, StateOp
+from tilery.dsl.operation import Access, Op, StateOp
 from tilery.dsl.snapshot import Record, Role
 from tilery.dsl.symbolic.dims import Shape
 from tilery.schedules.tensor_type import TensorType
@@ -54,6 +54,10 @@ class Tensor:
     def handle(self) -> str:
         """What the user knows it by."""
         return self.origin or self.name
+
+    @property
+    def is_heavy(self) -> bool:
+        return self.op is not None and self.op.access is Access.HEAVY
 
     @property
     def is_state(self) -> bool:

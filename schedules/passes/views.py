@@ -1,6 +1,7 @@
 """Views: reshapes, slices and transpositions that copy nothing."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tilery.dsl.filters.dense import Dense
@@ -11,6 +12,7 @@ from tilery.dsl.operation import Op
 from tilery.dsl.symbolic.dims import Shape
 from tilery.schedules.passes.graph import Graph, Region, Role
 from tilery.schedules.passes.tensor import Id, Tensor
+from tilery.schedules.permutations import Order, follow_order, is_permutation
 from tilery.schedules.storage import Storage
 
 
@@ -22,17 +24,16 @@ def _sharing_bytes(graph: Graph) -> set[Id]:
 
 
 def reshape_in_place(graph: Graph) -> Graph:
-    """A reshape between two row-major arrays is the same bytes as its input."""
-    storage, taken, regions = graph.storage, _sharing_bytes(graph), []
+    """Reshapes and transpositions that leave the elements in the same order in memory are just a new name."""
+    taken, regions = _sharing_bytes(graph), []
     family: dict[Id, list[Id]] = {}
     for region in graph.regions:
         tensor = graph[region.results[0]]
-        if len(region.members) == 1 and isinstance(tensor.op, Reshaping | Identity):
-            (source,) = tensor.sources
+        if _keeps_bytes(graph, region):
+            (source,) = graph.inputs_of(region)
             relatives = family.setdefault(source, [source])
             if (
-                _is_reshapable(storage[source], storage[tensor.id])
-                and not graph.facts[tensor.id].static
+                not graph.facts[tensor.id].static
                 and not {source, tensor.id} & taken
                 and not (graph.is_pinned(tensor.id) and any(map(graph.is_pinned, relatives)))
             ):
@@ -43,9 +44,34 @@ def reshape_in_place(graph: Graph) -> Graph:
     return replace(graph, regions=tuple(regions))
 
 
+def order_after(chain: Sequence[Tensor], order: Order, shape: Shape) -> Order | None:
+    """The order in which the last of some tensors is the same bytes as the first one's source, if any."""
+    for tensor in chain:
+        if is_permutation(tensor.op):
+            order, is_exact = follow_order(tensor.op, order, shape, tensor.shape)
+        else:
+            is_exact = isinstance(tensor.op, Identity)
+        if not is_exact:
+            return None
+        shape = tensor.shape
+    return order
+
+
+def _keeps_bytes(graph: Graph, region: Region) -> bool:
+    members = [graph[id] for id in region.members]
+    if not all(len(tensor.sources) == 1 for tensor in members):
+        return False
+    old, new = graph.storage[members[0].sources[0]], graph.storage[region.results[0]]
+    if (order := order_after(members, old.order, old.shape)) is None:
+        return False
+    is_alike = old.encoding == new.encoding and all(tensor.can_be_elided for tensor in members[:-1])
+    is_in_order = replace(new, order=order).long_axes == new.long_axes
+    # Relax takes a 0 to mean the size that the axis had.
+    return is_alike and is_in_order and old.is_whole and new.is_whole and 0 not in new.shape
+
+
 def _is_reshapable(old: Storage, new: Storage) -> bool:
-    is_empty = 0 in new.shape  # Relax takes a 0 to mean the size that the axis had
-    return old.is_row_major and new.is_row_major and old.encoding == new.encoding and not is_empty
+    return old.is_row_major and new.is_row_major and old.encoding == new.encoding and 0 not in new.shape
 
 
 def read_through_strides(graph: Graph) -> Graph:
@@ -58,7 +84,7 @@ def read_through_strides(graph: Graph) -> Graph:
     strided: set[Id] = set()
     for region in graph.regions:
         result = region.results[0]
-        chain = _as_views(graph, region, storage, strided, taken)
+        chain = region.role is Role.KERNEL and _as_views(graph, region, storage, strided, taken)
         if chain and all(_can_follow(graph, reader, result, chain[-1][1]) for reader in readers[result]):
             for view, own in chain:
                 regions.append(view)

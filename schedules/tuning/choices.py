@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tilery.schedules.common.knobs import Choice
 from tilery.schedules.definition import Definition
 from tilery.schedules.passes.graph import Graph
+from tilery.schedules.precision import mixes_values
 from tilery.schedules.tuning import keys, version_1
 
 VERSION_1 = "1:"
@@ -41,4 +42,4 @@ class Choices:
 
 
 def _suits(choice: Choice, definition: Definition) -> bool:
-    return not (definition.plain_sums and ("algorithm", "winograd") in choice)
+    return not (definition.plain_sums and mixes_values(choice))

@@ -17,7 +17,14 @@ from tilery.schedules.passes.pipeline import after_all, pipeline
 from tilery.schedules.storage import Storage
 from tilery.schedules.tuning.keys import digest, network_facts
 
-_LATER_PASSES = ("rewrite_activations", "claim_readers", "read_through_strides")
+_LATER_PASSES = (
+    "rewrite_activations",
+    "rewrite_convolutions",
+    "rewrite_moves",
+    "bypass_empty_reshapes",
+    "claim_readers",
+    "read_through_strides",
+)
 """Without these, the pipeline gives the kernels that version 1 was written for."""
 
 _SPELLINGS = {
@@ -74,7 +81,7 @@ def counterparts(built: Graph, lowered: Graph, fused: bool) -> Iterator[tuple[De
     old = after_all(built, {name: run for name, run in pipeline(fused).items() if name not in _LATER_PASSES})
 
     def layer(graph: Graph, region: Region) -> tuple[str, str]:
-        tensor = graph.anchor(region.members) or graph[region.results[0]]
+        tensor = graph.anchor(region.leading) or graph[region.results[0]]
         return tensor.name, graph[region.results[0]].name
 
     keys = {layer(old, region): workload_of(definition_of(old, region)) for region in old.regions}

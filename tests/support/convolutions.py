@@ -1,12 +1,25 @@
 """Random convolutions and knobs, for the schedules of both targets."""
 
+import dataclasses
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 import tilery as ty
 from tilery.schedules import rules
+from tilery.schedules.cpu.machine import host
 from tilery.schedules.cpu.winograd.rule import LEAST_GROUP
+
+VECTOR_UNITS = [(8, 16), (16, 32), (4, 32), (4, 16)]
+"""AVX2, AVX-512, NEON and SSE. LLVM splits or widens their vectors for whatever CPU runs the test."""
+
+
+def random_machine(seed, random):
+    lanes, registers = VECTOR_UNITS[seed % len(VECTOR_UNITS)]
+    # A tiny cache makes small layers take the paths of large ones: many blocks, and prefetching.
+    cache_bytes, threads = int(random.choice([4096, 32768, 2**19])), int(random.integers(1, 4))
+    return dataclasses.replace(host(threads), lanes=lanes, registers=registers, cache_bytes=cache_bytes)
 
 
 def draw_layer(kind, random):

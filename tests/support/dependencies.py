@@ -1,6 +1,6 @@
 """Which elements of its inputs a region of a tensor expression depends on, found by interpreting its indices.
 
-Nothing is compiled. Index arithmetic is evaluated with NumPy, and whatever comes from a tensor is unknown:
+Nothing is compiled. Index arithmetic is evaluated with NumPy, and whatever comes from an input is unknown:
 an unknown condition takes both branches, and an unknown index reads the whole axis.
 """
 
@@ -59,6 +59,11 @@ def _is_load(e):
     return type(e).__name__ == "Call" and e.op.name.endswith("tensor_load")
 
 
+def _is_table(tensor):
+    """Whether it is computed from its own index alone."""
+    return isinstance(tensor.op, te.ComputeOp) and not tensor.op.input_tensors and not tensor.op.reduce_axis
+
+
 def _operands(e):
     kind = type(e).__name__
     if kind in ("IntImm", "FloatImm", "Var"):
@@ -84,11 +89,15 @@ class _Walk:
         kind = type(e).__name__
         if kind == "IntImm":
             return np.array(int(e.value), dtype_of(e))
-        if _is_load(e) or dtype_of(e) not in ("int64", "int32", "bool"):
+        if dtype_of(e) not in ("int64", "int32", "bool") or (_is_load(e) and not _is_table(e.args[0])):
             return None
         operands = [self.value(operand) for operand in _operands(e)]
         if any(operand is None for operand in operands):
             return None
+        if _is_load(e):
+            table = e.args[0].op
+            places = {identity(axis.var): at for axis, at in zip(table.axis, operands, strict=True)}
+            return _Walk(places, {}).value(table.body[0])
         others = {"Cast": lambda x: x.astype(dtype_of(e)), "Not": np.logical_not, "Select": np.where}
         return (OPERATORS | others)[kind](*operands)
 

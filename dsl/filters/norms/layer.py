@@ -19,14 +19,20 @@ from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
-def _standardized(x: Tensor, axes: tuple[int, ...], epsilon: Callable[[Index], Expr]) -> Tensor:
+def _mean(x: Tensor, axes: tuple[int, ...]) -> Callable[[Index], Expr]:
     share = tensors.ratio(tensors.real(1), tensors.real(dims.volume(tuple(x.shape[a] for a in axes))))
     total = reduced(x, axes, tensors.sum_over)
-    centred = tensors.compute(x.shape, lambda i: x[i] - total.broadcast(i) * share)
-    spread = reduced(tensors.compute(x.shape, lambda i: centred[i] * centred[i]), axes, tensors.sum_over)
-    return tensors.compute(
-        x.shape, lambda i: centred[i] * (1 / tirx.sqrt(spread.broadcast(i) * share + epsilon(i)))
-    )
+    return lambda i: total.broadcast(i) * share
+
+
+def _over_root_mean_square(x: Tensor, axes: tuple[int, ...], epsilon: Callable[[Index], Expr]) -> Tensor:
+    square = _mean(tensors.compute(x.shape, lambda i: x[i] * x[i]), axes)
+    return tensors.compute(x.shape, lambda i: x[i] * (1 / tirx.sqrt(square(i) + epsilon(i))))
+
+
+def _standardized(x: Tensor, axes: tuple[int, ...], epsilon: Callable[[Index], Expr]) -> Tensor:
+    mean = _mean(x, axes)
+    return _over_root_mean_square(tensors.compute(x.shape, lambda i: x[i] - mean(i)), axes, epsilon)
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,13 @@ class Standardize(Op, stored_as="Standardize"):
 
     def flops(self, shape: Shape, *shapes: Shape) -> Size:
         return 5 * dims.volume(shape)
+
+
+class RmsNorm(Standardize, stored_as="RmsNorm"):
+    """The same without subtracting the mean."""
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        return _over_root_mean_square(inputs[0], self.axes, inputs[1].broadcast)
 
 
 @dataclass(frozen=True)

@@ -16,17 +16,16 @@ from tilery.dsl.symbolic import tensors
 from tilery.dsl.symbolic.dims import Shape, ceil_div
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
-from tilery.schedules.common.layer import Layer
+from tilery.schedules.common.layer import Layer, Plane
 from tilery.schedules.common.loops import Buffer
 from tilery.schedules.common.packing import FLOAT32, OperandType
-from tilery.schedules.cpu.image import Image
+from tilery.schedules.cpu.image import Image, Read
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.winograd.polyphase import Form, phases
 from tilery.schedules.cpu.winograd.transforms import transform_data, transform_result
 
 SKEW = 16
 """Values between the points of the scratch, so that a power of two does not put them in one cache set."""
-Read = Callable[[Expr, Expr, Expr, Expr], Expr]
 
 
 @dataclass(frozen=True)
@@ -86,8 +85,8 @@ class Cells:
 
     @property
     def depth(self) -> int:
-        """The input channels of all phases."""
-        return phases(self.form)[0] * self.layer.depth
+        """The input channels of all phases and planes."""
+        return phases(self.form)[0] * self.layer.planes * self.layer.depth
 
     def locate(self, cell: Expr, group: Expr = 0) -> Place:
         n, *at = tensors.unravel(cell, self.grid)
@@ -101,19 +100,24 @@ class Cells:
 
     def transform_input(self, kernel: Kernel, place: Place, data: Points) -> None:
         (down, along), depth, lanes = self.form, self.layer.depth, kernel.machine.lanes
-        (height, width), image = self.sides, Image(kernel)
+        (height, width), image = self.sides, Image(kernel, self.layer)
         steps = [axis.stride * axis.spacing for axis in self.form]
 
-        def anywhere(n: Expr, channel: Expr, *at: Expr) -> Expr:
+        def anywhere(plane: Plane, channel: Expr, *at: Expr) -> Expr:
             # Of the last pair of doubled pixels, only the first is there: it is the padding.
             y, x = (
                 tirx.min(i, tensors.size(size + 1 - axis.before)) if axis.doubled else i
                 for i, size, axis in zip(at, self.layer.size, self.form, strict=True)
             )
-            return image.anywhere(n, channel, y, x)
+            return image.anywhere(plane, channel, y, x)
 
         def each_phase(body: Callable[[Expr, Callable[[Expr, Expr, Expr], Expr]], None]) -> None:
-            with loops.serial(down.inputs, "phase_y") as py, loops.serial(along.inputs, "phase_x") as px:
+            with (
+                loops.serial(down.inputs, "phase_y") as py,
+                loops.serial(along.inputs, "phase_x") as px,
+                loops.serial(self.layer.planes, "kz") as kz,
+            ):
+                plane = self.layer.plane(place.n, kz)
                 top, left = (
                     loops.bind(first + axis.offset(phase) * axis.spacing, "corner")
                     for first, axis, phase in zip(place.input, self.form, (py, px), strict=True)
@@ -121,15 +125,17 @@ class Cells:
 
                 def run(read: Read) -> None:
                     body(
-                        (py * along.inputs + px) * depth,
+                        ((py * along.inputs + px) * self.layer.planes + kz) * depth,
                         lambda y, x, c: read(
-                            place.n, place.group * depth + c, top + y * steps[0], left + x * steps[1]
+                            plane, place.group * depth + c, top + y * steps[0], left + x * steps[1]
                         ),
                     )
 
                 box = (height - 1) * steps[0] + 1, (width - 1) * steps[1] + 1
                 loops.branch(
-                    image.is_interior(top, left, *box), partial(run, image.interior), partial(run, anywhere)
+                    image.is_interior(plane, top, left, *box),
+                    partial(run, image.interior),
+                    partial(run, anywhere),
                 )
 
         def transform(count: int, first: Expr, value: Callable[[Expr, Expr, Expr], Expr]) -> None:
@@ -238,7 +244,7 @@ class Cells:
                 def write() -> None:
                     with loops.lanes(count) as lane:
                         value = loops.load(row.buffer, row.at(x, lane))
-                        kernel.finish((place.n, channel + lane, top, left), value)
+                        kernel.finish(self.layer.output_index(place.n, channel + lane, top, left), value)
 
                 loops.branch(is_inside, write)
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from tilery.dsl.filters.blocks import Upsample
 from tilery.dsl.filters.padding import Pad
 from tilery.dsl.operation import Move
-from tilery.dsl.symbolic import tensors
+from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, Size, ceil_div
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 from tilery.schedules.common.layer import Layer
@@ -124,19 +124,20 @@ def _is_doubled(definition: Definition, layer: Layer, number: int) -> bool:
     stage = definition.stage_at(definition.anchor.sources[0])
     pads = [layer.window.pads(layer.source)[number]]
     if stage and isinstance(stage.op, Pad):
-        pads.append(stage.op.pads[2 + number])
+        pads.append(stage.op.pads[number - 2])
         stage = definition.stage_at(stage.sources[0])
     return (
         stage is not None
         and isinstance(stage.op, Upsample)
-        and stage.op.factors[2 + number] == 2
+        and stage.op.factors[number - 2] == 2
+        and not layer.trimming
         and all(side in ((1,), (0, 1), (1, 0)) for side in zip(*pads, strict=True))
     )
 
 
 @dataclass(frozen=True)
 class Regroup(Move, stored_as="regroup"):
-    """A weight for a form: (groups × output phases × channels, input phases × depth, taps, taps)."""
+    """A weight for a form: (groups × output phases × channels, input phases × planes × depth, taps, taps)."""
 
     form: Form
     transposed: bool
@@ -145,22 +146,36 @@ class Regroup(Move, stored_as="regroup"):
     def shape(self, *shapes: Shape) -> Shape:
         channels, depth = group_channels(shapes[0], self.groups, self.transposed)
         inputs, outputs = phases(self.form)
+        depth *= dims.volume(shapes[0][2:-2])
         return (self.groups * outputs * channels, inputs * depth, *(axis.taps for axis in self.form))
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (weight,), (down, along) = inputs, self.form
         channels, depth = group_channels(weight.shape, self.groups, self.transposed)
 
+        outer, rank = weight.shape[2:-2], len(weight.shape) - 2
+
         def element(index: Index) -> Expr:
             group, *outputs, out = tensors.unravel(
                 index[0], (self.groups, down.outputs, along.outputs, channels)
             )
-            *sources, channel = tensors.unravel(index[1], (down.inputs, along.inputs, depth))
+            *sources, plane, channel = tensors.unravel(
+                index[1], (down.inputs, along.inputs, dims.volume(outer), depth)
+            )
             front = (group * depth + channel, out) if self.transposed else (group * channels + out, channel)
+
+            def read(y: Expr, x: Expr) -> Expr:
+                at = (
+                    *tensors.unravel(plane, outer),
+                    tensors.clamp(y, down.kernel),
+                    tensors.clamp(x, along.kernel),
+                )
+                return weight[(*front, *at[-rank:])]
+
             terms = [
                 tensors.select(
                     tensors.every([tensors.within(y, down.kernel), tensors.within(x, along.kernel)]),
-                    weight[(*front, tensors.clamp(y, down.kernel), tensors.clamp(x, along.kernel))],
+                    read(y, x),
                     0,
                 )
                 for y, x in itertools.product(*map(Axis.taps_for, self.form, outputs, sources, index[2:]))

@@ -40,6 +40,7 @@ from tilery.schedules.machine import Machine
 
 LEAST_GROUP = 4
 """The fewest input channels in a group. Fewer leave most of each transformed vector empty."""
+MOST_OPEN_DILATION = 4
 WORTHWHILE = 0.85
 """The most time that it may take, as a share of direct convolution's. A smaller gain does not repay
 larger weights and rounding errors."""
@@ -69,6 +70,12 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         raise Declined(definition.plain_sums)
     if layer.groups > 1 and layer.depth < LEAST_GROUP:
         raise Declined("its groups are too thin to repay the transforms")
+    if (
+        max(layer.window.dilation) > MOST_OPEN_DILATION
+        and dims.fixed(layer.size) is None
+        and not knobs.insists
+    ):
+        raise Declined("at a small size, its wide dilation would leave most of each cell empty")
     if not (forms := forms_of(definition, layer)):
         raise Declined("no polyphase decomposition gives it a small window with stride 1")
     least = {name: min(estimates(layer, form, machine).values()) for name, form in forms.items()}
@@ -81,7 +88,9 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     )
     tiling = choose_tiling(knobs, cells, machine)
     is_plain = phases(form) == (1, 1) and not layer.is_transposed
-    regrouping = () if is_plain else (Regroup(form, layer.is_transposed, layer.groups),)
+    regrouping = (
+        () if is_plain and len(layer.slides) == 2 else (Regroup(form, layer.is_transposed, layer.groups),)
+    )
     panels = PackPanels(tiling.tile.width, layer.groups * tiling.outputs[0])
     packing = tiling.tile.microkernel.panel_packing(panels, TransformWeights(*cells.sides))
     sizes = dict.fromkeys(f"F({m},{axis.taps})" for m, axis in zip(cells.sizes, form, strict=True))
@@ -89,7 +98,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     return Schedule(
         f"Winograd {'×'.join(sizes)}{decomposed}, {tiling.tile}, block {tiling.block}",
         partial(_emit, tiling),
-        {definition.weight: (*regrouping, *packing)},
+        {definition.weight: (*layer.trimming, *regrouping, *packing)},
     )
 
 
@@ -98,7 +107,7 @@ def _emit(tiling: Tiling, kernel: Kernel) -> None:
     layout = PixelLayout.of(tile.microkernel, cells.depth)
     panels = kernel.weights_as(tile.microkernel.weights)
     total, depth, skips = dims.volume(cells.grid), layout.padded, skips_zeros(tiling)
-    run = cells.layer.depth if skips else depth
+    run = cells.layer.planes * cells.layer.depth if skips else depth
     data_step, product_step = block * depth + SKEW, block * tile.width + SKEW
     order = 1 if tiling.by_group else -1
     tasks = [tiling.splits, *[cells.layer.groups, dims.ceil_div(total, block)][::order]]

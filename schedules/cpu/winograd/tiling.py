@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import ceil_div
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.common.layer import Layer
+from tilery.schedules.common.layer import Layer, live_share
+from tilery.schedules.cpu import taps
 from tilery.schedules.cpu.blocking import even_block
 from tilery.schedules.cpu.microkernel import microkernel_for
 from tilery.schedules.cpu.tile import (
@@ -136,7 +137,7 @@ def _cycles(tiling: Tiling, machine: Machine) -> float:
     cells, tile, (groups, channels) = tiling.cells, tiling.tile, tiling.outputs
     count = _count(cells)
     share = _share_multiplied(tiling)
-    inputs = phases(cells.form)[0]
+    inputs = phases(cells.form)[0] * cells.layer.planes
     products = (
         share * cells.points * tile.microkernel.steps(cells.depth) * groups * tile.cycles(count, channels)
     )
@@ -155,12 +156,14 @@ def direct_cycles(layer: Layer, machine: Machine) -> float:
     pixels = dims.typical(dims.volume((layer.batch, *layer.size)), PIXELS)
     microkernel = microkernel_for(machine)
     steps = microkernel.steps(layer.depth)
+    is_skipping = layer.is_transposed or taps.pays(layer)
+    used = layer.planes * layer.taps * live_share(layer.slides if is_skipping else layer.slides[:-2])
     step = best_tiles(microkernel, pixels, layer.channels)[0].cycles(pixels, layer.channels)
     if layer.is_transposed:
-        arithmetic = layer.taps * steps * step / math.prod(layer.window.stride)
+        arithmetic = used * steps * step
     else:
         narrow = pixels * layer.channels * ceil_div(steps, microkernel.lanes) / microkernel.issue_width
-        arithmetic = layer.taps * min(steps * step, narrow)
+        arithmetic = used * min(steps * step, narrow)
     return _overlapped(arithmetic, microkernel.packed_bytes(layer.weight_bytes) / layer.groups)
 
 

@@ -129,6 +129,7 @@ def others():
         ty.max_pool(x, 5, 1, 2),
         apply(pooling.MaxIndices(window_of(x, 2, 2, 1, 0), False), x),
         apply(layer.Standardize((2, 3)), x, ty.constant(1e-5)),
+        apply(layer.RmsNorm((3,)), x, ty.constant(1e-5)),
         apply(
             group.PooledStatistics(2),
             apply(instance.InstanceStatistics(), *normalized.filter.sources),

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from c_programs import QEMU_ARM, needs_arm
 from comparing import assert_close
-from convolutions import draw_case, draw_layer, random_knobs
+from convolutions import VECTOR_UNITS, draw_case, draw_layer, random_knobs, random_machine
 from depth import first_of
 from guarded import run_guarded
 
@@ -22,8 +22,6 @@ from tilery.schedules.cpu.machine import describe, host
 from tilery.schedules.lowering import lower
 
 TOLERANCE = 2e-5
-VECTOR_UNITS = [(8, 16), (16, 32), (4, 32), (4, 16)]
-"""AVX2, AVX-512, NEON and SSE. LLVM splits or widens their vectors for whatever CPU runs the test."""
 
 
 RULES = {
@@ -47,10 +45,7 @@ RULES = {
 @pytest.mark.parametrize("kind", RULES)
 def test_schedule_matches_float64(kind, seed):
     random = np.random.default_rng([seed, list(RULES).index(kind)])
-    lanes, registers = VECTOR_UNITS[seed % len(VECTOR_UNITS)]
-    # A tiny cache makes small layers take the paths of large ones: many blocks, and prefetching.
-    cache_bytes, threads = int(random.choice([4096, 32768, 2**19])), int(random.integers(1, 4))
-    machine = dataclasses.replace(host(threads), lanes=lanes, registers=registers, cache_bytes=cache_bytes)
+    machine = random_machine(seed, random)
     result, inputs, wanted = draw_case(kind, random)
     settled = {"algorithm": "winograd" if "polyphase" in kind else kind.replace("unfolded", "matmul")}
     if "winograd" in kind:
@@ -101,6 +96,8 @@ def test_generic_kernels_take_maps_narrower_than_a_tile(size):
         (16, 5, 1),
         (16, 5, 2),
         (16, 5, 8),
+        (3, 1, 1),
+        (16, 3, 1),
         (2, 3, 1),
     ]:
         h = ty.conv(h, channels, kernel, padding=kernel // 2, groups=groups, bias=False)
@@ -238,7 +235,7 @@ def test_a_widely_dilated_layer_needs_little_scratch():
 
 
 def test_rules_say_why_they_decline():
-    graph = ty.Graph(ty.conv(ty.image("x", 16), 16, 3, stride=2, groups=8))
+    graph = ty.Graph(ty.conv(ty.image("x", 16), 128, 3, stride=2, groups=8))
     step = lower(take_snapshot(graph)[0], {"x": (1, 16, 9, 9)}, host(), fused=False).steps[0]
     schedule, declined = rules.choose_schedule(step.definition, host())
     assert schedule.description.startswith("direct")

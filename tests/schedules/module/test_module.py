@@ -76,7 +76,7 @@ def test_a_saved_module_is_the_whole_program(monkeypatch, target, generic, train
         if generic:
             session.resize((1, 3, 8, 8))
             session.set_mode("RESIZE_FIX")
-        results = [session.run(inputs) for _ in range(2)]
+        results = [{h: np.array(a) for h, a in session.run(inputs).items()} for _ in range(2)]
         steps = [(k.name, k.nodes, k.filters, k.schedule, k.flops, k.bytes) for k in session.kernels]
         return results, steps, session.plan.total_bytes
 

@@ -9,6 +9,7 @@ import pytest
 import tilery as ty
 from tilery.dsl.snapshot import take_snapshot
 from tilery.schedules.known_values import assuming
+from tilery.schedules.machine import Claims
 from tilery.schedules.passes.building import typed_graph
 from tilery.schedules.passes.pipeline import after_each, pipeline
 from tilery.schedules.passes.printing import show
@@ -24,14 +25,17 @@ def conv(x, name, **options):
     return ty.conv(x, 16, 1, bias=False, name=name, **options)
 
 
-def stages_of(graph, claims=()):
+NO_CLAIMS = Claims()
+
+
+def stages_of(graph, claims=NO_CLAIMS):
     graph = graph if isinstance(graph, ty.Graph) else ty.Graph(graph)
     snapshot = assuming(*take_snapshot(graph)[:2], "float32")
     built = typed_graph(snapshot, {node.handle: node.shape for node in graph.inputs})
     return after_each(built, pipeline(True, claims))
 
 
-def around(name, graph, claims=()):
+def around(name, graph, claims=NO_CLAIMS):
     """The graphs before and after a pass."""
     stages = stages_of(graph, claims)
     names = list(stages)
@@ -171,7 +175,7 @@ def test_fuse():
 def test_claim_readers():
     graph = ty.instance_norm(conv(ty.tensor("x", (1, 3, 4, 4)), "c"), name="n")
     before, after = around(
-        "claim_readers", graph, [lambda _, __, reader: reader.kind == "instance_statistics"]
+        "claim_readers", graph, Claims(readers=(lambda _, __, reader: reader.kind == "instance_statistics",))
     )
     assert regions(before) == [("kernel", "c"), ("kernel", "n.statistics"), ("kernel", "n")]
     assert regions(after) == [("kernel", "c", "n.statistics"), ("kernel", "n")]

@@ -23,7 +23,7 @@ from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.machine import host
 from tilery.schedules.definition import Definition, Stage
 from tilery.schedules.rules import choose_schedule, schedule_kernel
-from tilery.schedules.storage import Storage
+from tilery.schedules.storage import Storage, channels_last
 
 MACHINE = dataclasses.replace(host(2), lanes=8, registers=16, cache_bytes=8192)
 EPSILON = np.float32(1e-5)
@@ -31,7 +31,7 @@ GUARD = 256
 
 
 def dense(shape, encoding="float32"):
-    return Storage.dense(tuple(shape), "float32", encoding, channels_last=len(shape) == 4)
+    return Storage.dense(tuple(shape), "float32", encoding, channels_last(4) if len(shape) == 4 else ())
 
 
 def random(*shape):
@@ -213,4 +213,4 @@ def test_statistics_are_claimed_where_they_pay():
     assert statistics.claims(conv, (256, 8, 7, 7), BatchStatistics())
     assert not statistics.claims(conv, (256, 8, 7, 7), instance)
     assert not statistics.claims(op_of(ty.max_pool(x, 2)), (1, 8, 64, 64), instance)
-    assert not statistics.claims(op_of(ty.conv_transpose(x, 8, 3, groups=8)), (1, 8, 64, 64), instance)
+    assert statistics.claims(op_of(ty.conv_transpose(x, 8, 3, groups=8)), (1, 8, 64, 64), instance)

@@ -1,47 +1,57 @@
-"""Depthwise convolution: lanes are channels, and a strip of outputs shares the inputs that it loads.
+"""Depthwise convolution with a small window, straight from memory. A strip of outputs shares its loads."""
 
-No sum runs over channels, so a dot-product instruction has nothing to pair up, and it takes no microkernel.
-"""
-
-from collections.abc import Callable
+import math
 from functools import partial
 
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
-from tilery.schedules.common.kernel import Schedule
+from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.common.layer import Layer, depthwise_layer
+from tilery.schedules.common.layer import Layer
 from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.cpu.blocking import even_block
-from tilery.schedules.cpu.image import Image
+from tilery.schedules.cpu.image import Image, Read
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 
+MOST_PIXELS = 9
+"""Under a window. A larger one has so many outputs near the edges that their checks cost more than a copy."""
+VAST_PIXELS = 2**14
+"""Under a window so dilated that a patch would outgrow every cache."""
+WIDEST = 15
+"""A row of the window is unrolled, and its weights are kept in registers."""
+
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
-    layer = depthwise_layer(definition)
+    layer = Layer.of(definition)
+    if layer.depth != 1 or layer.channels != 1 or layer.groups == 1 or layer.planes > 1:
+        raise Declined("its groups are not single channels of one plane")
+    if layer.window.kernel[1] > WIDEST or (
+        MOST_PIXELS < math.prod(layer.window.span) < VAST_PIXELS and not knobs.insists
+    ):
+        raise Declined("its window is large enough to repay copying a patch")
     widest = min(max(machine.registers - layer.window.kernel[1] - 4, 4), 8)
     options = [even_block(layer.size[1], most) for most in (2, 4, 6, 8, 12)]
     strip = knobs.pick("strip", even_block(layer.size[1], widest), options)
     return Schedule(
         f"depthwise, strip {strip}",
         partial(_emit, layer, strip),
-        {definition.weight: (PackPanels(machine.lanes),)},
+        {definition.weight: (*layer.trimming, PackPanels(machine.lanes))},
     )
 
 
 def _emit(layer: Layer, strip: int, kernel: Kernel) -> None:
-    window, width, image = layer.window, kernel.machine.lanes, Image(kernel)
+    window, width, image = layer.window, kernel.machine.lanes, Image(kernel, layer)
     uses = layer.readers(strip)
     counts = [layer.batch, layer.size[0], dims.ceil_div(layer.size[1], strip)]
 
     with kernel.parallel_loop(counts, layer.flops) as (n, y, number):
         first = number * strip
-        top, left = layer.corner(y, first)
+        plane, (top, left) = layer.plane(n), layer.corner(y, first)
 
-        def convolve(read: Callable[[Expr, Expr, Expr, Expr], Expr], start: Expr, lanes: int) -> None:
+        def convolve(read: Read, start: Expr, lanes: int) -> None:
             sums = loops.allocate(strip * width, "sums")
             with loops.unrolled(strip, "x") as x, loops.lanes(lanes) as lane:
                 loops.store(sums, x * width + lane, tensors.constant(0))
@@ -53,7 +63,7 @@ def _emit(layer: Layer, strip: int, kernel: Kernel) -> None:
                 ]
                 for column in sorted(uses):
                     value = loops.bind(
-                        read(n, start + lane, top + ky * window.dilation[0], left + column), "x"
+                        read(plane, start + lane, top + ky * window.dilation[0], left + column), "x"
                     )
                     for output, tap in uses[column]:
                         slot = lane + output * width
@@ -62,12 +72,15 @@ def _emit(layer: Layer, strip: int, kernel: Kernel) -> None:
 
                 def write() -> None:
                     with loops.lanes(lanes) as lane:
-                        kernel.finish((n, start + lane, y, first + x), loops.load(sums, x * width + lane))
+                        kernel.finish(
+                            layer.output_index(n, start + lane, y, first + x),
+                            loops.load(sums, x * width + lane),
+                        )
 
                 loops.branch(layer.size[1] % strip == 0 or first + x < tensors.size(layer.size[1]), write)
 
         loops.branch(
-            image.is_interior(top, left, *layer.patch_size(1, strip)),
+            image.is_interior(plane, top, left, *layer.patch_size(1, strip)),
             lambda: loops.in_vectors(layer.groups, width, partial(convolve, image.interior)),
             lambda: loops.in_vectors(layer.groups, width, partial(convolve, image.anywhere)),
         )

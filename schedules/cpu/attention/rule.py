@@ -1,0 +1,247 @@
+"""Attention with an online softmax, so that the matrix of scores is never stored whole.
+
+A first parallel loop packs each head's keys and values into panels. In the second, a task takes a block of
+queries past one block of keys after another. Each row keeps the largest score so far, and the sums of its
+exponentials and of the values weighted by them. When the largest grows, both sums are scaled down.
+"""
+
+import math
+import operator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from tvm import tirx
+
+from tilery.dsl.filters.matrices import Matmul
+from tilery.dsl.filters.reduction import Softmax
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import Shape, ceil_div
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
+from tilery.schedules.common import loops
+from tilery.schedules.common.kernel import Declined, Schedule
+from tilery.schedules.common.knobs import Knobs
+from tilery.schedules.common.loops import Buffer, Span
+from tilery.schedules.cpu import functions
+from tilery.schedules.cpu.blocking import block_of, skewed
+from tilery.schedules.cpu.kernel import Kernel
+from tilery.schedules.cpu.microkernel import microkernel_for
+from tilery.schedules.cpu.panels import Panels, Rows, lies_along
+from tilery.schedules.cpu.rows import reduce_span
+from tilery.schedules.cpu.tile import Tile, best_tiles
+from tilery.schedules.definition import Definition
+from tilery.schedules.machine import FLOAT_BYTES, Machine
+
+QUERIES = 96
+"""In a task. They share each block of keys and values while that is in cache."""
+MOST_KEYS = 512
+"""In a block. One tile's scores then stay in the first cache."""
+LOWEST = float(np.finfo(np.float32).min)
+"""Where a row's largest score starts. Minus infinity would give NaN for a block that is all masked."""
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """The tile of both products, the queries in a task, and the keys in a block."""
+
+    tile: Tile
+    queries: int
+    keys: int
+
+
+def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
+    stages = [stage for position in definition.heavy if (stage := definition.stage_at(position))]
+    if [type(stage.op) for stage in stages] != [Matmul, Softmax, Matmul]:
+        raise Declined("it is no attention")
+    (*batch, queries, keys), microkernel = stages[0].shape, microkernel_for(machine)
+    depth = dims.typical(definition.shape_at(stages[0].sources[0])[-1])
+    width, rows, columns = (
+        dims.typical(stages[2].shape[-1]),
+        dims.typical(queries, 192),
+        dims.typical(keys, 192),
+    )
+
+    def cycles(tile: Tile) -> float:
+        return tile.cycles(rows, columns) * depth + tile.cycles(rows, width) * columns
+
+    candidates = dict.fromkeys(
+        [*best_tiles(microkernel, rows, columns), *best_tiles(microkernel, rows, width)]
+    )
+    tiles = {f"{tile.rows}x{tile.vectors}": tile for tile in sorted(candidates, key=cycles)}
+    tile = tiles[knobs.pick("tile", next(iter(tiles)), tiles)]
+    fitting = knobs.share_of("keys", machine.cache_bytes, 8) // ((depth + width) * FLOAT_BYTES)
+    share = ceil_div(rows * dims.typical(dims.volume(tuple(batch)), 1), 2 * machine.threads)
+    blocking = Blocking(
+        tile,
+        block_of(queries, knobs.pick("queries", min(QUERIES, share), (24, 48, 96, 192)), tile.rows),
+        block_of(keys, min(fitting, MOST_KEYS), math.lcm(tile.width, microkernel.depth)),
+    )
+    description = f"attention, {tile}, block {blocking.queries}×{blocking.keys}"
+    return Schedule(description, lambda kernel: _Attention(kernel, blocking).emit())
+
+
+class _Attention:
+    def __init__(self, kernel: Kernel, blocking: Blocking) -> None:
+        self.kernel, self.blocking, self.tile = kernel, blocking, blocking.tile
+        definition = kernel.definition
+        self.scores_at, self.softmax_at, last = definition.heavy
+        first, softmax, second = (definition.stages[n - len(definition.inputs)] for n in definition.heavy)
+        self.logits_at, self.weights_at = softmax.sources[0], second.sources[0]
+        self.q, self.k, self.v = (kernel.tensors[n] for n in (*first.sources, second.sources[1]))
+        # Reshapes may lie between the products, so a matrix is known by its number.
+        self.score_batch, self.result_batch = first.shape[:-2], definition.shape_at(last)[:-2]
+        self.query_count, self.key_count = first.shape[-2:]
+        self.depth, self.width = dims.typical(self.q.shape[-1]), dims.typical(self.v.shape[-1])
+        self.key_blocks = ceil_div(self.key_count, blocking.keys)
+        self.key_size = Panels.size(self.tile, self.depth, blocking.keys)
+        self.block_size = self.key_size + Panels.size(self.tile, blocking.keys, self.width)
+        self.score_pitch = skewed(blocking.keys)
+        self.result_pitch = self.tile.panels(self.width) * self.tile.width
+
+    def emit(self) -> None:
+        kernel, matrices = self.kernel, dims.volume(self.score_batch)
+        size, dtype = matrices * self.key_blocks * self.block_size, self.tile.microkernel.weights.dtype
+        packed = kernel.shared(size, "packed", dtype)
+        with kernel.parallel_loop([matrices, self.key_blocks], size) as (matrix, number):
+            keys, values = self._panels(packed, matrix, number)
+            span = Span.of(number, self.blocking.keys, self.key_count)
+            read_key = partial(self._read, self.k, self._batch(matrix, self.score_batch))
+            keys.fill(Span.whole(self.depth), span, read_key, lies_along(kernel, self.k, -2))
+            read_value = partial(self._read, self.v, self._batch(matrix, self.result_batch))
+            values.fill(span, Span.whole(self.width), read_value, lies_along(kernel, self.v, -2))
+        tasks = [matrices, ceil_div(self.query_count, self.blocking.queries)]
+        with kernel.parallel_loop(tasks, kernel.definition.flops) as (matrix, number):
+            self._attend(packed, matrix, Span.of(number, self.blocking.queries, self.query_count))
+
+    @staticmethod
+    def _batch(matrix: Expr, shape: Shape) -> Index:
+        return tuple(loops.bind(i, "matrix") for i in tensors.unravel(matrix, shape))
+
+    def _read(self, x: Tensor, batch: Index, row: Expr, column: Expr) -> Expr:
+        return self.kernel.read(x, x.broadcast_index((*batch, row, column)))
+
+    def _panels(self, packed: Buffer, matrix: Expr, number: Expr) -> tuple[Panels, Panels]:
+        """Those of one block's keys, and of its values."""
+        start = loops.bind((matrix * tensors.size(self.key_blocks) + number) * self.block_size, "block")
+        return (
+            Panels(self.tile, packed, start, self.depth),
+            Panels(self.tile, packed, start + self.key_size, self.blocking.keys),
+        )
+
+    def _attend(self, packed: Buffer, matrix: Expr, queries: Span) -> None:
+        kernel, tile, microkernel, most = self.kernel, self.tile, self.tile.microkernel, self.blocking.queries
+        dtype, pitch = microkernel.inputs.dtype, skewed(microkernel.padded(self.depth))
+        staged = Rows(tile, kernel.scratch(most * pitch, "queries", dtype), 0, pitch)
+        powers = Rows(
+            tile, kernel.scratch(tile.rows * self.score_pitch, "powers", dtype), 0, self.score_pitch
+        )
+        scores = kernel.scratch(tile.rows * self.score_pitch, "scores")
+        state = _State(
+            *map(kernel.scratch, (most, most, most * self.result_pitch), ("largest", "totals", "sums"))
+        )
+        batch = self._batch(matrix, self.score_batch)
+        staged.fill(
+            queries,
+            Span.whole(self.depth),
+            partial(self._read, self.q, batch),
+            lies_along(kernel, self.q, -2),
+        )
+        for buffer, count, value in zip(
+            vars(state).values(), (1, 1, self.result_pitch), (LOWEST, 0, 0), strict=True
+        ):
+            loops.fill(buffer, most * count, tile.lanes, value)
+
+        with (
+            loops.serial(self.key_blocks, "round") as number,
+            loops.serial(loops.blocks_in(queries.count, tile.rows), "tile") as step,
+        ):
+            span, first = Span.of(number, self.blocking.keys, self.key_count), step * tile.rows
+            keys, values = self._panels(packed, matrix, number)
+
+            def score(column: Expr, width: int) -> None:
+                sums = keys.product(staged, first, self.depth, column, width)
+                sums.copy_to(scores, column, pitch=self.score_pitch)
+
+            def weigh(column: Expr, width: int) -> None:
+                sums = values.product(powers, 0, span.count, column, width)
+                sums.copy_to(state.sums, first * self.result_pitch + column, True, self.result_pitch)
+
+            with loops.apart():
+                keys.each(span, score)
+            with loops.serial(tirx.min(tensors.size(queries.count) - first, tile.rows), "row") as row:
+                index = (*batch, queries.start + first + row)
+                self._exponentiate(scores, powers, row, index, span, state, first + row)
+            with loops.apart():
+                values.each(Span.whole(self.width), weigh)
+        batch = self._batch(matrix, self.result_batch)
+        with loops.serial(queries.count, "row") as row:
+            self._finish((*batch, queries.start + row), state, row)
+
+    def _exponentiate(
+        self, scores: Buffer, powers: Rows, row: Expr, index: Index, keys: Span, state: "_State", own: Expr
+    ) -> None:
+        """Turn one row of a tile's scores into exponentials, and update its row `own` of `state`."""
+        lanes, start = self.tile.lanes, row * self.score_pitch
+
+        def logit(j: Expr) -> Expr:
+            score = loops.load(scores, start + j)
+            value = loops.bind(
+                self.kernel.carry(self.scores_at, self.logits_at, (*index, keys.start + j), score)[1]
+            )
+            loops.store(scores, start + j, value)
+            return value
+
+        def power(j: Expr) -> Expr:
+            value = loops.bind(functions.exp_of_negative(loops.bind(loops.load(scores, start + j) - largest)))
+            powers.store(row, j, value)
+            return value
+
+        # A NaN that the maximum drops still reaches the total.
+        before = loops.bind(loops.load(state.largest, own))
+        largest = loops.bind(tirx.Max(reduce_span(keys, lanes, tirx.Max, LOWEST, logit), before))
+        total = reduce_span(keys, lanes, operator.add, 0, power)
+        powers.pad(row, keys.count)
+        if self.key_blocks != 1:
+            decay = loops.bind(functions.exp_of_negative(loops.bind(before - largest)))
+            total += loops.load(state.totals, own) * decay
+            loops.store(state.largest, own, largest)
+            at = own * self.result_pitch
+            loops.each_lane(
+                self.result_pitch,
+                lanes,
+                lambda j: loops.store(state.sums, at + j, loops.load(state.sums, at + j) * decay),
+            )
+        loops.store(state.totals, own, total)
+
+    def _finish(self, index: Index, state: "_State", row: Expr) -> None:
+        kernel, lanes, at = self.kernel, self.tile.lanes, row * self.result_pitch
+
+        def weigh_undefined() -> None:
+            """A softmax with no positive total is NaN throughout, which a guard after it may replace."""
+            loops.each_lane(self.width, lanes, lambda j: loops.store(state.sums, at + j, tensors.constant(0)))
+            with loops.serial(self.key_count, "key") as key:
+                undefined = {kernel.unrounded(self.softmax_at): tensors.constant(math.nan)}
+                weights = kernel.tensors[self.weights_at].te.op
+                weight = loops.bind(kernel.evaluator(undefined).element(weights, (*index, key)))
+
+                def add(j: Expr) -> None:
+                    term = weight * self._read(self.v, index[:-1], key, j)
+                    loops.store(state.sums, at + j, term + loops.load(state.sums, at + j))
+
+                loops.each_lane(self.width, lanes, add)
+            loops.store(state.totals, row, tensors.constant(1))
+
+        loops.branch(loops.load(state.totals, row) > 0, loops.nothing, weigh_undefined)
+        scale = loops.bind(1 / loops.load(state.totals, row))
+        loops.each_lane(
+            self.width, lanes, lambda j: kernel.finish((*index, j), loops.load(state.sums, at + j) * scale)
+        )
+
+
+@dataclass(frozen=True)
+class _State:
+    """For each of a task's queries: its largest score, its total of exponentials, and its weighted values."""
+
+    largest: Buffer
+    totals: Buffer
+    sums: Buffer

@@ -1,0 +1,129 @@
+"""Products of operands that a kernel computes or reads in each run, and so packs into panels by itself."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tilery.dsl.symbolic import tensors
+from tilery.dsl.symbolic.tensors import Expr, Tensor
+from tilery.schedules.common import loops
+from tilery.schedules.common.expressions import axes_of
+from tilery.schedules.common.loops import Buffer, Span
+from tilery.schedules.common.stages import streaming_variables
+from tilery.schedules.cpu.kernel import Kernel
+from tilery.schedules.cpu.squares import copy_transposed
+from tilery.schedules.cpu.staging import pad_panel
+from tilery.schedules.cpu.tile import Sums, Tile
+
+Element = Callable[[Expr, Expr], Expr]
+"""A matrix's value at a row and a column."""
+
+
+def lies_along(kernel: Kernel, tensor: Tensor, axis: int) -> bool:
+    """Whether neighbours on that axis are neighbours in the memory that it is read from."""
+    if stored := kernel.operands.get(tensor.te.op):
+        return stored.storage.long_axes[-1:] == [axis % len(tensor.shape)]
+    return axes_of(tensor.te.op)[axis] in streaming_variables(kernel, tensor.te.op)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A block of a product's left operand in scratch, from `start`, with its rows `pitch` apart."""
+
+    tile: Tile
+    buffer: Buffer
+    start: Expr
+    pitch: int
+
+    def store(self, row: Expr, k: Expr, value: Expr) -> None:
+        self.tile.microkernel.inputs.store(self.buffer, self.start + row * self.pitch + k, value)
+
+    def pad(self, row: Expr, depth: int | Expr) -> None:
+        microkernel = self.tile.microkernel
+        pad_panel(microkernel, microkernel.inputs, self.buffer, self.start + row * self.pitch, depth, 1)
+
+    def fill(self, rows: Span, depth: Span, read: Element, is_transposed: bool) -> None:
+        """From `read(row, k)`. If it `is_transposed`, its rows are what lies side by side."""
+
+        def value(row: Expr, k: Expr) -> Expr:
+            return read(rows.start + row, depth.start + k)
+
+        if is_transposed:
+            copy_transposed(self.tile.lanes, rows, depth, value, self.store)
+        with loops.serial(rows.count, "row") as row:
+            if not is_transposed:
+                depth.each_lane(self.tile.lanes, lambda k: self.store(row, k, value(row, k)))
+            self.pad(row, depth.count)
+
+
+@dataclass(frozen=True)
+class Panels:
+    """A block of a product's right operand in scratch, from `start`. A panel has room for `depth` rows.
+
+    The lanes past a last panel's end hold stale scratch, and their sums must never be read.
+    """
+
+    tile: Tile
+    buffer: Buffer
+    start: Expr
+    depth: int
+
+    @staticmethod
+    def size(tile: Tile, depth: int, columns: int) -> int:
+        return Panels._rows(tile, depth) * tile.panels(columns) * tile.width
+
+    @staticmethod
+    def _rows(tile: Tile, depth: int) -> int:
+        """An odd number of steps, so that a row's parts in each panel lie in different cache sets."""
+        return (tile.microkernel.steps(depth) | 1) * tile.microkernel.depth
+
+    def _panel(self, column: Expr) -> Expr:
+        return self.start + column * self._rows(self.tile, self.depth)
+
+    def fill(self, depth: Span, columns: Span, read: Element, is_transposed: bool) -> None:
+        """From `read(k, column)`. If it `is_transposed`, a column's values are what lies side by side."""
+        microkernel, width = self.tile.microkernel, self.tile.width
+
+        def store(k: Expr, column: Expr, value: Expr) -> None:
+            split = loops.split_off_lane(column, width) or (column, 0)
+            number, within = tensors.divide(split[0], width)
+            at = self._panel(number * width) + microkernel.panel_offset(k, within + split[1], width)
+            microkernel.weights.store(self.buffer, at, value)
+
+        def value(k: Expr, column: Expr) -> Expr:
+            return read(depth.start + k, columns.start + column)
+
+        if is_transposed:
+            copy_transposed(self.tile.lanes, depth, columns, value, store)
+        else:
+            with loops.serial(depth.count, "k") as k:
+                columns.each_lane(self.tile.lanes, lambda column: store(k, column, value(k, column)))
+        if microkernel.depth > 1:
+            with loops.serial(loops.blocks_in(columns.count, width), "panel") as number:
+                at = self._panel(number * width)
+                pad_panel(microkernel, microkernel.weights, self.buffer, at, depth.count, width)
+
+    def each(self, columns: Span, body: Callable[[Expr, int], None]) -> None:
+        """Call `body(first column, width)` for each panel. The last may be narrower, in whole vectors."""
+        width, lanes = self.tile.width, self.tile.lanes
+        is_known = isinstance(columns.total, int) and (
+            isinstance(columns.count, int) or not columns.block % width
+        )
+        rest = (
+            -(-(columns.total % width) // lanes) * lanes if isinstance(columns.total, int) and is_known else 0
+        )
+        with loops.serial(loops.blocks_in(columns.count, width), "panel") as number:
+            first = number * width
+            is_whole = rest in (0, width) or tirx.LE(first + width, tensors.size(columns.count))
+            loops.branch(is_whole, lambda: body(first, width), lambda: body(first, rest))
+
+    def product(self, left: Rows, row: Expr, depth: int | Expr, column: Expr, width: int) -> Sums:
+        """One tile, from `row` of `left` on. Rows past the end hold stale scratch."""
+        tile, sums = self.tile, Sums(self.tile, width)
+        origin = loops.bind(left.start + row * left.pitch, "origin")
+        panel = loops.bind(self._panel(column), "panel")
+        with tile.microkernel.each_step(depth) as k:
+            rows = [origin + k + number * left.pitch for number in range(tile.rows)]
+            sums.add(left.buffer, rows, self.buffer, panel + k * tile.width)
+        return sums

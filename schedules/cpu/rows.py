@@ -1,0 +1,128 @@
+"""Layer norm, RMS norm and softmax along contiguous rows. A row stays in cache for all of its passes."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from tvm import tirx
+
+from tilery.dsl.filters.norms.layer import LayerNorm, Standardize
+from tilery.dsl.filters.reduction import Softmax
+from tilery.dsl.operation import Op
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import ceil_div
+from tilery.dsl.symbolic.tensors import Expr, Index
+from tilery.schedules.common import loops
+from tilery.schedules.common.kernel import Declined, Schedule
+from tilery.schedules.common.knobs import Knobs
+from tilery.schedules.common.stages import reductions_under
+from tilery.schedules.cpu import functions
+from tilery.schedules.cpu.generic import CpuReduction, folded
+from tilery.schedules.cpu.kernel import Kernel
+from tilery.schedules.cpu.tile import INTERLEAVED
+from tilery.schedules.definition import Definition
+from tilery.schedules.machine import Machine
+
+LONGEST_ROW = 8192
+"""It fits the first cache, and a lane's sum stays short enough for float32."""
+TASK_VALUES = 4096
+"""Enough to hide a task's index arithmetic."""
+
+
+def row_axis(op: Op | None) -> int | None:
+    """The axis along which a norm or a softmax reduces, if there is just one."""
+    return op.axes[0] if isinstance(op, LayerNorm | Standardize | Softmax) and len(op.axes) == 1 else None
+
+
+def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
+    anchor = definition.anchor
+    if anchor is None or (axis := row_axis(anchor.op)) is None:
+        raise Declined("it is no norm or softmax along one axis")
+    x = definition.inputs[anchor.sources[0]]
+    length = x.shape[axis]
+    if dims.below(length, machine.lanes) or 0 in x.shape:
+        raise Declined("its rows are shorter than a vector")
+    if not x.is_contiguous_along(axis):
+        raise Declined("its rows do not lie side by side")
+    if isinstance(anchor.op, Softmax) and not anchor.op.log and dims.below(length, LONGEST_ROW + 1):
+        return Schedule("softmax", partial(_each_row, axis, _softmax))
+    return Schedule("rows", partial(_each_row, axis, _by_definition))
+
+
+@contextmanager
+def row_statistics(kernel: Kernel, position: int, index: Index) -> Iterator[None]:
+    """Reduce the row through `index` of the stage at `position`, whose elements can then be read."""
+    stage = kernel.definition.stage_at(position)
+    axis = row_axis(stage.op if stage else None)
+    assert axis is not None
+    start = tensors.replaced(index, [axis], [tensors.size(0)])
+    with kernel.knowing() as known:
+        for tensor in reductions_under(kernel.tensors[position].te.op, kernel.operands):
+            known[tensor] = CpuReduction(kernel, tensor).along([0], start)
+        yield
+
+
+def _each_row(axis: int, emit_row: Callable[[Kernel, int, Index], None], kernel: Kernel) -> None:
+    x = kernel.operands[kernel.source(0).te.op].storage
+    outer = [other for other in x.order if other != axis]
+    sizes = tuple(x.shape[other] for other in outer)
+    rows, block = dims.volume(sizes), ceil_div(TASK_VALUES, dims.typical(x.shape[axis], 256))
+    with (
+        kernel.parallel_loop([ceil_div(rows, block)], 8 * dims.volume(x.shape)) as (task,),
+        loops.serial(loops.block_extent(task * block, block, rows), "row") as row,
+    ):
+        at = tensors.unravel(task * block + row, sizes)
+        emit_row(kernel, axis, tensors.replaced((tensors.size(0),) * len(x.shape), outer, at))
+
+
+def _by_definition(kernel: Kernel, axis: int, start: Index) -> None:
+    anchor = kernel.definition.heavy[-1]
+
+    def write(position: Expr) -> None:
+        index = tensors.replaced(start, [axis], [position])
+        kernel.finish_anchor(index, kernel.evaluator().element(kernel.unrounded(anchor), index))
+
+    with row_statistics(kernel, anchor, start):
+        loops.Span.whole(kernel.source(0).shape[axis]).each_lane(kernel.machine.lanes, write)
+
+
+def _softmax(kernel: Kernel, axis: int, start: Index) -> None:
+    """The exponentials wait on the stack for their sum, so each is computed once."""
+    x, lanes = kernel.source(0), kernel.machine.lanes
+    row = loops.Span.whole(x.shape[axis])
+    powers = loops.allocate(row.count, "powers")
+
+    def index(position: Expr) -> Index:
+        return tensors.replaced(start, [axis], [position])
+
+    def power(position: Expr) -> Expr:
+        value = loops.bind(functions.exp_of_negative(loops.bind(kernel.read(x, index(position)) - largest)))
+        loops.store(powers, position, value)
+        return value
+
+    # A NaN that the maximum drops still reaches the sum.
+    largest = reduce_span(row, lanes, tirx.Max, -math.inf, lambda position: kernel.read(x, index(position)))
+    scale = loops.bind(1 / reduce_span(row, lanes, operator.add, 0, power))
+    row.each_lane(lanes, lambda i: kernel.finish_anchor(index(i), loops.load(powers, i) * scale))
+
+
+def reduce_span(
+    span: loops.Span,
+    lanes: int,
+    combine: Callable[[Expr, Expr], Expr],
+    start: float,
+    term: Callable[[Expr], Expr],
+) -> Expr:
+    """Combine `term(offset)` over a span, a vector at a time."""
+    width = lanes if isinstance(span.count, int) and span.count < 4 * lanes else INTERLEAVED * lanes
+    totals = loops.allocate(width, "totals")
+    loops.fill(totals, width, width, start)
+
+    def add(first: Expr, count: int) -> None:
+        with loops.lanes(count) as lane:
+            loops.store(totals, lane, combine(term(first + lane), loops.load(totals, lane)))
+
+    span.in_vectors(width, add)
+    return loops.bind(folded(totals, width, lanes, combine))

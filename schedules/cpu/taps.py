@@ -1,0 +1,142 @@
+"""Convolution one tap at a time, for windows that lie largely in the padding, as dilated ones do.
+
+For each tap, a task gathers just the pixels of its block at which that tap reads an input. It multiplies them
+by the tap's weights, and adds the products to those pixels' totals. No padding is ever multiplied.
+"""
+
+import math
+from functools import partial
+
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.dims import ceil_div
+from tilery.dsl.symbolic.tensors import Expr
+from tilery.schedules.common import loops
+from tilery.schedules.common.kernel import Declined, Schedule
+from tilery.schedules.common.knobs import Knobs
+from tilery.schedules.common.layer import Layer, Slide, live_share
+from tilery.schedules.common.loops import Span
+from tilery.schedules.common.packing import PackPanels
+from tilery.schedules.cpu.blocking import block_of, skewed
+from tilery.schedules.cpu.kernel import Kernel
+from tilery.schedules.cpu.microkernel import microkernel_for
+from tilery.schedules.cpu.panels import Rows
+from tilery.schedules.cpu.staging import PixelLayout, readable_in_place
+from tilery.schedules.cpu.tile import Sums, Tile, choose_tile, prefetch_next, rows_from
+from tilery.schedules.definition import Definition
+from tilery.schedules.machine import Machine
+
+LEAST_DEPTH = 16
+"""With fewer input channels, adding to the totals costs more than the products do."""
+MOST_LIVE = 0.8
+"""If more of the taps than this read an input, gathering for each costs more than skipping saves."""
+DEPTH, PIXELS, CHANNELS = 256, 192, 256
+"""The most in a block. A panel then stays in the first cache, and the totals in the second."""
+
+
+def pays(layer: Layer) -> bool:
+    is_wasteful = layer.is_sparse or live_share(layer.tiled) < MOST_LIVE
+    return is_wasteful and not layer.is_transposed and layer.depth >= LEAST_DEPTH and layer.taps > 1
+
+
+def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
+    layer, microkernel = Layer.of(definition), microkernel_for(machine)
+    if not pays(layer) and not (knobs.insists and layer.taps > 1):
+        raise Declined("few of its taps lie in the padding, or it has few channels")
+    pixels = dims.volume((layer.batch, *layer.size))
+    tile = choose_tile(knobs, microkernel, dims.typical(pixels, PIXELS), layer.channels)
+    rows = block_of(pixels, knobs.pick("block", PIXELS, (48, 96, 192, 384)), tile.rows)
+    tasks = layer.groups * dims.typical(ceil_div(pixels, rows))
+    parts = machine.threads if tasks % machine.threads and tasks < 4 * machine.threads else 1
+    columns = block_of(layer.channels, min(CHANNELS, ceil_div(layer.channels, parts)), tile.width)
+    block = rows, columns, block_of(layer.depth, DEPTH, microkernel.lanes * microkernel.depth)
+    # Each tap starts at a whole step of the microkernel, as the packed weights do.
+    packing = microkernel.panel_packing(PackPanels(tile.width, layer.groups))
+    return Schedule(
+        f"tap by tap, {tile}, block {rows}×{columns}",
+        partial(_emit, layer, tile, block),
+        {definition.weight: (*layer.trimming, *packing)},
+    )
+
+
+def _emit(layer: Layer, tile: Tile, block: tuple[int, int, int], kernel: Kernel) -> None:
+    (height, width, deepest), microkernel, x = block, tile.microkernel, kernel.source(0)
+    shape, kernels = (layer.image_count, *(s.size for s in layer.slides)), [s.kernel for s in layer.slides]
+    weights, padded, pitch = (
+        kernel.weights_as(microkernel.weights),
+        microkernel.padded(layer.depth),
+        skewed(width),
+    )
+    tasks = [layer.groups, ceil_div(layer.channels, width), ceil_div(dims.volume(shape), height)]
+    with kernel.parallel_loop(tasks, layer.flops) as (group, across, down):
+        pixels, channels = Span.of(down, height, dims.volume(shape)), Span.of(across, width, layer.channels)
+        row_pitch, stored = (
+            skewed(deepest),
+            readable_in_place(kernel, PixelLayout.of(microkernel, layer.depth), 1),
+        )
+        rows = (
+            stored.buffer if stored else kernel.scratch(height * row_pitch, "rows", microkernel.inputs.dtype)
+        )
+        staged, origins = Rows(tile, rows, 0, row_pitch), kernel.scratch(height, "origins", "int64")
+        # A last tile's spare rows are added to a spare row of the totals.
+        totals = kernel.scratch((height + 1) * pitch, "totals")
+        slots = kernel.scratch(height + tile.rows, "slots", "int64")
+        loops.fill(totals, (height + 1) * pitch, tile.lanes, 0)
+        with (
+            loops.serial(math.prod(kernels), "tap") as tap,
+            loops.serial(ceil_div(layer.depth, deepest), "round") as number,
+        ):
+            depth, found = Span.of(number, deepest, layer.depth), loops.allocate(1, "found", "int64")
+            loops.store(found, 0, tensors.size(0))
+            with loops.serial(pixels.count, "pixel") as pixel:
+                image, *outputs = tensors.unravel(pixels.start + pixel, shape)
+                at, conditions = zip(
+                    *map(Slide.position, layer.slides, outputs, tensors.unravel(tap, kernels)), strict=True
+                )
+
+                def gather() -> None:
+                    row, first = loops.bind(loops.load(found, 0)), group * layer.depth + depth.start
+                    if stored:
+                        loops.store(origins, row, stored.offset((image, first, *at)))
+                    else:
+                        depth.each_lane(
+                            tile.lanes,
+                            lambda k: staged.store(row, k, kernel.read(x, (image, first + k, *at))),
+                        )
+                        staged.pad(row, depth.count)
+                        loops.store(origins, row, row * staged.pitch)
+                    loops.store(slots, row, pixel * pitch)
+                    loops.store(found, 0, row + 1)
+
+                loops.branch(tensors.every([c for own in conditions for c in own]), gather)
+            count = loops.bind(loops.load(found, 0))
+            with loops.serial(tile.rows, "spare") as spare:
+                loops.store(slots, count + spare, tensors.size(height * pitch))
+            with (
+                loops.apart(),
+                loops.serial(loops.blocks_in(channels.count, tile.width), "panel") as column,
+                loops.serial(loops.blocks_in(count, tile.rows), "tile") as step,
+            ):
+                panel = group * tile.panels(layer.channels) + across * (width // tile.width) + column
+                size = math.prod(kernels) * padded * tile.width
+                start = loops.bind(panel * size + (tap * padded + depth.start) * tile.width, "start")
+                starts = [
+                    loops.bind(loops.load(origins, row)) for row in rows_from(tile, step * tile.rows, count)
+                ]
+                sums = Sums(tile, tile.width)
+                with microkernel.each_step(depth.count) as k:
+                    sums.add(staged.buffer, [at + k for at in starts], weights, start + k * tile.width)
+                    prefetch_next(
+                        tile, weights, start + size, step * depth.count + k, max(height // tile.rows // 4, 1)
+                    )
+                places = [loops.bind(loops.load(slots, step * tile.rows + row)) for row in range(tile.rows)]
+                sums.write_rows(totals, [place + column * tile.width for place in places], adding=True)
+        with loops.serial(pixels.count, "pixel") as pixel:
+            (image, *outputs), first = (
+                tensors.unravel(pixels.start + pixel, shape),
+                group * layer.channels + channels.start,
+            )
+
+            def write(j: Expr) -> None:
+                kernel.finish((image, first + j, *outputs), loops.load(totals, pixel * pitch + j))
+
+            channels.each_lane(tile.lanes, write)

@@ -1,0 +1,35 @@
+"""Finding the steps that do much arithmetic and that no rule but the generic one takes."""
+
+from collections.abc import Iterator
+
+from tilery.dsl.symbolic import dims
+from tilery.schedules.definition import Definition
+from tilery.schedules.program import Program
+from tilery.schedules.rules import choose_schedule
+
+LEAST_OPERATIONS = 50_000
+"""Fewer take microseconds on any schedule."""
+LEAST_INTENSITY = 16
+"""With fewer operations for each value read or written, memory sets the pace, and plain loops keep up."""
+
+
+def slow_paths(program: Program) -> Iterator[tuple[str, str]]:
+    """The name of each such step, and a message that says why each rule declined it."""
+    for step in program.steps:
+        if ("algorithm", "generic") in step.code.schedule.choice and _is_arithmetic(step.definition):
+            reasons: dict[str, list[str]] = {}
+            for rule, reason in choose_schedule(step.definition, program.machine)[1].items():
+                reasons.setdefault(reason, []).append(rule)
+            lines = (f"\n  {', '.join(rules)}: {reason}" for reason, rules in reasons.items())
+            message = (
+                f"{step.subject} runs on plain loops, and may be many times slower than a built-in layer."
+            )
+            yield step.output.name, f"{message} Each faster rule declined it:{''.join(lines)}"
+
+
+def _is_arithmetic(definition: Definition) -> bool:
+    heavy = [stage for stage in map(definition.stage_at, definition.heavy) if stage]
+    operations = sum(stage.op.flops(stage.shape, *map(definition.shape_at, stage.sources)) for stage in heavy)
+    values = sum(dims.volume(storage.shape) for storage in (*definition.inputs, *definition.outputs))
+    typical, moved = (dims.typical(dims.substitute(size, lambda _: 64)) for size in (operations, values))
+    return typical >= max(LEAST_OPERATIONS, LEAST_INTENSITY * moved)
