@@ -3,6 +3,8 @@ PYTHON ?= python3
 PYTHONS ?= $(PYTHON)
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The benchmarks need another release of PyTorch than the tests do.
+BENCH := $(VENV)/bench
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 # The tests start many interpreters. Bytecode is written at first use, and not for all of PyTorch at install.
 unexport PYTHONDONTWRITEBYTECODE
@@ -36,10 +38,11 @@ lint: $(VENV)/test.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/bench.stamp
-	$(BIN)/python -m benchmarks $(ARGS)
-	$(BIN)/python -m benchmarks.overheads
-	$(BIN)/python -m benchmarks.training
+bench: $(BENCH)/bench.stamp
+	$(BENCH)/bin/python -m benchmarks $(ARGS)
+	$(BENCH)/bin/python -m benchmarks.layers
+	$(BENCH)/bin/python -m benchmarks.overheads
+	$(BENCH)/bin/python -m benchmarks.training
 
 $(VENV)/venv.stamp:
 	$(PYTHON) -m venv $(VENV)
@@ -58,7 +61,8 @@ $(VENV)/test.stamp: pyproject.toml | $(VENV)/venv.stamp
 	touch $@
 
 # OpenVINO brings a package that reports usage, and works without it.
-$(VENV)/bench.stamp: pyproject.toml | $(VENV)/venv.stamp
-	$(PIP) install --editable ".[bench]"
-	$(PIP) uninstall --yes openvino-telemetry
+$(BENCH)/bench.stamp: pyproject.toml
+	$(PYTHON) -m venv $(BENCH)
+	$(BENCH)/bin/python -m pip --disable-pip-version-check install --editable ".[bench]"
+	$(BENCH)/bin/python -m pip --disable-pip-version-check uninstall --yes openvino-telemetry
 	touch $@

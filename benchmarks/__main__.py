@@ -95,13 +95,16 @@ def main() -> int:
     parser.add_argument(
         "networks",
         nargs="*",
-        default=["zoo"],
-        help="zoo (the default), other, or one of their networks; light or light/NAME; or .onnx files",
+        default=["zoo", "modern"],
+        help="zoo and modern (the default), other, or one of their networks; light or light/NAME; "
+        "timm/NAME or torchvision/NAME; or .onnx files",
     )
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     parser.add_argument("--threads", nargs="+", type=positive, default=[1, 2])
     parser.add_argument("--rounds", type=positive, default=5, help="turns that each engine takes")
-    parser.add_argument("--size", type=positive, default=224, help="for an .onnx file's open dimensions")
+    parser.add_argument(
+        "--size", type=positive, default=224, help="for a library's model, and open dimensions"
+    )
     parser.add_argument("--tune", type=positive, metavar="SECONDS", help="also time Tilery tuned this long")
     options = parser.parse_args()
     try:

@@ -20,22 +20,27 @@ def seconds_of(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def medians_in_turns(actions: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def medians_in_turns(
+    actions: Mapping[str, Callable[[], object]],
+    rounds: int,
+    turn: float = TURN_SECONDS,
+    pause: float = PAUSE_SECONDS,
+) -> dict[str, float]:
     """Each action's median time. They take turns, so that a busy spell slows them all alike."""
     names = list(actions)
     turns: dict[str, list[float]] = {name: [] for name in names}
     for number in range(rounds):
         first = number % len(names)
         for name in names[first:] + names[:first]:
-            time.sleep(PAUSE_SECONDS)
-            turns[name].append(_turn(actions[name]))
+            time.sleep(pause)
+            turns[name].append(_turn(actions[name], turn))
     return {name: statistics.median(times) for name, times in turns.items()}
 
 
-def _turn(action: Callable[[], object]) -> float:
+def _turn(action: Callable[[], object], seconds: float) -> float:
     action()  # wakes its threads and refills the caches
     times: list[float] = []
-    end = time.perf_counter() + TURN_SECONDS
+    end = time.perf_counter() + seconds
     while len(times) < LEAST_RUNS_IN_A_TURN or time.perf_counter() < end:
         times.append(seconds_of(action))
     return statistics.median(times)

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from benchmarks import networks
+from benchmarks import library_networks, networks
+from benchmarks.library_networks import LIBRARIES, MODERN, library_network
 from benchmarks.light_models import light_models, seeded
 from benchmarks.measure import random_input
 from benchmarks.other_networks import OTHERS, other
@@ -24,14 +25,19 @@ class Workload:
 
 
 def expand(names: list[str]) -> list[str]:
-    """Replace the groups "zoo", "other" and "light" by their members, and refuse what names no workload."""
-    groups = {"zoo": list(zoo.NETWORKS), "other": list(OTHERS), "light": list(light_models())}
-    known = [*groups, *groups["zoo"], *OTHERS, *(f"light/{name}" for name in groups["light"])]
+    """Replace each group by its members, and refuse what names no workload."""
+    groups = {"zoo": [*zoo.NETWORKS], "modern": [*MODERN], "other": [*OTHERS], "light": [*light_models()]}
+    known = [*groups, *groups["zoo"], *MODERN, *OTHERS, *(f"light/{name}" for name in groups["light"])]
     for name in names:
-        if name not in known and not (name.endswith(".onnx") and Path(name).is_file()):
+        is_file = name.endswith(".onnx") and Path(name).is_file()
+        if name not in known and not is_file and not _is_from_library(name):
             raise ValueError(f"{name!r} is neither an .onnx file nor one of {', '.join(known)}")
     groups["light"] = [f"light/{name}" for name in groups["light"]]  # both groups have a resnet50
     return [member for name in names for member in groups.get(name, [name])]
+
+
+def _is_from_library(name: str) -> bool:
+    return name in MODERN or name.rpartition("/")[0] in LIBRARIES
 
 
 def prepare(name: str, folder: Path, open_size: int) -> Workload:
@@ -42,6 +48,11 @@ def prepare(name: str, folder: Path, open_size: int) -> Workload:
         x = random_input(shape)
         networks.export(twin, x.shape, path)
         return Workload(name, path, {"x": x}, ["y"], [networks.reference(twin, x)])
+    if _is_from_library(name):
+        twin, shape = library_network(name, open_size)
+        return Workload(
+            name, library_networks.export(twin, shape, path), {"x": random_input(shape)}, ["y"], None
+        )
     if name.endswith(".onnx"):
         name, model = Path(name).name, onnx.load(name)
     else:
