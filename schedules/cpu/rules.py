@@ -7,11 +7,11 @@ from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.stages import concatenation
 from tilery.schedules.cpu import (
     batched,
+    copies,
     direct,
     generic,
     matmul,
     narrow,
-    padding,
     pooling,
     product,
     resizing,
@@ -92,7 +92,8 @@ RULES: dict[str, Rule] = {
     "statistics": one_result(statistics.rule),
     "softmax": one_result(rows.rule),
     "transposition": one_result(transposition.rule),
-    "padding": one_result(padding.rule),
+    "padding": one_result(copies.padding),
+    "shuffle": one_result(copies.shuffle),
     "concat": one_result(
         lambda definition, *_: concatenation(definition, generic.emit_stage, generic.Grain())
     ),

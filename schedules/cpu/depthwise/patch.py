@@ -21,13 +21,17 @@ from tilery.schedules.machine import FLOAT_BYTES, Machine
 
 LONGEST_RUN = 7
 """The most taps of a row whose weights are kept in registers."""
-WIDEST_BLOCK = 128
+WIDEST_BLOCK, WIDEST_GROUP = 128, 4
 
 
 def require_thin(layer: Layer, machine: Machine, insists: bool) -> None:
     """A register tile would have a group's output channels as its lanes."""
-    most = machine.lanes // 2 if insists or layer.depth == 1 else max(machine.lanes // 4, 1)
-    if layer.groups <= layer.channels or layer.channels > most:
+    is_thin = layer.groups > layer.channels and layer.channels <= machine.lanes // 2
+    # A group of several inputs is gathered into the patch, which only a window's many uses repay.
+    repays = (
+        layer.channels <= WIDEST_GROUP and layer.planes * layer.taps > 1 and 2 * layer.groups > machine.lanes
+    )
+    if not is_thin or not (insists or layer.depth == 1 or repays):
         raise Declined("its groups are wide enough for register tiles")
 
 

@@ -12,6 +12,7 @@ from depth import first_of
 from guarded import run_guarded
 
 import tilery as ty
+from tilery.schedules.cpu.machine import host
 
 
 def roll(x, axis, start):
@@ -129,3 +130,13 @@ def test_padding_copies_the_middle_of_a_row_in_vectors(mode):
     outputs, schedules = run_guarded(ty.Graph(y), {"x": x}, machine, generic=mode == "reflect")
     assert schedules == ["padding"]
     np.testing.assert_array_equal(outputs[y.handle], F.pad(torch.tensor(x).relu(), pads, mode))
+
+
+@pytest.mark.parametrize("groups", [2, 3])
+def test_a_channel_shuffle_divides_no_index(groups):
+    x = np.random.default_rng(0).standard_normal((2, 66, 5, 4), np.float32)
+    h = ty.reshape(ty.max_pool(ty.tensor("x", x.shape), 1), (2, groups, -1, 5, 4))
+    y = ty.max_pool(ty.reshape(ty.transpose(h, (0, 2, 1, 3, 4)), x.shape), 1)
+    outputs, schedules = run_guarded(ty.Graph(y), {"x": x}, host(2))
+    assert "shuffle" in schedules
+    np.testing.assert_array_equal(outputs[y.handle], F.channel_shuffle(torch.tensor(x), groups))
