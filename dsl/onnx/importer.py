@@ -1,7 +1,7 @@
 """The walk over an ONNX graph that turns each of its nodes into filters."""
 
 import graphlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -57,7 +57,7 @@ def convert(model: ModelProto) -> Graph:
     if scope.conditions:
         conditions = tuple((*pair, user) for pair, user in scope.conditions.items())
         _guard(results, Require(conditions))
-    _name_nodes(scope, results)
+    _name_nodes(scope, results, weights.stored_as)
     made = Graph(*results.values())
     made.declare_inputs(inputs)
     return made
@@ -153,6 +153,16 @@ def _add_initializers(scope: Scope, weights: Weights, names: list[str], settings
         with about(f"initializer {name!r}"):
             parameter = scope.values[name] = ParameterNode(shared[stored], array.shape, handle=name)
         parameter.trainable = weights.trains(name)
+        if axes := weights.repeated_axes(name):
+            scope.values[name] = _tied_along(parameter, axes)
+
+
+def _tied_along(copies: ParameterNode, axes: tuple[int, ...]) -> ImageNode:
+    """The same values. Each copy gets the sum of all their gradients, and so they train as one."""
+    total = filters.reduce_sum(copies, axes, keepdims=True)
+    values, constant_total = filters.identity(copies), filters.identity(total)
+    values.stop_gradient = constant_total.stop_gradient = True
+    return values + (total - constant_total)
 
 
 def _input(info: onnx.ValueInfoProto, scope: Scope) -> InputNode:
@@ -262,9 +272,10 @@ def _guard(results: dict[str, ImageNode], condition: Require) -> None:
             return
 
 
-def _name_nodes(scope: Scope, results: dict[str, ImageNode]) -> None:
+def _name_nodes(scope: Scope, results: dict[str, ImageNode], initializers: Container[str]) -> None:
     named: set[Node] = set()
-    for name, node in {**scope.values, **scope.nodes, **results}.items():
+    computed = {name: value for name, value in scope.values.items() if name not in initializers}
+    for name, node in {**computed, **scope.nodes, **results}.items():
         if isinstance(node, Known) or node in named:
             continue
         named.add(node)

@@ -26,6 +26,7 @@ _STATISTICS = {3: "running_mean", 4: "running_var"}
 _NEED_AN_EPSILON = {("Sqrt", 0), ("Log", 0), ("Reciprocal", 0), ("Pow", 0), ("Div", 1)}
 _STATE_NAME = re.compile(r"(?!val_\d|scalar_tensor|_v_\d|\d+$)[\w.]+")
 """A key of a PyTorch `state_dict`, as opposed to a name that an exporter made up."""
+_EXPANSION = re.compile(r"(expand|expand_as|broadcast_to|repeat|tile)(_\d+)?")
 _LIFTED_CONSTANT = re.compile(r"(.*/)?Constant(_\d+)?_output_0")
 
 
@@ -87,6 +88,15 @@ class Weights:
             return False
         # The TorchScript exporter writes literals as Constant nodes, so its scalars are the module's own.
         return array.ndim > 0 or (self._is_from_pytorch and bool(_STATE_NAME.fullmatch(name)))
+
+    def repeated_axes(self, name: str) -> tuple[int, ...]:
+        """The axes along which the exporter stored copies of one parameter, as of a class token."""
+        origin, array = self._origins.get(name), self.array(name)
+        if not (origin and origin.trains and _EXPANSION.fullmatch(name)) or name in self._outputs:
+            return ()
+        axes = [a for a, size in enumerate(array.shape) if size > 1 and (array == array.take([0], a)).all()]
+        is_uniform = (array == array.flat[:1]).all()  # which hides its own shape, so only the batch is sure
+        return tuple(axis for axis in axes if axis == 0 or not is_uniform)
 
     def _is_epsilon(self, use: Use) -> bool:
         readers = {(node.op_type, position) for node, position in self._uses[use[0].output[0]]}

@@ -77,6 +77,19 @@ class Scalars(nn.Module):
         return h / (h**2 + 1e-5).mean(3, keepdim=True).sqrt() + h / (h * h + self.epsilon).sqrt()
 
 
+class Tokens(nn.Module):
+    """The default exporter stores a copy of each for every image, and of the mask for every row too."""
+
+    def __init__(self):
+        super().__init__()
+        self.token, self.blank = nn.Parameter(torch.randn(1, 1, 4, 4)), nn.Parameter(torch.zeros(1, 2, 4, 4))
+        self.mask, self.conv = nn.Parameter(torch.randn(4)), nn.Conv2d(8, 2, 1)
+
+    def forward(self, x):
+        tokens = [self.token.expand(2, -1, -1, -1), self.blank.repeat(2, 1, 1, 1)]
+        return self.conv(torch.cat([*tokens, x, self.mask.expand(2, 1, 4, -1)], 1)).tanh()
+
+
 @functools.cache
 def exported(network, dynamo):
     torch.manual_seed(0)
@@ -106,7 +119,7 @@ def assert_trains_alike(module, source):
 
 
 @both_exporters
-@pytest.mark.parametrize("network", [NewNorms, Copies, Tied, Scalars])
+@pytest.mark.parametrize("network", [NewNorms, Copies, Tied, Scalars, Tokens])
 def test_an_exported_model_trains_as_in_pytorch(network, dynamo):
     before = exported(network, dynamo)[1].SerializeToString()
     assert_trains_alike(*exported(network, dynamo))
@@ -126,7 +139,7 @@ def test_merged_weights_get_their_names_back_and_reload_apart(dynamo):
 
 
 @both_exporters
-@pytest.mark.parametrize("network", [NewNorms, Copies, Tied])
+@pytest.mark.parametrize("network", [NewNorms, Copies, Tied, Tokens])
 def test_every_initializer_is_still_a_parameter(network, dynamo):
     source = exported(network, dynamo)[1]
     floats = {tensor.name for tensor in source.graph.initializer if tensor.data_type == tensor.FLOAT}
