@@ -10,7 +10,7 @@ from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.padding import Pad
 from tilery.dsl.filters.reshaping import Flatten
-from tilery.dsl.filters.sizes import Count
+from tilery.dsl.filters.sizes import Count, Sizes
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx import files
 from tilery.dsl.onnx.call import Call, Operator, Outputs
@@ -122,6 +122,27 @@ def _pad(call: Call) -> ImageNode:
     return apply(Pad(pads, mode, value or 0.0), x)
 
 
+def _gather_nd(call: Call) -> ImageNode:
+    """One gather from the leading axes, flattened. Each coordinate is brought into its own range first."""
+    shape, (*places, depth), batch = call.shape(0), call.shape(1), call.attribute("batch_dims", 0)
+    depth = call.scope.pinned(Known.of(np.array(depth, dtype=object), np.int64), call.title).item()
+    if not (0 <= batch <= len(places) and 1 <= depth <= len(shape) - batch):
+        raise GraphError(f"cannot index {dims.show(shape)} by {depth} coordinates after {batch} batch axes")
+    indices = call.value(1)
+    position = filters.reshape(
+        apply(Count(dims.volume(shape[:batch]))), (*places[:batch], *[1] * (len(places) - batch))
+    )
+    for number, size in enumerate(shape[batch : batch + depth]):
+        if isinstance(indices, Known) and not indices.is_open:  # which `gather` checks now
+            coordinate = filters.constant(indices.array[..., number])
+        else:
+            coordinate = filters.gather(call[1], number, -1)
+        scale = apply(Sizes((size,), ()))
+        position = position * scale + filters.gather(apply(Count(size)), coordinate)
+    flat = filters.reshape(call[0], (dims.volume(shape[: batch + depth]), *shape[batch + depth :]))
+    return filters.gather(flat, position)
+
+
 def _crop(call: Call) -> ImageNode:
     left, top, right, bottom = call.attribute("border")
     stops: list[Size | None] = [-bottom or None, -right or None]
@@ -144,6 +165,7 @@ OPERATORS = {
     "Expand": Operator(lambda call: filters.expand(call[0], call.sizes(1)), "expand", (1,)),
     "Flatten": Operator(_flatten, "flatten"),
     "Gather": Operator(lambda call: filters.gather(call[0], call[1], call.attribute("axis", 0)), "gather"),
+    "GatherND": Operator(_gather_nd, "gather"),
     "Identity": Operator(lambda call: filters.identity(call[0]), "identity"),
     "Pad": Operator(_pad, "pad", (1, 2, 3)),
     "Range": Operator(_range, "", (0, 1, 2)),

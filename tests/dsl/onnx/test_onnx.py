@@ -139,6 +139,25 @@ def test_operators_across_opsets(opset, body, initializers):
     assert_matches_onnxruntime(source, {"x": random(2, 4, 10, 6)})
 
 
+@pytest.mark.parametrize("batch", [0, 1])
+def test_gather_nd_follows_open_sizes(batch):
+    source = model(
+        f"(float[2, h, w, 3] x, int64[2, n, 2] i) => (float[] y) {{ y = GatherND<batch_dims={batch}>(x, i) }}"
+    )
+    picks = np.random.default_rng(0).integers(-2, 2, (2, 5, 2))
+    feeds = [{"x": random(2, 4, 3, 3), "i": picks}, {"x": random(2, 2, 7, 3), "i": picks[:, :1]}]
+    assert_matches_onnxruntime(source, *feeds)
+
+
+def test_gather_nd_refuses_a_coordinate_that_would_spill_into_the_next_row():
+    spilling = np.array([[0, 3]])
+    with pytest.raises(ty.ShapeError, match="out of range"):
+        ty.from_onnx(model("(float[2, 3] x) => (float[] y) { y = GatherND(x, i) }", i=spilling))
+    fed = ty.from_onnx(model("(float[2, 3] x, int64[1, 2] i) => (float[] y) { y = GatherND(x, i) }"))
+    with pytest.raises(ty.TileryError, match="holds the index 3"):
+        run(fed, {"x": random(2, 3), "i": spilling})
+
+
 def test_group_normalization_in_opset_18_has_parameters_for_each_group():
     text = "(float[2,6,3] x) => (float[2,6,3] y) { y = GroupNormalization<num_groups=2>(x, g, b) }"
     x, g, b = random(2, 6, 3), random(2), random(2, seed=1)
