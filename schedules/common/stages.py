@@ -5,7 +5,8 @@ the last one goes straight into the output when the output reads it element for 
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
@@ -155,6 +156,33 @@ def ignores_axes(definition: Definition) -> bool:
         dims.volume(s.shape) == 1 or (s.is_whole and (s.shape, s.long_axes) == (out.shape, out.long_axes))
         for s in (*definition.inputs, out)
     )
+
+
+def walks_as_one(kernel: BaseKernel, tensor: TeTensor, axes: Sequence[int]) -> bool:
+    """Whether one loop can stand for these axes of `tensor`: whatever they index has them side by side."""
+
+    @functools.cache
+    def holds(stage: TeTensor, own: tuple[int, ...]) -> bool:
+        if stage in kernel.operands:
+            return lie_together(kernel.operands[stage].storage, own)
+        variables = [axes_of(stage)[axis] for axis in own]
+        for source, index in loads_in(body_of(stage)):
+            used = [a for v in variables for a, i in enumerate(index) if any(map(v.same_as, parts_of(i)))]
+            is_passed_on = len(used) == len(own) and all(
+                index[theirs].same_as(axes_of(stage)[ours])
+                and shape_of(source)[theirs] == shape_of(stage)[ours]
+                for ours, theirs in zip(own, used, strict=True)
+            )
+            if used and not (is_passed_on and holds(source, tuple(used))):
+                return False
+        return True
+
+    return holds(tensor, tuple(axes))
+
+
+def lie_together(storage: Storage, axes: Sequence[int]) -> bool:
+    """Whether these are the innermost axes of a whole array, in this order."""
+    return storage.is_whole and tuple(storage.long_axes[-len(axes) :]) == tuple(axes)
 
 
 @dataclass

@@ -8,14 +8,23 @@ from functools import partial
 
 from tvm import tirx
 
+from tilery.dsl.filters.indexing import Gather
 from tilery.dsl.filters.reduction import Reduce
+from tilery.dsl.operation import Pointwise
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
 from tilery.schedules.common.expressions import TeTensor, axes_of, body_of, dtype_of, size_of
 from tilery.schedules.common.kernel import Operand, Schedule
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.common.stages import Reduction, emit_stages, ignores_axes, streaming_variables
+from tilery.schedules.common.stages import (
+    Reduction,
+    emit_stages,
+    ignores_axes,
+    lie_together,
+    streaming_variables,
+    walks_as_one,
+)
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
@@ -142,6 +151,18 @@ def _lying_together(kernel: Kernel, axis: int) -> list[int]:
     return [anchor.op.axes.index(own) for own in inner][::-1] or [axis]
 
 
+def _merged_count(kernel: Kernel, tensor: TeTensor, out: Operand, axes: list[int]) -> int:
+    """How many of the last `axes` the innermost loop runs over. Short rows would leave lanes idle."""
+    if tensor.same_as(kernel.result) and ignores_axes(kernel.definition):
+        return len(axes)
+    # Any other op may compute with an index, and a merged one would be divided in every lane.
+    if not all(isinstance(stage.op, Pointwise | Gather) for stage in kernel.definition.stages):
+        return min(len(axes), 1)
+    runs = (axes[first:] for first in range(len(axes) - 1))
+    merged = (run for run in runs if lie_together(out.storage, run) and walks_as_one(kernel, tensor, run))
+    return len(next(merged, axes[-1:]))
+
+
 def emit_stage(
     kernel: Kernel, grain: Grain, tensor: TeTensor, out: Operand, reduce: TeTensor | None = None
 ) -> None:
@@ -163,10 +184,8 @@ def emit_stage(
         axes.append(axes.pop(axes.index(streamed[-1])))
     elif streamed and streamed[-1] != axes[-1]:
         axes.insert(-1, axes.pop(axes.index(streamed[-1])))  # a transposition: keep both sides in cache
-    is_flat = tensor.same_as(kernel.result) and ignores_axes(kernel.definition)
-    sizes = [shape[axis] for axis in axes]
-    extents = [1, 1, *([dims.volume(shape)] if is_flat else sizes)]
-    *outer, rows, columns = extents
+    sizes, inner = [shape[axis] for axis in axes], len(axes) - _merged_count(kernel, tensor, out, axes)
+    *outer, rows, columns = [1, 1, *sizes[:inner], dims.volume(tuple(sizes[inner:]))]
 
     terms = reduction.terms if reduction else 1
     width = 1 if reduced_axis is not None else grain.chains * lanes
@@ -183,7 +202,7 @@ def emit_stage(
         first_row, first_column = row_task * row_block, column_task * column_block
 
         def index_of(row: Expr, column: Expr) -> Index:
-            at = tensors.unravel(column, sizes) if is_flat else [*position, row, column][2:]
+            at = [*[*position, row][2:], *tensors.unravel(column, sizes[inner:])]
             return tensors.replaced((tensors.size(0),) * len(shape), axes, at)
 
         with loops.serial(loops.block_extent(first_row, row_block, rows), "row") as row:

@@ -46,8 +46,8 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         raise Declined("its rows are shorter than a vector")
     if not x.is_contiguous_along(axis):
         raise Declined("its rows do not lie side by side")
-    if isinstance(anchor.op, Softmax) and not anchor.op.log and dims.below(length, LONGEST_ROW + 1):
-        return Schedule("softmax", partial(_each_row, axis, _softmax))
+    if isinstance(anchor.op, Softmax) and dims.below(length, LONGEST_ROW + 1):
+        return Schedule("softmax", partial(_each_row, axis, _log_softmax if anchor.op.log else _softmax))
     return Schedule("rows", partial(_each_row, axis, _by_definition))
 
 
@@ -106,6 +106,28 @@ def _softmax(kernel: Kernel, axis: int, start: Index) -> None:
     largest = reduce_span(row, lanes, tirx.Max, -math.inf, lambda position: kernel.read(x, index(position)))
     scale = loops.bind(1 / reduce_span(row, lanes, operator.add, 0, power))
     row.each_lane(lanes, lambda i: kernel.finish_anchor(index(i), loops.load(powers, i) * scale))
+
+
+def _log_softmax(kernel: Kernel, axis: int, start: Index) -> None:
+    """The maxima are counted apart, as in the op's definition, but only the others need exponentials."""
+    x, lanes = kernel.source(0), kernel.machine.lanes
+    row = loops.Span.whole(x.shape[axis])
+
+    def index(position: Expr) -> Index:
+        return tensors.replaced(start, [axis], [position])
+
+    def shifted(position: Expr) -> Expr:
+        return loops.bind(kernel.read(x, index(position)) - largest)
+
+    def small_power(position: Expr) -> Expr:
+        value = shifted(position)
+        return loops.bind(tensors.select(value == 0, 0, functions.exp_of_negative(value)))
+
+    largest = reduce_span(row, lanes, tirx.Max, -math.inf, lambda position: kernel.read(x, index(position)))
+    peaks = reduce_span(row, lanes, operator.add, 0, lambda i: tensors.converted(shifted(i) == 0, "float32"))
+    excess = loops.bind(peaks - 1 + reduce_span(row, lanes, operator.add, 0, small_power))
+    log_total = loops.bind(kernel.evaluator().expression(tensors.log1p(excess), {}))
+    row.each_lane(lanes, lambda i: kernel.finish_anchor(index(i), shifted(i) - log_total))
 
 
 def reduce_span(

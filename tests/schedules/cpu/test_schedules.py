@@ -178,6 +178,32 @@ def test_softmax_along_rows_matches_float64(lanes, registers):
     np.testing.assert_allclose(outputs["codes"], np.rint(np.nan_to_num(wanted) * 255), atol=1e-4)
 
 
+@pytest.mark.parametrize(("lanes", "registers"), VECTOR_UNITS[:3])
+def test_log_softmax_along_rows_keeps_small_results(lanes, registers):
+    machine = dataclasses.replace(host(2), lanes=lanes, registers=registers)
+    values = np.random.default_rng(lanes).standard_normal((9, 101)).astype(np.float32) * 3
+    values[0, ::2], values[1], values[2, 7], values[3, 100] = -np.inf, -np.inf, np.inf, np.nan
+    values[4, 5], values[5, 3:6], values[6] = 32, 30, 1  # one clear winner, three, and nothing but ties
+    graph = ty.Graph(ty.log_softmax(ty.tensor("x", (None, 101)), -1, name="y"))
+    outputs, schedules = run_guarded(graph, {"x": values}, machine, generic=lanes == 4)
+    assert schedules == ["softmax"]
+    np.testing.assert_allclose(outputs["y"], torch.tensor(values).double().log_softmax(-1), rtol=1e-4)
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+def test_gathers_and_broadcasts_run_over_whole_planes(is_open):
+    random = np.random.default_rng(0)
+    values, shifts = (random.standard_normal(shape, np.float32) for shape in [(2, 5, 7, 3), (2, 5, 1, 1)])
+    x, shift = ty.tensor("x", (2, 5, None, None)), ty.tensor("shift", shifts.shape)
+    picks = np.array([[2, 0], [-1, 1]])
+    gathered = [ty.gather(x * shift, picks[:, 1:] if axis == 0 else picks, axis) for axis in range(4)]
+    graph = ty.Graph(*(ty.identity(node, name=f"y{n}") for n, node in enumerate([*gathered, x + shift])))
+    outputs, _ = run_guarded(graph, {"x": values, "shift": shifts}, host(2), generic=is_open)
+    wanted = [np.take(values * shifts, picks[:, 1:] if axis == 0 else picks, axis) for axis in range(4)]
+    for number, array in enumerate([*wanted, values + shifts]):
+        np.testing.assert_array_equal(outputs[f"y{number}"], array)
+
+
 def one_of_each():
     random = np.random.default_rng(7)
     kinds = ["direct", "matmul", "depthwise", "narrow", "transposed"]
