@@ -5,6 +5,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from depth import first_of
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
@@ -24,7 +25,7 @@ def test_saved_notebook_is_clean(path):
     assert not re.search(r"site-packages|/(home|Users|root|tmp|work)/", path.read_text("utf-8"))
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", first_of(NOTEBOOKS, 2), ids=lambda path: path.stem)
 def test_notebook_runs(path, tmp_path, monkeypatch, own_jupyter):
     monkeypatch.setenv("TILERY_QUICK", "1")  # notebooks that train or tune do less of it
     notebook = nbformat.read(path, as_version=4)

@@ -14,7 +14,7 @@ import tilery as ty
 pytestmark = pytest.mark.filterwarnings("ignore")  # the exporters warn of much
 
 
-@pytest.mark.parametrize("seed", first_of(range(60), 12))
+@pytest.mark.parametrize("seed", first_of(range(60), 6))
 def test_a_random_program_agrees_with_pytorch(seed):
     trial = random_trial(seed)
     verdict = judge(trial)

@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import pytest
 from comparing import assert_close
+from depth import thorough
 from networks import assert_runs_right, noise, small_graph
 
 import tilery as ty
@@ -59,6 +60,7 @@ def test_a_kill_during_a_compile_spoils_nothing(empty_cache, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["model.tilery", "model.so"])
+@thorough
 def test_a_kill_while_writing_leaves_the_old_file(name, tmp_path):
     path, method = tmp_path / name, "save" if name.endswith("tilery") else "export"
     getattr(ty.compile(ty.Graph(ty.relu(ty.image("x"))), X.shape), method)(path)
@@ -114,6 +116,7 @@ session.resize((1, 3, 9, 7))
     assert_runs_right(ty.compile(small_graph()), X[..., :9, :7])
 
 
+@thorough
 def test_four_processes_fill_one_cache_in_an_awkward_folder(tmp_path, monkeypatch):
     folder = tmp_path / "a b, 'моя' \"模型\" $x; -@%s"
     folder.mkdir()
@@ -194,6 +197,7 @@ started.wait()
     finish(start(code, tmp_path))
 
 
+@thorough
 def test_500_compiles_leave_nothing_behind():
     me = psutil.Process()
 

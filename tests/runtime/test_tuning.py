@@ -14,6 +14,7 @@ import nbformat
 import psutil
 import pytest
 from comparing import assert_close
+from depth import thorough
 from networks import noise
 from servers import serving
 
@@ -185,6 +186,7 @@ def test_two_trials_in_a_fresh_jupyter_kernel(empty_cache, tmp_path):
     assert notebook.cells[0].outputs[-1].data["text/plain"] == "2"
 
 
+@thorough
 def test_a_tracker_and_two_servers_of_which_one_dies(handicap, monkeypatch, unused_port):
     run = trials.Trials.run
     with contextlib.ExitStack() as stack:

@@ -134,6 +134,7 @@ def test_a_training_step_of_the_style_network_matches_the_cpu():
         np.testing.assert_allclose(gpu.parameters[name], array, rtol=0, atol=1e-4 * scale, equal_nan=False)
 
 
+@thorough
 def test_resnet18_takes_few_dispatches_and_reuses_what_it_loads(monkeypatch):
     driver = EmulatedDriver()
     device = devices.Device(lambda method, *arguments: getattr(driver, method)(*arguments), emulated=True)

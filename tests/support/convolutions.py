@@ -57,6 +57,8 @@ def draw_layer(kind, random):
         layer |= {"groups": 1, "kernel": pair(2, 5)}
         depth, channels = pick(29, 32, 45), pick(1, 2, 3)
     elif kind == "transposed":
+        if layer["stride"] == (1, 1):  # that is rewritten to a plain convolution
+            layer["stride"] = (1, 2)
         layer["output_padding"] = tuple(int(random.integers(s)) for s in layer["stride"])
         channels = max(channels, 2)
     if kind.startswith("polyphase") and depth < LEAST_GROUP:

@@ -1,4 +1,4 @@
-"""Further seeds, networks and slow runs, which CI has no time for. `--thorough` runs them too."""
+"""Further seeds, networks and slow runs, which a quick run leaves out. `--thorough` runs them too."""
 
 import pytest
 

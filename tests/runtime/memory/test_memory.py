@@ -196,7 +196,7 @@ def test_a_steady_run_allocates_no_array():
 
 @pytest.mark.parametrize(
     ("name", "mebibytes"),
-    first_of([("resnet18", 6), ("unet", 20), ("style", 24), ("resnet50", 8), ("mobilenet_v2", 8)], 3),
+    first_of([("resnet18", 6), ("unet", 20), ("style", 24), ("resnet50", 8), ("mobilenet_v2", 8)], 1),
 )
 def test_zoo_plans_are_small_and_tight(name, mebibytes):
     network = zoo.network(name)

@@ -202,6 +202,7 @@ def test_records_serve_only_their_own_target(tmp_path):
     assert schedules_after(METAL) == {"generic"}
 
 
+@thorough
 def test_running_and_tuning_on_another_machine(tmp_path, unused_port):
     with contextlib.ExitStack() as stack:
         _, tracker = stack.enter_context(serving("tracker", "--port", str(unused_port)))

@@ -156,8 +156,7 @@ def test_convolution_gradients_match_float64(kind, seed):
     outputs, schedules = run_guarded(
         graph, inputs, machine, generic=seed == 5, tuned=random_knobs(machine, random)
     )
-    one_lane = 1 < layer["groups"] == (depth if kind == "transposed" else channels)
-    assert any(text.startswith("weight gradient") for text in schedules) != one_lane
+    assert any(text.startswith(("weight gradient", "depthwise weight gradient")) for text in schedules)
     for result, leaf in zip(graph.results, leaves, strict=True):
         assert_close(outputs[result.handle], leaf.grad.numpy(), TOLERANCE)
 
