@@ -6,11 +6,14 @@ import numpy as np
 
 from tilery.dsl.errors import ArgumentError, DTypeError
 
-DTYPES = ("float32", "int64", "int32", "uint8", "bool")
+DTYPES = ("float32", "int64", "int32", "uint8", "bool", "int8")
 """What arithmetic is done in."""
 
 FORMATS = {"float32": "float32", "float16": "float16", "unorm8": "uint8", "unorm16": "uint16"}
 """Each format, and the type of the arrays that hold it."""
+
+BFLOAT16 = "bfloat16"
+"""The encoding of activations at the precision "16bit": the high half of a float32. No node can ask for it."""
 
 UNORM_ONE = {"unorm8": 255, "unorm16": 65535}
 """The code that stands for 1.0."""
@@ -34,7 +37,18 @@ def checked_dtype(dtype: Any) -> str:
 
 def array_dtype(encoding: str) -> np.dtype[Any]:
     """The NumPy type for an encoding: a format for a floating-point value, else its dtype."""
-    return np.dtype(FORMATS.get(encoding, encoding))
+    return np.dtype("uint16" if encoding == BFLOAT16 else FORMATS.get(encoding, encoding))
+
+
+def from_bfloat16(bits: np.ndarray) -> np.ndarray:
+    return np.asarray(bits.astype(np.uint32) << np.uint32(16)).view(np.float32)
+
+
+def to_bfloat16(values: np.ndarray) -> np.ndarray:
+    """The bits, rounded as the kernels round them."""
+    power = np.asarray(values.view(np.uint32) & np.uint32(0xFF800000)).view(np.float32)
+    with np.errstate(all="ignore"):
+        return (np.asarray(power * np.float32(2**-8) + values).view(np.uint32) >> 16).astype(np.uint16)
 
 
 def encode_unorm(values: np.ndarray, name: str) -> np.ndarray:

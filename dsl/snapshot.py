@@ -95,6 +95,7 @@ class Snapshot:
     """The parameters that some run changes. A peek keeps these, and drops `updates`."""
     format: str = "float32"
     """The graph's default."""
+    precision: str = "float32"
 
     def peeking_at(self, handle: str) -> "Snapshot":
         """The same graph with `handle` as its only output, and every node temporary."""

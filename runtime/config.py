@@ -19,7 +19,7 @@ from tilery.runtime.workspaces.manager import WorkspaceManager
 
 MAX_THREADS = 1024
 DEFAULT_KEY = "tilery"
-PRECISIONS = ("float32", "strict")
+PRECISIONS = ("float32", "strict", "16bit")
 
 
 def checked_threads(threads: object) -> int:
@@ -81,7 +81,8 @@ class SessionConfig:
         tracker: "host:port" of an RPC tracker, to run on the Metal device of one of its servers.
         key: Which of the tracker's servers.
         precision: "float32" is within 1e-4 of the largest output, and may use Winograd's algorithm. With
-            "strict", each output is a plain sum of its own inputs, so zeros stay zeros.
+            "strict", each output is a plain sum of its own inputs, so zeros stay zeros. "16bit" is the
+            fastest arithmetic on this CPU whose error is no worse than bfloat16's, for inference.
         passes: TVM passes, or functions from `IRModule` to `IRModule`. They run in order on the module that
             `session.ir` shows, and their result is what is built, run and exported.
     """

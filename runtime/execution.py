@@ -112,11 +112,17 @@ class Execution(Ports):
             if callback is None:
                 return True
             with self.visiting(slots, inputs, destinations) as memories, manager.lend() as lend:
-                shown = {}
+                shown, widened = {}, []
                 for slot, memory in memories.items():
                     kind = ArrayType.INPUT if buffer_of[slot] in input_buffers else array_type(slot)
-                    shown[slot.handle] = lend(kind, slot.storage.view(memory, self.executable.sizes))
+                    array = stored = slot.storage.view(memory, self.executable.sizes)
+                    if slot.storage.encoding == formats.BFLOAT16:  # which NumPy lacks
+                        array = formats.from_bfloat16(stored)
+                        widened.append((stored, array))
+                    shown[slot.handle] = lend(kind, array)
                 verdict = callback(shown, info)
+                for stored, array in widened:
+                    stored[...] = formats.to_bfloat16(array)
             return not (isinstance(verdict, bool | np.bool_) and not verdict)
 
         with self.running():

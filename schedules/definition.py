@@ -9,6 +9,7 @@ from tilery.dsl.symbolic import tensors
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Tensor
+from tilery.schedules.arithmetic import Arithmetic
 from tilery.schedules.permutations import is_permutation
 from tilery.schedules.storage import Storage
 
@@ -21,6 +22,7 @@ class Stage:
     shape: Shape
     rounding: str | None = None
     """The format that the value passes through although it is not stored."""
+    arithmetic: Arithmetic = Arithmetic.FLOAT32
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,11 @@ class Definition:
         """The last heavy op before the first result, which the loops are built around."""
         return self.stage_at(self.heavy[-1]) if self.heavy else None
 
+    @property
+    def arithmetic(self) -> Arithmetic:
+        """The anchor's."""
+        return self.anchor.arithmetic if self.anchor else Arithmetic.FLOAT32
+
     @cached_property
     def heavy(self) -> tuple[int, ...]:
         """The positions of the anchor and, before it, of the heavy producers that a rule claimed."""
@@ -91,6 +98,15 @@ class Definition:
 
     def shape_at(self, position: int) -> Shape:
         return (self.stage_at(position) or self.inputs[position]).shape
+
+    def input_behind(self, position: int) -> Storage:
+        """The input at `position`, or else the codes that the stage there decodes."""
+        stage = self.stage_at(position)
+        return self.input_behind(stage.sources[0]) if stage else self.inputs[position]
+
+    def dtype_at(self, position: int) -> str:
+        stage = self.stage_at(position)
+        return stage.op.dtype(*map(self.dtype_at, stage.sources)) if stage else self.inputs[position].dtype
 
     @property
     def flops(self) -> Size:
@@ -118,6 +134,10 @@ def element_type(encoding: str) -> str:
 
 
 def encode(value: Expr, encoding: str) -> Expr:
+    if encoding == formats.BFLOAT16:
+        # Half a unit is added as a float, since as an integer it could carry a NaN over into zero.
+        power = tirx.reinterpret("float32", tirx.reinterpret("int32", value) & -(2**23))
+        return (tirx.reinterpret("uint32", power * 2**-8 + value) >> 16).astype("uint16")
     if encoding in formats.UNORM_ONE:
         # This operand order sends NaN to 0.
         unit = tirx.Min(tirx.Max(value, tensors.constant(0)), tensors.constant(1))
@@ -128,6 +148,8 @@ def encode(value: Expr, encoding: str) -> Expr:
 def decode(stored: Expr, encoding: str) -> Expr:
     if encoding in formats.UNORM_ONE:
         return stored.astype("float32") / formats.UNORM_ONE[encoding]
+    if encoding == formats.BFLOAT16:
+        return tirx.reinterpret("float32", stored.astype("uint32") << 16)
     if encoding == "bool":
         return tirx.NE(stored, tensors.constant(0, "uint8"))
     return stored.astype("float32") if encoding == "float16" else stored

@@ -13,7 +13,7 @@ from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 from tilery.schedules.module import program_of
 from tilery.schedules.passes.building import typed_graph
-from tilery.schedules.passes.pipeline import after_all, after_each, pipeline
+from tilery.schedules.passes.pipeline import Pass, after_all, after_each, pipeline
 from tilery.schedules.passes.printing import show
 from tilery.schedules.program import Program
 from tilery.schedules.rules import schedule_kernel
@@ -41,7 +41,7 @@ def _lower(
 ) -> Program:
     with dims.assumptions() as assumed:
         built = typed_graph(snapshot, input_shapes)
-        graph = after_all(built, pipeline(fused, machine.claims))
+        graph = after_all(built, _pipeline(machine, fused))
     tuned, preparer = tuned.migrated(built, graph, fused), machine.preparer()
 
     def write(definition: Definition, is_static: bool) -> KernelCode:
@@ -52,10 +52,14 @@ def _lower(
     return program_of(select_kernels(graph, write, frozenset(assumed)), machine)
 
 
+def _pipeline(machine: Machine, fused: bool) -> dict[str, Pass]:
+    return pipeline(fused, machine.claims, machine.code_type)
+
+
 def graph_texts(
     snapshot: Snapshot, input_shapes: Mapping[str, Shape], machine: Machine, fused: bool
 ) -> dict[str, str]:
     """The typed graph after each pass, by the pass's name. No kernel is written."""
     with compiling(), interruptible(), dims.assumptions():
-        stages = after_each(typed_graph(snapshot, input_shapes), pipeline(fused, machine.claims))
+        stages = after_each(typed_graph(snapshot, input_shapes), _pipeline(machine, fused))
     return {name: show(graph) for name, graph in stages.items()}

@@ -113,6 +113,11 @@ class Machine(abc.ABC):
     @abc.abstractmethod
     def architecture(self) -> str: ...
 
+    @property
+    def code_type(self) -> str:
+        """The type in which its 8-bit instruction takes activations."""
+        return "int8" if self.architecture == "aarch64" else "uint8"
+
     def features(self) -> set[str]:
         """Those beyond the architecture's baseline that its kernels may use."""
         return set()

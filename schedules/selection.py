@@ -85,7 +85,7 @@ class _Selection:
         if region.role is not Role.RESHAPE:
             with compiling(describe_nodes(tensor.name for tensor in members)), interruptible():
                 code = self._write(definition, is_static)
-            packed = [self._pack(inputs[n], ops, members) for n, ops in code.schedule.packing.items()]
+            packed = [self._pack(inputs[n], ops, members) for n, ops in code.schedule.packed]
             arguments = [*(inputs[number] for number in code.inputs), *packed]
         records = [tensor.record for tensor in members if tensor.record and tensor.origin is None]
         kinds = [record.op.kind for record in records if record.op and record.role is NodeRole.IMAGE]

@@ -91,6 +91,7 @@ from tilery.dsl.filters.pooling import (
     l2_pool,
     max_pool,
 )
+from tilery.dsl.filters.quantization import dequantize_linear, quantize_linear
 from tilery.dsl.filters.randomness import dropout
 from tilery.dsl.filters.reduction import (
     argmax,
@@ -138,6 +139,7 @@ __all__ = [
     "cosh",
     "dense",
     "depth_to_space",
+    "dequantize_linear",
     "divide",
     "dropout",
     "elementwise",
@@ -191,6 +193,7 @@ __all__ = [
     "parameter",
     "power",
     "prelu",
+    "quantize_linear",
     "reciprocal",
     "reduce_log_sum_exp",
     "reduce_max",

@@ -56,6 +56,20 @@ class Relation(Pointwise, stored_as="Relation"):
         return _RELATIONS[self.name](*values)
 
 
+class RoundToBfloat16(Pointwise, stored_as="RoundToBfloat16"):
+    """To the nearest float32 whose low 16 bits are zero, and to the even one on a tie."""
+
+    cheap = True
+
+    def scalar(self, *values: Expr) -> Expr:
+        bits = tirx.reinterpret("uint32", values[0])
+        nearest = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16 << 16
+        return tensors.select(tirx.isnan(values[0]), values[0], tirx.reinterpret("float32", nearest))
+
+    def derivative(self, source: int, incoming: Expr, result: Expr, *values: Expr) -> Expr:
+        return incoming
+
+
 class BinaryFilter(Protocol):
     def __call__(self, a: Operand, b: Operand, *, name: str | None = None) -> ImageNode: ...
 
@@ -124,5 +138,5 @@ class Cast(Pointwise, stored_as="Cast"):
 
 @filter_function
 def cast(x: ImageNode, dtype: Any, *, name: str | None = None) -> ImageNode:
-    """The values as float32, int64, int32, uint8 or bool. Floats round towards zero."""
+    """The values as float32, int64, int32, uint8, int8 or bool. Floats round towards zero."""
     return apply(Cast(formats.checked_dtype(dtype)), x, name=name)

@@ -1,6 +1,6 @@
 """One ONNX node as its converter sees it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -117,5 +117,5 @@ class Operator:
     convert: Callable[[Call], Outputs]
     filters: str
     """The DSL functions that do the same, for the manual."""
-    settings: tuple[int, ...] = ()
+    settings: Container[int] = ()
     """The inputs that are built into the filter. What they are computed from is not a parameter."""

@@ -18,6 +18,7 @@ from tilery.dsl.limits import MAX_EXPANDED_BYTES, MAX_NODES, require_at_most
 
 MAX_MODEL_BYTES = 2**31
 """Protobuf's own limit."""
+BFLOAT16 = onnx.helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16)
 _SIGNATURES = {
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint",
@@ -152,7 +153,9 @@ def type_name(code: int) -> str:
 
 
 def numpy_type(code: int) -> np.dtype[np.generic]:
+    """For bfloat16, which NumPy lacks, it is float32."""
     dtype = np.dtype(object)
+    code = TensorProto.FLOAT if code == TensorProto.BFLOAT16 else code
     if code in onnx.helper.get_all_tensor_dtypes():
         dtype = onnx.helper.tensor_dtype_to_np_dtype(code)
     if dtype.kind not in "fiub" or dtype.type.__module__ != "numpy":
@@ -163,8 +166,8 @@ def numpy_type(code: int) -> np.dtype[np.generic]:
 def array_of(tensor: TensorProto | onnx.SparseTensorProto) -> np.ndarray:
     try:
         if isinstance(tensor, TensorProto):
-            numpy_type(tensor.data_type)
-            return numpy_helper.to_array(tensor)
+            dtype = numpy_type(tensor.data_type)
+            return numpy_helper.to_array(tensor).astype(dtype, copy=False)
         values, indices = array_of(tensor.values), array_of(tensor.indices)
         dense = np.zeros(math.prod(tensor.dims), values.dtype)
         dense[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), tensor.dims)] = values

@@ -14,6 +14,7 @@ from tilery.dsl.onnx import files
 from tilery.dsl.onnx.call import Call, Outputs
 from tilery.dsl.onnx.known import Known, Ratio, each, never_negative
 from tilery.dsl.onnx.moves import slice_bounds
+from tilery.dsl.onnx.pointwise import gives_bfloat16
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Dim, ceil_div
 
@@ -143,9 +144,10 @@ def _cast(call: Call) -> Known:
     x, like = call.known(0), call.proto.op_type == "CastLike"
     dtype = call.known(1).dtype if like else files.numpy_type(call.attribute("to"))
     _limit(call, x.array.size)
+    is_bfloat16 = gives_bfloat16(call)
     if not x.is_open:
-        return Known.of(x.array, dtype)
-    if dtype.itemsize < 4:  # a size may not survive it
+        return Known.of(x.array.astype(files.BFLOAT16) if is_bfloat16 else x.array, dtype)
+    if dtype.itemsize < 4 or is_bfloat16:  # a size may not survive it
         raise _DeclinedError
     return Known.of(
         each(lambda n: Ratio.of(n) if dtype.kind == "f" else Ratio.of(n).truncated(), x.array), dtype

@@ -14,7 +14,7 @@ from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.sizes import Require
 from tilery.dsl.graph import Graph
 from tilery.dsl.nodes import ConstantNode, ImageNode, InputNode, Node, ParameterNode
-from tilery.dsl.onnx import files, folding, layers, moves, pointwise, resizes, statistics
+from tilery.dsl.onnx import files, folding, layers, moves, pointwise, quantized, resizes, statistics
 from tilery.dsl.onnx.call import Call, Operator, Outputs
 from tilery.dsl.onnx.known import Known
 from tilery.dsl.onnx.scope import Scope, computed_type
@@ -23,7 +23,7 @@ from tilery.dsl.symbolic import dims
 
 OPERATORS: dict[str, Operator] = {
     name: operator
-    for family in (layers, moves, pointwise, resizes, statistics)
+    for family in (layers, moves, pointwise, quantized, resizes, statistics)
     for name, operator in family.OPERATORS.items()
 }
 
@@ -45,6 +45,9 @@ def convert(model: ModelProto) -> Graph:
     weights = Weights(model, nodes, tensors)
     nodes = weights.nodes
     scope.varying = _varying(nodes, {info.name for info in fed})
+    scope.only_cast_to_float = _only_cast_to_float(nodes, outputs)
+    scope.bfloat16s = {t.name for t in graph.initializer if t.data_type == TensorProto.BFLOAT16}
+    scope.bfloat16s.update(i.name for i in fed if i.type.tensor_type.elem_type == TensorProto.BFLOAT16)
     settings = _settings(nodes, scope.varying)
 
     inputs = tuple(_input(info, scope) for info in fed)
@@ -101,11 +104,24 @@ def _in_order(nodes: Sequence[NodeProto], given: set[str], outputs: list[str]) -
     return [nodes[number] for number in (sorted(order) if is_sorted else order)]
 
 
+def _kind(node: NodeProto) -> str:
+    return str(node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}")
+
+
+def _only_cast_to_float(nodes: list[NodeProto], outputs: list[str]) -> set[str]:
+    def is_cast(node: NodeProto) -> bool:
+        return node.op_type == "Cast" and any(
+            a.name == "to" and a.i == TensorProto.FLOAT for a in node.attribute
+        )
+
+    others = {name for node in nodes if not is_cast(node) for name in node.input}
+    return {name for node in filter(is_cast, nodes) for name in node.input} - others - {*outputs}
+
+
 def _refuse_unsupported(nodes: list[NodeProto]) -> None:
     places: dict[str, list[str]] = {}
     for node in nodes:
-        kind = node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
-        if kind not in OPERATORS:
+        if (kind := _kind(node)) not in OPERATORS:
             places.setdefault(kind, []).append(node.output[0])
     if places:
         items = (
@@ -132,7 +148,7 @@ def _settings(nodes: list[NodeProto], varying: set[str]) -> set[str]:
     """The names that are built into filters, with all that they are computed from."""
     names: set[str] = set()
     for node in reversed(nodes):
-        built_in = (name for i, name in enumerate(node.input) if i in OPERATORS[node.op_type].settings)
+        built_in = (name for i, name in enumerate(node.input) if i in OPERATORS[_kind(node)].settings)
         names.update(name for name in built_in if name and name not in varying)
         if names.intersection(node.output):
             names.update(_values_read(node))
@@ -226,7 +242,7 @@ def _add(call: Call, settings: set[str]) -> None:
         is_known = all(isinstance(scope.values[name], Known) for name in node.input if name)
         outputs = folding.fold(call) if is_known else None
         if outputs is None:
-            outputs = _listed(OPERATORS[node.op_type].convert(call))
+            outputs = _listed(OPERATORS[_kind(node)].convert(call))
             if is_known and settings.intersection(node.output) and all(map(_is_small_node, outputs)):
                 outputs = folding.evaluate(call)
         if call.unread:
@@ -243,6 +259,8 @@ def _add(call: Call, settings: set[str]) -> None:
             is_half = value.format == "float16" or (inherits and value.dtype == "float32")
         if is_half:
             scope.halves.add(name)
+        if value.dtype == np.float32 and pointwise.gives_bfloat16(call):
+            scope.bfloat16s.add(name)
 
 
 def _listed(outputs: Outputs) -> Sequence[ImageNode | Known]:

@@ -11,6 +11,7 @@ from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.convolution import Conv, ConvTranspose
 from tilery.dsl.filters.dense import Dense
 from tilery.dsl.filters.pooling import AvgPool, LpPool, MaxIndices, MaxPool
+from tilery.dsl.filters.quantization import CODE_RANGES
 from tilery.dsl.filters.window import Window, spatial_rank, window_of
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx.call import Call, Operator, Outputs
@@ -33,15 +34,19 @@ def _window(call: Call, kernel: Sequence[int]) -> Window:
     return window_of(call[0], kernel, stride, dilation, padding, rounds_up)
 
 
-def _weighted(call: Call) -> tuple[Window, int, list[ImageNode]]:
-    weight = call[1].shape
+def sliding(call: Call, position: int) -> tuple[Window, int]:
+    """The window and the groups of a convolution whose weight is at `position`."""
+    weight = call[position].shape
     if len(weight) != len(call[0].shape) or 0 in weight:
         raise ShapeError(
             f"a weight of {dims.show(weight)} does not fit an input of {dims.show(call[0].shape)}"
         )
     window = _window(call, call.attribute("kernel_shape", None) or weight[2:])  # type: ignore[arg-type]
-    sources = [call[position] for position in range(3 if call.has(2) else 2)]
-    return window, checks.integer("group", call.attribute("group", 1), 1), sources
+    return window, checks.integer("group", call.attribute("group", 1), 1)
+
+
+def _weighted(call: Call) -> tuple[Window, int, list[ImageNode]]:
+    return *sliding(call, 1), [call[position] for position in range(3 if call.has(2) else 2)]
 
 
 def _conv(call: Call) -> ImageNode:
@@ -71,13 +76,13 @@ def _conv_transpose(call: Call) -> ImageNode:
 def _max_pool(call: Call) -> Outputs:
     window, dtype = _window(call, call.attribute("kernel_shape")), call[0].dtype
     column_major = bool(call.attribute("storage_order", 0))
-    x = filters.cast(call[0], "float32") if dtype == "uint8" else call[0]
+    x = filters.cast(call[0], "float32") if dtype in CODE_RANGES else call[0]
     y = apply(MaxPool(window), x)
-    y = filters.cast(y, dtype) if dtype == "uint8" else y
+    y = filters.cast(y, dtype) if dtype in CODE_RANGES else y
     return (y, apply(MaxIndices(window, column_major), x)) if call.wants(1) else y
 
 
-def _average_pool(call: Call) -> ImageNode:
+def average_pool(call: Call, x: ImageNode) -> ImageNode:
     window = _window(call, call.attribute("kernel_shape"))
     counts_padding = bool(call.attribute("count_include_pad", 0))
     if counts_padding and window.ceil_mode and max(window.dilation) > 1:
@@ -85,7 +90,7 @@ def _average_pool(call: Call) -> ImageNode:
             "dilations together with ceil_mode and count_include_pad are not supported: ONNX's own test "
             "and ONNX Runtime divide an overhanging window by different counts"
         )
-    return apply(AvgPool(window, counts_padding), call[0])
+    return apply(AvgPool(window, counts_padding), x)
 
 
 def _lp_pool(call: Call) -> ImageNode:
@@ -99,10 +104,14 @@ def _global_lp_pool(call: Call) -> ImageNode:
     return filters.power(filters.reduce_sum(filters.power(filters.absolute(call[0]), p), axes, True), 1 / p)
 
 
+def is_matrix_weight(call: Call, position: int) -> bool:
+    """Whether that input is a matrix that stays the same from run to run."""
+    shape = dims.fixed(call[position].shape) or ()
+    return len(shape) == 2 and 0 not in shape and not call.varies(position)
+
+
 def _has_weight(call: Call) -> bool:
-    """Whether the second operand is a matrix that stays the same from run to run."""
-    shape = dims.fixed(call[1].shape) or ()
-    return len(shape) == 2 and 0 not in shape and not call.varies(1) and call[1].dtype == "float32"
+    return is_matrix_weight(call, 1) and call[1].dtype == "float32"
 
 
 def _matmul(call: Call) -> ImageNode:
@@ -133,7 +142,7 @@ def _gemm(call: Call) -> ImageNode:
 
 
 OPERATORS = {
-    "AveragePool": Operator(_average_pool, "avg_pool"),
+    "AveragePool": Operator(lambda call: average_pool(call, call[0]), "avg_pool"),
     "Conv": Operator(_conv, "conv"),
     "ConvTranspose": Operator(_conv_transpose, "conv_transpose"),
     "Gemm": Operator(_gemm, "dense matmul"),

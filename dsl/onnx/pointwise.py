@@ -7,10 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from tilery.dsl import filters
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.filters.arguments import apply
+from tilery.dsl.filters.logic import RoundToBfloat16
 from tilery.dsl.filters.neurons import Bound, Rectify
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx import files, torch_metadata
@@ -81,7 +83,16 @@ def _cast(call: Call) -> ImageNode:
     y = filters.cast(call[0], computed_type(dtype))
     if dtype == np.float16:
         y.format = "float16"
-    return y
+    return apply(RoundToBfloat16(), y) if gives_bfloat16(call) else y
+
+
+def gives_bfloat16(call: Call) -> bool:
+    """Whether ONNX holds the node's floating-point results as bfloat16."""
+    node = call.proto
+    if node.op_type == "Cast":
+        return bool(call.attribute("to") == TensorProto.BFLOAT16)
+    given = any(attribute.t.data_type == TensorProto.BFLOAT16 for attribute in node.attribute)
+    return given or bool(call.scope.bfloat16s.intersection(node.input[node.op_type == "CastLike" :]))
 
 
 def _is_infinite(call: Call) -> ImageNode:

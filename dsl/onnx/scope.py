@@ -23,7 +23,7 @@ def computed_type(dtype: np.dtype[Any]) -> str:
     name = "float32" if dtype == np.float16 else dtype.name
     if name not in formats.DTYPES:
         raise UnsupportedError(
-            f"tensors of {name} are not supported, only float16, {', '.join(formats.DTYPES)}"
+            f"tensors of {name} are not supported, only float16, bfloat16, {', '.join(formats.DTYPES)}"
         )
     return name
 
@@ -34,6 +34,9 @@ class Scope:
     Attributes:
         varying: The names whose values depend on what is in the inputs, and not just on their shapes.
         halves: The names that ONNX holds as float16.
+        bfloat16s: Likewise for bfloat16. Their nodes are float32.
+        only_cast_to_float: The names whose readers are all such casts.
+        constants: Scales and zero points, by their types, shapes and bytes.
         conditions: What the import has assumed about sizes that `compile` could override.
     """
 
@@ -43,6 +46,9 @@ class Scope:
         self.nodes: dict[str, ImageNode] = {}
         self.varying: set[str] = set()
         self.halves: set[str] = set()
+        self.bfloat16s: set[str] = set()
+        self.only_cast_to_float: set[str] = set()
+        self.constants: dict[tuple[object, ...], ConstantNode] = {}
         self.conditions: dict[tuple[Size, Size], str] = {}
         self.folded_bytes = 0
         self._shapes: dict[ImageNode, Shape] = {}

@@ -22,6 +22,7 @@ Use: TypeAlias = tuple[NodeProto, int]
 
 LARGEST_EPSILON = 1e-2
 _LAYERS = re.compile(r"Conv|ConvTranspose|Gemm|MatMul|PRelu|\w+Normalization")
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _STATISTICS = {3: "running_mean", 4: "running_var"}
 _NEED_AN_EPSILON = {("Sqrt", 0), ("Log", 0), ("Reciprocal", 0), ("Pow", 0), ("Div", 1)}
 _STATE_NAME = re.compile(r"(?!val_\d|scalar_tensor|_v_\d|\d+$)[\w.]+")
@@ -104,7 +105,7 @@ class Weights:
 
     def _is_float(self, name: str) -> bool:
         tensor = self._tensors[self.stored_as[name]]
-        return isinstance(tensor, TensorProto) and tensor.data_type in (tensor.FLOAT, tensor.FLOAT16)
+        return isinstance(tensor, TensorProto) and tensor.data_type in _FLOATS
 
     def _redirect(self, uses: Iterable[Use], name: str) -> None:
         uses = list(uses)

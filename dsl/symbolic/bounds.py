@@ -12,7 +12,13 @@ Range: TypeAlias = tuple[Size, Size]
 Facts: TypeAlias = Mapping[Formula, Range]
 
 _ANY: Range = (-(2**63), 2**63 - 1)
-_LIMITS: dict[str, Range] = {"bool": (0, 1), "uint8": (0, 255), "int32": (-(2**31), 2**31 - 1), "int64": _ANY}
+_LIMITS: dict[str, Range] = {
+    "bool": (0, 1),
+    "uint8": (0, 255),
+    "int8": (-128, 127),
+    "int32": (-(2**31), 2**31 - 1),
+    "int64": _ANY,
+}
 _OPPOSITE = {"LT": "GE", "LE": "GT", "GT": "LE", "GE": "LT", "EQ": "NE", "NE": "EQ"}
 
 
@@ -42,7 +48,7 @@ def _meet(a: Range, b: Range) -> Range:
 
 def _computed(formula: Formula, facts: Facts) -> Range:
     match formula:
-        case ("constant", "int64" | "int32" | "uint8", text):
+        case ("constant", "int64" | "int32" | "uint8" | "int8", text):
             return int(text), int(text)
         case ("cast", dtype, x) if dtype in _LIMITS:
             (low, high), (least, most) = range_of(x, facts), _LIMITS[dtype]

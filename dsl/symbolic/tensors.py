@@ -265,6 +265,6 @@ def converted(x: Expr, dtype: str) -> Expr:
     found = dtype_of(x)
     if found != dtype and "bool" in (found, dtype):  # TVM's own cast fails on vectors of bool
         return select(x, constant(1, dtype), 0) if found == "bool" else differ(x, constant(0, found))
-    if (found, dtype) == ("float32", "uint8"):  # wraps, instead of being undefined
+    if found == "float32" and dtype in ("uint8", "int8"):  # wraps, instead of being undefined
         x = x.astype("int32")
     return x.astype(dtype)

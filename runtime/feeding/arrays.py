@@ -36,6 +36,7 @@ def as_array(handle: str, value: Any) -> np.ndarray:
 
 def castable(handle: str, array: np.ndarray, encoding: str) -> np.ndarray:
     """An array that can be copied into a slot of that encoding without changing its meaning."""
+    array = array.astype(np.float32) if array.dtype.name == formats.BFLOAT16 else array
     kind, dtype = array.dtype.kind, formats.array_dtype(encoding)
     if kind == "f" and encoding in formats.UNORM_ONE:
         return formats.encode_unorm(array, encoding)

@@ -18,7 +18,7 @@ from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Shape, Size
 
-ENCODINGS = ("int64", "int32", "uint8", "float32")
+ENCODINGS = ("int64", "int32", "uint8", "int8", "float32")
 """Of the inputs that can hold indices."""
 
 

@@ -106,12 +106,13 @@ def build_kernel(
         return len(buffers) - 1
 
     inputs = list(source.inputs)
-    for weight, ops in source.schedule.packing.items():
+    for weight, ops in source.schedule.packed:
         storage = definition.inputs[weight]
         if not definition.repacks and weight not in inputs:
             buffers[weight] = dataclasses.replace(buffers[weight], cold=False)  # no run reads it
         for op in ops:
-            packed = Storage.dense(op.shape(storage.shape), "float32", "float32")
+            dtype = op.dtype(storage.dtype)
+            packed = Storage.dense(op.shape(storage.shape), dtype, dtype)
             packer = schedule_kernel(
                 Definition((storage,), (Stage(op, (0,), packed.shape),), (packed,), (1,)), machine
             )

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import tvm.script.ir_builder.tirx as T
 from tvm import s_tir, tirx
@@ -40,6 +40,13 @@ class Declined(Exception):
     """A rule does not take a kernel. The message says why."""
 
 
+class Table(NamedTuple):
+    """A further array that a kernel takes: what `ops` make of the input at `position`."""
+
+    position: int
+    ops: tuple[Op, ...]
+
+
 @dataclass(frozen=True)
 class Schedule:
     """A rule's plan for a kernel.
@@ -47,6 +54,7 @@ class Schedule:
     Attributes:
         description: The algorithm and its knobs, for people.
         packing: By an input's position, the ops that rearrange it first. The kernel takes their result.
+        tables: By name, what else it needs of those inputs. Each starts with the same op as their packing.
         choice: The value of each knob, the algorithm among them.
         space: Each knob's options, given the values of the others.
     """
@@ -54,8 +62,14 @@ class Schedule:
     description: str
     emit: Callable[[Any], None]
     packing: Mapping[int, tuple[Op, ...]] = field(default_factory=dict)
+    tables: Mapping[str, Table] = field(default_factory=dict)
     choice: Choice = ()
     space: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
+
+    @property
+    def packed(self) -> list[Table]:
+        """The packed inputs and then the tables, in the order of the kernel's parameters."""
+        return [*itertools.starmap(Table, self.packing.items()), *self.tables.values()]
 
 
 Rule: TypeAlias = Callable[[Definition, Machine, Knobs], Schedule]
@@ -132,16 +146,22 @@ class BaseKernel:
     forms: ClassVar[Forms] = {}
 
     def __init__(
-        self, definition: Definition, machine: Machine, inputs: Sequence[int], packed: Mapping[int, Storage]
+        self,
+        definition: Definition,
+        machine: Machine,
+        inputs: Sequence[int],
+        packed: Mapping[int, Storage],
+        tables: Mapping[str, Storage],
     ):
         self.definition, self.machine = definition, machine
         self.tensors = definition.tensors()
         reads = {f"input{i}": definition.inputs[i] for i in inputs}
         packs = dict(zip(_numbered("weights"), packed.values(), strict=False))
         writes = dict(zip(_numbered("output"), definition.outputs, strict=False))
-        given = _parameters(reads | packs | writes)
+        given = _parameters({**reads, **packs, **tables, **writes})
         self.operands = {self.tensors[i].te.op: given[f"input{i}"] for i in inputs}
         self.packed = {position: given[name].buffer for position, name in zip(packed, packs, strict=True)}
+        self.tables = {name: given[name].buffer for name in tables}
         self.outputs = [given[name] for name in writes]
         self.results = [self.tensors[position].te.op for position in definition.results]
         self.result = self.results[0]
@@ -251,14 +271,17 @@ def write_kernel(
 ) -> KernelCode:
     uses = Counter(source for stage in definition.stages for source in stage.sources)
     inputs = [n for n in range(len(definition.inputs)) if n not in schedule.packing or uses[n] > 1]
-    packed = {}
-    for position, ops in schedule.packing.items():
+
+    def stored(position: int, ops: Sequence[Op]) -> Storage:
         shape, dtype = definition.inputs[position].shape, definition.inputs[position].dtype
         for op in ops:
             shape, dtype = op.shape(shape), op.dtype(dtype)
-        packed[position] = Storage.dense(shape, dtype, dtype)
+        return Storage.dense(shape, dtype, dtype)
+
+    packed = {position: stored(position, ops) for position, ops in schedule.packing.items()}
+    tables = {name: stored(*table) for name, table in schedule.tables.items()}
     with tensors.size_variables() as sizes, IRBuilder() as builder, T.prim_func(s_tir=True, is_private=True):
-        kernel = kind(definition, machine, inputs, packed)
+        kernel = kind(definition, machine, inputs, packed, tables)
         schedule.emit(kernel)
     written = [result in kernel.operands for result in kernel.results[1:]]
     assert all(written), f"the schedule {schedule.description!r} writes only the first of several results"

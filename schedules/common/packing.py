@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 from tvm import tirx
@@ -12,8 +13,11 @@ from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 from tilery.schedules.common import loops
 from tilery.schedules.common.loops import Buffer
+from tilery.schedules.definition import encode
 
 WORD_BYTES = 4
+ROUNDER = 1.5 * 2**23
+"""Adding this leaves the nearest integer in the low bits of a float."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,34 @@ class OperandType:
     def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
         loops.store(buffer, index, self.convert(value))
 
+    @property
+    def per_word(self) -> int:
+        return WORD_BYTES // self.bytes
+
+    def word(self, first: Expr, count: dims.Size | Expr, read: Callable[[Expr], Expr]) -> Expr:
+        """The values from `first` on as one little-endian int32. Those from `count` on are zeros."""
+        word, bits = tensors.constant(0, "uint32"), 8 * self.bytes
+        is_whole = isinstance(count, int) and count % self.per_word == 0
+        for number in range(self.per_word):
+            at, end = first + number, tensors.size(count)
+            value = (
+                read(at)
+                if is_whole or not number
+                else tensors.select(at < end, read(tirx.min(at, end - 1)), 0)
+            )
+            word |= tirx.reinterpret(f"uint{bits}", self.convert(value)).astype("uint32") << number * bits
+        return tirx.reinterpret("int32", word)
+
+
+def rounded(dtype: str, value: Expr, offset: Expr = 0) -> Expr:
+    """The integer nearest to `value + offset`, which must fit. Unlike a cast, it is defined for NaN too."""
+    return tirx.reinterpret("int32", value + (offset + ROUNDER)).astype(dtype)
+
 
 FLOAT32 = OperandType("float32", "float32", lambda value: value)
+FLOAT16 = OperandType("scaled float16", "float16", lambda value: value.astype("float16"))
+BFLOAT16 = OperandType("bfloat16", "uint16", partial(encode, encoding="bfloat16"))
+INT16, INT8, UINT8 = (OperandType(name, name, partial(rounded, name)) for name in ("int16", "int8", "uint8"))
 
 
 def group_channels(weight: Shape, groups: int, transposed: bool) -> tuple[dims.Size, dims.Size]:
@@ -101,53 +131,31 @@ class PackDepth(Move, stored_as="pack_depth"):
 
 
 @dataclass(frozen=True)
-class InterleaveDepth(Move, stored_as="interleave_depth"):
-    """From (..., rows, width) to (..., steps, width × depth), for an instruction that takes `depth` rows.
-
-    Each column's values for one step lie side by side. The last step is padded with zeros.
-    """
-
-    depth: int
-
-    def shape(self, *shapes: Shape) -> Shape:
-        *outer, rows, width = shapes[0]
-        return (*outer, dims.ceil_div(rows, self.depth), width * self.depth)
-
-    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
-        (panels,) = inputs
-
-        def element(index: Index) -> Expr:
-            *outer, step, position = index
-            column, within = tensors.divide(position, self.depth)
-            row, rows = step * self.depth + within, panels.shape[-2]
-            return tensors.select(row < rows, panels[(*outer, tensors.clamp(row, rows), column)], 0)
-
-        return tensors.compute(shape, element)
-
-
-@dataclass(frozen=True)
 class PackWords(Move, stored_as="pack_words"):
-    """Converts to `type`, and packs neighbours on the last axis into little-endian 32-bit words.
+    """Converts to `type`, and packs neighbours on an axis into little-endian 32-bit words.
 
-    The result is then an ordinary int32 tensor, whatever the type. The kernel views it as `type` again.
+    The last word is padded with zeros. The result is an ordinary int32 tensor, whatever the type, which the
+    kernel views as `type` again.
     """
 
     type: OperandType
+    axis: int = -1
 
     def shape(self, *shapes: Shape) -> Shape:
-        return (*shapes[0][:-1], shapes[0][-1] * self.type.bytes // WORD_BYTES)
+        sizes = list(shapes[0])
+        sizes[self.axis] = dims.ceil_div(sizes[self.axis], self.type.per_word)
+        return tuple(sizes)
 
     def dtype(self, *dtypes: str) -> str:
         return "int32"
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
-        (weight,), count, bits = inputs, WORD_BYTES // self.type.bytes, 8 * self.type.bytes
+        (weight,), axis = inputs, self.axis % len(shape)
 
         def element(index: Index) -> Expr:
-            word = tensors.constant(0, "uint32")
-            for number in range(count):
-                value = self.type.convert(weight[(*index[:-1], index[-1] * count + number)])
-                word |= tirx.reinterpret(f"uint{bits}", value).astype("uint32") << number * bits
-            return tirx.reinterpret("int32", word)
+            def read(at: Expr) -> Expr:
+                return weight[tensors.replaced(index, [axis], [at])]
+
+            return self.type.word(index[axis] * self.type.per_word, weight.shape[axis], read)
 
         return tensors.compute(shape, element)

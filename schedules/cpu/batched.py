@@ -14,8 +14,8 @@ from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.loops import Span
 from tilery.schedules.cpu.blocking import block_of, skewed
+from tilery.schedules.cpu.instructions import microkernel_for
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.microkernel import microkernel_for
 from tilery.schedules.cpu.panels import Panels, Rows, lies_along
 from tilery.schedules.cpu.tile import Tile, choose_tile
 from tilery.schedules.definition import Definition
@@ -34,10 +34,10 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     a, b = map(definition.shape_at, anchor.sources[:2])
     if min(len(a), len(b)) < 2 or 0 in (*a, *b):
         raise Declined("an operand is a vector or is empty")
-    if isinstance(anchor.op, Matmul) and definition.inputs[anchor.sources[0]].dtype != "float32":
+    if definition.dtype_at(definition.heavy[-1]) != "float32":
         raise Declined("it is over integers")
     *batch, rows, columns = anchor.shape
-    microkernel = microkernel_for(machine)
+    microkernel = microkernel_for(definition.arithmetic, machine)
     if 1 in (rows, columns) and not dims.below(a[-1], machine.lanes) and not knobs.insists:
         raise Declined("an operand is one row or column, so nothing that is staged would be used twice")
     tile = choose_tile(knobs, microkernel, dims.typical(rows), dims.typical(columns))

@@ -4,6 +4,7 @@ A task copies the input under a block of outputs into a patch that stays in cach
 padding and any fused ops on the way. Register tiles then run over the block's pixels in row-major order.
 """
 
+from dataclasses import replace
 from functools import partial
 
 from tilery.dsl.symbolic import dims, tensors
@@ -15,17 +16,18 @@ from tilery.schedules.common.layer import Layer, Plane
 from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.cpu.blocking import choose_patch_tiling
 from tilery.schedules.cpu.image import Image, each_live_plane
+from tilery.schedules.cpu.instructions import microkernel_for
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.microkernel import microkernel_for
+from tilery.schedules.cpu.microkernel import Operands
 from tilery.schedules.cpu.staging import PixelLayout
 from tilery.schedules.cpu.tile import (
     COLD_PIXELS,
-    Sums,
     Tile,
     each_panel,
     prefetch_next,
     rows_from,
 )
+from tilery.schedules.cpu.weights import Weights, packing
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 
@@ -34,7 +36,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer = Layer.of(definition)
     if layer.is_sparse and layer.groups == 1 and not knobs.insists:
         raise Declined("its taps lie too far apart for a patch")
-    microkernel = microkernel_for(machine)
+    microkernel = microkernel_for(definition.arithmetic, machine, Operands.CODES)
     layout = PixelLayout.of(microkernel, layer.depth, layer.groups)
     # Weights that outgrow the cache are read again for each block, so larger blocks then pay.
     is_cold = machine.outgrows_cache(microkernel.packed_bytes(layer.weight_bytes))
@@ -49,12 +51,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     return Schedule(
         f"direct, {tile}, block {block[0]}×{block[1]}",
         partial(_emit, layer, layout, tile, block, splits, knobs.flag("prefetch", is_cold)),
-        {
-            definition.weight: (
-                *layer.trimming,
-                *microkernel.panel_packing(PackPanels(tile.width, layer.groups)),
-            )
-        },
+        *packing(microkernel, definition.weight, *layer.trimming, PackPanels(tile.width, layer.groups)),
     )
 
 
@@ -68,7 +65,8 @@ def _emit(
     kernel: Kernel,
 ) -> None:
     window, pitch, microkernel = layer.window, layout.pitch, tile.microkernel
-    panels = kernel.weights_as(microkernel.weights)
+    packed = Weights(kernel, microkernel)
+    panels = packed.panels
     room = patch_height, patch_width = layer.patch_size(*block)
     depth = layer.planes * layer.taps * layout.padded
     # Where a window's row is contiguous in the patch, one loop covers its taps and channels.
@@ -81,7 +79,9 @@ def _emit(
         top, left = band * block[0], column * block[1]
         rows, columns = map(loops.block_extent, (top, left), block, layer.size)
         needed = (rows - 1) * window.stride[0] + window.span[0]
-        Image(kernel, layer).stage(layout, patch, n, layer.corner(top, left), needed, room)
+        Image(kernel, layer).stage(
+            replace(layout, type=packed.input_type()), patch, n, layer.corner(top, left), needed, room
+        )
         pixels = rows * columns
 
         def multiply(panel: Expr, group: Expr, first_channel: Expr, channels: int) -> None:
@@ -92,7 +92,7 @@ def _emit(
                     y, x = tensors.divide(pixel, columns)
                     at = y * window.stride[0] * patch_width + x * window.stride[1]
                     origins.append(loops.bind(at * pitch + group * layout.padded, "origin"))
-                sums = Sums(tile, channels)
+                sums = packed.sums(tile, channels, panel)
 
                 def add_plane(kz: Expr, _: Plane) -> None:
                     with (

@@ -14,11 +14,11 @@ from tvm import tirx
 
 from tilery.dsl.symbolic.tensors import Expr, at_least, at_most, constant, dtype_of, select
 from tilery.schedules.common.loops import bind
+from tilery.schedules.common.packing import ROUNDER
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
 """The high part has so few bits that its product with an exponent is exact."""
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
-"""Adding this leaves the nearest integer in the low bits of a float."""
+_ROUNDER_BITS = 0x4B400000
 _SQRT_HALF_BITS, _ONE_BITS, _INFINITY_BITS = 0x3F3504F3, 0x3F800000, 0x7F800000
 _EXP_SERIES = (
     1.0,
@@ -64,8 +64,8 @@ def _power_of_two(exponent: Expr) -> Expr:
 
 
 def _split(x: Expr, ln2_parts: Sequence[float] = (math.log(2),)) -> tuple[Expr, Expr]:
-    """`exp(x)` as a number near 1, and the bits of `_ROUNDER + n` for the power of two that it lacks."""
-    bits = bind(tirx.reinterpret("int32", x * (1 / math.log(2)) + _ROUNDER))
+    """`exp(x)` as a number near 1, and the bits of `ROUNDER + n` for the power of two that it lacks."""
+    bits = bind(tirx.reinterpret("int32", x * (1 / math.log(2)) + ROUNDER))
     n = bind((bits - _ROUNDER_BITS).astype("float32"))  # as floats, TVM would cancel the rounding
     for part in ln2_parts:
         x = bind(n * -part + x)

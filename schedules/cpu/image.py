@@ -72,9 +72,7 @@ class Image:
                 with loops.serial(window.kernel[0], "ky") as ky, loops.serial(window.kernel[1], "kx") as kx:
                     tap = top + ky * window.dilation[0], left + kx * window.dilation[1]
                     number = kz * layer.taps + ky * window.kernel[1] + kx
-                    layout.fill(
-                        buffer, at + number * (layout.pitch * layout.stride), lambda c: read(plane, c, *tap)
-                    )
+                    layout.fill(buffer, at + number * layout.pitch, lambda c: read(plane, c, *tap))
 
             loops.branch(
                 self.is_interior(plane, top, left, *window.span),

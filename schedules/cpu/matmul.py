@@ -4,6 +4,7 @@ A convolution whose taps lie far apart is one too, once each pixel's window is u
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from tilery.dsl.symbolic import dims, tensors
@@ -14,16 +15,16 @@ from tilery.schedules.common.kernel import Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.loops import Span
 from tilery.schedules.common.packing import PackPanels
+from tilery.schedules.cpu import scaling
 from tilery.schedules.cpu.blocking import even_block, skewed
 from tilery.schedules.cpu.image import Image
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.microkernel import microkernel_for
+from tilery.schedules.cpu.microkernel import Operands
 from tilery.schedules.cpu.panels import Rows, lies_along
 from tilery.schedules.cpu.product import Product
 from tilery.schedules.cpu.staging import PixelLayout, readable_in_place
 from tilery.schedules.cpu.tile import (
     COLD_PIXELS,
-    Sums,
     Tile,
     choose_splits,
     choose_tile,
@@ -31,6 +32,7 @@ from tilery.schedules.cpu.tile import (
     prefetch_next,
     rows_from,
 )
+from tilery.schedules.cpu.weights import Weights, packing
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 
@@ -40,7 +42,7 @@ STREAMED_PIXELS = 200
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     product = Product.of(definition, knobs.insists)
-    pixels, microkernel = product.typical_pixels, microkernel_for(machine)
+    pixels, microkernel = product.typical_pixels, product.microkernel(definition, machine, knobs)
     layout = PixelLayout.of(microkernel, product.depth, product.groups)
     tile = choose_tile(knobs, microkernel, pixels, product.channels)
     tiles = ceil_div(pixels, tile.rows)
@@ -62,11 +64,10 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         knobs, machine, ceil_div(tiles, block), tile.panels(product.channels) * product.groups, setup=0.5
     )
     prefetches = knobs.flag("prefetch", is_cold and block > 1)
-    packing = microkernel.panel_packing(PackPanels(tile.width, product.groups))
     return Schedule(
         f"matrix product, {tile}, block {block * tile.rows}",
         partial(_emit, product, layout, tile, block * tile.rows, splits, prefetches),
-        {definition.weight: (*product.trimming, *packing)},
+        *packing(microkernel, definition.weight, *product.trimming, PackPanels(tile.width, product.groups)),
     )
 
 
@@ -81,7 +82,11 @@ def _rows(
     is_dense = (
         len(kernel.definition.heavy) == 1 and product.axis == len(product.pixels) > 0 and layout.groups == 1
     )
-    if is_dense and lies_along(kernel, source, product.axis - 1):
+    if (
+        is_dense
+        and tile.microkernel.operands is Operands.VALUES
+        and lies_along(kernel, source, product.axis - 1)
+    ):
         staged, depth = Rows(tile, rows, 0, pitch), Span.whole(layout.depth)
         staged.fill(
             pixels, depth, lambda *at: kernel.read(source, product.input_index(*at)), is_transposed=True
@@ -97,21 +102,53 @@ def _rows(
     return rows, lambda pixel: pixel * pitch
 
 
+def _scaled_rows(
+    product: Product, layout: PixelLayout, packed: Weights, kernel: Kernel, pixels: Span, steps: loops.Buffer
+) -> tuple[loops.Buffer, Callable[[Expr], Expr]]:
+    """The same for scaled inputs. `steps` gets the value that 1 stands for in each row."""
+    pitch, lanes = skewed(layout.pitch), layout.lanes
+    rows = kernel.scratch(pixels.block * pitch, "rows", layout.type.dtype)
+    floats = kernel.scratch(lanes * pitch, "floats")
+
+    def scale(first: Expr, count: int | Expr) -> None:
+        with loops.serial(count, "row") as row, product.row(kernel, pixels.start + first + row) as read:
+            loops.each_lane(
+                layout.depth, lanes, lambda k: loops.store(floats, row * pitch + k, read(k) * packed.gain(k))
+            )
+            layout.pad(rows, (first + row) * pitch)
+        scaling.scale_rows(
+            lanes,
+            count,
+            layout.depth,
+            lambda row, k: loops.load(floats, row * pitch + k),
+            lambda row, k, value: layout.type.store(rows, (first + row) * pitch + k, value),
+            lambda row, step: loops.store(steps, first + row, step),
+        )
+
+    scaling.each_group(pixels.count, lanes, scale)
+    return rows, lambda pixel: pixel * pitch
+
+
 def _emit(
     product: Product, layout: PixelLayout, tile: Tile, block: int, splits: int, is_cold: bool, kernel: Kernel
 ) -> None:
     total, depth = dims.volume(product.pixels), product.taps * layout.padded
-    panels = kernel.weights_as(tile.microkernel.weights)
+    packed = Weights(kernel, tile.microkernel)
+    panels = packed.panels
     with kernel.parallel_loop([splits, ceil_div(total, block)], kernel.definition.flops) as (split, number):
         pixels = Span.of(number, block, total)
-        inputs, start_of = _rows(product, layout, tile, kernel, pixels)
+        steps = kernel.scratch(block, "steps") if tile.microkernel.operands is Operands.SCALED else None
+        if steps is None:
+            inputs, start_of = _rows(product, replace(layout, type=packed.input_type()), tile, kernel, pixels)
+        else:
+            inputs, start_of = _scaled_rows(product, layout, packed, kernel, pixels, steps)
 
         def multiply(panel: Expr, group: Expr, first_channel: Expr, channels: int) -> None:
             weights = panel * depth * tile.width
             with loops.serial(loops.blocks_in(pixels.count, tile.rows), "tile") as step:
                 rows = rows_from(tile, step * tile.rows, pixels.count)
                 origins = [loops.bind(start_of(pixel) + group * depth, "origin") for pixel in rows]
-                sums = Sums(tile, channels)
+                sums = packed.sums(tile, channels, panel, lambda row: loops.load(steps, rows[row]))
                 with tile.microkernel.each_step(depth) as k:
                     sums.add(inputs, [origin + k for origin in origins], panels, weights + k * tile.width)
                     if is_cold:

@@ -1,28 +1,39 @@
 """Microkernels: descriptions of the multiply-add instruction at the centre of every matrix product.
 
 The product rules know nothing of instruction sets. They ask a `Microkernel` how large a register tile
-may be, how to lay out both operands, and for the instruction itself. To add an instruction, describe it
-here and list it in `MICROKERNELS`.
+may be, how to lay out both operands, and for the instruction itself. The instruction sets are described in
+`instructions.py`.
 
 The *depth* of a product is the length of its reduction. A dot-product instruction consumes several
 values of that axis in one *step*, so both operands keep each step's values side by side, and the axis
 is padded with zeros to whole steps. All offsets count elements of the operand's own type.
 """
 
+import enum
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import tvm.script.ir_builder.tirx as T
 from tvm import tirx
 
-from tilery.dsl.operation import Op
-from tilery.dsl.symbolic import tensors
 from tilery.dsl.symbolic.dims import ceil_div
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.loops import Buffer
-from tilery.schedules.common.packing import FLOAT32, InterleaveDepth, OperandType, PackPanels, PackWords
-from tilery.schedules.machine import FLOAT_BYTES, Machine
+from tilery.schedules.common.packing import FLOAT32, OperandType
+from tilery.schedules.machine import FLOAT_BYTES
+
+
+class Operands(enum.Enum):
+    """What a rule must do to its operands, besides converting each value to the instruction's type."""
+
+    VALUES = enum.auto()
+    """Nothing."""
+    CODES = enum.auto()
+    """Inputs keep their zero point, and sums start from minus its product with all of a column's weights."""
+    SCALED = enum.auto()
+    """Rows and columns are scaled to a fixed length, and their sums scaled back. See `scaling.py`."""
 
 
 @dataclass(frozen=True)
@@ -33,13 +44,13 @@ class Microkernel:
         inputs: The type of the operand that a register tile broadcasts, usually the activations.
         weights: The type of the operand that it loads as whole vectors.
         sum_type: The TIR type of an accumulator's lanes.
-        depth: The products that one step adds to each lane. Their inputs take 8 bytes at most.
+        depth: The products that one step adds to each lane. Their weights fill the lane's 32 bits.
         lanes: The sums in one vector register.
         registers: The vector registers left for sums and operands, once it has its own temporaries.
         issue_width: The steps, and likewise the loads, that a core can start in one cycle.
         latency: The cycles before a sum can be added to again.
         multiply_add: Given the vectors `x`, `w` and `sums`, the new sums.
-        to_float: Converts a vector of finished sums to float32.
+        module: LLVM's text for the function that `multiply_add` calls, if it calls one.
     """
 
     inputs: OperandType
@@ -51,7 +62,13 @@ class Microkernel:
     issue_width: float
     latency: int
     multiply_add: Callable[[Expr, Expr, Expr], Expr]
-    to_float: Callable[[Expr], Expr] = FLOAT32.convert
+    operands: Operands = Operands.VALUES
+    module: str = ""
+
+    @property
+    def rate(self) -> float:
+        """The products in a cycle, at best."""
+        return self.issue_width * self.lanes * self.depth
 
     def steps(self, depth: int) -> int:
         return ceil_div(depth, self.depth)
@@ -63,6 +80,9 @@ class Microkernel:
     @contextmanager
     def each_step(self, depth: int | Expr) -> Iterator[Expr]:
         """A loop over a reduction, which yields the position of each step's first value."""
+        if self.module:
+            with T.attr(0, "pragma_import_llvm", self.module):
+                loops.nothing()
         with loops.serial(depth if self.depth == 1 else loops.blocks_in(depth, self.depth), "k") as step:
             yield step * self.depth
 
@@ -85,48 +105,17 @@ class Microkernel:
     def accumulate(self, sums: loops.Register, x: Expr, w: Expr) -> None:
         sums.set(self.multiply_add(x, w, sums.total()))
 
-    def panel_offset(self, k: Expr, column: Expr, width: int) -> Expr:
-        """Where row `k` has `column`, in a matrix of `width` columns laid out as `panel_packing` does."""
-        step, within = tensors.divide(k, self.depth)
-        return (step * width + column) * self.depth + within
-
-    def panel_packing(self, panels: PackPanels, *transforms: Op) -> tuple[Op, ...]:
-        """The ops that pack a weight for register tiles. `transforms` apply to the float32 panels."""
-        interleaving = (InterleaveDepth(self.depth),) if self.depth > 1 else ()
-        return (panels, *transforms, *interleaving, *self.weight_conversion)
+    def to_float(self, sums: Expr) -> Expr:
+        return sums.astype(f"float32x{self.lanes}")
 
     @property
-    def weight_conversion(self) -> tuple[Op, ...]:
-        """The ops that convert a packed float32 weight to the instruction's type."""
-        return () if self.weights == FLOAT32 else (PackWords(self.weights),)
+    def note(self) -> str:
+        """What a schedule's description says of it."""
+        if self.inputs == FLOAT32:
+            return ""
+        is_scaled = self.operands is Operands.SCALED
+        return f" in {f'scaled {self.weights.dtype}' if is_scaled else self.weights.name}"
 
     def packed_bytes(self, float_bytes: int) -> int:
         """The size of a weight once it is converted."""
         return float_bytes * self.weights.bytes // FLOAT_BYTES
-
-
-def _multiply_add(x: Expr, w: Expr, sums: Expr) -> Expr:
-    return x * w + sums
-
-
-def float32(machine: Machine) -> Microkernel:
-    """The float32 multiply-add that every CPU has. LLVM fuses it where the target can."""
-    return Microkernel(
-        inputs=FLOAT32,
-        weights=FLOAT32,
-        sum_type="float32",
-        depth=1,
-        lanes=machine.lanes,
-        registers=machine.registers,
-        issue_width=2,
-        latency=4,
-        multiply_add=_multiply_add,
-    )
-
-
-MICROKERNELS: list[Callable[[Machine], Microkernel | None]] = [float32]
-"""In order of preference. Each gives None for a machine that should not use its instruction."""
-
-
-def microkernel_for(machine: Machine) -> Microkernel:
-    return next(found for offer in MICROKERNELS if (found := offer(machine)))

@@ -13,11 +13,12 @@ from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.layer import Layer, Plane
-from tilery.schedules.common.packing import PackDepth
+from tilery.schedules.common.packing import PackDepth, PackWords
 from tilery.schedules.cpu.blocking import choose_block
 from tilery.schedules.cpu.image import Image, each_live_plane
+from tilery.schedules.cpu.instructions import microkernel_for
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.microkernel import Microkernel, microkernel_for
+from tilery.schedules.cpu.microkernel import Microkernel
 from tilery.schedules.cpu.staging import PixelLayout
 from tilery.schedules.cpu.tile import MAX_ROWS
 from tilery.schedules.definition import Definition
@@ -25,7 +26,7 @@ from tilery.schedules.machine import Machine
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
-    layer, microkernel = Layer.of(definition), microkernel_for(machine)
+    layer, microkernel = Layer.of(definition), microkernel_for(definition.arithmetic, machine)
     lanes, span = microkernel.lanes, microkernel.lanes * microkernel.depth
     if layer.groups != 1 or layer.channels > min(lanes * 3 // 4, 7):
         raise Declined("its output channels fill most of a vector")
@@ -44,11 +45,12 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         return layer.planes * height * width * pitch * microkernel.inputs.bytes <= budget
 
     rows, columns = choose_block(layer.size, layer.images, machine, fits)
+    words = (PackWords(microkernel.weights),) if microkernel.depth > 1 else ()
     block = (rows, ceil_div(columns, strip) * strip)
     return Schedule(
-        f"narrow, strip {strip}, block {block[0]}×{block[1]}",
+        f"narrow, strip {strip}{microkernel.note}, block {block[0]}×{block[1]}",
         partial(_emit, layer, microkernel, strip, block, pitch),
-        {definition.weight: (*layer.trimming, PackDepth(span), *microkernel.weight_conversion)},
+        {definition.weight: (*layer.trimming, PackDepth(span), *words)},
     )
 
 
@@ -84,17 +86,16 @@ def _emit(
                 with (
                     loops.serial(window.kernel[0], "ky") as ky,
                     loops.serial(taps_across, "kx") as kx,
-                    loops.serial(run // span, "k") as k,
+                    microkernel.each_step(run // lanes) as step,
                 ):
-                    start = (((kz * window.kernel[0] + ky) * taps_across + kx) * run + k * span) * channels
+                    k = step * lanes
+                    start = (((kz * window.kernel[0] + ky) * taps_across + kx) * run + k) * channels
                     weights = [
                         loops.bind(microkernel.load(packed, start + c * span), "w") for c in range(channels)
                     ]
                     down = kz * patch_height + y * window.stride[0] + ky * window.dilation[0]
                     row = down * patch_width + kx * window.dilation[1]
-                    origin = loops.bind(
-                        (row + number * strip * window.stride[1]) * pitch + k * span, "origin"
-                    )
+                    origin = loops.bind((row + number * strip * window.stride[1]) * pitch + k, "origin")
                     for x in range(strip):
                         value = loops.bind(
                             microkernel.load(patch, origin + x * window.stride[1] * pitch), "x"

@@ -5,15 +5,14 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tilery.dsl.symbolic import tensors
+from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.tensors import Expr, Tensor
 from tilery.schedules.common import loops
 from tilery.schedules.common.expressions import axes_of
 from tilery.schedules.common.loops import Buffer, Span
 from tilery.schedules.common.stages import streaming_variables
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.squares import copy_transposed
-from tilery.schedules.cpu.staging import pad_panel
+from tilery.schedules.cpu.squares import LARGEST_SIDE, copy_transposed
 from tilery.schedules.cpu.tile import Sums, Tile
 
 Element = Callable[[Expr, Expr], Expr]
@@ -41,7 +40,11 @@ class Rows:
 
     def pad(self, row: Expr, depth: int | Expr) -> None:
         microkernel = self.tile.microkernel
-        pad_panel(microkernel, microkernel.inputs, self.buffer, self.start + row * self.pitch, depth, 1)
+        if microkernel.depth > 1 and not (isinstance(depth, int) and depth % microkernel.depth == 0):
+            with loops.serial(
+                loops.blocks_in(depth, microkernel.depth) * microkernel.depth - depth, "k"
+            ) as k:
+                self.store(row, k + depth, tensors.constant(0))
 
     def fill(self, rows: Span, depth: Span, read: Element, is_transposed: bool) -> None:
         """From `read(row, k)`. If it `is_transposed`, its rows are what lies side by side."""
@@ -83,26 +86,63 @@ class Panels:
 
     def fill(self, depth: Span, columns: Span, read: Element, is_transposed: bool) -> None:
         """From `read(k, column)`. If it `is_transposed`, a column's values are what lies side by side."""
-        microkernel, width = self.tile.microkernel, self.tile.width
 
         def store(k: Expr, column: Expr, value: Expr) -> None:
-            split = loops.split_off_lane(column, width) or (column, 0)
-            number, within = tensors.divide(split[0], width)
-            at = self._panel(number * width) + microkernel.panel_offset(k, within + split[1], width)
-            microkernel.weights.store(self.buffer, at, value)
+            loops.store(self.buffer, self._at(k, column), value)
 
         def value(k: Expr, column: Expr) -> Expr:
             return read(depth.start + k, columns.start + column)
 
-        if is_transposed:
+        if self.tile.microkernel.depth > 1 and is_transposed:
+            self._transpose_to_words(depth, columns, value)
+        elif self.tile.microkernel.depth > 1:
+            self._pack_words(tensors.size(0), depth.count, columns, value)
+        elif is_transposed:
             copy_transposed(self.tile.lanes, depth, columns, value, store)
         else:
             with loops.serial(depth.count, "k") as k:
                 columns.each_lane(self.tile.lanes, lambda column: store(k, column, value(k, column)))
-        if microkernel.depth > 1:
-            with loops.serial(loops.blocks_in(columns.count, width), "panel") as number:
-                at = self._panel(number * width)
-                pad_panel(microkernel, microkernel.weights, self.buffer, at, depth.count, width)
+
+    def _at(self, k: Expr, column: Expr) -> Expr:
+        """Where a column's step that begins at row `k` is."""
+        width = self.tile.width
+        start, lane = loops.split_off_lane(column, width) or (column, 0)
+        number, within = tensors.divide(start, width)
+        return self._panel(number * width) + k * width + (within + lane) * self.tile.microkernel.depth
+
+    def _pack_words(self, first: Expr, count: int | Expr, columns: Span, read: Element) -> None:
+        """Fill `count` rows from `first` on. The rows that `read` takes start at 0."""
+        microkernel = self.tile.microkernel
+        with microkernel.each_step(count) as k:
+
+            def pack(start: Expr, lanes: int) -> None:
+                words = loops.allocate(lanes, "words", "int32")
+                with loops.lanes(lanes) as lane:
+                    word = microkernel.weights.word(k, count, lambda row: read(row, start + lane))
+                    loops.store(words, lane, word)
+                values = lanes * microkernel.depth
+                loaded = loops.load(words, loops.vector(0, lanes) if lanes > 1 else 0)
+                packed = tirx.reinterpret(f"{microkernel.weights.dtype}x{values}", loaded)
+                loops.store(self.buffer, loops.vector(self._at(first + k, start), values), packed)
+
+            columns.in_vectors(self.tile.lanes, pack)
+
+    def _transpose_to_words(self, depth: Span, columns: Span, read: Element) -> None:
+        """A few rows at a time are transposed as floats, and then packed."""
+        pitch = columns.block or dims.typical(columns.count)
+        with loops.serial(loops.blocks_in(depth.count, LARGEST_SIDE), "rows") as number:
+            total = depth.count if isinstance(depth.count, int) else None
+            first, floats = number * LARGEST_SIDE, loops.allocate(LARGEST_SIDE * pitch, "floats")
+            left = loops.bind(tirx.min(tensors.size(depth.count) - first, LARGEST_SIDE), "count")
+            rows = Span(first, left) if total is None else Span.of(number, LARGEST_SIDE, total)
+            copy_transposed(
+                self.tile.lanes,
+                rows,
+                columns,
+                lambda k, column: read(first + k, column),
+                lambda k, column, value: loops.store(floats, k * pitch + column, value),
+            )
+            self._pack_words(first, rows.count, columns, lambda k, j: loops.load(floats, k * pitch + j))
 
     def each(self, columns: Span, body: Callable[[Expr, int], None]) -> None:
         """Call `body(first column, width)` for each panel. The last may be narrower, in whole vectors."""

@@ -12,14 +12,23 @@ from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common.kernel import Declined
+from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.layer import Layer
+from tilery.schedules.cpu import scaling
+from tilery.schedules.cpu.instructions import microkernel_for, offered
 from tilery.schedules.cpu.kernel import Kernel
+from tilery.schedules.cpu.microkernel import Microkernel, Operands
 from tilery.schedules.cpu.rows import row_axis, row_statistics
+from tilery.schedules.cpu.tile import COLD_PIXELS
 from tilery.schedules.definition import Definition
-from tilery.schedules.machine import FLOAT_BYTES
+from tilery.schedules.machine import FLOAT_BYTES, Machine
 from tilery.schedules.passes.chains import path_to
 from tilery.schedules.passes.graph import Graph
 from tilery.schedules.passes.tensor import Tensor
+from tilery.schedules.precision.weights import UNEVEN
+
+LEAST_SCALED = 32
+"""With fewer input channels, scaling each sum back costs more than its products save."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,21 @@ class Product:
         if layer.groups == 1 and len(definition.heavy) == 1 and (layer.is_sparse or insists):
             return Product(*sizes, layer, layer.trimming)
         raise Declined("its windows overlap, so that unfolding them would copy much twice")
+
+    def microkernel(self, definition: Definition, machine: Machine, knobs: Knobs) -> Microkernel:
+        plain = microkernel_for(definition.arithmetic, machine, Operands.CODES)
+        scaled = offered(definition.arithmetic, machine, Operands.SCALED)
+        is_simple = not (self.unfolded or definition.repacks) and self.groups == 1
+        # Gains even out the channels, so that reason alone does not count.
+        is_safe = definition.plain_sums in ("", UNEVEN) and scaling.error(self.depth) <= scaling.MOST_ERROR
+        if plain.depth > 1 or not (scaled and is_simple and is_safe):
+            return plain
+        saved = self.channels * (1 / plain.rate - 1 / scaled[0].rate) * plain.lanes
+        is_starved = machine.outgrows_cache(self.weight_bytes) and self.typical_pixels <= COLD_PIXELS
+        pays = saved > scaling.CYCLES + scaling.ROW_CYCLES * plain.lanes / self.depth
+        return (
+            scaled[0] if knobs.flag("scaled", is_starved or (pays and self.depth >= LEAST_SCALED)) else plain
+        )
 
     def output_index(self, pixel: Expr, channel: Expr) -> Index:
         at = tensors.unravel(pixel, self.pixels)

@@ -40,7 +40,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     anchor = definition.anchor
     if anchor is None or (axis := row_axis(anchor.op)) is None:
         raise Declined("it is no norm or softmax along one axis")
-    x = definition.inputs[anchor.sources[0]]
+    x = definition.input_behind(anchor.sources[0])
     length = x.shape[axis]
     if dims.below(length, machine.lanes) or 0 in x.shape:
         raise Declined("its rows are shorter than a vector")
@@ -65,7 +65,8 @@ def row_statistics(kernel: Kernel, position: int, index: Index) -> Iterator[None
 
 
 def _each_row(axis: int, emit_row: Callable[[Kernel, int, Index], None], kernel: Kernel) -> None:
-    x = kernel.operands[kernel.source(0).te.op].storage
+    assert kernel.definition.anchor is not None
+    x = kernel.definition.input_behind(kernel.definition.anchor.sources[0])
     outer = [other for other in x.order if other != axis]
     sizes = tuple(x.shape[other] for other in outer)
     rows, block = dims.volume(sizes), ceil_div(TASK_VALUES, dims.typical(x.shape[axis], 256))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tilery.dsl.filters.quantization import Centre
 from tilery.dsl.symbolic import tensors
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
@@ -18,7 +19,6 @@ class PixelLayout:
 
     Attributes:
         lanes: The channels that are copied at a time.
-        stride: The distance between neighbouring channels, which is 1 unless pixels are interleaved.
     """
 
     type: OperandType
@@ -26,7 +26,6 @@ class PixelLayout:
     groups: int
     depth: int
     padded: int
-    stride: int = 1
 
     @staticmethod
     def of(microkernel: Microkernel, depth: int, groups: int = 1) -> "PixelLayout":
@@ -46,22 +45,22 @@ class PixelLayout:
         """Store `read(channel)` for each channel of the pixel that begins `at` that offset."""
         groups, depth = (self.groups, self.depth) if self.has_padding else (1, self.pitch)
         with loops.serial(groups, "group") as group:
-            start = at + group * (self.padded * self.stride)
+            start = at + group * self.padded
             loops.each_lane(
                 depth,
                 self.lanes,
-                lambda c: self.type.store(buffer, start + c * self.stride, read(group * depth + c)),
+                lambda c: self.type.store(buffer, start + c, read(group * depth + c)),
             )
 
     def pad(self, buffer: Buffer, at: Expr) -> None:
         """Zero that pixel's padding. Zero weights would not do, since stale scratch may hold NaN."""
         if self.has_padding:
             with loops.serial(self.groups, "group") as group:
-                start, zero = at + (group * self.padded + self.depth) * self.stride, tensors.constant(0)
+                start, zero = at + (group * self.padded + self.depth), tensors.constant(0)
                 loops.each_lane(
                     self.padded - self.depth,
                     self.lanes,
-                    lambda c: self.type.store(buffer, start + c * self.stride, zero),
+                    lambda c: self.type.store(buffer, start + c, zero),
                 )
 
     def fill(self, buffer: Buffer, at: Expr, read: Callable[[Expr], Expr]) -> None:
@@ -72,19 +71,15 @@ class PixelLayout:
 
 def readable_in_place(kernel: BaseKernel, layout: PixelLayout, axis: int) -> Operand | None:
     """The anchor's input, if it is stored just as it would be staged. Its channels lie along `axis`."""
-    stored = kernel.operands.get(kernel.source(0).te.op)
+    assert kernel.definition.anchor is not None
+    position = kernel.definition.anchor.sources[0]
+    if (
+        layout.type.bytes == 1
+        and (centred := kernel.definition.stage_at(position))
+        and centred.op == Centre()
+    ):
+        position = centred.sources[0]  # the codes, whose zero point is taken off the sums
+    stored = kernel.operands.get(kernel.tensors[position].te.op)
     if stored is None or layout.has_padding or stored.storage.encoding != layout.type.name:
         return None
     return stored if stored.storage.is_contiguous_along(axis) else None
-
-
-def pad_panel(
-    microkernel: Microkernel, type_: OperandType, buffer: Buffer, at: Expr, depth: int | Expr, width: int
-) -> None:
-    """Zero the rows from `depth` to the end of its step, in a matrix laid out by `panel_offset`."""
-    step = microkernel.depth
-    if step == 1 or (isinstance(depth, int) and depth % step == 0):
-        return
-    missing = loops.blocks_in(depth, step) * step - depth
-    with loops.serial(missing, "k") as k, loops.serial(width, "column") as column:
-        type_.store(buffer, at + microkernel.panel_offset(k + depth, column, width), tensors.constant(0))

@@ -54,7 +54,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     anchor = definition.anchor
     if anchor is None or not isinstance(anchor.op, InstanceStatistics):
         raise Declined("it is not the statistics of a norm")
-    x = definition.inputs[anchor.sources[0]]
+    x = definition.input_behind(anchor.sources[0])
     if not isinstance(x.shape[1], int) or 0 in x.shape or not x.is_contiguous_along(1):
         raise Declined("its channels do not lie side by side")
     return Schedule(f"statistics, {BANDS} bands", partial(_emit, x.shape[1], anchor.op.across_batch))

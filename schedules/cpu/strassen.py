@@ -26,7 +26,6 @@ from tilery.schedules.common.packing import FLOAT32, PackPanels
 from tilery.schedules.cpu.blocking import even_block, skewed
 from tilery.schedules.cpu.generic import folded
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.microkernel import microkernel_for
 from tilery.schedules.cpu.product import Product
 from tilery.schedules.cpu.tile import INTERLEAVED, Sums, Tile, choose_splits, choose_tile, each_panel
 from tilery.schedules.definition import Definition
@@ -102,14 +101,15 @@ class PackOperands(Move, stored_as="PackOperands"):
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
-    product, microkernel = Product.of(definition, False), microkernel_for(machine)
+    product = Product.of(definition, False)
+    microkernel = product.microkernel(definition, machine, Knobs())
     if definition.plain_sums:
         raise Declined(definition.plain_sums)
     if product.unfolded or product.groups > 1 or product.depth % 2 or product.trimming:
         raise Declined("it is no plain product of an even depth")
     if min(product.depth, product.channels) < STRASSEN_SIDE or definition.repacks:
         raise Declined("its weights are small, or change in each run")
-    if (microkernel.inputs, microkernel.weights, microkernel.depth) != (FLOAT32, FLOAT32, 1):
+    if microkernel.weights != FLOAT32 or definition.arithmetic.is_integer:
         raise Declined("sums of its operands would be rounded to a narrower type")
     if product.typical_pixels < LEAST_PIXELS and not knobs.insists:
         raise Declined("it has too few rows to repay adding up the weights")

@@ -17,11 +17,12 @@ from tilery.schedules.common.layer import Layer, Slide, live_share
 from tilery.schedules.common.loops import Span
 from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.cpu.blocking import block_of, skewed
+from tilery.schedules.cpu.instructions import microkernel_for
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.microkernel import microkernel_for
 from tilery.schedules.cpu.panels import Rows
 from tilery.schedules.cpu.staging import PixelLayout, readable_in_place
 from tilery.schedules.cpu.tile import Sums, Tile, choose_tile, prefetch_next, rows_from
+from tilery.schedules.cpu.weights import packing
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 
@@ -39,7 +40,7 @@ def pays(layer: Layer) -> bool:
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
-    layer, microkernel = Layer.of(definition), microkernel_for(machine)
+    layer, microkernel = Layer.of(definition), microkernel_for(definition.arithmetic, machine)
     if not pays(layer) and not (knobs.insists and layer.taps > 1):
         raise Declined("few of its taps lie in the padding, or it has few channels")
     pixels = dims.volume((layer.batch, *layer.size))
@@ -50,11 +51,11 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     columns = block_of(layer.channels, min(CHANNELS, ceil_div(layer.channels, parts)), tile.width)
     block = rows, columns, block_of(layer.depth, DEPTH, microkernel.lanes * microkernel.depth)
     # Each tap starts at a whole step of the microkernel, as the packed weights do.
-    packing = microkernel.panel_packing(PackPanels(tile.width, layer.groups))
+    panels = PackPanels(tile.width, layer.groups)
     return Schedule(
         f"tap by tap, {tile}, block {rows}×{columns}",
         partial(_emit, layer, tile, block),
-        {definition.weight: (*layer.trimming, *packing)},
+        *packing(microkernel, definition.weight, *layer.trimming, panels),
     )
 
 

@@ -63,7 +63,7 @@ class Tile:
         return ceil_div(pixels, self.rows) * (whole * step(self.vectors) + (step(rest) if rest else 0))
 
     def __str__(self) -> str:
-        return f"tile {self.rows}×{self.width}"
+        return f"tile {self.rows}×{self.width}{self.microkernel.note}"
 
 
 def choose_tile(
@@ -105,12 +105,27 @@ def choose_splits(knobs: Knobs, machine: Machine, blocks: int, panels: int, setu
 
 
 class Sums:
-    """A tile's accumulators for a panel of `channels`, which may be narrower than the tile."""
+    """A tile's accumulators for a panel of `channels`, which may be narrower than the tile.
 
-    def __init__(self, tile: Tile, channels: int) -> None:
-        self.tile, self.channels = tile, channels
+    Args:
+        start: What each vector of a row starts from, if not zero.
+        steps: The scalar for each row and the vector for each vector, which finished sums are multiplied by.
+    """
+
+    def __init__(
+        self,
+        tile: Tile,
+        channels: int,
+        start: Callable[[int], Expr] | None = None,
+        steps: tuple[Callable[[int], Expr], Callable[[int], Expr]] | None = None,
+    ) -> None:
+        self.tile, self.channels, self._steps = tile, channels, steps
         self.vectors = ceil_div(channels, tile.lanes)
         self._sums = [[tile.microkernel.accumulator() for _ in range(self.vectors)] for _ in range(tile.rows)]
+        for vector, value in enumerate(map(start, range(self.vectors)) if start else ()):
+            value = loops.bind(value)
+            for sums in self._sums:
+                sums[vector].set(value)
 
     def add(self, inputs: Buffer, rows: Sequence[Expr], weights: Buffer, start: Expr) -> None:
         """One step: the inputs at each offset in `rows`, times the panel's weights at `start`."""
@@ -129,10 +144,16 @@ class Sums:
         )
 
     def write_rows(self, buffer: Buffer, starts: Sequence[Expr], adding: bool) -> None:
-        for start, sums in zip(starts, self._sums, strict=True):
+        lanes, steps = self.tile.lanes, self._steps
+        columns = [loops.bind(steps[1](v)) for v in range(self.vectors)] if steps else []
+        for row, (start, sums) in enumerate(zip(starts, self._sums, strict=True)):
+            step = steps and loops.bind(tirx.Broadcast(steps[0](row), lanes))
             for v, total in enumerate(sums):
-                at = loops.vector(start + v * self.tile.lanes, self.tile.lanes)
-                value = self.tile.microkernel.to_float(total.total())
+                at, value = (
+                    loops.vector(start + v * lanes, lanes),
+                    self.tile.microkernel.to_float(total.total()),
+                )
+                value = loops.bind(value * columns[v]) * step if steps else value
                 loops.store(buffer, at, value + loops.load(buffer, at) if adding else value)
 
     def finish(

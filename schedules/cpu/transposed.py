@@ -20,10 +20,11 @@ from tilery.schedules.common.layer import Layer, Plane, Slide
 from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.cpu.blocking import choose_patch_tiling
 from tilery.schedules.cpu.image import Image, each_live_plane
+from tilery.schedules.cpu.instructions import microkernel_for
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.microkernel import microkernel_for
 from tilery.schedules.cpu.staging import PixelLayout
 from tilery.schedules.cpu.tile import Sums, Tile, each_panel, rows_from
+from tilery.schedules.cpu.weights import packing
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 
@@ -53,7 +54,7 @@ def _grid(layer: Layer) -> Shape:
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer = Layer.of(definition, ConvTranspose)
     reach, grid = list(map(halo, layer.tiled)), _grid(layer)
-    microkernel = microkernel_for(machine)
+    microkernel = microkernel_for(definition.arithmetic, machine)
     layout = PixelLayout.of(microkernel, layer.depth, layer.groups)
     is_cold = machine.outgrows_cache(microkernel.packed_bytes(layer.weight_bytes))
     budget = knobs.share_of("patch", machine.cache_bytes, 32 if is_cold else 4)
@@ -66,7 +67,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     return Schedule(
         f"transposed, {tile}, block {block[0]}×{block[1]}",
         partial(_emit, layer, layout, tile, block, splits),
-        {definition.weight: microkernel.panel_packing(PackPanels(tile.width, layer.groups, transposed=True))},
+        *packing(microkernel, definition.weight, PackPanels(tile.width, layer.groups, transposed=True)),
     )
 
 

@@ -20,9 +20,9 @@ from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.layer import Layer
 from tilery.schedules.cpu.blocking import even_block
 from tilery.schedules.cpu.image import Image
+from tilery.schedules.cpu.instructions import float32
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.microkernel import microkernel_for
-from tilery.schedules.cpu.staging import PixelLayout, pad_panel
+from tilery.schedules.cpu.staging import PixelLayout
 from tilery.schedules.cpu.tile import Sums, Tile, choose_tile, each_panel, rows_from
 from tilery.schedules.cpu.winograd.cells import SKEW, Cells, Place, Points
 from tilery.schedules.cpu.winograd.polyphase import Axis
@@ -80,9 +80,9 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     m = knobs.pick("m", sizes[-1] if many else 1, sizes)
     rows, points = (layer.taps * layer.depth, 1) if m == 1 else (layer.depth, (m + 2) ** 2)
     rows *= layer.planes
-    microkernel = microkernel_for(machine)
+    microkernel = float32(machine)
     tile = choose_tile(knobs, microkernel, rows, layer.channels)
-    cell_bytes = rows * layer.groups * microkernel.inputs.bytes + tile.width * microkernel.weights.bytes
+    cell_bytes = (rows * layer.groups + tile.width) * FLOAT_BYTES
     fitting = machine.cache_bytes // (points * cell_bytes)
     most = knobs.pick("block", min(max(fitting, BLOCKS[0]), BLOCKS[1]), (16, 32, 64, 128, 256))
     block = even_block(dims.volume(_cells(layer, m).grid), most)
@@ -103,27 +103,25 @@ def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
     # A part with no cells still runs one empty block, which sets its totals to zero.
     rounds = dims.maximum(ceil_div(ceil_div(cells, block), tiling.parts), 1)
     pitch = tiling.rows * layer.groups + SKEW
-    # The reduction runs over the cells, so both operands interleave the cells of one step.
-    microkernel, stride = tile.microkernel, tile.microkernel.depth
-    layout = PixelLayout(microkernel.inputs, tile.lanes, 1, channels_in, channels_in, stride)
-    data_step, incoming_step = (microkernel.padded(block) * width + SKEW for width in (pitch, tile.width))
+    layout = PixelLayout.of(tile.microkernel, channels_in)
+    data_step, incoming_step = (block * width + SKEW for width in (pitch, tile.width))
     totals = kernel.shared(tiling.parts * panels * tiling.points * tiling.point_size, "totals")
 
     def totals_at(part: Expr, panel: Expr, point: Expr) -> Expr:
         return ((part * panels + panel) * tiling.points + point) * tiling.point_size
 
     with kernel.parallel_loop([tiling.parts, tiling.splits], layer.flops) as (part, split):
-        data = kernel.scratch(tiling.points * data_step, "data", microkernel.inputs.dtype)
-        incoming = kernel.scratch(tiling.points * incoming_step, "incoming", microkernel.weights.dtype)
+        data = kernel.scratch(tiling.points * data_step, "data")
+        incoming = kernel.scratch(tiling.points * incoming_step, "incoming")
         with loops.serial(rounds, "round") as number:
             first = loops.bind((part * tensors.size(rounds) + number) * block, "first")
             count = loops.bind(tirx.max(tirx.min(tensors.size(cells) - first, block), 0), "count")
             with loops.serial(count, "cell") as cell:
-                place, at = geometry.locate(first + cell), microkernel.panel_offset(cell, 0, pitch)
+                place, at = geometry.locate(first + cell), cell * pitch
                 if m == 1:
                     Image(kernel, layer).unfold(layout, data, at, place.n, *place.output)
                 else:
-                    geometry.transform_input(kernel, place, Points(data, at, data_step, layout.type, stride))
+                    geometry.transform_input(kernel, place, Points(data, at, data_step))
 
             def multiply(panel: Expr, group: Expr, first_channel: Expr, channels: int) -> None:
                 with loops.serial(count, "cell") as cell:
@@ -133,15 +131,9 @@ def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
                         for point, value in enumerate(
                             _incoming(kernel, layer, m, where, first_channel + channel)
                         ):
-                            at = microkernel.panel_offset(cell, channel, tile.width) + point * incoming_step
-                            microkernel.weights.store(incoming, at, value)
+                            loops.store(incoming, cell * tile.width + channel + point * incoming_step, value)
 
                     loops.each_lane(channels, tile.lanes, spread)
-                if stride > 1:
-                    with loops.serial(tiling.points, "point") as point:
-                        pad_panel(microkernel, microkernel.inputs, data, point * data_step, count, pitch)
-                        at = point * incoming_step
-                        pad_panel(microkernel, microkernel.weights, incoming, at, count, tile.width)
                 with (
                     loops.serial(tiling.points, "point") as point,
                     loops.serial(loops.blocks_in(tiling.rows, tile.rows), "tile") as step,
@@ -150,9 +142,9 @@ def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
                     for row in rows_from(tile, step * tile.rows, tiling.rows):
                         tap, channel = tensors.divide(row, layer.depth)
                         at = row if layer.groups == 1 else tap * channels_in + group * layer.depth + channel
-                        origins.append(loops.bind(point * data_step + at * stride, "origin"))
+                        origins.append(loops.bind(point * data_step + at, "origin"))
                     sums = Sums(tile, channels)
-                    with microkernel.each_step(count) as k:
+                    with tile.microkernel.each_step(count) as k:
                         rows = [origin + k * pitch for origin in origins]
                         sums.add(data, rows, incoming, point * incoming_step + k * tile.width)
                     start = totals_at(part, panel, point) + step * tile.rows * tile.width

@@ -38,7 +38,7 @@ WRAPPING = {tirx.Add: "tilery_add", tirx.Sub: "tilery_subtract", tirx.Mul: "tile
 """The prelude's integer arithmetic. With the operators, an overflow would be undefined."""
 
 _INT32, _ANY = (-(2**31), 2**31 - 1), (-(2**63), 2**63 - 1)
-_RANGES = {"bool": (0, 1), "uint8": (0, 255), "uint16": (0, 65535), "int32": _INT32}
+_RANGES = {"bool": (0, 1), "uint8": (0, 255), "int8": (-128, 127), "uint16": (0, 65535), "int32": _INT32}
 _COMPARISONS = tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE
 _MODULAR: dict[type, Callable[[Expr, Expr], Expr]] = {
     tirx.Add: operator.add,
@@ -221,7 +221,7 @@ class Scalars:
         if isinstance(e, _COMPARISONS) and dtype_of(e.a) == "int64":
             return type(e)(*self._alike(self.integer(e.a), self.integer(e.b)))
         a, b = self.value(e.a), self.value(e.b)
-        if dtype in ("uint8", "uint16"):  # C++ would widen the result, and not wrap it
+        if dtype in ("uint8", "int8", "uint16"):  # C++ would widen the result, and not wrap it
             return cast(_arithmetic(type(e), cast(a, "int32"), cast(b, "int32"), natural=True), dtype)
         if dtype_of(e.a) == "float32":
             return self._of_reals(type(e), dtype, a, b)

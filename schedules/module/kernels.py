@@ -133,7 +133,7 @@ def _schedule(note: KernelNote | None, is_edited: bool) -> Schedule:
     if note is None:
         return Schedule("added by a pass", _cannot_emit)
     description = note.description + ("; edited by a pass" if is_edited else "")
-    return Schedule(description, _cannot_emit, dict.fromkeys(note.packed, ()), note.choice)
+    return Schedule(description, _cannot_emit, dict.fromkeys(note.packed, ()), choice=note.choice)
 
 
 def _cannot_emit(_: Any) -> None:

@@ -36,7 +36,8 @@ def typed_graph(snapshot: Snapshot, input_shapes: Mapping[str, Shape]) -> Graph:
             plain_sums=record.plain_sums,
         )
     inputs = {record.handle: ids[record.handle] for record in records if record.role is Role.INPUT}
-    return Graph(tensors, inputs, outputs, {ids[old]: ids[new] for old, new in snapshot.updates.items()})
+    updates = {ids[old]: ids[new] for old, new in snapshot.updates.items()}
+    return Graph(tensors, inputs, outputs, updates, precision=snapshot.precision)
 
 
 def remove_dead(graph: Graph) -> Graph:

@@ -28,7 +28,8 @@ def define(
     for tensor in members:
         assert tensor.op is not None
         rounding = None if tensor.id in results else tensor.type.rounding
-        stages.append(Stage(tensor.op, tuple(position[id] for id in tensor.sources), tensor.shape, rounding))
+        sources = tuple(position[id] for id in tensor.sources)
+        stages.append(Stage(tensor.op, sources, tensor.shape, rounding, tensor.arithmetic))
     anchor = next((tensor for tensor in members[own.index(results[0]) :: -1] if tensor.is_heavy), None)
     definition = Definition(
         tuple(storage[id] for id in inputs),

@@ -12,14 +12,20 @@ from typing import TypeAlias
 
 from tilery.dsl.filters.blocks import Upsample
 from tilery.dsl.filters.convolution import ConvWeightGradient
+from tilery.dsl.filters.matrices import Matmul
+from tilery.dsl.filters.norms.instance import InstanceStatistics
+from tilery.dsl.filters.norms.layer import LayerNorm, Standardize
 from tilery.dsl.filters.padding import Pad
 from tilery.dsl.filters.pooling import Pool
-from tilery.dsl.filters.reduction import Reduce
+from tilery.dsl.filters.reduction import Reduce, Softmax
 from tilery.dsl.filters.reshaping import Concat, Reshaping
+from tilery.dsl.filters.resizing import Resize
 from tilery.dsl.filters.weighted import Weighted
 from tilery.dsl.operation import Access, Op, StateOp
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Shape
+from tilery.schedules.passes.chains import is_private, light_chain
+from tilery.schedules.passes.codes import DECODERS
 from tilery.schedules.passes.graph import Graph, Region
 from tilery.schedules.passes.tensor import Id, Tensor
 
@@ -32,6 +38,7 @@ MAX_MEMBERS = 24
 """Bounds a kernel's arguments, and the depth of its expression."""
 MAX_MOVES = 4
 """Index arithmetic nests with each move, and would soon cost more than a copy."""
+_READS_CODES = (Weighted, Matmul, Pool, Reduce, Resize, Softmax, LayerNorm, Standardize, InstanceStatistics)
 
 
 def separate(graph: Graph) -> Graph:
@@ -54,18 +61,37 @@ def fuse(graph: Graph, claims: Sequence[ProducerClaim] = ()) -> Graph:
         return members_of[result] if is_alike and len(members_of[result]) < MAX_MEMBERS else None
 
     position = {tensor.id: number for number, tensor in enumerate(computed)}
+    decoded: set[Id] = set()
+    anchors: dict[Id, int] = {}  # the position of the last heavy op from which only pointwise ones lead to it
+    for tensor in computed:
+        inherited = (anchors.get(id, -1) for id in tensor.sources if _is_pointwise(tensor))
+        anchors[tensor.id] = position[tensor.id] if tensor.is_heavy else max(inherited, default=-1)
+
+    def is_stored_as_codes(tensor: Tensor, members: list[Id]) -> bool:
+        """If its reader's region could not reach back to its anchor, floats would be stored in its place."""
+        is_codes = any(isinstance(reader.op, DECODERS) for reader in graph.readers[tensor.id])
+        return is_codes and (tensor.id in decoded or anchors[tensor.id] != anchors[members[-1]])
+
     for tensor in reversed(computed):
         if tensor.id not in members_of:
             members = sole_reader(tensor)
-            members = members if members and _joins_epilogue(graph, tensor, members) else []
-            new = [tensor.id, *(producer.id for producer in claimed_by(graph, tensor, claims))]
+            if (
+                not members
+                or is_stored_as_codes(tensor, members)
+                or not _joins_epilogue(graph, tensor, members)
+            ):
+                members = []
+            own = [tensor, *claimed_by(graph, tensor, claims)]
+            own += [decoder for heavy in own if heavy.is_heavy for decoder in decoders(graph, heavy)]
+            decoded.update(t.sources[0] for t in own if isinstance(t.op, DECODERS) and own[1:])
+            new = [producer.id for producer in own]
             members[:] = sorted({*new, *members}, key=position.__getitem__)
             members_of.update(dict.fromkeys(new, members))
     for tensor in reversed(computed):
-        own, reader = members_of[tensor.id], sole_reader(tensor)
-        if reader and reader is not own and _joins_prologue(graph, own, reader):
-            reader[:] = sorted(own + reader, key=position.__getitem__)
-            members_of.update(dict.fromkeys(own, reader))
+        early, reader = members_of[tensor.id], sole_reader(tensor)
+        if reader and reader is not early and _joins_prologue(graph, early, reader):
+            reader[:] = sorted(early + reader, key=position.__getitem__)
+            members_of.update(dict.fromkeys(early, reader))
     regions = (Region.of(*members_of[t.id]) for t in computed if members_of[t.id][-1] == t.id)
     return replace(graph, regions=tuple(regions))
 
@@ -74,6 +100,24 @@ def claimed_by(graph: Graph, tensor: Tensor, claims: Sequence[ProducerClaim]) ->
     if not tensor.is_heavy or graph.facts[tensor.id].static:
         return ()
     return next(filter(None, (claim(graph, tensor) for claim in claims)), ())
+
+
+def decoders(graph: Graph, heavy: Tensor) -> list[Tensor]:
+    """What turns 8-bit codes into a heavy op's inputs. It is done as they are read, so codes are stored."""
+    if not isinstance(heavy.op, _READS_CODES):
+        return []
+    moves = (Pad, Upsample) if isinstance(heavy.op, Weighted) else ()
+    found = []
+    for source in graph.sources(heavy)[: 2 if isinstance(heavy.op, Matmul) else 1]:
+        chain = light_chain(graph, source, lambda op: isinstance(op, moves) and _repeats_cheaply(op))
+        first = graph[chain[-1].sources[0]] if chain else source
+        if (
+            isinstance(first.op, DECODERS)
+            and is_private(graph, first)
+            and graph[first.sources[0]].shape == first.shape
+        ):
+            found += [*chain, first]
+    return found
 
 
 def _is_pointwise(tensor: Tensor) -> bool:

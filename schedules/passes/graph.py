@@ -62,6 +62,7 @@ class Graph:
     updates: Mapping[Id, Id]
     regions: tuple[Region, ...] = ()
     storage: Mapping[Id, Storage] = field(default_factory=dict)
+    precision: str = "float32"
 
     def __getitem__(self, id: Id) -> Tensor:
         return self.tensors[id]

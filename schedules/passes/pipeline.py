@@ -7,11 +7,14 @@ from typing import TypeAlias
 from tilery.schedules.machine import Claims
 from tilery.schedules.passes import (
     boundaries,
+    codes,
     convolutions,
     epilogues,
     fusion,
+    integer_layers,
     layout,
     moves,
+    narrowing,
     rewrites,
     views,
 )
@@ -29,7 +32,7 @@ Pass: TypeAlias = Callable[[Graph], Graph]
 _NO_CLAIMS = Claims()
 
 
-def pipeline(fused: bool, claims: Claims = _NO_CLAIMS) -> dict[str, Pass]:
+def pipeline(fused: bool, claims: Claims = _NO_CLAIMS, code_type: str = "uint8") -> dict[str, Pass]:
     """The passes by name. Without `fused`, the mode CODEGEN_DISABLE, each node stays a step of its own."""
     passes: list[tuple[str, Pass, bool]] = [
         ("copy_to_channels_last", boundaries.copy_to_channels_last, fused),
@@ -42,7 +45,13 @@ def pipeline(fused: bool, claims: Claims = _NO_CLAIMS) -> dict[str, Pass]:
         ("rewrite_convolutions", _rewriting(convolutions.CONVOLUTIONS), fused),
         ("rewrite_moves", _rewriting(moves.SPELLED_OUT, moves.CHAINS), fused),
         ("bypass_empty_reshapes", moves.bypass_empty_reshapes, fused),
+        ("unify_signs", partial(codes.unify_signs, dtype=code_type), fused),
+        ("move_codes", codes.move_codes, fused),
+        ("scale_after_summing", integer_layers.scale_after_summing, fused),
+        ("decode_for_each_reader", codes.decode_for_each_reader, fused),
         ("merge_projections", partial(merge_projections, claims=claims.producers), fused),
+        ("choose_arithmetic", partial(narrowing.choose_arithmetic, fused=fused), True),
+        ("store_in_16_bits", narrowing.store_in_16_bits, True),
         ("fuse", partial(fusion.fuse, claims=claims.producers) if fused else fusion.separate, True),
         ("claim_readers", partial(fusion.claim_readers, claims=claims.readers), fused),
         ("fuse_permutations", epilogues.fuse_permutations if claims.permutations else _unchanged, fused),

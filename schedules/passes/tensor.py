@@ -9,6 +9,7 @@ from tilery.dsl.nodes import TrainingPhase
 from tilery.dsl.operation import Access, Op, StateOp
 from tilery.dsl.snapshot import Record, Role
 from tilery.dsl.symbolic.dims import Shape
+from tilery.schedules.arithmetic import Arithmetic
 from tilery.schedules.tensor_type import TensorType
 
 Id: TypeAlias = int
@@ -27,6 +28,7 @@ class Tensor:
         phase: The part of a training step that it was made for. None follows its sources.
         encoding: The encoding that it must have in memory. None follows its node, or what it copies.
         plain_sums: Why a convolution cannot use Winograd's algorithm, if it cannot.
+        arithmetic: What a product may multiply in.
     """
 
     id: Id
@@ -41,6 +43,7 @@ class Tensor:
     phase: TrainingPhase | None = None
     encoding: str | None = None
     plain_sums: str = ""
+    arithmetic: Arithmetic = Arithmetic.FLOAT32
 
     @property
     def shape(self) -> Shape:

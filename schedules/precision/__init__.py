@@ -16,6 +16,7 @@ from tilery.schedules.precision import magnifiers, weights
 
 def with_precision(snapshot: Snapshot, arrays: Mapping[str, np.ndarray], precision: str) -> Snapshot:
     """The snapshot with `plain_sums` set on each layer that needs it, given its `arrays`."""
+    snapshot = dataclasses.replace(snapshot, precision=precision)
     if precision == "strict":
         return _marked(snapshot, dict.fromkeys(snapshot.records, "the precision is strict"))
     reasons = magnifiers.at_kinks(snapshot, arrays) | magnifiers.magnified(snapshot)
@@ -35,7 +36,8 @@ def with_weights(
 
 def mixes_values(choice: Iterable[tuple[str, object]]) -> bool:
     """Whether a kernel with those knobs gives anything but plain sums."""
-    return dict(choice).get("algorithm") in ("winograd", "strassen")
+    knobs = dict(choice)
+    return knobs.get("algorithm") in ("winograd", "strassen") or knobs.get("scaled") == 1
 
 
 def _marked(snapshot: Snapshot, reasons: Mapping[str, str]) -> Snapshot:

@@ -33,6 +33,7 @@ STRASSEN_SIDE = 256
 WIDEST_SPREAD = 128
 """The largest ratio between the norms of two rows of a weight, or two columns, that may be added together."""
 
+UNEVEN = "its channels differ widely in scale"
 _MASK = "its weights are a mask"
 _WEIGHT_POSITIONS = {Dense: 1, Conv: 1, ConvTranspose: 1, ConvGradient: 1, ConvTransposeGradient: 2}
 
@@ -43,12 +44,14 @@ def has_window(op: Op | None) -> bool:
 
 
 def is_large_product(snapshot: Snapshot, record: Record) -> bool:
-    """Whether it is a dense or a 1×1 layer that may be large enough for Strassen's algorithm."""
+    """Whether it is a dense or a 1×1 layer that may be large enough for Strassen's algorithm, or for scaling."""
     if type(record.op) not in _WEIGHT_POSITIONS or has_window(record.op):
         return False
     shape = snapshot.array_shapes.get(_origin(snapshot, record).handle)
     # Attention's three projections may become one product.
-    return shape is None or 3 * dims.typical_volume(shape) >= STRASSEN_SIDE**2
+    return (
+        shape is None or snapshot.precision == "16bit" or 3 * dims.typical_volume(shape) >= STRASSEN_SIDE**2
+    )
 
 
 def _origin(snapshot: Snapshot, layer: Record) -> Record:
@@ -85,7 +88,7 @@ def _against_strassen(weight: np.ndarray) -> str:
         return _MASK
     squares = (np.einsum(f"ij,ij->{axis}", weight, weight) for axis in "ij")
     is_even = all(0 < each.max() / WIDEST_SPREAD**2 <= each.min() < math.inf for each in squares)
-    return "" if is_even else "its channels differ widely in scale"
+    return "" if is_even else UNEVEN
 
 
 def _shows_mask(snapshot: Snapshot, arrays: Mapping[str, np.ndarray], weight: str) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.stored import Stored
+from tilery.schedules.arithmetic import Arithmetic
 from tilery.schedules.definition import Definition
 from tilery.schedules.storage import Storage
 
@@ -36,7 +37,8 @@ def workload_of(definition: Definition) -> str:
     d = definition.leading()
     stages = [[stage.op, stage.sources, stage.shape, stage.rounding] for stage in d.stages]
     facts = [[*map(_storage, d.inputs)], stages, _storage(d.output), d.repacks, bool(d.plain_sums)]
-    return digest(json.dumps(facts, default=_data))
+    narrow = [stage.arithmetic.value for stage in d.stages if stage.arithmetic is not Arithmetic.FLOAT32]
+    return digest(json.dumps(facts + narrow, default=_data))
 
 
 def network_facts(snapshot: Snapshot, shapes: Mapping[str, tuple[int, ...]]) -> list[tuple[Any, ...]]:
@@ -47,4 +49,5 @@ def network_facts(snapshot: Snapshot, shapes: Mapping[str, tuple[int, ...]]) -> 
 
 
 def network_of(snapshot: Snapshot, shapes: Mapping[str, tuple[int, ...]]) -> str:
-    return digest(json.dumps(network_facts(snapshot, shapes), default=_data))
+    narrow = [(snapshot.precision,)] * (snapshot.precision == Arithmetic.HALF.value)
+    return digest(json.dumps(network_facts(snapshot, shapes) + narrow, default=_data))

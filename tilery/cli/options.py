@@ -53,7 +53,7 @@ def add_session(parser: argparse.ArgumentParser) -> None:
         type=str.lower,
         choices=PRECISIONS,
         default="float32",
-        help="strict makes each output a plain sum of its own inputs; default: %(default)s",
+        help="strict makes each output a plain sum of its own inputs, and 16bit is fastest; default: %(default)s",
     )
     parser.add_argument("--threads", type=count, metavar="N", help="default: the cores that it may use")
     parser.add_argument(

@@ -126,13 +126,14 @@ static int bind(tilery_session *session, const void *const *inputs, void *const 
 
 /* Inputs may have any alignment. A double holds every index that is in range exactly. */
 static double index_at(const model_indices *check, const char *input, int64_t position) {
-  union { int64_t int64; int32_t int32; uint8_t uint8; float float32; } item;
+  union { int64_t int64; int32_t int32; uint8_t uint8; int8_t int8; float float32; } item;
   int64_t bytes = model.ports[check->port].item_bytes;
   memcpy(&item, input + position * bytes, (size_t)bytes);
   switch (check->type) {
     case INDEX_INT64: return (double)item.int64;
     case INDEX_INT32: return item.int32;
     case INDEX_UINT8: return item.uint8;
+    case INDEX_INT8: return item.int8;
     default: return __builtin_truncf(item.float32);
   }
 }

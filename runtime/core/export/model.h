@@ -18,7 +18,7 @@ typedef struct {
    allowed, and then for each axis the first position, the count and the step of those that are read. */
 typedef struct {
   int64_t port, first_size;
-  enum { INDEX_INT64, INDEX_INT32, INDEX_UINT8, INDEX_FLOAT32 } type;
+  enum { INDEX_INT64, INDEX_INT32, INDEX_UINT8, INDEX_INT8, INDEX_FLOAT32 } type;
   const char *refusal;
 } model_indices;
 

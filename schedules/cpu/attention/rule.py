@@ -18,14 +18,15 @@ from tilery.dsl.filters.reduction import Softmax
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, ceil_div
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
+from tilery.schedules.arithmetic import Arithmetic
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.loops import Buffer, Span
 from tilery.schedules.cpu import functions
 from tilery.schedules.cpu.blocking import block_of, skewed
+from tilery.schedules.cpu.instructions import microkernel_for
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.microkernel import microkernel_for
 from tilery.schedules.cpu.panels import Panels, Rows, lies_along
 from tilery.schedules.cpu.rows import reduce_span
 from tilery.schedules.cpu.tile import Tile, best_tiles
@@ -53,7 +54,10 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     stages = [stage for position in definition.heavy if (stage := definition.stage_at(position))]
     if [type(stage.op) for stage in stages] != [Matmul, Softmax, Matmul]:
         raise Declined("it is no attention")
-    (*batch, queries, keys), microkernel = stages[0].shape, microkernel_for(machine)
+    # The exponentials are no whole numbers, whatever the keys are.
+    is_narrow = all(stage.arithmetic is Arithmetic.HALF for stage in stages[::2])
+    microkernel = microkernel_for(Arithmetic.HALF if is_narrow else Arithmetic.FLOAT32, machine)
+    *batch, queries, keys = stages[0].shape
     depth = dims.typical(definition.shape_at(stages[0].sources[0])[-1])
     width, rows, columns = (
         dims.typical(stages[2].shape[-1]),

@@ -4,6 +4,7 @@ The wide tensor between the two is the largest of a mobile network, and here it 
 stages the narrow input under its block. It then computes and convolves a patch for each panel of channels.
 """
 
+from dataclasses import replace
 from functools import partial
 
 from tvm import tirx
@@ -20,11 +21,14 @@ from tilery.schedules.common.loops import Span
 from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.cpu.depthwise.general import choose_strip, convolve, packing
 from tilery.schedules.cpu.depthwise.patch import Patch, line_of_groups
+from tilery.schedules.cpu.instructions import microkernel_for
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.microkernel import microkernel_for
+from tilery.schedules.cpu.microkernel import Operands
 from tilery.schedules.cpu.product import channel_axis, is_plain_product
 from tilery.schedules.cpu.staging import PixelLayout
-from tilery.schedules.cpu.tile import Sums, Tile, best_tiles, choose_splits, each_panel
+from tilery.schedules.cpu.tile import Tile, best_tiles, choose_splits, each_panel
+from tilery.schedules.cpu.weights import Weights
+from tilery.schedules.cpu.weights import packing as product_packing
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 from tilery.schedules.passes.chains import path_to
@@ -62,7 +66,8 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer, widening = Layer.of(definition), definition.stage_at(definition.heavy[0])
     if len(definition.heavy) != 2 or widening is None or not isinstance(widening.op, Conv | Dense):
         raise Declined("it is no depthwise convolution after a product")
-    microkernel, width = microkernel_for(machine), max(line_of_groups(layer, machine), 2 * machine.lanes)
+    microkernel = microkernel_for(widening.arithmetic, machine, Operands.CODES)
+    width = max(line_of_groups(layer, machine), 2 * machine.lanes)
     tile = best_tiles(microkernel, 1024, width, whole=True)[0]
     layout = PixelLayout.of(microkernel, dims.typical(definition.shape_at(widening.sources[1])[1]))
     strip = choose_strip(layer, machine, knobs)
@@ -70,13 +75,12 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     patch = Patch.choose(layer, width, strip, budget)
     blocks = dims.typical(dims.volume(tuple(patch.blocks)))
     splits = choose_splits(knobs, machine, blocks, tile.panels(layer.groups), setup=0.3)
+    panels, tables = product_packing(microkernel, widening.sources[1], PackPanels(width))
     return Schedule(
         f"widening and depthwise, {tile}, strip {strip}, block {patch.block[0]}×{patch.block[1]}",
         partial(_emit, patch, strip, layout, tile, splits),
-        {
-            widening.sources[1]: microkernel.panel_packing(PackPanels(width)),
-            definition.weight: packing(layer, machine),
-        },
+        {**panels, definition.weight: packing(layer, machine)},
+        tables,
     )
 
 
@@ -85,10 +89,7 @@ def _emit(patch: Patch, strip: int, layout: PixelLayout, tile: Tile, splits: int
     position, widening = definition.heavy[0], definition.stage_at(definition.heavy[0])
     assert definition.anchor is not None and widening is not None and isinstance(widening.op, Conv | Dense)
     wide, axis = definition.anchor.sources[0], widening.op.channel_axis % len(widening.shape)
-    x, panels = (
-        kernel.tensors[widening.sources[0]],
-        kernel.weights_as(tile.microkernel.weights, widening.sources[1]),
-    )
+    x, packed = kernel.tensors[widening.sources[0]], Weights(kernel, tile.microkernel, widening)
     most = min(height, dims.typical(layer.source[0], height)) * min(
         width, dims.typical(layer.source[1], width)
     )
@@ -97,6 +98,7 @@ def _emit(patch: Patch, strip: int, layout: PixelLayout, tile: Tile, splits: int
         placed = patch.at(kernel.scratch(patch.size, "patch"), *block)
         rows = kernel.scratch((most + tile.rows) * layout.pitch, "rows", layout.type.dtype)
         places = kernel.scratch(most, "places", "int64")
+        layout = replace(layout, type=packed.input_type())
         first = loops.bind(tirx.max(-placed.left, 0), "first")
         end = tirx.min(tensors.size(layer.source[1]) - placed.left, width)
         columns = loops.bind(tirx.max(end - first, 0), "columns")
@@ -126,10 +128,11 @@ def _emit(patch: Patch, strip: int, layout: PixelLayout, tile: Tile, splits: int
 
         def compute(panel: Expr, _: Expr, first_channel: Expr, channels: int) -> None:
             with loops.serial(loops.blocks_in(pixels, tile.rows), "tile") as step:
-                origin, sums = loops.bind(step * (tile.rows * layout.pitch), "origin"), Sums(tile, channels)
+                origin = loops.bind(step * (tile.rows * layout.pitch), "origin")
+                sums = packed.sums(tile, channels, panel)
                 with tile.microkernel.each_step(layout.padded) as k:
                     starts = [origin + k + row * layout.pitch for row in range(tile.rows)]
-                    sums.add(rows, starts, panels, (panel * layout.padded + k) * tile.width)
+                    sums.add(rows, starts, packed.panels, (panel * layout.padded + k) * tile.width)
 
                 def write(pixel: Expr, channel: Expr, total: Expr) -> None:
                     place = loops.load(places, pixel)

@@ -18,7 +18,6 @@ from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.layer import Layer, Plane
 from tilery.schedules.common.loops import Buffer
-from tilery.schedules.common.packing import FLOAT32, OperandType
 from tilery.schedules.cpu.image import Image, Read
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.winograd.polyphase import Form, phases
@@ -40,16 +39,14 @@ class Place:
 
 @dataclass(frozen=True)
 class Points:
-    """Where one cell lies in scratch: from `start`, with channels `stride` apart and points `step` apart."""
+    """Where one cell lies in scratch: from `start`, with its points `step` apart."""
 
     buffer: Buffer
     start: Expr
     step: int
-    type: OperandType = FLOAT32
-    stride: int = 1
 
     def at(self, point: Expr, channel: Expr) -> Expr:
-        return point * self.step + self.start + channel * self.stride
+        return point * self.step + self.start + channel
 
 
 @dataclass(frozen=True)
@@ -151,7 +148,7 @@ class Cells:
                 with loops.serial(height, "y") as y, loops.lanes(wide) as lane:
                     row = [loops.bind(loops.load(half, (y * width + x) * lanes + lane)) for x in range(width)]
                     for x, result in enumerate(transform_data(row)):
-                        data.type.store(data.buffer, data.at(y * width + x, first + start + lane), result)
+                        loops.store(data.buffer, data.at(y * width + x, first + start + lane), result)
 
         if not self.gathers(lanes):
             each_phase(partial(transform, depth))

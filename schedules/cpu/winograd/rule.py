@@ -5,6 +5,7 @@ product for each point, to output transform, while all of it stays in cache. Eac
 has tasks of its own.
 """
 
+import math
 from functools import partial
 
 from tvm import tirx
@@ -17,15 +18,19 @@ from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.layer import Layer
 from tilery.schedules.common.packing import PackPanels
+from tilery.schedules.cpu import scaling
+from tilery.schedules.cpu.blocking import skewed
+from tilery.schedules.cpu.instructions import float32, microkernel_for, offered
 from tilery.schedules.cpu.kernel import Kernel
+from tilery.schedules.cpu.microkernel import Microkernel, Operands
 from tilery.schedules.cpu.staging import PixelLayout
 from tilery.schedules.cpu.tile import (
-    Sums,
     each_panel,
     prefetch_next,
 )
+from tilery.schedules.cpu.weights import Weights, packing
 from tilery.schedules.cpu.winograd.cells import SKEW, Cells, Points
-from tilery.schedules.cpu.winograd.polyphase import Regroup, forms_of, phases
+from tilery.schedules.cpu.winograd.polyphase import Form, Regroup, forms_of, phases
 from tilery.schedules.cpu.winograd.tiling import (
     Tiling,
     choose_tiling,
@@ -64,6 +69,22 @@ def _is_multiplied(cells: Cells, point: Expr, output: Expr, phase: Expr) -> Expr
     return tirx.all(*conditions)
 
 
+def _choose_microkernel(
+    definition: Definition, layer: Layer, forms: list[Form], machine: Machine, knobs: Knobs
+) -> Microkernel:
+    """The transforms magnify rounding errors too much for bfloat16 or float16, but not for scaled int16."""
+
+    def cycles(microkernel: Microkernel) -> float:
+        times = (time for form in forms for time in estimates(layer, form, machine, microkernel).values())
+        return min(times, default=math.inf)
+
+    plain = float32(machine)
+    for scaled in offered(definition.arithmetic, machine, Operands.SCALED):
+        if scaled.sum_type == "int32" and not definition.repacks and cycles(scaled) < math.inf:
+            return scaled if knobs.flag("scaled", cycles(scaled) < cycles(plain)) else plain
+    return plain
+
+
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer = Layer.of(definition, Conv, ConvTranspose)
     if definition.plain_sums:
@@ -78,34 +99,67 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         raise Declined("at a small size, its wide dilation would leave most of each cell empty")
     if not (forms := forms_of(definition, layer)):
         raise Declined("no polyphase decomposition gives it a small window with stride 1")
-    least = {name: min(estimates(layer, form, machine).values()) for name, form in forms.items()}
-    if min(least.values()) > WORTHWHILE * direct_cycles(layer, machine) and not knobs.insists:
+    microkernel = _choose_microkernel(definition, layer, list(forms.values()), machine, knobs)
+    times = {name: found for name in forms if (found := estimates(layer, forms[name], machine, microkernel))}
+    least = {name: min(cycles.values()) for name, cycles in times.items()}
+    direct = microkernel_for(definition.arithmetic, machine, Operands.CODES)
+    if min(least.values()) > WORTHWHILE * direct_cycles(layer, direct) and not knobs.insists:
         raise Declined("the direct algorithm is about as fast on so few pixels or channels")
-    name = knobs.pick("form", min(least, key=least.__getitem__), forms)
-    form, cycles = forms[name], estimates(layer, forms[name], machine)
+    name = knobs.pick("form", min(least, key=least.__getitem__), times)
+    form, cycles = forms[name], times[name]
     cells = Cells(
         layer, form, knobs.pick("side", min(cycles, key=lambda side: cycles[side] * HANDICAPS[side]), cycles)
     )
-    tiling = choose_tiling(knobs, cells, machine)
+    tiling = choose_tiling(knobs, cells, machine, microkernel)
     is_plain = phases(form) == (1, 1) and not layer.is_transposed
     regrouping = (
         () if is_plain and len(layer.slides) == 2 else (Regroup(form, layer.is_transposed, layer.groups),)
     )
     panels = PackPanels(tiling.tile.width, layer.groups * tiling.outputs[0])
-    packing = tiling.tile.microkernel.panel_packing(panels, TransformWeights(*cells.sides))
+    ops = (*layer.trimming, *regrouping, panels, TransformWeights(*cells.sides))
     sizes = dict.fromkeys(f"F({m},{axis.taps})" for m, axis in zip(cells.sizes, form, strict=True))
     decomposed = "" if is_plain else " on {}→{} phases".format(*phases(form))
     return Schedule(
         f"Winograd {'×'.join(sizes)}{decomposed}, {tiling.tile}, block {tiling.block}",
         partial(_emit, tiling),
-        {definition.weight: (*layer.trimming, *regrouping, *packing)},
+        *packing(microkernel, definition.weight, *ops, groups=layer.groups),
     )
+
+
+def _scale(
+    cells: Cells,
+    layout: PixelLayout,
+    packed: Weights,
+    group: Expr,
+    floats: Points,
+    data: Points,
+    steps: Points,
+) -> None:
+    """Convert one cell's transformed inputs. Each point's channels are a row with a scale of its own."""
+
+    def scale(first: Expr, count: int | Expr) -> None:
+        def read(row: Expr, k: Expr) -> Expr:
+            gain = packed.gain((group * cells.points + first + row) * cells.depth + k)
+            return loops.load(floats.buffer, floats.at(first + row, k)) * gain
+
+        scaling.scale_rows(
+            layout.lanes,
+            count,
+            cells.depth,
+            read,
+            lambda row, k, value: layout.type.store(data.buffer, data.at(first + row, k), value),
+            lambda row, step: loops.store(steps.buffer, steps.at(first + row, 0), step),
+        )
+
+    with loops.apart():
+        scaling.each_group(cells.points, layout.lanes, scale)
 
 
 def _emit(tiling: Tiling, kernel: Kernel) -> None:
     cells, tile, block, (groups, channels) = tiling.cells, tiling.tile, tiling.block, tiling.outputs
     layout = PixelLayout.of(tile.microkernel, cells.depth)
-    panels = kernel.weights_as(tile.microkernel.weights)
+    packed, is_scaled = Weights(kernel, tile.microkernel), tile.microkernel.operands is Operands.SCALED
+    panels = packed.panels
     total, depth, skips = dims.volume(cells.grid), layout.padded, skips_zeros(tiling)
     run = cells.layer.planes * cells.layer.depth if skips else depth
     data_step, product_step = block * depth + SKEW, block * tile.width + SKEW
@@ -119,9 +173,15 @@ def _emit(tiling: Tiling, kernel: Kernel) -> None:
         products = kernel.scratch(cells.points * product_step, "products")
         first = number * block
         count = loops.block_extent(first, block, total)
+        if is_scaled:
+            steps, pitch = kernel.scratch(block * cells.points, "steps"), skewed(cells.depth)
+            floats = Points(kernel.scratch(cells.points * pitch, "floats"), 0, pitch)
         with loops.serial(count, "cell") as cell:
-            transformed = Points(data, cell * depth, data_step, layout.type)
-            cells.transform_input(kernel, cells.locate(first + cell, own_group), transformed)
+            transformed, place = Points(data, cell * depth, data_step), cells.locate(first + cell, own_group)
+            cells.transform_input(kernel, place, floats if is_scaled else transformed)
+            if is_scaled:
+                own_steps = Points(steps, cell * cells.points, 1)
+                _scale(cells, layout, packed, own_group, floats, transformed, own_steps)
             if layout.has_padding:
                 with loops.serial(cells.points, "point") as point:
                     layout.pad(data, transformed.at(point, 0))
@@ -129,10 +189,16 @@ def _emit(tiling: Tiling, kernel: Kernel) -> None:
         def multiply(panel: Expr, group: Expr, first_channel: Expr, width: int) -> None:
             # The rows of a last tile that lie past `count` hold stale scratch, and are never read back.
             with loops.apart(), loops.serial(cells.points, "point") as point:
-                weights = ((first_panel + panel) * cells.points + point) * depth * tile.width
+                matrix = (first_panel + panel) * cells.points + point
+                weights = matrix * depth * tile.width
                 with loops.serial(loops.blocks_in(count, tile.rows), "tile") as step:
                     origin = loops.bind(point * data_step + step * tile.rows * depth, "origin")
-                    sums = Sums(tile, width)
+                    sums = packed.sums(
+                        tile,
+                        width,
+                        matrix,
+                        lambda row: loops.load(steps, (step * tile.rows + row) * cells.points + point),
+                    )
                     with loops.serial(depth // run, "phase") as phase:
 
                         def add_phase() -> None:

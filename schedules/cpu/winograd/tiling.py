@@ -9,9 +9,9 @@ from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import ceil_div
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.layer import Layer, live_share
-from tilery.schedules.cpu import taps
+from tilery.schedules.cpu import scaling, taps
 from tilery.schedules.cpu.blocking import even_block
-from tilery.schedules.cpu.microkernel import microkernel_for
+from tilery.schedules.cpu.microkernel import Microkernel, Operands
 from tilery.schedules.cpu.tile import (
     Tile,
     best_tiles,
@@ -20,7 +20,7 @@ from tilery.schedules.cpu.tile import (
 )
 from tilery.schedules.cpu.winograd.cells import Cells
 from tilery.schedules.cpu.winograd.polyphase import Axis, Form, phases
-from tilery.schedules.cpu.winograd.transforms import SIDES
+from tilery.schedules.cpu.winograd.transforms import SIDES, noise_gain
 from tilery.schedules.machine import FLOAT_BYTES, Machine
 
 TRANSFORM_CYCLES = 3.5
@@ -70,24 +70,20 @@ def _count(cells: Cells) -> int:
     return dims.typical(dims.volume(cells.grid), max(PIXELS // outputs, 1))
 
 
-def _weight_bytes(cells: Cells, machine: Machine) -> int:
+def _weight_bytes(cells: Cells, microkernel: Microkernel) -> int:
     count = cells.points * cells.depth * math.prod(_outputs(cells, False))
-    return count * microkernel_for(machine).weights.bytes
+    return count * microkernel.weights.bytes
 
 
-def _is_cold(cells: Cells, machine: Machine) -> bool:
-    return machine.outgrows_cache(_weight_bytes(cells, machine))
-
-
-def choose_tiling(knobs: Knobs, cells: Cells, machine: Machine) -> Tiling:
+def choose_tiling(knobs: Knobs, cells: Cells, machine: Machine, microkernel: Microkernel) -> Tiling:
     count, outputs = _count(cells), phases(cells.form)[1]
-    microkernel = microkernel_for(machine)
+    weight_bytes = _weight_bytes(cells, microkernel)
     mixed = outputs > 1 and 2 * cells.layer.channels <= microkernel.lanes and outputs <= 8
     groups, channels = _outputs(cells, mixed)
     tile = choose_tile(knobs, microkernel, count, channels, whole=mixed)
     cell_bytes = cells.points * (cells.depth * microkernel.inputs.bytes + tile.width * FLOAT_BYTES)
     # Weights that outgrow the cache are read again for each block, so larger blocks then pay.
-    is_cold = _is_cold(cells, machine)
+    is_cold = machine.outgrows_cache(weight_bytes)
     fitting = machine.cache_bytes // (1 if is_cold else 4) // (cell_bytes * tile.rows)
     tiles = ceil_div(count, tile.rows)
     allowed = max(MAX_SCRATCH // (cell_bytes * tile.rows), 1)
@@ -96,7 +92,7 @@ def choose_tiling(knobs: Knobs, cells: Cells, machine: Machine) -> Tiling:
     setup = 2 * TRANSFORM_CYCLES / tile.width
     blocks = cells.layer.groups * ceil_div(tiles, block)
     splits = choose_splits(knobs, machine, blocks, groups * tile.panels(channels), setup)
-    by_group = machine.outgrows_cache(cells.layer.groups * _weight_bytes(cells, machine))
+    by_group = machine.outgrows_cache(cells.layer.groups * weight_bytes)
     return Tiling(cells, mixed, tile, block * tile.rows, splits, knobs.flag("prefetch", by_group), by_group)
 
 
@@ -147,14 +143,17 @@ def _cycles(tiling: Tiling, machine: Machine) -> float:
     )
     vectors += groups * ceil_div(channels, tile.lanes)
     transforms = count * cells.points * (vectors * TRANSFORM_CYCLES + gathers * cells.depth * GATHER_CYCLES)
-    repacking = _weight_bytes(cells, machine) / MEMORY_BYTES_PER_CYCLE if cells.layer.repacks else 0
-    reads = 1 + _is_cold(cells, machine) * REREAD_SHARE * ((count - 1) // tiling.block)
-    return _overlapped(products, reads * share * _weight_bytes(cells, machine)) + transforms + repacking
+    if tile.microkernel.operands is Operands.SCALED:
+        row = ceil_div(cells.depth, tile.lanes) * scaling.CYCLES + scaling.ROW_CYCLES
+        transforms += count * cells.points * row
+    weight_bytes = _weight_bytes(cells, tile.microkernel)
+    repacking = weight_bytes / MEMORY_BYTES_PER_CYCLE if cells.layer.repacks else 0
+    reads = 1 + machine.outgrows_cache(weight_bytes) * REREAD_SHARE * ((count - 1) // tiling.block)
+    return _overlapped(products, reads * share * weight_bytes) + transforms + repacking
 
 
-def direct_cycles(layer: Layer, machine: Machine) -> float:
+def direct_cycles(layer: Layer, microkernel: Microkernel) -> float:
     pixels = dims.typical(dims.volume((layer.batch, *layer.size)), PIXELS)
-    microkernel = microkernel_for(machine)
     steps = microkernel.steps(layer.depth)
     is_skipping = layer.is_transposed or taps.pays(layer)
     used = layer.planes * layer.taps * live_share(layer.slides if is_skipping else layer.slides[:-2])
@@ -168,9 +167,16 @@ def direct_cycles(layer: Layer, machine: Machine) -> float:
 
 
 @functools.lru_cache(maxsize=1024)
-def estimates(layer: Layer, form: Form, machine: Machine) -> dict[int, float]:
-    """The cycles for each side that leaves two outputs or more in a cell."""
-    sides = [side for side in SIDES if side > max(axis.taps for axis in form)]
+def estimates(layer: Layer, form: Form, machine: Machine, microkernel: Microkernel) -> dict[int, float]:
+    """The cycles for each side that leaves two outputs or more in a cell, and is exact enough."""
+    options = [Cells(layer, form, side) for side in SIDES if side > max(axis.taps for axis in form)]
     return {
-        side: _cycles(choose_tiling(Knobs(), Cells(layer, form, side), machine), machine) for side in sides
+        cells.side: _cycles(choose_tiling(Knobs(), cells, machine, microkernel), machine)
+        for cells in options
+        if microkernel.operands is not Operands.SCALED or _scaled_error(cells) <= scaling.MOST_ERROR
     }
+
+
+def _scaled_error(cells: Cells) -> float:
+    gains = (noise_gain(side, axis.taps) for side, axis in zip(cells.sides, cells.form, strict=True))
+    return scaling.error(cells.depth) * math.prod(gains)

@@ -43,6 +43,14 @@ def transforms(side: int, taps: int) -> Transforms:
     return Transforms(data.round(12), weight, result)
 
 
+@functools.cache
+def noise_gain(side: int, taps: int) -> float:
+    """By how much one axis magnifies a relative error in the products, for uncorrelated operands."""
+    matrices = transforms(side, taps)
+    variances = (matrices.data**2).sum(1) * (matrices.weight**2).sum(1)
+    return float(np.sqrt((matrices.result**2 @ variances).mean() / taps))
+
+
 def _combination(factors: np.ndarray, values: Sequence[Expr]) -> Expr:
     # A term with a factor of 1 goes first, so that each of the others is one multiply-add.
     terms = sorted(

@@ -1,0 +1,17 @@
+"""What a product's operands allow it to multiply in. Every product is still defined over float32 values."""
+
+import enum
+
+
+class Arithmetic(enum.Enum):
+    FLOAT32 = "float32"
+    HALF = "16bit"
+    """They may be rounded to 16 bits, with no more error than bfloat16's."""
+    CENTRED = "centred"
+    """Both are 8-bit codes less their zero points, and so are whole numbers from -255 to 255."""
+    BYTES = "bytes"
+    """As `CENTRED`, but the input has one zero point for all its codes, and the weights fit int8."""
+
+    @property
+    def is_integer(self) -> bool:
+        return self in (Arithmetic.CENTRED, Arithmetic.BYTES)

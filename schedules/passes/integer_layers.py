@@ -1,0 +1,142 @@
+"""Layers of dequantized operands become products of whole numbers, whose sums are scaled afterwards."""
+
+from dataclasses import dataclass, replace
+
+from tilery.dsl.filters.arithmetic import Divide, Multiply
+from tilery.dsl.filters.blocks import Upsample
+from tilery.dsl.filters.convolution import ConvTranspose
+from tilery.dsl.filters.indexing import Transpose
+from tilery.dsl.filters.matrices import Matmul
+from tilery.dsl.filters.padding import Pad
+from tilery.dsl.filters.quantization import CODE_RANGES, Centre, Dequantize, Quantize, saturated
+from tilery.dsl.filters.reshaping import Reshape
+from tilery.dsl.filters.weighted import Weighted
+from tilery.dsl.operation import Pointwise
+from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.tensors import Expr
+from tilery.schedules.arithmetic import Arithmetic
+from tilery.schedules.passes.codes import Rebuilder, are_scalars, becoming, has_codes, only_moves
+from tilery.schedules.passes.fusion import decoders
+from tilery.schedules.passes.graph import Graph
+from tilery.schedules.passes.tensor import Tensor
+
+MOST_TERMS = (2**31 - 1) // 255**2
+"""A longer sum of products of centred codes might overflow 32 bits, and so is taken in float32."""
+_SWAP = Transpose((1, 0))
+
+
+class Rescale(Pointwise, stored_as="rescale"):
+    """`sums * scale + bias`."""
+
+    def scalar(self, *values: Expr) -> Expr:
+        return sum(values[2:], values[0] * values[1])
+
+
+@dataclass(frozen=True)
+class Saturate(Pointwise, stored_as="saturate"):
+    """`Quantize` with a scale of 1, and so with no division."""
+
+    to: str
+
+    def dtype(self, *dtypes: str) -> str:
+        return self.to
+
+    def scalar(self, *values: Expr) -> Expr:
+        return saturated(values[0], self.to, *values[1:])
+
+
+def scale_after_summing(graph: Graph) -> Graph:
+    if not has_codes(graph):
+        return graph
+    new = Rebuilder(graph)
+
+    def decoded(values: Tensor) -> list[Tensor] | None:
+        """The codes, the scale and any zero point."""
+        if not isinstance(values.op, Dequantize) or (values.record and values.record.rounds):
+            return None
+        found = new.sources(values)
+        return found if found[0].dtype in CODE_RANGES and found[0].shape == values.shape else None
+
+    def centred(codes: Tensor, zero: list[Tensor]) -> Tensor:
+        """Padding and upsampling come last, where the convolution rules look for them."""
+        is_copy = isinstance(codes.op, Pad | Upsample) and only_moves(codes.op)
+        if codes.op and is_copy and codes.can_be_elided and are_scalars(zero):
+            return new.add(codes.name, codes.op, centred(new.sources(codes)[0], zero))
+        return new.add(f"{codes.name}.centred", Centre(), codes, *zero)
+
+    def layer(tensor: Tensor, op: Weighted) -> Tensor:
+        x, weight, *bias = new.sources(tensor)
+        is_swapped = weight.op == _SWAP
+        inputs, weights = decoded(x), decoded(new.sources(weight)[0] if is_swapped else weight)
+        if not inputs or not weights or not are_scalars(inputs[1:]):
+            return tensor
+        rank, channels = len(weight.shape), tensor.shape[op.channel_axis]
+        axis = int(is_swapped != isinstance(op, ConvTranspose))
+        scales = (1,) * (rank - len(weights[1].shape)) + weights[1].shape
+        if dims.volume(scales) != 1 and not dims.volume(scales) == scales[axis] == channels:
+            return tensor
+        matrix = new.share(f"{weight.name}.centred", Centre(), weights[0], *weights[2:])
+        matrix = new.share(f"{weight.name}.centred", _SWAP, matrix) if is_swapped else matrix
+        sums = new.add(f"{tensor.name}.sums", op, centred(inputs[0], inputs[2:]), matrix)
+        new.tensors[sums.id] = replace(sums, plain_sums=tensor.plain_sums, varies=tensor.varies)
+        along_channels = Reshape((-1, *(1,) * (len(tensor.shape[op.channel_axis :]) - 1)))
+        scale = new.add(f"{tensor.name}.scale", Multiply(), weights[1], inputs[1])
+        factors = (new.add(factor.name, along_channels, factor) for factor in (scale, *bias))
+        return becoming(tensor, Rescale(), sums, *factors)
+
+    def product(tensor: Tensor) -> Tensor:
+        a, b = map(decoded, new.sources(tensor))
+        if not a or not b or not are_scalars([*a[1:], *b[1:]]):
+            return tensor
+        operands = (new.add(f"{q.name}.centred", Centre(), q, *zero) for q, _, *zero in (a, b))
+        sums = new.add(f"{tensor.name}.sums", Matmul(), *operands)
+        return becoming(tensor, Rescale(), sums, new.add(f"{tensor.name}.scale", Multiply(), a[1], b[1]))
+
+    def requantized(tensor: Tensor, op: Quantize) -> Tensor:
+        values, scale, *zero = new.sources(tensor)
+        is_private = values.can_be_elided and len(graph.readers.get(values.id, ())) == 1
+        if not isinstance(values.op, Rescale) or not is_private or not are_scalars([scale]):
+            return tensor
+        sums, *factors = new.sources(values)
+        divided = (new.add(factor.name, Divide(), factor, scale) for factor in factors)
+        rescaled = new.add(values.name, Rescale(), sums, *divided)
+        # Nothing can read it, and with its record the profile still names the layer.
+        new.tensors[rescaled.id] = replace(rescaled, record=values.record)
+        return becoming(tensor, Saturate(op.to), rescaled, *zero)
+
+    def rule(tensor: Tensor) -> Tensor:
+        match tensor.op:
+            case Weighted() as op if not graph.facts[tensor.id].static:
+                return layer(tensor, op)
+            case Matmul() if not graph.facts[tensor.id].static:
+                return product(tensor)
+            case Quantize() as op:
+                return requantized(tensor, op)
+        return tensor
+
+    return new.run(rule)
+
+
+def _centring(graph: Graph, operand: Tensor) -> Tensor | None:
+    """The `Centre` whose values the operand holds, with at most zeros added."""
+    while isinstance(operand.op, Transpose | Upsample | Pad) and not getattr(operand.op, "value", 0):
+        operand = graph[operand.sources[0]]
+    return operand if isinstance(operand.op, Centre) else None
+
+
+def integer_arithmetic(graph: Graph, product: Tensor, fused: bool) -> Arithmetic | None:
+    """What a layer or a matrix product allows, if both of its operands are centred codes."""
+    x, weight = (_centring(graph, operand) for operand in graph.sources(product)[:2])
+    if x is None or weight is None:
+        return None
+    if isinstance(product.op, Matmul):  # its rule adds up short runs as floats
+        return Arithmetic.CENTRED
+    shape = graph[product.sources[1]].shape
+    terms = dims.volume((shape[0], *shape[2:]) if isinstance(product.op, ConvTranspose) else shape[1:])
+    if not dims.below(terms, MOST_TERMS + 1):
+        return Arithmetic.FLOAT32
+    is_symmetric = len(weight.sources) == 1 and graph[weight.sources[0]].dtype == "int8"
+    is_plain = is_symmetric and graph.facts[weight.id].static and are_scalars(graph.sources(x)[1:])
+    # The kernel can find the zero point only if it centres the codes itself.
+    is_claimed = fused and x in decoders(graph, product)
+    return Arithmetic.BYTES if is_plain and is_claimed else Arithmetic.CENTRED
