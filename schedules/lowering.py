@@ -3,7 +3,7 @@
 import contextvars
 from collections.abc import Mapping
 
-from tilery.dsl.errors import compiling
+from tilery.dsl.errors import UnsupportedError, compiling
 from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Shape
@@ -31,6 +31,8 @@ def lower(
     tuned: Choices = _UNTUNED,
 ) -> Program:
     """`tuned` gives the knobs to set for each kernel."""
+    if snapshot.precision not in machine.precisions:
+        raise UnsupportedError(f"precision={snapshot.precision!r} is not supported on {machine.target_name}")
     with compiling(), interruptible():
         # In a context of its own, so that nothing that an interrupt leaves set reaches the next lowering.
         return contextvars.copy_context().run(_lower, snapshot, input_shapes, machine, fused, tuned)

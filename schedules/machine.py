@@ -45,6 +45,7 @@ class Machine(abc.ABC):
             `Schedule` or raises `Declined`. The last, "generic", takes every kernel.
         kernel_writer: The subclass of `BaseKernel` that its schedules emit into.
         claims: The larger regions that its rules take.
+        precisions: The values of `precision=` that it takes.
         reads_host_memory: Whether kernels can use the caller's arrays where they are.
         allows_aliasing: Whether a kernel may write its result over one of its inputs.
         vectorizes_loops: Whether its compiler turns a plain innermost loop into vector instructions.
@@ -61,6 +62,7 @@ class Machine(abc.ABC):
     rules: ClassVar[Mapping[str, Callable[..., Any]]]
     kernel_writer: ClassVar[type[Any]]
     claims: ClassVar[Claims] = Claims()
+    precisions: ClassVar[tuple[str, ...]] = ("float32", "strict")
     reads_host_memory: ClassVar[bool] = True
     allows_aliasing: ClassVar[bool] = True
     vectorizes_loops: ClassVar[bool] = True

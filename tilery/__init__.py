@@ -39,6 +39,8 @@ from tilery.exploring import explore
 from tilery.fitting import fit
 from tilery.images import load_image, to_image
 from tilery.loading import load
+from tilery.quantizing.report import QuantizationReport
+from tilery.quantizing.search import quantize
 from tilery.runtime.config import SessionConfig
 from tilery.runtime.inspection.profile import Profile
 from tilery.runtime.inspection.steps import StepInfo
@@ -71,6 +73,7 @@ __all__ = [
     "Optimizer",
     "Plan",
     "Profile",
+    "QuantizationReport",
     "RMSProp",
     "RunStopped",
     "Session",
@@ -97,6 +100,7 @@ __all__ = [
     "from_onnx",
     "load",
     "load_image",
+    "quantize",
     "to_image",
     "training_graph",
     "tune",

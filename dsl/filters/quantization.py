@@ -18,11 +18,16 @@ from tilery.dsl.symbolic.tensors import Expr
 CODE_RANGES = {"uint8": (0, 255), "int8": (-128, 127)}
 
 
+def clamped(value: Expr, dtype: str, *zero_point: Expr) -> Expr:
+    """Within the range of the type's codes less the zero point. NaN becomes the lowest."""
+    low, high = (_centred(tensors.constant(end), *zero_point) for end in CODE_RANGES[dtype])
+    return tirx.Min(tirx.Max(value, low), high)
+
+
 def saturated(value: Expr, dtype: str, *zero_point: Expr) -> Expr:
-    """Rounded half to even, shifted, and clamped to the type. NaN becomes the lowest code."""
-    low, high = map(tensors.constant, CODE_RANGES[dtype])
-    shifted = sum((z.astype("float32") for z in zero_point), tirx.round(value))
-    return tirx.Min(tirx.Max(shifted, low), high).astype("int32").astype(dtype)
+    """The code: rounded half to even, shifted, and clamped to the type."""
+    nearest = tirx.reinterpret("int32", clamped(value, dtype, *zero_point) + tensors.ROUNDER)
+    return sum((zero.astype("int32") for zero in zero_point), nearest).astype(dtype)
 
 
 def _centred(code: Expr, *zero_point: Expr) -> Expr:

@@ -46,6 +46,12 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     write(path, describe(graph), take_snapshot(graph)[1])
 
 
+def copied(graph: Graph) -> Graph:
+    """What saving and loading would give: the same graph, sharing no node with it."""
+    arrays = {_key(handle): array for handle, array in take_snapshot(graph)[1].items()}
+    return _build(json.loads(describe(graph)), arrays)
+
+
 def describe(graph: Graph) -> str:
     """All but its arrays, as JSON."""
     images = [node for node in graph.by_handle().values() if isinstance(node, ImageNode)]

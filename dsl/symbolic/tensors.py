@@ -22,6 +22,9 @@ MOST_UNROLLED = 16
 _variables: ContextVar[dict[Symbol, Expr]] = ContextVar("variables")
 _rounded: ContextVar[dict[Rounded, Expr]] = ContextVar("rounded")
 
+ROUNDER = 1.5 * 2**23
+"""Adding this leaves the nearest integer in the low bits of a float."""
+
 
 @contextmanager
 def size_variables() -> Iterator[dict[Symbol, Expr]]:

@@ -16,8 +16,6 @@ from tilery.schedules.common.loops import Buffer
 from tilery.schedules.definition import encode
 
 WORD_BYTES = 4
-ROUNDER = 1.5 * 2**23
-"""Adding this leaves the nearest integer in the low bits of a float."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ class OperandType:
 
 def rounded(dtype: str, value: Expr, offset: Expr = 0) -> Expr:
     """The integer nearest to `value + offset`, which must fit. Unlike a cast, it is defined for NaN too."""
-    return tirx.reinterpret("int32", value + (offset + ROUNDER)).astype(dtype)
+    return tirx.reinterpret("int32", value + (offset + tensors.ROUNDER)).astype(dtype)
 
 
 FLOAT32 = OperandType("float32", "float32", lambda value: value)

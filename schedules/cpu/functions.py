@@ -12,9 +12,8 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 from tvm import tirx
 
-from tilery.dsl.symbolic.tensors import Expr, at_least, at_most, constant, dtype_of, select
+from tilery.dsl.symbolic.tensors import ROUNDER, Expr, at_least, at_most, constant, dtype_of, select
 from tilery.schedules.common.loops import bind
-from tilery.schedules.common.packing import ROUNDER
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
 """The high part has so few bits that its product with an exponent is exact."""

@@ -14,6 +14,7 @@ import tvm.script.ir_builder.tirx as T
 import tvm_ffi
 from tvm import tirx
 
+from tilery.dsl.filters.quantization import CODE_RANGES
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Size
 from tilery.dsl.symbolic.tensors import Expr, Index
@@ -62,7 +63,7 @@ class Kernel(BaseKernel):
         loop = loops.sequential if dims.below(work, PARALLEL_WORK) else loops.parallel
         tasks, reduction = dims.volume(tuple(counts)), self._reduction
         if reduction is None:
-            with loop(tasks, "task") as task:
+            with loop(tasks, "task") as task, self._with_scalars_loaded():
                 yield tensors.unravel(task, counts)
             return
         assert self._band is None, "a schedule whose output is reduced must have just one parallel loop"
@@ -74,6 +75,18 @@ class Kernel(BaseKernel):
             )
             with loops.sequential(last - first, "step") as step:
                 yield tensors.unravel(loops.bind(first + step, "task"), counts)
+
+    @contextmanager
+    def _with_scalars_loaded(self) -> Iterator[None]:
+        """LLVM cannot tell that no store changes a scale, and would load and convert it for each vector."""
+        is_quantized = any(
+            s.dtype in CODE_RANGES for s in (*self.definition.inputs, *self.definition.outputs)
+        )
+        with self.knowing() as known:
+            for tensor, operand in self.operands.items() if is_quantized else ():
+                if operand.storage.shape == ():
+                    known[tensor] = loops.bind(operand.load(()))
+            yield
 
     @contextmanager
     def reducing_output(self, reduction: OutputReduction) -> Iterator[None]:

@@ -29,6 +29,7 @@ class Cpu(Machine):
     rules = RULES
     kernel_writer = Kernel
     claims = CLAIMS
+    precisions = (*Machine.precisions, "16bit")
 
     def listing(self, code: KernelCode, updated: frozenset[int]) -> str:
         text = str(entry.compiled(code.function, code.worker_scratch, "kernel", self).inspect_source("asm"))

@@ -4,21 +4,23 @@ from dataclasses import dataclass, replace
 
 from tilery.dsl.filters.arithmetic import Divide, Multiply
 from tilery.dsl.filters.blocks import Upsample
-from tilery.dsl.filters.convolution import ConvTranspose
+from tilery.dsl.filters.convolution import Conv, ConvTranspose
 from tilery.dsl.filters.indexing import Transpose
 from tilery.dsl.filters.matrices import Matmul
 from tilery.dsl.filters.padding import Pad
-from tilery.dsl.filters.quantization import CODE_RANGES, Centre, Dequantize, Quantize, saturated
-from tilery.dsl.filters.reshaping import Reshape
+from tilery.dsl.filters.quantization import CODE_RANGES, Centre, Dequantize, Quantize, clamped, saturated
+from tilery.dsl.filters.reshaping import Identity, Reshape
 from tilery.dsl.filters.weighted import Weighted
 from tilery.dsl.operation import Pointwise
-from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.arithmetic import Arithmetic
-from tilery.schedules.passes.codes import Rebuilder, are_scalars, becoming, has_codes, only_moves
+from tilery.schedules.passes.codes import DECODERS, Rebuilder, are_scalars, becoming, has_codes, only_moves
 from tilery.schedules.passes.fusion import decoders
 from tilery.schedules.passes.graph import Graph
-from tilery.schedules.passes.tensor import Tensor
+from tilery.schedules.passes.tensor import Id, Tensor
+from tilery.schedules.tensor_type import TensorType
 
 MOST_TERMS = (2**31 - 1) // 255**2
 """A longer sum of products of centred codes might overflow 32 bits, and so is taken in float32."""
@@ -43,6 +45,21 @@ class Saturate(Pointwise, stored_as="saturate"):
 
     def scalar(self, *values: Expr) -> Expr:
         return saturated(values[0], self.to, *values[1:])
+
+
+@dataclass(frozen=True)
+class Snap(Pointwise, stored_as="snap"):
+    """What `Quantize` or `Saturate` and then `Centre` come to, with no conversion to a code and back."""
+
+    to: str
+    divides: bool
+
+    def dtype(self, *dtypes: str) -> str:
+        return "float32"
+
+    def scalar(self, *values: Expr) -> Expr:
+        value = tensors.ratio(*values[:2]) if self.divides else values[0]
+        return tirx.round(clamped(value, self.to, *values[1 + self.divides :]))
 
 
 def scale_after_summing(graph: Graph) -> Graph:
@@ -136,7 +153,44 @@ def integer_arithmetic(graph: Graph, product: Tensor, fused: bool) -> Arithmetic
     if not dims.below(terms, MOST_TERMS + 1):
         return Arithmetic.FLOAT32
     is_symmetric = len(weight.sources) == 1 and graph[weight.sources[0]].dtype == "int8"
-    is_plain = is_symmetric and graph.facts[weight.id].static and are_scalars(graph.sources(x)[1:])
+    is_depthwise = isinstance(product.op, Conv) and product.op.groups > 1 and shape[1] == 1
+    is_plain = (
+        is_symmetric
+        and not is_depthwise
+        and graph.facts[weight.id].static
+        and are_scalars(graph.sources(x)[1:])
+    )
     # The kernel can find the zero point only if it centres the codes itself.
     is_claimed = fused and x in decoders(graph, product)
     return Arithmetic.BYTES if is_plain and is_claimed else Arithmetic.CENTRED
+
+
+def skip_unstored_codes(graph: Graph) -> Graph:
+    """Within a region, values are rounded as their codes would be, and stay floats."""
+    changed: dict[Id, Tensor] = {}
+    for region in graph.regions if has_codes(graph) else ():
+        members = [graph[id] for id in region.members]
+        needed = {
+            t.id for layer in members if layer.arithmetic is Arithmetic.BYTES for t in decoders(graph, layer)
+        }
+        for codes in members:
+            if not isinstance(codes.op, Quantize | Saturate) or codes.id in region.results:
+                continue
+            divides, readers = isinstance(codes.op, Quantize), graph.readers[codes.id]
+            zero = codes.sources[1 + divides :]
+            if all(
+                t.id not in needed and t.sources[0] == codes.id and _zero_point(t) == zero for t in readers
+            ):
+                kind = TensorType(codes.shape, "float32")
+                changed[codes.id] = replace(codes, op=Snap(codes.op.to, divides), type=kind)
+                for reader in readers:
+                    op, count = (Multiply(), 2) if isinstance(reader.op, Dequantize) else (Identity(), 1)
+                    changed[reader.id] = replace(reader, op=op, sources=reader.sources[:count])
+    return graph.having(changed.get(tensor.id, tensor) for tensor in graph) if changed else graph
+
+
+def _zero_point(tensor: Tensor) -> tuple[Id, ...] | None:
+    """None unless it is a decoder."""
+    return (
+        tensor.sources[1 + isinstance(tensor.op, Dequantize) :] if isinstance(tensor.op, DECODERS) else None
+    )

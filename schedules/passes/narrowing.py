@@ -14,6 +14,7 @@ from tilery.schedules.arithmetic import Arithmetic
 from tilery.schedules.passes.graph import Graph
 from tilery.schedules.passes.integer_layers import integer_arithmetic
 from tilery.schedules.passes.tensor import Id, Tensor
+from tilery.schedules.permutations import is_permutation
 
 _KEEPS_ACTIVATIONS = (Pool, Concat, Resize, LayerNorm, Standardize, Softmax)
 """The heavy ops that make activations of activations. The others give statistics, which stay 32-bit."""
@@ -32,6 +33,16 @@ def choose_arithmetic(graph: Graph, fused: bool) -> Graph:
     return graph.having(replace(t, arithmetic=chosen[t.id]) if t.id in chosen else t for t in graph)
 
 
+def _read_by_row_norms(graph: Graph) -> set[Id]:
+    """With their other shapes. This is a transformer's running sum, in which small terms would be lost."""
+    found = {tensor.sources[0] for tensor in graph if isinstance(tensor.op, LayerNorm | Standardize)}
+    renamings = [tensor for tensor in graph if is_permutation(tensor.op)]
+    for tensor in (*reversed(renamings), *renamings):
+        if found & (pair := {tensor.id, tensor.sources[0]}):
+            found |= pair
+    return found
+
+
 def store_in_16_bits(graph: Graph) -> Graph:
     """Only what lies between two products. Before the first and after the last, rounding would be new harm."""
     if graph.precision != Arithmetic.HALF.value:
@@ -45,9 +56,11 @@ def store_in_16_bits(graph: Graph) -> Graph:
         if tensor.id in before or _is_product(graph, tensor):
             before.update(tensor.sources)
 
+    wide = _read_by_row_norms(graph)
+
     def is_narrowed(tensor: Tensor) -> bool:
         is_free = not graph.is_pinned(tensor.id) and not (tensor.record and tensor.record.rounds)
-        is_between = tensor.id in after and tensor.id in before
+        is_between = tensor.id in after and tensor.id in before and tensor.id not in wide
         return is_between and is_free and graph.facts[tensor.id].encoding == "float32"
 
     return graph.having(replace(t, encoding=formats.BFLOAT16) if is_narrowed(t) else t for t in graph)

@@ -55,6 +55,7 @@ def pipeline(fused: bool, claims: Claims = _NO_CLAIMS, code_type: str = "uint8")
         ("fuse", partial(fusion.fuse, claims=claims.producers) if fused else fusion.separate, True),
         ("claim_readers", partial(fusion.claim_readers, claims=claims.readers), fused),
         ("fuse_permutations", epilogues.fuse_permutations if claims.permutations else _unchanged, fused),
+        ("skip_unstored_codes", integer_layers.skip_unstored_codes, fused),
         ("order_for_training", order_for_training, True),
         ("choose_layouts", layout.choose_layouts, True),
         ("concatenate_in_place", layout.concatenate_in_place, fused),

@@ -10,12 +10,18 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from tilery.dsl.errors import UnsupportedError
+from tilery.dsl.nodes import TrainingPhase
 from tilery.dsl.snapshot import Snapshot
 from tilery.schedules.precision import magnifiers, weights
 
 
 def with_precision(snapshot: Snapshot, arrays: Mapping[str, np.ndarray], precision: str) -> Snapshot:
     """The snapshot with `plain_sums` set on each layer that needs it, given its `arrays`."""
+    if precision == "16bit" and any(r.phase is not TrainingPhase.FORWARD for r in snapshot.records.values()):
+        raise UnsupportedError(
+            "precision='16bit' is for inference, and this graph has gradients; train in float32"
+        )
     snapshot = dataclasses.replace(snapshot, precision=precision)
     if precision == "strict":
         return _marked(snapshot, dict.fromkeys(snapshot.records, "the precision is strict"))

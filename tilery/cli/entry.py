@@ -12,13 +12,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from tilery.cli.commands import bench, cache, check, doctor, export, plan, run, tune
+from tilery.cli.commands import bench, cache, check, doctor, export, plan, quantize, run, tune
 from tilery.cli.commands.farm import add_commands
 from tilery.cli.replies import Reply, printable, say, to_json
 from tilery.dsl.errors import TileryError
 from tilery.dsl.symbolic.lazy_tvm import hide_pytorch
 
-COMMANDS = (run, plan, bench, tune, export, check, doctor, cache)
+COMMANDS = (run, plan, bench, tune, quantize, export, check, doctor, cache)
 """A module's name is its command, and its docstring is the help: a summary, and then the epilog."""
 
 FAILED, MISUSED = 1, 2

@@ -53,12 +53,16 @@ def add_session(parser: argparse.ArgumentParser) -> None:
         type=str.lower,
         choices=PRECISIONS,
         default="float32",
-        help="strict makes each output a plain sum of its own inputs, and 16bit is fastest; default: %(default)s",
+        help="strict makes each output a plain sum of its inputs, and 16bit is fastest; default: %(default)s",
     )
-    parser.add_argument("--threads", type=count, metavar="N", help="default: the cores that it may use")
+    add_threads(parser)
     parser.add_argument(
         "--records", type=Path, metavar="FILE", help="tuning records; default: those in the cache folder"
     )
+
+
+def add_threads(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", type=count, metavar="N", help="default: the cores that it may use")
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
@@ -75,6 +79,10 @@ def device_of(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def add_inputs(parser: argparse.ArgumentParser, text: str) -> None:
     parser.add_argument("inputs", nargs="*", default=[], metavar="[HANDLE=]FILE", help=text)
+    add_pixels(parser)
+
+
+def add_pixels(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--pixels",
         choices=PIXELS,

@@ -8,6 +8,7 @@ from tilery.dsl.graph import Graph
 from tilery.dsl.nodes import ImageNode, Node
 from tilery.dsl.symbolic import dims
 from tilery.fitting import Losses
+from tilery.quantizing.report import QuantizationReport, QuantizedGraph
 from tilery.runtime.inspection.profile import Profile
 from tilery.runtime.inspection.steps import StepInfo
 from tilery.runtime.memory.plan import Plan
@@ -78,8 +79,9 @@ def _graph(graph: Graph) -> Markup:
     summary += f"; returns {_listed([node.handle for node in returned])}"
     rows = [(name, diagram.show_shape(node)) for name, node in parameters.items()]
     listing = fold("Parameters", scrolling(table(["name", "shape"], rows))) if rows else ""
+    report = fold("Quantization", html_for(graph.report)) if isinstance(graph, QuantizedGraph) else ""
     title = "Training graph" if graph.training.nodes else "Graph"
-    return card(title, summary, scrolling(diagram.diagram(graph), height=520), listing)
+    return card(title, summary, scrolling(diagram.diagram(graph), height=520), listing, report)
 
 
 def plan_summary(plan: Plan) -> str:
@@ -206,6 +208,18 @@ def _report(report: TuningReport) -> Markup:
         scrolling(table(["kernel", "", "ms before", "ms after", "trials", "schedule"], rows, [2, 3, 4])),
         *(tag("div", note) for note in notes),
     )
+
+
+@html_for.register
+def _quantization(report: QuantizationReport) -> Markup:
+    worst = max((layer.harm for layer in report.layers if layer.harm and layer.harm < math.inf), default=1)
+    rows = []
+    for layer in report.layers:
+        name, kind, bits, harm, reason = layer.cells
+        share = "" if layer.harm is None else bar(layer.harm / worst, GREEN if layer.bits == 8 else BLUE)
+        rows.append((shortened(name, 48), kind, bits, harm, share, reason))
+    heads = [*report.HEADS[:-1], "", report.HEADS[-1]]
+    return card("Quantization", report.summary, scrolling(table(heads, rows, [2, 3])))
 
 
 def step_facts(step: StepInfo) -> Markup:
