@@ -111,7 +111,7 @@ def _dequantize_linear(call: Call) -> ImageNode:
 def _dynamic_quantize_linear(call: Call) -> Outputs:
     below = filters.maximum(-filters.reduce_min(call[0]), 0)
     span = filters.maximum(filters.reduce_max(call[0]), 0) + below
-    scale = filters.where(filters.equal(span, 0), 1.0, span) / 255
+    scale = filters.where(filters.equal(span, 0), 1.0, span / 255)
     zero = apply(Quantize("uint8"), below, scale)
     return apply(Quantize("uint8"), call[0], scale, zero), scale, zero
 

@@ -15,8 +15,10 @@ from tilery.runtime.workers.worker import Failed
 GUARD = 256
 POISON = 0xFF  # NaN as a float, so that a value which was never written shows
 NOISE_PERIOD = 65521  # a prime, so that no stride lines up with it
-TOLERANCE = {"float32": 1e-4, "float16": 2e-3}
+TOLERANCE = {"float32": 1e-4, "float16": 2e-3, formats.BFLOAT16: 1e-2}
 """Relative to the largest output."""
+NARROW_TOLERANCE = 3e-2
+"""Relative RMS."""
 LARGEST_SWEEP = 64 << 20
 """More than one core's share of any last-level cache."""
 BURST, BURST_SECONDS = 8, 2e-3
@@ -30,9 +32,11 @@ def _noise(buffer: Buffer, positive: bool) -> np.ndarray:
     dtype = formats.array_dtype(buffer.encoding)
     random = np.random.default_rng(buffer.seed)
     count = min(buffer.nbytes // dtype.itemsize, NOISE_PERIOD)
-    if dtype.kind == "f":
+    if dtype.kind == "f" or buffer.encoding == formats.BFLOAT16:
         values = random.standard_normal(count, np.float32) * buffer.scale
-        return (np.abs(values) if positive else values).astype(dtype).view(np.uint8)
+        values = np.rint(values) if buffer.whole else values
+        values = np.abs(values) if positive else values
+        return (values.astype(dtype) if dtype.kind == "f" else formats.to_bfloat16(values)).view(np.uint8)
     # Integers may be indices.
     largest = 1 if dtype.kind in "ib" else np.iinfo(dtype).max
     return random.integers(0, largest + 1, count).astype(dtype).view(np.uint8)
@@ -64,7 +68,8 @@ def _output(loaded: LoadedRoutine, routine: Routine) -> np.ndarray:
     if any((b[:GUARD] != POISON).any() or (b[-GUARD:] != POISON).any() for b in blocks):
         raise Failed("it wrote outside its buffers")
     encoding = routine.buffers[-1].encoding
-    return blocks[-1][GUARD:-GUARD].view(np.uint8 if encoding == "bool" else formats.array_dtype(encoding))
+    stored = blocks[-1][GUARD:-GUARD].view(np.uint8 if encoding == "bool" else formats.array_dtype(encoding))
+    return formats.from_bfloat16(stored) if encoding == formats.BFLOAT16 else stored
 
 
 _outputs: dict[object, tuple[np.ndarray, bool]] = {}
@@ -88,16 +93,22 @@ def _expected(reference: Routine, threads: int, elements: int) -> tuple[np.ndarr
     return found
 
 
-def _compare(found: np.ndarray, wanted: np.ndarray, encoding: str) -> None:
-    finite = np.isfinite(wanted)
+def _compare(found: np.ndarray, wanted: np.ndarray, output: Buffer) -> None:
+    finite, encoding = np.isfinite(wanted), output.encoding
     if not finite.all():
         if not np.array_equal(found[~finite], wanted[~finite], equal_nan=True):
             raise Failed("its result differs from the definition's")
         found, wanted = found[finite], wanted[finite]
+    if output.narrow:  # a rounding that goes the other way may move a few values far
+        exact = wanted.astype(np.float64)
+        if not np.linalg.norm(found - exact) <= NARROW_TOLERANCE * np.linalg.norm(exact):
+            raise Failed("its result differs from the definition's")
+        return
     if encoding in TOLERANCE:
         allowed = TOLERANCE[encoding] * float(np.abs(wanted).max(initial=0))
     else:
-        allowed = int(encoding in formats.UNORM_ONE)  # a sum in another order may round to the next code
+        # A sum in another order may round to the next code.
+        allowed = int(encoding in formats.UNORM_ONE)
     if not (np.maximum(found, wanted) - np.minimum(found, wanted)).max(initial=0) <= allowed:
         raise Failed("its result differs from the definition's")
 
@@ -117,7 +128,7 @@ def measure(job: Job) -> Times:
     first = [float(each.run().sum()) for each in loaded]
     longest = max(first)
     if wanted is not None:
-        _compare(_output(loaded[-1], job.routines[-1]), wanted, job.routines[-1].buffers[-1].encoding)
+        _compare(_output(loaded[-1], job.routines[-1]), wanted, job.routines[-1].buffers[-1])
     if longest < 10 * BURST_SECONDS:
         for each in loaded:
             each.repeat(min(int(BURST_SECONDS / max(longest, 1e-9)) + 1, BURST))

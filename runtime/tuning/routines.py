@@ -20,6 +20,7 @@ from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.common.kernel import KernelCode
 from tilery.schedules.common.knobs import Choice
 from tilery.schedules.cpu.entry import symbol_for
+from tilery.schedules.arithmetic import Arithmetic
 from tilery.schedules.definition import Definition, Stage
 from tilery.schedules.lowering import lower
 from tilery.schedules.machine import Machine
@@ -86,6 +87,10 @@ def build_kernel(
         terms = dims.typical(flops) / max(2 * dims.typical_volume(anchor.shape), 1)
         scales[anchor.sources[1]] = 1 / math.sqrt(max(terms, 1))
     buffers = [_buffer(s, n, scales.get(n, 1), n in weights) for n, s in enumerate(definition.inputs)]
+    for stage in definition.stages:
+        if stage.arithmetic.is_integer and (weight := stage.sources[1]) < len(buffers):
+            buffers[weight] = dataclasses.replace(buffers[weight], scale=1, whole=True)
+    is_narrow = any(stage.arithmetic is not Arithmetic.FLOAT32 for stage in definition.stages)
     sources: list[KernelCode] = []
     calls: list[Call] = []
 
@@ -119,7 +124,7 @@ def build_kernel(
             weight = add(packer, [weight], _buffer(packed, cold=not definition.repacks))
             storage = packed
         inputs.append(weight)
-    add(source, inputs, *map(_buffer, definition.outputs))
+    add(source, inputs, *(dataclasses.replace(_buffer(s), narrow=is_narrow) for s in definition.outputs))
     once = 0 if definition.repacks else len(calls) - 1
     objects = _objects(sources, machine)
     library = _backend(machine).link_routine(objects) if links else None

@@ -22,6 +22,8 @@ class Buffer:
             A job's routines share the buffers that have a seed and are equal.
         scale: The noise's standard deviation.
         cold: Whether a network reads it only once a run, so that it has left the caches by then.
+        whole: Whether the noise is rounded, as the weights of an integer product are.
+        narrow: Whether it is a result of 16-bit or integer products, and so is only near its definition.
     """
 
     nbytes: int
@@ -29,6 +31,8 @@ class Buffer:
     seed: int | None = None
     scale: float = 1.0
     cold: bool = False
+    whole: bool = False
+    narrow: bool = False
 
 
 @dataclass(frozen=True)

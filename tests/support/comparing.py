@@ -13,3 +13,9 @@ def assert_close(found, wanted, tolerance=1e-5, nans=False):
     found, wanted = found.astype(np.float64), wanted.astype(np.float64)
     largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
     np.testing.assert_allclose(found, wanted, rtol=0, atol=tolerance * largest, equal_nan=nans)
+
+
+def relative_rms(found, wanted):
+    wanted = np.asarray(wanted, np.float64)
+    assert np.shape(found) == wanted.shape
+    return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)

@@ -13,6 +13,7 @@ from tilery.runtime.planning.needs import find_needs
 from tilery.runtime.system import cache, native, toolchain
 from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.cpu.entry import symbol_for
+from tilery.schedules.known_values import assuming
 from tilery.schedules.lowering import lower
 from tilery.schedules.tuning.choices import Choices
 
@@ -46,9 +47,10 @@ def as_choices(knobs_for):
     return Given({})
 
 
-def run_guarded(graph, inputs, machine, generic=False, emulator=None, tuned=lambda _: ()):
+def run_guarded(graph, inputs, machine, generic=False, emulator=None, tuned=lambda _: (), precision=None):
     """The outputs and the schedules' descriptions. Fails if a kernel writes where it should not."""
     snapshot, arrays, _ = take_snapshot(graph)
+    snapshot = assuming(snapshot, arrays, precision) if precision else snapshot
     shapes = {handle: array.shape for handle, array in inputs.items()}
     sizes = snapshot.bind(shapes)
     if generic:

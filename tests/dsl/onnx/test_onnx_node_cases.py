@@ -11,6 +11,7 @@ from onnx import numpy_helper
 from onnx_models import run
 
 import tilery as ty
+from tilery.dsl.onnx import quantized
 from tilery.dsl.onnx.importer import OPERATORS
 
 CORE = """Conv ConvTranspose MaxPool AveragePool GlobalAveragePool GlobalMaxPool BatchNormalization
@@ -37,7 +38,7 @@ REFUSED = {
 }
 """Besides those whose element types Tilery does not have."""
 
-HELD = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(t)) for t in ("f4", "f2", "i8", "i4", "u1", "?")}
+HELD = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(t)) for t in ("f4", "f2", "i8", "i4", "u1", "i1", "?")}
 
 
 @functools.cache
@@ -75,6 +76,20 @@ def has_other_types(case):
     return any(info.type.tensor_type.elem_type not in HELD for info in (*graph.input, *graph.output))
 
 
+def assert_gives_expected(case, graph, inputs):
+    found = run(graph, {name: np.asarray(value) for name, value in inputs.items()})
+    for info, expected in zip(case.model.graph.output, map(array, case.data_sets[0][1]), strict=True):
+        is_bfloat16 = info.type.tensor_type.elem_type == onnx.TensorProto.BFLOAT16
+        np.testing.assert_allclose(
+            found[info.name],
+            expected.astype(np.float32) if is_bfloat16 else expected,
+            2**-8 if is_bfloat16 and "Cast" not in case.model.graph.node[0].op_type else case.rtol,
+            case.atol,
+            err_msg=case.name,
+            strict=True,
+        )
+
+
 @pytest.mark.parametrize("operator", sorted(OPERATORS))
 def test_node_cases(operator):
     for case in cases()[operator]:
@@ -88,11 +103,18 @@ def test_node_cases(operator):
         except ty.UnsupportedError:
             assert has_other_types(case), case.name
             continue
-        found = run(graph, {name: np.asarray(value) for name, value in inputs.items()})
-        for info, expected in zip(model.graph.output, case.data_sets[0][1], strict=True):
-            np.testing.assert_allclose(
-                found[info.name], array(expected), case.rtol, case.atol, err_msg=case.name, strict=True
-            )
+        assert_gives_expected(case, graph, inputs)
+
+
+@pytest.mark.parametrize("operator", [name for name in quantized.OPERATORS if "." not in name])
+def test_scales_and_zero_points_may_be_inputs(operator):
+    usable = [case for case in cases()[operator] if not has_other_types(case)]
+    assert usable
+    for case in usable:
+        inputs = {
+            info.name: array(v) for info, v in zip(case.model.graph.input, case.data_sets[0][0], strict=True)
+        }
+        assert_gives_expected(case, ty.from_onnx(case.model), inputs)
 
 
 def test_nearly_all_float_cases_of_the_core_operators_are_run():
