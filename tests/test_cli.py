@@ -23,7 +23,7 @@ from tilery.cli import entry, main
 from tilery.runtime.system import toolchain
 
 ROOT = Path(__file__).parents[1]
-COMMANDS = ("run", "plan", "bench", "tune", "export", "check", "doctor", "cache")
+COMMANDS = ("run", "plan", "bench", "tune", "quantize", "export", "check", "doctor", "cache")
 SHAPE = (1, 3, 6, 8)
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 PHOTO = PIXELS.transpose(2, 0, 1)[None] / np.float32(255)

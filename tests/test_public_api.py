@@ -14,6 +14,7 @@ from tilery.dsl.filters.losses import LossNode
 from tilery.dsl.filters.norms.batch import BatchNormFilter
 from tilery.dsl.nodes import ParameterNode
 from tilery.dsl.saving.attributes import stored_classes
+from tilery.quantizing.report import LayerReport, QuantizedGraph
 from tilery.runtime.inspection.profile import StepProfile
 from tilery.runtime.memory.plan import Buffer, ExportCost, Peak
 from tilery.runtime.tuning.report import KernelReport
@@ -24,7 +25,7 @@ WORDS_IN_CODE = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`.*?`", M
 MADE_BY_USERS = (ty.Graph, ty.Optimizer, ty.SessionConfig, ty.Workspace, ty.WorkspaceManager, ty.GammaAndBeta)
 RETURNED = (
     *(ParameterNode, LossNode, BatchNormFilter, Buffer, Peak, ExportCost, StepProfile, KernelReport),
-    *(checking.CheckReport, checking.Comparison, fitting.Losses),
+    *(checking.CheckReport, checking.Comparison, fitting.Losses, LayerReport, QuantizedGraph),
 )
 """Programs never name these, but they use their members."""
 

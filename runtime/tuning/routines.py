@@ -17,10 +17,10 @@ from tilery.runtime.planning.executable import Span, arguments_of, core_argument
 from tilery.runtime.resizing import Shapes
 from tilery.runtime.workers.jobs import Buffer, Call, Routine
 from tilery.runtime.workspaces.manager import WorkspaceManager
+from tilery.schedules.arithmetic import Arithmetic
 from tilery.schedules.common.kernel import KernelCode
 from tilery.schedules.common.knobs import Choice
 from tilery.schedules.cpu.entry import symbol_for
-from tilery.schedules.arithmetic import Arithmetic
 from tilery.schedules.definition import Definition, Stage
 from tilery.schedules.lowering import lower
 from tilery.schedules.machine import Machine
