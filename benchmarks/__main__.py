@@ -1,4 +1,4 @@
-"""Time Tilery beside ONNX Runtime, OpenVINO and MNN on the same ONNX files, in float32."""
+"""Time Tilery beside ONNX Runtime, OpenVINO and MNN on the same ONNX files."""
 
 import argparse
 import itertools
@@ -14,31 +14,41 @@ import numpy as np
 
 from benchmarks import workloads
 from benchmarks.engines import ENGINES, Engine, onnx_runtime, tilery
-from benchmarks.measure import medians_in_turns, relative_error
+from benchmarks.measure import medians_in_turns, relative_error, relative_rms
+from benchmarks.precisions import PRECISIONS, at_precision
 from benchmarks.workloads import Workload
 
 LEGEND = """\
 ms: the median over the rounds. Speed-up: the engine's time over Tilery's, so above 1 Tilery is faster.
-Error: against float64 PyTorch, relative to the largest output; with *, against unoptimized ONNX Runtime.
+Error: against float64 PyTorch; with *, against unoptimized ONNX Runtime in float32. For float32 it is
+relative to the largest output, and for the other precisions it is relative RMS.
 """
-ROW = "{:<22} {:>7}  {:<12} {:>9} {:>9} {:>9}"
+ROW = "{:<22} {:<9} {:>7}  {:<12} {:>9} {:>9} {:>9}"
 
 
 OURS = ("tilery", "tuned")
-Times = dict[tuple[str, int], dict[str, float]]
-"""Each engine's seconds, by network and threads."""
+Times = dict[tuple[str, int], dict[str, dict[str, float]]]
+"""By precision and threads, each network's seconds in each engine."""
 
 
-def compare(workload: Workload, engines: Mapping[str, Engine], threads: int, rounds: int) -> dict[str, float]:
+def compare(
+    workload: Workload,
+    expected: list[np.ndarray] | None,
+    engines: Mapping[str, Engine],
+    threads: int,
+    rounds: int,
+) -> dict[str, float]:
     """Print a row for each engine, and return the seconds of those that ran."""
-    expected = _expected(workload)
+    error_of = relative_error if workload.precision == "float32" else relative_rms
     runs, errors = {}, {}
-    for name in engines:
+    for name, engine in engines.items():
+        if engine.is_float32_only and workload.precision != "float32":
+            continue
         try:
-            run = engines[name].load(workload, threads)
+            run = engine.load(workload, threads)
             outputs = run()
             if expected:
-                worst = np.max([relative_error(*pair) for pair in zip(outputs, expected, strict=True)])
+                worst = np.max([error_of(*pair) for pair in zip(outputs, expected, strict=True)])
                 errors[name] = f"{worst:.1e}{' ' if workload.expected else '*'}"
             runs[name] = run
         except Exception as error:  # one engine's refusal should not cost the others' figures
@@ -46,25 +56,26 @@ def compare(workload: Workload, engines: Mapping[str, Engine], threads: int, rou
     times = medians_in_turns(runs, rounds) if runs else {}
     for name, seconds in times.items():
         speed_up = f"{seconds / times['tilery']:.2f}×" if "tilery" in times and name != "tilery" else ""
-        print(
-            ROW.format(workload.name, threads, name, f"{seconds * 1e3:.2f}", speed_up, errors.get(name, ""))
-        )
+        figures = f"{seconds * 1e3:.2f}", speed_up, errors.get(name, "")
+        print(ROW.format(workload.name, workload.precision, threads, name, *figures))
     print(flush=True)
     return times
 
 
 def summarize(times: Times) -> None:
     """Each network's speed-up over its fastest peer."""
-    for ours, threads in itertools.product(OURS, dict.fromkeys(threads for _, threads in times)):
+    for ours, (precision, threads) in itertools.product(OURS, times):
         leads = {
             network: min(peers) / row[ours]
-            for (network, count), row in times.items()
-            if count == threads and ours in row and (peers := [row[name] for name in row if name not in OURS])
+            for network, row in times[precision, threads].items()
+            if ours in row and (peers := [row[name] for name in row if name not in OURS])
         }
         if leads:
             listed = ", ".join(f"{network} {lead:.2f}" for network, lead in leads.items())
             mean = statistics.geometric_mean(leads.values())
-            print(f"{ours}, {threads} thread(s), over the fastest peer: {listed}; geomean {mean:.2f}")
+            print(
+                f"{ours}, {precision}, {threads} thread(s), over the fastest peer: {mean:.2f} from {listed}"
+            )
 
 
 def _expected(workload: Workload) -> list[np.ndarray] | None:
@@ -100,6 +111,7 @@ def main() -> int:
         "timm/NAME or torchvision/NAME; or .onnx files",
     )
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
     parser.add_argument("--threads", nargs="+", type=positive, default=[1, 2])
     parser.add_argument("--rounds", type=positive, default=5, help="turns that each engine takes")
     parser.add_argument(
@@ -119,15 +131,21 @@ def main() -> int:
     print(_processor())
     for name, version in versions.items():
         print(f"{name} {version or 'is not installed, and is skipped'}")
-    print(f"\n{LEGEND}\n{ROW.format('network', 'threads', 'engine', 'ms', 'speed-up', 'error ')}", flush=True)
-    times: Times = {}
+    heads = ROW.format("network", "precision", "threads", "engine", "ms", "speed-up", "error ")
+    print(f"\n{LEGEND}\n{heads}", flush=True)
+    times: Times = {key: {} for key in itertools.product(options.precisions, options.threads)}
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             workload = workloads.prepare(name, Path(folder), options.size)
-            for threads in options.threads:
-                times[workload.name, threads] = compare(workload, engines, threads, options.rounds)
+            expected = _expected(workload)
+            for precision in options.precisions:
+                narrowed = at_precision(workload, precision)
+                for threads in options.threads:
+                    row = compare(narrowed, expected, engines, threads, options.rounds)
+                    times[precision, threads][workload.name] = row
     summarize(times)
-    return 0 if all(name in row for row in times.values() for name in OURS if name in engines) else 1
+    rows = [row for networks in times.values() for row in networks.values()]
+    return 0 if all(name in row for row in rows for name in OURS if name in engines) else 1
 
 
 if __name__ == "__main__":

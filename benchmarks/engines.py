@@ -1,4 +1,4 @@
-"""The engines, each in float32 and with its usage reports off. A run takes and gives NumPy arrays."""
+"""The engines, each with its usage reports off. A run takes and gives NumPy arrays."""
 
 import importlib.metadata
 import os
@@ -19,7 +19,8 @@ def tilery(workload: Workload, threads: int, tune: float | None = None) -> Run:
     shapes = {name: array.shape for name, array in workload.inputs.items()}
     records = workload.path.with_name(f"{threads}-{tune}.jsonl")  # so that no earlier tuning counts
     records.touch()
-    session = ty.compile(ty.from_onnx(workload.path), shapes, threads=threads, tune=tune, records=records)
+    graph, precision = ty.from_onnx(workload.path), "16bit" if workload.precision == "16bit" else "float32"
+    session = ty.compile(graph, shapes, threads=threads, tune=tune, records=records, precision=precision)
 
     def run() -> list[np.ndarray]:
         results = session.run(workload.inputs)
@@ -47,7 +48,6 @@ def openvino(workload: Workload, threads: int) -> Run:
     import openvino
 
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
         "INFERENCE_NUM_THREADS": threads,
         "PERFORMANCE_HINT": "LATENCY",
         # Two virtual CPUs are often one core, where OpenVINO would otherwise use only one thread.
@@ -55,6 +55,8 @@ def openvino(workload: Workload, threads: int) -> Run:
         # Pinning would bind the calling thread, which the other engines share.
         "ENABLE_CPU_PINNING": False,
     }
+    if workload.precision == "float32":  # by default it takes bfloat16 where the CPU has that
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
     request = openvino.Core().compile_model(workload.path, "CPU", settings).create_infer_request()
 
     def run() -> list[np.ndarray]:
@@ -104,6 +106,7 @@ def _converted_for_mnn(workload: Workload) -> str:
 class Engine:
     distribution: str
     load: Callable[[Workload, int], Run]
+    is_float32_only: bool = False
 
     @property
     def version(self) -> str | None:
@@ -118,5 +121,5 @@ ENGINES = {
     "tilery": Engine("tilery", tilery),
     "onnxruntime": Engine("onnxruntime", onnx_runtime),
     "openvino": Engine("openvino", openvino),
-    "mnn": Engine("MNN", mnn),
+    "mnn": Engine("MNN", mnn, is_float32_only=True),
 }

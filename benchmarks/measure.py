@@ -56,6 +56,11 @@ def relative_error(got: np.ndarray, wanted: np.ndarray) -> float:
     return float(np.abs(np.reshape(got, wanted.shape) - wanted).max() / (np.abs(wanted).max() or 1))
 
 
+def relative_rms(got: np.ndarray, wanted: np.ndarray) -> float:
+    wanted = np.asarray(wanted, np.float64)
+    return float(np.linalg.norm(np.reshape(got, wanted.shape) - wanted) / (np.linalg.norm(wanted) or 1))
+
+
 def resident_bytes() -> int:
     """The memory that this process has in RAM now."""
     statm = Path("/proc/self/statm")

@@ -22,6 +22,7 @@ class Workload:
     outputs: list[str]
     expected: list[np.ndarray] | None
     """From float64 PyTorch. None for a network that has no twin."""
+    precision: str = "float32"
 
 
 def expand(names: list[str]) -> list[str]:

@@ -13,7 +13,7 @@ FORMATS = {"float32": "float32", "float16": "float16", "unorm8": "uint8", "unorm
 """Each format, and the type of the arrays that hold it."""
 
 BFLOAT16 = "bfloat16"
-"""The encoding of activations at the precision "16bit": the high half of a float32. No node can ask for it."""
+"""How activations are stored at "16bit": the high half of a float32. No node can ask for it."""
 
 UNORM_ONE = {"unorm8": 255, "unorm16": 65535}
 """The code that stands for 1.0."""

@@ -66,7 +66,7 @@ def test_callbacks_see_floats_and_may_change_them():
     def after(arrays, _):
         seen.update({handle: np.array(array) for handle, array in arrays.items()})
         if "wide" in arrays:
-            np.asarray(arrays["wide"])[...] = 0
+            arrays["wide"].fill(0)
 
     y = session.run(x, after=after)["y"]
     assert relative_rms(seen["hidden"], ty.compile(network()).peek("hidden", x)) < 5e-3
@@ -130,7 +130,7 @@ def test_tuning_checks_narrow_kernels(tmp_path):
 
 
 def test_training_and_metal_are_refused_by_name():
-    loss = ty.loss(ty.dense(ty.tensor("x", (4, 8)), 3), "mean_squared_error")
+    loss = ty.loss(ty.dense(ty.tensor("x", (4, 8)), 3), "mse", labels="target")
     with pytest.raises(ty.UnsupportedError, match="'16bit' is for inference"):
         ty.compile(ty.training_graph(loss, ty.SGD(0.1)), precision="16bit")
     with pytest.raises(ty.UnsupportedError, match="'16bit' is not supported on metal"):

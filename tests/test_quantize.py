@@ -155,7 +155,7 @@ def test_other_graphs_are_refused(done):
         ty.quantize(ty.Graph(ty.conv(ty.sqrt(x), 4, 1, name="y")), images(1))
     with pytest.raises(ty.UnsupportedError, match="not one that trains"):
         ty.quantize(
-            ty.training_graph(ty.loss(ty.conv(x, 4, 1), "mean_squared_error"), ty.SGD(0.1)), images(1)
+            ty.training_graph(ty.loss(ty.conv(x, 4, 1), "mse", labels="target"), ty.SGD(0.1)), images(1)
         )
 
 

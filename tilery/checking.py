@@ -10,6 +10,7 @@ import numpy as np
 from tilery.compiler import compile
 from tilery.dsl.checks import checked_epsilon
 from tilery.dsl.errors import ToolchainError, UnsupportedError
+from tilery.dsl.filters.quantization import Quantize
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx import ModelSource, from_onnx
 from tilery.runtime.feeding.arrays import by_handle
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 TOLERANCE = 1e-4
 HALF_TOLERANCE = 1e-2
 """For float16 values, whose own rounding is 5e-4 at each node."""
+QUANTIZED_TOLERANCE = 5e-2
+"""A value on the border between two codes may take either, and later layers then differ by a few steps."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ def check(model: ModelSource, inputs: Any, *, tolerance: float | None = None) ->
         model: A path, a `ModelProto` or its bytes.
         inputs: Arrays by name. A lone array serves for a lone input.
         tolerance: The largest error to accept, relative to a node's largest value. By default it
-            is 1e-4, or 1e-2 in a model with float16 values.
+            is 1e-4, or 1e-2 in a model with float16 values, or 5e-2 in a quantized one.
 
     Example:
         >>> ty.check("mnist.onnx", np.zeros((1, 1, 28, 28), np.float32))
@@ -111,14 +114,17 @@ def check(model: ModelSource, inputs: Any, *, tolerance: float | None = None) ->
         apart = session.run(inputs)
     feeds = {node.handle: np.asarray(inputs[node.handle], node.format or node.dtype) for node in graph.inputs}
     expected = _reference(runtime, proto, list(apart), feeds)
+    images = [node for node in graph.nodes() if isinstance(node, ImageNode)]
+    is_quantized = any(node.filter and isinstance(node.filter.op, Quantize) for node in images)
     if tolerance is None:
-        has_halves = any(isinstance(n, ImageNode) and n.format == "float16" for n in graph.nodes())
-        tolerance = HALF_TOLERANCE if has_halves else TOLERANCE
+        has_halves = any(node.format == "float16" for node in images)
+        tolerance = QUANTIZED_TOLERANCE if is_quantized else HALF_TOLERANCE if has_halves else TOLERANCE
 
     def compared(values: Mapping[str, Any], name: str) -> Comparison:
-        return Comparison(
-            name, operators.get(name, "output"), _error(values[name], expected[name]), tolerance
-        )
+        pair = [values[name], expected[name]]
+        if is_quantized and expected[name].dtype.kind in "iu" and expected[name].itemsize < 8:
+            pair = [array.astype(np.float64) for array in pair]  # codes, and their sums
+        return Comparison(name, operators.get(name, "output"), _error(*pair), tolerance)
 
     return CheckReport(
         tuple(compared(apart, name) for name in operators), tuple(compared(fused, name) for name in fused)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -173,13 +173,13 @@ def _exact_sums(
         return filters.cast(product(weight), "int32")
     if not bits:
         raise UnsupportedError(f"exact sums of {count} products are not supported, and would overflow int32")
-    parts = []
+    parts: list[ImageNode] = []
     for shift in range(0, 9, bits):
         rest = filters.floor(weight / 2**bits)
         digit = weight - rest * 2**bits if shift + bits < 9 else weight
         parts.append(filters.cast(product(digit), "int32") * 2**shift)
         weight = rest
-    return sum(parts[1:], parts[0])
+    return reduce(filters.add, parts)
 
 
 def _conv_integer(call: Call) -> ImageNode:

@@ -125,7 +125,7 @@ def scaled_int16(machine: Machine) -> Microkernel | None:
 
 @functools.cache
 def scaled_float16(machine: Machine) -> Microkernel | None:
-    """Arm's `fmlal`. It multiplies no faster than float32 does, and its weights take half the time to load."""
+    """Arm's `fmlal`. It multiplies no faster than float32, but its weights load in half the time."""
     if "fp16fml" not in machine.features():
         return None
     return replace(

@@ -42,7 +42,7 @@ def _unless_zero(divisor: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class _OfPanels(Op, stored_as="of_panels"):
-    """From packed panels: (groups, panels, *points, channels, width). Those in a layer's group share inputs."""
+    """From panels: (groups, panels, *points, channels, width). Those in a layer's group share inputs."""
 
     groups: int
 

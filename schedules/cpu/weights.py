@@ -42,7 +42,7 @@ class ColumnSums(Op, stored_as="column_sums"):
 def packing(
     microkernel: Microkernel, position: int, *to_panels: Op, groups: int = 1
 ) -> tuple[dict[int, tuple[Op, ...]], dict[str, Table]]:
-    """A schedule's `packing` and `tables` for the weight at `position`, given the ops that make its panels."""
+    """A schedule's `packing` and `tables` for the weight at `position`, given the ops that pack it."""
     scaling: tuple[Op, ...] = ()
     extras: dict[str, Op] = {}
     if microkernel.operands is Operands.SCALED:

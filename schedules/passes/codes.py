@@ -43,7 +43,7 @@ class FlippedZero(FlipSign, stored_as="flipped_zero"):
 
 
 class Rebuilder:
-    """Copies a graph tensor by tensor. A rule may add tensors ahead of one, and change or replace that one."""
+    """Copies a graph tensor by tensor. A rule may add tensors ahead of one, and change or replace it."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self._maker = graph, Maker(graph)
@@ -98,7 +98,7 @@ def are_scalars(settings: list[Tensor]) -> bool:
 
 
 def unify_signs(graph: Graph, dtype: str) -> Graph:
-    """Activations' codes take the sign that the target's instruction wants, so that it reads them in place."""
+    """Activations' codes take the sign that the target's instruction wants, so it reads them in place."""
     if not has_codes(graph):
         return graph
     new = Rebuilder(graph)

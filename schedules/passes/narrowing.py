@@ -44,7 +44,7 @@ def _read_by_row_norms(graph: Graph) -> set[Id]:
 
 
 def store_in_16_bits(graph: Graph) -> Graph:
-    """Only what lies between two products. Before the first and after the last, rounding would be new harm."""
+    """Only what lies between two products. Elsewhere, rounding would add an error of its own."""
     if graph.precision != Arithmetic.HALF.value:
         return graph
     after, before = set[Id](), set[Id]()

@@ -44,7 +44,7 @@ def has_window(op: Op | None) -> bool:
 
 
 def is_large_product(snapshot: Snapshot, record: Record) -> bool:
-    """Whether it is a dense or a 1×1 layer that may be large enough for Strassen's algorithm, or for scaling."""
+    """Whether it is a dense or 1×1 layer that may be large enough for Strassen's algorithm or scaling."""
     if type(record.op) not in _WEIGHT_POSITIONS or has_window(record.op):
         return False
     shape = snapshot.array_shapes.get(_origin(snapshot, record).handle)

@@ -43,7 +43,7 @@ def read_batches(
             f"batches must be an iterable of inputs as `run` takes them, such as [x] or [{{'x': x}}], "
             f"and got one {type(batches).__name__}"
         )
-    handles, found, size = [node.handle for node in (*graph.inputs, *graph.labels)], [], 0
+    handles, found, size = {node.handle: node for node in (*graph.inputs, *graph.labels)}, [], 0
     for number, batch in enumerate(batches):
         with about(f"batch {number}"):
             if (

@@ -102,8 +102,9 @@ def _quantized(
             result.report = QuantizationReport(tuple(map(rows.__getitem__, products)), errors, tolerance)
             return result
     raise ArgumentError(
-        f"a tolerance of {tolerance:g} cannot be met: even the least harmful layer, {ranked[-1].layer.name!r}, "
-        f"gives an error of {max(errors.values()):.2g} in 8 bits. Raise it, or compile with precision='16bit'"
+        f"a tolerance of {tolerance:g} cannot be met: even the least harmful layer, "
+        f"{ranked[-1].layer.name!r}, gives an error of {max(errors.values()):.2g} in 8 bits. "
+        "Raise it, or compile with precision='16bit'"
     )
 
 

@@ -70,7 +70,7 @@ def test_files_from_onnx_runtimes_quantizer(form, activations, weights, per_chan
     with ty.compile(ty.from_onnx(path), x.shape) as session:
         assert relative_rms(session.run(x)["y"], by_definition(path, {"x": x})) < 5e-3
         assert sum(" in int" in step.schedule for step in session.kernels) >= 3
-    assert ty.check(path, {"x": x}) or form != "QDQ"
+    assert ty.check(path, {"x": x})
 
 
 @pytest.mark.parametrize("depth", [200, 5000, 30000])
@@ -82,11 +82,11 @@ def test_integer_products_are_exact_to_the_last_bit(depth, is_constant):
         generator.integers(-128, -90, (depth, 5), np.int8),
     )
     zeros = {"az": np.uint8([0, 1, 2]), "bz": np.int8([127, 0, 3, -128, 100])}
-    text = f"(uint8[3,{depth}] a{'' if is_constant else f', int8[{depth},5] b'}) => (int32[3,5] y) {{ y = MatMulInteger(a, b, az, bz) }}"
+    inputs = f"uint8[3,{depth}] a" + ("" if is_constant else f", int8[{depth},5] b")
+    text = f"({inputs}) => (int32[3,5] y) {{ y = MatMulInteger(a, b, az, bz) }}"
     given = {"b": b} if is_constant else {}
-    found = run(ty.from_onnx(model(text, **zeros, **given)), {"a": a} if is_constant else {"a": a, "b": b})[
-        "y"
-    ]
+    feeds = {"a": a} if is_constant else {"a": a, "b": b}
+    found = run(ty.from_onnx(model(text, **zeros, **given)), feeds)["y"]
     wanted = (a.astype(int) - zeros["az"][:, None]) @ (b.astype(int) - zeros["bz"])
     np.testing.assert_array_equal(found, wanted.astype(np.int32), strict=True)
 

@@ -58,7 +58,7 @@ def execute(arguments: argparse.Namespace) -> Reply:
 
 
 def _files(folder: Path, most: int) -> list[Path]:
-    """Spread evenly over the folder, which may be sorted by class. Hidden files, such as a Mac's, are left out."""
+    """Spread evenly over the folder, which may be sorted by class. Hidden files are left out."""
     from PIL import Image
 
     if not folder.is_dir():
