@@ -150,6 +150,6 @@ def test_a_record_for_winograd_does_not_override_plain_sums(tmp_path):
 
 def test_an_unknown_precision_is_refused():
     with pytest.raises(
-        ty.ArgumentError, match="precision must be one of 'float32', 'strict', and got 'high'"
+        ty.ArgumentError, match="precision must be one of 'float32', 'strict', '16bit', and got 'high'"
     ):
         ty.compile(ty.Graph(conv()), precision="high")

@@ -287,6 +287,14 @@ CASES = [
     ),
     case(ty.resize, lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"), scale=1.5),
     case(ty.resize, lanczos(3, 17), (3, 17), mode="lanczos"),
+    case(ty.quantize_linear, lambda x: (torch.round(x / 0.03125) + 100).clamp(0, 255).byte(), 0.03125, 100),
+    case(
+        ty.dequantize_linear,
+        lambda x: (x.double() + 3) * 0.25,
+        0.25,
+        -3,
+        values=lambda x: np.rint(x * 20).astype(np.int8),
+    ),
 ]
 
 

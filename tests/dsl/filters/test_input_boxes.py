@@ -11,7 +11,7 @@ from filter_cases import CASES
 from tvm import te
 
 import tilery as ty
-from tilery.dsl.filters import neurons, pooling, resizing, sizes
+from tilery.dsl.filters import logic, neurons, pooling, quantization, resizing, sizes
 from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.norms import group, instance, layer
 from tilery.dsl.filters.padding import Pad
@@ -138,6 +138,8 @@ def others():
         apply(sizes.Require(()), x),
         apply(sizes.Sizes((2, 3), (2,))),
         apply(sizes.Count(3)),
+        apply(logic.RoundToBfloat16(), x),
+        apply(quantization.Centre(), ty.quantize_linear(x, 0.1)),
         apply(neurons.Bound(True), x, ty.constant(1.0)),
         apply(neurons.Rectify(), x, x),
         ty.batch_norm(x, frozen=True),
