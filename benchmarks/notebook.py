@@ -45,12 +45,13 @@ def interrupts() -> Iterator[Reading]:
     small, large = random_input((4, 3, 128, 128)), random_input((4, 3, 1024, 1024))
     session = ty.compile(zoo.style(), large.shape, threads=1)
     session.run(large)  # the first also waits for the system to give it pages
+    run = seconds_of(lambda: session.run(large))
     loss = ty.loss(zoo.style().results[0], "mse", labels="target")  # type: ignore[arg-type]
     trainer = ty.compile(ty.training_graph(loss, ty.Adam(1e-3)), small.shape)
     with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, TILERY_CACHE_DIR=empty):
         cases: dict[str, tuple[Callable[[], object], tuple[float, ...]]] = {
             "compile": (lambda: ty.compile(zoo.resnet50(), (1, 3, 200, 200)), (0.3, 0.9)),
-            "run": (lambda: session.run(large), (0.2, 0.7, 1.2)),
+            "run": (lambda: session.run(large), (run / 8, run / 3, run / 2)),
             "tuning": (lambda: ty.tune(zoo.resnet18(), small.shape, budget_s=60, progress=False), (1, 5, 9)),
             "training": (lambda: ty.fit(trainer, [(small, small)] * 1000, progress=False), (1,)),
         }

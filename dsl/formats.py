@@ -6,10 +6,18 @@ import numpy as np
 
 from tilery.dsl.errors import ArgumentError, DTypeError
 
-DTYPES = ("float32", "int64", "int32", "uint8", "bool", "int8")
+DTYPES = ("float32", "int64", "int32", "uint8", "bool", "int8", "int16", "uint16", "uint32", "uint64")
 """What arithmetic is done in."""
+_KEPT_AS_GIVEN = DTYPES[:6]
+"""An array of other integers becomes int64, unless it meets a node of their type."""
 
-FORMATS = {"float32": "float32", "float16": "float16", "unorm8": "uint8", "unorm16": "uint16"}
+FORMATS = {
+    "float32": "float32",
+    "float16": "float16",
+    "unorm8": "uint8",
+    "unorm16": "uint16",
+    "float64": "float64",
+}
 """Each format, and the type of the arrays that hold it."""
 
 BFLOAT16 = "bfloat16"
@@ -81,7 +89,7 @@ def frozen_array(values: Any, dtype: str | None = None) -> np.ndarray:
         raise DTypeError(f"expected an array of real numbers, and got {found}")
     if dtype is None:
         natural = "float32" if array.dtype.kind == "f" else "int64"
-        dtype = array.dtype.name if array.dtype.name in DTYPES else natural
+        dtype = array.dtype.name if array.dtype.name in _KEPT_AS_GIVEN else natural
     elif dtype != "float32" and array.dtype.kind == "f":
         raise DTypeError(f"expected {dtype} values, and got {array.dtype}")
     if dtype != "float32":

@@ -9,6 +9,7 @@ from tilery.dsl.display import Viewable
 from tilery.dsl.errors import DTypeError, GraphError, UnknownNameError, UnsupportedError
 from tilery.dsl.hooks import Hook
 from tilery.dsl.limits import MAX_NODES, require_at_most
+from tilery.dsl.module_state import ModuleState
 from tilery.dsl.names import AutomaticName, base_of, settle
 from tilery.dsl.nodes import (
     ConstantNode,
@@ -116,6 +117,16 @@ class Graph(Viewable):
     def parameters(self) -> dict[str, ParameterNode | ConstantNode]:
         """The parameter nodes by name."""
         return {n.handle: n for n in self._images if is_listed(n)}
+
+    def module_states(self) -> list[ModuleState]:
+        """Those of the PyTorch modules that its parameters come from."""
+        states: dict[ModuleState, ModuleState] = {}
+        for node in self._images:
+            if isinstance(node, ParameterNode) and node.entry:
+                own = states.setdefault(node.entry.state, ModuleState(node.entry.state.arrays))
+                own.handles.update(dict.fromkeys(node.entry.names, node.handle))
+                own.unlisted.extend([] if node.entry.names else [node.handle])
+        return list(states.values())
 
     def declare_inputs(self, inputs: tuple[InputNode, ...]) -> None:
         """Fix the order of the inputs, and accept those among them that no result reads."""

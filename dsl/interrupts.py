@@ -47,3 +47,22 @@ def run_in_threads(
 def uninterrupted(action: Callable[[], object]) -> None:
     """Do all of `action` or none of it. This is for changes in place, which no one assignment can make."""
     run_in_threads([action], 1, lambda _: None)
+
+
+def stoppable(action: Callable[[], int], stop: Callable[[], object]) -> int:
+    """The result of a native call that may never end. After an interrupt, `stop` is called until it has."""
+    outcome, running, wanted = queue.SimpleQueue[int](), _thread.allocate_lock(), [action]
+
+    def work() -> None:
+        with running:
+            for pending in list(wanted):
+                outcome.put(pending())
+
+    try:
+        _thread.start_new_thread(work, ())
+        return outcome.get()
+    finally:
+        wanted.clear()
+        while not running.acquire(timeout=0.01):
+            stop()
+        running.release()

@@ -14,6 +14,7 @@ from tilery.dsl.display import Viewable
 from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, UnknownNameError, about
 from tilery.dsl.hooks import Hook
 from tilery.dsl.limits import MAX_RANK
+from tilery.dsl.module_state import Entry
 from tilery.dsl.names import AutomaticName, Name, base_of, derived
 from tilery.dsl.operation import Op
 from tilery.dsl.stored import Stored
@@ -224,9 +225,10 @@ class ParameterNode(ImageNode):
         role: What it is to that filter, such as "weight".
         listed: False for settings such as epsilon, which reload but are not among the weights.
         trainable: Whether training may change it.
+        entry: Its place in the `state_dict` of the PyTorch module that it comes from.
     """
 
-    __slots__ = ("_seeded_by", "_value", "listed", "owner", "role", "trainable")
+    __slots__ = ("_seeded_by", "_value", "entry", "listed", "owner", "role", "trainable")
 
     def __init__(
         self,
@@ -239,6 +241,7 @@ class ParameterNode(ImageNode):
         self.owner: Filter | None = None
         self.role = role
         self.listed = True
+        self.entry: Entry | None = None
         self.trainable = True
         self._value = value
         self._seeded_by: str | None = None
@@ -330,6 +333,8 @@ class LabelsNode(StateNode, ImageNode):
     @classmethod
     def shaped_like(cls, like: ImageNode, handle: str, takes_classes: bool = False) -> "LabelsNode":
         """Labels for `like`."""
+        if dims.counted_in(like.shape):
+            raise ShapeError(f"the shape of {like.handle!r} depends on data, so no labels can be fed for it")
         node = object.__new__(cls)
         ImageNode.__init__(node, None, like.shape, "float32", checked_name(handle))
         node.like, node.takes_classes = like, takes_classes
@@ -346,6 +351,7 @@ class Filter(Stored, stored_as="Filter"):
         sources: The nodes that it reads, parameters included.
         result: The node that it makes.
         state: Its state node, or None if it leaves none.
+        counts: The nodes that find those of its sizes which depend on data.
         data_source: The object that its parameters are read from, or None.
         trainable: If False, training passes gradients through it and leaves its parameters alone.
     """
@@ -359,6 +365,7 @@ class Filter(Stored, stored_as="Filter"):
     ) -> None:
         self.op, self.sources = op, tuple(sources)
         self.trainable, self.phase = bool(trainable), TrainingPhase.FORWARD
+        self.counts = counts_for(op)
         self.depth: int = 1 + max((node.filter.depth for node in sources if node.filter), default=0)
         self.named = name is not None
         # Unlike a counter, depth gives the same name each time a cell runs. Graph settles ties.
@@ -401,7 +408,7 @@ class Filter(Stored, stored_as="Filter"):
     def variant(self, op: Op, sources: Sequence[ImageNode]) -> "Filter":
         """A copy that computes the same result node with another op, such as dropout in training mode."""
         other = copy.copy(self)
-        other.op, other.sources = op, tuple(sources)
+        other.op, other.sources, other.counts = op, tuple(sources), counts_for(op)
         return other
 
     def gradient(
@@ -428,6 +435,11 @@ class Filter(Stored, stored_as="Filter"):
 
     def __repr__(self) -> str:
         return f"<{self.kind} filter {self.name!r}>"
+
+
+def counts_for(op: Op) -> tuple[ImageNode, ...]:
+    found = (getattr(symbol, "node", None) for symbol in dims.counted_in(op.open_sizes()))
+    return tuple(node for node in found if node is not None)
 
 
 def link_names(nodes: Iterable[ImageNode], bases: Mapping[str, AutomaticName]) -> None:
@@ -457,8 +469,7 @@ def upstream(results: Iterable[Node]) -> list[ImageNode]:
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
-            sources = (
-                (node.like,) if isinstance(node, LabelsNode) else node.filter.sources if node.filter else ()
-            )
+            sources = (*node.filter.counts, *node.filter.sources) if node.filter else ()
+            sources = (node.like,) if isinstance(node, LabelsNode) else sources
             stack.extend((source, False) for source in reversed(sources))
     return order

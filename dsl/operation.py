@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -47,6 +47,14 @@ class Emit(Protocol):
     def __call__(self, op: "Op", *sources: Any) -> Part: ...
 
 
+class Indexing(NamedTuple):
+    """Input number `source`, or one `column` of its last axis, indexes an axis of `size`."""
+
+    source: int
+    size: Size
+    column: int | None = None
+
+
 @dataclass(frozen=True)
 class Op(Stored):
     """An immutable, comparable description of one computation with one result."""
@@ -58,6 +66,8 @@ class Op(Stored):
     """Whether it treats an image's channels alike, and so runs best with them innermost."""
     broadcasts: ClassVar[bool] = False
     """Whether it broadcasts its inputs. Its `backward` then leaves the sum over those axes to the caller."""
+    sequential: ClassVar[bool] = False
+    """Whether its kernel works in an order of its own, as a sort does. Nothing fuses with it."""
     roles: ClassVar[tuple[str, ...]] = ()
     """What the inputs after the first are called, if they are parameters such as "weight"."""
 
@@ -100,6 +110,10 @@ class Op(Stored):
         """
         return None
 
+    def indexing(self, *shapes: Shape) -> Sequence["Indexing"]:
+        """Its inputs that hold indices, so that those which are constant or fed can be checked."""
+        return ()
+
     def has_zero_gradient(self, source: int, count: int) -> bool:
         """Whether training treats input number `source`, of `count`, as a constant."""
         return False
@@ -125,6 +139,16 @@ class Op(Stored):
     def state_after_gradient(self) -> "StateOp | None":
         """What replaces `state` in a training graph. It reads the result's gradient, then the inputs."""
         return None
+
+    def open_sizes(self) -> Iterator[Dim]:
+        """Those among its attributes."""
+        values = [getattr(self, field.name) for field in dataclasses.fields(self)]
+        for value in values:
+            if isinstance(value, Dim):
+                yield value
+            values += (
+                value if isinstance(value, tuple) else value.open_sizes() if isinstance(value, Op) else ()
+            )
 
     def with_sizes(self, value_of: Callable[[Symbol], Size | None]) -> Self:
         """This op with the symbols in its attributes replaced."""

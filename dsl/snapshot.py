@@ -10,8 +10,12 @@ import numpy as np
 from tilery.dsl.data_sources import DataSource
 from tilery.dsl.errors import UnknownNameError, UnsupportedError, about
 from tilery.dsl.filters.backward import Backward
+from tilery.dsl.filters.control import Choose
+from tilery.dsl.filters.counting import Measure
 from tilery.dsl.filters.losses import ClassLoss, Loss
+from tilery.dsl.filters.reshaping import Identity
 from tilery.dsl.graph import Graph
+from tilery.dsl.module_state import ModuleState
 from tilery.dsl.nodes import (
     Allocator,
     ConstantNode,
@@ -25,7 +29,7 @@ from tilery.dsl.nodes import (
     is_listed,
 )
 from tilery.dsl.operation import Op
-from tilery.dsl.symbolic.dims import TOO_INVOLVED, Shape, Size, Symbol
+from tilery.dsl.symbolic.dims import TOO_INVOLVED, Counted, Dim, Shape, Size, Symbol, counted_in
 
 
 class Role(enum.Enum):
@@ -66,6 +70,8 @@ class Record:
     allocator: Allocator = "temporary"
     op: Op | None = None
     sources: tuple[str, ...] = ()
+    counts: tuple[str, ...] = ()
+    """The nodes that find those of its op's sizes which depend on data."""
     filter: Filter | None = None
     name: str = ""
     """The filter's name."""
@@ -96,6 +102,7 @@ class Snapshot:
     format: str = "float32"
     """The graph's default."""
     precision: str = "float32"
+    module_states: tuple[ModuleState, ...] = ()
 
     def peeking_at(self, handle: str) -> "Snapshot":
         """The same graph with `handle` as its only output, and every node temporary."""
@@ -113,41 +120,57 @@ class Snapshot:
 
     def without_user_objects(self) -> "Snapshot":
         """For lowering it elsewhere: filters may not pickle, and allocator functions must not be called."""
-        return self.having(
+        return dataclasses.replace(self, module_states=()).having(
             dataclasses.replace(r, filter=None, allocator=np.empty if callable(r.allocator) else r.allocator)
             for r in self.records.values()
         )
 
-    def needed(self) -> list[Record]:
-        """The inputs, and the records that an output depends on."""
-        wanted = {*self.inputs, *self.outputs, *self.updates, *self.updates.values()}
+    def needed(self, input_shapes: Mapping[str, Shape] | None = None) -> list[Record]:
+        """The inputs, and the records that an output depends on. `input_shapes` may decide some branches."""
+        wanted, found = {*self.inputs, *self.outputs, *self.updates, *self.updates.values()}, []
+        sizes = {} if input_shapes is None else self._input_sizes(input_shapes)
         for record in reversed(list(self.records.values())):
-            if record.handle in wanted:
-                wanted.update(record.sources)
-                wanted.update([self.labels[record.handle].like] if record.handle in self.labels else [])
-        return [record for record in self.records.values() if record.handle in wanted]
+            if record.handle not in wanted:
+                continue
+            if isinstance(record.op, Choose) and (taken := record.op.with_sizes(sizes.get).decision):
+                record = dataclasses.replace(
+                    record, op=Identity(), sources=(record.sources[taken],), counts=()
+                )
+            found.append(record)
+            wanted.update(record.sources, record.counts)
+            wanted.update([self.labels[record.handle].like] if record.handle in self.labels else [])
+        return found[::-1]
+
+    def _input_sizes(self, shapes: Mapping[str, Shape]) -> dict[Symbol, Size]:
+        return {s: n for h, axes in self.inputs.items() for s, n in zip(axes, shapes[h], strict=True)}
 
     def bind(self, shapes: Mapping[str, Shape]) -> dict[Symbol, Size]:
-        """The size that the input `shapes` give each symbol."""
-        return {s: n for h, axes in self.inputs.items() for s, n in zip(axes, shapes[h], strict=True)}
+        """The size that the input `shapes` give each symbol. One that depends on data gets its bound."""
+        has_counts = any(record.counts for record in self.records.values())
+        return self._inferred(shapes)[1] if has_counts else self._input_sizes(shapes)
 
     def infer(self, input_shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         """The shape of each needed node, or a `ShapeError` that names the first that does not fit."""
-        sizes, shapes = self.bind(input_shapes), {**self.array_shapes, **input_shapes}
+        return self._inferred(input_shapes)[0]
+
+    def _inferred(self, input_shapes: Mapping[str, Shape]) -> tuple[dict[str, Shape], dict[Symbol, Size]]:
+        sizes, shapes = self._input_sizes(input_shapes), {**self.array_shapes, **input_shapes}
 
         def size_of(symbol: Symbol) -> Size:
             if symbol not in sizes:
                 raise UnsupportedError(f"uses a size that no input gives, or {TOO_INVOLVED}")
             return sizes[symbol]
 
-        for record in self.needed():
+        for record in self.needed(input_shapes):
             if record.handle in self.labels:
                 shapes[record.handle] = shapes[self.labels[record.handle].like]
             elif record.op is not None:
                 with about(f"{record.op.kind} {record.handle!r}"):
-                    op = record.op.with_sizes(size_of)
-                    shapes[record.handle] = op.shape(*(shapes[source] for source in record.sources))
-        return shapes
+                    given = [shapes[source] for source in record.sources]
+                    if isinstance(record.op, Measure):
+                        sizes[record.op.symbol] = record.op.bounded(size_of, *given)
+                    shapes[record.handle] = record.op.with_sizes(size_of).shape(*given)
+        return shapes, sizes
 
 
 def take_snapshot(graph: Graph) -> tuple[Snapshot, dict[str, np.ndarray], dict[str, DataSource]]:
@@ -165,6 +188,7 @@ def take_snapshot(graph: Graph) -> tuple[Snapshot, dict[str, np.ndarray], dict[s
         for handle, node in nodes.items()
     }
     _add_gradients_to_states(records)
+    _name_counts(records)
     updates = {old.handle: new.handle for old, new in graph.training.updates.items()}
     classes = {node.handle for node in graph.nodes() if isinstance(node, LabelsNode) and node.takes_classes}
     snapshot = Snapshot(
@@ -177,6 +201,7 @@ def take_snapshot(graph: Graph) -> tuple[Snapshot, dict[str, np.ndarray], dict[s
         updates=updates,
         variables=frozenset(updates),
         format=graph.format,
+        module_states=tuple(graph.module_states()),
     )
     return snapshot, arrays, sources
 
@@ -193,6 +218,18 @@ def _labels(node: LabelsNode, records: Mapping[str, Record], takes_classes: bool
         ignore_index=ignored.pop() if len(ignored) == 1 else None,
         marks_classes="either" in forms,
     )
+
+
+def _name_counts(records: dict[str, Record]) -> None:
+    """Each counted size is named after its node, and no longer keeps that node alive."""
+    names: dict[Symbol, Size] = {}
+    for handle, record in records.items():
+        if isinstance(record.op, Measure):
+            names[record.op.symbol] = Dim.of(Counted(handle))
+        if names and record.op and counted_in(record.op.open_sizes()):
+            op = record.op.with_sizes(names.get)
+            read = (symbol.name for symbol in counted_in(op.open_sizes()))
+            records[handle] = dataclasses.replace(record, op=op, counts=tuple(read))
 
 
 def _add_gradients_to_states(records: dict[str, Record]) -> None:

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from tilery.dsl import formats
-from tilery.dsl.errors import RunStopped
+from tilery.dsl.errors import RunStopped, SessionError
 from tilery.dsl.operation import StateOp
 from tilery.dsl.snapshot import Role
 from tilery.dsl.symbolic import dims
@@ -77,8 +77,12 @@ class Execution(Ports):
         """It replaces attributes and edits none, since a copy shares them."""
 
     @abc.abstractmethod
-    def run_steps(self, first: int, last: int) -> None:
-        """Within `running`."""
+    def run_steps(self, first: int, last: int) -> int:
+        """Within `running`. It returns the step to go on from, which a jump may make another than `last`."""
+
+    def number_in(self, slot: Slot) -> int:
+        """A flag or a count, between two steps."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def time_steps(self, seconds: np.ndarray) -> None:
@@ -106,30 +110,41 @@ class Execution(Ports):
         after: Callback | None,
     ) -> None:
         program, buffer_of = self.executable.program, self.executable.buffer_of
+        counts = set(program.counts.values())
         input_buffers = {buffer_of[slot] for slot in program.inputs.values()}
 
         def goes_on(callback: Callback | None, slots: tuple[Slot, ...], info: StepInfo) -> bool:
             if callback is None:
                 return True
             with self.visiting(slots, inputs, destinations) as memories, manager.lend() as lend:
-                shown, widened = {}, []
+                shown, widened, sizes = {}, [], dict(self.executable.sizes)
+                for symbol, slot in program.counts.items():
+                    sizes[symbol] = dims.counted(symbol, self.number_in(slot), sizes)
                 for slot, memory in memories.items():
                     kind = ArrayType.INPUT if buffer_of[slot] in input_buffers else array_type(slot)
-                    array = stored = slot.storage.view(memory, self.executable.sizes)
+                    array = stored = slot.storage.view(memory, sizes)
                     if slot.storage.encoding == formats.BFLOAT16:  # which NumPy lacks
                         array = formats.from_bfloat16(stored)
                         widened.append((stored, array))
                     shown[slot.handle] = lend(kind, array)
+                found = list(map(self.number_in, program.counts.values()))
                 verdict = callback(shown, info)
+                if counts.intersection(slots) and found != [*map(self.number_in, program.counts.values())]:
+                    raise SessionError("a callback cannot change a count")
                 for stored, array in widened:
                     stored[...] = formats.to_bfloat16(array)
             return not (isinstance(verdict, bool | np.bool_) and not verdict)
 
+        following, described = 0, describe_steps(self.executable)
         with self.running():
-            for number, (step, info) in enumerate(
-                zip(program.steps, describe_steps(self.executable), strict=True)
-            ):
+            while (number := following) < len(program.steps):
+                step, info, following = program.steps[number], described[number], number + 1
+                only_if, unless = step.control[:2]
+                if not all(map(self.number_in, only_if)) or any(map(self.number_in, unless)):
+                    continue
                 if goes_on(before, step.inputs, info):
-                    self.run_steps(number, number + 1)
+                    following = self.run_steps(number, number + 1)
+                elif program.follows_data:
+                    raise SessionError("no step can be skipped where data decides sizes, loops or branches")
                 if not goes_on(after, step.outputs, info):
                     raise RunStopped(f"the `after` callback stopped the run at step {info.name!r}")

@@ -10,6 +10,7 @@ from tilery.dsl.checks import integer
 from tilery.dsl.display import Viewable
 from tilery.dsl.errors import DTypeError, RunStopped, SessionError, UnknownNameError
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_mode, fusion_mode, switched
+from tilery.dsl.module_state import StateArray
 from tilery.dsl.snapshot import Role
 from tilery.dsl.training.optimizers import LEARNING_RATE
 from tilery.runtime.execution import Callback, Execution
@@ -275,6 +276,20 @@ class Session(Viewable):
         """The parameters, and all else that `reload` takes: epsilons, and an optimizer's state and rate."""
         with self._turns.lock:
             return given_out(self._engine.values(Role.PARAMETER, Role.SETTING), self._engine.layers)
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Copies of the parameters by name, which a PyTorch module's `load_state_dict` takes as they are.
+
+        For a graph from `from_torch`, it has every entry of the module's own, and then any other parameters.
+        """
+        with self._turns.lock:
+            engine = self._compiled("state_dict")
+            arrays, values = engine.values(Role.PARAMETER), engine.values(Role.PARAMETER, Role.SETTING)
+            states, trained = engine.snapshot.module_states, engine.snapshot.updates
+        own = {name: array for state in states for name, array in state.updated(values, trained).items()}
+        known = {*own, *(handle for state in states for handle in (*state.unlisted, *state.handles.values()))}
+        own |= {name: array for name, array in arrays.items() if name not in known}
+        return {name: np.array(array).view(StateArray) for name, array in own.items()}
 
     @property
     def learning_rate(self) -> float:

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tilery.dsl.symbolic.dims import Size
+from tilery.dsl.symbolic.dims import Counted, Size
 from tilery.schedules.common.kernel import KernelCode
 from tilery.schedules.definition import Definition
-from tilery.schedules.program import Slot
+from tilery.schedules.program import NO_CONTROL, Control, Slot
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,11 @@ class Call:
     filters: tuple[str, ...]
     overwritable: tuple[Slot, ...]
     in_place_concat: bool
+    control: Control = NO_CONTROL
+
+    @property
+    def output(self) -> Slot:
+        return self.outputs[0]
 
 
 @dataclass(frozen=True)
@@ -52,3 +57,4 @@ class Listing:
     outputs: Mapping[str, Slot]
     updates: Mapping[Slot, Slot]
     assumptions: frozenset[tuple[Size, Size]]
+    counts: Mapping[Counted, Slot]

@@ -152,4 +152,4 @@ def decode(stored: Expr, encoding: str) -> Expr:
         return tirx.reinterpret("float32", stored.astype("uint32") << 16)
     if encoding == "bool":
         return tirx.NE(stored, tensors.constant(0, "uint8"))
-    return stored.astype("float32") if encoding == "float16" else stored
+    return stored.astype("float32") if encoding in ("float16", "float64") else stored

@@ -2,6 +2,9 @@
 
 from collections.abc import Callable
 
+from tilery.dsl.filters.control import Gate, Repeat
+from tilery.dsl.filters.counting import Check
+from tilery.schedules.control import NEED_A_CPU
 from tilery.schedules.cpu.machine import host
 from tilery.schedules.gpu.machine import METAL
 from tilery.schedules.machine import Machine
@@ -19,4 +22,8 @@ def listing(step: Step, machine: Machine, updated: frozenset[int], language: str
     if not step.definition.stages:
         return f"// No {language}: a pass made or edited this kernel for the {machine.processor}."
     other = SHOWN_FOR[language]()
+    if not other.follows_data and isinstance(
+        step.definition.stages[-1].op, (*NEED_A_CPU, Check, Gate, Repeat)
+    ):
+        return f"// No {language}: this step needs a CPU."
     return other.listing(schedule_kernel(step.definition, other), frozenset())

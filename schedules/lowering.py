@@ -9,10 +9,12 @@ from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.lazy_tvm import interruptible
 from tilery.schedules.common.kernel import KernelCode
+from tilery.schedules.control import NEED_A_CPU, with_control
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 from tilery.schedules.module import program_of
 from tilery.schedules.passes.building import typed_graph
+from tilery.schedules.passes.graph import Graph
 from tilery.schedules.passes.pipeline import Pass, after_all, after_each, pipeline
 from tilery.schedules.passes.printing import show
 from tilery.schedules.program import Program
@@ -44,6 +46,7 @@ def _lower(
     with dims.assumptions() as assumed:
         built = typed_graph(snapshot, input_shapes)
         graph = after_all(built, _pipeline(machine, fused))
+    _require_runnable(graph, machine)
     tuned, preparer = tuned.migrated(built, graph, fused), machine.preparer()
 
     def write(definition: Definition, is_static: bool) -> KernelCode:
@@ -51,7 +54,18 @@ def _lower(
             return schedule_kernel(definition, preparer)
         return schedule_kernel(definition, machine, tuned(definition))
 
-    return program_of(select_kernels(graph, write, frozenset(assumed)), machine)
+    return program_of(with_control(select_kernels(graph, write, frozenset(assumed))), machine)
+
+
+def _require_runnable(graph: Graph, machine: Machine) -> None:
+    for tensor in graph if machine.lacks or not machine.follows_data else ():
+        if (encoding := graph.facts[tensor.id].encoding) in machine.lacks:
+            raise UnsupportedError(f"node {tensor.handle!r} is {encoding}, which {machine.target_name} lacks")
+        if isinstance(tensor.op, NEED_A_CPU) and not machine.follows_data:
+            raise UnsupportedError(
+                f"node {tensor.handle!r} is not supported on {machine.target_name}: loops, branches, "
+                "roi_align and sizes that depend on data need a CPU"
+            )
 
 
 def _pipeline(machine: Machine, fused: bool) -> dict[str, Pass]:

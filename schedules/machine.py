@@ -49,6 +49,8 @@ class Machine(abc.ABC):
         reads_host_memory: Whether kernels can use the caller's arrays where they are.
         allows_aliasing: Whether a kernel may write its result over one of its inputs.
         vectorizes_loops: Whether its compiler turns a plain innermost loop into vector instructions.
+        follows_data: Whether data may decide a size, or which steps run.
+        lacks: The encodings that it cannot store.
         processor: What people call it.
         language: The language that its kernels are translated to, unless they go straight to machine code.
     """
@@ -66,6 +68,8 @@ class Machine(abc.ABC):
     reads_host_memory: ClassVar[bool] = True
     allows_aliasing: ClassVar[bool] = True
     vectorizes_loops: ClassVar[bool] = True
+    follows_data: ClassVar[bool] = False
+    lacks: ClassVar[tuple[str, ...]] = ()
     processor: ClassVar[str] = "CPU"
     language: ClassVar[str | None] = None
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tilery.dsl.nodes import TrainingPhase
 from tilery.dsl.snapshot import Record
-from tilery.dsl.symbolic.dims import Size
+from tilery.dsl.symbolic.dims import Counted, Size
 from tilery.schedules.definition import Definition
 from tilery.schedules.storage import Storage
 
@@ -33,6 +33,25 @@ class Slot:
     is_state: bool
 
 
+class Control(NamedTuple):
+    """When a step runs, and where the run goes on if its kernel asks to jump.
+
+    Attributes:
+        only_if: Flags that must all be set.
+        unless: Flags that must all be clear.
+        jumps_to: The result of an earlier step, which runs next, or of a later one, which is skipped too.
+        refusal: Why the run ends, if there is nowhere to jump to.
+    """
+
+    only_if: tuple[Slot, ...] = ()
+    unless: tuple[Slot, ...] = ()
+    jumps_to: Slot | None = None
+    refusal: str = ""
+
+
+NO_CONTROL = Control()
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """One call of a kernel."""
@@ -51,6 +70,7 @@ class Step:
     """Its call in the Relax module. None for a copy that the module only implies."""
     flops: Size
     """The operations of the plain algorithm. A kernel that a pass added counts as 0."""
+    control: Control = NO_CONTROL
 
     @property
     def output(self) -> Slot:
@@ -89,6 +109,7 @@ class Program:
             Those that training changes are updated in place.
         aliases: Pairs that are the same bytes: views, parts of a concatenation, and updates.
         assumptions: Pairs of open sizes that the kernels take to be equal.
+        counts: The tensor that holds each size which depends on data.
     """
 
     module: Any
@@ -103,6 +124,24 @@ class Program:
     aliases: tuple[tuple[Slot, Slot], ...]
     assumptions: frozenset[tuple[Size, Size]]
     origins: tuple[Origin, ...]
+    counts: Mapping[Counted, Slot]
+
+    @cached_property
+    def jumps(self) -> dict[int, int]:
+        """For each step that may jump, the one that then runs."""
+        jumping = {n: slot for n, step in enumerate(self.steps) if (slot := step.control.jumps_to)}
+        numbers = {step.output: n for n, step in enumerate(self.steps)} if jumping else {}
+        return {n: numbers[slot] + (numbers[slot] > n) for n, slot in jumping.items()}
+
+    @property
+    def loops(self) -> list[tuple[int, int]]:
+        """The first and the last step of each, inner ones first."""
+        return [(first, last) for last, first in self.jumps.items() if first < last]
+
+    @property
+    def follows_data(self) -> bool:
+        """Whether data decides a size, or which steps run."""
+        return bool(self.counts) or any(step.control != NO_CONTROL for step in self.steps)
 
     @cached_property
     def _updated(self) -> dict[Slot, Slot]:

@@ -42,6 +42,7 @@ def select_kernels(graph: Graph, write: WriteKernel, assumptions: frozenset[tupl
         outputs={handle: slot(id) for handle, id in graph.outputs.items()},
         updates={slot(old): slot(new) for old, new in graph.updates.items()},
         assumptions=assumptions,
+        counts={symbol: slot(id) for symbol, id in graph.counts.items()},
     )
 
 

@@ -30,7 +30,7 @@ class TensorType:
     @property
     def dtype(self) -> str:
         """The type in which ops compute with it."""
-        return "float32" if self.quantization or self.element == "float16" else self.element
+        return "float32" if self.quantization or self.element in ("float16", "float64") else self.element
 
     @property
     def rounding(self) -> str | None:

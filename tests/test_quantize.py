@@ -136,7 +136,6 @@ def with_nan():
         (images(1), 1e-7, ty.ArgumentError, "tolerance of 1e-07 cannot be met: even the least harmful layer"),
         (images(1), 0, ty.ArgumentError, "tolerance must be a positive number"),
         (images(1)[0], 0.05, ty.DTypeError, "iterable of inputs"),
-        ([(images(1)[0], np.zeros(2))], 0.05, ty.DTypeError, "without their labels"),
         ([noise(2, 4, 5, 5)], 0.05, ty.ShapeError, "batch 0"),
     ],
 )

@@ -32,6 +32,8 @@ from tilery.dsl.nodes import (
     StateNode,
 )
 from tilery.dsl.onnx import from_onnx
+from tilery.dsl.onnx.registry import onnx_operator
+from tilery.dsl.pytorch import from_torch
 from tilery.dsl.training.optimizers import SGD, Adam, Optimizer, RMSProp
 from tilery.dsl.training.step import training_graph
 from tilery.dsl.workspaces import CONVOLUTION_WORKSPACE_KEY, ArrayType, Workspace
@@ -98,8 +100,10 @@ __all__ = [
     "explore",
     "fit",
     "from_onnx",
+    "from_torch",
     "load",
     "load_image",
+    "onnx_operator",
     "quantize",
     "to_image",
     "training_graph",

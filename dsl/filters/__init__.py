@@ -10,10 +10,13 @@ from tilery.dsl.filters.arithmetic import (
     remainder,
     subtract,
 )
+from tilery.dsl.filters.bits import bitwise_and, bitwise_or, bitwise_xor, shift_left, shift_right
 from tilery.dsl.filters.blocks import depth_to_space, space_to_depth, upsample
+from tilery.dsl.filters.contraction import einsum
 from tilery.dsl.filters.convolution import conv, conv_transpose
 from tilery.dsl.filters.custom import compute, elementwise
 from tilery.dsl.filters.dense import dense
+from tilery.dsl.filters.detection import nms, roi_align
 from tilery.dsl.filters.indexing import expand, gather, split, strided_slice, tile, transpose
 from tilery.dsl.filters.logic import (
     cast,
@@ -44,9 +47,11 @@ from tilery.dsl.filters.mathematics import (
     cosh,
     erf,
     exp,
+    expm1,
     exponential,
     floor,
     log,
+    log1p,
     logarithm,
     negative,
     power,
@@ -83,6 +88,8 @@ from tilery.dsl.filters.norms.instance import GammaAndBeta, InstanceNormState, i
 from tilery.dsl.filters.norms.layer import layer_norm
 from tilery.dsl.filters.norms.local import local_contrast_norm, local_response_norm, spatial_norm
 from tilery.dsl.filters.padding import pad
+from tilery.dsl.filters.patches import fold, unfold
+from tilery.dsl.filters.patterns import one_hot, tril, triu
 from tilery.dsl.filters.pooling import (
     MaxPoolState,
     avg_pool,
@@ -93,6 +100,7 @@ from tilery.dsl.filters.pooling import (
 )
 from tilery.dsl.filters.quantization import dequantize_linear, quantize_linear
 from tilery.dsl.filters.randomness import dropout
+from tilery.dsl.filters.recurrent import gru, lstm, rnn
 from tilery.dsl.filters.reduction import (
     argmax,
     argmin,
@@ -107,7 +115,13 @@ from tilery.dsl.filters.reduction import (
 )
 from tilery.dsl.filters.reshaping import concat, flatten, identity, reshape, squeeze, unsqueeze
 from tilery.dsl.filters.resizing import resize
+from tilery.dsl.filters.sampling import deform_conv, grid_sample
+from tilery.dsl.filters.scanning import cumprod, cumsum, log_cumsum_exp
+from tilery.dsl.filters.scattering import gather_elements, gather_nd, scatter, scatter_elements, scatter_nd
+from tilery.dsl.filters.selection import compress, nonzero, unique
+from tilery.dsl.filters.sorting import argsort, sort, top_k
 from tilery.dsl.filters.sources import constant, image, parameter, tensor
+from tilery.dsl.filters.transformer import attention, rotary_embedding
 
 __all__ = [
     "BinaryState",
@@ -120,16 +134,22 @@ __all__ = [
     "add",
     "argmax",
     "argmin",
+    "argsort",
     "asin",
     "asinh",
     "atan",
     "atanh",
+    "attention",
     "avg_pool",
     "batch_norm",
+    "bitwise_and",
+    "bitwise_or",
+    "bitwise_xor",
     "capped_relu",
     "cast",
     "ceil",
     "clip",
+    "compress",
     "compute",
     "concat",
     "constant",
@@ -137,28 +157,38 @@ __all__ = [
     "conv_transpose",
     "cos",
     "cosh",
+    "cumprod",
+    "cumsum",
+    "deform_conv",
     "dense",
     "depth_to_space",
     "dequantize_linear",
     "divide",
     "dropout",
+    "einsum",
     "elementwise",
     "elu",
     "equal",
     "erf",
     "exp",
     "expand",
+    "expm1",
     "exponential",
     "flatten",
     "floor",
+    "fold",
     "gather",
+    "gather_elements",
+    "gather_nd",
     "gelu",
     "global_avg_pool",
     "global_max_pool",
     "gram_matrix",
     "greater",
     "greater_equal",
+    "grid_sample",
     "group_norm",
+    "gru",
     "hard_sigmoid",
     "hard_swish",
     "identity",
@@ -174,6 +204,8 @@ __all__ = [
     "local_contrast_norm",
     "local_response_norm",
     "log",
+    "log1p",
+    "log_cumsum_exp",
     "log_softmax",
     "logarithm",
     "logical_and",
@@ -181,6 +213,7 @@ __all__ = [
     "logical_or",
     "logical_xor",
     "loss",
+    "lstm",
     "matmul",
     "max_pool",
     "maximum",
@@ -188,7 +221,10 @@ __all__ = [
     "mish",
     "multiply",
     "negative",
+    "nms",
+    "nonzero",
     "not_equal",
+    "one_hot",
     "pad",
     "parameter",
     "power",
@@ -206,6 +242,14 @@ __all__ = [
     "reshape",
     "resize",
     "rint",
+    "rnn",
+    "roi_align",
+    "rotary_embedding",
+    "scatter",
+    "scatter_elements",
+    "scatter_nd",
+    "shift_left",
+    "shift_right",
     "sigmoid",
     "sign",
     "silu",
@@ -214,6 +258,7 @@ __all__ = [
     "softmax",
     "softplus",
     "softsign",
+    "sort",
     "space_to_depth",
     "spatial_norm",
     "split",
@@ -225,7 +270,12 @@ __all__ = [
     "tanh",
     "tensor",
     "tile",
+    "top_k",
     "transpose",
+    "tril",
+    "triu",
+    "unfold",
+    "unique",
     "unsqueeze",
     "upsample",
     "where",

@@ -114,6 +114,8 @@ class Divide(Arithmetic, stored_as="Divide"):
         dtype = tensors.dtype_of(a)
         if dtype == "float32":
             return a / b
+        if dtype == "uint64":
+            return tensors.select(b == 0, 0, tirx.truncdiv(a, tensors.select(b == 0, 1, b)))
         # The processor traps on a zero divisor, and on the lowest integer divided by -1.
         a, b = a.astype("int64"), b.astype("int64")
         traps = tirx.any(b == 0, b == -1)

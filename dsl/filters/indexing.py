@@ -9,7 +9,7 @@ from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import Ints, apply, filter_function
 from tilery.dsl.filters.padding import Pad
 from tilery.dsl.nodes import ConstantNode, ImageNode, Operand
-from tilery.dsl.operation import Emit, Move, Op, Part, broadcast
+from tilery.dsl.operation import Emit, Indexing, Move, Op, Part, broadcast
 from tilery.dsl.symbolic import boxes, dims, tensors
 from tilery.dsl.symbolic.boxes import Box
 from tilery.dsl.symbolic.dims import Shape, Size
@@ -43,12 +43,14 @@ def transpose(x: ImageNode, order: Sequence[int] | None = None, *, name: str | N
 
 
 def _clamped(size: Size, low: Size, high: Size) -> Size:
-    return dims.minimum(dims.maximum(size, low), high)
+    return dims.minimum(
+        size if dims.counted_in([size]) and dims.never_negative(size - low) else dims.maximum(size, low), high
+    )
 
 
 def _from_front(position: Size, size: Size) -> Size:
     """A position that counts from the end if it is negative."""
-    return position + size * _clamped(-position, 0, 1)
+    return position if dims.never_negative(position) else position + size * _clamped(-position, 0, 1)
 
 
 @dataclass(frozen=True)
@@ -206,7 +208,13 @@ def split(
     return [apply(Split(arguments.axis_of(x, axis), how, i), x, name=name and f"{name}.{i}") for i in pieces]
 
 
-def _entry(index: Expr, size: Size) -> Expr:
+def require_indices(dtype: str) -> None:
+    if dtype not in ("int32", "int64"):
+        raise DTypeError(f"indices must be int32 or int64, and are {dtype}")
+
+
+def entry(index: Expr, size: Size) -> Expr:
+    """The position that an index reads. A negative one counts from the end."""
     at = index.astype("int64")
     return tensors.clamp(tensors.select(at < 0, at + tensors.size(size), at), size)
 
@@ -218,13 +226,13 @@ class Gather(Move, stored_as="Gather"):
     """The size that the axis needs, if the indices are constant."""
 
     def dtype(self, *dtypes: str) -> str:
-        if dtypes[1] not in ("int32", "int64"):
-            raise DTypeError(f"indices must be int32 or int64, and are {dtypes[1]}")
+        require_indices(dtypes[1])
         return dtypes[0]
 
     def shape(self, *shapes: Shape) -> Shape:
         x, indices = shapes
-        if 0 not in indices and dims.falls_short(x[self.axis], max(self.reach, 1)):
+        least = dims.minimum(dims.volume(indices), 1) if dims.counted_in(indices) else max(self.reach, 1)
+        if 0 not in indices and dims.falls_short(x[self.axis], least):
             raise ShapeError(f"an index is out of range for axis {self.axis} of {dims.show(x)}")
         return (*x[: self.axis], *indices, *x[self.axis + 1 :])
 
@@ -233,12 +241,15 @@ class Gather(Move, stored_as="Gather"):
         end = self.axis + len(indices)
         return (*box[: self.axis], (0, x[self.axis]), *box[end:]), box[self.axis : end]
 
+    def indexing(self, *shapes: Shape) -> Sequence[Indexing]:
+        return [Indexing(1, shapes[0][self.axis])]
+
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         x, indices = inputs
         end = self.axis + len(indices.shape)
 
         def element(index: Index) -> Expr:
-            at = _entry(indices[index[self.axis : end]], x.shape[self.axis])
+            at = entry(indices[index[self.axis : end]], x.shape[self.axis])
             return x[(*index[: self.axis], at, *index[end:])]
 
         return tensors.compute(shape, element)
@@ -253,6 +264,7 @@ class GatherGradient(Op, stored_as="GatherGradient"):
 
     axis: int
     target: Shape
+    sequential = True
 
     def dtype(self, *dtypes: str) -> str:
         return dtypes[0]
@@ -269,7 +281,7 @@ class GatherGradient(Op, stored_as="GatherGradient"):
 
         def term(i: Index, k: Index) -> Expr:
             return tensors.select(
-                _entry(indices[k], shape[axis]) == i[axis], x[(*i[:axis], *k, *i[axis + 1 :])], 0
+                entry(indices[k], shape[axis]) == i[axis], x[(*i[:axis], *k, *i[axis + 1 :])], 0
             )
 
         return tensors.compute(shape, lambda i: tensors.sum_over(indices.shape, lambda k: term(i, k)))

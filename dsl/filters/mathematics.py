@@ -20,12 +20,23 @@ _MOST_MULTIPLICATIONS = 8
 """Up to this exponent, multiplying beats a call to `pow` and rounds no worse than a few ulps."""
 
 
+def _expm1(x: Expr) -> Expr:
+    half = tirx.tanh(tensors.at_most(x, 1) * 0.5)
+    return tensors.select(tirx.abs(x) < 0.5, 2 * half / (1 - half), tirx.exp(x) - 1)
+
+
+def _log1p(x: Expr) -> Expr:
+    return tensors.select(tirx.abs(x) < 0.5, 2 * tirx.atanh(x / (2 + x)), tirx.log(1 + x))
+
+
 _SPELLED_OUT: dict[str, Callable[[Expr], Expr]] = {
     "absolute": lambda x: tirx.abs(x),
     "negative": lambda x: x * -1,
     "reciprocal": lambda x: tensors.ratio(tensors.constant(1), x),
     "rint": lambda x: tirx.round(x),  # TVM's rounds halves to even
     "sign": derivatives.sign,
+    "expm1": _expm1,
+    "log1p": _log1p,
 }
 _INTRINSIC = {
     *("exp", "log", "sqrt", "erf", "floor", "ceil"),
@@ -45,7 +56,7 @@ class Function(Neuron, stored_as="Function"):
         if self.name not in _SPELLED_OUT and self.name not in _INTRINSIC:
             raise ArgumentError(f"there is no function {self.name!r}")
         takes_integers = self.name in ("absolute", "negative", "sign")
-        return dtypes[0] if takes_integers and dtypes[0] in ("int32", "int64") else super().dtype(*dtypes)
+        return dtypes[0] if takes_integers and dtypes[0].startswith("int") else super().dtype(*dtypes)
 
     def function(self, x: Expr) -> Expr:
         return (_SPELLED_OUT.get(self.name) or getattr(tirx, self.name))(x)
@@ -69,6 +80,8 @@ def _function(kind: str, summary: str) -> UnaryFilter:
     return named_filter(function, kind, summary)
 
 
+expm1 = _function("expm1", "`exp(x) - 1`, with all its digits near zero.")
+log1p = _function("log1p", "`log(1 + x)`, likewise.")
 absolute = _function("absolute", "The absolute value.")
 negative = _function("negative", "`-x`.")
 reciprocal = _function("reciprocal", "`1 / x`.")

@@ -1,11 +1,10 @@
 """Reductions along axes, and softmax."""
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
-
-import numpy as np
 
 from tilery.dsl.checks import flag
 from tilery.dsl.errors import ShapeError
@@ -29,10 +28,6 @@ def reduced(
     box = tuple(x.shape[axis] for axis in axes)
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     return tensors.compute(shape, lambda i: over(box, lambda k: x[tensors.replaced(i, axes, k)]))
-
-
-def _limits(dtype: str) -> tuple[float, float]:
-    return (-math.inf, math.inf) if dtype == "float32" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 @dataclass(frozen=True)
@@ -63,12 +58,10 @@ class Reduce(Op, stored_as="Reduce"):
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (x,) = inputs
-        lowest, highest = _limits(x.dtype)
-        combine, start = {
-            "prod": (lambda a, b: a * b, 1),
-            "max": (tensors.larger, lowest),
-            "min": (tensors.smaller, highest),
-        }.get(self.how, (lambda a, b: a + b, 0))
+        combine = {"prod": operator.mul, "max": tensors.larger, "min": tensors.smaller}.get(
+            self.how, operator.add
+        )
+        start = tensors.identity_of(self.how, x.dtype)
         box = tuple(x.shape[axis] for axis in self.axes)
         kept = [axis for axis in range(len(x.shape)) if self.keepdims or axis not in self.axes]
 

@@ -50,6 +50,24 @@ class Count(Op, stored_as="Count"):
 
 
 @dataclass(frozen=True)
+class Along(Op, stored_as="Along"):
+    """The same along one of `rank` axes. The others have size 1."""
+
+    length: Size
+    rank: int
+    axis: int
+
+    def dtype(self, *dtypes: str) -> str:
+        return "int64"
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return tuple(self.length if axis == self.axis else 1 for axis in range(self.rank))
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        return tensors.compute(shape, lambda index: index[self.axis])
+
+
+@dataclass(frozen=True)
 class Filled(Op, stored_as="Filled"):
     """One float, in any shape."""
 
@@ -74,6 +92,7 @@ class Require(Identity, stored_as="Require"):
         for found, needed, user in self.conditions:
             if dims.unify(found, needed) is None:
                 raise ShapeError(
-                    f"{user} works only at the declared input sizes: it needs {needed}, and got {found}"
+                    f"{user} works only at the declared input sizes: it needs {needed}, and got {found}. "
+                    "Import the model again for these sizes"
                 )
         return shapes[0]

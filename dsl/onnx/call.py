@@ -10,7 +10,7 @@ import onnx
 from tilery.dsl.errors import GraphError, UnsupportedError
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx.known import Known
-from tilery.dsl.onnx.scope import Scope
+from tilery.dsl.onnx.scope import Scope, Value
 from tilery.dsl.symbolic.dims import Shape, Size
 
 REQUIRED: Any = object()
@@ -21,7 +21,8 @@ class Call:
 
     def __init__(self, proto: onnx.NodeProto, scope: Scope) -> None:
         self.proto, self.scope, self.opset = proto, scope, scope.opset
-        self.title = f"{proto.op_type} {next((name for name in proto.output if name), proto.name)!r}"
+        self.output_name = str(next((name for name in proto.output if name), proto.name))
+        self.title = f"{proto.op_type} {self.output_name!r}"
         self._attributes = {attribute.name: attribute for attribute in proto.attribute}
         self.unread = set(self._attributes)
 
@@ -64,7 +65,7 @@ class Call:
         return [self[position] for position in range(len(self.proto.input))]
 
     def value(self, position: int) -> ImageNode | Known:
-        return self.scope.values[self._name(position)]
+        return self.scope.tensor(self.scope.values[self._name(position)])
 
     def varies(self, position: int) -> bool:
         return self._name(position) in self.scope.varying
@@ -86,6 +87,10 @@ class Call:
     def array(self, position: int) -> np.ndarray:
         """An input that must be fixed numbers."""
         return self.scope.pinned(self.known(position), self.title)
+
+    def fixed(self, size: Size) -> int:
+        """A size that must be a fixed number."""
+        return int(self.scope.pinned(Known.of(np.array(size, dtype=object), np.int64), self.title).item())
 
     def number(self, position: int) -> float | None:
         """An input's value if it is one constant number."""
@@ -109,7 +114,7 @@ class Call:
         )
 
 
-Outputs: TypeAlias = ImageNode | Known | Sequence[ImageNode | Known]
+Outputs: TypeAlias = Value | Sequence[Value]
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,10 @@ from tilery.dsl.limits import MAX_EXPANDED_BYTES, MAX_NODES, require_at_most
 
 MAX_MODEL_BYTES = 2**31
 """Protobuf's own limit."""
+FIRST_OPSET = 7
+"""Older files are upgraded to it."""
+ALIGNED_AT = "tilery.aligned_at"
+"""An attribute from an upgrade: the axis of the first input at which the second one's axes begin."""
 BFLOAT16 = onnx.helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16)
 _SIGNATURES = {
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
@@ -60,7 +64,46 @@ def read_model(source: object) -> ModelProto:
     for tensor in _tensors(model.graph):
         if tensor.data_location == TensorProto.EXTERNAL:
             _load_external(tensor, folder, unread)
+    return _upgraded(model) if 0 < opset_of(model) < FIRST_OPSET else model
+
+
+def opset_of(model: ModelProto) -> int:
+    versions = (entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    return int(max(versions, default=FIRST_OPSET))
+
+
+def _upgraded(model: ModelProto) -> ModelProto:
+    """Before opset 7, an operator said along which axis it broadcasts, and whether it was being tested."""
+    model = ModelProto.FromString(model.SerializeToString())
+    graph = model.graph
+    if opset_of(model) < FIRST_OPSET - 1 and any(_changed_by_opset_6(node, model) for node in graph.node):
+        raise UnsupportedError(
+            f"opset {opset_of(model)} is not supported, only from 6; see onnx.version_converter"
+        )
+    for node in graph.node:
+        old = {attribute.name: attribute.i for attribute in node.attribute}
+        if node.op_type in ("BatchNormalization", "Dropout") and not old.get("is_test"):
+            raise UnsupportedError(
+                f"{node.op_type} {node.output[0]!r} is in training mode, since is_test is 0"
+            )
+        kept = [
+            a
+            for a in node.attribute
+            if a.name not in ("is_test", "broadcast") and not (a.name == "axis" and "broadcast" in old)
+        ]
+        node.ClearField("attribute")
+        node.attribute.extend(kept)
+        if node.op_type == "PRelu" or (old.get("broadcast") and "axis" in old):
+            node.attribute.add(name=ALIGNED_AT, type=onnx.AttributeProto.INT, i=old.get("axis", 1))
+    for entry in model.opset_import:
+        entry.version = FIRST_OPSET if entry.domain in ("", "ai.onnx") else entry.version
     return model
+
+
+def _changed_by_opset_6(node: onnx.NodeProto, model: ModelProto) -> bool:
+    return not onnx.defs.has(node.op_type, 6) or onnx.defs.get_schema(
+        node.op_type, 6
+    ).since_version > opset_of(model)
 
 
 def _node_count(model: ModelProto) -> int:

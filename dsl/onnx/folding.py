@@ -12,11 +12,11 @@ from tilery.dsl.errors import TileryError
 from tilery.dsl.limits import MAX_EXPANDED_BYTES
 from tilery.dsl.onnx import files
 from tilery.dsl.onnx.call import Call, Outputs
-from tilery.dsl.onnx.known import Known, Ratio, each, never_negative
+from tilery.dsl.onnx.known import Known, Ratio, each
 from tilery.dsl.onnx.moves import slice_bounds
 from tilery.dsl.onnx.pointwise import gives_bfloat16
 from tilery.dsl.symbolic import dims
-from tilery.dsl.symbolic.dims import Dim, ceil_div
+from tilery.dsl.symbolic.dims import Dim, Size, ceil_div, never_negative
 
 FOLD_LIMIT = 1 << 16
 """The most elements that folding makes out of fewer. A kernel makes larger arrays, in planned memory."""
@@ -49,7 +49,8 @@ def evaluate(call: Call) -> list[Known]:
 
 
 def _limit(call: Call, count: float) -> None:
-    largest = max(call.known(i).array.size for i in range(len(call.proto.input)) if call.has(i))
+    values = (call.value(i) for i in range(len(call.proto.input)) if call.has(i))
+    largest = max(value.array.size for value in values if isinstance(value, Known))
     is_spent = count > SIZES_LIMIT and call.scope.folded_bytes > MAX_EXPANDED_BYTES
     if is_spent or count > max(largest, FOLD_LIMIT):
         raise _DeclinedError
@@ -142,11 +143,13 @@ def _range(call: Call) -> Known:
 def _cast(call: Call) -> Known:
     call.ignore("saturate", "round_mode")  # which apply only to 8-bit floats
     x, like = call.known(0), call.proto.op_type == "CastLike"
-    dtype = call.known(1).dtype if like else files.numpy_type(call.attribute("to"))
+    dtype = call.scope.type_of(call.proto.input[1]) if like else files.numpy_type(call.attribute("to"))
     _limit(call, x.array.size)
     is_bfloat16 = gives_bfloat16(call)
     if not x.is_open:
         return Known.of(x.array.astype(files.BFLOAT16) if is_bfloat16 else x.array, dtype)
+    if dtype.kind == "b":
+        return Known.of(each(lambda n: 1 - _equal(Ratio.of(n).excess(Ratio(0)), 0), x.array), dtype)
     if dtype.itemsize < 4 or is_bfloat16:  # a size may not survive it
         raise _DeclinedError
     return Known.of(
@@ -189,20 +192,98 @@ def _remainder(call: Call) -> Known:
     return _elementwise(np.mod, lambda a, b: a - Ratio(a, b).floor() * b)(call)
 
 
-def _equal(a: dims.Size, b: dims.Size) -> bool:
-    # PyTorch's exporter asks whether a size is -1, which no size is.
-    if (
-        isinstance(a - b, Dim)
-        and -1 not in (a, b)
-        and not (never_negative(a - b - 1) or never_negative(b - a - 1))
-    ):
+def _is_positive(size: Size) -> Size:
+    """1 or 0, which is what an open truth value is."""
+    if never_negative(size - 1) or never_negative(-size):
+        return int(never_negative(size - 1))
+    return dims.minimum(size if never_negative(size) else dims.maximum(size, 0), 1)
+
+
+def _equal(a: Size, b: Size) -> Size:
+    if -1 in (a, b):  # PyTorch's exporter asks whether a size is -1, which no size is
+        return int(a == b)
+    return 1 - _is_positive(a - b) - _is_positive(b - a)
+
+
+def _comparison(constant: Callable[..., Any], truth: Callable[[Size], Size]) -> Callable[[Call], Known]:
+    """`truth` is given a size with the sign of the difference."""
+    return _elementwise(constant, lambda a, b: truth(a - b), lambda a, b: truth(a.excess(b)), bool)
+
+
+def _larger(pick: Callable[[Size, Size], Size]) -> Callable[[Ratio, Ratio], Ratio]:
+    return lambda a, b: a.extreme(pick, b)
+
+
+def _clip(call: Call) -> Known:
+    x = call.known(0)
+    if call.opset < 11 or any(call.has(n) and call.known(n).array.size != 1 for n in (1, 2)):
         raise _DeclinedError
-    return a == b
+    array, is_real = x.array, x.dtype.kind == "f"
+    for position, pick in ((1, dims.maximum), (2, dims.minimum)):
+        limit = call.known(position).array if call.has(position) else None
+        if limit is not None and object not in (array.dtype, limit.dtype):
+            array = (np.maximum if position == 1 else np.minimum)(array, limit)
+        elif limit is not None and is_real:
+            array = each(_larger(pick), each(Ratio.of, array), each(Ratio.of, limit))
+        elif limit is not None:
+            array = each(pick, array, limit)
+    return Known.of(array, x.dtype)
+
+
+def _reduction(
+    on_sizes: Callable[[Any, Any], Any], on_ratios: Callable[[Any, Any], Any] | None
+) -> Callable[[Call], Known]:
+    """Of a whole vector that holds sizes."""
+
+    def reduce(call: Call, x: np.ndarray) -> Any:
+        function = on_ratios if call.known(0).dtype.kind == "f" else on_sizes
+        if (
+            x.ndim != 1
+            or not 0 < x.size <= SIZES_LIMIT
+            or not function
+            or call.attribute("noop_with_empty_axes", 0)
+        ):
+            raise _DeclinedError
+        if x.dtype != object and x.dtype.kind == "f":
+            raise _DeclinedError
+        call.integers(1, "axes")
+        total = functools.reduce(function, map(Ratio.of, x.tolist()) if function is on_ratios else x.tolist())
+        return np.array([total] if call.attribute("keepdims", 1) else total, dtype=object)
+
+    return _moving(reduce)
+
+
+def _power(call: Call) -> Known:
+    x, exponent = call.known(0), call.number(1)
+    if not x.is_open or call.known(1).array.ndim > x.array.ndim:
+        raise _DeclinedError
+    if exponent == 0.5 and x.dtype.kind == "f":
+        return Known.of(each(lambda n: Ratio.of(n).root(), x.array), x.dtype)
+    if exponent != 2:
+        raise _DeclinedError
+    return Known.of(
+        each(
+            lambda n: Ratio.of(n).in_float32(operator.mul, Ratio.of(n)) if x.dtype.kind == "f" else n * n,
+            x.array,
+        ),
+        x.dtype,
+    )
+
+
+def _nearest(a: Ratio) -> Ratio:
+    """Halves go to the even neighbour."""
+    twice = a.in_float32(operator.mul, Ratio(2))
+    up, is_tie = (twice.floor() + 1) // 2, _equal(twice.excess(Ratio(twice.floor())), 0) * (twice.floor() % 2)
+    return Ratio(up - is_tie * (up % 2))
 
 
 def _where(call: Call) -> Known:
     _limit(call, np.broadcast(*_arrays(call)).size)
     condition, a, b = _arrays(call)
+    if call.known(0).is_open:
+        if call.known(1).dtype.kind == "f":
+            raise _DeclinedError
+        return Known.of(each(lambda c, x, y: c * x + (1 - c) * y, condition, a, b), call.known(1).dtype)
     return Known.of(np.where(condition, a, b), call.known(1).dtype)
 
 
@@ -220,11 +301,24 @@ _FOLDERS: dict[str, Callable[[Call], Outputs]] = {
     "Abs": _elementwise(np.abs, lambda a: dims.maximum(a, -a)),
     "Floor": _elementwise(np.floor, on_ratios=lambda a: Ratio(a.floor())),
     "Ceil": _elementwise(np.ceil, on_ratios=lambda a: -Ratio((-a).floor())),
-    "Sqrt": _elementwise(np.sqrt),
-    "Max": _elementwise(_variadic(np.maximum), _variadic(dims.maximum)),
-    "Min": _elementwise(_variadic(np.minimum), _variadic(dims.minimum)),
-    "Equal": _elementwise(np.equal, _equal, result=bool),
-    "Not": _elementwise(np.logical_not),
+    "Round": _elementwise(np.rint, on_ratios=_nearest),
+    "Sqrt": _elementwise(np.sqrt, on_ratios=Ratio.root),
+    "Reciprocal": _elementwise(np.reciprocal, on_ratios=lambda a: Ratio(1).in_float32(operator.truediv, a)),
+    "Pow": _power,
+    "Max": _elementwise(*map(_variadic, (np.maximum, dims.maximum, _larger(dims.maximum)))),
+    "Min": _elementwise(*map(_variadic, (np.minimum, dims.minimum, _larger(dims.minimum)))),
+    "Clip": _clip,
+    "ReduceMax": _reduction(dims.maximum, _larger(dims.maximum)),
+    "ReduceMin": _reduction(dims.minimum, _larger(dims.minimum)),
+    "ReduceSum": _reduction(operator.add, None),
+    "Equal": _elementwise(np.equal, _equal, lambda a, b: _equal(a.excess(b), 0), bool),
+    "Greater": _comparison(np.greater, _is_positive),
+    "GreaterOrEqual": _comparison(np.greater_equal, lambda excess: _is_positive(excess + 1)),
+    "Less": _comparison(np.less, lambda excess: _is_positive(-excess)),
+    "LessOrEqual": _comparison(np.less_equal, lambda excess: _is_positive(1 - excess)),
+    "And": _elementwise(np.logical_and, operator.mul),
+    "Or": _elementwise(np.logical_or, lambda a, b: a + b - a * b),
+    "Not": _elementwise(np.logical_not, lambda a: 1 - a),
     "Where": _where,
     "Cast": _cast,
     "CastLike": _cast,

@@ -1,80 +1,114 @@
 """The walk over an ONNX graph that turns each of its nodes into filters."""
 
+import contextlib
 import graphlib
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto
 
 from tilery.dsl import filters, formats
-from tilery.dsl.errors import GraphError, TileryError, UnsupportedError, about
+from tilery.dsl.errors import (
+    GraphError,
+    ShapeError,
+    TileryError,
+    UnknownNameError,
+    UnsupportedError,
+    about,
+    warn,
+)
 from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.sizes import Require
 from tilery.dsl.graph import Graph
 from tilery.dsl.nodes import ConstantNode, ImageNode, InputNode, Node, ParameterNode
-from tilery.dsl.onnx import files, folding, layers, moves, pointwise, quantized, resizes, statistics
-from tilery.dsl.onnx.call import Call, Operator, Outputs
+from tilery.dsl.onnx import files, folding, pointwise, subgraphs
+from tilery.dsl.onnx.call import Call, Outputs
 from tilery.dsl.onnx.known import Known
-from tilery.dsl.onnx.scope import Scope, computed_type
+from tilery.dsl.onnx.operators import STANDARD, kind_of, operator_for, refuse_unsupported
+from tilery.dsl.onnx.registry import SUPPLIED
+from tilery.dsl.onnx.scope import Listed, Scope, Value, computed_type
 from tilery.dsl.onnx.weights import Weights
 from tilery.dsl.symbolic import dims
 
-OPERATORS: dict[str, Operator] = {
-    name: operator
-    for family in (layers, moves, pointwise, quantized, resizes, statistics)
-    for name, operator in family.OPERATORS.items()
-}
+LAST_OPSET = 29
+"""A later one is accepted for operators that the installed onnx package knows to be unchanged."""
+MOST_RETRIES = 8
 
-OPSETS = range(7, 30)
-"""A later opset is accepted for operators that the installed onnx package knows to be unchanged."""
-
-_STANDARD = ("", "ai.onnx")
+Shapes = Mapping[str, tuple[int | None, ...]]
 
 
-def convert(model: ModelProto) -> Graph:
+def convert(model: ModelProto, shapes: Shapes | None = None, outputs: Sequence[str] | None = None) -> Graph:
+    """If the import fails after guessing at branches, it is tried again with each guess reversed."""
+    opset = files.opset_of(model)
+    if not files.FIRST_OPSET <= opset <= max(LAST_OPSET, onnx.defs.onnx_opset_version()):
+        raise UnsupportedError(
+            f"opset {opset} is not supported, only 6 to {LAST_OPSET}; see onnx.version_converter"
+        )
+    new_scope = partial(Scope, opset, _walk, shapes is not None)
+    scope = new_scope(None)
+    try:
+        return _converted(model, scope, shapes, outputs)
+    except (GraphError, ShapeError, UnsupportedError):
+        for wrong in reversed(range(scope.guesses)[-MOST_RETRIES:]):
+            with contextlib.suppress(TileryError):
+                return _converted(model, new_scope(wrong), shapes, outputs)
+        raise
+
+
+def _converted(model: ModelProto, scope: Scope, shapes: Shapes | None, cut_at: Sequence[str] | None) -> Graph:
     graph = model.graph
     tensors: dict[str, TensorProto | onnx.SparseTensorProto] = {t.name: t for t in graph.initializer}
     tensors.update((tensor.values.name, tensor) for tensor in graph.sparse_initializer)
-    fed = [info for info in graph.input if info.name not in tensors]
-    outputs = [info.name for info in graph.output]
-    nodes = _in_order(graph.node, {*tensors, *(info.name for info in fed)}, outputs)
-    _refuse_unsupported(nodes)
-    scope = Scope(_opset(model))
-    weights = Weights(model, nodes, tensors)
+    fed = {info.name: info for info in graph.input if info.name not in tensors}
+    for name in (shapes or {}).keys() - fed.keys():
+        raise UnknownNameError.among("input", name, fed)
+    outputs = [info.name for info in graph.output] if cut_at is None else list(cut_at)
+    for name in set(cut_at or ()) - (known := {*fed, *(name for node in graph.node for name in node.output)}):
+        raise UnknownNameError.among("value", name, known)
+    nodes = _in_order(list(map(subgraphs.with_captures, graph.node)), {*tensors, *fed}, outputs)
+    refuse_unsupported(nodes, scope.opset)
+    weights = Weights(model, nodes, tensors, outputs)
     nodes = weights.nodes
-    scope.varying = _varying(nodes, {info.name for info in fed})
+    scope.varying = _varying(nodes, set(fed))
     scope.only_cast_to_float = _only_cast_to_float(nodes, outputs)
     scope.bfloat16s = {t.name for t in graph.initializer if t.data_type == TensorProto.BFLOAT16}
-    scope.bfloat16s.update(i.name for i in fed if i.type.tensor_type.elem_type == TensorProto.BFLOAT16)
-    settings = _settings(nodes, scope.varying)
+    scope.bfloat16s.update(n for n, i in fed.items() if i.type.tensor_type.elem_type == TensorProto.BFLOAT16)
+    scope.settings = _settings(nodes, scope.varying, scope.opset)
 
-    inputs = tuple(_input(info, scope) for info in fed)
+    inputs = tuple(_input(info, scope, shapes) for info in fed.values())
     read = {*outputs, *(name for node in nodes for name in node.input)}
-    _add_initializers(scope, weights, [name for name in weights.stored_as if name in read], settings)
+    _add_initializers(scope, weights, [name for name in weights.stored_as if name in read])
     for node in nodes:
-        _add(Call(node, scope), settings)
+        _add(Call(node, scope))
 
-    results = {info.name: _result(info, scope) for info in graph.output}
+    types = {info.name: info.type.tensor_type.elem_type for info in graph.output}
+    results = {name: _result(name, types.get(name), scope) for name in outputs}
     if scope.conditions:
         conditions = tuple((*pair, user) for pair, user in scope.conditions.items())
         _guard(results, Require(conditions))
     _name_nodes(scope, results, weights.stored_as)
     made = Graph(*results.values())
     made.declare_inputs(inputs)
+    if doubles := [name for name in scope.varying if scope.float_types.get(name) == "float64"]:
+        warn(UserWarning(f"the model's float64 values, such as {min(doubles)!r}, are computed in float32"))
     return made
 
 
-def _opset(model: ModelProto) -> int:
-    opset = max(
-        (entry.version for entry in model.opset_import if entry.domain in _STANDARD), default=OPSETS[0]
-    )
-    if not OPSETS[0] <= opset <= max(OPSETS[-1], onnx.defs.onnx_opset_version()):
-        raise UnsupportedError(
-            f"opset {opset} is not supported, only {OPSETS[0]} to {OPSETS[-1]}; see onnx.version_converter"
-        )
-    return int(opset)
+def _walk(scope: Scope, nodes: Sequence[NodeProto], results: Sequence[str]) -> None:
+    """Import the nodes of an inner graph."""
+    made = {name for node in nodes for name in node.output}
+    given = {
+        name for name in (*results, *(n for node in nodes for n in node.input)) if name in scope.values
+    } - made
+    ordered = _in_order(nodes, given, list(results))
+    refuse_unsupported(ordered, scope.opset)
+    _varying(ordered, scope.varying)
+    scope.settings |= _settings(ordered, scope.varying, scope.opset)
+    for node in ordered:
+        _add(Call(node, scope))
 
 
 def _in_order(nodes: Sequence[NodeProto], given: set[str], outputs: list[str]) -> list[NodeProto]:
@@ -104,10 +138,6 @@ def _in_order(nodes: Sequence[NodeProto], given: set[str], outputs: list[str]) -
     return [nodes[number] for number in (sorted(order) if is_sorted else order)]
 
 
-def _kind(node: NodeProto) -> str:
-    return str(node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}")
-
-
 def _only_cast_to_float(nodes: list[NodeProto], outputs: list[str]) -> set[str]:
     def is_cast(node: NodeProto) -> bool:
         return node.op_type == "Cast" and any(
@@ -116,19 +146,6 @@ def _only_cast_to_float(nodes: list[NodeProto], outputs: list[str]) -> set[str]:
 
     others = {name for node in nodes if not is_cast(node) for name in node.input}
     return {name for node in filter(is_cast, nodes) for name in node.input} - others - {*outputs}
-
-
-def _refuse_unsupported(nodes: list[NodeProto]) -> None:
-    places: dict[str, list[str]] = {}
-    for node in nodes:
-        if (kind := _kind(node)) not in OPERATORS:
-            places.setdefault(kind, []).append(node.output[0])
-    if places:
-        items = (
-            f"{kind} (at {names[0]!r}{f' and {len(names) - 1} more' if names[1:] else ''})"
-            for kind, names in sorted(places.items())
-        )
-        raise UnsupportedError(f"the model has operators that are not supported: {', '.join(items)}")
 
 
 def _values_read(node: NodeProto) -> Sequence[str]:
@@ -144,24 +161,28 @@ def _varying(nodes: list[NodeProto], names: set[str]) -> set[str]:
     return names
 
 
-def _settings(nodes: list[NodeProto], varying: set[str]) -> set[str]:
+def _settings(nodes: Sequence[NodeProto], varying: set[str], opset: int) -> set[str]:
     """The names that are built into filters, with all that they are computed from."""
     names: set[str] = set()
     for node in reversed(nodes):
-        built_in = (name for i, name in enumerate(node.input) if i in OPERATORS[_kind(node)].settings)
+        operator, captured = operator_for(node, opset), subgraphs.captured_by(node)
+        built_in = [name for i, name in enumerate(node.input) if operator and i in operator.settings]
+        for graph in subgraphs.graphs_of(node):
+            outer = dict(zip(reversed(captured), reversed(node.input), strict=False))
+            built_in += [outer[name] for name in _settings(graph.node, set(), opset) if name in outer]
         names.update(name for name in built_in if name and name not in varying)
         if names.intersection(node.output):
             names.update(_values_read(node))
     return names
 
 
-def _add_initializers(scope: Scope, weights: Weights, names: list[str], settings: set[str]) -> None:
+def _add_initializers(scope: Scope, weights: Weights, names: list[str]) -> None:
     shared: dict[str, np.ndarray] = {}  # equal weights need no more memory until they are changed
     for name in names:
         array, stored = weights.array(name), weights.stored_as[name]
-        if array.dtype == np.float16:
-            scope.halves.add(name)
-        if array.dtype not in (np.float32, np.float16) or name in settings:
+        if array.dtype in (np.float16, np.float64):
+            scope.float_types[name] = array.dtype.name
+        if array.dtype not in (np.float32, np.float16) or name in scope.settings:
             scope.values[name] = Known.of(array)
             continue
         if stored not in shared:
@@ -181,23 +202,28 @@ def _tied_along(copies: ParameterNode, axes: tuple[int, ...]) -> ImageNode:
     return values + (total - constant_total)
 
 
-def _input(info: onnx.ValueInfoProto, scope: Scope) -> InputNode:
+def _input(info: onnx.ValueInfoProto, scope: Scope, shapes: Shapes | None) -> InputNode:
     with about(f"input {info.name!r}"):
         tensor = info.type.tensor_type
         if not info.type.HasField("tensor_type"):
             raise UnsupportedError(
                 f"only tensors are supported, and this is a {info.type.WhichOneof('value')}"
             )
-        if not tensor.HasField("shape"):
-            raise UnsupportedError("has no declared rank; give it a shape, whose sizes may all be open")
+        given = (shapes or {}).get(info.name)
+        if not tensor.HasField("shape") and given is None:
+            raise UnsupportedError("has no declared rank; give from_onnx its shape, whose sizes may be None")
         dtype = files.numpy_type(tensor.elem_type)
         sizes = [
             d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in tensor.shape.dim
         ]
-        node = InputNode(info.name, sizes, computed_type(dtype))
-    if dtype == np.float16:
-        node.format = "float16"
-        scope.halves.add(info.name)
+        if given is not None and tensor.HasField("shape") and len(given) != len(sizes):
+            raise ShapeError(f"has {len(sizes)} axes, and got shape {given}")
+        node = InputNode(info.name, sizes if given is None else given, computed_type(dtype))
+    if dtype in (np.float16, np.float64):
+        node.format = scope.float_types[info.name] = dtype.name
+    for axis in node.axes if shapes is not None else ():
+        if axis.declared is not None:
+            scope.conditions[dims.Dim.of(axis), axis.declared] = "a graph from from_onnx(shapes=)"
     scope.values[info.name] = node
     return node
 
@@ -216,68 +242,92 @@ def _blaming(call: Call) -> Iterator[None]:
 
 def _check_schema(call: Call) -> None:
     node = call.proto
-    if not onnx.defs.has(node.op_type):  # one of the retired operators
+    if node.domain not in STANDARD or kind_of(node) in SUPPLIED or not onnx.defs.has(node.op_type):
         return
     try:
         schema = onnx.defs.get_schema(node.op_type, call.opset)
     except onnx.defs.SchemaError:
         raise GraphError(f"does not exist in opset {call.opset}") from None
-    if schema.since_version > OPSETS[-1]:
+    if schema.since_version > LAST_OPSET:
         raise UnsupportedError(
-            f"changed in opset {schema.since_version}, and {OPSETS[-1]} is the last supported"
+            f"changed in opset {schema.since_version}, and {LAST_OPSET} is the last supported"
         )
-    if not schema.min_input <= len(node.input) <= schema.max_input:
+    if not schema.min_input <= len(node.input) - len(subgraphs.captured_by(node)) <= schema.max_input:
         raise GraphError(f"cannot take {len(node.input)} inputs in opset {call.opset}")
-    for attribute in node.attribute:
+    for attribute in (attribute for attribute in node.attribute if attribute.name in call.unread):
         if attribute.name not in schema.attributes:
             raise UnsupportedError(f"the attribute {attribute.name!r} is not supported in opset {call.opset}")
         if attribute.type != int(schema.attributes[attribute.name].type):  # type: ignore[call-overload]
             raise GraphError(f"the attribute {attribute.name!r} has the wrong type")
 
 
-def _add(call: Call, settings: set[str]) -> None:
+def _add(call: Call) -> None:
     node, scope = call.proto, call.scope
     with _blaming(call):
+        call.ignore(subgraphs.CAPTURED)
+        if (axis := call.attribute(files.ALIGNED_AT, None)) is not None:
+            _align(call, axis)
         _check_schema(call)
-        is_known = all(isinstance(scope.values[name], Known) for name in node.input if name)
+        operator, is_own = (
+            operator_for(node, scope.opset),
+            node.domain in STANDARD and kind_of(node) not in SUPPLIED,
+        )
+        assert operator is not None
+        is_known = is_own and all(isinstance(scope.values[name], Known) for name in _values_read(node))
         outputs = folding.fold(call) if is_known else None
         if outputs is None:
-            outputs = _listed(OPERATORS[_kind(node)].convert(call))
-            if is_known and settings.intersection(node.output) and all(map(_is_small_node, outputs)):
+            outputs = _listed(operator.convert(call))
+            is_setting = scope.settings.intersection(node.output) and not subgraphs.graphs_of(node)
+            if is_known and is_setting and all(map(_is_small_node, outputs)):
                 outputs = folding.evaluate(call)
         if call.unread:
             raise UnsupportedError(f"the attribute {min(call.unread)!r} is not supported")
         values = _listed(outputs)
         if any(node.output[len(values) :]):
             raise GraphError(f"has {len(node.output)} outputs, and gives only {len(values)}")
+    inherited = next(filter(None, map(scope.float_types.get, node.input)), None)
     for name, value in zip(node.output, values, strict=False):
         scope.values[name] = value
+        if isinstance(value, Listed):
+            continue
         if isinstance(value, Known):
-            is_half = value.dtype == np.float16
+            own = value.dtype.name
         else:
-            inherits = not node.op_type.startswith("Cast") and bool(scope.halves.intersection(node.input))
-            is_half = value.format == "float16" or (inherits and value.dtype == "float32")
-        if is_half:
-            scope.halves.add(name)
+            inherits = value.dtype == "float32" and not node.op_type.startswith("Cast")
+            own = value.format if value.format == "float16" else inherited if inherits else None
+        if own in ("float16", "float64"):
+            scope.float_types[name] = own
         if value.dtype == np.float32 and pointwise.gives_bfloat16(call):
             scope.bfloat16s.add(name)
 
 
-def _listed(outputs: Outputs) -> Sequence[ImageNode | Known]:
-    return [outputs] if isinstance(outputs, ImageNode | Known) else outputs
+def _align(call: Call, axis: int) -> None:
+    """Give the second input the trailing axes that make NumPy's broadcasting right."""
+    rank, own = len(call.shape(0)), len(call.shape(1))
+    if own and (missing := rank - axis % max(rank, 1) - own) > 0:
+        name = call.scope.new_prefix(call.output_name) + "aligned"
+        call.scope.values[name] = filters.unsqueeze(call[1], range(own, own + missing))
+        call.proto.input[1] = name
 
 
-def _is_small_node(value: ImageNode | Known) -> bool:
+def _listed(outputs: Outputs) -> Sequence[Value]:
+    return [outputs] if isinstance(outputs, ImageNode | Known | Listed) else outputs
+
+
+def _is_small_node(value: Value) -> bool:
     return isinstance(value, ImageNode) and dims.below(dims.volume(value.shape), folding.FOLD_LIMIT)
 
 
-def _result(info: onnx.ValueInfoProto, scope: Scope) -> ImageNode:
-    with about(f"output {info.name!r}"):
-        node = scope.node(info.name)
-    if isinstance(node, ConstantNode):
+def _result(name: str, element: int | None, scope: Scope) -> ImageNode:
+    with about(f"output {name!r}"):
+        node = scope.node(name)
+    # An operator that only passes a value on, as an If does, gives a node that has another name already.
+    if isinstance(node, ConstantNode) or any(
+        other is node for key, other in scope.values.items() if key != name
+    ):
         node = filters.identity(node)
-    if node.filter and node.dtype == "float32" and info.type.tensor_type.elem_type == TensorProto.FLOAT16:
-        node.format = "float16"
+    if node.filter and node.dtype == "float32" and element in (TensorProto.FLOAT16, TensorProto.DOUBLE):
+        node.format = files.numpy_type(element).name
     return node
 
 
@@ -294,7 +344,7 @@ def _name_nodes(scope: Scope, results: dict[str, ImageNode], initializers: Conta
     named: set[Node] = set()
     computed = {name: value for name, value in scope.values.items() if name not in initializers}
     for name, node in {**computed, **scope.nodes, **results}.items():
-        if isinstance(node, Known) or node in named:
+        if not isinstance(node, ImageNode) or node in named:
             continue
         named.add(node)
         if node.filter:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilery.dsl.filters.resizing import simplest_fraction
 from tilery.dsl.symbolic import dims, float_sizes
-from tilery.dsl.symbolic.dims import Dim, Size
+from tilery.dsl.symbolic.dims import Dim, Size, never_negative
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,8 @@ class Ratio:
 
     def in_float32(self, operation: Callable[["Ratio", "Ratio"], "Ratio"], other: "Ratio") -> "Ratio":
         """A sum, difference, product or quotient, with its rounding."""
+        # Counts are large, so the exact fraction is kept only while it is that of plain sizes.
+        is_exact = float_sizes.ONE not in (self.below, other.below)
         result = operation(self, other)
         # Rounding one quotient of exact numbers never carries it over a whole number.
         if self._is_exact and other._is_exact and (result._is_exact or operation is operator.truediv):
@@ -68,7 +70,29 @@ class Ratio:
         a, b = self._counts(), other._counts()
         if operation in (operator.add, operator.sub):
             a, b = a + b if operation is operator.add else a - b, float_sizes.ONE
-        return Ratio(result.above, result.below, dims.rounded(a, b, operation is operator.truediv))
+        counts = dims.rounded(a, b, operation is operator.truediv)
+        return Ratio(result.above, result.below, counts) if is_exact else Ratio.of_counts(counts)
+
+    @staticmethod
+    def of_counts(counts: Size) -> "Ratio":
+        return Ratio(counts, float_sizes.ONE, counts)
+
+    def root(self) -> "Ratio":
+        return Ratio.of_counts(dims.rounded(self._counts(), 0, divides=None))
+
+    def extreme(self, pick: Callable[[Size, Size], Size], other: "Ratio") -> "Ratio":
+        """The larger or the smaller, as `pick` is."""
+        if self.rounded is None is other.rounded and self.below == other.below and never_negative(self.below):
+            return Ratio(pick(self.above, other.above), self.below)
+        return Ratio.of_counts(pick(self._counts(), other._counts()))
+
+    def excess(self, other: "Ratio") -> Size:
+        """A size with the sign of `self - other`."""
+        return (
+            self.above - other.above
+            if self.below == other.below == 1 and self.rounded is None is other.rounded
+            else self._counts() - other._counts()
+        )
 
     def as_float32(self) -> "Ratio":
         """The exact fraction that its float32 value is."""
@@ -98,19 +122,6 @@ class Ratio:
 
 
 Element: TypeAlias = int | float | Dim | Ratio
-
-
-def never_negative(size: Size) -> bool:
-    """Whether that is certain, given that no input has a negative size."""
-
-    def holds(atom: dims.Atom) -> bool:
-        if isinstance(atom, dims.Symbol):
-            return True
-        return (any if isinstance(atom, dims.Maximum) else all)(map(never_negative, (atom.a, atom.b)))
-
-    if isinstance(size, int):
-        return size >= 0
-    return all(factor > 0 and all(map(holds, product)) for product, factor in size.terms)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,14 +8,16 @@ from tilery.dsl import filters
 from tilery.dsl.errors import GraphError, UnsupportedError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply
+from tilery.dsl.filters.composite import number
+from tilery.dsl.filters.counting import measured
 from tilery.dsl.filters.padding import Pad
 from tilery.dsl.filters.reshaping import Flatten
-from tilery.dsl.filters.sizes import Count, Sizes
+from tilery.dsl.filters.sizes import Count
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx import files
 from tilery.dsl.onnx.call import Call, Operator, Outputs
 from tilery.dsl.onnx.known import Known, Ratio
-from tilery.dsl.onnx.scope import computed_type
+from tilery.dsl.onnx.scope import declared
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Size
 
@@ -36,7 +38,7 @@ def _constant(call: Call) -> Known:
 def _filled(call: Call) -> ImageNode:
     value = call.attribute("value", None)
     array = np.zeros((), np.float32) if value is None else files.array_of(value).reshape(())
-    return filters.expand(filters.constant(array.astype(computed_type(array.dtype))), call.sizes(0))
+    return filters.expand(call.scope.node_of(Known.of(array)), call.sizes(0))
 
 
 def _range(call: Call) -> ImageNode:
@@ -82,17 +84,31 @@ def _flatten(call: Call) -> ImageNode:
 def _squeeze(call: Call) -> ImageNode:
     axes = call.integers(1, "axes")
     if not axes:  # which sizes are 1 decides the rank
-        ones = Known.of(np.array([dims.minimum(n, 2) for n in call.shape(0)], dtype=object), np.int64)
-        axes = np.flatnonzero(call.scope.pinned(ones, call.title) == 1)
+        axes = [axis for axis, size in enumerate(call.shape(0)) if declared(size) == 1]
+        for axis, size in enumerate(call.shape(0)):  # and one that is open is taken not to be
+            if isinstance(size, dims.Dim):
+                is_one = 1 - dims.minimum(dims.maximum(size - 1, 1 - size), 1)
+                call.scope.conditions.setdefault((is_one, int(axis in axes)), call.title)
     return filters.squeeze(call[0], axes)
 
 
 def slice_bounds(call: Call) -> tuple[list[Any], list[Any], list[int], list[int]]:
     """Starts, stops, axes and steps, as Python's slices take them."""
-    starts: list[Any] = call.sizes(1, "starts")
-    stops: list[Any] = call.sizes(2, "ends")
-    axes = call.integers(3, "axes", list(range(len(starts))))
-    steps = call.integers(4, default=[1] * len(starts))
+    count = call.fixed(dims.volume(call.shape(1))) if call.has(1) else len(call.attribute("starts"))
+    axes, steps = call.integers(3, "axes", list(range(count))), call.integers(4, default=[1] * count)
+
+    def bounds(position: int, attribute: str) -> list[Any]:
+        if not call.has(position) or isinstance(call.value(position), Known) or min(steps, default=1) < 0:
+            return call.sizes(position, attribute)
+        found = []
+        for i, axis in enumerate(arguments.axes_of(call[0], axes)):
+            at = filters.cast(filters.gather(call[position], i), "int64")
+            found.append(
+                measured(filters.where(at < 0, at + number(call.shape(0)[axis]), at), call[0], axis=axis)
+            )
+        return found
+
+    starts, stops = bounds(1, "starts"), bounds(2, "ends")
     for i, step in enumerate(steps):
         far = _ENDLESS if step > 0 else -_ENDLESS
         if isinstance(stops[i], int) and stops[i] / far >= 1:
@@ -122,27 +138,6 @@ def _pad(call: Call) -> ImageNode:
     return apply(Pad(pads, mode, value or 0.0), x)
 
 
-def _gather_nd(call: Call) -> ImageNode:
-    """One gather from the leading axes, flattened. Each coordinate is brought into its own range first."""
-    shape, (*places, depth), batch = call.shape(0), call.shape(1), call.attribute("batch_dims", 0)
-    depth = call.scope.pinned(Known.of(np.array(depth, dtype=object), np.int64), call.title).item()
-    if not (0 <= batch <= len(places) and 1 <= depth <= len(shape) - batch):
-        raise GraphError(f"cannot index {dims.show(shape)} by {depth} coordinates after {batch} batch axes")
-    indices = call.value(1)
-    position = filters.reshape(
-        apply(Count(dims.volume(shape[:batch]))), (*places[:batch], *[1] * (len(places) - batch))
-    )
-    for number, size in enumerate(shape[batch : batch + depth]):
-        if isinstance(indices, Known) and not indices.is_open:  # which `gather` checks now
-            coordinate = filters.constant(indices.array[..., number])
-        else:
-            coordinate = filters.gather(call[1], number, -1)
-        scale = apply(Sizes((size,), ()))
-        position = position * scale + filters.gather(apply(Count(size)), coordinate)
-    flat = filters.reshape(call[0], (dims.volume(shape[: batch + depth]), *shape[batch + depth :]))
-    return filters.gather(flat, position)
-
-
 def _crop(call: Call) -> ImageNode:
     left, top, right, bottom = call.attribute("border")
     stops: list[Size | None] = [-bottom or None, -right or None]
@@ -165,7 +160,6 @@ OPERATORS = {
     "Expand": Operator(lambda call: filters.expand(call[0], call.sizes(1)), "expand", (1,)),
     "Flatten": Operator(_flatten, "flatten"),
     "Gather": Operator(lambda call: filters.gather(call[0], call[1], call.attribute("axis", 0)), "gather"),
-    "GatherND": Operator(_gather_nd, "gather"),
     "Identity": Operator(lambda call: filters.identity(call[0]), "identity"),
     "Pad": Operator(_pad, "pad", (1, 2, 3)),
     "Range": Operator(_range, "", (0, 1, 2)),

@@ -79,10 +79,12 @@ def _cast(call: Call) -> ImageNode:
     if call.proto.op_type == "Cast":
         dtype = files.numpy_type(call.attribute("to"))
     else:
-        dtype = np.dtype(np.float16 if call.proto.input[1] in call.scope.halves else call.value(1).dtype)
+        dtype = call.scope.type_of(call.proto.input[1])
     y = filters.cast(call[0], computed_type(dtype))
     if dtype == np.float16:
         y.format = "float16"
+    elif dtype == np.float64:
+        call.scope.float_types[call.output_name] = "float64"
     return apply(RoundToBfloat16(), y) if gives_bfloat16(call) else y
 
 
@@ -119,17 +121,35 @@ def _scale_image(call: Call) -> ImageNode:
     return call[0] * float(call.attribute("scale", 1.0)) + bias
 
 
+def _shift(call: Call) -> ImageNode:
+    is_left = call.option("direction", ("LEFT", "RIGHT")) == "LEFT"
+    return (filters.shift_left if is_left else filters.shift_right)(call[0], call[1])
+
+
+def _invert(call: Call) -> ImageNode:
+    x = call[0]
+    return filters.logical_not(x) if x.dtype == "bool" else filters.bitwise_xor(x, ~np.zeros((), x.dtype))
+
+
 _SAME_NAME = (
     *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Sin", "Sinh", "Tan", "Tanh"),
-    *("Ceil", "Floor", "Erf", "Exp", "Log", "Sqrt", "Reciprocal", "Sign", "IsNaN"),
+    *("Ceil", "Floor", "Erf", "Exp", "Expm1", "Log", "Log1p", "Sqrt", "Reciprocal", "Sign", "IsNaN"),
     *("Add", "Equal", "Greater", "Less", "Where", "Mish", "Relu", "Sigmoid", "Softplus", "Softsign"),
 )
 
 OPERATORS = {
     **{name: _plain(getattr(filters, name.lower())) for name in _SAME_NAME},
-    "Abs": _plain(filters.absolute),
+    "Abs": Operator(
+        lambda call: (filters.identity if call[0].dtype.startswith("u") else filters.absolute)(call[0]),
+        "absolute",
+    ),
     "Affine": _plain(filters.linear, alpha=1.0, beta=0.0),
     "And": _plain(filters.logical_and),
+    "BitShift": Operator(_shift, "shift_left shift_right"),
+    "BitwiseAnd": _plain(filters.bitwise_and),
+    "BitwiseNot": Operator(_invert, "bitwise_xor"),
+    "BitwiseOr": _plain(filters.bitwise_or),
+    "BitwiseXor": _plain(filters.bitwise_xor),
     "Cast": Operator(_cast, "cast"),
     "CastLike": Operator(_cast, "cast"),
     "Celu": Operator(_celu, "elu"),

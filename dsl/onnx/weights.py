@@ -44,14 +44,18 @@ class Weights:
     """
 
     def __init__(
-        self, model: ModelProto, nodes: list[NodeProto], tensors: dict[str, TensorProto | SparseTensorProto]
+        self,
+        model: ModelProto,
+        nodes: list[NodeProto],
+        tensors: dict[str, TensorProto | SparseTensorProto],
+        outputs: list[str],
     ) -> None:
         self.nodes = [NodeProto.FromString(node.SerializeToString()) for node in nodes]
         self.stored_as = {name: name for name in tensors}
         self._tensors, self._arrays = tensors, dict[str, np.ndarray]()
         self._is_from_pytorch = model.producer_name == "pytorch"
         self._origins: dict[str, Origin | None] = {}
-        self._outputs = {info.name for info in model.graph.output}
+        self._outputs = set(outputs)
         self._taken = {*tensors, *(info.name for info in model.graph.input)}
         self._taken.update(name for node in nodes for name in node.output)
         aliases = self._take_aliases()

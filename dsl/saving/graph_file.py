@@ -13,11 +13,13 @@ from tilery.dsl import formats
 from tilery.dsl.checks import integer
 from tilery.dsl.errors import FileError, GraphError, UnsupportedError, about
 from tilery.dsl.files import checked_path, require_known_version, require_readable, write_atomically
+from tilery.dsl.filters.counting import Measure
 from tilery.dsl.filters.losses import LossFilter
 from tilery.dsl.filters.norms.batch import BatchNormFilter
 from tilery.dsl.filters.norms.instance import NormalizationFilter
 from tilery.dsl.graph import Graph, Training
 from tilery.dsl.limits import MAX_NODES, require_at_most
+from tilery.dsl.module_state import Entry, ModuleState
 from tilery.dsl.names import AutomaticName
 from tilery.dsl.nodes import (
     ConstantNode,
@@ -34,6 +36,10 @@ from tilery.dsl.operation import Op
 from tilery.dsl.saving.attributes import decode, encode, stored_classes
 from tilery.dsl.saving.vetting import vet
 from tilery.dsl.snapshot import take_snapshot
+from tilery.dsl.symbolic import dims
+
+Renamed = dict[dims.Symbol, dims.Size]
+"""For each size in a file that depends on data, the one that it becomes."""
 
 FORMAT_VERSION = 1
 
@@ -43,13 +49,41 @@ _FILTERS = {kind.stored_name: kind for kind in (Filter, NormalizationFilter, Bat
 
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
-    write(path, describe(graph), take_snapshot(graph)[1])
+    write(path, describe(graph), take_snapshot(graph)[1] | _other_entries(graph))
 
 
 def copied(graph: Graph) -> Graph:
     """What saving and loading would give: the same graph, sharing no node with it."""
-    arrays = {_key(handle): array for handle, array in take_snapshot(graph)[1].items()}
+    arrays = {
+        _key(handle): array for handle, array in (take_snapshot(graph)[1] | _other_entries(graph)).items()
+    }
     return _build(json.loads(describe(graph)), arrays)
+
+
+def _other_entries(graph: Graph) -> dict[str, np.ndarray]:
+    """What its PyTorch modules hold besides its parameters."""
+    return {
+        _entry_key(number, name): array
+        for number, state in enumerate(graph.module_states())
+        for name, array in state.arrays.items()
+        if name not in state.handles
+    }
+
+
+def _entry_key(module: int, name: str) -> str:
+    return f"tilery.module{module}:{name}"
+
+
+def _restore_entries(
+    number: int, described: dict[str, Any], nodes: dict[str, Any], arrays: dict[str, np.ndarray]
+) -> None:
+    state = ModuleState()
+    for handle in (*described["unlisted"], *filter(None, described["handles"].values())):
+        nodes[handle].entry = Entry(
+            state, [name for name, own in described["handles"].items() if own == handle]
+        )
+    for name, handle in described["handles"].items():
+        state.arrays[name] = nodes[handle].value if handle else arrays[_entry_key(number, name)]
 
 
 def describe(graph: Graph) -> str:
@@ -63,6 +97,11 @@ def describe(graph: Graph) -> str:
         "results": [node.handle for node in graph.results],
         "nodes": [_describe(node, allowed, classes) for node in images],
     }
+    if states := graph.module_states():
+        description["modules"] = [
+            {"handles": {name: state.handles.get(name) for name in state.arrays}, "unlisted": state.unlisted}
+            for state in states
+        ]
     if graph.training.nodes:
         description["training"] = _describe_training(graph.training, allowed)
     return json.dumps(description, default=bool)  # a flag may be any truth value, such as NumPy's
@@ -81,10 +120,12 @@ def saver(graph: Graph) -> Callable[[str | os.PathLike[str], Mapping[str, np.nda
     except UnsupportedError as error:
         description, problem = "", str(error)
 
+    others = _other_entries(graph)
+
     def save_with(path: str | os.PathLike[str], values: Mapping[str, np.ndarray]) -> None:
         if problem:
             raise UnsupportedError(problem)
-        write(path, description, values)
+        write(path, description, {**values, **others})
 
     return save_with
 
@@ -100,18 +141,20 @@ def _describe_training(training: Training, allowed: set[type]) -> dict[str, Any]
 
 
 def _op_and_sources(
-    entry: dict[str, Any], nodes: dict[str, Any], classes: dict[str, type]
+    entry: dict[str, Any], nodes: dict[str, Any], renamed: Renamed
 ) -> tuple[Op, list[ImageNode]]:
-    op = decode(entry["op"], classes)
+    op = decode(entry["op"], stored_classes())
+    if isinstance(op, Op) and dims.counted_in(op.open_sizes()):
+        op = op.with_sizes(renamed.get)
     sources = [nodes[source] for source in entry["sources"]]
     vet(op, [source.shape for source in sources])
     return op, sources
 
 
-def _training(entry: dict[str, Any], nodes: dict[str, Any], classes: dict[str, type]) -> Training:
+def _training(entry: dict[str, Any], nodes: dict[str, Any], renamed: Renamed) -> Training:
     variants, order = {}, {handle: number for number, handle in enumerate(nodes)}
     for handle, variant in entry["variants"].items():
-        node, maker = nodes[handle], Filter(*_op_and_sources(variant, nodes, classes))
+        node, maker = nodes[handle], Filter(*_op_and_sources(variant, nodes, renamed))
         is_like = (maker.result.shape, maker.result.dtype) == (node.shape, node.dtype)
         if not is_like or any(order[source] >= order[handle] for source in variant["sources"]):
             raise GraphError(f"a {maker.kind} cannot stand in for {handle!r}")
@@ -189,10 +232,10 @@ def _check_version(path: object, metadata: dict[str, str]) -> None:
 
 def _build(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Graph:
     nodes: dict[str, Any] = {}
-    classes = stored_classes()
+    renamed: Renamed = {}
     require_at_most(len(description["nodes"]), MAX_NODES, "nodes in a graph")
     for entry in description["nodes"]:
-        node = nodes[entry["handle"]] = _node(entry, nodes, arrays, classes)
+        node = nodes[entry["handle"]] = _node(entry, nodes, arrays, renamed)
         _set_flags(node, entry)
         if isinstance(node, ParameterNode | ConstantNode) and "trainable" in entry:
             node.trainable = bool(entry["trainable"])
@@ -208,7 +251,9 @@ def _build(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Graph:
         if node.handle != handle:  # a default handle goes on following its filter's name
             node.handle = handle
         _recognize_automatic_name(node)
-    training = _training(description["training"], nodes, classes) if "training" in description else None
+    for number, module in enumerate(description.get("modules", ())):
+        _restore_entries(number, module, nodes, arrays)
+    training = _training(description["training"], nodes, renamed) if "training" in description else None
     results = [nodes[handle] for handle in description["results"]]
     graph = Graph.assembled(results, description["format"], training)
     inputs = tuple(nodes[handle] for handle in description["inputs"])
@@ -234,11 +279,11 @@ def _set_flags(node: Node, entry: dict[str, Any]) -> None:
 
 
 def _node(
-    entry: dict[str, Any], nodes: dict[str, Any], arrays: dict[str, np.ndarray], classes: dict[str, type]
+    entry: dict[str, Any], nodes: dict[str, Any], arrays: dict[str, np.ndarray], renamed: Renamed
 ) -> ImageNode:
     handle, kind = entry["handle"], entry["kind"]
     if kind == "input":
-        axes = decode(entry["axes"], classes)
+        axes = decode(entry["axes"], stored_classes())
         for axis in axes:
             integer("a size", axis.declared or 0, 0)
         # The symbols are named after the handle that the input had when it was made.
@@ -249,13 +294,18 @@ def _node(
     if kind == "labels":
         return LabelsNode.shaped_like(nodes[entry["like"]], handle, bool(entry["takes_classes"]))
     if kind == "constant":
-        return ConstantNode(formats.frozen_array(arrays[_key(handle)]), handle)
+        array = arrays[_key(handle)]
+        return ConstantNode(formats.frozen_array(array, formats.checked_dtype(array.dtype)), handle)
     if kind == "parameter":
         value = formats.frozen_array(arrays[_key(handle)], "float32")
         parameter = ParameterNode(value, value.shape, entry["role"], None if entry["role"] else handle)
         parameter.listed = entry["listed"]
         return parameter
-    maker = _FILTERS[kind](*_op_and_sources(entry, nodes, classes), entry["name"])
+    op, sources = _op_and_sources(entry, nodes, renamed)
+    if isinstance(op, Measure):  # another graph's count may have the same name
+        maker, renamed[op.symbol] = op.applied(sources, entry["name"])
+    else:
+        maker = _FILTERS[kind](op, sources, entry["name"])
     maker.phase = TrainingPhase(entry.get("phase", TrainingPhase.FORWARD))
     for name in maker.settings:
         setattr(maker, name, entry.get("settings", {}).get(name, getattr(maker, name)))

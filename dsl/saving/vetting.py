@@ -17,16 +17,28 @@ from tilery.dsl.filters import (
     backward,
     blocks,
     classes,
+    contraction,
+    control,
     convolution,
+    counting,
+    detection,
     indexing,
     losses,
     padding,
+    patches,
+    patterns,
     pooling,
     randomness,
+    recurrent,
     reduction,
     reshaping,
     resizing,
+    sampling,
+    scanning,
+    scattering,
+    selection,
     sizes,
+    sorting,
     weighted,
 )
 from tilery.dsl.filters.norms import batch, coefficients, group, instance, layer, local
@@ -67,6 +79,10 @@ PARTS: tuple[type[Op], ...] = (
     reduction.TiedPlaces,
     resizing.ResizeGradient,
     sizes.Filled,
+    sizes.Along,
+    counting.Check,
+    detection.RoiAlignGradient,
+    sampling.WeightedRows,
 )
 """Lowering makes these from other ops. They are never nodes, so no file holds one."""
 
@@ -144,6 +160,33 @@ _CONDITIONS: dict[type[Op], Callable[..., bool]] = {
     reshaping.Unsqueeze: lambda op, x: _axes(op.axes, len(x) + len(op.axes)),
     resizing.Resize: _resize,
     sizes.Sizes: lambda op: _steps(op.layout) and dims.volume(op.layout) == len(op.values),
+    contraction.Einsum: lambda op, *_: len(set(op.result)) == len(op.result),
+    control.Repeat: lambda _, __, turn, *pairs: turn == () and len(pairs) % 2 == 0,
+    counting.Measure: lambda op, _, *xs: (
+        op.size == dims.Dim.of(op.symbol)
+        and op.symbol.most is None
+        and all(_axes([op.axis], len(x)) for x in xs)
+    ),
+    counting.SizeOf: lambda op, x: _axes([op.axis], len(x)),
+    counting.Trim: lambda op, x: (
+        _axes([op.axis], len(x)) and op.length == dims.Dim.of(*dims.counted_in([op.length]))
+    ),
+    detection.RoiAlign: lambda op, *_: len(op.bins) == 2 and _steps(op.bins) and _steps([op.samples], 0),
+    patches.Fold: lambda op, _: _window(op.window, (1, 1, *op.sizes)),
+    patches.Unfold: lambda op, x: _window(op.window, x),
+    patterns.OneOf: lambda op, x: _axes([op.axis], len(x) + 1),
+    recurrent.Recurrence: lambda op, *_: sorted(op.gates) == sorted(recurrent.GATES[op.cell]),
+    sampling.DeformConv: _convolution,
+    sampling.GridSample: lambda op, x, _: (
+        len(x) > 2 and op.mode in sampling.MODES and op.border in sampling.BORDERS
+    ),
+    scanning.Cumulative: lambda op, x: _axes([op.axis], len(x)) and op.how in scanning.STARTS,
+    scattering.GatherNd: lambda op, *_: op.batch >= 0,
+    scattering.Scatter: lambda op, x, *_: _axes([op.axis], len(x)) and op.how in scattering.REDUCTIONS,
+    scattering.ScatterElements: lambda op, x, *_: _axes([op.axis], len(x)),
+    scattering.TakeAlong: lambda op, x, _: _axes([op.axis], len(x)),
+    selection.Kept: lambda op, x, *_: _axes([op.axis], len(x)),
+    sorting.Order: lambda op, x: _axes([op.axis], len(x)),
     weighted.Weighted: lambda _, *xs: len(xs) in (2, 3),
 }
 """Given an op and its sources' shapes. What depends on sizes is left to the op's shape rule."""

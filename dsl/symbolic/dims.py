@@ -7,12 +7,12 @@ when a session is sized, and on a mixture for kernels that are generic in batch,
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import TypeAlias, overload
 
 import numpy as np
@@ -34,6 +34,13 @@ class Symbol(Stored, stored_as="size.Symbol"):
 
     def __str__(self) -> str:
         return self.name
+
+
+@dataclass(frozen=True)
+class Counted(Symbol, stored_as="size.Counted"):
+    """A size that each run finds in its data, from 0 to `most`. That is known once the inputs' sizes are."""
+
+    most: "Size | None" = None
 
 
 @dataclass(frozen=True)
@@ -60,17 +67,19 @@ class Maximum(Stored, stored_as="size.Maximum"):
 
 @dataclass(frozen=True)
 class Rounded(Stored, stored_as="size.Rounded"):
-    """`a * b` or `a / b` as float32 rounds it. All three are counts of `1 / float_sizes.ONE`."""
+    """`a * b`, `a / b` or with None the root of `a`, as float32 rounds it. All are counts of `1 / float_sizes.ONE`."""
 
     a: "Size"
     b: "Size"
-    divides: bool
+    divides: bool | None
 
     def __str__(self) -> str:
+        if self.divides is None:
+            return f"sqrt({self.a})"
         return f"float32(({self.a}){'/' if self.divides else '*'}({self.b}))"
 
 
-Atom: TypeAlias = Symbol | Quotient | Maximum | Rounded
+Atom: TypeAlias = Symbol | Counted | Quotient | Maximum | Rounded
 Product: TypeAlias = tuple[Atom, ...]
 
 
@@ -134,6 +143,12 @@ class Dim(Stored, stored_as="size.Dim"):
         return 1 + max((part._depth for part in parts if isinstance(part, Dim)), default=0)
 
     @cached_property
+    def _counted(self) -> tuple[Counted, ...]:
+        atoms = [atom for product, _ in self.terms for atom in product]
+        inner = counted_in(part for a in atoms if not isinstance(a, Symbol) for part in (a.a, a.b))
+        return tuple(dict.fromkeys([*(atom for atom in atoms if isinstance(atom, Counted)), *inner]))
+
+    @cached_property
     def _text(self) -> str:
         terms = ["*".join(map(str, p if a == 1 and p else (a, *p))) for p, a in self.terms]
         return " + ".join(terms).replace("+ -", "- ")
@@ -167,14 +182,18 @@ def _exact_quotient(a: Dim, b: Dim) -> Size | None:
     return quotient
 
 
+def is_long(size: Size) -> bool:
+    return isinstance(size, Dim) and (
+        len(size._text) >= MAX_SIZE_LETTERS // 25 or size._depth >= MAX_SIZE_DEPTH // 3
+    )
+
+
 def abridged(size: Size) -> Size:
     """A new symbol in place of a long formula, which a chain of slices, say, would double at each node.
 
     Nothing is lost unless a filter is built from it, since a session works every shape out again.
     """
-    if isinstance(size, int) or (
-        len(size._text) < MAX_SIZE_LETTERS // 25 and size._depth < MAX_SIZE_DEPTH // 3
-    ):
+    if isinstance(size, int) or not is_long(size):
         return size
     return Dim.of(Symbol(f"size {hashlib.sha256(size._text.encode(errors='replace')).hexdigest()[:16]}"))
 
@@ -190,7 +209,7 @@ def minimum(a: Size, b: Size) -> Size:
     return -maximum(-a, -b)
 
 
-def rounded(a: Size, b: Size, divides: bool = False) -> Size:
+def rounded(a: Size, b: Size, divides: bool | None = False) -> Size:
     if isinstance(a, int) and isinstance(b, int):
         return float_sizes.rounded(a, b, divides)
     return Dim.of(Rounded(a, b, divides))
@@ -255,6 +274,8 @@ def substitute(size: Size, value_of: Callable[[Symbol], Size | None]) -> Size:
     def replace(atom: Atom) -> Size:
         if isinstance(atom, Symbol):
             value = value_of(atom)
+            if value is None and isinstance(atom, Counted) and isinstance(atom.most, Dim):
+                return Dim.of(Counted(atom.name, most=substitute(atom.most, value_of)))
             return Dim.of(atom) if value is None else value
         a, b = substitute(atom.a, value_of), substitute(atom.b, value_of)
         if isinstance(atom, Maximum):
@@ -271,11 +292,80 @@ def substitute(size: Size, value_of: Callable[[Symbol], Size | None]) -> Size:
     return total
 
 
+def counted_in(sizes: Iterable[object]) -> list[Counted]:
+    """The symbols among these sizes that depend on data."""
+    return list(dict.fromkeys(symbol for size in sizes if isinstance(size, Dim) for symbol in size._counted))
+
+
+def never_negative(size: Size) -> bool:
+    """Whether that is certain, given that no input has a negative size."""
+
+    def holds(product: Product, factor: int) -> bool:
+        if factor < 0:  # as a minimum is written
+            atom = product[0] if len(product) == 1 else None
+            return isinstance(atom, Maximum) and never_negative(-atom.a) and never_negative(-atom.b)
+        return all(
+            isinstance(a, Symbol) or (any if isinstance(a, Maximum) else all)(map(never_negative, (a.a, a.b)))
+            for a in product
+        )
+
+    return size >= 0 if isinstance(size, int) else all(holds(*term) for term in size.terms)
+
+
+def extremes(size: Size) -> tuple[Size, Size]:
+    """Bounds that hold whatever a run counts, by interval arithmetic."""
+    if isinstance(size, int) or not size._counted:
+        return size, size
+    lowest: Size = 0
+    highest: Size = 0
+    for product, factor in size.terms:
+        low, high = reduce(_interval_product, map(_atom_extremes, product), (1, 1))
+        lowest += factor * (low if factor > 0 else high)
+        highest += factor * (high if factor > 0 else low)
+    return lowest, highest
+
+
+def _interval_product(a: tuple[Size, Size], b: tuple[Size, Size]) -> tuple[Size, Size]:
+    if a == (1, 1):
+        return b
+    if never_negative(a[0]) and never_negative(b[0]):
+        return a[0] * b[0], a[1] * b[1]
+    corners = [x * y for x in a for y in b]
+    return reduce(minimum, corners), reduce(maximum, corners)
+
+
+def _atom_extremes(atom: Atom) -> tuple[Size, Size]:
+    if isinstance(atom, Counted) and atom.most is not None:
+        return 0, atom.most
+    if isinstance(atom, Symbol) or not counted_in((atom.a, atom.b)):
+        return Dim.of(atom), Dim.of(atom)
+    a, b = extremes(atom.a), extremes(atom.b)
+    if isinstance(atom, Maximum):
+        return maximum(a[0], b[0]), maximum(a[1], b[1])
+    if isinstance(atom, Rounded) and not atom.divides:
+        corners = [rounded(x, y, atom.divides) for x in a for y in b]
+    else:
+        divisors = b if isinstance(atom.b, int) else [maximum(y, 1) for y in b]
+        divided = (lambda x, y: rounded(x, y, True)) if isinstance(atom, Rounded) else (lambda x, y: x // y)
+        corners = [divided(x, y) for x in a for y in divisors] + [0] * isinstance(atom.b, Dim)
+    return reduce(minimum, corners), reduce(maximum, corners)
+
+
+def largest(size: Size) -> Size:
+    return extremes(size)[1]
+
+
 def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
-    result = substitute(size, values.get)
+    """A size that depends on a count which is not among `values` is taken at its largest."""
+    result = largest(substitute(size, values.get))
     if not isinstance(result, int):
         raise UnsupportedError(TOO_INVOLVED)
     return result
+
+
+def counted(symbol: Counted, stored: int, values: Mapping[Symbol, int]) -> int:
+    """A count as read from memory, which holds anything if its step was skipped."""
+    return min(max(stored, 0), evaluate(Dim.of(symbol), values))
 
 
 def evaluate_shape(shape: Shape, values: Mapping[Symbol, int]) -> tuple[int, ...]:

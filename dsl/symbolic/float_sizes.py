@@ -1,6 +1,6 @@
 """Float32 arithmetic on sizes, as in `floor(height * scale)`, held in fixed point so that it is integer.
 
-A plan, a kernel and an export must agree on a size to the last bit, so the same two operations are
+A plan, a kernel and an export must agree on a size to the last bit, so the same operations are
 written here three times: in Python, in TIR and in C.
 """
 
@@ -23,15 +23,21 @@ def _int64(n: int) -> int:
     return n
 
 
-def rounded(a: int, b: int, divides: bool) -> int:
-    """`a * b` or `a / b` as float32 rounds it. All three are counts of 1 / ONE."""
+def rounded(a: int, b: int, divides: bool | None) -> int:
+    """`a * b`, `a / b` or with None the root of `a`, as float32 rounds it. All are counts of 1 / ONE."""
     x, y = np.array([_int64(a), _int64(b)]).astype(np.float32)
+    if divides is None:
+        return int(np.sqrt(abs(x)) * np.float32(ONE**0.5))
     return _int64(int(x / (y or np.float32(1)) * np.float32(ONE) if divides else x * (y / np.float32(ONE))))
 
 
-def expression(a: Any, b: Any, divides: bool) -> Any:
+def expression(a: Any, b: Any, divides: bool | None) -> Any:
     """`rounded` of two int64 expressions."""
     x, y = a.astype("float32"), b.astype("float32")
+    if divides is None:  # a GPU's own root of a square need not be whole
+        root = tirx.sqrt(tirx.abs(x) * (1 / ONE))
+        whole = tirx.round(root)
+        return (tirx.Select(tirx.EQ(whole * whole * float(ONE), x), whole, root) * float(ONE)).astype("int64")
     result = _quotient(x, tirx.Select(b == 0, 1.0, y)) * float(ONE) if divides else x * (y * (1 / ONE))
     return result.astype("int64")
 
@@ -52,6 +58,7 @@ def _quotient(x: Any, y: Any) -> Any:
 C_FUNCTION = f"""\
 static inline int64_t rounded(int64_t a, int64_t b, int divides) {{
   float x = (float)a, y = (float)b;
+  if (divides < 0) return (int64_t)(__builtin_sqrtf(__builtin_fabsf(x)) * {ONE**0.5}f);
   return (int64_t)(divides ? x / (b ? y : 1.0f) * {ONE}.0f : x * (y / {ONE}.0f));
 }}
 """

@@ -9,6 +9,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tilery.dsl.symbolic import float_sizes
 from tilery.dsl.symbolic.dims import Atom, Dim, Quotient, Rounded, Shape, Size, Symbol
 from tilery.dsl.symbolic.lazy_tvm import te, tirx, tvm_ffi
@@ -224,6 +226,14 @@ def fold(
     return reducer(term(tuple(axis.var for axis in axes[: len(extents)])), axis=axes)
 
 
+def identity_of(how: str, dtype: str) -> float:
+    """What a sum, a prod, a max or a min starts from."""
+    limits: Any = (-math.inf, math.inf) if dtype == "float32" else (0, 1) if dtype == "bool" else None
+    lowest, highest = limits or (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    start: float = {"prod": 1, "max": lowest, "min": highest}.get(how, 0)
+    return start
+
+
 def unrolled(
     combine: Callable[[Expr, Expr], Expr], extents: Sequence[int], term: Callable[[Index], Expr]
 ) -> Expr:
@@ -268,6 +278,11 @@ def converted(x: Expr, dtype: str) -> Expr:
     found = dtype_of(x)
     if found != dtype and "bool" in (found, dtype):  # TVM's own cast fails on vectors of bool
         return select(x, constant(1, dtype), 0) if found == "bool" else differ(x, constant(0, found))
-    if found == "float32" and dtype in ("uint8", "int8"):  # wraps, instead of being undefined
+    if found == "float32" and dtype in (
+        "uint8",
+        "int8",
+        "uint16",
+        "int16",
+    ):  # wraps, instead of being undefined
         x = x.astype("int32")
     return x.astype(dtype)

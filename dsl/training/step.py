@@ -13,6 +13,7 @@ from tilery.dsl.filters.norms.batch import BatchMoment, BatchNorm, BatchNormFilt
 from tilery.dsl.filters.randomness import Dropout, TrainingDropout
 from tilery.dsl.filters.reduction import reduce_sum
 from tilery.dsl.graph import Graph, Training
+from tilery.dsl.module_state import BATCHES_TRACKED
 from tilery.dsl.nodes import (
     Filter,
     ImageNode,
@@ -155,9 +156,13 @@ def _variants(
 
 
 def _update_statistics(updates: Updates, variants: dict[Node, Filter]) -> None:
+    is_counted = False
     for maker in variants.values():
         if isinstance(maker, BatchNormFilter) and isinstance(maker.op, TrainingBatchNorm):
             for role, position in STATISTICS.items():
                 if isinstance(stored := maker.sources[position], ParameterNode) and stored.trainable:
                     found = apply(BatchMoment(role, maker.op.unbiased), *maker.sources)
                     updates.assign(stored, Average(maker.momentum), found)
+                    is_counted |= stored.entry is not None
+    if is_counted:
+        updates.assign(updates.setting(BATCHES_TRACKED, ()), CountSteps(wraps=False))

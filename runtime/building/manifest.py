@@ -33,6 +33,8 @@ def describe(
             "max_shape": list(dims.evaluate_shape(shape, layout.limits)),
             "open_axes": [axis for axis, size in enumerate(shape) if not isinstance(size, int)],
         }
+        if counted := [axis for axis, size in enumerate(shape) if dims.counted_in([size])]:
+            entry["counted_axes"] = counted
         if labels := snapshot.labels.get(handle):
             entry["labels"] = dataclasses.asdict(labels)
         if snapshot.records[handle].role is Role.STATE:
@@ -56,6 +58,7 @@ def describe(
         "variables": [array(handle) for handle in layout.variable_offsets],
         "frozen_parameters": [array(handle) | {"offset": offset} for handle, offset in frozen.items()],
         "fused": fused,
+        **({"has_loops": True} if layout.program.loops else {}),
         "plan": {
             "lower_bound_bytes": plan.lower_bound_bytes,
             "steps": list(plan.step_names),

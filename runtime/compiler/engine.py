@@ -134,6 +134,10 @@ class Engine:
         program = lower(snapshot, shapes, machine, fused, records.chooser(self.choices_for(machine)))
         if not self.config.passes:
             return program
+        if program.follows_data:
+            raise UnsupportedError(
+                "passes= is not supported with loops, branches or sizes that depend on data"
+            )
         weights = self.weights_for(program, host(self.threads)) if self._passes_see_weights else None
         return after_passes(program, self.config.passes, snapshot.records, weights)
 

@@ -5,7 +5,9 @@
 #include <stdint.h>
 
 /* Runs the tasks of one phase from first up to last. If first is negative it runs none, and
-   writes the phase's task count to tasks if there is such a phase. */
+   writes the phase's task count to tasks if there is such a phase. A count of TILERY_JUMP ends the
+   step, and takes its jump. */
+#define TILERY_JUMP (-(INT64_C(1) << 62))
 typedef int (*tilery_kernel)(const int64_t *args, int64_t phase, int64_t first, int64_t last,
                              int64_t worker, int64_t *tasks);
 
@@ -24,25 +26,31 @@ void tilery_pool_run(tilery_pool *pool, tilery_kernel kernel, const int64_t *arg
 uint64_t tilery_flush_denormals(void);
 void tilery_restore_denormals(uint64_t state);
 
-/* An argument is bases[base] + offset. Base 0 is zero, which makes the offset a plain number. */
+/* An argument is bases[base] + offset. Base 0 is zero, which makes the offset a plain number.
+   With a negative base, it is the number that is stored at bases[-base] + offset. */
 typedef struct {
   int64_t base, offset;
 } tilery_argument;
 
+/* The last arguments are flags, which the kernel does not read. The step runs only if the first only_if
+   of them are set, and the other unless are clear. A jump to -1 refuses the run. */
 typedef struct {
   tilery_kernel kernel;
   int64_t first_argument, arguments;
+  int64_t only_if, unless, jump;
 } tilery_step;
 
 typedef struct {
   const tilery_step *steps;
   const tilery_argument *arguments;
   const int64_t *bases;
+  int64_t pauses; /* whether a long loop returns now and then, so that it can be stopped */
 } tilery_table;
 
-/* Runs the steps from first up to last. If seconds is not NULL, it gets each one's time. */
-void tilery_walk(tilery_pool *pool, const tilery_table *table, int64_t first, int64_t last,
-                 double *seconds);
+/* Runs from step first until it leaves the range up to last, or pauses. Returns the step to go on from,
+   or -1 - n if step n refused the run. If seconds is not NULL, each step's time is added to it. */
+int64_t tilery_walk(tilery_pool *pool, const tilery_table *table, int64_t first, int64_t last,
+                    double *seconds);
 
 double tilery_now(void);
 

@@ -1,4 +1,6 @@
 /* Walks a table of steps, and keeps the caller's floating-point state. */
+#include <stdbool.h>
+#include <string.h>
 #include <time.h>
 
 #include "core.h"
@@ -46,27 +48,44 @@ double tilery_now(void) {
   return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
-static void run_step(tilery_pool *pool, const tilery_table *table, const tilery_step *step) {
+static const double SECONDS_BETWEEN_PAUSES = 0.05;
+
+/* Returns whether it jumps. */
+static bool run_step(tilery_pool *pool, const tilery_table *table, const tilery_step *step) {
   int64_t args[step->arguments];
   for (int64_t i = 0; i < step->arguments; i++) {
     tilery_argument argument = table->arguments[step->first_argument + i];
-    args[i] = table->bases[argument.base] + argument.offset;
+    if (argument.base >= 0)
+      args[i] = table->bases[argument.base] + argument.offset;
+    else
+      memcpy(&args[i], (const char *)table->bases[-argument.base] + argument.offset, sizeof *args);
   }
+  const int64_t *flags = args + step->arguments - step->only_if - step->unless;
+  for (int64_t i = 0; i < step->only_if + step->unless; i++)
+    if ((flags[i] != 0) != (i < step->only_if)) return false;
   for (int64_t phase = 0;; phase++) {
     int64_t tasks = -1;
     step->kernel(args, phase, -1, -1, 0, &tasks);
-    if (tasks < 0) return;
+    if (tasks < 0) return tasks == TILERY_JUMP;
     tilery_pool_run(pool, step->kernel, args, phase, tasks);
   }
 }
 
-void tilery_walk(tilery_pool *pool, const tilery_table *table, int64_t first, int64_t last,
-                 double *seconds) {
+int64_t tilery_walk(tilery_pool *pool, const tilery_table *table, int64_t first, int64_t last,
+                    double *seconds) {
   uint64_t state = tilery_flush_denormals();
-  for (int64_t i = first; i < last; i++) {
+  double pause = 0;
+  int64_t next = first;
+  while (next >= first && next < last) {
+    int64_t i = next++;
     double start = seconds ? tilery_now() : 0;
-    run_step(pool, table, &table->steps[i]);
-    if (seconds) seconds[i] = tilery_now() - start;
+    if (run_step(pool, table, &table->steps[i])) next = table->steps[i].jump < 0 ? -1 - i : table->steps[i].jump;
+    if (seconds) seconds[i] += tilery_now() - start;
+    if (next <= i && table->pauses) {
+      if (!pause) pause = tilery_now() + SECONDS_BETWEEN_PAUSES;
+      if (tilery_now() > pause) break;
+    }
   }
   tilery_restore_denormals(state);
+  return next;
 }

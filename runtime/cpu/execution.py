@@ -1,10 +1,14 @@
 """A plan bound to the CPU's memory and weights, as a table for the C core."""
 
+import ctypes
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import numpy as np
 
+from tilery.dsl.errors import ShapeError
+from tilery.dsl.symbolic import dims
 from tilery.runtime.execution import Execution
 from tilery.runtime.feeding.ports import Port
 from tilery.runtime.planning.planned import Planned
@@ -13,6 +17,15 @@ from tilery.schedules.program import Slot
 
 LONG_RUN_BYTES = 2**25
 """A plan of more than this may take a good part of a second."""
+
+
+def _found_shape(
+    shape: dims.Shape, sizes: Mapping[dims.Symbol, int], cells: Mapping[dims.Counted, np.ndarray]
+) -> tuple[int, ...]:
+    counts = {
+        symbol: dims.counted(symbol, int(cell[:8].view(np.int64)[0]), sizes) for symbol, cell in cells.items()
+    }
+    return dims.evaluate_shape(shape, {**sizes, **counts})
 
 
 class CpuExecution(Execution):
@@ -36,6 +49,11 @@ class CpuExecution(Execution):
             port = self.port_for(executable, slot, 1 + buffer)
             if executable.is_planned(buffer):
                 port.inside = np.ndarray(port.shape, port.dtype, views[buffer])
+            if symbols := dims.counted_in(slot.storage.shape):
+                cells = {
+                    symbol: views[executable.buffer_of[planned.program.counts[symbol]]] for symbol in symbols
+                }
+                port.found = partial(_found_shape, slot.storage.shape, executable.sizes, cells)
             return port
 
         inputs = {handle: port_for(slot) for handle, slot in planned.program.inputs.items()}
@@ -49,25 +67,38 @@ class CpuExecution(Execution):
         # Python sees an interrupt only between native calls. A training step must be whole, or not taken.
         count = self.table.count
         is_long = planned.plan.total_bytes > LONG_RUN_BYTES and not planned.program.trains
-        self._stretches = [(step, step + 1) for step in range(count)] if is_long else [(0, count)]
+        self._stops = list(range(1, count + 1)) if is_long else [count] * count
+        for first, last in planned.program.loops:
+            self._stops[first:last] = [self._stops[last]] * (last - first)
         self._use_weights(weights)
 
     def _use_weights(self, weights: list[np.ndarray]) -> None:
         bases = self.table.bases[:]
         for slot, array in zip(self.planned.program.weights, weights, strict=True):
             bases[1 + self.executable.buffer_of[slot]] = address_of(array)
-        self.weights, self.table = weights, Table(self._steps, bases, self._pool)
+        self.weights, self.table = (
+            weights,
+            Table(self._steps, bases, self._pool, not self.planned.program.trains),
+        )
         self._bases = self.table.bases
 
     def run(self) -> None:
-        for first, last in self._stretches:
-            self.table.run(first, last)
+        step = 0
+        while step < len(self._stops):
+            step = self.run_steps(step, self._stops[step])
 
-    def run_steps(self, first: int, last: int) -> None:
-        self.table.run(first, last)
+    def run_steps(self, first: int, last: int, seconds: np.ndarray | None = None) -> int:
+        if (following := self.table.run(first, last, seconds)) < 0:
+            raise ShapeError(self.planned.program.steps[-1 - following].control.refusal)
+        return following
 
     def time_steps(self, seconds: np.ndarray) -> None:
-        self.table.run(0, len(seconds), seconds)
+        step = 0
+        while step < len(seconds):
+            step = self.run_steps(step, len(seconds), seconds)
+
+    def number_in(self, slot: Slot) -> int:
+        return ctypes.c_int64.from_address(self.table.bases[1 + self.executable.buffer_of[slot]]).value
 
     def visiting(
         self, slots: Sequence[Slot], inputs: Mapping[str, np.ndarray], destinations: Mapping[str, np.ndarray]

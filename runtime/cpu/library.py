@@ -51,8 +51,10 @@ class Library:
     def steps_for(self, executable: Executable) -> native.Steps:
         """Its argument table for the C core. It is kept, so that a return to a cached plan is quick."""
         if executable not in self._steps:
-            calls = [(self.addresses[step.code], core_arguments(own)) for step, own in executable.calls()]
-            self._steps[executable] = native.Steps(calls)
+            rows = list(executable.table())
+            kernels = (self.addresses[step.code] for step in executable.program.steps)
+            calls = [(kernel, core_arguments(own)) for kernel, (own, _) in zip(kernels, rows, strict=True)]
+            self._steps[executable] = native.Steps(calls, [control for _, control in rows])
         return self._steps[executable]
 
 

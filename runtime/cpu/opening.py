@@ -21,6 +21,7 @@ from tilery.dsl.errors import (
     UnsupportedError,
 )
 from tilery.dsl.files import require_readable
+from tilery.dsl.interrupts import stoppable
 from tilery.runtime.cpu import binaries
 from tilery.runtime.exported import payload
 from tilery.runtime.memory.blocks import require_memory
@@ -35,6 +36,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "create": (_INT, _INT, _POINTER),
     "destroy": (None, _POINTER),
     "run": (_INT, _POINTER, _POINTER, _POINTER),
+    "stop": (None, _POINTER),
     "resize": (_INT, _POINTER, _POINTER),
     "refusal": (ctypes.c_char_p, _POINTER),
     "input_shape": (_INT, _POINTER, _INT, _POINTER),
@@ -42,7 +44,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "flops": (_NUMBER, _POINTER),
     "variable": (_INT, _POINTER, _INT, _POINTER, _POINTER, _POINTER),
 }
-_NO_MEMORY, _UNSUPPORTED_CPU, _OUT_OF_RANGE = 7, 8, 9
+_BAD_SHAPE, _NO_MEMORY, _UNSUPPORTED_CPU, _OUT_OF_RANGE = 4, 7, 8, 9
 
 
 class Artifact:
@@ -59,7 +61,8 @@ class Artifact:
             self.manifest = _checked_copy(path, folder / "library")
             try:
                 self._library = native.open_file(folder / "library")
-                self.functions = {name: self._function(name) for name in _SIGNATURES}
+                names = (name for name in _SIGNATURES if name != "stop" or self.manifest.get("has_loops"))
+                self.functions = {name: self._function(name) for name in names}
             except (OSError, ValueError) as error:
                 raise GraphError(f"the system cannot load {path}: {error}") from None
 
@@ -114,8 +117,12 @@ class LibraryInstance:
 
     def run(self, addresses: "ctypes.Array[ctypes.c_int64]") -> None:
         outputs = ctypes.byref(addresses, len(self.manifest["inputs"]) * ctypes.sizeof(_NUMBER))
-        if (status := self._call("run", addresses, outputs)) == _OUT_OF_RANGE:
-            raise ArgumentError(self._call("refusal").decode())
+        if "stop" in self._artifact.functions and not self.manifest["variables"]:
+            status = stoppable(lambda: self._call("run", addresses, outputs), lambda: self._call("stop"))
+        else:
+            status = self._call("run", addresses, outputs)
+        if status in (_OUT_OF_RANGE, _BAD_SHAPE):
+            raise (ShapeError if status == _BAD_SHAPE else ArgumentError)(self._call("refusal").decode())
         self._artifact.check(status)
 
     def frozen(self, entry: Mapping[str, Any]) -> np.ndarray:

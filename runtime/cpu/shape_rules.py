@@ -1,4 +1,4 @@
-"""A graph's shape rules as the C function `measure`, which an export runs at each resize."""
+"""A graph's shape rules as the C functions that an export calls at each resize, and after each run."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,18 +25,25 @@ def c_string(text: str) -> str:
 def node_rules(snapshot: Snapshot, shapes: Mapping[str, Shape]) -> Iterator[Rule]:
     """What each node's shape rule takes for granted about the open sizes in the input `shapes`."""
     sizes, inferred = snapshot.bind(shapes), snapshot.infer(shapes)
-    for record in snapshot.needed():
+    for record in snapshot.needed(shapes):
         if record.op is not None:
             with dims.assumptions() as pairs:
                 record.op.with_sizes(sizes.get).shape(*(inferred[source] for source in record.sources))
-            for a, b in sorted(pairs, key=str):
+            for a, b in sorted((pair for pair in pairs if not dims.counted_in(pair)), key=str):
                 yield Rule(a - b, f"{record.op.kind} {record.handle!r} does not fit these shapes")
 
 
-def measure_function(
-    inputs: Mapping[str, Shape], limits: Mapping[Symbol, int], rules: Sequence[Rule], results: Sequence[Size]
+def size_functions(
+    inputs: Mapping[str, Shape],
+    limits: Mapping[Symbol, int],
+    rules: Sequence[Rule],
+    results: Sequence[Size],
+    counts: Mapping[dims.Counted, int],
 ) -> str:
-    """It checks the inputs' sizes, which come first in its array, and writes `results` after them."""
+    """`measure` checks the inputs' sizes, which come first in its array, and writes `results` after them.
+
+    `settle` writes those that depend on data, but the last, given each count's offset in the arena.
+    """
     writer, place = _Writer(), 0
     for handle, shape in inputs.items():
         for axis, size in enumerate(shape):
@@ -54,10 +61,19 @@ def measure_function(
             checked.add(rule.excess)
             writer.refuse(writer.value(rule.excess), rule.refusal)
     for place, size in enumerate(results, place):  # noqa: B020
-        writer.lines.append(f"sizes[{place}] = {writer.value(size)};")
-    body = "".join(f"  {line}\n" for line in writer.lines)
-    helper = float_sizes.C_FUNCTION if any(isinstance(atom, Rounded) for atom in writer.names) else ""
-    return f"{helper}static const char *measure(int64_t *sizes) {{\n{body}  return 0;\n}}"
+        writer.lines.append(f"sizes[{place}] = {writer.value(dims.largest(size))};")
+    settling = _Writer()
+    settling.names = {atom: name for atom, name in writer.names.items() if isinstance(atom, Symbol)}
+    settling.names |= {symbol: f"(*(const int64_t *)(arena + {at}))" for symbol, at in counts.items()}
+    for number, size in enumerate(results[:-1], sum(map(len, inputs.values()))):
+        if dims.counted_in([size]):
+            settling.lines.append(f"sizes[{number}] = {settling.value(size)};")
+    is_rounded = any(isinstance(atom, Rounded) for atom in (*writer.names, *settling.names))
+    return (
+        f"{float_sizes.C_FUNCTION if is_rounded else ''}"
+        f"static const char *measure(int64_t *sizes) {{\n{writer.body()}  return 0;\n}}\n"
+        f"static void settle(int64_t *sizes, const char *arena) {{\n{settling.body()}}}"
+    )
 
 
 class _Writer:
@@ -66,6 +82,9 @@ class _Writer:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.names: dict[Atom, str] = {}
+
+    def body(self) -> str:
+        return "".join(f"  {line}\n" for line in self.lines)
 
     def refuse(self, condition: str, refusal: str) -> None:
         self.lines.append(f"if ({condition}) return {c_string(refusal)};")
@@ -78,7 +97,7 @@ class _Writer:
         if atom not in self.names:
             assert not isinstance(atom, Symbol)
             function = {Quotient: "quotient", Maximum: "maximum", Rounded: "rounded"}[type(atom)]
-            flag = f", {atom.divides:d}" if isinstance(atom, Rounded) else ""
+            flag = f", {-1 if atom.divides is None else atom.divides:d}" if isinstance(atom, Rounded) else ""
             call = f"{function}({self.value(atom.a)}, {self.value(atom.b)}{flag})"
             self.names[atom] = f"n{len(self.names)}"
             self.lines.append(f"int64_t {self.names[atom]} = {call};")

@@ -9,9 +9,9 @@ from tilery.dsl import formats
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Size
 from tilery.runtime.building.layout import Address, Layout
-from tilery.runtime.cpu.shape_rules import Rule, c_string, measure_function, node_rules
+from tilery.runtime.cpu.shape_rules import Rule, c_string, node_rules, size_functions
 from tilery.runtime.exported import payload
-from tilery.runtime.planning.executable import Access, OpenSize, Place
+from tilery.runtime.planning.executable import Access, Count, OpenSize, Place
 from tilery.runtime.system import toolchain
 from tilery.schedules.cpu.features import PROBES
 
@@ -55,12 +55,15 @@ def _rules(layout: Layout) -> list[Rule]:
         rules.append(Rule(a - b, f"the kernels need {a} to equal {b}"))
     # Smaller inputs need not make every buffer smaller.
     for name, size in layout.planned_sizes():
-        excess = dims.maximum(size - dims.evaluate(size, layout.limits), 0)
+        excess = dims.maximum(dims.largest(size) - dims.evaluate(size, layout.limits), 0)
         rules.append(Rule(excess, f"{name!r} would be larger than it is at max_shapes"))
     return rules
 
 
-def _address(layout: Layout, argument: Place | OpenSize) -> Address:
+def _address(layout: Layout, argument: Place | OpenSize | Count) -> Address:
+    if isinstance(argument, Count):
+        base, start = layout.addresses[argument.buffer]
+        return f"-({base})", start
     if isinstance(argument, OpenSize):  # the sizes of the ports follow their addresses
         sizes = [size for slot in layout.inputs.values() for size in slot.storage.shape]
         return f"BASE_PORTS + {len(layout.ports) + sizes.index(dims.Dim.of(argument.symbol))}", 0
@@ -80,8 +83,8 @@ def model(layout: Layout, symbols: Sequence[str], first: Mapping[dims.Symbol, in
     machine = layout.program.machine
     inputs = len(layout.snapshot.inputs)
     steps, arguments = [], list[Address]()
-    for symbol, own in zip(symbols, layout.executable.arguments, strict=True):
-        steps.append((symbol, len(arguments), len(own)))
+    for symbol, (own, control) in zip(symbols, layout.executable.table(), strict=True):
+        steps.append((symbol, len(arguments), len(own), *control))
         arguments += (_address(layout, argument) for argument in own)
     ports, sizes = [], list[Size]()
     for storage in (slot.storage for slot in layout.ports):
@@ -109,6 +112,8 @@ def model(layout: Layout, symbols: Sequence[str], first: Mapping[dims.Symbol, in
                 "ports",
                 "first_sizes",
                 "measure",
+                "settle",
+                "refusals",
                 "variables",
                 "indices",
                 "features",
@@ -130,6 +135,10 @@ def model(layout: Layout, symbols: Sequence[str], first: Mapping[dims.Symbol, in
         "variable_bytes": layout.variables.size,
     }
     first_sizes = ", ".join(str(dims.evaluate(size, first)) for size in [*sizes, program.flops])
+    refusals = "".join(
+        f"{c_string(step.control.refusal)}, " for step in program.steps if program.follows_data
+    )
+    counts = {symbol: layout.address(slot)[1] for symbol, slot in program.counts.items()}
     parts = [
         '#include "model.h"',
         "extern const char model_payload[];",
@@ -145,7 +154,8 @@ def model(layout: Layout, symbols: Sequence[str], first: Mapping[dims.Symbol, in
             [(c_string(n), *p[:4], c_string(p.sysctl)) for n, p in probes.items()],
         ),
         f"static const int64_t first_sizes[] = {{{first_sizes}}};",
-        measure_function(given, layout.limits, _rules(layout), following),
+        f"static const char *const refusals[] = {{{refusals}0}};",
+        size_functions(given, layout.limits, _rules(layout), following, counts),
         "const model_description model = {",
         *(f"  .{name} = {value}," for name, value in fields.items()),
         "};\n",

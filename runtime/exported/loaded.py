@@ -4,7 +4,7 @@ import ctypes
 import dataclasses
 import math
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -65,6 +65,8 @@ class LoadedExecution(Ports):
                 dtype = np.dtype(entry["dtype"])
                 name = entry["name"]
                 made[name] = Port(shape, dtype, first + number, None, None, manifest.unpacker(entry))
+                if "counted_axes" in entry:
+                    made[name].found = partial(instance.shape, kind, number)
                 if mode in modes:
                     block = allocate_block(aligned(math.prod(shape) * dtype.itemsize), f"{kind} {name!r}")
                     made[name].inside = np.ndarray(shape, dtype, block)

@@ -85,9 +85,10 @@ class _Origin:
 def index_checks(
     snapshot: Snapshot, constants: Mapping[str, np.ndarray], input_shapes: Mapping[str, Shape]
 ) -> tuple[IndexCheck, ...]:
-    """For each gather whose indices are fed, and are then only moved, cast or offset by a constant."""
-    records = snapshot.needed()
-    if not any(isinstance(record.op, Gather) and record.sources[1] not in constants for record in records):
+    """For each op whose indices are fed, and are then only moved, cast or offset by a constant."""
+    records = snapshot.needed(input_shapes)
+    indexing = (r for r in records if r.op and type(r.op).indexing is not Op.indexing)
+    if all(record.sources[1] in constants for record in indexing):
         return ()
     shapes, sizes = snapshot.infer(input_shapes), snapshot.bind(input_shapes)
     origins = {
@@ -100,11 +101,16 @@ def index_checks(
         if record.op is None:
             continue
         op, sources = record.op.with_sizes(sizes.get), record.sources
-        if isinstance(op, Gather):
-            size = shapes[sources[0]][op.axis]
+        for source, size, column in op.indexing(*map(shapes.__getitem__, sources)):
+            last, most = len(shapes[sources[source]]) - 1, dims.largest(size)
+            cuts = (
+                o if column is None else o.cut({last: Run(column, 1, 1)})
+                for o in origins.get(sources[source], ())
+            )
             checks += [
-                IndexCheck(o.handle, o.box, -size - o.shift, size - 1 - o.shift, record.handle)
-                for o in origins.get(sources[1], ())
+                IndexCheck(o.handle, o.box, -most - o.shift, most - 1 - o.shift, record.handle)
+                for o in cuts
+                if o
             ]
         numbers = [constants[s] for s in sources if s in constants and constants[s].size == 1]
         number = numbers[0].item() if numbers and numbers[0].dtype.kind == "i" else None
@@ -113,7 +119,8 @@ def index_checks(
             for source in (sources if isinstance(op, Concat | Add) else sources[:1])
             for origin in origins.get(source, ())
         )
-        origins[record.handle] = list(dict.fromkeys(origin for origin in moved if origin))
+        is_sure = not dims.counted_in(shapes[record.handle])
+        origins[record.handle] = list(dict.fromkeys(origin for origin in moved if origin and is_sure))
     return tuple(checks)
 
 

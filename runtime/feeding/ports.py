@@ -31,6 +31,8 @@ class Port:
     allocator: Callable[..., np.ndarray] | None = None
     unpack: Callable[[np.ndarray], object] | None = None
     """For a state, what turns its array into the value that a run returns."""
+    found: Callable[[], tuple[int, ...]] | None = None
+    """If its shape depends on data, what gives that of the last run. `shape` is then the bound."""
 
     @property
     def nbytes(self) -> int:
@@ -133,6 +135,8 @@ class Ports(abc.ABC):
         for handle in given:
             if self.outputs[handle].unpack:
                 raise ArgumentError(f"out= takes arrays for images, and {handle!r} is a state")
+            if self.outputs[handle].found:
+                raise ArgumentError(f"out= cannot take {handle!r}, whose shape depends on data")
         return given
 
     def _copy_in(self, inputs: Mapping[str, np.ndarray]) -> None:
@@ -158,6 +162,10 @@ class Ports(abc.ABC):
             array = results[handle] = destinations[handle]
             if port.inside is not None and not self._outputs_inside:  # a persistent node
                 array[...] = port.inside
+            if port.found:
+                shape = port.found()
+                array = array.reshape(-1)[: math.prod(shape)].reshape(shape)
+                results[handle] = array = array if self._outputs_inside or port.allocator else array.copy()
             if port.unpack:
                 results[handle] = port.unpack(array)
         return results

@@ -116,9 +116,10 @@ class GpuExecution(Execution):
             if handle not in self._staying:
                 self._host(port)[:] = self._slot(program.outputs[handle]).read(port.nbytes)
 
-    def run_steps(self, first: int, last: int) -> None:
+    def run_steps(self, first: int, last: int) -> int:
         self._trained = True
         self.queue.launch(self._starts[first], self._starts[last])
+        return last
 
     def run(self) -> None:
         with self.running():

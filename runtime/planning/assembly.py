@@ -38,8 +38,11 @@ def make_executable(
             tensors[home.request] = tuple(home.slots)
     buffer_of = {slot: buffer for buffer, slots in enumerate(tensors) for slot in slots}
     spans: dict[Slot, Span] = {slot: (n, 0, needs.nbytes[slot]) for slot, n in buffer_of.items()}
+    counts: dict[Symbol, int] = {symbol: buffer_of[slot] for symbol, slot in program.counts.items()}
     arguments = tuple(
-        arguments_of(step.code, [spans[s] for s in step.inputs], [spans[s] for s in step.outputs], own, sizes)
+        arguments_of(
+            step.code, [spans[s] for s in step.inputs], [spans[s] for s in step.outputs], own, sizes, counts
+        )
         for step, own in zip(program.steps, needs.scratch, strict=True)
     )
     executable = Executable(program, sizes, plan, arguments, tuple(tensors), buffer_of)

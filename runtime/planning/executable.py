@@ -44,7 +44,13 @@ class OpenSize(NamedTuple):
     value: int
 
 
-Arguments: TypeAlias = tuple[Place | OpenSize, ...]
+class Count(NamedTuple):
+    """A size that an earlier step of the run has written to a buffer."""
+
+    buffer: int
+
+
+Arguments: TypeAlias = tuple[Place | OpenSize | Count, ...]
 Span: TypeAlias = tuple[int | None, int, int]
 """A buffer, an offset in it, and a number of bytes."""
 
@@ -55,15 +61,17 @@ def arguments_of(
     outputs: Iterable[Span],
     scratch: Sequence[Span],
     sizes: Mapping[Symbol, int],
+    counts: Mapping[Symbol, int] | None = None,
 ) -> Arguments:
     """One call's arguments, in the order in which every kernel takes them.
 
     Args:
         scratch: A span for each of the `scratch_sizes`.
+        counts: The buffer of each size that depends on data.
     """
     return (
         *(Place(Access.READ, *span) for span in inputs),
-        *(OpenSize(symbol, sizes[symbol]) for symbol in code.symbols),
+        *(Count(counts[s]) if counts and s in counts else OpenSize(s, sizes[s]) for s in code.symbols),
         *(Place(Access.WRITE, *span) for span in outputs),
         *(Place(Access.SHARED_SCRATCH, *span) for span in scratch[:-1]),
         Place(Access.WORKER_SCRATCH, *scratch[-1]),
@@ -89,10 +97,13 @@ def allocator_of(slots: Iterable[Slot]) -> Allocator:
 
 def core_arguments(arguments: Arguments) -> tuple[tuple[int, int], ...]:
     """As bases and offsets for the C core, where base 0 is zero and base `n + 1` is buffer `n`."""
-    return tuple(
-        (0, a.value) if isinstance(a, OpenSize) else (0 if a.buffer is None else 1 + a.buffer, a.offset)
-        for a in arguments
-    )
+
+    def pair(argument: Place | OpenSize | Count) -> tuple[int, int]:
+        if isinstance(argument, Place):
+            return 0 if argument.buffer is None else 1 + argument.buffer, argument.offset
+        return (0, argument.value) if isinstance(argument, OpenSize) else (-1 - argument.buffer, 0)
+
+    return tuple(map(pair, arguments))
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +128,13 @@ class Executable:
     def calls(self) -> Iterator[tuple[Step, Arguments]]:
         """Each step, which has its kernel, and its arguments."""
         return zip(self.program.steps, self.arguments, strict=True)
+
+    def table(self) -> Iterator[tuple[Arguments, tuple[int, int, int]]]:
+        """For the C core, each step's arguments followed by its flags, and the fields that say how it runs."""
+        for number, (step, arguments) in enumerate(self.calls()):
+            only_if, unless = step.control[:2]
+            flags = (Count(self.buffer_of[slot]) for slot in (*only_if, *unless))
+            yield (*arguments, *flags), (len(only_if), len(unless), self.program.jumps.get(number, -1))
 
     def is_planned(self, buffer: int) -> bool:
         return buffer < len(self.plan.buffers)

@@ -89,7 +89,14 @@ def _lives(executable: Executable) -> dict[Slot, _Life]:
                 life = life_of(slot, number)
                 life.last = max(life.last, number)
         stale.update(updated[slot] for slot in step.outputs if slot in updated)
-    for slot in program.outputs.values():
+        for slot in (*step.control.only_if, *step.control.unless):
+            if slot not in lives:
+                raise InvalidPlan(f"step {number} waits for {slot.name!r}, which no buffer holds then")
+            lives[slot].last = max(lives[slot].last, number)
+        if (back := program.jumps.get(number, after)) < number:
+            for life in (life for life in lives.values() if life.first < back <= life.last):
+                life.last = max(life.last, number)
+    for slot in (*program.outputs.values(), *program.counts.values()):
         life_of(slot, after).last = after
     return lives
 

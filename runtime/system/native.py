@@ -63,7 +63,7 @@ def core() -> ctypes.CDLL:
     library.tilery_pool_create.restype = pointer
     library.tilery_pool_destroy.argtypes, library.tilery_pool_destroy.restype = [pointer], None
     library.tilery_walk.argtypes = [pointer, pointer, number, number, pointer]
-    library.tilery_walk.restype = None
+    library.tilery_walk.restype = number
     _cores.append(library)
     return library
 
@@ -83,10 +83,12 @@ class Pool:
 class Steps:
     """Kernel addresses and their arguments, laid out as core.h says. Clones share one."""
 
-    def __init__(self, calls: Sequence[tuple[int, Sequence[Argument]]]) -> None:
+    def __init__(
+        self, calls: Sequence[tuple[int, Sequence[Argument]]], controls: Sequence[tuple[int, int, int]] = ()
+    ) -> None:
         rows, arguments = [], list[Argument]()
-        for kernel, own in calls:
-            rows.append((kernel, len(arguments), len(own)))
+        for (kernel, own), control in zip(calls, controls or [(0, 0, -1)] * len(calls), strict=True):
+            rows.append((kernel, len(arguments), len(own), *control))
             arguments += own
         self.rows = np.array(rows, np.int64)
         self.arguments = np.array(arguments, np.int64)
@@ -95,15 +97,18 @@ class Steps:
 class Table:
     """Steps with the addresses that they work on. The caller keeps the code and the memory alive."""
 
-    def __init__(self, steps: Steps, bases: Sequence[int], pool: Pool) -> None:
+    def __init__(self, steps: Steps, bases: Sequence[int], pool: Pool, pauses: bool = False) -> None:
         self._steps, self._pool, self._walk = steps, pool, core().tilery_walk
         self.count = len(steps.rows)
         self.bases = (ctypes.c_int64 * len(bases))(*bases)
-        parts = address_of(steps.rows), address_of(steps.arguments), ctypes.addressof(self.bases)
+        parts = address_of(steps.rows), address_of(steps.arguments), ctypes.addressof(self.bases), pauses
         self._struct = (ctypes.c_int64 * len(parts))(*parts)
         self._pointer = ctypes.addressof(self._struct)
 
-    def run(self, first: int, last: int, seconds: np.ndarray | None = None) -> None:
-        self._walk(
-            self._pool.pointer, self._pointer, first, last, None if seconds is None else address_of(seconds)
-        )
+    def run(self, first: int, last: int, seconds: np.ndarray | None = None) -> int:
+        """The step to go on from, or `-1 - n` if step `n` refused."""
+        if seconds is not None and first == 0:
+            seconds[:last] = 0
+        times = None if seconds is None else address_of(seconds)
+        following: int = self._walk(self._pool.pointer, self._pointer, first, last, times)
+        return following

@@ -150,13 +150,20 @@ def build_network(
         else:  # seeded by name, so that variants of a network share what they can
             buffers.append(_buffer(slots[0].storage, zlib.crc32(slots[0].name.encode()), NETWORK_NOISE))
             starts.append((len(buffers), 0))
-    calls = []
-    for step, own in executable.calls():
+    calls, timed = [], [(step, own) for step, own in executable.calls() if _can_be_tuned(step)]
+    for step, own in timed:
         arguments = tuple((starts[base][0], starts[base][1] + at) for base, at in core_arguments(own))
         calls.append((symbol_for(step.code.function, machine), arguments))
-    objects = _objects((step.code for step in program.steps), machine)
-    uses = _uses(program.steps, {slot.name for slot in program.weights})
+    objects = _objects((step.code for step, _ in timed), machine)
+    uses = _uses(tuple(step for step, _ in timed), {slot.name for slot in program.weights})
     return Network(Routine(objects, tuple(buffers), (), tuple(calls), None, machine.target_name), uses)
+
+
+def _can_be_tuned(step: Step) -> bool:
+    """The time of the others depends on data, which noise would not stand for."""
+    shapes = (size for slot in (*step.inputs, *step.outputs) for size in slot.storage.whole)
+    is_counted = dims.counted_in(shapes) or any(isinstance(s, dims.Counted) for s in step.code.symbols)
+    return not is_counted and not any(stage.op.sequential for stage in step.definition.stages)
 
 
 def _uses(steps: tuple[Step, ...], weights: set[str]) -> dict[Definition, Use]:

@@ -185,6 +185,11 @@ class BaseKernel:
         assert self.definition.anchor is not None
         return self.tensors[self.definition.anchor.sources[number]]
 
+    def source_operands(self) -> list[Operand]:
+        """The anchor's inputs, if none has a prologue."""
+        assert self.definition.anchor is not None
+        return [self.operands[self.tensors[position].te.op] for position in self.definition.anchor.sources]
+
     def evaluator(self, known: Mapping[TeTensor, Expr] | None = None) -> Evaluator:
         """An evaluator for one element. `known` gives the value of some tensors at that element."""
         readers: dict[TeTensor, Callable[[Index], Expr]] = {t: o.load for t, o in self.operands.items()}

@@ -1,8 +1,8 @@
 """Small pieces for writing TIR with the builder. Indices are int64 throughout."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -164,6 +164,45 @@ def branch(condition: Expr, then: Callable[[], None], otherwise: Callable[[], No
         if otherwise:
             with T.Else():
                 otherwise()
+
+
+@contextmanager
+def only_if(condition: Expr) -> Iterator[None]:
+    with T.If(condition), T.Then():
+        yield
+
+
+@contextmanager
+def as_long_as(condition: Expr) -> Iterator[None]:
+    with T.While(condition):
+        yield
+
+
+@contextmanager
+def nest(extents: Sequence[Size]) -> Iterator[tuple[Expr, ...]]:
+    """Plain loops over a box, in row-major order."""
+    with ExitStack() as stack:
+        yield tuple(stack.enter_context(serial(extent, "i")) for extent in extents)
+
+
+class Variable:
+    """A scalar that can be assigned."""
+
+    def __init__(self, value: Expr) -> None:
+        self._buffer = allocate(1, "variable", dtype_of(value))
+        self.set(value)
+
+    def set(self, value: Expr) -> None:
+        store(self._buffer, 0, value)
+
+    @property
+    def now(self) -> Expr:
+        """Its value wherever this expression is evaluated."""
+        return load(self._buffer, 0)
+
+    def get(self) -> Expr:
+        """Its value here."""
+        return bind(self.now)
 
 
 def in_vectors(extent: int, width: int, body: Callable[[Expr, int], None], loop: Loop = serial) -> None:

@@ -29,6 +29,9 @@ from tilery.schedules.definition import decode, encode
 PARALLEL_WORK = 20_000
 """With fewer operations than this, a loop is over before another thread could join in."""
 
+JUMP = -(2**62)
+"""The count of tasks that the C core takes for a jump."""
+
 _VECTOR_CALLS = {"ceil", "fabs", "floor", "reinterpret", "round", "sqrt", "trunc"}
 
 
@@ -75,6 +78,11 @@ class Kernel(BaseKernel):
             )
             with loops.sequential(last - first, "step") as step:
                 yield tensors.unravel(loops.bind(first + step, "task"), counts)
+
+    def jump_if(self, condition: Expr) -> None:
+        """End the step and take its jump. Ask outside any loop."""
+        with loops.parallel(tensors.select(condition, tensors.size(JUMP), 0), "jump"):
+            loops.store(loops.allocate(1, "unused"), 0, tensors.constant(0))
 
     @contextmanager
     def _with_scalars_loaded(self) -> Iterator[None]:

@@ -29,6 +29,7 @@ class Cpu(Machine):
     rules = RULES
     kernel_writer = Kernel
     claims = CLAIMS
+    follows_data = True
     precisions = (*Machine.precisions, "16bit")
 
     def listing(self, code: KernelCode, updated: frozenset[int]) -> str:

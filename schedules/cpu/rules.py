@@ -26,6 +26,7 @@ from tilery.schedules.cpu import (
 from tilery.schedules.cpu.attention import claim as attention_claim
 from tilery.schedules.cpu.attention import rule as attention
 from tilery.schedules.cpu.depthwise import expansion, general, gradient, small
+from tilery.schedules.cpu.sequential import rule as sequential
 from tilery.schedules.cpu.winograd import rule as winograd
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Claims, Machine
@@ -73,6 +74,7 @@ def convolution(rule: Rule) -> Rule:
 
 
 RULES: dict[str, Rule] = {
+    "sequential": sequential.rule,
     "attention": one_result(attention.rule),
     "widening": along_channels(one_result(expansion.rule)),
     "depthwise": convolution(alone(small.rule)),

@@ -28,6 +28,7 @@ class Gpu(GpuLimits):
     rules = RULES
     kernel_writer = Kernel
     vectorizes_loops = False
+    lacks = ("float64", "int16", "uint16", "uint32", "uint64")
     reads_host_memory = False
     allows_aliasing = False  # Metal forbids two arguments of a kernel to overlap
 

@@ -57,7 +57,8 @@ class Operation:
 class Dataflow:
     """Build it inside the function's `size_scope`."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, has_counts: bool = False) -> None:
+        self._has_counts = has_counts
         # Both are keyed by address, since a call into TVM to compare two keys would cost more than the rest.
         self._values: dict[int, Any] = {}
         self._types: dict[int, ArrayType] = {}
@@ -81,6 +82,8 @@ class Dataflow:
 
     def _bind(self, binding: Any) -> None:
         variable, expression = binding.var, binding.value
+        if self._has_counts and isinstance(variable.ty, relax.ShapeType):
+            return
         if isinstance(binding, relax.MatchCast):
             raise UnsupportedError(f"{variable.name!r} is a match_cast, but shapes must be known in advance")
         is_call = isinstance(expression, tvm.ir.Call)

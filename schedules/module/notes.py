@@ -46,6 +46,15 @@ class CallNote(NamedTuple):
     in_place_concat: bool
 
 
+class ControlNote(NamedTuple):
+    """The fields of a `Control`."""
+
+    only_if: Sequence[str]
+    unless: Sequence[str]
+    jumps_to: str | None
+    refusal: str
+
+
 @dataclass(frozen=True)
 class KernelNote:
     """A kernel as it was scheduled. The fingerprint tells whether a pass has edited it since."""
@@ -73,6 +82,8 @@ class Notes:
         assumptions: Pairs of open sizes that the kernels take to be equal.
         extents: The open sizes in kernels' allocations and grids. They let the reader recognize a size that
             is computed in floating point.
+        counts: Each size that depends on data and its tensor, in the order of their `match_cast`s.
+        controls: By a call's first result, the flags that it waits for and where it jumps.
     """
 
     tensors: dict[str, TensorNote]
@@ -86,6 +97,8 @@ class Notes:
     updates: dict[str, str]
     assumptions: tuple[tuple[Size, Size], ...]
     extents: tuple[Size, ...]
+    counts: tuple[tuple[dims.Counted, str], ...]
+    controls: dict[str, ControlNote]
 
     def to_json(self) -> str:
         return json.dumps(vars(self), default=_encoded, separators=(",", ":"), check_circular=False)
@@ -98,6 +111,7 @@ class Notes:
         return Notes(
             tensors={name: TensorNote(*row) for name, row in fields.pop("tensors").items()},
             calls={name: CallNote(*row) for name, row in fields.pop("calls").items()},
+            controls={name: ControlNote(*row) for name, row in fields.pop("controls").items()},
             **{name: _decoded(value) if isinstance(value, list) else value for name, value in fields.items()},
         )
 

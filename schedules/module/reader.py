@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from tilery.schedules.module.kernels import Kernel, Kernels
 from tilery.schedules.module.notes import Notes
 from tilery.schedules.module.sharing import Candidate, share_bytes
 from tilery.schedules.module.sizes import roundings_in, same_shape, size_scope, symbol_of
-from tilery.schedules.program import Origin, Program, Slot, Step
+from tilery.schedules.program import Control, Origin, Program, Slot, Step
 from tilery.schedules.storage import Storage
 
 _PHASES = {phase.value: phase for phase in TrainingPhase}
@@ -65,10 +66,12 @@ def read(
         prepare=tuple(prepare),
         weights=(*weights, *function.constants),
         inputs=dict(zip(notes.inputs, given, strict=False)),
-        steps=tuple(steps),
+        steps=function.controlled(steps),
         outputs=dict(zip(notes.outputs, results, strict=False)),
         aliases=tuple(aliases),
-        assumptions=frozenset((*notes.assumptions, *assumed)),
+        # What is assumed of a count is checked by a step.
+        assumptions=frozenset(pair for pair in (*notes.assumptions, *assumed) if not dims.counted_in(pair)),
+        counts={symbol: function.slots_by_name[name] for symbol, name in notes.counts},
         origins=tuple(origins),
     )
 
@@ -92,11 +95,17 @@ class _Reader:
             if not isinstance(function, relax.Function):
                 raise GraphError("it must be a Relax function")
             with size_scope(self._size_variables(function) if name == "main" else {}, self._roundings):
-                yield _Function(self, Dataflow(function), machine)
+                yield _Function(self, Dataflow(function, bool(self.notes.counts)), machine)
 
     def _size_variables(self, main: Any) -> dict[dims.Symbol, Any]:
-        """Each open size is an axis of an input."""
+        """Each open size is an axis of an input, or a count."""
         variables: dict[dims.Symbol, Any] = {}
+        if self.notes.counts:
+            casts = (
+                b for block in main.body.blocks for b in block.bindings if isinstance(b, relax.MatchCast)
+            )
+            for (count, _), cast in zip(self.notes.counts, casts, strict=True):
+                variables[count] = cast.ty.values[0]
         for parameter, name in zip(main.params, self.notes.inputs.values(), strict=False):
             extents = getattr(getattr(parameter.ty, "shape", None), "values", ())
             for extent, size in zip(extents, self.type_of(name).shape, strict=False):
@@ -224,6 +233,22 @@ class _Function:
         step = _step(kernel, inputs, outputs, operation, names, note.overwritable)
         has_written_inputs = list(map(self._names.get, operation.inputs)) == note.inputs
         return Candidate(inputs, outputs, step, True, has_written_inputs, note.in_place_concat)
+
+    @cached_property
+    def slots_by_name(self) -> dict[str, Slot]:
+        return {name: self._slots[value] for value, name in self._names.items()}
+
+    def controlled(self, steps: Sequence[Step]) -> tuple[Step, ...]:
+        """The steps with their flags and jumps."""
+        controls = {}
+        for name, (only_if, unless, target, refusal) in self._notes.controls.items():
+            slot = self.slots_by_name.__getitem__
+            flags = tuple(map(slot, only_if)), tuple(map(slot, unless))
+            controls[slot(name)] = Control(*flags, slot(target) if target else None, refusal)
+        return tuple(
+            dataclasses.replace(step, control=controls[step.output]) if step.output in controls else step
+            for step in steps
+        )
 
     def copy(self, source: Slot, result: Slot) -> Step:
         given, made = (Value("", _type_of(slot.storage)) for slot in (source, result))

@@ -11,15 +11,15 @@ from tilery.schedules.calls import Call, Listing
 from tilery.schedules.common.kernel import KernelCode
 from tilery.schedules.definition import element_type
 from tilery.schedules.module.kernels import fingerprint
-from tilery.schedules.module.notes import ATTRIBUTE, CallNote, KernelNote, Notes, TensorNote
-from tilery.schedules.program import Slot
+from tilery.schedules.module.notes import ATTRIBUTE, CallNote, ControlNote, KernelNote, Notes, TensorNote
+from tilery.schedules.program import NO_CONTROL, Control, Slot
 from tilery.schedules.storage import Storage
 
 _NOT_IN_IDENTIFIER = re.compile(r"\W|^(?=\d)", re.ASCII)
 
 
 def write(listing: Listing) -> Any:
-    writer = _Writer()
+    writer = _Writer(listing.counts)
     results = [*listing.outputs.values(), *listing.updates.values()]
     writer.function("prepare", list(listing.arrays.values()), listing.prepare, listing.weights)
     writer.function("main", [*listing.inputs.values(), *listing.weights], listing.main, results)
@@ -31,7 +31,8 @@ def _identifier(name: str) -> str:
 
 
 class _Writer:
-    def __init__(self) -> None:
+    def __init__(self, counts: Mapping[dims.Counted, Slot]) -> None:
+        self._symbols = {slot: symbol for symbol, slot in counts.items()}
         self.builder = relax.BlockBuilder()
         self._names: dict[Slot, str] = {}
         self._taken: dict[str, int] = {}
@@ -78,6 +79,14 @@ class _Writer:
         )
         results = list(map(relax.DataflowVar, names, types))
         variables.update(zip(call.outputs, results, strict=True))
+        if symbol := self._symbols.get(call.output):
+            size = relax.ShapeType([tensors.size(dims.Dim.of(symbol))])
+            shape = relax.DataflowVar(self._unique("shape"), relax.ShapeType(ndim=1))
+            return [
+                relax.VarBinding(results[0], expression),
+                relax.VarBinding(shape, relax.op.tensor_to_shape(results[0])),
+                relax.MatchCast(relax.DataflowVar(self._unique("count"), size), shape, size),
+            ]
         if len(results) == 1:
             return [relax.VarBinding(results[0], expression)]
         whole = relax.DataflowVar(self._unique("results"), relax.TupleType(types))
@@ -136,6 +145,10 @@ class _Writer:
         def by_handle(slots: Mapping[str, Slot]) -> dict[str, str]:
             return {handle: names[slot] for handle, slot in slots.items()}
 
+        def control(own: Control) -> ControlNote:
+            flags = ([names[slot] for slot in slots] for slots in (own.only_if, own.unless))
+            return ControlNote(next(flags), next(flags), own.jumps_to and names[own.jumps_to], own.refusal)
+
         noted = {name: note(slot) for slot, name in names.items()}
         extents = (n for code in self._kernels for n in (*code.shared_scratch, *dict(code.launches)))
         return Notes(
@@ -150,4 +163,8 @@ class _Writer:
             updates={names[old]: names[new] for old, new in listing.updates.items()},
             assumptions=tuple(sorted(listing.assumptions, key=str)),
             extents=tuple(dict.fromkeys(n for n in extents if not isinstance(n, int))),
+            counts=tuple(
+                (self._symbols[c.output], names[c.output]) for c in listing.main if c.output in self._symbols
+            ),
+            controls={names[c.output]: control(c.control) for c in listing.main if c.control != NO_CONTROL},
         )

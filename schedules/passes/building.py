@@ -1,18 +1,22 @@
 """From a snapshot to a typed graph, with one tensor for each node that is needed."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
+from tilery.dsl.filters.control import Enter
+from tilery.dsl.filters.counting import Check
 from tilery.dsl.nodes import TrainingPhase
 from tilery.dsl.snapshot import Role, Snapshot
+from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Shape
-from tilery.schedules.passes.graph import Graph
+from tilery.schedules.passes.graph import Graph, Maker
 from tilery.schedules.passes.tensor import Tensor
 from tilery.schedules.tensor_type import TensorType
 
 
 def typed_graph(snapshot: Snapshot, input_shapes: Mapping[str, Shape]) -> Graph:
     shapes, sizes = snapshot.infer(input_shapes), snapshot.bind(input_shapes)
-    records = snapshot.needed()
+    records = snapshot.needed(input_shapes)
     ids = {record.handle: number for number, record in enumerate(records)}
     allocated = [record.handle for record in records if record.op and callable(record.allocator)]
     outputs = {handle: ids[handle] for handle in (*snapshot.outputs, *allocated)}
@@ -31,13 +35,40 @@ def typed_graph(snapshot: Snapshot, input_shapes: Mapping[str, Shape]) -> Graph:
             record,
             materialized=op is None or handle in outputs or record.allocator != "temporary",
             # An op that mentions an input's size changes with it, whatever it reads.
-            varies=record.role is Role.INPUT or handle in snapshot.variables or op != record.op,
+            varies=record.role is Role.INPUT
+            or handle in snapshot.variables
+            or op != record.op
+            or isinstance(op, Enter),
             phase=record.phase if op else TrainingPhase.FORWARD,
             plain_sums=record.plain_sums,
         )
     inputs = {record.handle: ids[record.handle] for record in records if record.role is Role.INPUT}
     updates = {ids[old]: ids[new] for old, new in snapshot.updates.items()}
-    return Graph(tensors, inputs, outputs, updates, precision=snapshot.precision)
+    return _with_checks(Graph(tensors, inputs, outputs, updates, precision=snapshot.precision))
+
+
+def _with_checks(graph: Graph) -> Graph:
+    """What a shape rule assumes of a count is checked in each run, as one of the op's inputs is copied."""
+    if not graph.counts:
+        return graph
+    maker, tensors = Maker(graph), []
+    for tensor in graph:
+        sources = graph.sources(tensor)
+        with dims.assumptions() as pairs:
+            _ = tensor.op and tensor.op.shape(*(source.shape for source in sources))
+        doubts = {a - b for a, b in pairs if dims.counted_in((a, b)) and dims.extremes(a - b) != (0, 0)}
+        if tensor.op and doubts:
+            checked = min(sources, key=lambda t: (not dims.counted_in(t.shape), len(t.shape)))
+            refusal = f"{tensor.op.kind} {tensor.name!r} does not fit the sizes that this run has counted"
+            check = maker.apply(
+                f"{tensor.name}.check", Check(tuple(sorted(doubts, key=str)), refusal), checked
+            )
+            tensors.append(replace(check, origin=checked.handle, phase=tensor.phase))
+            tensor = replace(
+                tensor, sources=tuple(check.id if id == checked.id else id for id in tensor.sources)
+            )
+        tensors.append(tensor)
+    return graph.having(tensors)
 
 
 def remove_dead(graph: Graph) -> Graph:

@@ -128,6 +128,8 @@ def _joins_epilogue(graph: Graph, tensor: Tensor, members: list[Id]) -> bool:
     if tensor.shape != graph[members[-1]].shape or not all(map(_is_pointwise, graph.readers[tensor.id])):
         return False
     if tensor.is_heavy:
+        if tensor.op and tensor.op.sequential:
+            return False
         # A weight's gradient is written out of order, which is no way to stream an update.
         return not graph.anchor(members) and not isinstance(tensor.op, Concat | StateOp | ConvWeightGradient)
     return _is_pointwise(tensor)

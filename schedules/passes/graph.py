@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from tilery.dsl.filters.control import Enter
+from tilery.dsl.filters.counting import Measure
 from tilery.dsl.filters.reshaping import Identity
 from tilery.dsl.operation import Access, Op
 from tilery.dsl.symbolic import dims
@@ -94,11 +96,15 @@ class Graph:
         return facts
 
     @cached_property
+    def counts(self) -> Mapping[dims.Counted, Id]:
+        """The tensor that holds each size which depends on data."""
+        return {tensor.op.symbol: tensor.id for tensor in self if type(tensor.op) is Measure}
+
+    @cached_property
     def visible(self) -> frozenset[Id]:
-        """The inputs, outputs and trained parameters. The user reads them, so they are stored as NCHW."""
-        return frozenset(
-            (*self.inputs.values(), *self.outputs.values(), *self.updates, *self.updates.values())
-        )
+        """The inputs, outputs, counts and trained parameters. Others read them, so they are stored as NCHW."""
+        ports = *self.inputs.values(), *self.outputs.values()
+        return frozenset((*ports, *self.counts.values(), *self.updates, *self.updates.values()))
 
     def is_pinned(self, id: Id) -> bool:
         """Whether its bytes must stay its own."""
@@ -141,7 +147,7 @@ class Maker:
         shape = op.shape(*(source.shape for source in sources))
         kind = TensorType(shape, op.dtype(*(source.dtype for source in sources)))
         # An op that mentions an open size changes with it, whatever it reads.
-        varies = dims.fixed(shape) is None or op.with_sizes(lambda _: 1) != op
+        varies = dims.fixed(shape) is None or any(op.open_sizes()) or isinstance(op, Enter)
         return Tensor(self.new_id(), name, kind, op, tuple(source.id for source in sources), varies=varies)
 
     def copy(self, name: str, source: Tensor, encoding: str | None = None) -> Tensor:

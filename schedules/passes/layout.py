@@ -8,6 +8,7 @@ from tilery.dsl.filters.dense import Dense
 from tilery.dsl.filters.matrices import Matmul
 from tilery.dsl.filters.norms.layer import LayerNorm, Standardize
 from tilery.dsl.filters.reshaping import Concat
+from tilery.dsl.filters.sampling import WeightedRows
 from tilery.dsl.nodes import TrainingPhase
 from tilery.schedules.passes.graph import Graph, Maker, Region, Role
 from tilery.schedules.passes.tensor import Id, Tensor
@@ -65,7 +66,7 @@ def _is_read_in_rows(graph: Graph, tensor: Tensor) -> bool:
     return any(
         reader.sources[0] == tensor.id
         and (
-            isinstance(reader.op, Dense)
+            isinstance(reader.op, Dense | WeightedRows)
             or (isinstance(reader.op, LayerNorm | Standardize) and reader.op.axes == last)
         )
         for reader in graph.readers[tensor.id]
@@ -83,7 +84,7 @@ def _natural_order(graph: Graph, tensor: Tensor, orders: Mapping[Id, Order], lea
         usual = (row_major, channels_last(rank))
         return next((other for other in usual if [axis for axis in other if axis in long] == long), order)
     peers = [source for source in graph.sources(tensor) if len(source.shape) == rank and source.id in orders]
-    if op is None or not peers or isinstance(op, Dense | Matmul):
+    if op is None or not peers or isinstance(op, Dense | Matmul | WeightedRows):
         return row_major
     if op.spatial:
         return channels_last(rank)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tilery.dsl import formats
+from tilery.dsl.filters.control import Repeat
 from tilery.dsl.filters.matrices import Matmul
 from tilery.dsl.filters.norms.layer import LayerNorm, Standardize
 from tilery.dsl.filters.pooling import Pool
@@ -56,7 +57,8 @@ def store_in_16_bits(graph: Graph) -> Graph:
         if tensor.id in before or _is_product(graph, tensor):
             before.update(tensor.sources)
 
-    wide = _read_by_row_norms(graph)
+    carried = (id for tensor in graph if isinstance(tensor.op, Repeat) for id in tensor.sources)
+    wide = {*_read_by_row_norms(graph), *carried}
 
     def is_narrowed(tensor: Tensor) -> bool:
         is_free = not graph.is_pinned(tensor.id) and not (tensor.record and tensor.record.rounds)

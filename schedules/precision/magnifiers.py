@@ -11,6 +11,7 @@ from tilery.dsl.filters.convolution import (
     ConvTranspose,
 )
 from tilery.dsl.filters.custom import Compute, Elementwise
+from tilery.dsl.filters.detection import Suppression
 from tilery.dsl.filters.indexing import Transpose
 from tilery.dsl.filters.logic import Cast, Relation
 from tilery.dsl.filters.losses import Loss
@@ -24,6 +25,7 @@ from tilery.dsl.filters.norms.local import LocalResponseNorm
 from tilery.dsl.filters.pooling import LpPool, MaxPositions
 from tilery.dsl.filters.reduction import Position, Reduce, Softmax
 from tilery.dsl.filters.reshaping import Reshaping
+from tilery.dsl.filters.sorting import Order
 from tilery.dsl.filters.weighted import Weighted
 from tilery.dsl.operation import Op
 from tilery.dsl.snapshot import Record, Role, Snapshot
@@ -40,6 +42,7 @@ _STEEP_FUNCTIONS = {
         "rsqrt",
         "pow",
         "log",
+        "log1p",
         "log2",
         "log10",
         "atan2",
@@ -138,7 +141,9 @@ def _magnified_inputs(op: Op) -> slice:
         case Compute():
             magnifies = any(_is_steep(body) for _, body in op.stages)
         case _:
-            magnifies = isinstance(op, Relation | Remainder | Power | Position | MaxPositions)
+            magnifies = isinstance(
+                op, Relation | Remainder | Power | Position | MaxPositions | Order | Suppression
+            )
     return slice(None if magnifies else 0)
 
 

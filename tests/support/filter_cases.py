@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import index_cases
 import numpy as np
 import torch
 from comparing import assert_close
@@ -295,6 +296,7 @@ CASES = [
         -3,
         values=lambda x: np.rint(x * 20).astype(np.int8),
     ),
+    *index_cases.rows(case, t, whole, integers),
 ]
 
 
@@ -324,4 +326,4 @@ def check_gradients(row, target):
     with ty.compile(wanted, {name: array.shape for name, array in inputs.items()}, target=target) as session:
         found = session.run({**inputs, "dy": incoming} if "dy" in session.feeds else inputs)
     for name, leaf in leaves.items():
-        assert_close(found[f"{name}.grad"], leaf.grad, 1e-4)
+        assert_close(found[f"{name}.grad"], torch.zeros_like(leaf) if leaf.grad is None else leaf.grad, 1e-4)

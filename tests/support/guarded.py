@@ -123,7 +123,7 @@ def _emulate(emulator, objects, calls, memory, machine, folder):
         DRIVER
         % {
             "declarations": "\n".join(f"extern __typeof__(*(tilery_kernel)0) {name};" for name, _ in calls),
-            "steps": ", ".join(f"{{{name}, {first}, {count}}}" for (name, _), (_, first, count) in rows),
+            "steps": ", ".join(f"{{{name}, {first}, {count}}}" for (name, _), (_, first, count, *_) in rows),
             "arguments": ", ".join(f"{{{base}, {offset}}}" for base, offset in layout.arguments),
             "size": len(memory),
             "threads": machine.threads,

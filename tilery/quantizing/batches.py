@@ -46,13 +46,8 @@ def read_batches(
     handles, found, size = {node.handle: node for node in (*graph.inputs, *graph.labels)}, [], 0
     for number, batch in enumerate(batches):
         with about(f"batch {number}"):
-            if (
-                isinstance(batch, tuple | list)
-                and len({np.shape(part) for part in batch if hasattr(part, "shape")}) > 1
-            ):
-                raise DTypeError(
-                    "holds arrays of several shapes; give the inputs alone, without their labels"
-                )
+            if isinstance(batch, tuple | list) and batch and all(hasattr(part, "shape") for part in batch):
+                batch = dict(zip(handles, batch, strict=False))  # as a DataLoader gives, with any labels last
             arrays = {
                 h: np.array(as_array(h, value)) for h, value in by_handle(batch, handles, "input").items()
             }

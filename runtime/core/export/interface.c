@@ -17,9 +17,9 @@ struct tilery_session {
   tilery_pool *pool;
   char *memory; /* the arena, the variables, and the scratch of threads beyond the plan */
   tilery_argument *arguments;
-  int64_t *sizes, *proposed; /* both within bases */
+  int64_t *sizes, *proposed, *found; /* all within bases */
   const char *refusal;
-  atomic_bool busy;
+  atomic_bool busy, stopped;
   int64_t bases[];
 };
 
@@ -59,6 +59,7 @@ const char *tilery_error(int status) {
     case TILERY_NO_MEMORY: return "out of memory";
     case TILERY_UNSUPPORTED_CPU: return "this CPU lacks one of the cpu_features in the model's manifest";
     case TILERY_OUT_OF_RANGE: return "an input holds an index that is out of range";
+    case TILERY_STOPPED: return "the run was stopped";
     default: return "unknown status";
   }
 }
@@ -70,7 +71,7 @@ int tilery_create(int threads, tilery_session **out) {
   if (!model_fits_cpu()) return TILERY_UNSUPPORTED_CPU;
 
   size_t addresses = (size_t)(BASE_PORTS + port_count());
-  tilery_session *session = calloc(1, sizeof *session + addresses * sizeof(int64_t) + 2 * sizes_bytes());
+  tilery_session *session = calloc(1, sizeof *session + addresses * sizeof(int64_t) + 3 * sizes_bytes());
   if (!session) return TILERY_NO_MEMORY;
   int64_t extra = threads > model.planned_threads ? threads * model.worker_scratch_bytes : 0;
   session->memory = allocate((size_t)(model.arena_bytes + model.variable_bytes + extra));
@@ -93,7 +94,9 @@ int tilery_create(int threads, tilery_session **out) {
   }
   session->sizes = session->bases + addresses;
   session->proposed = session->sizes + model.size_count + 1;
+  session->found = session->proposed + model.size_count + 1;
   memcpy(session->sizes, model.first_sizes, sizes_bytes());
+  memcpy(session->found, session->sizes, sizes_bytes());
   tilery_pool_start(session->pool);
   *out = session;
   return TILERY_OK;
@@ -161,13 +164,31 @@ static int check_indices(tilery_session *session) {
   return TILERY_OK;
 }
 
+static int walk(tilery_session *session) {
+  tilery_table table = {model.steps, session->arguments, session->bases, .pauses = true};
+  atomic_store(&session->stopped, false);
+  for (int64_t next = 0; next < model.step_count;) {
+    if (next && atomic_load(&session->stopped)) return TILERY_STOPPED;
+    next = tilery_walk(session->pool, &table, next, model.step_count, NULL);
+    if (next < 0) {
+      session->refusal = model.refusals[-1 - next];
+      return TILERY_BAD_SHAPE;
+    }
+  }
+  model.settle(session->found, session->memory);
+  return TILERY_OK;
+}
+
+void tilery_stop(tilery_session *session) {
+  if (session) atomic_store(&session->stopped, true);
+}
+
 int tilery_run(tilery_session *session, const void *const *inputs, void *const *outputs) {
   if (!session || (!inputs && fed_count()) || !outputs) return TILERY_NULL_POINTER;
   if (atomic_exchange(&session->busy, true)) return TILERY_BUSY;
   int status = bind(session, inputs, outputs);
   if (status == TILERY_OK) status = check_indices(session);
-  tilery_table table = {model.steps, session->arguments, session->bases};
-  if (status == TILERY_OK) tilery_walk(session->pool, &table, 0, model.step_count, NULL);
+  if (status == TILERY_OK) status = walk(session);
   atomic_store(&session->busy, false);
   return status;
 }
@@ -181,7 +202,10 @@ int tilery_resize(tilery_session *session, const int64_t *const *input_shapes) {
     for (int64_t axis = 0; axis < model.ports[input].rank; axis++)
       session->proposed[model.ports[input].first_size + axis] = input_shapes[input][axis];
   const char *refusal = session->refusal = model.measure(session->proposed);
-  if (!refusal) memcpy(session->sizes, session->proposed, sizes_bytes());
+  if (!refusal) {
+    memcpy(session->sizes, session->proposed, sizes_bytes());
+    memcpy(session->found, session->proposed, sizes_bytes());
+  }
   atomic_store(&session->busy, false);
   return refusal ? TILERY_BAD_SHAPE : TILERY_OK;
 }
@@ -195,7 +219,7 @@ static int shape_of(const tilery_session *session, int port, bool exists, int64_
   if (!exists) return TILERY_BAD_INDEX;
   if (!shape && model.ports[port].rank) return TILERY_NULL_POINTER;
   for (int64_t axis = 0; axis < model.ports[port].rank; axis++)
-    shape[axis] = session->sizes[model.ports[port].first_size + axis];
+    shape[axis] = session->found[model.ports[port].first_size + axis];
   return TILERY_OK;
 }
 

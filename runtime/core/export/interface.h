@@ -23,7 +23,8 @@ enum {
   TILERY_BUSY = 6,
   TILERY_NO_MEMORY = 7,
   TILERY_UNSUPPORTED_CPU = 8,
-  TILERY_OUT_OF_RANGE = 9
+  TILERY_OUT_OF_RANGE = 9,
+  TILERY_STOPPED = 10
 };
 
 typedef struct tilery_session tilery_session;
@@ -41,14 +42,17 @@ void tilery_destroy(tilery_session *session);
 /* Takes one pointer for each input and each output. Inputs are never written. If one holds an index
    that a gather does not take, nothing runs. */
 int tilery_run(tilery_session *session, const void *const *inputs, void *const *outputs);
+/* From any thread or a signal handler: a run that is in a loop of the model soon returns TILERY_STOPPED. */
+void tilery_stop(tilery_session *session);
 
 /* Takes each input's whole shape, in which only open sizes may change. The entries of labels are not
    read. If it fails, the session keeps its shapes. */
 int tilery_resize(tilery_session *session, const int64_t *const *input_shapes);
-/* Why the last resize returned TILERY_BAD_SHAPE, or a run since then TILERY_OUT_OF_RANGE, or "". */
+/* Why a resize or a run last returned TILERY_BAD_SHAPE or TILERY_OUT_OF_RANGE, or "". */
 const char *tilery_refusal(const tilery_session *session);
 
-/* Write one size for each axis, as of the last resize. */
+/* Write one size for each axis, as of the last resize. An output's size that depends on data is at its
+   bound until a run, and then is what the last run found. Its bytes are always those of the bound. */
 int tilery_input_shape(const tilery_session *session, int input, int64_t *shape);
 int tilery_output_shape(const tilery_session *session, int output, int64_t *shape);
 /* These three give -1 for a bad argument. */

@@ -45,6 +45,9 @@ typedef struct {
   int64_t size_count;
   /* Fills in the sizes that follow from the inputs'. Returns why they will not do, or NULL. */
   const char *(*measure)(int64_t *sizes);
+  /* After a run, writes the outputs' sizes that depend on data. */
+  void (*settle)(int64_t *sizes, const char *arena);
+  const char *const *refusals; /* by step */
   int64_t arena_bytes;
   /* The arena has room for the scratch of this many threads. */
   int64_t planned_threads, worker_scratch_bytes;

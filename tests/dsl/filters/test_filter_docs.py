@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from tilery.dsl import filters
-from tilery.dsl.onnx.importer import OPERATORS
+from tilery.dsl.onnx.operators import OPERATORS
 
 PAGE = Path(__file__).parents[3] / "docs" / "filters.md"
 MARKER = "<!-- Everything below is written by `python tests/dsl/filters/test_filter_docs.py`. -->\n"

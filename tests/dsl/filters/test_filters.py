@@ -1,5 +1,6 @@
 """Every filter and its gradients against PyTorch in float64, from one table."""
 
+import contextlib
 import inspect
 import math
 
@@ -11,25 +12,48 @@ from onnx_models import run
 import tilery as ty
 from tilery.dsl import filters
 from tilery.dsl.graph import Graph
+from tilery.dsl.symbolic import dims
 
 every_case = pytest.mark.parametrize("row", CASES, ids=lambda row: row.filter.__name__)
 
 
+def expectation(row, target):
+    needs_a_cpu = row.filter in (
+        ty.compress,
+        ty.gru,
+        ty.lstm,
+        ty.nms,
+        ty.nonzero,
+        ty.rnn,
+        ty.roi_align,
+        ty.unique,
+    )
+    is_refused = needs_a_cpu and target != "llvm"
+    return pytest.raises(ty.UnsupportedError, match="need a CPU") if is_refused else contextlib.nullcontext()
+
+
 @every_case
 def test_values(row, target):
-    check_values(row, target)
+    with expectation(row, target):
+        check_values(row, target)
 
 
 def has_gradient(row):
     """Dropout is another function in training, and has tests of its own."""
     graph = row.graph()
-    floats = graph.results[0].dtype == graph.inputs[0].dtype == "float32"
-    return floats and row.filter is not ty.dropout and not np.isnan(row.inputs()["x0"]).any()
+    floats = graph.results[-1].dtype == graph.inputs[0].dtype == "float32"
+    has_labels = not dims.counted_in(graph.results[-1].shape)
+    return floats and has_labels and row.filter is not ty.dropout and not np.isnan(row.inputs()["x0"]).any()
 
 
 @pytest.mark.parametrize("row", [*filter(has_gradient, CASES)], ids=lambda row: row.filter.__name__)
 def test_gradients(row, target):
-    check_gradients(row, target)
+    with expectation(row, target):
+        check_gradients(row, target)
+
+
+def unnamed(symbol):
+    return 7 if isinstance(symbol, dims.Counted) else None
 
 
 @every_case
@@ -38,7 +62,9 @@ def test_survives_the_graph_file(row, tmp_path):
     graph.save(tmp_path / "graph.tilery")
     for before, after in zip(graph.nodes(), Graph.load(tmp_path / "graph.tilery").nodes(), strict=True):
         assert repr(before) == repr(after)
-        assert before.filter is None or before.filter.op == after.filter.op
+        assert before.filter is None or before.filter.op.with_sizes(unnamed) == after.filter.op.with_sizes(
+            unnamed
+        )
 
 
 def test_every_filter_has_a_case():

@@ -12,7 +12,7 @@ from onnx_models import run
 
 import tilery as ty
 from tilery.dsl.onnx import quantized
-from tilery.dsl.onnx.importer import OPERATORS
+from tilery.dsl.onnx.operators import OPERATORS
 
 CORE = """Conv ConvTranspose MaxPool AveragePool GlobalAveragePool GlobalMaxPool BatchNormalization
 InstanceNormalization GroupNormalization LayerNormalization LRN Pad Resize Upsample Relu LeakyRelu PRelu Elu
