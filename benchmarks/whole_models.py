@@ -125,6 +125,8 @@ def faster_rcnn() -> Built:
         weights_backbone=None, min_size=320, max_size=512, rpn_post_nms_top_n_test=300, box_score_thresh=0.02
     )
     x = photo(300, 400)
+    for name, parameter in model.named_parameters():  # or the untrained blocks would amplify each rounding
+        parameter *= 0.1 if name.endswith("bn3.weight") else 1
     _with_statistics(model.backbone, x)
     return Applied(model, lambda model, x: model([x[0]])), (x,)
 
@@ -154,10 +156,13 @@ MODELS = {build.__name__: build for build in (detr, rt_detr, one_stage, swin, ra
 
 
 def worst_error(found: list[np.ndarray], wanted: list[np.ndarray]) -> float:
-    pairs = list(zip(found, wanted, strict=True))
-    if any(a.shape != b.shape for a, b in pairs):
+    """Detections whose scores nearly tie may come in either order, so each is paired with the nearest."""
+    if [array.shape for array in found] != [array.shape for array in wanted] or not wanted[0].size:
         return np.inf
-    return float(np.max([relative_error(a, b) if b.size else 0 for a, b in pairs]))
+    if wanted[0].shape[1:] == (4,):
+        ours, theirs = (np.column_stack(arrays) for arrays in (found, wanted))
+        found = [array[abs(theirs[:, None] - ours).max(2).argmin(1)] for array in found]
+    return float(np.max([relative_error(*pair) for pair in zip(found, wanted, strict=True)]))
 
 
 def compare(path: Path, inputs: tuple[Tensor, ...], threads: list[int]) -> tuple[bool, str]:

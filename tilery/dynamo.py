@@ -32,14 +32,15 @@ def backend(
         key = tuple((a.shape, a.dtype) if isinstance(a, torch.Tensor) else a for a in arguments)
         key += tuple(a.item() for a in arguments if _is_number(a))
         with lock:
-            runners[key] = runners.pop(key, None) or _Runner(traced, arguments, weights, options or {})
+            runners[key] = runners.get(key) or _Runner(traced, arguments, weights, options or {})
+            runners.move_to_end(key)
             if len(runners) > MOST_SESSIONS:
                 runners.popitem(last=False)
             return runners[key](arguments)
 
     def run(*arguments: Any) -> Any:
         tracks = torch.is_grad_enabled() and any(getattr(a, "requires_grad", False) for a in arguments)
-        return _WithoutGradient.apply(infer, *arguments) if tracks else infer(*arguments)
+        return _WithoutGradient.apply(infer, *arguments) if tracks else infer(*arguments)  # type: ignore[no-untyped-call]
 
     return run
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilery.dsl import formats
 from tilery.dsl.errors import ArgumentError, DTypeError
 from tilery.dsl.filters.arguments import apply, named_filter, operands
 from tilery.dsl.filters.arithmetic import Binary
 from tilery.dsl.filters.logic import BinaryFilter
 from tilery.dsl.nodes import ImageNode, Operand
+from tilery.dsl.operation import Pointwise
 from tilery.dsl.symbolic import tensors
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr
@@ -47,6 +49,25 @@ class Bitwise(Binary, stored_as="Bitwise"):
         shifted = _OPERATIONS[self.name](a, tensors.select(fits, b, most))
         keeps_sign = self.name == "shift_right" and tensors.dtype_of(a).startswith("int")
         return shifted if keeps_sign else tensors.select(fits, shifted, 0)
+
+
+@dataclass(frozen=True)
+class Reinterpret(Pointwise, stored_as="Reinterpret"):
+    """The same bits, as another type of the same width."""
+
+    to: str
+    cheap = True
+
+    def dtype(self, *dtypes: str) -> str:
+        if (
+            "bool" in (to := formats.checked_dtype(self.to), dtypes[0])
+            or np.dtype(to).itemsize != np.dtype(dtypes[0]).itemsize
+        ):
+            raise DTypeError(f"the bits of {dtypes[0]} cannot be read as {to}")
+        return to
+
+    def scalar(self, *values: Expr) -> Expr:
+        return tirx.reinterpret(self.to, values[0])
 
 
 def _bitwise(kind: str, summary: str) -> BinaryFilter:

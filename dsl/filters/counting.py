@@ -54,9 +54,11 @@ class Measure(Op, stored_as="Measure"):
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         return tensors.compute(shape, lambda _: tensors.clamp(inputs[0][()], dims.largest(self.size) + 1))
 
-    def applied(self, sources: Sequence[ImageNode], name: str | None = None) -> tuple[Filter, Size]:
+    def applied(
+        self, sources: Sequence[ImageNode], name: str | None = None, declared: int | None = None
+    ) -> tuple[Filter, Size]:
         """A filter that measures a new size, and that size. Whatever mentions it follows the filter."""
-        symbol = Counted(f"count{next(_serial)}")
+        symbol = Counted(f"count{next(_serial)}", declared)
         made = Filter(replace(self, size=Dim.of(symbol)), sources, name)
         object.__setattr__(symbol, "node", made.result)
         return made, Dim.of(symbol)

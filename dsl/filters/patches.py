@@ -1,5 +1,6 @@
 """Cutting images into patches, and adding patches back together."""
 
+import math
 from dataclasses import dataclass
 
 from tilery.dsl.errors import ArgumentError, ShapeError
@@ -23,7 +24,7 @@ def _places(window: Window, sizes: Shape) -> tuple[Shape, ImageNode]:
     outputs, place = window.output(sizes), number(0)
     shape = dims.volume(window.kernel), dims.volume(outputs)
     for axis, size in enumerate(padded):
-        tap = counting(shape, 0) / dims.volume(window.kernel[axis + 1 :]) % window.kernel[axis]
+        tap = counting(shape, 0) / math.prod(window.kernel[axis + 1 :]) % window.kernel[axis]
         patch = counting(shape, 1) / number(dims.volume(outputs[axis + 1 :])) % number(outputs[axis])
         place = place * number(size) + tap * window.dilation[axis] + patch * window.stride[axis]
     return padded, place

@@ -1,6 +1,7 @@
 """Reading images at coordinates that are themselves values."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -205,7 +206,7 @@ class DeformConv(Composite, stored_as="DeformConv"):
         shifts = transpose(reshape(offsets, (batch, groups, taps, rank, pixels)), (3, 0, 4, 2, 1))
         for axis, (before, _) in enumerate(self.window.pads(tuple(sizes))):
             pixel = counting(points, 1) / number(dims.volume(outputs[axis + 1 :])) % number(outputs[axis])
-            tap = counting(points, 2) / dims.volume(self.window.kernel[axis + 1 :]) % self.window.kernel[axis]
+            tap = counting(points, 2) / math.prod(self.window.kernel[axis + 1 :]) % self.window.kernel[axis]
             plain = pixel * self.window.stride[axis] + tap * self.window.dilation[axis] - number(before)
             coordinates.append(cast(plain, "float32") + apply(Gather(0), shifts, number(axis)))
         images = _channels_last(reshape(x, (batch * groups, channels // groups, *sizes)))

@@ -162,7 +162,8 @@ def _own_inputs(call: Call, first: int) -> list[Value]:
 
 
 def _loop(call: Call) -> list[Value]:
-    graph, turns = call.attribute("body"), 2**62
+    graph = call.attribute("body")
+    turns: Size | ImageNode = 2**62
     if call.has(0):
         turns = call.sizes(0)[0] if isinstance(call.value(0), Known) else filters.reshape(call[0], ())
 

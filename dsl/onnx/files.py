@@ -1,8 +1,10 @@
 """Reading a model and its tensors, with a message that names the cause when that fails."""
 
+import copy
 import graphlib
 import math
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -74,7 +76,7 @@ def opset_of(model: ModelProto) -> int:
 
 def _upgraded(model: ModelProto) -> ModelProto:
     """Before opset 7, an operator said along which axis it broadcasts, and whether it was being tested."""
-    model = ModelProto.FromString(model.SerializeToString())
+    model = copy.deepcopy(model)
     graph = model.graph
     if opset_of(model) < FIRST_OPSET - 1 and any(_changed_by_opset_6(node, model) for node in graph.node):
         raise UnsupportedError(
@@ -206,10 +208,18 @@ def numpy_type(code: int) -> np.dtype[np.generic]:
     return dtype
 
 
-def array_of(tensor: TensorProto | onnx.SparseTensorProto) -> np.ndarray:
+def widened_type(code: int) -> np.dtype[np.generic] | None:
+    """For a type that can only be read, the one that holds its values exactly."""
+    name = type_name(code)
+    if re.fullmatch(r"u?int[24]", name):
+        return np.dtype(np.uint8 if name.startswith("u") else np.int8)
+    return np.dtype(np.float32) if re.fullmatch(r"float[468]e\w+", name) else None
+
+
+def array_of(tensor: TensorProto | onnx.SparseTensorProto, widens: bool = False) -> np.ndarray:
     try:
         if isinstance(tensor, TensorProto):
-            dtype = numpy_type(tensor.data_type)
+            dtype = (widens and widened_type(tensor.data_type)) or numpy_type(tensor.data_type)
             return numpy_helper.to_array(tensor).astype(dtype, copy=False)
         values, indices = array_of(tensor.values), array_of(tensor.indices)
         dense = np.zeros(math.prod(tensor.dims), values.dtype)

@@ -291,6 +291,10 @@ def _variadic(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda *values: functools.reduce(function, values)
 
 
+def _extreme(constant: Callable[..., Any], pick: Callable[[Size, Size], Size]) -> Callable[[Call], Known]:
+    return _elementwise(_variadic(constant), _variadic(pick), _variadic(_larger(pick)))
+
+
 _FOLDERS: dict[str, Callable[[Call], Outputs]] = {
     "Add": _elementwise(np.add, operator.add, operator.add),
     "Sub": _elementwise(np.subtract, operator.sub, operator.sub),
@@ -305,8 +309,8 @@ _FOLDERS: dict[str, Callable[[Call], Outputs]] = {
     "Sqrt": _elementwise(np.sqrt, on_ratios=Ratio.root),
     "Reciprocal": _elementwise(np.reciprocal, on_ratios=lambda a: Ratio(1).in_float32(operator.truediv, a)),
     "Pow": _power,
-    "Max": _elementwise(*map(_variadic, (np.maximum, dims.maximum, _larger(dims.maximum)))),
-    "Min": _elementwise(*map(_variadic, (np.minimum, dims.minimum, _larger(dims.minimum)))),
+    "Max": _extreme(np.maximum, dims.maximum),
+    "Min": _extreme(np.minimum, dims.minimum),
     "Clip": _clip,
     "ReduceMax": _reduction(dims.maximum, _larger(dims.maximum)),
     "ReduceMin": _reduction(dims.minimum, _larger(dims.minimum)),

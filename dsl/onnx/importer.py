@@ -36,6 +36,7 @@ from tilery.dsl.symbolic import dims
 LAST_OPSET = 29
 """A later one is accepted for operators that the installed onnx package knows to be unchanged."""
 MOST_RETRIES = 8
+_WIDENING = {("Cast", 0), ("CastLike", 0), ("DequantizeLinear", 0), ("DequantizeLinear", 2)}
 
 Shapes = Mapping[str, tuple[int | None, ...]]
 
@@ -76,6 +77,10 @@ def _converted(model: ModelProto, scope: Scope, shapes: Shapes | None, cut_at: S
     scope.only_cast_to_float = _only_cast_to_float(nodes, outputs)
     scope.bfloat16s = {t.name for t in graph.initializer if t.data_type == TensorProto.BFLOAT16}
     scope.bfloat16s.update(n for n, i in fed.items() if i.type.tensor_type.elem_type == TensorProto.BFLOAT16)
+    elements = [(t.name, t.data_type) for t in graph.initializer] + [
+        (n, i.type.tensor_type.elem_type) for n, i in fed.items()
+    ]
+    scope.widened = {name: files.type_name(code) for name, code in elements if files.widened_type(code)}
     scope.settings = _settings(nodes, scope.varying, scope.opset)
 
     inputs = tuple(_input(info, scope, shapes) for info in fed.values())
@@ -182,7 +187,7 @@ def _add_initializers(scope: Scope, weights: Weights, names: list[str]) -> None:
         array, stored = weights.array(name), weights.stored_as[name]
         if array.dtype in (np.float16, np.float64):
             scope.float_types[name] = array.dtype.name
-        if array.dtype not in (np.float32, np.float16) or name in scope.settings:
+        if array.dtype not in (np.float32, np.float16) or name in scope.settings or name in scope.widened:
             scope.values[name] = Known.of(array)
             continue
         if stored not in shared:
@@ -212,7 +217,7 @@ def _input(info: onnx.ValueInfoProto, scope: Scope, shapes: Shapes | None) -> In
         given = (shapes or {}).get(info.name)
         if not tensor.HasField("shape") and given is None:
             raise UnsupportedError("has no declared rank; give from_onnx its shape, whose sizes may be None")
-        dtype = files.numpy_type(tensor.elem_type)
+        dtype = files.widened_type(tensor.elem_type) or files.numpy_type(tensor.elem_type)
         sizes = [
             d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in tensor.shape.dim
         ]
@@ -268,6 +273,11 @@ def _add(call: Call) -> None:
         if (axis := call.attribute(files.ALIGNED_AT, None)) is not None:
             _align(call, axis)
         _check_schema(call)
+        for position, name in enumerate(node.input):
+            if name in scope.widened and (node.op_type, position) not in _WIDENING:
+                raise UnsupportedError(
+                    f"tensors of {scope.widened[name]} are not supported, but to cast or dequantize"
+                )
         operator, is_own = (
             operator_for(node, scope.opset),
             node.domain in STANDARD and kind_of(node) not in SUPPLIED,
@@ -291,7 +301,7 @@ def _add(call: Call) -> None:
         if isinstance(value, Listed):
             continue
         if isinstance(value, Known):
-            own = value.dtype.name
+            own: str | None = value.dtype.name
         else:
             inherits = value.dtype == "float32" and not node.op_type.startswith("Cast")
             own = value.format if value.format == "float16" else inherited if inherits else None
@@ -321,6 +331,8 @@ def _is_small_node(value: Value) -> bool:
 def _result(name: str, element: int | None, scope: Scope) -> ImageNode:
     with about(f"output {name!r}"):
         node = scope.node(name)
+        if name in scope.widened:
+            raise UnsupportedError(f"tensors of {scope.widened[name]} are not supported")
     # An operator that only passes a value on, as an If does, gives a node that has another name already.
     if isinstance(node, ConstantNode) or any(
         other is node for key, other in scope.values.items() if key != name

@@ -16,12 +16,21 @@ from tilery.dsl.symbolic import dims
 _REDUCTIONS = {"none": "replace", "add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
 
-def _reduction(call: Call) -> str:
-    return _REDUCTIONS[call.option("reduction", list(_REDUCTIONS))]
+def _scattered(call: Call, scatter: Callable[[ImageNode, ImageNode, str], ImageNode]) -> ImageNode:
+    how = call.option("reduction", [*_REDUCTIONS, "mean"])
+    if how != "mean":
+        return scatter(call[0], call[2], _REDUCTIONS[how])
+    one = filters.cast(filters.constant(1), call[0].dtype)
+    return scatter(call[0], call[2], "sum") / scatter(filters.expand(one, call.shape(0)), one, "sum")
+
+
+def _scatter_nd(call: Call) -> ImageNode:
+    return _scattered(call, lambda x, new, how: filters.scatter_nd(x, call[1], new, how))
 
 
 def _scatter_elements(call: Call) -> ImageNode:
-    return filters.scatter_elements(call[0], call[1], call[2], call.attribute("axis", 0), _reduction(call))
+    axis = call.attribute("axis", 0)
+    return _scattered(call, lambda x, new, how: filters.scatter_elements(x, call[1], new, axis, how))
 
 
 def _top_k(call: Call) -> Outputs:
@@ -119,9 +128,7 @@ OPERATORS = {
     "ReverseSequence": Operator(_reverse_sequence, "gather_elements"),
     "Scatter": Operator(_scatter_elements, "scatter_elements"),
     "ScatterElements": Operator(_scatter_elements, "scatter_elements"),
-    "ScatterND": Operator(
-        lambda call: filters.scatter_nd(call[0], call[1], call[2], _reduction(call)), "scatter_nd"
-    ),
+    "ScatterND": Operator(_scatter_nd, "scatter_nd"),
     "TensorScatter": Operator(_tensor_scatter, "scatter_elements"),
     "TopK": Operator(_top_k, "top_k", (1,)),
     "Trilu": Operator(_triangle, "tril triu"),

@@ -12,6 +12,7 @@ from onnx import TensorProto
 from tilery.dsl import filters
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.filters.arguments import apply
+from tilery.dsl.filters.bits import Reinterpret
 from tilery.dsl.filters.logic import RoundToBfloat16
 from tilery.dsl.filters.neurons import Bound, Rectify
 from tilery.dsl.nodes import ImageNode
@@ -121,6 +122,28 @@ def _scale_image(call: Call) -> ImageNode:
     return call[0] * float(call.attribute("scale", 1.0)) + bias
 
 
+def _for_last_digits(function: Callable[..., ImageNode]) -> Operator:
+    def convert(call: Call) -> ImageNode:
+        if call.scope.type_of(call.proto.input[0]) == np.float64:
+            raise UnsupportedError("is for the last digits of a float64, which is computed in float32")
+        return function(call[0])
+
+    return Operator(convert, function.__name__)
+
+
+def _bit_cast(call: Call) -> ImageNode:
+    old, new = call.scope.type_of(call.proto.input[0]), files.numpy_type(call.attribute("to"))
+    if (
+        {old.name, new.name} & {"float16", "float64"}
+        or call.attribute("to") == TensorProto.BFLOAT16
+        or gives_bfloat16(call)
+    ):
+        raise UnsupportedError("the bits of a float are supported only for float32")
+    return apply(
+        Reinterpret(computed_type(new)), filters.cast(call[0], "uint8") if old.kind == "b" else call[0]
+    )
+
+
 def _shift(call: Call) -> ImageNode:
     is_left = call.option("direction", ("LEFT", "RIGHT")) == "LEFT"
     return (filters.shift_left if is_left else filters.shift_right)(call[0], call[1])
@@ -133,7 +156,7 @@ def _invert(call: Call) -> ImageNode:
 
 _SAME_NAME = (
     *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Sin", "Sinh", "Tan", "Tanh"),
-    *("Ceil", "Floor", "Erf", "Exp", "Expm1", "Log", "Log1p", "Sqrt", "Reciprocal", "Sign", "IsNaN"),
+    *("Ceil", "Floor", "Erf", "Exp", "Log", "Sqrt", "Reciprocal", "Sign", "IsNaN"),
     *("Add", "Equal", "Greater", "Less", "Where", "Mish", "Relu", "Sigmoid", "Softplus", "Softsign"),
 )
 
@@ -145,6 +168,7 @@ OPERATORS = {
     ),
     "Affine": _plain(filters.linear, alpha=1.0, beta=0.0),
     "And": _plain(filters.logical_and),
+    "BitCast": Operator(_bit_cast, "cast"),
     "BitShift": Operator(_shift, "shift_left shift_right"),
     "BitwiseAnd": _plain(filters.bitwise_and),
     "BitwiseNot": Operator(_invert, "bitwise_xor"),
@@ -156,6 +180,8 @@ OPERATORS = {
     "Clip": Operator(_clip, "clip", (1, 2)),
     "Div": _plain(filters.divide),
     "Elu": _plain(filters.elu, alpha=1.0),
+    "Expm1": _for_last_digits(filters.expm1),
+    "Log1p": _for_last_digits(filters.log1p),
     "Gelu": _plain(filters.gelu, approximate="none"),
     "GreaterOrEqual": _plain(filters.greater_equal),
     "HardSigmoid": _plain(filters.hard_sigmoid, alpha=0.2, beta=0.5),

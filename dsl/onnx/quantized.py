@@ -96,13 +96,26 @@ def _quantize_linear(call: Call) -> ImageNode:
     call.option("precision", (0, 1))
     asked = call.attribute("output_dtype", 0)
     x = call[0] if call[0].dtype == "float32" else filters.cast(call[0], "float32")
-    dtype = _code_type(call, 2, files.numpy_type(asked).name if asked else "uint8")
+    dtype = np.dtype(
+        call.value(2).dtype if call.has(2) else files.numpy_type(asked) if asked else np.uint8
+    ).name
+    if dtype in ("int16", "uint16"):  # no kernel multiplies these
+        scale, *zero = _blocked_settings(call, x)
+        steps = filters.rint(x / scale) + (filters.cast(zero[0], "float32") if zero else 0)
+        return _fitted(x, filters.cast(filters.clip(steps, np.iinfo(dtype).min, np.iinfo(dtype).max), dtype))
+    dtype = _code_type(call, 2, dtype)
     return _fitted(x, apply(Quantize(dtype), x, *_blocked_settings(call, x)))
 
 
 def _dequantize_linear(call: Call) -> ImageNode:
     asked = call.attribute("output_dtype", 0)
-    y = _fitted(call[0], apply(Dequantize(), call[0], *_blocked_settings(call, call[0])))
+    codes, (scale, *zero) = call[0], _blocked_settings(call, call[0])
+    if codes.dtype in (*CODE_RANGES, "int32"):
+        y = _fitted(codes, apply(Dequantize(), codes, scale, *zero))
+    else:
+        y = _fitted(
+            codes, reduce(filters.subtract, (filters.cast(n, "float32") for n in (codes, *zero))) * scale
+        )
     if asked and files.numpy_type(asked) == np.float16:
         y.format = "float16"
     return y

@@ -8,7 +8,6 @@ from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.counting import measured
 from tilery.dsl.filters.detection import RoiAlign, Suppression, threshold
-from tilery.dsl.filters.padding import Pad
 from tilery.dsl.filters.sampling import DeformConv
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx import layers
@@ -40,7 +39,7 @@ def _roi_align(call: Call) -> ImageNode:
             "the output's size", [call.attribute(f"output_{side}", 1) for side in ("height", "width")], 2
         ),
         call.attribute("spatial_scale", 1.0),
-        *arguments.per_axis("sampling_ratio", max(call.attribute("sampling_ratio", 0), 0), 1, 0),
+        arguments.per_axis("sampling_ratio", max(call.attribute("sampling_ratio", 0), 0), 1, 0)[0],
         aligned=call.option("coordinate_transformation_mode", modes) == "half_pixel",
         how={"avg": "mean", "max": "max"}[call.option("mode", ("avg", "max"))],
     )
@@ -87,12 +86,9 @@ def _max_unpool(call: Call) -> ImageNode:
         strict=True,
     )
     shape = (*x[:2], *((size - 1) * stride + width - sum(pad) for size, width, stride, pad in axes))
+    shape = tuple(call.sizes(2)) if call.has(2) else shape
     zeros = filters.expand(filters.constant(0.0), [dims.volume(shape)])
-    whole = filters.reshape(filters.scatter(zeros, call[1], call[0]), shape)
-    if not call.has(2):
-        return whole
-    # ONNX counts positions in the shape that it infers, and pads the result afterwards.
-    return apply(Pad(tuple((0, m - n) for m, n in zip(call.sizes(2), shape, strict=True)), "constant"), whole)
+    return filters.reshape(filters.scatter(zeros, call[1], call[0]), shape)
 
 
 OPERATORS = {

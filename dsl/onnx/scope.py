@@ -21,6 +21,8 @@ from tilery.dsl.operation import Pointwise
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Dim, Shape, Size
 
+LONGEST_FORMULA = 600
+
 
 def computed_type(dtype: np.dtype[Any]) -> str:
     """The type in which Tilery computes what ONNX holds as `dtype`."""
@@ -50,6 +52,7 @@ class Scope:
         settings: The names that are built into filters, with all that they are computed from.
         float_types: For the names that ONNX holds as float16 or float64, that type.
         bfloat16s: Likewise for bfloat16. Their nodes are float32.
+        widened: For the inputs and initializers of fewer than 8 bits, or of 8-bit floats, that type's name.
         only_cast_to_float: The names whose readers are all such casts.
         constants: Scales and zero points, by their types, shapes and bytes.
         conditions: What the import has assumed about sizes that `compile` could override.
@@ -74,6 +77,7 @@ class Scope:
         self.varying: set[str] = set()
         self.float_types: dict[str, str] = {}
         self.bfloat16s: set[str] = set()
+        self.widened: dict[str, str] = {}
         self.only_cast_to_float: set[str] = set()
         self.constants: dict[tuple[object, ...], ConstantNode] = {}
         self.conditions: dict[tuple[Size, Size], str] = {}
@@ -157,11 +161,23 @@ class Scope:
             waiting = [n for n in (last.filter.sources if last.filter else ()) if n not in self._shapes]
             stack += waiting
             if not waiting and stack.pop() not in self._shapes:
-                self._shapes[last] = tuple(
-                    SizeOf(0, axis=axis).applied([last])[1] if dims.is_long(size) else size
-                    for axis, size in enumerate(self._open_shape(last))
-                )
+                self._shapes[last] = self._short_shape(last)
         return self._shapes[node]
+
+    def _short_shape(self, node: ImageNode) -> Shape:
+        """A long formula gives way to a symbol, which a session then takes from the node's own shape."""
+
+        def named(axis: int) -> Size:
+            size = node.shape[axis]
+            return SizeOf(0, axis=axis).applied([node], declared=size if isinstance(size, int) else None)[1]
+
+        try:
+            shape = self._open_shape(node)
+        except UnsupportedError:
+            return tuple(map(named, range(len(node.shape))))
+        return tuple(
+            named(a) if dims.is_long(size, LONGEST_FORMULA) else size for a, size in enumerate(shape)
+        )
 
     def _open_shape(self, node: ImageNode) -> Shape:
         if node.filter is None:

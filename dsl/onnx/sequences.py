@@ -65,6 +65,8 @@ def _concat(call: Call) -> ImageNode | Known:
 
 OPERATORS = {
     "ConcatFromSequence": Operator(_concat, "concat"),
+    "OptionalGetElement": Operator(lambda call: filters.identity(call[0]), "identity"),
+    "OptionalHasElement": Operator(lambda call: Known.of(call.has(0)), ""),
     "SequenceAt": Operator(lambda call: _items(call)[_position(call, 1, 0, 0)], "", (1,)),
     "SequenceConstruct": Operator(
         lambda call: Listed(tuple(map(call.value, range(len(call.proto.input))))), ""

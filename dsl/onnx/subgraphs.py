@@ -1,5 +1,6 @@
 """Graphs within a node: the branches and bodies of control flow, and the functions that define operators."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -34,7 +35,7 @@ def with_captures(node: NodeProto) -> NodeProto:
     """The node with whatever its graphs read from outside as further inputs, so that it hides no edge."""
     if not graphs_of(node):
         return node
-    node, free = NodeProto.FromString(node.SerializeToString()), dict[str, None]()
+    node, free = copy.deepcopy(node), dict[str, None]()
     for graph in graphs_of(node):
         own = {"", *(value.name for value in (*graph.input, *graph.initializer))}
         own.update(name for inner in graph.node for name in inner.output)
@@ -70,7 +71,7 @@ def _inlined(
     call: Call, nodes: Sequence[NodeProto], given: Mapping[str, str], prefix: str, outputs: Sequence[str]
 ) -> list[Value]:
     names = {**given, **{name: prefix + name for node in nodes for name in node.output}, "": ""}
-    renamed = [NodeProto.FromString(node.SerializeToString()) for node in nodes]
+    renamed = list(map(copy.deepcopy, nodes))
     for node in renamed:
         node.input[:] = [names.get(name, prefix + name) for name in node.input]
         node.output[:] = [names[name] for name in node.output]

@@ -76,7 +76,7 @@ class Weights:
         stored = self.stored_as[name]
         if stored not in self._arrays:
             with about(f"initializer {stored!r}"):
-                self._arrays[stored] = files.array_of(self._tensors[stored])
+                self._arrays[stored] = files.array_of(self._tensors[stored], widens=True)
         return self._arrays[stored]
 
     def trains(self, name: str) -> bool:

@@ -63,6 +63,9 @@ class Call:
     def typed(self, *values: Any) -> list[ImageNode]:
         return [as_node(value, self.dtype) for value in values]
 
+    def one(self, value: Any) -> ImageNode:
+        return as_node(value, self.dtype)
+
     def compared_type(self) -> str:
         """What its first two arguments are promoted to."""
         values = [getattr(argument, "meta", {}).get("val", argument) for argument in self.traced.args[:2]]

@@ -161,7 +161,8 @@ def _refuse_unsupported(traced: Any) -> None:
 
 class _Walk:
     def __init__(self, module: Any) -> None:
-        self._symbols, self._environment = Symbols(), None
+        self._symbols = Symbols()
+        self._environment: Any = None
         self._conditions: list[tuple[Size, Size, str]] = []
         self._frozen = {
             path
@@ -179,7 +180,8 @@ class _Walk:
             fixed = [size if isinstance(size, int) else size.node.maybe_as_int() for size in traced.shape]
             node = InputNode(name, fixed, dtype_of(traced.dtype))
         node.format = _PORT_FORMATS.get(traced.dtype)
-        for axis, size in zip(node.axes, traced.shape, strict=True):
+        sizes: Sequence[Any] = traced.shape
+        for axis, size in zip(node.axes, sizes, strict=True):
             if axis.declared is None:
                 self._symbols.learn(size, Dim.of(axis))
                 self._environment = size.node.shape_env
@@ -191,7 +193,7 @@ class _Walk:
         return node
 
     def conditions(self) -> tuple[tuple[Size, Size, str], ...]:
-        assumed = self._symbols.assumptions(self._environment) if self._environment else ()
+        assumed = list(self._symbols.assumptions(self._environment)) if self._environment else []
         return (
             *self._conditions,
             *((truth, 1, f"the trace, which took it that {text},") for truth, text in assumed),
@@ -220,13 +222,16 @@ class _Walk:
                 return filters.reshape(value_of(node.args[0]), ())
             return self._value(node.meta.get("val"))
 
+        def value_of_any(argument: Any) -> Any:
+            return torch.fx.node.map_arg(argument, value_of)
+
         for node in traced.graph.nodes:
             if node.op == "placeholder":
                 values[node] = next(waiting)
             elif node.op == "get_attr":
                 values[node] = operator.attrgetter(node.target)(traced)
             elif node.op == "output":
-                return list(torch.fx.node.map_arg(node.args[0], value_of))
+                return list(map(value_of_any, pytree.tree_leaves(node.args[0])))
             elif (
                 node.target is operator.getitem
                 and node.users
@@ -304,7 +309,7 @@ class _Walk:
         """The last node of a module's call takes its name, and the others add their kinds to that."""
         used = set(upstream(results))
         taken |= {node.handle for node in used if not node.filter}
-        firsts = {node: path for node, path in reversed(self._made)}
+        firsts = dict(reversed(self._made))
         made = [
             (node, firsts[node])
             for node in dict.fromkeys(node for node, _ in self._made)

@@ -129,7 +129,7 @@ def _even_kernel(x: ImageNode, sizes: Sequence[Size]) -> list[int] | None:
 def _bins(old: Size, new: Size) -> ImageNode:
     """Whether each old position, down, lies in each new one, across."""
     at, first = counting((old, new), 0), counting((old, new), 1) * number(old)
-    return ((at + 1) * number(new) > first) & (at * number(new) < first + number(old))
+    return filters.logical_and((at + 1) * number(new) > first, at * number(new) < first + number(old))
 
 
 def _adaptive(how: str, call: Call, x: ImageNode, sizes: Sequence[Size]) -> Any:
@@ -226,7 +226,7 @@ def _group_norm(call: Call, x: ImageNode, gamma: Any, beta: Any, *sizes_and_epsi
 def _resize(
     mode: str, call: Call, x: ImageNode, size: Any, *others: Any, antialias: bool = False
 ) -> ImageNode:
-    corners, scales = others if len(others) == 2 else (False, *others)
+    corners, scales = len(others) == 2 and others[0], others[-1]
     if mode == "nearest" and scales and all(scale == int(scale) for scale in scales):
         return filters.upsample(x, list(map(int, scales)))
     if corners and antialias:

@@ -20,7 +20,7 @@ _ENDLESS = 2**62
 
 
 def _full(call: Call, shape: Sequence[Size], value: Any = 0, **_: Any) -> ImageNode:
-    return filters.expand(*call.typed(value), shape)
+    return filters.expand(call.one(value), shape)
 
 
 def _arange(call: Call, start: Any, end: Any, step: Any = 1, **_: Any) -> ImageNode:
@@ -193,7 +193,7 @@ def _scatter(
     call: Call, x: ImageNode, axis: int, indices: ImageNode, new: Any, reduce: str | None = None
 ) -> ImageNode:
     how = {None: "replace", "add": "sum", "multiply": "prod"}[reduce]
-    return filters.scatter_elements(x, indices, *call.typed(new), axis, how)
+    return filters.scatter_elements(x, indices, call.one(new), axis, how)
 
 
 def _scatter_reduce(
@@ -203,20 +203,20 @@ def _scatter_reduce(
     start = (
         x
         if include_self
-        else filters.scatter_elements(x, indices, *call.typed(tensors.identity_of(own, x.dtype)), axis)
+        else filters.scatter_elements(x, indices, call.one(tensors.identity_of(own, x.dtype)), axis)
     )
     total = filters.scatter_elements(start, indices, new, axis, own)
     if how != "mean":
         return total
     counts = filters.scatter_elements(
-        _full(call, x.shape, int(include_self)), indices, *call.typed(1), axis, "sum"
+        _full(call, x.shape, int(include_self)), indices, call.one(1), axis, "sum"
     )
     counts = filters.maximum(counts, 1)
     return total / counts if x.dtype == "float32" else (total - total % counts) / counts
 
 
 def _copy(call: Call, old: ImageNode, new: ImageNode, *_: Any) -> ImageNode:
-    return _expand(call, *call.typed(new), old.shape)
+    return _expand(call, call.one(new), old.shape)
 
 
 def _embedding(

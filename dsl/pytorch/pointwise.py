@@ -54,7 +54,7 @@ def _truncate(x: ImageNode) -> ImageNode:
 
 def _power(call: Call, x: Any, exponent: Any) -> ImageNode:
     return filters.power(
-        *call.typed(x), exponent if isinstance(exponent, int | float) else as_node(exponent, call.dtype)
+        call.one(x), exponent if isinstance(exponent, int | float) else as_node(exponent, call.dtype)
     )
 
 
@@ -66,9 +66,9 @@ def _clamp(call: Call, x: Any, low: Any = None, high: Any = None) -> ImageNode:
         return filters.clip(y, low, high)
     for limit, is_lower in ((low, True), (high, False)):
         if limit is not None and call.dtype == "float32":
-            y = apply(Bound(is_lower), y, *call.typed(limit))
+            y = apply(Bound(is_lower), y, call.one(limit))
         elif limit is not None:
-            y = (filters.maximum if is_lower else filters.minimum)(y, *call.typed(limit))
+            y = (filters.maximum if is_lower else filters.minimum)(y, call.one(limit))
     return y
 
 

@@ -1,5 +1,6 @@
 """PyTorch's reductions, scans and sorts."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -59,6 +60,16 @@ def _variance(call: Call, x: ImageNode, axes: Any, correction: Any, keepdim: boo
     ]
 
 
+def _norm(call: Call, x: ImageNode, order: float, axes: Any, keepdim: bool, **_: Any) -> ImageNode:
+    chosen = _axes(x, axes)
+    if math.isinf(order):
+        return (filters.reduce_max if order > 0 else filters.reduce_min)(abs(x), chosen, keepdim)
+    if order == 2:
+        return filters.sqrt(filters.reduce_sum(x * x, chosen, keepdim))
+    terms = filters.power(abs(x), order) if order else as_node(filters.not_equal(x, 0), "float32")
+    return filters.power(filters.reduce_sum(terms, chosen, keepdim), 1 / (order or 1))
+
+
 def _sort(call: Call, x: ImageNode, axis: int = -1, descending: bool = False) -> list[ImageNode]:
     order = filters.argsort(x, axis, descending)
     return [filters.gather_elements(x, order, axis), order]
@@ -82,8 +93,9 @@ CONVERTERS: dict[str, Converter] = {
     "any": _reduction(filters.reduce_max),
     "argmax": _position(filters.argmax),
     "argmin": _position(filters.argmin),
-    "cumprod": lambda call, x, axis, **_: filters.cumprod(*call.typed(x), axis),
-    "cumsum": lambda call, x, axis, **_: filters.cumsum(*call.typed(x), axis),
+    "cumprod": lambda call, x, axis, **_: filters.cumprod(call.one(x), axis),
+    "cumsum": lambda call, x, axis, **_: filters.cumsum(call.one(x), axis),
+    "linalg_vector_norm": _norm,
     "logcumsumexp": lambda call, x, axis: filters.log_cumsum_exp(x, axis),
     "logsumexp": _reduction(filters.reduce_log_sum_exp),
     "max.default": _reduction(filters.reduce_max),

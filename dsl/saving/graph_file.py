@@ -303,7 +303,7 @@ def _node(
         return parameter
     op, sources = _op_and_sources(entry, nodes, renamed)
     if isinstance(op, Measure):  # another graph's count may have the same name
-        maker, renamed[op.symbol] = op.applied(sources, entry["name"])
+        maker, renamed[op.symbol] = op.applied(sources, entry["name"], op.symbol.declared)
     else:
         maker = _FILTERS[kind](op, sources, entry["name"])
     maker.phase = TrainingPhase(entry.get("phase", TrainingPhase.FORWARD))

@@ -131,6 +131,9 @@ class Dim(Stored, stored_as="size.Dim"):
     def __mod__(self, other: "Size") -> "Size":
         return self - self // other * other
 
+    def __rmod__(self, other: int) -> "Size":
+        return other - other // self * self
+
     def __hash__(self) -> int:
         return hash(self._text)
 
@@ -182,10 +185,8 @@ def _exact_quotient(a: Dim, b: Dim) -> Size | None:
     return quotient
 
 
-def is_long(size: Size) -> bool:
-    return isinstance(size, Dim) and (
-        len(size._text) >= MAX_SIZE_LETTERS // 25 or size._depth >= MAX_SIZE_DEPTH // 3
-    )
+def is_long(size: Size, letters: int = MAX_SIZE_LETTERS // 25) -> bool:
+    return isinstance(size, Dim) and (len(size._text) >= letters or size._depth >= MAX_SIZE_DEPTH // 3)
 
 
 def abridged(size: Size) -> Size:
@@ -319,7 +320,7 @@ def extremes(size: Size) -> tuple[Size, Size]:
     lowest: Size = 0
     highest: Size = 0
     for product, factor in size.terms:
-        low, high = reduce(_interval_product, map(_atom_extremes, product), (1, 1))
+        low, high = reduce(_interval_product, [(1, 1), *map(_atom_extremes, product)])
         lowest += factor * (low if factor > 0 else high)
         highest += factor * (high if factor > 0 else low)
     return lowest, highest

@@ -22,7 +22,7 @@ LONG_RUN_BYTES = 2**25
 def _found_shape(
     shape: dims.Shape, sizes: Mapping[dims.Symbol, int], cells: Mapping[dims.Counted, np.ndarray]
 ) -> tuple[int, ...]:
-    counts = {
+    counts: dict[dims.Symbol, int] = {
         symbol: dims.counted(symbol, int(cell[:8].view(np.int64)[0]), sizes) for symbol, cell in cells.items()
     }
     return dims.evaluate_shape(shape, {**sizes, **counts})

@@ -36,7 +36,8 @@ def as_array(handle: str, value: Any) -> np.ndarray:
 
 def castable(handle: str, array: np.ndarray, encoding: str) -> np.ndarray:
     """An array that can be copied into a slot of that encoding without changing its meaning."""
-    array = array.astype(np.float32) if array.dtype.name == formats.BFLOAT16 else array
+    if array.dtype.type.__module__ == "ml_dtypes":  # bfloat16 and narrower types, which NumPy has no kind for
+        array = array.astype(np.int8 if "int" in array.dtype.name else np.float32)
     kind, dtype = array.dtype.kind, formats.array_dtype(encoding)
     if kind == "f" and encoding in formats.UNORM_ONE:
         return formats.encode_unorm(array, encoding)

@@ -8,7 +8,7 @@ from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Symbol
 from tilery.runtime.metal import modules
 from tilery.runtime.metal.driver import Binding, Dispatch
-from tilery.runtime.planning.executable import Arguments, OpenSize, Place
+from tilery.runtime.planning.executable import Arguments, Count, OpenSize, Place
 from tilery.schedules.gpu.limits import INFINITY_BITS, MAX_OPEN_SIZE
 from tilery.schedules.program import Step
 
@@ -58,7 +58,8 @@ def step_dispatches(
     buffers = (place.buffer for place in arguments if isinstance(place, Place))
     spare = next(buffer for buffer in buffers if buffer is not None)  # even empty scratch must be bound
 
-    def located(argument: Place | OpenSize) -> Range | int:
+    def located(argument: Place | OpenSize | Count) -> Range | int:
+        assert not isinstance(argument, Count)
         if isinstance(argument, OpenSize):
             return argument.value
         number, start = addresses[spare if argument.buffer is None else argument.buffer]

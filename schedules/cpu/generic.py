@@ -185,7 +185,8 @@ def emit_stage(
     elif streamed and streamed[-1] != axes[-1]:
         axes.insert(-1, axes.pop(axes.index(streamed[-1])))  # a transposition: keep both sides in cache
     sizes, inner = [shape[axis] for axis in axes], len(axes) - _merged_count(kernel, tensor, out, axes)
-    *outer, rows = [1, 1, *sizes[:inner]]
+    leading: list[dims.Size] = [1, 1, *sizes[:inner]]
+    *outer, rows = leading
     columns = dims.volume(tuple(sizes[inner:]))
 
     terms = reduction.terms if reduction else 1

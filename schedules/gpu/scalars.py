@@ -99,7 +99,7 @@ def _bounds(kind: type, a: Ranged, b: Ranged) -> tuple[int, int]:
     if kind in _MODULAR:
         corners = [_MODULAR[kind](x, y) for x in (a.low, a.high) for y in (b.low, b.high)]
         return (min(corners), max(corners)) if _ANY[0] <= min(corners) and max(corners) <= _ANY[1] else _ANY
-    if b.low < 0 or a.low == _ANY[0]:
+    if kind not in _DIVISIONS or b.low < 0 or a.low == _ANY[0]:
         return _ANY
     if kind in (tirx.Div, tirx.FloorDiv):
         return min(a.low, 0) // max(b.low, 1), max(a.high, 0) // max(b.low, 1)
@@ -111,7 +111,7 @@ def _arithmetic(kind: type, a: Expr, b: Expr, natural: bool = False, may_overflo
     if kind in WRAPPING and may_overflow:
         return tirx.call_pure_extern(dtype_of(a), WRAPPING[kind], a, b)
     if kind not in _DIVISIONS:
-        return (_MODULAR.get(kind) or (tirx.min if kind is tirx.Min else tirx.max))(a, b)
+        return {**_MODULAR, tirx.Min: tirx.min, tirx.Max: tirx.max}.get(kind, kind)(a, b)
     is_quotient = kind in (tirx.Div, tirx.FloorDiv)
     folds = isinstance(b, tirx.IntImm) and b.value > 0
     quotient, rest = (tirx.truncdiv(a, b), tirx.truncmod(a, b)) if folds else (tirx.Div(a, b), tirx.Mod(a, b))

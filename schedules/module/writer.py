@@ -147,7 +147,9 @@ class _Writer:
 
         def control(own: Control) -> ControlNote:
             flags = ([names[slot] for slot in slots] for slots in (own.only_if, own.unless))
-            return ControlNote(next(flags), next(flags), own.jumps_to and names[own.jumps_to], own.refusal)
+            return ControlNote(
+                next(flags), next(flags), names[own.jumps_to] if own.jumps_to else None, own.refusal
+            )
 
         noted = {name: note(slot) for slot, name in names.items()}
         extents = (n for code in self._kernels for n in (*code.shared_scratch, *dict(code.launches)))

@@ -10,7 +10,7 @@ from tilery.dsl.filters.norms.coefficients import Normalize
 from tilery.dsl.filters.norms.group import GroupNorm, GroupStatistics, PooledStatistics
 from tilery.dsl.filters.norms.instance import InstanceStatistics
 from tilery.dsl.filters.norms.layer import RmsNorm, Standardize
-from tilery.dsl.filters.reduction import Reduce
+from tilery.dsl.filters.reduction import Reduce, Softmax
 from tilery.dsl.filters.reshaping import Reshaping
 from tilery.dsl.filters.sizes import Filled
 from tilery.dsl.operation import Op
@@ -107,7 +107,22 @@ def _group_norm(match: Match, emit: Emit) -> Replacement:
     return GroupNorm(), (x, gamma, beta, table)
 
 
+# Log-softmax: (x - max) - log(Σ exp(x - max)). As one op, it keeps the digits of a result near zero.
+
+_SHIFTED = applied(Subtract(), "x", applied(Reduce, "x", same_op="max"))
+_TOTAL = applied(Reduce, applied(Function("exp"), _SHIFTED), same_op="sum")
+_LOG_SOFTMAX = applied(Subtract(), _SHIFTED, applied(Function("log"), _TOTAL))
+
+
+def _is_log_softmax(match: Match) -> bool:
+    axes = match["max"].axes
+    return bool(match["max"] == Reduce("max", axes, True) and match["sum"] == Reduce("sum", axes, True))
+
+
 NORMS = (
+    Rewrite(
+        _LOG_SOFTMAX, lambda match, _: (Softmax(match["max"].axes, log=True), (match["x"],)), _is_log_softmax
+    ),
     Rewrite(_LAYER_NORM, _layer_norm, _is_layer_norm),
     Rewrite(_RMS_NORM, _rms_norm, lambda match: _is_layer_norm(match) and match.is_exclusive),
     Rewrite(applied(GroupStatistics, "x", same_op="op"), _group_statistics, _is_image),

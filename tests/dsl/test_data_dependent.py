@@ -81,7 +81,7 @@ def test_views_callbacks_and_peeks():
     session, seen = ty.compile(detector(), {"boxes": (30, 4), "scores": (30,)}), {}
     assert_detects(session, 30, after=lambda arrays, _: seen.update({h: a.shape for h, a in arrays.items()}))
     assert seen["all"] == session.peek("all").shape == detected(random(30, 4), random(30))["all"].shape
-    assert session.profile().steps and "match_cast" in session.ir.script() and session._repr_mimebundle_()
+    assert session.profile().steps and "match_cast" in session.ir.script() and session._repr_html_()
     assert all(step.metal_source for step in session.kernels)
 
 

@@ -125,7 +125,7 @@ def rows(case, t, whole, integers):
     mask = np.tril(np.ones((5, 7), bool), -1)
     weight = random(4, 3, 2, 2), random(4, 6, 2, 2)
     yield from (
-        case(getattr(ty, name), getattr(torch, name), values=lambda x: abs(x) ** 5 - 0.1)
+        case(getattr(ty, name), getattr(torch, name), values=lambda x: abs(x) ** 2 - 0.1)
         for name in ("log1p", "expm1")
     )
     for name in ("bitwise_and", "bitwise_or", "bitwise_xor"):

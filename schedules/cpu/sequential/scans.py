@@ -48,9 +48,11 @@ def _scatter(
     """One thread takes all the indices of a row in order, so that repeated ones give the same bits."""
     out, axis = kernel.output, op.axis
     emit_stage(kernel, Grain(), tensors.compute(x.shape, x.__getitem__).te.op, out)
-    with kernel.parallel_loop(x.shape[:axis], dims.volume(updates.storage.shape)) as outer:
-        with loops.nest(indices.storage.shape) as k:
-            at = loops.bind(position(loops.bind(indices.load(k)), x.shape[axis]))
-            with loops.only_if(tensors.within(at, x.shape[axis])), loops.nest(x.shape[axis + 1 :]) as inner:
-                old, new = out.load((*outer, at, *inner)), updates.load((*outer, *k, *inner))
-                out.store((*outer, at, *inner), op.combine(loops.bind(old), loops.bind(new)))
+    with (
+        kernel.parallel_loop(x.shape[:axis], dims.volume(updates.storage.shape)) as outer,
+        loops.nest(indices.storage.shape) as k,
+    ):
+        at = loops.bind(position(loops.bind(indices.load(k)), x.shape[axis]))
+        with loops.only_if(tensors.within(at, x.shape[axis])), loops.nest(x.shape[axis + 1 :]) as inner:
+            old, new = out.load((*outer, at, *inner)), updates.load((*outer, *k, *inner))
+            out.store((*outer, at, *inner), op.combine(loops.bind(old), loops.bind(new)))
