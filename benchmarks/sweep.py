@@ -71,7 +71,7 @@ def timm_members() -> Iterator[str]:
 
 
 def torchvision_members() -> Iterator[str]:
-    """Those that take a batch of images. `whole_models` has its detectors' and optical flow's representatives."""
+    """Those that take a batch of images. `whole_models` has a detector and an optical flow."""
     from torchvision import models
 
     for kind in (models, models.segmentation):

@@ -63,8 +63,8 @@ class _WithoutGradient(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Any) -> Any:
         raise UnsupportedError(
-            "the backend 'tilery' serves inference. To train, use ty.training_graph on ty.from_torch(module, ...), "
-            "or call the module without torch.compile"
+            "the backend 'tilery' serves inference. To train, use ty.training_graph on "
+            "ty.from_torch(module, ...), or call the module without torch.compile"
         )
 
 

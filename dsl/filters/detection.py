@@ -33,7 +33,7 @@ class _Procedure(Op, stored_as="Procedure"):
 class Suppression(_Procedure, stored_as="Suppression"):
     """For each image and class, the numbers of the boxes that are kept, best first, and then -1s.
 
-    Its inputs are (images, boxes, 4), scores (images, classes, boxes), the most overlap and the score to pass.
+    It reads (images, boxes, 4), scores (images, classes, boxes), the most overlap and the score to pass.
     """
 
     most: Size | None
@@ -76,7 +76,7 @@ def nms(
     most: int | None = None,
     name: str | None = None,
 ) -> ImageNode:
-    """The numbers of the boxes that overlap no better box by over the threshold, best first, as torchvision's.
+    """The indices of the boxes that overlap no better one by over the threshold, best first.
 
     Args:
         boxes: A row of two opposite corners for each.

@@ -244,7 +244,7 @@ def deform_conv(
     seed: int | None = None,
     name: str | None = None,
 ) -> ImageNode:
-    """A convolution whose taps move by `offsets` and are scaled by `mask`, as torchvision's `deform_conv2d`."""
+    """A convolution whose taps move by `offsets` and are scaled by `mask`, as in torchvision."""
     plain = conv(
         x, channels, kernel, stride, padding, dilation, groups, bias, weight=weight, seed=seed
     ).filter

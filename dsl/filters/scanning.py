@@ -104,7 +104,7 @@ def _scan(how: str, x: ImageNode, axis: int, reverse: bool, exclusive: bool, nam
 def cumsum(
     x: ImageNode, axis: int, *, reverse: bool = False, exclusive: bool = False, name: str | None = None
 ) -> ImageNode:
-    """The running sum along an axis; with `reverse` from its end, and if `exclusive` without the value itself."""
+    """The running sum along an axis. `reverse` starts at its end, and `exclusive` omits the value itself."""
     return _scan("sum", x, axis, reverse, exclusive, name)
 
 

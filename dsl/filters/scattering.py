@@ -40,7 +40,7 @@ def position_of(index: Expr, size: Size) -> Expr:
 
 @dataclass(frozen=True)
 class Scatter(Composite, stored_as="Scatter"):
-    """The reverse of a gather: `x`, with `updates` combined in at `indices`. Those out of range are skipped."""
+    """A gather's reverse: `x`, with `updates` combined in at `indices`. Those out of range are skipped."""
 
     axis: int
     how: str

@@ -89,7 +89,7 @@ def sort(x: ImageNode, axis: int = -1, descending: bool = False, *, name: str | 
 def top_k(
     x: ImageNode, k: Size, axis: int = -1, largest: bool = True, *, name: str | None = None
 ) -> list[ImageNode]:
-    """The `k` largest values along an axis, in order, and their positions, which are named `<name>.indices`."""
+    """The `k` largest values along an axis, in order, and their positions, named `<name>.indices`."""
     op = Order(arguments.axis_of(x, axis), flag("largest", largest), *arguments.sizes("k", [k]))
     positions = apply(op, x, name=name and f"{name}.indices")
     return [apply(TakeAlong(op.axis), x, positions, name=name), positions]

@@ -92,8 +92,9 @@ def refuse_unsupported(nodes: Sequence[NodeProto], opset: int) -> None:
     first = next(
         node for node in nodes if any(operator_for(n, opset) is None for n in subgraphs.with_inner([node]))
     )
+    listed = ", ".join(described(*item) for item in sorted(places.items()))
     raise UnsupportedError(
-        f"the model has operators that are not supported: {', '.join(described(*item) for item in sorted(places.items()))}. "
+        f"the model has operators that are not supported: {listed}. "
         f"Supply each with @ty.onnx_operator, or cut the graph before them, as in "
         f"from_onnx(model, outputs={list(first.input[:1])})"
     )

@@ -29,7 +29,8 @@ def computed_type(dtype: np.dtype[Any]) -> str:
     name = "float32" if dtype in (np.float16, np.float64) else dtype.name
     if name not in formats.DTYPES:
         raise UnsupportedError(
-            f"tensors of {name} are not supported, only float16, bfloat16, float64, {', '.join(formats.DTYPES)}"
+            f"tensors of {name} are not supported, only float16, bfloat16, float64, "
+            + ", ".join(formats.DTYPES)
         )
     return name
 
@@ -66,7 +67,7 @@ class Scope:
         is_fixed: bool,
         wrong_guess: int | None,
     ) -> None:
-        """With `is_fixed`, declared sizes are taken as they are. Guess number `wrong_guess` is made otherwise."""
+        """`is_fixed` takes declared sizes as they are. Guess number `wrong_guess` is made otherwise."""
         self.opset, self._walk, self._is_fixed, self._wrong_guess = opset, walk, is_fixed, wrong_guess
         self.values: dict[str, Value] = {}
         self.settings: set[str] = set()

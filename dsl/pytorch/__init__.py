@@ -10,8 +10,8 @@ def from_torch(module: Any, example_inputs: Any, dynamic_shapes: Any = None) -> 
     """The graph of a PyTorch module, through `torch.export`. The module is left as it was.
 
     Inputs take the names of `forward`'s arguments, nodes those of their modules, and parameters and buffers
-    those in the `state_dict`. The graph infers as after `module.eval()`, and trains as after `module.train()`.
-    `requires_grad=False` freezes a parameter.
+    those in the `state_dict`. The graph infers as after `module.eval()`, and trains as after
+    `module.train()`. `requires_grad=False` freezes a parameter.
 
     Args:
         example_inputs: A tensor, a tuple of arguments, or a dict of them by name.

@@ -36,8 +36,8 @@ def exported(module: Any, examples: Any, dynamic_shapes: Any = None) -> Any:
     except Exception as error:  # the module's own code runs in there
         cause = str(error).strip().partition("\n")[0][:400]
         raise GraphError(
-            f"torch.export cannot trace the module ({type(error).__name__}: {cause}). If its control flow depends "
-            "on data, torch.onnx.export(..., dynamo=False) and ty.from_onnx may take it"
+            f"torch.export cannot trace the module ({type(error).__name__}: {cause}). If its control flow "
+            "depends on data, torch.onnx.export(..., dynamo=False) and ty.from_onnx may take it"
         ) from error
 
 

@@ -269,7 +269,8 @@ class _Walk:
             )
             if len(result.shape) != wanted.ndim or not all(agree) or result.dtype != dtype_of(wanted.dtype):
                 raise UnsupportedError(
-                    f"would give {result.dtype} {dims.show(result.shape)}, and in PyTorch gives {wanted.dtype} {tuple(wanted.shape)}"
+                    f"would give {result.dtype} {dims.show(result.shape)}, "
+                    f"and in PyTorch gives {wanted.dtype} {tuple(wanted.shape)}"
                 )
             for theirs, ours in zip(wanted.shape, result.shape, strict=True):
                 self._symbols.learn(theirs, ours)

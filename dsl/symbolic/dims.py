@@ -67,7 +67,7 @@ class Maximum(Stored, stored_as="size.Maximum"):
 
 @dataclass(frozen=True)
 class Rounded(Stored, stored_as="size.Rounded"):
-    """`a * b`, `a / b` or with None the root of `a`, as float32 rounds it. All are counts of `1 / float_sizes.ONE`."""
+    """`float_sizes.rounded` of two sizes."""
 
     a: "Size"
     b: "Size"

@@ -51,6 +51,11 @@ def castable(handle: str, array: np.ndarray, encoding: str) -> np.ndarray:
     return array
 
 
+def require_float32_range(handle: str, array: np.ndarray) -> None:
+    if array.dtype.kind == "f" and (np.isfinite(array) & (np.abs(array) > np.finfo(np.float32).max)).any():
+        raise DTypeError(f"input {handle!r} has values beyond the range of float32, in which it is computed")
+
+
 def require_direct(what: str, array: Any, dtype: np.dtype[Any], writable: bool, fix: str = "") -> None:
     """Raise unless a kernel can use the array's memory as it is."""
     if not isinstance(array, np.ndarray):

@@ -63,6 +63,8 @@ def accept(engine: Fed, inputs: Any) -> tuple[Ports, dict[str, np.ndarray]]:
 
 def _array_for(engine: Fed, handle: str, value: Any) -> np.ndarray:
     encoding = engine.feeds[handle]
+    if encoding == "float64":
+        arrays.require_float32_range(handle, arrays.as_array(handle, value))
     if SessionMode.INPUT_USER in engine.modes:
         fix = "; INPUT_USER reads it in place, and INPUT_INSIDE would copy it"
         array: np.ndarray = arrays.as_array(handle, value) if hasattr(value, "__dlpack__") else value

@@ -130,7 +130,7 @@ class Executable:
         return zip(self.program.steps, self.arguments, strict=True)
 
     def table(self) -> Iterator[tuple[Arguments, tuple[int, int, int]]]:
-        """For the C core, each step's arguments followed by its flags, and the fields that say how it runs."""
+        """For the C core: each step's arguments and flags, and the fields that say how it runs."""
         for number, (step, arguments) in enumerate(self.calls()):
             only_if, unless = step.control[:2]
             flags = (Count(self.buffer_of[slot]) for slot in (*only_if, *unless))

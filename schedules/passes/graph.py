@@ -102,7 +102,7 @@ class Graph:
 
     @cached_property
     def visible(self) -> frozenset[Id]:
-        """The inputs, outputs, counts and trained parameters. Others read them, so they are stored as NCHW."""
+        """The inputs, outputs, counts and trained parameters. Others read them, so they are NCHW."""
         ports = *self.inputs.values(), *self.outputs.values()
         return frozenset((*ports, *self.counts.values(), *self.updates, *self.updates.values()))
 

@@ -192,9 +192,10 @@ BRANCHES = """(float[N] x) => (float[?] y) <float zero = {0}, int64[1] first = {
                  else_branch = b () => (float[?] e) { e = Exp(x) }>
 }"""
 COLLATZ = """(int64 n) => (int64 last, int64[?] path) <int64 most = {200}, bool yes = {1}, int64 one = {1}> {
-    last, path = Loop(most, yes, n) <body = turn (int64 i, bool go, int64 m) => (bool on, int64 next, int64 row) {
+    last, path = Loop(most, yes, n) <body = turn (int64 i, bool go, int64 m)
+            => (bool on, int64 next, int64 row) {
         two = Constant<value_int = 2>()  rest = Mod(m, two)  odd = Equal(rest, one)
-        next = If(odd) <then_branch = a () => (int64 t) { twice = Mul(m, two)  s = Add(twice, m)  t = Add(s, one) },
+        next = If(odd) <then_branch = a () => (int64 t) { d = Add(m, m)  s = Add(d, m)  t = Add(s, one) },
                         else_branch = b () => (int64 e) { e = Div(m, two) }>
         on = Greater(next, one)  row = Identity(m)
     }>
@@ -210,13 +211,17 @@ NESTED = """(float[2, 8] x, int64 outer) => (float[2, 8] y, float[2, 8] z) {
     }>
 }"""
 FOREVER = """(float x) => (float y) <bool yes = {1}> {
-    y = Loop(, yes, x) <body = turn (int64 i, bool go, float a) => (bool on, float b) { b = Neg(a)  on = Less(b, x2) }>
+    y = Loop(, yes, x) <body = turn (int64 i, bool go, float a) => (bool on, float b) {
+        b = Neg(a)  on = LessOrEqual(b, x2)
+    }>
     x2 = Abs(x)
-}""".replace("Less(b, x2)", "LessOrEqual(b, x2)")
+}"""
 LISTS = """(float[3, N] x) => (float[?, N] y) <int64 three = {3}> {
     rows = SplitToSequence<keepdims = 0>(x)  none = SequenceEmpty()
-    made = Loop(three, , none) <body = turn (int64 i, bool go, seq(float[N]) so_far) => (bool on, seq(float[N]) more) {
-        on = Identity(go)  row = SequenceAt(rows, i)  sums = CumSum(row, axis)  more = SequenceInsert(so_far, sums, axis)
+    made = Loop(three, , none) <body = turn (int64 i, bool go, seq(float[N]) so_far)
+            => (bool on, seq(float[N]) more) {
+        on = Identity(go)  row = SequenceAt(rows, i)  sums = CumSum(row, axis)
+        more = SequenceInsert(so_far, sums, axis)
     }>
     y = ConcatFromSequence<axis = 0, new_axis = 1>(made)
 }"""

@@ -11,7 +11,7 @@ from filter_cases import CASES
 from tvm import te
 
 import tilery as ty
-from tilery.dsl.filters import logic, neurons, pooling, quantization, resizing, sizes
+from tilery.dsl.filters import bits, logic, neurons, pooling, quantization, resizing, sizes
 from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.norms import group, instance, layer
 from tilery.dsl.filters.padding import Pad
@@ -27,7 +27,7 @@ USES_PER_OP = 60
 LARGEST_BOX = 1000
 BASES = {
     *("StateOp", "Pointwise", "Move", "Binary", "Arithmetic", "Neuron", "Update", "Blocks", "Reshaping"),
-    *("Weighted", "Pool", "ScaledResize"),
+    *("Weighted", "Pool", "ScaledResize", "Composite", "ControlScalar", "GivesIndices", "Procedure"),
 }
 """Abstract classes."""
 ALL = range(8)
@@ -65,7 +65,7 @@ def loose_axes(op, source, shapes):
     match op.stored_name:
         case "ReflectGradient":
             return [axis for axis, border in enumerate(op.borders) if border != (0, 0)]
-        case "BorderGradient" | "ResizeGradient":
+        case "BorderGradient" | "ResizeGradient" | "Cumulative":  # the last runs along whole lines
             return [op.axis]
         case "Reshape" if MIXED & {shapes[0], op.shape(*shapes)}:
             return ALL
@@ -139,6 +139,7 @@ def others():
         apply(sizes.Sizes((2, 3), (2,))),
         apply(sizes.Count(3)),
         apply(logic.RoundToBfloat16(), x),
+        apply(bits.Reinterpret("int32"), x),
         apply(quantization.Centre(), ty.quantize_linear(x, 0.1)),
         apply(neurons.Bound(True), x, ty.constant(1.0)),
         apply(neurons.Rectify(), x, x),
@@ -163,7 +164,7 @@ def graphs():
         yield graph, shapes
         try:
             yield ty.training_graph(graph.results[-1], source_gradient="dy"), shapes
-        except (ty.UnsupportedError, ty.DTypeError):
+        except (ty.UnsupportedError, ty.DTypeError, ty.ShapeError):
             continue
     loss = ty.reduce_sum(ty.dense(ty.tensor("x", (2, 3)), 2))
     for optimizer in (
@@ -208,7 +209,10 @@ def uses():
                 shapes[handle] = shapes[snapshot.labels[handle].like]
             elif record.op:
                 inputs = [Typed(shapes[source], snapshot.records[source].dtype) for source in record.sources]
-                shapes[handle] = emit(record.op.with_sizes(values.get), *inputs).shape
+                op = record.op.with_sizes(
+                    lambda s, known=values: 2 if isinstance(s, dims.Counted) else known[s]
+                )
+                shapes[handle] = (1,) if op.stored_name in STEERING - {"Trim"} else emit(op, *inputs).shape
     return {name: list(each) for name, each in found.items()}
 
 
@@ -230,7 +234,9 @@ def samples(uses, name):
             yield op, types, [*(random_box(shape, chance) for _ in range(BOXES_PER_USE)), *whole]
 
 
-NAMES = sorted({op.stored_name for op in built_in_ops()} - BASES)
+STEERING = {"Check", "Choose", "Flag", "Measure", "SizeOf", "Trim"}
+"""They come with sizes that depend on data, of which no box can be drawn."""
+NAMES = sorted({op.stored_name for op in built_in_ops()} - BASES - STEERING)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -354,12 +354,12 @@ def test_a_missing_file(tmp_path):
         (
             "a = Det(x) b = my.Relu(a) c = Det(b) y = Hardmax(c)",
             ty.UnsupportedError,
-            r"Det \(at 'a' and 1 more\), Hardmax \(at 'y'\), my.Relu",
+            r"Det \(at 'a', 'c'\), my.Relu \(at 'b'\). Supply",
         ),
         ("y = Relu<slope=1.0>(x)", ty.UnsupportedError, "Relu 'y': the attribute 'slope'"),
         ("y = Affine<gamma=1.0>(x)", ty.UnsupportedError, "the attribute 'gamma'"),
         ('y = DepthToSpace<blocksize=2, mode="odd">(x)', ty.UnsupportedError, "mode='odd'"),
-        ("y = Cast<to=11>(x)", ty.UnsupportedError, "tensors of float64"),
+        ("y = Cast<to=14>(x)", ty.UnsupportedError, "tensors of complex64"),
         ("s = Cast<to=7>(x) y = Reshape(x, s)", ty.UnsupportedError, "'s' must be a constant"),
         ("a = Add(x, y) y = Relu(a)", ty.GraphError, "cycle: '.' -> '.' -> '.'"),
         ("y = Relu(z)", ty.GraphError, "reads 'z', which nothing defines"),
@@ -375,7 +375,7 @@ def test_refusals_name_the_cause(body, error, message):
         ty.from_onnx(model(f"(float[2,3] x) => (float[2,3] y) {{ {body} }}"))
 
 
-@pytest.mark.parametrize("opset", [6, 1000])
+@pytest.mark.parametrize("opset", [5, 1000])
 def test_an_unknown_opset_is_refused(opset):
     with pytest.raises(ty.UnsupportedError, match=f"opset {opset}"):
         ty.from_onnx(model("(float[2] x) => (float[2] y) { y = Relu(x) }", opset))

@@ -94,7 +94,7 @@ def test_integer_products_are_exact_to_the_last_bit(depth, is_constant):
 @pytest.mark.parametrize(
     ("settings", "error", "message"),
     [
-        ({"s": np.float32(1), "z": np.int16(0)}, ty.UnsupportedError, "codes of int16 are not supported"),
+        ({"s": np.float32(1), "z": np.int64(0)}, ty.UnsupportedError, "codes of int64 are not supported"),
         ({"s": np.ones(5, np.float32), "z": np.zeros(5, np.uint8)}, ty.ShapeError, "cannot broadcast"),
         ({"s": np.ones((4, 2, 3), np.float32), "z": np.uint8(0)}, ty.ShapeError, "does not fit an input"),
         (
