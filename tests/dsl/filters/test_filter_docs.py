@@ -40,7 +40,7 @@ def tables():
     lines += ["", "## ONNX operators", "", "| Operator | Functions |", "|---|---|"]
     for name, operator in sorted(OPERATORS.items()):
         functions = ", ".join(f"`{function}`" for function in operator.filters.split())
-        lines.append(f"| {name} | {functions or 'arithmetic on sizes'} |")
+        lines.append(f"| {name} | {functions or 'none: the importer works it out'} |")
     return "\n".join(lines) + "\n"
 
 
