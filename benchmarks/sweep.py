@@ -87,14 +87,20 @@ def size_for(name: str) -> int:
 
 
 def verdict(route: str, model: Any, x: np.ndarray, wanted: np.ndarray) -> tuple[str, str]:
+    def error_with(**options: Any) -> float:
+        with ty.compile(graph, **options) as session:
+            return relative_error(next(iter(session.run(x).values())), wanted)
+
     try:
-        with ty.compile(ROUTES[route](model, torch.from_numpy(x))) as session:
-            error = relative_error(next(iter(session.run(x).values())), wanted)
+        graph = ROUTES[route](model, torch.from_numpy(x))
+        error = error_with()
     except ExporterError as cause:
         return "no export", str(cause)
     except ty.TileryError as refusal:
         return "REFUSED", str(refusal)[:300]
-    return "matches" if error <= TOLERANCE else "DIFFERS", f"{error:.1e}"
+    if error <= TOLERANCE:
+        return "matches", f"{error:.1e}"
+    return "DIFFERS", f"{error:.1e}; with precision='strict', {error_with(precision='strict'):.1e}"
 
 
 def main() -> int:

@@ -35,4 +35,6 @@ def test_notebook_runs(path, tmp_path, monkeypatch, own_jupyter):
     except CellExecutionError as error:
         if error.ename == "FileError" and "from Hugging Face" in error.evalue:
             pytest.skip(error.evalue)
+        if error.ename == "ModuleNotFoundError" and "transformers" in error.evalue:
+            pytest.skip("it needs the packages of the extra 'bench'")
         raise
