@@ -145,7 +145,9 @@ def encode(value: Expr, encoding: str) -> Expr:
     return value.astype(element_type(encoding))
 
 
-def decode(stored: Expr, encoding: str) -> Expr:
+def decode(stored: Expr, encoding: str, dtype: str = "float32") -> Expr:
+    if encoding == dtype == "float64":  # a kernel's own sum, and not a node's format
+        return stored
     if encoding in formats.UNORM_ONE:
         return stored.astype("float32") / formats.UNORM_ONE[encoding]
     if encoding == formats.BFLOAT16:

@@ -82,7 +82,7 @@ def _inlined(
 
 def has_function(node: NodeProto, opset: int) -> bool:
     """Whether ONNX defines the operator in terms of others."""
-    if not onnx.defs.has(node.op_type, opset, node.domain):
+    if not onnx.defs.has(str(node.op_type), opset, str(node.domain)):  # a damaged name comes as bytes
         return False
     schema: Any = onnx.defs.get_schema(node.op_type, opset, node.domain)
     return bool(schema.has_function or schema.has_context_dependent_function)

@@ -114,7 +114,7 @@ class Operand:
         return tensors.ravel([at[axis] for axis in axes], [self.storage.whole[axis] for axis in axes])
 
     def load(self, index: Index) -> Expr:
-        return decode(loops.load(self.buffer, self.offset(index)), self.storage.encoding)
+        return decode(loops.load(self.buffer, self.offset(index)), self.storage.encoding, self.storage.dtype)
 
     def store(self, index: Index, value: Expr) -> None:
         loops.store(self.buffer, self.offset(index), encode(value, self.storage.encoding))

@@ -66,7 +66,7 @@ class Workload:
 def _element(array: Any, storage: Storage, index: Index) -> Expr:
     at = storage.in_array(index)
     value = array(*(at[axis] for axis in storage.order))
-    return decode(value, storage.encoding).astype(storage.dtype)
+    return decode(value, storage.encoding, storage.dtype).astype(storage.dtype)
 
 
 def _reduce(stage: TeTensor, storage: Storage, inliner: Evaluator, name: str) -> Any:

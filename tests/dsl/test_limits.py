@@ -58,6 +58,7 @@ def test_a_graph_file_cannot_ask_for_what_no_filter_gives(old, new, tmp_path):
 
 def test_an_op_with_integer_attributes_is_vetted():
     by_shape_rule = {"Reshape", "Compute", "Expand", "Tile", "Count", "Require"}
+    by_shape_rule |= {"Choose", "Carried", "Final", "Rows", "Suppression"}
     for name, kind in stored_classes().items():
         if issubclass(kind, Op) and not issubclass(kind, (Pointwise, *vetting.PARTS, *vetting._CONDITIONS)):
             hints = [str(vetting._hints(kind)[field.name]) for field in kind.__dataclass_fields__.values()]

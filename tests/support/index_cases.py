@@ -42,6 +42,10 @@ def roi_align(size, scale, samples, aligned):
     return expected
 
 
+def sums_of_later_channels(x):
+    return torch.cat([x[:, 1:], torch.zeros_like(x[:, :1])], 1).flip(1).cumsum(1).flip(1)
+
+
 def greedy_nms(boxes, scores, most_overlap):
     kept, (low, high) = [], np.sort(np.reshape(boxes, (-1, 2, 2)), 1).transpose(1, 0, 2)
     areas = (high - low).prod(1)
@@ -133,7 +137,7 @@ def rows(case, t, whole, integers):
     yield case(ty.shift_left, lambda x: x << 3, 3, values=integers)
     yield case(ty.shift_right, lambda x: x >> 63, 70, values=integers)
     yield case(ty.cumsum, lambda x: x.cumsum(2), 2)
-    yield case(ty.cumsum, lambda x: x.flip(1).cumsum(1).flip(1) - x, 1, reverse=True, exclusive=True)
+    yield case(ty.cumsum, sums_of_later_channels, 1, reverse=True, exclusive=True)
     yield case(ty.cumprod, lambda x: x.cumprod(1), 1, shapes=[ROWS], values=with_zeros)
     yield case(ty.log_cumsum_exp, lambda x: x.logcumsumexp(-1), -1)
     yield case(ty.argsort, lambda x: x.argsort(dim=1, descending=True, stable=True), 1, True, values=whole)

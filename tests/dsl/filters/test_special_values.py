@@ -14,8 +14,8 @@ import tilery as ty
 from tilery import zoo
 
 SPECIAL = np.float32([math.nan, math.inf, -math.inf])
-EXCEPTIONS = {ty.conv, ty.conv_transpose, ty.resize, ty.sign}
-"""The first three may mix in neighbours at a weight of zero. `sign` keeps a NaN, which PyTorch makes 0."""
+EXCEPTIONS = {ty.conv, ty.conv_transpose, ty.resize, ty.roi_align, ty.sign}
+"""The first four, or their references, mix in neighbours at a weight of zero. `sign` keeps a NaN."""
 
 
 def assert_same_specials(found, wanted):

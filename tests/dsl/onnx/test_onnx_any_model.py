@@ -84,6 +84,7 @@ def test_computed_sizes_follow_every_resize(function, tmp_path):
 @pytest.mark.filterwarnings("ignore")
 def test_a_size_too_involved_for_generic_kernels_is_refused_and_still_resizes():
     session = ty.compile(ty.from_onnx(exported(shortest_side)), (2, 3, 9, 12), modes=["RESIZE_CHECK"])
+    session.resize((3, 3, 16, 16))
     with pytest.raises(ty.UnsupportedError, match=r"node 'y': .* do without RESIZE_FIX"):
         session.set_mode("RESIZE_FIX")
     for x in (random(3, 3, 16, 16), random(1, 3, 7, 14)):
@@ -98,7 +99,7 @@ def test_shapes_fix_what_the_import_would_guess():
         run(ty.from_onnx(source), {"x": x})
     graph = ty.from_onnx(source, (1, 3, None, None))
     assert_close(run(graph, {"x": x})["y"], x.mean((0, 2, 3)))
-    with pytest.raises(ty.ShapeError, match="Squeeze"):
+    with pytest.raises(ty.ShapeError, match="must have size 1"):
         run(graph, {"x": random(2, 3, 4, 4)})
     for shapes, error in [({"z": (1,)}, ty.UnknownNameError), ((1, 3), ty.ShapeError), (3, ty.ArgumentError)]:
         with pytest.raises(error):
