@@ -30,11 +30,12 @@ def test_notebook_runs(path, tmp_path, monkeypatch, own_jupyter):
     monkeypatch.setenv("TILERY_QUICK", "1")  # notebooks that train or tune do less of it
     notebook = nbformat.read(path, as_version=4)
     nbformat.validate(notebook)
+    if "import transformers" in path.read_text("utf-8"):
+        pytest.importorskip("transformers")
+        monkeypatch.delenv("PYTHONPATH")  # which hides PyTorch
     try:
         NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     except CellExecutionError as error:
         if error.ename == "FileError" and "from Hugging Face" in error.evalue:
             pytest.skip(error.evalue)
-        if error.ename == "ModuleNotFoundError" and "transformers" in error.evalue:
-            pytest.skip("it needs the packages of the extra 'bench'")
         raise

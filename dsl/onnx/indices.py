@@ -21,7 +21,8 @@ def _scattered(call: Call, scatter: Callable[[ImageNode, ImageNode, str], ImageN
     if how != "mean":
         return scatter(call[0], call[2], _REDUCTIONS[how])
     one = filters.cast(filters.constant(1), call[0].dtype)
-    return scatter(call[0], call[2], "sum") / scatter(filters.expand(one, call.shape(0)), one, "sum")
+    total, counts = scatter(call[0], call[2], "sum"), scatter(filters.expand(one, call.shape(0)), one, "sum")
+    return (total if total.dtype == "float32" else total - total % counts) / counts  # integers round down
 
 
 def _scatter_nd(call: Call) -> ImageNode:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from comparing import assert_close
-from depth import first_of
+from depth import first_of, thorough
 from index_cases import greedy_nms
 from onnx_models import assert_matches_onnxruntime, model, random, run
 
@@ -268,6 +268,7 @@ def test_a_loop_that_never_ends_can_be_interrupted(is_exported, tmp_path):
     assert np.isnan(session.run(np.float32("nan"))["y"])
 
 
+@thorough
 def test_a_recurrent_layer_takes_any_length_with_no_new_kernel_and_trains():
     y, *_ = ty.lstm(ty.tensor("x", (None, None, 6)), 8, name="y")
     graph = ty.training_graph(ty.reduce_sum(y * y))

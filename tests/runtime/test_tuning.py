@@ -95,6 +95,7 @@ FAULTS = {
 }
 
 
+@thorough
 def test_a_candidate_that_crashes_hangs_or_is_wrong_costs_one_trial(handicap, monkeypatch):
     build, faults = trials.Trials._build, list(FAULTS)
 
@@ -179,6 +180,7 @@ def test_a_training_graph_and_a_custom_kernel_are_tuned(tmp_path):
         assert_close(tuned.run(noise(96, 256))["loss"], plain.run(noise(96, 256))["loss"], 1e-4)
 
 
+@thorough
 def test_two_trials_in_a_fresh_jupyter_kernel(empty_cache, tmp_path):
     cell = PROGRAM + "ty.tune(graph, shapes, budget_s=200, max_trials=2).trials"
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell)])

@@ -327,3 +327,6 @@ def check_gradients(row, target):
         found = session.run({**inputs, "dy": incoming} if "dy" in session.feeds else inputs)
     for name, leaf in leaves.items():
         assert_close(found[f"{name}.grad"], torch.zeros_like(leaf) if leaf.grad is None else leaf.grad, 1e-4)
+
+
+NEED_A_CPU = {ty.compress, ty.gru, ty.lstm, ty.nms, ty.nonzero, ty.rnn, ty.roi_align, ty.unique}

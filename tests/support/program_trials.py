@@ -203,7 +203,8 @@ def _judged_error(trial, model, error):
     if isinstance(error, ty.UnsupportedError):
         return Verdict("refused", str(error))
     inputs = map(trial.program.feed, trial.program.shapes)
-    may_be_the_files = isinstance(error, ty.ShapeError | ty.GraphError) and "Tilery's" not in str(error)
+    kinds = ty.ShapeError | ty.GraphError | ty.DTypeError
+    may_be_the_files = isinstance(error, kinds) and "Tilery's" not in str(error)
     if may_be_the_files and not all(_fits(trial, model, x) for x in inputs):
         return Verdict("exported wrongly", str(error))
     return Verdict("FAULT", "".join(traceback.format_exception(error, limit=-4))[-2000:])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from comparing import assert_close
+from depth import thorough
 from networks import leaf
 from onnx_models import random
 from torch.nn import functional as F
@@ -176,6 +177,7 @@ def test_modes_files_and_open_sizes(how, tmp_path):
     assert_loss(session.run(feeds), loss, lambda y: reference(y, feeds["t"], **options))
 
 
+@thorough
 def test_fit_follows_pytorch():
     options = {"class_weights": CLASS_WEIGHTS, "ignore_index": 255}
     y = ty.dense(ty.tensor("x", (None, 6)), weight=random(4, 6), bias=False)

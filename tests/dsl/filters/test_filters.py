@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 import pytest
-from filter_cases import CASES, G, W, check_gradients, check_values
+from filter_cases import CASES, NEED_A_CPU, G, W, check_gradients, check_values
 from onnx_models import run
 
 import tilery as ty
@@ -18,17 +18,7 @@ every_case = pytest.mark.parametrize("row", CASES, ids=lambda row: row.filter.__
 
 
 def expectation(row, target):
-    needs_a_cpu = row.filter in (
-        ty.compress,
-        ty.gru,
-        ty.lstm,
-        ty.nms,
-        ty.nonzero,
-        ty.rnn,
-        ty.roi_align,
-        ty.unique,
-    )
-    is_refused = needs_a_cpu and target != "llvm"
+    is_refused = row.filter in NEED_A_CPU and target != "llvm"
     return pytest.raises(ty.UnsupportedError, match="need a CPU") if is_refused else contextlib.nullcontext()
 
 

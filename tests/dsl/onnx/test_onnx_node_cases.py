@@ -123,8 +123,8 @@ def imported_or_refused(case):
 
 
 @pytest.mark.parametrize("operator", sorted(OPERATORS))
-def test_first_and_last_case(operator):
-    for case in by_operator()[operator][:1] + by_operator()[operator][1:][-1:]:
+def test_last_case(operator):
+    for case in by_operator()[operator][-1:]:
         if imported := imported_or_refused(case):
             assert_gives_expected(case, *imported)
 

@@ -13,11 +13,13 @@ NETWORK = """(float[N,3,16,16] x) => (float[N,10] y) {
     a = Conv<pads=[1,1,1,1]>(x, w1, b1)  r = Relu(a)
     d = Conv<pads=[1,1,1,1], group=16>(r, w2)  g = Sigmoid(d)  m = Mul(d, g)
     c = Conv(m, w3, b1)  s = Add(c, r)  k = LeakyRelu<alpha=0.1>(s)
-    p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(k)  q = AveragePool<kernel_shape=[2,2], strides=[2,2]>(s)
+    p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(k)
+    q = AveragePool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,0,0], count_include_pad=1>(s)
     j = Concat<axis=1>(p, q)  t = ConvTranspose<strides=[2,2]>(j, w4)
     o = GlobalAveragePool(t)  f = Flatten(o)  h = MatMul(f, w5)  e = Softmax(h)
     y = Gemm<transB=1>(e, w6, b6)
 }"""
+"""The average is of nine codes, since one of four often lies halfway between two, and may take either."""
 SHAPES = {"w1": (16, 3, 3, 3), "b1": (16,), "w2": (16, 1, 3, 3), "w3": (16, 16, 1, 1), "w4": (32, 8, 2, 2)}
 SHAPES |= {"w5": (8, 12), "w6": (10, 12), "b6": (10,)}
 

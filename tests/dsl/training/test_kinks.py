@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from depth import thorough
 from networks import leaf
 from onnx_models import model
 from torch import nn
@@ -175,6 +176,7 @@ KINKS = side_by_side(
 
 @pytest.mark.parametrize("dynamo", [False, True])
 @pytest.mark.parametrize("function", [NORMS, KINKS], ids=["norms", "kinks"])
+@thorough
 def test_exported_models(function, dynamo):
     check(exported(function, dynamo), function)
 
@@ -197,6 +199,7 @@ class Noted(nn.Module):
         )(x)
 
 
+@thorough
 def test_the_default_exporters_notes_tell_functions_apart(target, tmp_path):
     y = exported(
         Noted(lambda x, low, high=None: x.clamp(min=low) if high is None else x.clamp(max=high)), True

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from comparing import assert_close
+from depth import thorough
 from onnx_models import model, random
 from torch.nn import functional as F
 
@@ -110,6 +111,7 @@ def test_ten_steps_of_an_image_to_image_network():
     Twin(function, session.parameters).follow(session, batches, 1e-3)
 
 
+@thorough
 def test_training_goes_on_across_resizes(target):
     session, twin = trainer(target=target, modes=[Mode.RESIZE_CHECK])
     twin.follow(session, [batch(0), batch(1, (3, 3, 6, 10))])

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from depth import thorough
-from filter_cases import CASES
+from filter_cases import CASES, NEED_A_CPU
 from networks import noise
 from tvm import tirx
 
@@ -96,7 +96,9 @@ def test_reductions_and_pooling_find_a_nan():
 
 
 @thorough
-@pytest.mark.parametrize("row", CASES, ids=lambda row: row.filter.__name__)
+@pytest.mark.parametrize(
+    "row", [r for r in CASES if r.filter not in NEED_A_CPU], ids=lambda r: r.filter.__name__
+)
 def test_every_filter_has_its_nans_where_the_cpu_has(row):
     inputs = row.inputs()
     if inputs["x0"].dtype.kind == "f":
