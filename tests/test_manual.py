@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import pytest
 from comparing import assert_close
+from depth import thorough
 from filter_cases import check_gradients, check_values
 from guarded import run_guarded
 from onnx_models import model, random
@@ -99,6 +100,7 @@ def test_the_sample_rule_schedules_its_graph(lanes, registers):
 
 
 @pages_with("sh")
+@thorough
 def test_commands(page, monkeypatch, tmp_path, capsys):
     for line in "".join(samples(page, "sh")).splitlines():
         if line.startswith(tuple(ELSEWHERE)):

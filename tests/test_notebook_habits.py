@@ -4,6 +4,7 @@ import re
 import threading
 
 import pytest
+from depth import thorough
 from jupyter_client.manager import start_new_kernel
 
 SETUP = """
@@ -77,6 +78,7 @@ def test_handles_complete_and_tracebacks_end_at_the_cell(kernel):
     assert ".py" not in traceback
 
 
+@thorough
 def test_interrupts_leave_things_usable(kernel):
     kernel.value("session = ty.compile(network(), photo.shape); wanted = session.run(photo)['y']")
     endless = {

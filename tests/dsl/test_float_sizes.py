@@ -91,6 +91,7 @@ def test_kernels_for_open_sizes_round_alike(chain, target):
 
 
 @pytest.mark.parametrize("chain", CHAINS[::4])
+@thorough
 def test_a_saved_and_exported_model_rounds_alike(chain, tmp_path):
     source = sized_by(chain, 0.58)
     ty.from_onnx(source).save(tmp_path / "m.tilery")

@@ -140,6 +140,7 @@ def result_at(width):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@thorough
 def test_a_child_compiles_after_its_parent_has(method, empty_cache):
     result_at(12)
     with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
@@ -237,6 +238,7 @@ def test_threads_keep_to_a_cpu_quota(membership, files, cores, tmp_path, monkeyp
     assert allowance.usable_cores(tmp_path) == cores
 
 
+@thorough
 def test_a_tensor_of_over_2_gib():
     """Its last element lies beyond any 32-bit offset. Only one such tensor is ever touched."""
     rows, width = 33, 2**24

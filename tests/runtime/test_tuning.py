@@ -119,6 +119,7 @@ def test_a_candidate_that_crashes_hangs_or_is_wrong_costs_one_trial(handicap, mo
     assert report.trials == 9
 
 
+@thorough
 def test_an_interrupt_keeps_what_was_found(handicap, monkeypatch):
     run = trials.Trials.run
 
@@ -144,6 +145,7 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
+@thorough
 def test_a_kill_leaves_readable_records_and_no_workers(handicap):
     program = PROGRAM + f"ty.tune(graph, shapes, budget_s=600, threads=1, records={str(handicap)!r})"
     with subprocess.Popen([sys.executable, "-c", program]) as tuner:
@@ -163,6 +165,7 @@ def test_a_kill_leaves_readable_records_and_no_workers(handicap):
     assert schedule(handicap) == "generic"  # what was not confirmed is a lead for the next tuning
 
 
+@thorough
 def test_a_training_graph_and_a_custom_kernel_are_tuned(tmp_path):
     def row_products(a):
         k = te.reduce_axis((0, a.shape[1]))

@@ -118,6 +118,7 @@ def test_integers_and_constants_keep_every_bit():
 
 
 @pytest.mark.parametrize("name", first_of(zoo.NETWORKS, 1))
+@thorough
 def test_the_zoo_matches_the_cpu(name):
     graph, x = zoo.NETWORKS[name].build(), noise(1, 3, 64, 64)
     assert_close(ty.compile(graph, target=EMULATED).run(x)["y"], ty.compile(graph).run(x)["y"], 1e-4)

@@ -160,6 +160,7 @@ def test_a_computed_class_out_of_range_gives_nan(ignore_index):
 
 
 @pytest.mark.parametrize("how", ["INPUT_USER", "CODEGEN_DISABLE", "RESIZE_FIX", "saved", "exported"])
+@thorough
 def test_modes_files_and_open_sizes(how, tmp_path):
     options = {"class_weights": CLASS_WEIGHTS, "ignore_index": -100}
     loss = cross_entropy(ty.image("y", 4), name="loss", **options)

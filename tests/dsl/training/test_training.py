@@ -83,6 +83,7 @@ def test_ten_steps_of_a_classifier(options):
     twin.follow(session, map(batch, range(10)))
 
 
+@thorough
 def test_ten_steps_of_an_image_to_image_network():
     """Wide enough for Winograd, with the paths that the style network and the U-Net take."""
     h = ty.conv(ty.pad(ty.image("x", 3), 2, "reflect"), 16, 5, bias=False, name="c1")

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from comparing import assert_close
-from depth import first_of
+from depth import first_of, thorough
 from networks import assert_runs_right, noise, row, small_graph, small_reference
 
 import tilery as ty
@@ -198,6 +198,7 @@ def test_a_steady_run_allocates_no_array():
     ("name", "mebibytes"),
     first_of([("resnet18", 6), ("unet", 20), ("style", 24), ("resnet50", 8), ("mobilenet_v2", 8)], 1),
 )
+@thorough
 def test_zoo_plans_are_small_and_tight(name, mebibytes):
     network = zoo.network(name)
     plan = ty.compile(network.build(), {"x": network.shape}, threads=2).plan

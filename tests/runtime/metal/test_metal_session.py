@@ -247,6 +247,7 @@ print(session.target)
 
 @no_gpu
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+@thorough
 def test_the_path_through_tvms_device_api(tmp_path, monkeypatch):
     roots = [Path(package.__file__).parent for package in (tvm, tvm_ffi)]
     options = [f"{flag}{root / part}" for root in roots for flag, part in (("-I", "include"), ("-L", "lib"))]

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from comparing import assert_close
 from convolutions import random_knobs, random_machine
-from depth import first_of
+from depth import first_of, thorough
 from guarded import run_guarded
 from torch import nn
 
@@ -106,6 +106,7 @@ class Windows(nn.Module):
 
 @pytest.mark.parametrize("dynamo", [False, True])
 @pytest.mark.parametrize("block", [Separate, Windows])
+@thorough
 def test_a_block_is_three_kernels(block, dynamo, tmp_path):
     torch.manual_seed(0)
     model, x = block().eval(), torch.randn(2, 20, 48)
