@@ -51,6 +51,13 @@ def checked_seconds(name: str, value: object) -> float:
     return float(value)
 
 
+def checked_limit(limit: object) -> int:
+    """Any positive number, since a limit is often worked out, as in `plan.total_bytes / 8`."""
+    if not isinstance(limit, numbers.Real) or isinstance(limit, bool) or not 0 < float(limit) < math.inf:
+        raise ArgumentError(f"memory_limit must be a positive number of bytes, and got {limit!r}")
+    return math.floor(limit)
+
+
 def checked_passes(passes: object) -> tuple[Callable[[Any], Any], ...]:
     if passes is None:
         return ()
@@ -85,6 +92,10 @@ class SessionConfig:
             fastest arithmetic on this CPU whose error is no worse than bfloat16's, for inference.
         passes: TVM passes, or functions from `IRModule` to `IRModule`. They run in order on the module that
             `session.ir` shows, and their result is what is built, run and exported.
+        max_shapes: The largest input shapes. Every axis in which they differ from `shapes` is left open,
+            as by RESIZE_FIX, and an export takes sizes up to these.
+        memory_limit: The most bytes that the plan may take, weights apart. Layers are tiled or recomputed
+            to fit, and a limit that cannot be met is refused with the least that can.
     """
 
     target: str | Mapping[str, Any] = "llvm"
@@ -97,6 +108,8 @@ class SessionConfig:
     key: str = DEFAULT_KEY
     precision: str = "float32"
     passes: Iterable[Callable[[Any], Any]] = ()
+    max_shapes: Any = None
+    memory_limit: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "modes", checked_modes(self.modes))
@@ -118,6 +131,10 @@ class SessionConfig:
         checked_key(self.key)
         choice("precision", self.precision, PRECISIONS)
         object.__setattr__(self, "passes", checked_passes(self.passes))
+        if isinstance(self.max_shapes, Mapping):
+            object.__setattr__(self, "max_shapes", dict(self.max_shapes))
+        if self.memory_limit is not None:
+            object.__setattr__(self, "memory_limit", checked_limit(self.memory_limit))
         if self.tune is not None:
             object.__setattr__(self, "tune", checked_seconds("tune", self.tune))
         if self.records is not None:

@@ -124,6 +124,19 @@ class Sizing:
         seen = {axis: self.seen.get(axis, frozenset()) | {size} for axis, size in self.sizes(shapes).items()}
         return dataclasses.replace(self, seen=seen)
 
+    def opened(self, shapes: Shapes, largest: Shapes) -> "Sizing":
+        """As after RESIZE_FIX has seen both. An axis in which they differ is open even if it was declared."""
+        for handle in self.inputs:
+            if handle not in shapes:
+                raise ShapeError(f"it needs the shape of input {handle!r} in `shapes` too")
+            if any(n > most for n, most in zip(shapes[handle], largest[handle], strict=True)):
+                raise ShapeError(
+                    f"input {handle!r} has shape {shapes[handle]}, which exceeds {largest[handle]}"
+                )
+        most = self.sizes(largest)
+        declared = {axis: size for axis, size in self.declared.items() if size == most[axis]}
+        return dataclasses.replace(self, declared=declared).checking(shapes).having_seen(largest).fixed()
+
     def fixed(self) -> "Sizing":
         if self.seen is None:
             raise SessionError(

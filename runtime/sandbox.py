@@ -82,12 +82,14 @@ class Sandbox:
             else shape
             for handle, shape in engine.shapes.items()
         }
-        key = fused, storage, tuple(exports), tuple(shapes.values())
+        limited_by = None if engine.config.memory_limit is None else chosen
+        key = fused, storage, tuple(exports), tuple(shapes.values()), limited_by
         if key not in self._programs:
             snapshot = self._changed(storage, exports)
             require_sane(snapshot, shapes)
             self._programs = dict(list(self._programs.items())[1 - PROGRAMS_KEPT :])
-            self._programs[key] = snapshot, engine.program_for(snapshot, shapes, engine.machine, fused)
+            program = engine.limited_program(snapshot, shapes, engine.machine, chosen, engine.manager, {})
+            self._programs[key] = snapshot, program
         snapshot, program = self._programs[key]
         parameter_bytes = engine.parameters.nbytes_with(program)
         return make_executable(program, {}, chosen, engine.manager, snapshot.exports, parameter_bytes).plan

@@ -154,6 +154,8 @@ class Session(Viewable):
         """The value of any node, exported or not. The session is left as it was."""
         engine = self._compiled("peek")
         modes = switched(DEFAULT_MODES, fusion_mode(SessionMode.CODEGEN_ENABLE in engine.modes))
+        if engine.config.memory_limit is not None:  # which a copy of the inputs might break
+            modes = switched(modes, *engine.modes & {SessionMode.INPUT_USER})
         side = engine.variant(engine.snapshot.peeking_at(handle), WorkspaceManager(), modes)
         if inputs is None and (execution := engine.execution):
             inputs = {h: port.inside for h, port in execution.inputs.items() if h in execution.filled}
@@ -373,9 +375,9 @@ class Session(Viewable):
         from tilery.schedules.lowering import graph_texts  # which imports TVM
 
         with self._turns.lock:
-            self._inspected()
-            shapes, machine = engine.sizing.kernel_shapes(engine.shapes), engine.machine
-            return graph_texts(engine.snapshot, shapes, machine, SessionMode.CODEGEN_ENABLE in engine.modes)
+            budget, fused = self._steps().planned.program.budget, SessionMode.CODEGEN_ENABLE in engine.modes
+            shapes = engine.sizing.kernel_shapes(engine.shapes)
+            return graph_texts(engine.snapshot, shapes, engine.machine, fused, budget)
 
     @property
     def ir(self) -> Any:

@@ -2,6 +2,7 @@
 
 import contextvars
 from collections.abc import Mapping
+from dataclasses import replace
 
 from tilery.dsl.errors import UnsupportedError, compiling
 from tilery.dsl.snapshot import Snapshot
@@ -19,7 +20,9 @@ from tilery.schedules.passes.pipeline import Pass, after_all, after_each, pipeli
 from tilery.schedules.passes.printing import show
 from tilery.schedules.program import Program
 from tilery.schedules.rules import schedule_kernel
+from tilery.schedules.savings import Budget
 from tilery.schedules.selection import select_kernels
+from tilery.schedules.tiles import PlaceTile
 from tilery.schedules.tuning.choices import Choices
 
 _UNTUNED = Choices({})
@@ -31,21 +34,27 @@ def lower(
     machine: Machine,
     fused: bool,
     tuned: Choices = _UNTUNED,
+    budget: Budget | None = None,
 ) -> Program:
     """`tuned` gives the knobs to set for each kernel."""
     if snapshot.precision not in machine.precisions:
         raise UnsupportedError(f"precision={snapshot.precision!r} is not supported on {machine.target_name}")
     with compiling(), interruptible():
         # In a context of its own, so that nothing that an interrupt leaves set reaches the next lowering.
-        return contextvars.copy_context().run(_lower, snapshot, input_shapes, machine, fused, tuned)
+        return contextvars.copy_context().run(_lower, snapshot, input_shapes, machine, fused, tuned, budget)
 
 
 def _lower(
-    snapshot: Snapshot, input_shapes: Mapping[str, Shape], machine: Machine, fused: bool, tuned: Choices
+    snapshot: Snapshot,
+    input_shapes: Mapping[str, Shape],
+    machine: Machine,
+    fused: bool,
+    tuned: Choices,
+    budget: Budget | None,
 ) -> Program:
     with dims.assumptions() as assumed:
         built = typed_graph(snapshot, input_shapes)
-        graph = after_all(built, _pipeline(machine, fused))
+        graph = after_all(built, _pipeline(machine, fused, budget))
     _require_runnable(graph, machine)
     tuned, preparer = tuned.migrated(built, graph, fused), machine.preparer()
 
@@ -54,7 +63,20 @@ def _lower(
             return schedule_kernel(definition, preparer)
         return schedule_kernel(definition, machine, tuned(definition))
 
-    return program_of(with_control(select_kernels(graph, write, frozenset(assumed))), machine)
+    program = program_of(with_control(select_kernels(graph, write, frozenset(assumed))), machine)
+    return replace(_counting_tiles(program), budget=budget, savings=graph.savings) if budget else program
+
+
+def _counting_tiles(program: Program) -> Program:
+    """A step in a loop over tiles does its operations once for each."""
+    steps = list(program.steps)
+    for first, last in program.loops:
+        ops = (step.definition.stages[-1].op for step in steps[first:last])
+        if placing := next((op for op in ops if isinstance(op, PlaceTile)), None):
+            steps[first:last] = (
+                replace(step, flops=step.flops * placing.tiles) for step in steps[first:last]
+            )
+    return replace(program, steps=tuple(steps))
 
 
 def _require_runnable(graph: Graph, machine: Machine) -> None:
@@ -68,14 +90,18 @@ def _require_runnable(graph: Graph, machine: Machine) -> None:
             )
 
 
-def _pipeline(machine: Machine, fused: bool) -> dict[str, Pass]:
-    return pipeline(fused, machine.claims, machine.code_type)
+def _pipeline(machine: Machine, fused: bool, budget: Budget | None) -> dict[str, Pass]:
+    return pipeline(fused, machine.claims, machine.code_type, budget)
 
 
 def graph_texts(
-    snapshot: Snapshot, input_shapes: Mapping[str, Shape], machine: Machine, fused: bool
+    snapshot: Snapshot,
+    input_shapes: Mapping[str, Shape],
+    machine: Machine,
+    fused: bool,
+    budget: Budget | None = None,
 ) -> dict[str, str]:
     """The typed graph after each pass, by the pass's name. No kernel is written."""
     with compiling(), interruptible(), dims.assumptions():
-        stages = after_each(typed_graph(snapshot, input_shapes), _pipeline(machine, fused))
+        stages = after_each(typed_graph(snapshot, input_shapes), _pipeline(machine, fused, budget))
     return {name: show(graph) for name, graph in stages.items()}

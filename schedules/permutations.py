@@ -10,7 +10,8 @@ from typing import TypeAlias, TypeGuard
 from tilery.dsl.filters.indexing import Transpose
 from tilery.dsl.filters.reshaping import Reshaping, matching_runs
 from tilery.dsl.operation import Move, Op
-from tilery.dsl.symbolic import tensors
+from tilery.dsl.symbolic import boxes, tensors
+from tilery.dsl.symbolic.boxes import Box
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
@@ -27,6 +28,9 @@ class Roll(Move, stored_as="Roll"):
 
     def shape(self, *shapes: Shape) -> Shape:
         return shapes[0]
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return (boxes.whole_along(box, [self.axis], shapes[0]),)
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         return tensors.compute(shape, lambda index: inputs[0][origin(self, index, shape, shape)])

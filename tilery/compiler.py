@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from tilery.dsl.errors import ArgumentError, DTypeError, FileError
+from tilery.dsl.errors import ArgumentError, DTypeError, FileError, UnsupportedError, about
 from tilery.dsl.graph import Graph
 from tilery.dsl.interrupts import uninterrupted
 from tilery.dsl.layers import Layers
@@ -18,6 +18,7 @@ from tilery.dsl.symbolic.lazy_tvm import require_tvm
 from tilery.runtime import backends
 from tilery.runtime.config import DEFAULT_KEY, SessionConfig
 from tilery.runtime.parameters import Parameters
+from tilery.runtime.planning.planned import require_sane
 from tilery.runtime.resizing import Sizing, checked_shapes
 from tilery.runtime.session import Session
 from tilery.runtime.system.allowance import usable_cores
@@ -40,6 +41,8 @@ def compile(
     key: str = DEFAULT_KEY,
     precision: str = "float32",
     passes: Iterable[Callable[[Any], Any]] = (),
+    max_shapes: Any = None,
+    memory_limit: int | None = None,
 ) -> Session:
     """Generate kernels for a graph, plan its memory, and return a session.
 
@@ -59,7 +62,18 @@ def compile(
     if isinstance(shapes, SessionConfig) and config is None:
         shapes, config = None, shapes
     keywords = SessionConfig(
-        target, modes, threads, workspaces, tune, records, tracker, key, precision, passes
+        target,
+        modes,
+        threads,
+        workspaces,
+        tune,
+        records,
+        tracker,
+        key,
+        precision,
+        passes,
+        max_shapes,
+        memory_limit,
     )
     if config is None:
         config = keywords
@@ -79,14 +93,25 @@ def compile(
     given = checked_shapes(shapes, snapshot)
     sizing = Sizing.start(snapshot.inputs, given)
     chosen = checked_modes(config.modes)
-    if SessionMode.RESIZE_CHECK in chosen:
+    known = sizing.declared_shapes() | given
+    if config.max_shapes is not None:
+        if SessionMode.RESIZE_CHECK in chosen:
+            raise ArgumentError("max_shapes fixes which sizes are open, and RESIZE_CHECK would thaw them")
+        with about("max_shapes"):
+            largest = known | checked_shapes(config.max_shapes, snapshot)
+            sizing = sizing.opened(known, largest)
+            require_sane(snapshot, largest)
+    elif SessionMode.RESIZE_CHECK in chosen:
         sizing = sizing.checking(None)
     elif SessionMode.RESIZE_FIX in chosen:
         sizing = sizing.fixed()
 
     _import_tvm()
     if config.tune is not None:
-        known = sizing.declared_shapes() | given
+        if config.memory_limit is not None:
+            raise UnsupportedError(
+                "tune= is not supported with memory_limit=, since tuning runs whole layers"
+            )
         if missing := [handle for handle in snapshot.inputs if handle not in known]:
             raise ArgumentError(f"tune needs every input's shape, and that of {missing[0]!r} is not known")
         from tilery.runtime.tuning.budget import Options, tune_within  # slow to import
@@ -109,7 +134,7 @@ def compile(
         Parameters(snapshot, arrays, sources),
         switched(DEFAULT_MODES, *(mode for mode in chosen if mode < SessionMode.RESIZE_CHECK)),
         sizing,
-        sizing.declared_shapes() | given,
+        known,
     )
     if engine.is_sized and SessionMode.RESIZE_DIRECT in engine.modes:
         engine.arrange(engine.shapes, engine.modes, sizing)

@@ -93,6 +93,19 @@ class Resize(Op, stored_as="Resize"):
         lines = map(self._line, range(len(box)), shapes[0], self.shape(*shapes))
         return (tuple(map(self._interval_read, lines, box)),)
 
+    def sampling(self, axis: int, old: int, new: int) -> tuple[Fraction, Fraction, int] | None:
+        """Output `i` is sampled at `i * step + offset`, from the pixels within `reach`: those three.
+
+        None if they would be others for an axis that is shorter by whole periods.
+        """
+        line = self._line(axis, old, new)
+        if self.region or self.coordinates in ("align_corners", "half_pixel_symmetric", "tf_crop_and_resize"):
+            return None
+        step, offset, divisor, reach = dims.evaluate_shape(
+            (line.step, line.offset, line.divisor, self._stretch(line)[1]), {}
+        )
+        return Fraction(step, divisor), Fraction(offset, divisor), reach
+
     def _interval_read(self, line: "_Line", interval: Interval) -> Interval:
         if line.is_identity:
             return interval

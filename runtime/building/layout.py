@@ -21,6 +21,11 @@ Address = tuple[str, int]
 """A base, as C names it, and an offset."""
 
 
+def library_modes(fused: bool) -> frozenset[SessionMode]:
+    """Those by which a library's memory is planned."""
+    return frozenset({SessionMode.INPUT_USER, SessionMode.OUTPUT_USER, SessionMode.DEBUG, fusion_mode(fused)})
+
+
 @dataclass
 class Shelf:
     """Arrays one after another. One that is added twice is stored once."""
@@ -63,9 +68,8 @@ class Layout:
         self.index_checks = index_checks
         self.inputs = {handle: program.inputs[handle] for handle in feeds}
         self.outputs = {handle: program.outputs[handle] for handle in snapshot.outputs}
-        modes = {SessionMode.INPUT_USER, SessionMode.OUTPUT_USER, SessionMode.DEBUG, fusion_mode(fused)}
         self.executable = make_executable(
-            program, limits, frozenset(modes), WorkspaceManager(), snapshot.exports
+            program, limits, library_modes(fused), WorkspaceManager(), snapshot.exports
         )
         self.plan = plan = self.executable.plan
         self.weights = Shelf()

@@ -8,6 +8,7 @@ import copy
 import os
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,10 @@ from tilery.dsl.errors import SessionError, SlowPathWarning, UnsupportedError, w
 from tilery.dsl.layers import Layers
 from tilery.dsl.modes import SessionMode, switched
 from tilery.dsl.snapshot import Role, Snapshot
-from tilery.dsl.symbolic.dims import Shape
+from tilery.dsl.symbolic.dims import Shape, Symbol
 from tilery.runtime import backends
 from tilery.runtime.building.backend import Backend, Resources
+from tilery.runtime.compiler.limiting import plan_bytes, within_limit
 from tilery.runtime.config import SessionConfig
 from tilery.runtime.cpu.library import preparing_library
 from tilery.runtime.execution import Execution
@@ -40,8 +42,11 @@ from tilery.schedules.machine import Machine
 from tilery.schedules.module.user_passes import after_passes, same_module
 from tilery.schedules.precision import mixes_values
 from tilery.schedules.program import Program
+from tilery.schedules.savings import Budget
 from tilery.schedules.slow_paths import slow_paths
 from tilery.schedules.tuning import records
+
+_PORT_MODES = frozenset({SessionMode.INPUT_USER, SessionMode.OUTPUT_USER})
 
 
 @dataclass(frozen=True)
@@ -128,10 +133,15 @@ class Engine:
         return records.choices(self.tuning, machine)
 
     def program_for(
-        self, snapshot: Snapshot, shapes: Mapping[str, Shape], machine: Machine, fused: bool
+        self,
+        snapshot: Snapshot,
+        shapes: Mapping[str, Shape],
+        machine: Machine,
+        fused: bool,
+        budget: Budget | None = None,
     ) -> Program:
         """The graph lowered with the tuned knobs, and then put through the user's passes."""
-        program = lower(snapshot, shapes, machine, fused, records.chooser(self.choices_for(machine)))
+        program = lower(snapshot, shapes, machine, fused, records.chooser(self.choices_for(machine)), budget)
         if not self.config.passes:
             return program
         if program.follows_data:
@@ -139,7 +149,25 @@ class Engine:
                 "passes= is not supported with loops, branches or sizes that depend on data"
             )
         weights = self.weights_for(program, host(self.threads)) if self._passes_see_weights else None
-        return after_passes(program, self.config.passes, snapshot.records, weights)
+        changed = after_passes(program, self.config.passes, snapshot.records, weights)
+        return replace(changed, budget=budget, savings=program.savings)
+
+    def limited_program(
+        self,
+        snapshot: Snapshot,
+        shapes: Mapping[str, Shape],
+        machine: Machine,
+        modes: frozenset[SessionMode],
+        manager: WorkspaceManager,
+        sizes: Mapping[Symbol, int],
+    ) -> Program:
+        """The same, with a plan that is within any `memory_limit` when the open sizes are `sizes`."""
+        lowered = partial(self.program_for, snapshot, shapes, machine, SessionMode.CODEGEN_ENABLE in modes)
+        if self.config.memory_limit is None:
+            return lowered()
+        why_no_tiles = "with passes=" if self.config.passes else ""
+        why_no_tiles = why_no_tiles if machine.follows_data else f"on {machine.target_name}"
+        return within_limit(self.config.memory_limit, lowered(), lowered, sizes, modes, manager, why_no_tiles)
 
     def weights_for(self, program: Program, here: Machine) -> list[np.ndarray]:
         """Packed as the kernels of a program for any target want them, by code built for this CPU."""
@@ -242,7 +270,8 @@ class Engine:
         """Whether a reload has outdated a program that was lowered from `before`."""
         if self._passes_see_weights:
             shapes, fused = self.sizing.kernel_shapes(self.shapes), SessionMode.CODEGEN_ENABLE in self.modes
-            return not same_module(program, self.program_for(self.snapshot, shapes, self.machine, fused))
+            again = self.program_for(self.snapshot, shapes, self.machine, fused, program.budget)
+            return not same_module(program, again)
         mixes = any(mixes_values(step.code.schedule.choice) for step in program.steps)
         return bool(program.steps) and is_outdated(before, self.snapshot, mixes)
 
@@ -312,17 +341,25 @@ class Engine:
         kernel_shapes = sizing.kernel_shapes(shapes)
         fused = SessionMode.CODEGEN_ENABLE in modes
         backend, machine = selection.backend, selection.backend.machine
-        code = (tuple(kernel_shapes.values()), fused, backend)
+        limit = self.config.memory_limit
+        # What the plan holds decides how much must be saved.
+        held = None if limit is None else (modes & _PORT_MODES, self.manager.revision)
+        code = (tuple(kernel_shapes.values()), fused, backend, held)
         key = (code, tuple(shapes.values()), modes, self.manager.revision)
         old = self.state
         known, stays = old.known.get(key), backend == old.selection.backend
         memory = copy.copy(old.memory) if stays else self._memory_on(backend)
         if known is None:
             require_sane(self.snapshot, shapes)
-            program, library = old.libraries.get(code) or (
-                self.program_for(self.snapshot, kernel_shapes, machine, fused),
-                None,
-            )
+            program, library = old.libraries.get(code) or (None, None)
+            # With open sizes, one program serves up to the largest that have been seen.
+            for planned_for in (sizing.largest_shapes(shapes), shapes):
+                if program is None or not self._fits(program, sizing.sizes(shapes), modes):
+                    sizes, library = sizing.sizes(planned_for), None
+                    program = self.limited_program(
+                        self.snapshot, kernel_shapes, machine, modes, self.manager, sizes
+                    )
+            assert program is not None
             planned = plan_program(
                 program,
                 self.snapshot,
@@ -343,7 +380,7 @@ class Engine:
             known = replace(known, parameters=self.parameters, weights=weights)
         planned, caching = known.planned, SessionMode.MEMORY_CACHE in modes
         input_arrays = self._allocate_inputs(shapes) if SessionMode.INPUT_INSIDE in modes else {}
-        views = memory.reserve(planned.plan, keep_largest=caching)
+        views = memory.reserve(planned.plan, keep_largest=caching, limit=limit)
         previous = old.execution if stays else None
         resources = Resources(views, known.weights, self.pool, self.snapshot, input_arrays, previous)
         execution = backend.bind(planned, resources)
@@ -361,6 +398,10 @@ class Engine:
             known={**(old.known if caching else {}), key: known},
         )
         return execution
+
+    def _fits(self, program: Program, sizes: Mapping[Symbol, int], modes: frozenset[SessionMode]) -> bool:
+        limit = self.config.memory_limit
+        return limit is None or plan_bytes(program, sizes, modes, self.manager) <= limit
 
     def _warn_of_slow_paths(self, program: Program) -> None:
         for name, message in slow_paths(program):

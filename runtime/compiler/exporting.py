@@ -15,10 +15,11 @@ from tilery.dsl.snapshot import Role, Snapshot
 from tilery.runtime import backends
 from tilery.runtime.building import manifest
 from tilery.runtime.building.backend import Export
-from tilery.runtime.building.layout import Layout
+from tilery.runtime.building.layout import Layout, library_modes
 from tilery.runtime.compiler.engine import Engine
 from tilery.runtime.planning.planned import require_assumed, require_sane
 from tilery.runtime.resizing import Shapes, checked_shapes
+from tilery.runtime.workspaces.manager import WorkspaceManager
 
 MAX_WEIGHT_BYTES = 2**31 - 2**26
 """Code reaches its constants, across the weights, by offsets of 32 bits."""
@@ -50,7 +51,9 @@ def export(
     laid_out = [r.handle for r in engine.snapshot.needed() if callable(r.allocator) and r.op]
     lowered = dataclasses.replace(snapshot, outputs=tuple(dict.fromkeys([*snapshot.outputs, *laid_out])))
     kernel_shapes = engine.sizing.kernel_shapes(first) if backend.exports_open_sizes else first
-    program = engine.program_for(lowered, kernel_shapes, machine, fused)
+    program = engine.limited_program(
+        lowered, kernel_shapes, machine, library_modes(fused), WorkspaceManager(), limits
+    )
     with about("max_shapes"):
         require_assumed(program, limits, largest)
 
@@ -79,8 +82,8 @@ def _shapes(engine: Engine, max_shapes: Any) -> tuple[Shapes, Shapes]:
         largest = engine.sizing.largest_shapes(present) | checked_shapes(max_shapes, engine)
         if largest != present and engine.sizing.frozen is None:
             raise ShapeError(
-                f"the session's kernels are for {present} alone. To leave sizes open, set RESIZE_CHECK, "
-                "resize to shapes that differ in them, and set RESIZE_FIX"
+                f"the session's kernels are for {present} alone. To leave sizes open, give max_shapes "
+                "to compile; or set RESIZE_CHECK, resize to shapes that differ in them, and set RESIZE_FIX"
             )
         engine.sizing.require_allowed(largest)
         require_sane(engine.snapshot, largest)

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 from tilery.dsl.display import Viewable, show_bytes, views
 from tilery.dsl.workspaces import ArrayType
 from tilery.runtime.memory.planner import Lifetime, live_bytes, lower_bound
+from tilery.schedules.savings import NO_SAVINGS, Savings
 
 BlockKind: TypeAlias = Literal["arena", "helper", "scoped out", "persistent", "spilled"]
 
@@ -91,6 +92,7 @@ class Plan(Viewable):
         step_names: Empty if the session keeps no information about its steps.
         exports: The bytes of each exported array.
         natural_last_step: The step after which each export would have been recycled.
+        savings: What was tiled or recomputed to meet `memory_limit`, and the time that is expected to take.
     """
 
     total_bytes: int
@@ -101,6 +103,7 @@ class Plan(Viewable):
     step_names: tuple[str, ...]
     exports: Mapping[str, int] = field(hash=False)
     natural_last_step: Mapping[str, int] = field(hash=False)
+    savings: Savings = NO_SAVINGS
 
     @property
     def bytes_by_workspace(self) -> dict[str, int]:
@@ -163,6 +166,7 @@ class Plan(Viewable):
             f"Memory plan: {show_bytes(self.total_bytes)} for {_count(len(self.buffers))}; "
             f"lower bound {show_bytes(self.lower_bound_bytes)}{ratio}; "
             f"parameters {show_bytes(self.parameter_bytes)}",
+            *self.savings.lines(),
             *_section("By workspace", self._workspace_rows()),
             *_section(
                 "By array type, the most alive at once",

@@ -54,10 +54,11 @@ class SessionMemory:
         """The bytes held now. Scratch that the caller supplied is not among them."""
         return sum(block.size for block in self._held.values())
 
-    def reserve(self, plan: Plan, keep_largest: bool) -> list[Any]:
+    def reserve(self, plan: Plan, keep_largest: bool, limit: int | None = None) -> list[Any]:
         """A writable, aligned uint8 view for each of the plan's buffers. A view keeps its block alive.
 
-        With `keep_largest`, blocks only grow. Without, just this plan's are held afterwards.
+        With `keep_largest`, blocks only grow, for as long as they stay within `limit` together. Without,
+        just this plan's are held afterwards.
 
         Raises:
             MemoryLimitError: The machine, or the supplied scratch, is too small. Nothing has changed.
@@ -65,6 +66,10 @@ class SessionMemory:
         revision = self._manager.revision
         # Blocks cached under another configuration may have no use, or be over a new limit.
         keep_largest = keep_largest and revision == self._revision
+        if limit is not None:
+            largest = {name: block.size for name, block in self._held.items()}
+            largest |= {block.name: max(block.size, largest.get(block.name, 0)) for block in plan.blocks}
+            keep_largest = keep_largest and sum(largest.values()) <= limit
         supplied = {b.name: self._supplied_scratch(b.size) for b in plan.blocks if b.kind == "helper"}
         own = [block for block in plan.blocks if block.kind != "helper"]
         held = dict(self._held) if keep_largest else {}

@@ -1,6 +1,7 @@
 """From a program to a verified executable."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.symbolic.dims import Symbol
@@ -30,6 +31,8 @@ def make_executable(
         exports={handle: needs.nbytes[program.outputs[handle]] for handle in exports},
         natural_last_step={handle: needs.last_read[handle] for handle in exports},
     )
+    if program.budget:
+        plan = replace(plan, savings=program.savings.at(sizes))
     tensors: list[tuple[Slot, ...]] = [()] * len(plan.buffers)
     for home in dict.fromkeys(needs.homes.values()):
         if home.request is None:

@@ -142,11 +142,13 @@ def _share_homes(program: Program, in_place: bool, manager: WorkspaceManager) ->
             homes[slot].last_step = max(homes[slot].last_step, number)
     for slot in program.counts.values():
         homes[slot].last_step = len(program.steps) - 1
-    for first, last in program.loops:  # each turn reads again what was made before the first
-        for home in homes.values():
-            if home.first_step < first <= home.last_step:
-                home.last_step = max(home.last_step, last)
     shielded = {home for home in homes.values() if any(slot.pinned for slot in home.slots)}
+    for first, last in program.loops:
+        for home in homes.values():
+            if home.first_step < first <= home.last_step:  # each turn reads it again
+                home.last_step = max(home.last_step, last)
+            elif first < home.first_step < last and (home.last_step > last or home in shielded):
+                home.first_step = first  # each turn may write a part of it
     for number, step in enumerate(program.steps if in_place else ()):
         new = homes[step.output]
         if (

@@ -98,6 +98,9 @@ def _lives(executable: Executable) -> dict[Slot, _Life]:
                 life.last = max(life.last, number)
     for slot in (*program.outputs.values(), *program.counts.values()):
         life_of(slot, after).last = after
+    for first, last in program.loops:  # what outlasts a loop may hold something from each of its turns
+        for life in lives.values():
+            life.first = first if first < life.first < last < life.last else life.first
     return lives
 
 

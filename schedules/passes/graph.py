@@ -12,6 +12,7 @@ from tilery.dsl.filters.reshaping import Identity
 from tilery.dsl.operation import Access, Op
 from tilery.dsl.symbolic import dims
 from tilery.schedules.passes.tensor import Facts, Id, Tensor, facts_of
+from tilery.schedules.savings import NO_SAVINGS, Savings
 from tilery.schedules.storage import Storage
 from tilery.schedules.tensor_type import TensorType
 
@@ -56,6 +57,7 @@ class Graph:
         updates: Each parameter that training changes, and the tensor that overwrites it.
         regions: From fusion on, in the order in which they run.
         storage: From the choice of layouts on, for each tensor that reaches memory.
+        savings: What was done to meet a memory limit.
     """
 
     tensors: Mapping[Id, Tensor]
@@ -65,6 +67,7 @@ class Graph:
     regions: tuple[Region, ...] = ()
     storage: Mapping[Id, Storage] = field(default_factory=dict)
     precision: str = "float32"
+    savings: Savings = NO_SAVINGS
 
     def __getitem__(self, id: Id) -> Tensor:
         return self.tensors[id]

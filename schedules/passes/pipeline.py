@@ -21,10 +21,12 @@ from tilery.schedules.passes import (
 from tilery.schedules.passes.building import remove_dead
 from tilery.schedules.passes.decomposition import decompose
 from tilery.schedules.passes.graph import Graph
+from tilery.schedules.passes.limits import fit_to_budget
 from tilery.schedules.passes.ordering import order_for_training
 from tilery.schedules.passes.patterns import Rewrite, rewrite
 from tilery.schedules.passes.projections import merge_projections
 from tilery.schedules.passes.recomputation import recompute
+from tilery.schedules.savings import Budget
 
 Pass: TypeAlias = Callable[[Graph], Graph]
 
@@ -32,7 +34,9 @@ Pass: TypeAlias = Callable[[Graph], Graph]
 _NO_CLAIMS = Claims()
 
 
-def pipeline(fused: bool, claims: Claims = _NO_CLAIMS, code_type: str = "uint8") -> dict[str, Pass]:
+def pipeline(
+    fused: bool, claims: Claims = _NO_CLAIMS, code_type: str = "uint8", budget: Budget | None = None
+) -> dict[str, Pass]:
     """The passes by name. Without `fused`, the mode CODEGEN_DISABLE, each node stays a step of its own."""
     passes: list[tuple[str, Pass, bool]] = [
         ("copy_to_channels_last", boundaries.copy_to_channels_last, fused),
@@ -57,6 +61,7 @@ def pipeline(fused: bool, claims: Claims = _NO_CLAIMS, code_type: str = "uint8")
         ("fuse_permutations", epilogues.fuse_permutations if claims.permutations else _unchanged, fused),
         ("skip_unstored_codes", integer_layers.skip_unstored_codes, fused),
         ("order_for_training", order_for_training, True),
+        ("fit_to_budget", partial(fit_to_budget, budget=budget) if budget else _unchanged, bool(budget)),
         ("choose_layouts", layout.choose_layouts, True),
         ("concatenate_in_place", layout.concatenate_in_place, fused),
         ("reshape_in_place", views.reshape_in_place, fused),

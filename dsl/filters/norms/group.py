@@ -91,6 +91,9 @@ class PooledStatistics(Op, stored_as="PooledStatistics"):
     def shape(self, *shapes: Shape) -> Shape:
         return (2, *shapes[0][1:])
 
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return boxes.whole_along(box, (0, 2), shapes[0]), ()
+
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         table, epsilon = inputs
         width = shape[2] // self.groups

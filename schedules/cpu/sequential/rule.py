@@ -15,14 +15,17 @@ from tilery.dsl.operation import Op
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.sequential import jumps, regions, scans, sorting
+from tilery.schedules.cpu.sequential import jumps, regions, scans, sorting, tiles
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
+from tilery.schedules.tiles import PlaceTile, TakeTile
 
 _KERNELS: dict[type[Op], tuple[str, Callable[[Any, Kernel], None]]] = {
     Check: ("check of counted sizes", jumps.check),
     Gate: ("start of a turn", jumps.gate),
     Repeat: ("end of a turn", jumps.repeat),
+    TakeTile: ("copy of a tile", tiles.copy_tile),
+    PlaceTile: ("copy from a tile", tiles.copy_tile),
     Cumulative: ("scan", scans.cumulative),
     Scatter: ("scatter", scans.scatter),
     GatherGradient: ("scatter", scans.gather_gradient),

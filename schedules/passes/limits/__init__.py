@@ -1,0 +1,30 @@
+"""The pass that fits a graph into a budget of memory, by the means that is estimated to be fastest."""
+
+from dataclasses import replace
+
+from tilery.dsl.nodes import TrainingPhase
+from tilery.schedules.passes.graph import Graph
+from tilery.schedules.passes.limits.rematerialization import rematerialized
+from tilery.schedules.passes.limits.search import Search
+from tilery.schedules.passes.limits.stages import Stages
+from tilery.schedules.passes.limits.tasks import Tasks
+from tilery.schedules.passes.limits.tiling import tiled
+from tilery.schedules.savings import Budget
+
+
+def fit_to_budget(graph: Graph, budget: Budget) -> Graph:
+    """If nothing fits, the result is the smallest that was found, and is the same for every such budget."""
+    tasks = Tasks(graph, budget)
+    if not tasks.all:
+        return graph
+    infers = not graph.updates and all(facts.phase is TrainingPhase.FORWARD for facts in graph.facts.values())
+    may_tile = budget.may_loop and infers
+    if tasks.room > 0:
+        found = [rematerialized(tasks)]
+        found += [tiled(tasks, Search(tasks, Stages(tasks)).fastest(tasks.room))] if may_tile else []
+        if fitting := [each for each in found if each.savings.peak_bytes <= budget.nbytes]:
+            return min(fitting, key=lambda each: each.savings.slowdown)
+    tasks = Tasks(graph, replace(budget, nbytes=0))
+    found = [rematerialized(tasks)]
+    found += [tiled(tasks, Search(tasks, Stages(tasks)).smallest())] if may_tile else []
+    return min(found, key=lambda each: (each.savings.peak_bytes, each.savings.slowdown))

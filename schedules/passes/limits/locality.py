@@ -1,0 +1,219 @@
+"""Which ops give the same values on a tile as on the whole tensor, and how much of its edge they spoil.
+
+An op is *local* along an axis of its result if it does the same at every position there, and reads only
+nearby positions of its inputs. Only the ops listed here count as local, so a new op is never tiled wrongly.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from typing import NamedTuple, TypeAlias
+
+from tilery.dsl.errors import ShapeError
+from tilery.dsl.filters.blocks import Blocks, DepthToSpace, SpaceToDepth, Upsample
+from tilery.dsl.filters.convolution import Conv, ConvTranspose
+from tilery.dsl.filters.indexing import Expand, Gather, Slice, Split, Transpose
+from tilery.dsl.filters.matrices import GramMatrix, Matmul
+from tilery.dsl.filters.neurons import Prelu
+from tilery.dsl.filters.norms.coefficients import Normalize
+from tilery.dsl.filters.norms.group import GroupNorm, GroupStatistics, PooledStatistics
+from tilery.dsl.filters.norms.instance import InstanceStatistics
+from tilery.dsl.filters.norms.layer import LayerNorm, Standardize
+from tilery.dsl.filters.norms.local import LocalResponseNorm, PadChannels
+from tilery.dsl.filters.padding import Pad
+from tilery.dsl.filters.pooling import AvgPool, LpPool, MaxPool
+from tilery.dsl.filters.reduction import Position, Reduce, Softmax
+from tilery.dsl.filters.reshaping import Concat, Crop, Reshape, Reshaping, Row
+from tilery.dsl.filters.resizing import Resize
+from tilery.dsl.filters.weighted import Weighted
+from tilery.dsl.filters.window import Window
+from tilery.dsl.operation import Op, Pointwise
+from tilery.dsl.symbolic import boxes, dims
+from tilery.dsl.symbolic.dims import Shape, Symbol
+from tilery.schedules.permutations import Roll
+
+_POSITION_BLIND = (
+    *(Pointwise, Prelu, Normalize, GroupNorm, LayerNorm, Standardize, LocalResponseNorm, PadChannels),
+    *(InstanceStatistics, GroupStatistics, PooledStatistics, Reduce, Position, Softmax),
+    *(Weighted, Matmul, GramMatrix, MaxPool, AvgPool, LpPool, Resize),
+    *(Concat, Transpose, Slice, Split, Crop, Row, Pad, Upsample, Blocks, Expand, Gather, Roll),
+)
+"""Local along any axis on which `input_box` shows each position to read only that same position."""
+
+
+class Link(NamedTuple):
+    """How an axis of a result follows one of an input.
+
+    Attributes:
+        ratio: The input's elements for each of the result's.
+        before: The input's elements by which a spoilt margin at a tile's start grows.
+        least: The unspoilt elements that a tile of the input must have.
+    """
+
+    axis: int
+    ratio: Fraction = Fraction(1)
+    before: Fraction | int = 0
+    after: Fraction | int = 0
+    least: int = 1
+
+    def margins(self, before: int, after: int) -> tuple[int, int]:
+        """The result's, from the input's."""
+        return (
+            max(math.ceil((before + self.before) / self.ratio), 0),
+            max(math.ceil((after + self.after) / self.ratio), 0),
+        )
+
+
+Links: TypeAlias = tuple[Link | None, ...]
+"""One for each input. None is for an input that every position reads alike."""
+
+
+def links(op: Op, axis: int, shape: Shape, shapes: Sequence[Shape], sizes: Mapping[Symbol, int]) -> Links:
+    """Empty unless the op is local along the axis."""
+    result, *inputs = (dims.evaluate_shape(each, sizes) for each in (shape, *shapes))
+    if result[axis] < 2 or any(0 in each for each in (result, *inputs)):
+        return ()
+    if isinstance(op, Reshaping):
+        return _through_reshape(axis, shape, shapes[0], sizes)
+    if isinstance(op, _POSITION_BLIND) and (link := _sliding(op, axis, shape, shapes[0], sizes)):
+        return (link, *(None,) * len(shapes[1:]))
+    if not isinstance(op, _POSITION_BLIND) or _moves_along(op, axis):
+        return ()
+    sized = op.with_sizes(sizes.get)
+    found = _carried(sized, axis, result, inputs)
+    if not found or (isinstance(op, Weighted) and any(found[1:])):
+        return ()
+    return found if _shrinks_alike(sized, axis, result, inputs, found) else ()
+
+
+def _moves_along(op: Op, axis: int) -> bool:
+    """Whether the axis only happens to be left as it is, at the present sizes."""
+    match op:
+        case Conv() | ConvTranspose() | MaxPool() | AvgPool() | LpPool():
+            return axis > 1
+        case Pad():
+            return op.pads[axis] != (0, 0)
+        case Slice():
+            return op.ranges[axis] != (None, None, 1)
+        case Resize():
+            return axis > 1 or op.scales[axis] not in (None, (1, 1)) or bool(op.region)
+        case Concat() | Crop() | Split() | Roll():
+            return axis == op.axis
+    return False
+
+
+def _carried(op: Op, axis: int, result: Shape, inputs: Sequence[Shape]) -> Links:
+    whole, size = boxes.whole(result), result[axis]
+    ends = (0, 1), (size - 1, size)
+    everything = op.input_box(whole, *inputs)
+    probes = [op.input_box(boxes.replaced(whole, axis, end), *inputs) for end in ends]
+    found: list[Link | None] = []
+    for x, all_read, *reads in zip(inputs, everything, *probes, strict=True):
+        moved = [n for n in range(len(x)) if any(read[n] != all_read[n] for read in reads)]
+        if moved and (len(moved) > 1 or x[moved[0]] != size or tuple(r[moved[0]] for r in reads) != ends):
+            return ()
+        found.append(Link(moved[0]) if moved else None)
+    return tuple(found)
+
+
+def _shrinks_alike(op: Op, axis: int, result: Shape, inputs: Sequence[Shape], found: Links) -> bool:
+    """False if the result takes its length from an input that it reads whole, as a softmax reads its row."""
+
+    def shorter(shape: Shape, own: int) -> Shape:
+        return (*shape[:own], shape[own] - 1, *shape[own + 1 :])
+
+    tiles = (shorter(x, link.axis) if link else x for x, link in zip(inputs, found, strict=True))
+    try:
+        return for_tile(op, result, shorter(result, axis)).shape(*tiles) == shorter(result, axis)
+    except ShapeError:
+        return False
+
+
+def _through_reshape(axis: int, shape: Shape, x: Shape, sizes: Mapping[Symbol, int]) -> Links:
+    """Two axes follow each other if as many elements lie outside the one as outside the other."""
+    for own, size in enumerate(x):
+        if size != 1 and dims.volume(x[:own]) == dims.volume(shape[:axis]):
+            ratio = _ratio(size, shape[axis], sizes)
+            return (Link(own, ratio),) if ratio else ()
+    return ()
+
+
+def _ratio(a: dims.Size, b: dims.Size, sizes: Mapping[Symbol, int]) -> Fraction | None:
+    """If it is the same at all sizes."""
+    ratio = Fraction(dims.evaluate(a, sizes), dims.evaluate(b, sizes))
+    return ratio if a * ratio.denominator == b * ratio.numerator else None
+
+
+def _sliding(op: Op, axis: int, shape: Shape, x: Shape, sizes: Mapping[Symbol, int]) -> Link | None:
+    """The link to the first input, for the ops that move or resample along the axis."""
+    match op:
+        case Conv() | MaxPool() | AvgPool() | LpPool() if axis > 1:
+            return _window(op.window, axis)
+        case ConvTranspose() if axis > 1 and op.output_size is None:
+            stride, overlap = (
+                op.window.stride[axis - 2],
+                op.window.span[axis - 2] - op.window.stride[axis - 2],
+            )
+            if crops := dims.fixed(op.pads(x[2:])[axis - 2]):
+                before, after = overlap - crops[0], overlap + op.output_padding[axis - 2] - crops[1]
+                return Link(axis, Fraction(1, stride), Fraction(before, stride), Fraction(after, stride))
+        case Pad() if op.mode != "wrap" and (pads := dims.fixed(op.pads[axis])):
+            return Link(axis, Fraction(1), *pads, least=abs(pads[0]) + abs(pads[1]) + 1)
+        case Upsample():
+            return Link(axis, Fraction(1, op.factors[axis]))
+        case DepthToSpace() | SpaceToDepth() if axis > 1:
+            return Link(axis, Fraction(op.block) ** (1 if isinstance(op, SpaceToDepth) else -1))
+        case Slice() if op.ranges[axis][2] > 0 and isinstance(start := op.ranges[axis][0] or 0, int):
+            return Link(axis, Fraction(op.ranges[axis][2]), -start) if start >= 0 else None
+        case Crop() if axis == op.axis and isinstance(op.start, int):
+            return Link(axis, before=-op.start)
+        case Resize() if type(op) is Resize and axis > 1:
+            return _resampling(op, axis, shape[axis], x[axis], sizes)
+    return None
+
+
+def _window(window: Window, axis: int) -> Link | None:
+    stride, span = window.stride[axis - 2], window.span[axis - 2]
+    is_same = isinstance(window.padding, str)
+    pads = (span // 2,) * 2 if is_same else dims.fixed(window.pads(())[axis - 2])
+    return Link(axis, Fraction(stride), pads[0], pads[1] + (stride - 1) * window.ceil_mode) if pads else None
+
+
+def _resampling(
+    op: Resize, axis: int, new: dims.Size, old: dims.Size, sizes: Mapping[Symbol, int]
+) -> Link | None:
+    scale = op.scales[axis]
+    if not (dims.fixed(scale) if scale else _ratio(old, new, sizes)):
+        return None
+    sampling = op.with_sizes(sizes.get).sampling(axis, dims.evaluate(old, sizes), dims.evaluate(new, sizes))
+    if sampling is None:
+        return None
+    ratio, offset, reach = sampling
+    overhang = ratio if scale and op.sizes[axis] is not None else 0  # the size may have been rounded up
+    return Link(
+        axis, ratio, reach - 1 - offset, reach + offset + overhang, least=2 * reach + math.ceil(2 * ratio)
+    )
+
+
+def for_tile(op: Op, whole: Shape, tile: Shape) -> Op:
+    """The op whose result is a tile, in place of one that spells out the shape of the whole."""
+    cut = [axis for axis, size in enumerate(tile) if size != whole[axis]]
+    match op:
+        case Reshaping():
+            return Reshape(tile)
+        case Expand():
+            return Expand(tile)
+        case Crop():
+            return replace(op, length=tile[op.axis])
+        case Resize():
+            return replace(
+                op, sizes=tuple(None if n is None else m for n, m in zip(op.sizes, tile, strict=True))
+            )
+        case Slice():
+            ranges = list(op.ranges)
+            for axis in cut:
+                start, _, step = ranges[axis]
+                ranges[axis] = start, (start or 0) + tile[axis] * step, step
+            return Slice(tuple(ranges))
+    return op

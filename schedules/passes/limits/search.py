@@ -1,0 +1,103 @@
+"""Choosing which results to store whole. Each of the others is computed again by every stage that needs it.
+
+The search starts from storing all results below some size, and then changes one choice at a time.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tilery.schedules.passes.limits.stages import Option, Stage, Stages
+from tilery.schedules.passes.limits.tasks import Tasks, live_bytes
+from tilery.schedules.passes.tensor import Id
+
+EFFORT = 1_500_000
+"""Bounds a search to a few seconds. It counts tasks visited and not time, so the outcome is repeatable."""
+NEW_STAGE_EFFORT = 40
+"""What a task takes in a stage that has not been seen, against 1 in one that has."""
+STARTS = 3
+THRESHOLDS = 16
+SHRINK = 0.85
+"""How much of the least peak so far the next search for a smaller one aims at."""
+
+
+class Outcome(NamedTuple):
+    """`rank` is the bytes by which its stages exceed the room, and then its time. Lower is better."""
+
+    rank: tuple[int, float]
+    peak: int
+    stored: frozenset[Id]
+    stages: list[tuple[Stage, Option]]
+
+
+class Search:
+    def __init__(self, tasks: Tasks, stages: Stages) -> None:
+        self._all, self._stages = tasks.all, stages
+        self._numbers = {task.result: number for number, task in enumerate(tasks.all)}
+        self._known: dict[tuple[int, ...], Stage] = {}
+        self._effort = 0
+        needed = {task.result for task in tasks.all if not task.is_free}
+        for task in tasks.all:
+            if task.result in tasks.steered or stages.is_opaque(task):
+                needed.update((task.result, *task.reads))
+        self._free = [task.result for task in tasks.all if task.result not in needed]
+        self._needed = frozenset(needed)
+
+    def fastest(self, room: int) -> Outcome:
+        """The fastest that fits, or else the nearest to fitting."""
+        self._effort = 0
+        starts = sorted((self._outcome(stored, room) for stored in self._starts()), key=lambda o: o.rank)
+        fitting = [start for start in starts if not start.rank[0]]
+        # One that nearly fits may be much faster than one that does, once a few results are dropped.
+        chosen = [*fitting[:1], *starts[len(fitting) :]][:STARTS]
+        return min((self._improved(start, room) for start in chosen), key=lambda outcome: outcome.rank)
+
+    def smallest(self) -> Outcome:
+        self._effort = 0
+        best = min((self._outcome(stored, 0) for stored in self._starts()), key=lambda o: (o.peak, o.rank[1]))
+        while True:
+            room = int(best.peak * SHRINK)
+            found = self._improved(self._outcome(best.stored, room), room)
+            if found.peak >= best.peak:
+                return self._improved(self._outcome(best.stored, best.peak), best.peak)
+            best = found
+
+    def _starts(self) -> Iterator[frozenset[Id]]:
+        sizes = {id: self._all[self._numbers[id]].nbytes for id in self._free}
+        bounds = sorted(set(sizes.values()), reverse=True)
+        for bound in dict.fromkeys([*bounds[:: len(bounds) // THRESHOLDS + 1], *bounds[-1:], -1]):
+            yield self._needed.union(id for id, size in sizes.items() if size <= bound)
+
+    def _improved(self, best: Outcome, room: int) -> Outcome:
+        is_better = True
+        while is_better:
+            is_better = False
+            for id in self._free:
+                if self._effort > EFFORT:
+                    return best
+                if (found := self._outcome(best.stored ^ {id}, room)).rank < best.rank:
+                    best, is_better = found, True
+        return best
+
+    def _outcome(self, stored: frozenset[Id], room: int) -> Outcome:
+        stages = [self._stage(n, stored) for n, task in enumerate(self._all) if task.result in stored]
+        chosen, peak, excess, cost = [], 0, 0, 0.0
+        for stage, held in zip(stages, live_bytes([stage.whole for stage in stages]), strict=True):
+            option = next((o for o in stage.options if held + o.nbytes <= room), stage.options[-1])
+            chosen.append((stage, option))
+            peak, cost = max(peak, held + option.nbytes), cost + option.cost
+            excess += max(held + option.nbytes - room, 0)
+        return Outcome((excess, cost), peak, stored, chosen)
+
+    def _stage(self, number: int, stored: frozenset[Id]) -> Stage:
+        found, seen = [number], {number}
+        for reader in found:
+            for id in self._all[reader].reads:
+                if id not in stored and id in self._numbers and self._numbers[id] not in seen:
+                    seen.add(self._numbers[id])
+                    found.append(self._numbers[id])
+        key = tuple(sorted(found))
+        self._effort += len(key)
+        if key not in self._known:
+            self._effort += NEW_STAGE_EFFORT * (len(key) + 2)
+            self._known[key] = self._stages.stage([self._all[n] for n in key])
+        return self._known[key]

@@ -1,0 +1,274 @@
+"""A stage: one stored result, the dropped results that it is computed from, and the ways to tile them."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import NamedTuple
+
+from tilery.dsl.filters.norms.instance import InstanceStatistics
+from tilery.dsl.filters.reduction import Reduce
+from tilery.dsl.symbolic import dims
+from tilery.schedules.passes.limits.locality import Links, links
+from tilery.schedules.passes.limits.tasks import BYTE_COST, CALL_COST, Task, Tasks, cost_of, live_bytes, loads
+from tilery.schedules.passes.tensor import Id, Tensor
+
+MOST_TILES = 4096
+MOST_AXES = 3
+COUNTS = (*range(2, 13), 14, 16, 18, 21, 24, 28, 32, 40, 48, 64, 96, 128, 256)
+"""The numbers of tiles that are tried along an axis."""
+HALOS_IN_STRIDE = 0.5
+"""A tile owns at least this much of its two halos' length, so that an axis at most triples the work."""
+LEAST_REDUCED = 16
+"""A reduction is tiled only if its input is this many times its result, of which each tile keeps a copy."""
+
+
+class Track(NamedTuple):
+    """The axis of a tensor that tiles slide along, and its elements in one unit of that."""
+
+    axis: int
+    unit: int
+
+
+class Axis(NamedTuple):
+    """A direction in which a stage can be tiled.
+
+    Attributes:
+        tracks: For each tensor that follows it.
+        size: The elements of the subject.
+        halos: The spoilt elements at each end of a tile of the subject.
+        most_cut: The most units by which a tile can be shorter than the whole.
+        is_open: The size varies, and a tile may then be up to one unit shorter.
+    """
+
+    tracks: dict[Id, Track]
+    size: int
+    unit: int
+    halos: tuple[int, int]
+    most_cut: int
+    is_open: bool
+
+
+class Cut(NamedTuple):
+    """In units: how much shorter than the whole a tile is, and how far it is from the next."""
+
+    length: int
+    stride: int
+
+
+class Option(NamedTuple):
+    """A way to run a stage. `subject` is the tensor that is computed tile by tile, if any is."""
+
+    nbytes: int
+    cost: float
+    subject: Id | None = None
+    cuts: tuple[tuple[Axis, Cut], ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """Tasks that run together.
+
+    Attributes:
+        tasks: In order. Only the last one's result is stored.
+        whole: The stage as one task, which reads only stored tensors.
+        options: From the fastest to the smallest. Their bytes are those besides the stored tensors.
+    """
+
+    tasks: Sequence[Task]
+    whole: Task
+    options: Sequence[Option]
+
+
+class Stages:
+    """Makes the stages of one graph."""
+
+    def __init__(self, tasks: Tasks) -> None:
+        self._tasks, self._graph = tasks, tasks.graph
+        self._links: dict[tuple[Id, int], Links] = {}
+
+    def links(self, tensor: Tensor, axis: int) -> Links:
+        if (key := (tensor.id, axis)) not in self._links:
+            sources = self._graph.sources(tensor)
+            found: Links = ()
+            if tensor.op and tensor.id not in self._tasks.steered:
+                found = links(
+                    tensor.op, axis, tensor.shape, [s.shape for s in sources], self._tasks.budget.sizes
+                )
+            # A tile of a product's weight would have to be packed in every turn.
+            pairs = zip(found, sources, strict=False)
+            repacks = tensor.is_heavy and any(link and self._graph.facts[s.id].static for link, s in pairs)
+            self._links[key] = () if repacks else found
+        return self._links[key]
+
+    def stage(self, tasks: Sequence[Task]) -> Stage:
+        *dropped, last = tasks
+        inner = {task.result for task in dropped}
+        reads = tuple(dict.fromkeys(id for task in tasks for id in task.reads if id not in inner))
+        whole = replace(last, reads=reads, overwrites=(), joins=False) if dropped else last
+        plain = Option(max(loads([*dropped, replace(last, nbytes=0, joins=False)])), cost_of(tasks))
+        options = [plain, *self._tilings(tasks, reads, last.result)]
+        if reduction := self.reduction(last, inner):
+            options += self._tilings(tasks, reads, reduction.sources[0], reduction)
+        front: list[Option] = []
+        for option in sorted(options, key=lambda option: (option.cost, option.nbytes)):
+            if not front or option.nbytes < front[-1].nbytes:
+                front.append(option)
+        return Stage(tasks, whole, front)
+
+    def is_opaque(self, task: Task) -> bool:
+        """Whether it needs its inputs whole along every axis."""
+        last = self._graph[task.result]
+        members = self.members([task], None)
+        is_local = any(self._followed(members, last.id, axis) for axis in range(len(last.shape)))
+        return not is_local and not self.reduction(task, set())
+
+    def reduction(self, task: Task, dropped: set[Id]) -> Tensor | None:
+        """The task's heavy op, if tiles can each do a share of it and nothing else needs them."""
+        graph, members = self._graph, task.region.members
+        anchor = graph.anchor(members)
+        if anchor is None or type(anchor.op) not in (Reduce, InstanceStatistics):
+            return None
+        position = members.index(anchor.id)
+        others = {
+            *anchor.sources[1:],
+            *(id for later in members[position + 1 :] for id in graph[later].sources),
+        }
+        feeds = {id for earlier in members[: position + 1] for id in graph[earlier].sources}
+        is_apart = others.isdisjoint([*dropped, *members[:position]]) and feeds.issuperset(members[:position])
+        is_small = LEAST_REDUCED * self._tasks.nbytes(anchor.id) <= self._tasks.nbytes(anchor.sources[0])
+        return anchor if is_apart and is_small and anchor.id not in self._tasks.steered else None
+
+    def members(self, tasks: Sequence[Task], reduction: Tensor | None) -> list[Tensor]:
+        """The tensors that are computed for each tile."""
+        ids = [id for task in tasks for id in task.region.members]
+        return [self._graph[id] for id in (ids[: ids.index(reduction.id)] if reduction else ids)]
+
+    def _tilings(
+        self, tasks: Sequence[Task], reads: Sequence[Id], subject: Id, reduction: Tensor | None = None
+    ) -> Iterator[Option]:
+        axes = self._axes(tasks, subject, reduction)
+        if not axes:
+            return
+        last, nbytes = tasks[-1], self._tasks.nbytes
+        taken = [id for id in reads if any(id in axis.tracks for axis in axes)]
+        tile = replace(last, nbytes=0 if reduction else nbytes(last.result), outlasts=False)
+        body = list(self._with_takes([*tasks[:-1], tile], taken))
+        growing = max(held + task.scratch.growing for held, task in zip(live_bytes(body), body, strict=True))
+        constant = max(task.scratch.constant for task in tasks)
+        work = sum(task.cost for task in tasks) + 2 * BYTE_COST * sum(map(nbytes, (*taken, last.result)))
+        overhead = sum(task.overhead for task in tasks) + CALL_COST
+        row = nbytes(reduction.id) if reduction else 0
+        for share, repeats, tiles, cuts in _grids(tuple(axis[1:] for axis in axes)):
+            yield Option(
+                # A small tile's blocks are smaller too, though by less than its area.
+                int(growing * share + constant * min(1, 4 * math.sqrt(share))) + row * tiles,
+                work * repeats + overhead * tiles,
+                subject,
+                tuple((axis, cut) for axis, cut in zip(axes, cuts, strict=True) if cut.length),
+            )
+
+    def _with_takes(self, tasks: Sequence[Task], taken: Sequence[Id]) -> Iterator[Task]:
+        """Each stored input's tile is copied just before its first use."""
+        waiting = set(taken)
+        for task in tasks:
+            for id in [id for id in task.reads if id in waiting]:
+                waiting.remove(id)
+                nbytes = self._tasks.nbytes(id)
+                yield replace(
+                    task, result=id, reads=(), nbytes=nbytes, overwrites=(), joins=False, outlasts=False
+                )
+            yield task
+
+    def _axes(self, tasks: Sequence[Task], subject: Id, reduction: Tensor | None) -> list[Axis]:
+        members, shape = self.members(tasks, reduction), self._tasks.shape(subject)
+        wanted: Sequence[int] = range(len(shape))
+        if reduction:
+            wanted = reduction.op.axes if isinstance(reduction.op, Reduce) else wanted[2:]
+        dropped, found = [task.result for task in tasks[:-1]], list[Axis]()
+        is_image = len(shape) > 2 and any(tensor.op and tensor.op.spatial for tensor in members)
+        for number in sorted(wanted, key=lambda n: (n != 0, -shape[n])):
+            # Channels fill the vectors.
+            if len(found) == MOST_AXES or shape[number] < 2 or (is_image and number == 1):
+                continue
+            axis = self._axis(members, subject, number)
+            if axis and all(id in axis.tracks for id in dropped) and all(_are_apart(axis, a) for a in found):
+                found.append(axis)
+        return found
+
+    def _followed(
+        self, members: Sequence[Tensor], subject: Id, number: int
+    ) -> tuple[dict[Id, Track], list[tuple[Tensor, Links]]] | None:
+        """One axis of the subject, followed back to the stored tensors, and each member's links along it."""
+        scales: dict[Id, tuple[int, Fraction] | None] = {subject: (number, Fraction(1))}
+        followed: list[tuple[Tensor, Links]] = []
+        for tensor in reversed(members):
+            own = scales.get(tensor.id)
+            found = self.links(tensor, own[0]) if own else (None,) * len(tensor.sources)
+            if own and not found:
+                return None
+            for id, link in zip(tensor.sources, found, strict=True):
+                wanted = (link.axis, own[1] * link.ratio) if link and own else None
+                if scales.setdefault(id, wanted) != wanted:
+                    return None
+            followed.append((tensor, found))
+        unit = math.lcm(*(own[1].denominator for own in scales.values() if own))
+        return {id: Track(own[0], int(own[1] * unit)) for id, own in scales.items() if own}, followed[::-1]
+
+    def _axis(self, members: Sequence[Tensor], subject: Id, number: int) -> Axis | None:
+        if not (path := self._followed(members, subject, number)):
+            return None
+        tracks, followed = path
+        halos, least = dict.fromkeys(tracks, (0, 0)), dict.fromkeys(tracks, 1)
+        for tensor, found in followed:
+            for id, link in zip(tensor.sources, found, strict=True):
+                if link:
+                    (a, b), (c, d) = halos[tensor.id], link.margins(*halos[id])
+                    halos[tensor.id], least[id] = (max(a, c), max(b, d)), max(least[id], link.least)
+        shape = self._tasks.shape
+        most = min((shape(id)[t.axis] - sum(halos[id]) - least[id]) // t.unit for id, t in tracks.items())
+        is_open = isinstance(self._graph[subject].shape[number], dims.Dim)
+        axis = Axis(tracks, shape(subject)[number], tracks[subject].unit, halos[subject], most, is_open)
+        return axis if _cuts(*axis[1:])[1:] else None
+
+
+def _are_apart(a: Axis, b: Axis) -> bool:
+    """Whether no reshape merges the two."""
+    return all(id not in b.tracks or b.tracks[id].axis != track.axis for id, track in a.tracks.items())
+
+
+@functools.lru_cache(maxsize=4096)
+def _cuts(size: int, unit: int, halos: tuple[int, int], most_cut: int, is_open: bool) -> list[Cut]:
+    """No cut, and then for each count of tiles the deepest at which they still cover the axis."""
+    # An open size leaves a tile anywhere within one unit below its planned length.
+    slack = unit - 1 if is_open else 0
+    units, found = (size - slack - sum(halos)) // unit, {Cut(0, 1): None}
+    for count in COUNTS:
+        length = min((count - 1) * units // count, most_cut - bool(slack))
+        if length > 0 and (units - length) * unit >= max(HALOS_IN_STRIDE * sum(halos), 1):
+            found[Cut(length, units - length)] = None
+    return list(found)
+
+
+@functools.lru_cache(maxsize=4096)
+def _grids(
+    axes: tuple[tuple[int, int, tuple[int, int], int, bool], ...],
+) -> list[tuple[float, float, int, tuple[Cut, ...]]]:
+    """A tile's share of the whole, the work as a multiple of the whole's, the tiles, and the cuts.
+
+    Only those grids are kept that no smaller tile matches in work.
+    """
+    grids = []
+    for cuts in itertools.product(*(_cuts(*axis) for axis in axes)):
+        tiles = math.prod(dims.ceil_div(cut.length, cut.stride) + 1 for cut in cuts)
+        share = math.prod(1 - cut.length * a[1] / a[0] for cut, a in zip(cuts, axes, strict=True))
+        if 1 < tiles <= MOST_TILES:
+            grids.append((share, share * tiles, tiles, cuts))
+    kept: list[tuple[float, float, int, tuple[Cut, ...]]] = []
+    # Of equal grids, the one that cuts the outer axis comes first, since its rows are longer.
+    for grid in sorted(grids, key=lambda g: (round(g[0], 9), round(g[1], 9), [-c.length for c in g[3]])):
+        if not any(other[1] <= grid[1] + 1e-9 and other[2] <= grid[2] for other in kept):
+            kept.append(grid)
+    return kept

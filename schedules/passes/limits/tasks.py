@@ -1,0 +1,160 @@
+"""A graph's regions as tasks, with estimates of their time and of the bytes alive at each."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from tilery.dsl import formats
+from tilery.dsl.filters.control import Choose, Enter
+from tilery.dsl.filters.counting import Measure
+from tilery.dsl.filters.reshaping import Concat
+from tilery.dsl.symbolic import dims
+from tilery.schedules.passes.graph import Graph, Region
+from tilery.schedules.passes.tensor import Id, Tensor
+from tilery.schedules.permutations import is_permutation
+from tilery.schedules.savings import Budget, Scratch
+
+BYTE_COST = 6
+"""Time is counted in operations. A core does about this many while it moves a byte to or from memory."""
+CALL_COST = 200_000
+"""What a kernel loses as it starts and ends: its threads' wake-up, and its edges' idle lanes."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Task:
+    """A region with one result.
+
+    Attributes:
+        reads: Its inputs, which may stand for those of the region, one for one.
+        nbytes: Its result's, or 0 if the plan does not hold that.
+        cost: The part of its time that grows with its tensors.
+        overhead: The part that each call pays again, such as reading the weights.
+        is_free: Its result may be dropped and computed again, or never be held whole.
+        outlasts: Its result is kept until the run ends.
+        overwrites: The positions in `reads` whose bytes the result may take.
+        joins: It is a concatenation, whose inputs may be written straight into it.
+        rides: It is a norm's statistics, which the kernel of the task before it computes too.
+    """
+
+    region: Region
+    result: Id
+    reads: tuple[Id, ...]
+    nbytes: int
+    scratch: Scratch
+    cost: int
+    overhead: int
+    is_free: bool
+    outlasts: bool
+    overwrites: tuple[int, ...]
+    joins: bool
+    rides: bool
+
+
+class Tasks:
+    """The tasks of a graph's runs, in order.
+
+    Attributes:
+        room: The budget, less what is held throughout a run.
+        steered: The tensors that follow a loop, a branch or a count. Their tasks stay as they are.
+    """
+
+    def __init__(self, graph: Graph, budget: Budget) -> None:
+        self.graph, self.budget, self._shapes = graph, budget, dict[Id, tuple[int, ...]]()
+        self.steered: set[Id] = set()
+        for tensor in graph:
+            steers = isinstance(tensor.op, Choose | Enter | Measure) or dims.counted_in(tensor.shape)
+            if steers or self.steered.intersection(tensor.sources):
+                self.steered.add(tensor.id)
+        self.static = [region for region in graph.regions if graph.facts[region.results[0]].static]
+        running = (region for region in graph.regions if not graph.facts[region.results[0]].static)
+        self.all = [self._task(part, rides=n > 0) for r in running for n, part in enumerate(_split(r))]
+        self.held = sum(map(self.nbytes, graph.inputs.values())) if budget.holds_inputs else 0
+        self.room = budget.nbytes - self.held
+
+    def shape(self, id: Id) -> tuple[int, ...]:
+        if id not in self._shapes:
+            self._shapes[id] = dims.evaluate_shape(self.graph[id].shape, self.budget.sizes)
+        return self._shapes[id]
+
+    def nbytes(self, id: Id) -> int:
+        return math.prod(self.shape(id)) * formats.array_dtype(self.graph.facts[id].encoding).itemsize
+
+    def _task(self, region: Region, rides: bool) -> Task:
+        graph, result = self.graph, region.results[0]
+        reads, members = tuple(graph.inputs_of(region)), [graph[id] for id in region.members]
+        weights = sum(self.nbytes(id) for id in reads if graph.facts[id].is_weight)
+        moved = sum(map(self.nbytes, (result, *reads))) - weights
+        flops = sum(t.op.flops(t.shape, *(s.shape for s in graph.sources(t))) for t in members if t.op)
+        is_held = self.budget.holds_outputs or result not in graph.outputs.values()
+        is_pinned = graph.is_pinned(result)
+        renames = len(reads) == 1 and all(is_permutation(tensor.op) for tensor in members)
+        return Task(
+            region,
+            result,
+            reads,
+            self.nbytes(result) if is_held and result not in graph.updates.values() else 0,
+            self.budget.scratch.get(graph[result].name, Scratch()),
+            dims.evaluate(flops, self.budget.sizes) + BYTE_COST * moved,
+            CALL_COST + BYTE_COST * weights,
+            is_free=not is_pinned and result not in self.steered,
+            outlasts=is_pinned,
+            overwrites=(0,) if renames else tuple(map(reads.index, graph.overwritable(region))),
+            joins=isinstance(graph[result].op, Concat) and not is_pinned,
+            rides=rides,
+        )
+
+    def graph_of(self, made: Iterable[tuple[Sequence[Tensor], bool]]) -> Graph:
+        """The graph whose runs have these regions, each as its members and whether it rides."""
+        graph, regions = self.graph, list(self.static)
+        tensors = [tensor for tensor in graph if tensor.op is None]
+        tensors += [graph[id] for region in regions for id in region.members]
+        for members, rides in made:
+            tensors += members
+            ids = tuple(tensor.id for tensor in members)
+            if rides and regions[-1].results == members[0].sources[:1]:
+                regions[-1] = Region((*regions[-1].members, *ids), (*regions[-1].results, ids[-1]))
+            else:
+                regions.append(Region.of(*ids))
+        return replace(graph.having(tensors), regions=tuple(regions))
+
+
+def _split(region: Region) -> list[Region]:
+    return [Region.of(*region.leading), *map(Region.of, region.results[1:])]
+
+
+def cost_of(tasks: Iterable[Task]) -> int:
+    return sum(task.cost + task.overhead for task in tasks)
+
+
+def live_bytes(tasks: Sequence[Task]) -> list[int]:
+    """The bytes of results that are alive at each task, as the planner will share them. Scratch is apart."""
+    own = {task.result: task for task in tasks}
+    homes: dict[Id, Id] = {}
+    for task in reversed(tasks):
+        for piece in task.reads if task.joins else ():
+            if piece in own and not own[piece].outlasts:
+                homes.setdefault(piece, homes.get(task.result, task.result))
+    first: dict[Id, int] = {}
+    last: dict[Id, int] = {}
+    for number, task in enumerate(tasks):
+        first.setdefault(homes.get(task.result, task.result), number)
+        for id in (task.result, *task.reads):
+            last[homes.get(id, id)] = number
+    changes = [0] * (len(tasks) + 1)
+    for home, born in first.items():
+        task = own[home]
+        if not task.outlasts and tasks[born] is task:
+            olds = (own.get(task.reads[position]) for position in task.overwrites)
+            born += any(
+                old and not old.outlasts and old.nbytes == task.nbytes and last.get(old.result) == born
+                for old in olds
+            )
+        changes[born] += task.nbytes
+        changes[len(tasks) if task.outlasts else last[home] + 1] -= task.nbytes
+    return list(itertools.accumulate(changes[:-1]))
+
+
+def loads(tasks: Sequence[Task]) -> list[int]:
+    """All the bytes in use at each task."""
+    return [held + sum(task.scratch) for held, task in zip(live_bytes(tasks), tasks, strict=True)]

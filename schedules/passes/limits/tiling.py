@@ -1,0 +1,135 @@
+"""Writing stages as regions: a loop over tiles for each stage that does not fit whole."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilery.dsl.filters.control import Enter, Gate, Repeat
+from tilery.dsl.filters.reduction import Reduce
+from tilery.dsl.filters.sizes import Sizes
+from tilery.dsl.operation import Op
+from tilery.dsl.symbolic import dims
+from tilery.schedules.passes.graph import Graph, Maker
+from tilery.schedules.passes.limits.locality import for_tile
+from tilery.schedules.passes.limits.search import Outcome
+from tilery.schedules.passes.limits.stages import Option, Stage
+from tilery.schedules.passes.limits.tasks import Task, Tasks, cost_of
+from tilery.schedules.passes.tensor import Id, Tensor
+from tilery.schedules.savings import Savings, Tiling
+from tilery.schedules.tiles import MergedStatistics, PlaceTile, Slide, TakeTile, TileMoments, TileReduce
+
+
+def tiled(tasks: Tasks, outcome: Outcome) -> Graph:
+    graph, maker = tasks.graph, Maker(tasks.graph)
+    writers = [_StageWriter(tasks, maker, stage, option) for stage, option in outcome.stages]
+    runs = Counter(task.result for stage, _ in outcome.stages for task in stage.tasks)
+    made = tasks.graph_of([region for writer in writers for region in writer.regions])
+    savings = Savings(
+        tiled=tuple(writer.tiling for writer in writers if writer.tiling),
+        recomputed=tuple(dict.fromkeys(graph[id].handle for id, count in runs.items() if count > 1)),
+        slowdown=outcome.rank[1] / cost_of(tasks.all),
+        peak_bytes=outcome.peak + tasks.held,
+    )
+    return replace(made, savings=savings)
+
+
+class _StageWriter:
+    """Makes the `regions` of one stage, each as its members and whether it rides."""
+
+    def __init__(self, tasks: Tasks, maker: Maker, stage: Stage, option: Option) -> None:
+        self._tasks, self._graph, self._maker, self._option = tasks, tasks.graph, maker, option
+        self.regions: list[tuple[Sequence[Tensor], bool]] = []
+        self.tiling: Tiling | None = None
+        self._own: dict[Id, Tensor] = {}
+        """This stage's version of each tensor: a tile of it, or a repeat."""
+        *dropped, last = stage.tasks
+        self._name = self._graph[last.result].name
+        if option.subject is None:
+            for task in dropped:
+                self._repeat(task.region.members, task.rides)
+            self._finish([self._graph[id] for id in last.region.members], last.rides)
+        else:
+            self._loop(stage.tasks, self._graph[option.subject])
+
+    def _loop(self, tasks: Sequence[Task], subject: Tensor) -> None:
+        graph, (*dropped, last) = self._graph, tasks
+        slides = self._slides(subject.id)
+        tiles = PlaceTile(slides).tiles
+        count = self._add("tiles", Sizes((tiles,), ()), varies=True)
+        self._turn = turn = self._add("tile", Enter(self._name), count)
+        gate = self._add("gate", Gate(), turn, count)
+        for task in dropped:
+            self._repeat(task.region.members, task.rides)
+        members = last.region.members
+        if subject.id == last.result:
+            self._repeat(members, last.rides)
+            placed = replace(
+                graph[last.result], op=PlaceTile(slides), sources=(turn.id, self._own[subject.id].id)
+            )
+            self.regions.append(
+                ([replace(placed, varies=True, encoding=graph.facts[placed.id].encoding)], False)
+            )
+            self._add("next", Repeat(), gate, turn, placed, placed)
+        else:
+            reduction = graph.anchor(members)
+            assert reduction is not None
+            position = members.index(reduction.id)
+            self._repeat(members[:position], rides=False)
+            op = TileReduce(slides, reduction.op) if isinstance(reduction.op, Reduce) else TileMoments(slides)
+            row = self._add("share", op, turn, self._version(subject.id))
+            rows = self._add("shares", PlaceTile((Slide(0, 1, tiles - 1, 1),)), turn, row)
+            self._add("next", Repeat(), gate, turn, rows, rows)
+            merge = op.of_rows if isinstance(op, TileReduce) else MergedStatistics()
+            merged = replace(reduction, op=merge, sources=(rows.id, *reduction.sources[1:]))
+            self.regions.append(([merged, *(graph[id] for id in members[position + 1 :])], False))
+        nodes = (t.handle for t in self._own.values() if t.record and not t.origin)
+        self.tiling = Tiling(self._name, tuple(dict.fromkeys(nodes)), tiles, self._own[subject.id].shape)
+
+    def _slides(self, id: Id) -> tuple[Slide, ...]:
+        """With an open size, a tile stays within its planned length, and the cut follows the size."""
+        slides, subject = [], self._option.subject
+        for axis, cut in self._option.cuts:
+            assert subject is not None
+            size = self._graph[subject].shape[axis.tracks[subject].axis]
+            length = dims.maximum(dims.ceil_div(size - axis.size, axis.unit) + cut.length, 0)
+            own, unit = axis.tracks.get(id, (None, 0))
+            slides.append(Slide(own, unit, length, cut.stride, axis.halos[0] if id == subject else 0))
+        return tuple(slides)
+
+    def _add(self, role: str, op: Op, *sources: Tensor, varies: bool = False) -> Tensor:
+        tensor = self._maker.apply(f"{self._name}.{role}", op, *sources)
+        tensor = replace(tensor, varies=tensor.varies or varies)
+        self.regions.append(([tensor], False))
+        return tensor
+
+    def _version(self, id: Id) -> Tensor:
+        """A stored tensor's tile is taken at its first use."""
+        stored, slides = self._graph[id], self._slides(id)
+        if id not in self._own and any(slide.axis is not None for slide in slides):
+            op = TakeTile(tuple(slide._replace(halo=0) for slide in slides))
+            tile = self._maker.apply(f"{stored.name}.tile", op, self._turn, stored)
+            self._own[id] = replace(tile, origin=stored.handle, encoding=self._graph.facts[id].encoding)
+            self.regions.append(([self._own[id]], False))
+        return self._own.get(id, stored)
+
+    def _repeat(self, ids: Sequence[Id], rides: bool) -> None:
+        members = []
+        for tensor in map(self._graph.__getitem__, ids):
+            assert tensor.op is not None
+            shape = TakeTile(self._slides(tensor.id)).resized(tensor.shape, -1)
+            self._own[tensor.id] = replace(
+                tensor,
+                id=self._maker.new_id(),
+                type=replace(tensor.type, shape=shape),
+                op=tensor.op if shape == tensor.shape else for_tile(tensor.op, tensor.shape, shape),
+                sources=tuple(self._version(id).id for id in tensor.sources),
+                record=tensor.record and replace(tensor.record, allocator="temporary"),
+                encoding=self._graph.facts[tensor.id].encoding,
+            )
+            members.append(self._own[tensor.id])
+        if members:
+            self.regions.append((members, rides))
+
+    def _finish(self, members: Sequence[Tensor], rides: bool) -> None:
+        read = (replace(t, sources=tuple(self._version(id).id for id in t.sources)) for t in members)
+        self.regions.append((list(read), rides))

@@ -1,0 +1,100 @@
+"""What a memory limit asks of the compiler, and what the compiler did to meet it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.dims import Shape, Size, Symbol
+
+
+class Scratch(NamedTuple):
+    """A kernel's bytes besides its operands: those that grow with its tensors, and those that do not."""
+
+    growing: int = 0
+    constant: int = 0
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The bytes that may be alive at once, as the graph passes estimate them.
+
+    Attributes:
+        sizes: The values of the open sizes at which it must hold.
+        scratch: What each kernel took with no limit, by the name of its result.
+        holds_inputs: Whether inputs count, because they are copied into the plan.
+        may_loop: Whether the program may have loops, which tiles need.
+    """
+
+    nbytes: int
+    sizes: Mapping[Symbol, int]
+    scratch: Mapping[str, Scratch]
+    holds_inputs: bool
+    holds_outputs: bool
+    may_loop: bool
+
+
+class Tiling(NamedTuple):
+    """One loop over tiles.
+
+    Attributes:
+        name: The tensor that the loop makes.
+        nodes: Those that it computes for each tile, and never holds whole.
+        tiles: How many there are.
+        shape: A tile's shape with its halo, at the last of those nodes.
+    """
+
+    name: str
+    nodes: tuple[str, ...]
+    tiles: Size
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Savings:
+    """How a program saves memory.
+
+    Attributes:
+        recomputed: The nodes that are computed more than once.
+        postponed: The nodes that run later than the graph's order has them.
+        slowdown: The estimated time, as a multiple of that with no limit.
+        peak_bytes: The estimate that was held against the budget.
+    """
+
+    tiled: tuple[Tiling, ...] = ()
+    recomputed: tuple[str, ...] = ()
+    postponed: tuple[str, ...] = ()
+    slowdown: float = 1.0
+    peak_bytes: int = 0
+
+    def at(self, sizes: Mapping[Symbol, int]) -> "Savings":
+        """With numbers in place of open sizes."""
+        tiled = (
+            loop._replace(
+                tiles=dims.evaluate(loop.tiles, sizes), shape=dims.evaluate_shape(loop.shape, sizes)
+            )
+            for loop in self.tiled
+        )
+        return replace(self, tiled=tuple(tiled))
+
+    def lines(self) -> list[str]:
+        """For a plan's text."""
+        lines = [
+            f"  {loop.name}: {loop.tiles} tiles of {'×'.join(map(str, loop.shape))}"
+            + (f", through {_listed(loop.nodes)}" if loop.nodes else "")
+            for loop in self.tiled
+        ]
+        for label, nodes in (("recomputed", self.recomputed), ("postponed", self.postponed)):
+            lines += [f"  {label}: {_listed(nodes)}"] if nodes else []
+        return (
+            [f"To meet the memory limit, at an estimated {self.slowdown:.2f}× the time", *lines]
+            if lines
+            else []
+        )
+
+
+def _listed(nodes: tuple[str, ...]) -> str:
+    return ", ".join(nodes) if len(nodes) < 4 else f"{len(nodes)} nodes from {nodes[0]} to {nodes[-1]}"
+
+
+NO_SAVINGS = Savings()
