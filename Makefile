@@ -45,6 +45,7 @@ bench: $(BENCH)/bench.stamp
 	$(BENCH)/bin/python -m benchmarks.whole_models
 	$(BENCH)/bin/python -m benchmarks.overheads
 	$(BENCH)/bin/python -m benchmarks.training
+	$(BENCH)/bin/python -m benchmarks.limits
 
 $(VENV)/venv.stamp:
 	$(PYTHON) -m venv $(VENV)

@@ -97,7 +97,10 @@ class WorkspaceError(TileryError, RuntimeError):
 
 
 class MemoryLimitError(TileryError, MemoryError):
-    """A plan needs more bytes than the machine or a workspace allows."""
+    """A plan needs more bytes than the machine, a workspace or `memory_limit` allows."""
+
+    least_bytes: int | None = None
+    """If `memory_limit` was too small, one that can be met."""
 
 
 class ToolchainError(TileryError, RuntimeError):

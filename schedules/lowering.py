@@ -26,6 +26,8 @@ from tilery.schedules.tiles import PlaceTile
 from tilery.schedules.tuning.choices import Choices
 
 _UNTUNED = Choices({})
+SMALL_BLOCKS = 8
+"""How many times smaller a cache the kernels are scheduled for, to save scratch."""
 
 
 def lower(
@@ -57,14 +59,17 @@ def _lower(
         graph = after_all(built, _pipeline(machine, fused, budget))
     _require_runnable(graph, machine)
     tuned, preparer = tuned.migrated(built, graph, fused), machine.preparer()
+    small_blocks = bool(budget and budget.small_blocks)
+    blocked = replace(machine, cache_bytes=machine.cache_bytes // SMALL_BLOCKS) if small_blocks else machine
 
     def write(definition: Definition, is_static: bool) -> KernelCode:
         if is_static and preparer is not machine:  # the records are for `machine` alone
             return schedule_kernel(definition, preparer)
-        return schedule_kernel(definition, machine, tuned(definition))
+        return schedule_kernel(definition, blocked, tuned(definition))
 
     program = program_of(with_control(select_kernels(graph, write, frozenset(assumed))), machine)
-    return replace(_counting_tiles(program), budget=budget, savings=graph.savings) if budget else program
+    savings = replace(graph.savings, small_blocks=small_blocks)
+    return replace(_counting_tiles(program), budget=budget, savings=savings) if budget else program
 
 
 def _counting_tiles(program: Program) -> Program:

@@ -24,6 +24,7 @@ class Budget:
         scratch: What each kernel took with no limit, by the name of its result.
         holds_inputs: Whether inputs count, because they are copied into the plan.
         may_loop: Whether the program may have loops, which tiles need.
+        small_blocks: Whether kernels are scheduled for a smaller cache than there is, to save scratch.
     """
 
     nbytes: int
@@ -32,6 +33,7 @@ class Budget:
     holds_inputs: bool
     holds_outputs: bool
     may_loop: bool
+    small_blocks: bool = False
 
 
 class Tiling(NamedTuple):
@@ -57,6 +59,7 @@ class Savings:
     Attributes:
         recomputed: The nodes that are computed more than once.
         postponed: The nodes that run later than the graph's order has them.
+        small_blocks: Whether kernels work in smaller blocks, which need less scratch.
         slowdown: The estimated time, as a multiple of that with no limit.
         peak_bytes: The estimate that was held against the budget.
     """
@@ -64,6 +67,7 @@ class Savings:
     tiled: tuple[Tiling, ...] = ()
     recomputed: tuple[str, ...] = ()
     postponed: tuple[str, ...] = ()
+    small_blocks: bool = False
     slowdown: float = 1.0
     peak_bytes: int = 0
 
@@ -77,20 +81,19 @@ class Savings:
         )
         return replace(self, tiled=tuple(tiled))
 
-    def lines(self) -> list[str]:
-        """For a plan's text."""
-        lines = [
-            f"  {loop.name}: {loop.tiles} tiles of {'×'.join(map(str, loop.shape))}"
-            + (f", through {_listed(loop.nodes)}" if loop.nodes else "")
-            for loop in self.tiled
-        ]
-        for label, nodes in (("recomputed", self.recomputed), ("postponed", self.postponed)):
-            lines += [f"  {label}: {_listed(nodes)}"] if nodes else []
-        return (
-            [f"To meet the memory limit, at an estimated {self.slowdown:.2f}× the time", *lines]
-            if lines
-            else []
-        )
+    def rows(self) -> list[tuple[str, str]]:
+        """Each loop by the tensor that it makes, and then the other means."""
+        rows = []
+        for loop in self.tiled:
+            through = f", through {_listed(loop.nodes)}" if loop.nodes else ""
+            rows.append((loop.name, f"{loop.tiles} tiles of {'×'.join(map(str, loop.shape))}{through}"))
+        others = ("recomputed", self.recomputed), ("postponed", self.postponed)
+        rows += [(means, _listed(nodes)) for means, nodes in others if nodes]
+        return rows + [("scratch", "kernels work in smaller blocks")] * self.small_blocks
+
+    def __str__(self) -> str:
+        title = f"To meet the memory limit, at an estimated {self.slowdown:.2f}× the time"
+        return "\n".join([title, *(f"  {what}: {how}" for what, how in self.rows())]) if self.rows() else ""
 
 
 def _listed(nodes: tuple[str, ...]) -> str:

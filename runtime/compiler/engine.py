@@ -167,7 +167,7 @@ class Engine:
             return lowered()
         why_no_tiles = "with passes=" if self.config.passes else ""
         why_no_tiles = why_no_tiles if machine.follows_data else f"on {machine.target_name}"
-        return within_limit(self.config.memory_limit, lowered(), lowered, sizes, modes, manager, why_no_tiles)
+        return within_limit(self.config.memory_limit, lowered, sizes, modes, manager, why_no_tiles)
 
     def weights_for(self, program: Program, here: Machine) -> list[np.ndarray]:
         """Packed as the kernels of a program for any target want them, by code built for this CPU."""

@@ -1,11 +1,12 @@
 """Finding a program whose plan is within `memory_limit`.
 
 The graph passes only estimate the bytes, since scratch and gaps are known last. So each program is
-planned, and if it is too large the passes are asked again for that much less.
+planned, and the passes are asked again with the budget corrected by what it was off.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 from tilery.dsl.display import exact_bytes
 from tilery.dsl.errors import MemoryLimitError
@@ -18,6 +19,12 @@ from tilery.schedules.program import Program
 from tilery.schedules.savings import Budget, Scratch
 
 ATTEMPTS = 6
+SCRATCH_SHARE = 0.25
+"""If the threads' scratch takes more of the limit than this, kernels work in smaller blocks."""
+WELL_USED = 0.85
+"""A plan below this share of the limit may have been estimated too large, and a faster one may fit."""
+SLIGHT = 1.15
+"""A slowdown that is not worth lowering the graph again for."""
 
 
 def plan_bytes(
@@ -28,15 +35,15 @@ def plan_bytes(
 
 def within_limit(
     limit: int,
-    unlimited: Program,
-    lower: Callable[[Budget], Program],
+    lower: Callable[[Budget | None], Program],
     sizes: Mapping[Symbol, int],
     modes: frozenset[SessionMode],
     manager: WorkspaceManager,
     why_no_tiles: str = "",
 ) -> Program:
-    """`unlimited` if it fits. A refusal names a limit that this function is sure to meet."""
-    if (least := plan_bytes(unlimited, sizes, modes, manager)) <= limit:
+    """The program with no limit, if that fits. A refusal names a limit that is sure to be met."""
+    measure, unlimited = partial(plan_bytes, sizes=sizes, modes=modes, manager=manager), lower(None)
+    if (least := measure(unlimited)) <= limit:
         return unlimited
     is_host = unlimited.machine.reads_host_memory
     budget = Budget(
@@ -47,17 +54,47 @@ def within_limit(
         holds_outputs=SessionMode.OUTPUT_USER not in modes or not is_host,
         may_loop=not why_no_tiles,
     )
-    for attempt in range(1, ATTEMPTS + 1):
-        program = lower(budget if attempt < ATTEMPTS else replace(budget, nbytes=0))
-        if (total := plan_bytes(program, sizes, modes, manager)) <= limit:
-            return program
-        if (estimate := program.savings.peak_bytes) > budget.nbytes:  # the smallest that there is
-            break
-        budget = replace(budget, nbytes=estimate - attempt * (total - limit))
-    raise MemoryLimitError(
-        f"memory_limit is {exact_bytes(limit)}, and the least that can be reached is "
-        f"{exact_bytes(min(least, total))}{_remedy(unlimited, budget, why_no_tiles)}"
+    scratch = (
+        max((step.code.worker_scratch for step in unlimited.steps), default=0) * unlimited.machine.threads
     )
+    is_crowded = is_host and scratch > SCRATCH_SHARE * limit
+    program = unlimited if is_crowded else _fastest(limit, budget, lower, measure)
+    if is_host and scratch and measure(program) > limit:
+        program = lower(replace(budget, nbytes=2 * least, small_blocks=True))
+        if measure(program) > limit:
+            budget = replace(budget, scratch=_scratch_of(program, sizes), small_blocks=True)
+            program = _fastest(limit, budget, lower, measure)
+    if (total := measure(program)) <= limit:
+        return program
+    least = min(least, total)
+    refusal = MemoryLimitError(
+        f"memory_limit is {exact_bytes(limit)}, and the least that can be reached is "
+        f"{exact_bytes(least)}{_remedy(unlimited, budget, why_no_tiles)}"
+    )
+    refusal.least_bytes = least
+    raise refusal
+
+
+def _fastest(
+    limit: int, budget: Budget, lower: Callable[[Budget], Program], measure: Callable[[Program], int]
+) -> Program:
+    """The fastest that is found to fit, or else the smallest that there is."""
+    fastest: Program | None = None
+    for attempt in range(1, ATTEMPTS + 1):
+        program = lower(budget if fastest or attempt < ATTEMPTS else replace(budget, nbytes=0))
+        total, savings = measure(program), program.savings
+        if fastest and (total > limit or savings.slowdown >= fastest.savings.slowdown):
+            break
+        if total <= limit:
+            fastest = program
+            if total > WELL_USED * limit or savings.slowdown < SLIGHT:
+                break
+            budget = replace(budget, nbytes=savings.peak_bytes + int(WELL_USED * (limit - total)))
+        elif savings.peak_bytes > budget.nbytes:  # it is the smallest
+            break
+        else:
+            budget = replace(budget, nbytes=savings.peak_bytes - attempt * (total - limit))
+    return fastest or program
 
 
 def _scratch_of(program: Program, sizes: Mapping[Symbol, int]) -> dict[str, Scratch]:

@@ -166,7 +166,7 @@ class Plan(Viewable):
             f"Memory plan: {show_bytes(self.total_bytes)} for {_count(len(self.buffers))}; "
             f"lower bound {show_bytes(self.lower_bound_bytes)}{ratio}; "
             f"parameters {show_bytes(self.parameter_bytes)}",
-            *self.savings.lines(),
+            *str(self.savings).splitlines(),
             *_section("By workspace", self._workspace_rows()),
             *_section(
                 "By array type, the most alive at once",

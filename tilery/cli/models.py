@@ -97,8 +97,13 @@ class Model:
         inferred = take_snapshot(self.graph)[0].infer(shapes)
         return {h: tuple(size for size in inferred[h] if isinstance(size, int)) for h in self.inputs}
 
-    def session(self, shapes: Mapping[str, Shape], arguments: argparse.Namespace) -> ty.Session:
-        """A session for these complete shapes, with the options of `add_session`."""
+    def session(
+        self,
+        shapes: Mapping[str, Shape],
+        arguments: argparse.Namespace,
+        max_shapes: Mapping[str, Shape] | None = None,
+    ) -> ty.Session:
+        """A session for these complete shapes, with the options of `add_session` and `add_limit`."""
         modes = [mode for mode in checked_modes(arguments.mode) if mode not in RESIZE_COMMANDS]
         if isinstance(self.source, ty.Session):
             session = self.source
@@ -112,6 +117,8 @@ class Model:
                 threads=arguments.threads,
                 records=arguments.records,
                 precision=arguments.precision,
+                max_shapes=max_shapes,
+                memory_limit=arguments.memory_limit,
                 **(options.device_of(arguments) if "tracker" in arguments else {}),
             )
         session.resize(shapes)  # RESIZE_DEFER waits for this
@@ -136,8 +143,12 @@ def open_model(arguments: argparse.Namespace) -> Model:
     if Path(arguments.model).suffix.lower() not in backends.suffixes():
         return open_graph(arguments)
     _require_own_weights(arguments)
-    if arguments.records or arguments.precision != "float32":
-        flag = "--records" if arguments.records else "--precision"
+    given = {
+        "--records": arguments.records,
+        "--precision": arguments.precision != "float32",
+        "--memory-limit": arguments.memory_limit is not None,
+    }
+    if flag := next(filter(given.get, given), None):
         raise ty.ArgumentError(f"an exported library keeps the kernels that it has; leave out {flag}")
     return _of_library(
         Path(arguments.model), ty.SessionConfig(threads=arguments.threads, **options.device_of(arguments))

@@ -91,6 +91,8 @@ def plan_summary(plan: Plan) -> str:
         else ""
     )
     arenas = f"{show_bytes(plan.total_bytes)} for {len(plan.buffers)} buffers{ratio}"
+    if plan.savings.rows():
+        arenas += f", within its limit at an estimated {plan.savings.slowdown:.2f}× the time"
     return f"{arenas}; parameters {show_bytes(plan.parameter_bytes)}"
 
 
@@ -110,6 +112,7 @@ def _plan(plan: Plan) -> Markup:
         )
         for cost in plan.export_costs.values()
     ]
+    saved = plan.savings.rows()
     blocks = [(block.name, block.kind, show_bytes(block.size)) for block in plan.blocks]
     return card(
         "Memory plan",
@@ -119,6 +122,7 @@ def _plan(plan: Plan) -> Markup:
             f"Peak at {where}: {show_bytes(peak.live_bytes)}",
             scrolling(table(["buffer", "size", "type", "steps"], alive, [1])),
         ),
+        fold("Tiled and recomputed", scrolling(table(["what", "how"], saved))) if saved else "",
         fold("Exports", table(["export", "size", "adds to the arenas"], costs, [1])) if costs else "",
         fold("Workspaces", scrolling(table(["block", "kind", "size"], blocks, [2]))) if blocks[1:] else "",
     )

@@ -29,7 +29,7 @@ def copy_tile(op: TakeTile | PlaceTile, kernel: Kernel) -> None:
         extents = op.extents(loops.bind(turn.load(()), "turn"), tile)
         starts = {axis: loops.bind(extent.start, "start") for axis, extent in extents.items()}
         firsts = [tensors.size(0)] * len(tile)
-        counts: list[Expr] = list(tile)
+        counts: list[Expr] = [size if isinstance(size, int) else tensors.size(size) for size in tile]
         for axis, extent in () if is_taken else extents.items():
             firsts[axis] = loops.bind(extent.first, "first")
             counts[axis] = loops.bind(extent.end - firsts[axis], "count")

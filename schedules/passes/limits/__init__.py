@@ -21,7 +21,8 @@ def fit_to_budget(graph: Graph, budget: Budget) -> Graph:
     may_tile = budget.may_loop and infers
     if tasks.room > 0:
         found = [rematerialized(tasks)]
-        found += [tiled(tasks, Search(tasks, Stages(tasks)).fastest(tasks.room))] if may_tile else []
+        if may_tile and (found[0].savings.peak_bytes > budget.nbytes or found[0].savings.recomputed):
+            found.append(tiled(tasks, Search(tasks, Stages(tasks)).fastest(tasks.room)))
         if fitting := [each for each in found if each.savings.peak_bytes <= budget.nbytes]:
             return min(fitting, key=lambda each: each.savings.slowdown)
     tasks = Tasks(graph, replace(budget, nbytes=0))

@@ -21,6 +21,8 @@ COUNTS = (*range(2, 13), 14, 16, 18, 21, 24, 28, 32, 40, 48, 64, 96, 128, 256)
 """The numbers of tiles that are tried along an axis."""
 HALOS_IN_STRIDE = 0.5
 """A tile owns at least this much of its two halos' length, so that an axis at most triples the work."""
+OPEN_SLACK = 2
+"""The units by which an open size may leave a tile shorter than planned."""
 LEAST_REDUCED = 16
 """A reduction is tiled only if its input is this many times its result, of which each tile keeps a copy."""
 
@@ -40,7 +42,7 @@ class Axis(NamedTuple):
         size: The elements of the subject.
         halos: The spoilt elements at each end of a tile of the subject.
         most_cut: The most units by which a tile can be shorter than the whole.
-        is_open: The size varies, and a tile may then be up to one unit shorter.
+        is_open: The size varies, and a tile may then be shorter than planned.
     """
 
     tracks: dict[Id, Track]
@@ -229,7 +231,10 @@ class Stages:
                     halos[tensor.id], least[id] = (max(a, c), max(b, d)), max(least[id], link.least)
         shape = self._tasks.shape
         most = min((shape(id)[t.axis] - sum(halos[id]) - least[id]) // t.unit for id, t in tracks.items())
-        is_open = isinstance(self._graph[subject].shape[number], dims.Dim)
+        opens = {isinstance(self._graph[id].shape[t.axis], dims.Dim) for id, t in tracks.items()}
+        if len(opens) > 1:  # one would shrink with the input, and another would not
+            return None
+        (is_open,) = opens
         axis = Axis(tracks, shape(subject)[number], tracks[subject].unit, halos[subject], most, is_open)
         return axis if _cuts(*axis[1:])[1:] else None
 
@@ -242,11 +247,10 @@ def _are_apart(a: Axis, b: Axis) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _cuts(size: int, unit: int, halos: tuple[int, int], most_cut: int, is_open: bool) -> list[Cut]:
     """No cut, and then for each count of tiles the deepest at which they still cover the axis."""
-    # An open size leaves a tile anywhere within one unit below its planned length.
-    slack = unit - 1 if is_open else 0
-    units, found = (size - slack - sum(halos)) // unit, {Cut(0, 1): None}
+    slack = OPEN_SLACK * is_open
+    units, found = (size - sum(halos)) // unit - slack, {Cut(0, 1): None}
     for count in COUNTS:
-        length = min((count - 1) * units // count, most_cut - bool(slack))
+        length = min((count - 1) * units // count, most_cut - slack)
         if length > 0 and (units - length) * unit >= max(HALOS_IN_STRIDE * sum(halos), 1):
             found[Cut(length, units - length)] = None
     return list(found)

@@ -9,10 +9,11 @@ from tilery.dsl.filters.reduction import Reduce
 from tilery.dsl.filters.sizes import Sizes
 from tilery.dsl.operation import Op
 from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.dims import Size
 from tilery.schedules.passes.graph import Graph, Maker
 from tilery.schedules.passes.limits.locality import for_tile
 from tilery.schedules.passes.limits.search import Outcome
-from tilery.schedules.passes.limits.stages import Option, Stage
+from tilery.schedules.passes.limits.stages import Axis, Cut, Option, Stage
 from tilery.schedules.passes.limits.tasks import Task, Tasks, cost_of
 from tilery.schedules.passes.tensor import Id, Tensor
 from tilery.schedules.savings import Savings, Tiling
@@ -42,6 +43,7 @@ class _StageWriter:
         self.tiling: Tiling | None = None
         self._own: dict[Id, Tensor] = {}
         """This stage's version of each tensor: a tile of it, or a repeat."""
+        self._lengths = [self._length(axis, cut) for axis, cut in option.cuts]
         *dropped, last = stage.tasks
         self._name = self._graph[last.result].name
         if option.subject is None:
@@ -86,15 +88,26 @@ class _StageWriter:
         self.tiling = Tiling(self._name, tuple(dict.fromkeys(nodes)), tiles, self._own[subject.id].shape)
 
     def _slides(self, id: Id) -> tuple[Slide, ...]:
-        """With an open size, a tile stays within its planned length, and the cut follows the size."""
-        slides, subject = [], self._option.subject
-        for axis, cut in self._option.cuts:
-            assert subject is not None
-            size = self._graph[subject].shape[axis.tracks[subject].axis]
-            length = dims.maximum(dims.ceil_div(size - axis.size, axis.unit) + cut.length, 0)
+        slides, is_subject = [], id == self._option.subject
+        for (axis, cut), length in zip(self._option.cuts, self._lengths, strict=True):
             own, unit = axis.tracks.get(id, (None, 0))
-            slides.append(Slide(own, unit, length, cut.stride, axis.halos[0] if id == subject else 0))
+            slides.append(Slide(own, unit, length, cut.stride, axis.halos[0] if is_subject else 0))
         return tuple(slides)
+
+    def _length(self, axis: Axis, cut: Cut) -> Size:
+        """An open size changes the cut, so that no tile is longer than it is at the planned size."""
+
+        def growth(id: Id) -> Size:
+            own, unit = axis.tracks[id]
+            return dims.ceil_div(self._graph[id].shape[own] - self._tasks.shape(id)[own], unit)
+
+        assert self._option.subject is not None
+        coarse, fine = (
+            growth(self._option.subject),
+            growth(max(axis.tracks, key=lambda id: (axis.tracks[id].unit, -id))),
+        )
+        # A finer tensor may be a unit ahead. More would leave the subject's tiles too short to meet.
+        return dims.maximum(coarse + dims.minimum(dims.maximum(fine - coarse, 0), 1) + cut.length, 0)
 
     def _add(self, role: str, op: Op, *sources: Tensor, varies: bool = False) -> Tensor:
         tensor = self._maker.apply(f"{self._name}.{role}", op, *sources)

@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--profile", action="store_true", help="also time each step")
     options.add_session(parser)
+    options.add_limit(parser)
     options.add_device(parser)
 
 

@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--prefix", default="tilery", help="of the C functions; default: %(default)s")
     options.add_session(parser)
+    options.add_limit(parser)
 
 
 def execute(arguments: argparse.Namespace) -> Reply:
@@ -57,15 +58,9 @@ def execute(arguments: argparse.Namespace) -> Reply:
                 f"{show_shape(limit)}; give a smaller --shape"
             )
     largest = shapes | limits
-    with model.session(shapes, arguments) as session:
-        if largest != shapes:
-            models.make_generic(session, [largest])
-        session.export(
-            library,
-            target=arguments.target,
-            max_shapes=largest if largest != shapes else None,
-            prefix=arguments.prefix,
-        )
+    max_shapes = largest if largest != shapes else None
+    with model.session(shapes, arguments, max_shapes) as session:
+        session.export(library, target=arguments.target, max_shapes=max_shapes, prefix=arguments.prefix)
     size = library.stat().st_size
     data = {"library": library, "files": files, "bytes": size, "shapes": shapes, "max_shapes": largest}
     return Reply(data, f"wrote {library} ({show_bytes(size)}) and {', '.join(map(str, files[1:]))}")

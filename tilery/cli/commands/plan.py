@@ -19,6 +19,7 @@ _BUFFER = ("name", "handles", "array_type", "workspace", "offset", "size", "firs
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, models.MODELS)
     options.add_session(parser)
+    options.add_limit(parser)
     options.add_device(parser)
 
 

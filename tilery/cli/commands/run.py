@@ -53,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="write an output as .npy or as an image, or all of them as .npz; repeatable",
     )
     options.add_session(parser)
+    options.add_limit(parser)
     options.add_device(parser)
 
 
