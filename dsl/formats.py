@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tilery.dsl.errors import ArgumentError, DTypeError
+from tilery.dsl.mapped import mapped_copy
 
 DTYPES = ("float32", "int64", "int32", "uint8", "bool", "int8", "int16", "uint16", "uint32", "uint64")
 """What arithmetic is done in."""
@@ -77,7 +78,7 @@ def require_within(integers: np.ndarray, dtype: np.dtype[Any]) -> None:
 
 
 def frozen_array(values: Any, dtype: str | None = None) -> np.ndarray:
-    """A read-only, contiguous copy, so that graphs and sessions can share it safely."""
+    """A read-only, contiguous copy, so that graphs and sessions can share it safely. A large one is mapped."""
     if hasattr(values, "detach"):  # a PyTorch parameter refuses to convert while it tracks gradients
         values = values.detach()
     try:
@@ -94,6 +95,12 @@ def frozen_array(values: Any, dtype: str | None = None) -> np.ndarray:
         raise DTypeError(f"expected {dtype} values, and got {array.dtype}")
     if dtype != "float32":
         require_within(array, np.dtype(dtype))
+    mapped = mapped_copy(array, dtype)
+    return read_only_copy(array, dtype) if mapped is None else mapped
+
+
+def read_only_copy(array: np.ndarray, dtype: str | None = None) -> np.ndarray:
+    """In ordinary memory, for values that no graph or session will keep."""
     copy = np.array(array, dtype=dtype, order="C")
     copy.flags.writeable = False
     return copy.view()  # a view of a read-only array cannot be made writable again

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilery.dsl import formats
+from tilery.dsl import formats, mapped
 from tilery.dsl.data_sources import DataSource, ParameterSlot
 from tilery.dsl.errors import DTypeError, UnknownNameError, about
 from tilery.dsl.filters.norms.instance import GammaAndBeta, InstanceNormState
@@ -16,9 +16,12 @@ from tilery.dsl.snapshot import Role, Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.runtime.memory.blocks import aligned_empty
 from tilery.runtime.planning.executable import arguments_of, core_arguments, scratch_sizes
-from tilery.runtime.planning.planned import HostKernels
+from tilery.runtime.planning.planned import HostKernels, Planned
 from tilery.runtime.system.native import Pool, Steps, Table, address_of
 from tilery.schedules.program import Program, Step
+
+_TRIM_FROM = 1 << 20
+"""Packing fewer bytes leaves too little behind to repay a walk over the heap."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +45,10 @@ class _Recipe:
         return _Recipe(hashlib.sha256(text).digest(), parts)
 
 
+_prepared = weakref.WeakValueDictionary[_Recipe, np.ndarray]()
+"""The weights that some plan of some session holds, by the recipe that made them."""
+
+
 class Parameters:
     """Arrays by handle. A reload makes a new one. Only kernels write any, and only the variables."""
 
@@ -54,13 +61,12 @@ class Parameters:
             name: array.copy() if name in snapshot.variables and not array.flags.writeable else array
             for name, array in arrays.items()
         }
-        self._prepared = weakref.WeakValueDictionary[_Recipe, np.ndarray]()
-        """The weights that some plan holds, by the recipe that made them."""
+        mapped.evict(array for name, array in arrays.items() if name in snapshot.variables)
 
     def having(self, *roles: Role) -> dict[str, np.ndarray]:
         """Read-only arrays, which later training steps do not change."""
         return {
-            name: formats.frozen_array(array) if name in self._snapshot.variables else array.view()
+            name: formats.read_only_copy(array) if name in self._snapshot.variables else array.view()
             for name, array in self._arrays.items()
             if self._snapshot.records[name].role in roles
         }
@@ -80,15 +86,29 @@ class Parameters:
         )
 
     def _with(self, arrays: Mapping[str, np.ndarray], sources: Mapping[str, DataSource]) -> "Parameters":
-        result = Parameters(self._snapshot, {**self._arrays, **arrays}, sources)
-        result._prepared = self._prepared
-        return result
+        return Parameters(self._snapshot, {**self._arrays, **arrays}, sources)
 
     def nbytes_with(self, program: Program) -> int:
         """The bytes of the arrays, and of the weights that `program` makes from them."""
         given = set(program.arrays.values())
         made = sum(dims.evaluate(slot.storage.nbytes, {}) for slot in program.weights if slot not in given)
         return made + sum(array.nbytes for array in self._arrays.values())
+
+    def _unread_by(self, program: Program) -> list[np.ndarray]:
+        """The mapped arrays that no run reads, since it has them packed or folded."""
+        weights = set(program.weights)
+        read = {address_of(self._arrays[h]) for h, slot in program.arrays.items() if slot in weights}
+        return [a for a in self._arrays.values() if mapped.is_mapped(a) and address_of(a) not in read]
+
+    def accounted(self, planned: Planned) -> Planned:
+        """With a plan that says what its `parameter_bytes` are made of, and how large its code is."""
+        plan = dataclasses.replace(
+            planned.plan,
+            packed_bytes=planned.plan.parameter_bytes - sum(array.nbytes for array in self._arrays.values()),
+            mapped_bytes=sum(array.nbytes for array in self._unread_by(planned.program)),
+            code_bytes=planned.library.host.nbytes,
+        )
+        return dataclasses.replace(planned, executable=dataclasses.replace(planned.executable, plan=plan))
 
     def reloaded(self, changes: Mapping[str, Any] | None) -> "Parameters":
         """With `changes`, or with every data source read again. A failure changes nothing."""
@@ -128,7 +148,7 @@ class Parameters:
         wanted, pending = set(program.weights), []
         for step in reversed(program.prepare):
             if step.output in wanted:
-                held = self._prepared.get(recipes[step.output])
+                held = _prepared.get(recipes[step.output])
                 if held is None:
                     wanted.update(step.inputs)
                     pending.append(step)
@@ -138,10 +158,13 @@ class Parameters:
         last_use = {slot: step for step in reversed(pending) for slot in step.inputs}
         for step in reversed(pending):
             made = _compute(step, library, pool, [values[slot] for slot in step.inputs])
-            values[step.output] = self._prepared[recipes[step.output]] = made
+            values[step.output] = _prepared[recipes[step.output]] = made
             for slot in set(step.inputs) - kept:
                 if last_use[slot] is step:
-                    del values[slot]
+                    mapped.evict([values.pop(slot)])
+        mapped.evict(self._unread_by(program))
+        if sum(dims.evaluate(step.output.storage.nbytes, {}) for step in pending) >= _TRIM_FROM:
+            mapped.trim_heap()
         return [values[slot] for slot in program.weights]
 
 

@@ -16,7 +16,9 @@ from onnx import ModelProto, TensorProto, numpy_helper
 
 from tilery.dsl.errors import DTypeError, FileError, GraphError, UnsupportedError
 from tilery.dsl.files import checked_path, require_readable
+from tilery.dsl.formats import DTYPES
 from tilery.dsl.limits import MAX_EXPANDED_BYTES, MAX_NODES, require_at_most
+from tilery.dsl.mapped import mapped_copy
 
 MAX_MODEL_BYTES = 2**31
 """Protobuf's own limit."""
@@ -220,7 +222,10 @@ def array_of(tensor: TensorProto | onnx.SparseTensorProto, widens: bool = False)
     try:
         if isinstance(tensor, TensorProto):
             dtype = (widens and widened_type(tensor.data_type)) or numpy_type(tensor.data_type)
-            return numpy_helper.to_array(tensor).astype(dtype, copy=False)
+            array = numpy_helper.to_array(tensor).astype(dtype, copy=False)
+            # A parameter or a constant then takes it over with no copy.
+            mapped = mapped_copy(array, dtype) if dtype.name in DTYPES else None
+            return array if mapped is None else mapped
         values, indices = array_of(tensor.values), array_of(tensor.indices)
         dense = np.zeros(math.prod(tensor.dims), values.dtype)
         dense[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), tensor.dims)] = values

@@ -334,6 +334,7 @@ class Engine:
                 memory.reserved_bytes,
                 lambda: library or backend.build(program, self.count_kernel),
             )
+            planned = self.parameters.accounted(planned)
             if library is None:
                 self._warn_of_slow_paths(program)
             weights = self._weights(planned, self.parameters)

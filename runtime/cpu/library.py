@@ -29,6 +29,7 @@ class Library:
         symbols = {step.code: symbol_for(step.code.function, program.machine) for step in steps}
         self.symbols = symbols
         self.addresses: dict[KernelCode, int] = {}
+        self.nbytes = 0
         self._steps = weakref.WeakKeyDictionary[Executable, native.Steps]()
         if not symbols:
             return
@@ -40,7 +41,7 @@ class Library:
                 return toolchain.link(objects, folder)
 
         content = cache.remembered("library", [toolchain.identity(), *sorted(unique)], link)
-        self._library = native.open_library(content)
+        self._library, self.nbytes = native.open_library(content), len(content)
         for source, symbol in symbols.items():
             self.addresses[source] = native.symbol_address(self._library, symbol)
 

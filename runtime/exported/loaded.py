@@ -201,7 +201,7 @@ class LoadedEngine:
         kept = (e["name"] for e in self.manifest["variables"] if e["is_parameter"] or Role.SETTING in roles)
         arrays = {name: self._instance.variable(self._variables[name]) for name in kept}
         arrays |= {name: self._instance.frozen(entry) for name, entry in self._frozen.items()}
-        return {name: formats.frozen_array(array) for name, array in arrays.items()}
+        return {name: formats.read_only_copy(array) for name, array in arrays.items()}
 
     def setting(self, name: str) -> np.ndarray | None:
         return self._instance.variable(self._variables[name]).copy() if name in self._variables else None

@@ -91,6 +91,9 @@ class Plan(Viewable):
         step_names: Empty if the session keeps no information about its steps.
         exports: The bytes of each exported array.
         natural_last_step: The step after which each export would have been recycled.
+        packed_bytes: The part of `parameter_bytes` that is packed or folded for the kernels.
+        mapped_bytes: The part that no run reads, and that lies in files rather than in memory.
+        code_bytes: The kernels' machine code.
     """
 
     total_bytes: int
@@ -101,6 +104,14 @@ class Plan(Viewable):
     step_names: tuple[str, ...]
     exports: Mapping[str, int] = field(hash=False)
     natural_last_step: Mapping[str, int] = field(hash=False)
+    packed_bytes: int = field(default=0, kw_only=True)
+    mapped_bytes: int = field(default=0, kw_only=True, compare=False)
+    code_bytes: int = field(default=0, kw_only=True, compare=False)
+
+    @property
+    def resident_bytes(self) -> int:
+        """What a run keeps in memory: the blocks, the weights that are not left in files, and the code."""
+        return self.total_bytes + self.parameter_bytes - self.mapped_bytes + self.code_bytes
 
     @property
     def bytes_by_workspace(self) -> dict[str, int]:
