@@ -1,12 +1,15 @@
 """Dense layers and 1×1 convolutions: a matrix of pixels by channels, times the weights.
 
 A convolution whose taps lie far apart is one too, once each pixel's window is unfolded into a row (im2col).
+So is a strided one with scaled operands, since a scale belongs to a whole row.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from tilery.dsl.filters.reshaping import Reshape
+from tilery.dsl.operation import Op
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import ceil_div
 from tilery.dsl.symbolic.tensors import Expr
@@ -14,14 +17,14 @@ from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.loops import Span
-from tilery.schedules.common.packing import PackPanels
+from tilery.schedules.common.packing import FLOAT32, PackPanels
 from tilery.schedules.cpu import scaling
 from tilery.schedules.cpu.blocking import even_block, skewed
 from tilery.schedules.cpu.image import Image
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.microkernel import Operands
 from tilery.schedules.cpu.panels import Rows, lies_along
-from tilery.schedules.cpu.product import Product
+from tilery.schedules.cpu.product import Product, scaled_unfolding
 from tilery.schedules.cpu.staging import PixelLayout, readable_in_place
 from tilery.schedules.cpu.tile import (
     COLD_PIXELS,
@@ -41,7 +44,7 @@ STREAMED_PIXELS = 200
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
-    product = Product.of(definition, knobs.insists)
+    product = Product.of(definition, knobs.insists or scaled_unfolding(definition, machine) is not None)
     pixels, microkernel = product.typical_pixels, product.microkernel(definition, machine, knobs)
     layout = PixelLayout.of(microkernel, product.depth, product.groups)
     tile = choose_tile(knobs, microkernel, pixels, product.channels)
@@ -64,10 +67,14 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         knobs, machine, ceil_div(tiles, block), tile.panels(product.channels) * product.groups, setup=0.5
     )
     prefetches = knobs.flag("prefetch", is_cold and block > 1)
+    to_panels: list[Op] = [*product.trimming, PackPanels(tile.width, product.groups)]
+    if product.unfolded and microkernel.operands is Operands.SCALED:
+        layout = PixelLayout.of(microkernel, product.taps * product.depth)
+        to_panels.append(Reshape((1, tile.panels(product.channels), layout.depth, tile.width)))
     return Schedule(
         f"matrix product, {tile}, block {block * tile.rows}",
         partial(_emit, product, layout, tile, block * tile.rows, splits, prefetches),
-        *packing(microkernel, definition.weight, *product.trimming, PackPanels(tile.width, product.groups)),
+        *packing(microkernel, definition.weight, *to_panels),
     )
 
 
@@ -105,16 +112,30 @@ def _rows(
 def _scaled_rows(
     product: Product, layout: PixelLayout, packed: Weights, kernel: Kernel, pixels: Span, steps: loops.Buffer
 ) -> tuple[loops.Buffer, Callable[[Expr], Expr]]:
-    """The same for scaled inputs. `steps` gets the value that 1 stands for in each row."""
+    """The same for scaled inputs, whose `layout` spans all taps. `steps` gets what 1 stands for in each row."""
     pitch, lanes = skewed(layout.pitch), layout.lanes
     rows = kernel.scratch(pixels.block * pitch, "rows", layout.type.dtype)
     floats = kernel.scratch(lanes * pitch, "floats")
 
-    def scale(first: Expr, count: int | Expr) -> None:
-        with loops.serial(count, "row") as row, product.row(kernel, pixels.start + first + row) as read:
+    def copy(pixel: Expr, start: Expr) -> None:
+        def balance(read: Callable[[Expr], Expr]) -> None:
             loops.each_lane(
-                layout.depth, lanes, lambda k: loops.store(floats, row * pitch + k, read(k) * packed.gain(k))
+                layout.depth, lanes, lambda k: loops.store(floats, start + k, read(k) * packed.gain(k))
             )
+
+        if layer := product.unfolded:
+            at = tensors.unravel(pixel, (layer.batch, *layer.size))
+            Image(kernel, layer).unfold(
+                PixelLayout(FLOAT32, lanes, 1, layer.depth, layer.depth), floats, start, *at
+            )
+            balance(lambda k: loops.load(floats, start + k))
+        else:
+            with product.row(kernel, pixel) as read:
+                balance(read)
+
+    def scale(first: Expr, count: int | Expr) -> None:
+        with loops.serial(count, "row") as row:
+            copy(pixels.start + first + row, row * pitch)
             layout.pad(rows, (first + row) * pitch)
         scaling.scale_rows(
             lanes,
@@ -132,12 +153,13 @@ def _scaled_rows(
 def _emit(
     product: Product, layout: PixelLayout, tile: Tile, block: int, splits: int, is_cold: bool, kernel: Kernel
 ) -> None:
-    total, depth = dims.volume(product.pixels), product.taps * layout.padded
+    is_scaled = tile.microkernel.operands is Operands.SCALED
+    total, depth = dims.volume(product.pixels), layout.padded * (1 if is_scaled else product.taps)
     packed = Weights(kernel, tile.microkernel)
     panels = packed.panels
     with kernel.parallel_loop([splits, ceil_div(total, block)], kernel.definition.flops) as (split, number):
         pixels = Span.of(number, block, total)
-        steps = kernel.scratch(block, "steps") if tile.microkernel.operands is Operands.SCALED else None
+        steps = kernel.scratch(block, "steps") if is_scaled else None
         if steps is None:
             inputs, start_of = _rows(product, replace(layout, type=packed.input_type()), tile, kernel, pixels)
         else:

@@ -14,7 +14,7 @@ from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common.kernel import Declined
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.layer import Layer
-from tilery.schedules.cpu import scaling
+from tilery.schedules.cpu import scaling, taps
 from tilery.schedules.cpu.instructions import microkernel_for, offered
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.microkernel import Microkernel, Operands
@@ -29,6 +29,8 @@ from tilery.schedules.precision.weights import UNEVEN
 
 LEAST_SCALED = 32
 """With fewer input channels, scaling each sum back costs more than its products save."""
+UNFOLDING_CYCLES = scaling.CYCLES + 2
+"""To copy one vector of a window into a row, and scale it."""
 
 
 @dataclass(frozen=True)
@@ -82,11 +84,16 @@ class Product:
     def microkernel(self, definition: Definition, machine: Machine, knobs: Knobs) -> Microkernel:
         plain = microkernel_for(definition.arithmetic, machine, Operands.CODES)
         scaled = offered(definition.arithmetic, machine, Operands.SCALED)
-        is_simple = not (self.unfolded or definition.repacks) and self.groups == 1
+        is_simple = not definition.repacks and self.groups == 1
         # Gains even out the channels, so that reason alone does not count.
-        is_safe = definition.plain_sums in ("", UNEVEN) and scaling.error(self.depth) <= scaling.MOST_ERROR
+        is_exact_enough = scaling.error(self.taps * self.depth) <= scaling.MOST_ERROR
+        is_safe = definition.plain_sums in ("", UNEVEN) and is_exact_enough
         if plain.depth > 1 or not (scaled and is_simple and is_safe):
             return plain
+        if self.unfolded:
+            return (
+                scaled[0] if knobs.flag("scaled", _repays_scaling(self.unfolded, scaled[0], plain)) else plain
+            )
         saved = self.channels * (1 / plain.rate - 1 / scaled[0].rate) * plain.lanes
         is_starved = machine.outgrows_cache(self.weight_bytes) and self.typical_pixels <= COLD_PIXELS
         pays = saved > scaling.CYCLES + scaling.ROW_CYCLES * plain.lanes / self.depth
@@ -131,6 +138,23 @@ class Product:
         norm, start = definition.heavy[0], self.input_index(pixel, tensors.size(0))
         with row_statistics(kernel, norm, kernel.trace(norm, definition.anchor.sources[0], start)):
             yield read
+
+
+def _repays_scaling(layer: Layer, scaled: Microkernel, plain: Microkernel) -> bool:
+    """Only for strided windows. They overlap little, and Winograd's weights for them are four times larger."""
+    is_strided = min(layer.window.stride) > 1 and layer.depth >= LEAST_SCALED and not taps.pays(layer)
+    saved = layer.channels * (1 / plain.rate - 1 / scaled.rate) * plain.lanes
+    return is_strided and saved > 2 * UNFOLDING_CYCLES
+
+
+def scaled_unfolding(definition: Definition, machine: Machine) -> Microkernel | None:
+    """The microkernel, if a convolution's windows are better unfolded and scaled than multiplied in float32."""
+    try:
+        product = Product.of(definition, insists=True)
+    except Declined:
+        return None
+    microkernel = product.microkernel(definition, machine, Knobs())
+    return microkernel if product.unfolded and microkernel.operands is Operands.SCALED else None
 
 
 def channel_axis(layer: Tensor) -> int | None:

@@ -23,6 +23,7 @@ from tilery.schedules.cpu.blocking import skewed
 from tilery.schedules.cpu.instructions import float32, microkernel_for, offered
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.microkernel import Microkernel, Operands
+from tilery.schedules.cpu.product import scaled_unfolding
 from tilery.schedules.cpu.staging import PixelLayout
 from tilery.schedules.cpu.tile import (
     each_panel,
@@ -37,6 +38,7 @@ from tilery.schedules.cpu.winograd.tiling import (
     direct_cycles,
     estimates,
     skips_zeros,
+    unfolded_cycles,
     zero_ends,
 )
 from tilery.schedules.cpu.winograd.transforms import TransformWeights
@@ -103,7 +105,9 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     times = {name: found for name in forms if (found := estimates(layer, forms[name], machine, microkernel))}
     least = {name: min(cycles.values()) for name, cycles in times.items()}
     direct = microkernel_for(definition.arithmetic, machine, Operands.CODES)
-    if min(least.values()) > WORTHWHILE * direct_cycles(layer, direct) and not knobs.insists:
+    unfolding = scaled_unfolding(definition, machine)
+    plain = unfolded_cycles(layer, unfolding) if unfolding else direct_cycles(layer, direct)
+    if min(least.values()) > WORTHWHILE * plain and not knobs.insists:
         raise Declined("the direct algorithm is about as fast on so few pixels or channels")
     name = knobs.pick("form", min(least, key=least.__getitem__), times)
     form, cycles = forms[name], times[name]

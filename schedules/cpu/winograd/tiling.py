@@ -12,6 +12,7 @@ from tilery.schedules.common.layer import Layer, live_share
 from tilery.schedules.cpu import scaling, taps
 from tilery.schedules.cpu.blocking import even_block
 from tilery.schedules.cpu.microkernel import Microkernel, Operands
+from tilery.schedules.cpu.product import UNFOLDING_CYCLES
 from tilery.schedules.cpu.tile import (
     Tile,
     best_tiles,
@@ -164,6 +165,13 @@ def direct_cycles(layer: Layer, microkernel: Microkernel) -> float:
         narrow = pixels * layer.channels * ceil_div(steps, microkernel.lanes) / microkernel.issue_width
         arithmetic = used * min(steps * step, narrow)
     return _overlapped(arithmetic, microkernel.packed_bytes(layer.weight_bytes) / layer.groups)
+
+
+def unfolded_cycles(layer: Layer, scaled: Microkernel) -> float:
+    """For a matrix product over windows that are unfolded and scaled."""
+    pixels = dims.typical(dims.volume((layer.batch, *layer.size)), PIXELS)
+    vectors = pixels * layer.planes * layer.taps * ceil_div(layer.depth, scaled.lanes)
+    return direct_cycles(layer, scaled) + vectors * UNFOLDING_CYCLES
 
 
 @functools.lru_cache(maxsize=1024)

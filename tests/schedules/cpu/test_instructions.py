@@ -126,6 +126,16 @@ def test_convolution_in_16_bits(name, run):
         assert "16" in schedules.partition(" in ")[2]
 
 
+@pytest.mark.parametrize("rank", first_of([2, 3], 1))
+def test_strided_windows_are_scaled_where_there_is_no_bfloat16(rank, run):
+    x, weight = normal(2, 33, *(4, 19, 22)[-rank:]), normal(70, 33, *[3] * rank)
+    y = ty.conv(ty.tensor("x", x.shape), weight=weight, bias=False, stride=2, padding=1)
+    found, schedules = run(y, {"x": x}, "16bit", algorithm="matmul")
+    wanted = (F.conv2d if rank == 2 else F.conv3d)(exact(x), exact(weight), stride=2, padding=1)
+    assert relative_rms(found, wanted) < 1.15 * BFLOAT16_ERROR
+    assert "16" in schedules.partition(" in ")[2] or run.name == "Arm with float16"
+
+
 @pytest.mark.parametrize(("inputs", "zero"), [("uint8", 37), ("int8", -128)])
 @pytest.mark.parametrize("name", first_of([name for name in LAYERS if "winograd" not in name], 2))
 def test_convolution_of_codes_is_exact(name, inputs, zero, run):
