@@ -6,6 +6,7 @@ has tasks of its own.
 """
 
 import math
+from dataclasses import replace
 from functools import partial
 
 from tvm import tirx
@@ -30,6 +31,7 @@ from tilery.schedules.cpu.tile import (
     prefetch_next,
 )
 from tilery.schedules.cpu.weights import Weights, packing
+from tilery.schedules.cpu.winograd.batches import estimates_by_form, with_many_images
 from tilery.schedules.cpu.winograd.cells import SKEW, Cells, Points
 from tilery.schedules.cpu.winograd.polyphase import Form, Regroup, forms_of, phases
 from tilery.schedules.cpu.winograd.tiling import (
@@ -101,13 +103,18 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         raise Declined("at a small size, its wide dilation would leave most of each cell empty")
     if not (forms := forms_of(definition, layer)):
         raise Declined("no polyphase decomposition gives it a small window with stride 1")
-    microkernel = _choose_microkernel(definition, layer, list(forms.values()), machine, knobs)
-    times = {name: found for name in forms if (found := estimates(layer, forms[name], machine, microkernel))}
-    least = {name: min(cycles.values()) for name, cycles in times.items()}
+    typical, unfolding = with_many_images(layer), scaled_unfolding(definition, machine)
+    microkernel = _choose_microkernel(definition, typical, list(forms.values()), machine, knobs)
     direct = microkernel_for(definition.arithmetic, machine, Operands.CODES)
-    unfolding = scaled_unfolding(definition, machine)
-    plain = unfolded_cycles(layer, unfolding) if unfolding else direct_cycles(layer, direct)
-    if min(least.values()) > WORTHWHILE * plain and not knobs.insists:
+
+    def to_beat(batched: Layer) -> float:
+        return WORTHWHILE * (
+            unfolded_cycles(batched, unfolding) if unfolding else direct_cycles(batched, direct)
+        )
+
+    times = estimates_by_form(layer, forms, machine, microkernel, to_beat(replace(layer, image_count=1)))
+    least = {name: min(cycles.values()) for name, cycles in times.items()}
+    if min(least.values()) > to_beat(typical) and not knobs.insists:
         raise Declined("the direct algorithm is about as fast on so few pixels or channels")
     name = knobs.pick("form", min(least, key=least.__getitem__), times)
     form, cycles = forms[name], times[name]

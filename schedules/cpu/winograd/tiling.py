@@ -71,14 +71,14 @@ def _count(cells: Cells) -> int:
     return dims.typical(dims.volume(cells.grid), max(PIXELS // outputs, 1))
 
 
-def _weight_bytes(cells: Cells, microkernel: Microkernel) -> int:
+def transformed_bytes(cells: Cells, microkernel: Microkernel) -> int:
     count = cells.points * cells.depth * math.prod(_outputs(cells, False))
     return count * microkernel.weights.bytes
 
 
 def choose_tiling(knobs: Knobs, cells: Cells, machine: Machine, microkernel: Microkernel) -> Tiling:
     count, outputs = _count(cells), phases(cells.form)[1]
-    weight_bytes = _weight_bytes(cells, microkernel)
+    weight_bytes = transformed_bytes(cells, microkernel)
     mixed = outputs > 1 and 2 * cells.layer.channels <= microkernel.lanes and outputs <= 8
     groups, channels = _outputs(cells, mixed)
     tile = choose_tile(knobs, microkernel, count, channels, whole=mixed)
@@ -147,7 +147,7 @@ def _cycles(tiling: Tiling, machine: Machine) -> float:
     if tile.microkernel.operands is Operands.SCALED:
         row = ceil_div(cells.depth, tile.lanes) * scaling.CYCLES + scaling.ROW_CYCLES
         transforms += count * cells.points * row
-    weight_bytes = _weight_bytes(cells, tile.microkernel)
+    weight_bytes = transformed_bytes(cells, tile.microkernel)
     repacking = weight_bytes / MEMORY_BYTES_PER_CYCLE if cells.layer.repacks else 0
     reads = 1 + machine.outgrows_cache(weight_bytes) * REREAD_SHARE * ((count - 1) // tiling.block)
     return _overlapped(products, reads * share * weight_bytes) + transforms + repacking

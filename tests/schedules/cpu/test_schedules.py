@@ -14,6 +14,7 @@ from guarded import run_guarded
 
 import tilery as ty
 from tilery.dsl.snapshot import take_snapshot
+from tilery.dsl.symbolic.dims import Dim
 from tilery.dsl.training.gradients import passed_back
 from tilery.runtime.cpu.library import write_objects
 from tilery.schedules import rules
@@ -276,3 +277,12 @@ def test_default_rules_weigh_groups_and_the_rereading_of_weights(depth, side, st
     machine = describe({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "haswell"})
     program = lower(take_snapshot(graph)[0], {"x": (1, depth, side, side)}, machine, fused=True)
     assert any(step.code.schedule.description.startswith(wanted) for step in program.steps)
+
+
+@pytest.mark.parametrize(("channels", "size", "wanted"), [(512, 7, "direct"), (256, 8, "Winograd F(2,3)")])
+def test_an_open_batch_takes_large_winograd_weights_only_if_one_image_repays_them(channels, size, wanted):
+    snapshot = take_snapshot(ty.Graph(ty.conv(ty.image("x", channels), channels, 3, padding=1)))[0]
+    machine = describe({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "icelake-server"}, 1, 2**20)
+    shape = (Dim.of(snapshot.inputs["x"][0]), channels, size, size)
+    steps = lower(snapshot, {"x": shape}, machine, True).steps
+    assert any(step.code.schedule.description.startswith(wanted) for step in steps)
