@@ -44,6 +44,7 @@ bench: $(BENCH)/bench.stamp
 	$(BENCH)/bin/python -m benchmarks.quantizing
 	$(BENCH)/bin/python -m benchmarks.whole_models
 	$(BENCH)/bin/python -m benchmarks.overheads
+	$(BENCH)/bin/python -m benchmarks.weights
 	$(BENCH)/bin/python -m benchmarks.training
 
 $(VENV)/venv.stamp:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +15,7 @@ from tilery.dsl.errors import DTypeError, UnknownNameError, about
 from tilery.dsl.filters.norms.instance import GammaAndBeta, InstanceNormState
 from tilery.dsl.snapshot import Role, Snapshot
 from tilery.dsl.symbolic import dims
-from tilery.runtime.memory.blocks import aligned_empty
+from tilery.runtime.memory.blocks import aligned_empty, allocate_block, require_memory
 from tilery.runtime.planning.executable import arguments_of, core_arguments, scratch_sizes
 from tilery.runtime.planning.planned import HostKernels, Planned
 from tilery.runtime.system.native import Pool, Steps, Table, address_of
@@ -61,7 +62,7 @@ class Parameters:
             name: array.copy() if name in snapshot.variables and not array.flags.writeable else array
             for name, array in arrays.items()
         }
-        mapped.evict(array for name, array in arrays.items() if name in snapshot.variables)
+        mapped.evict(array for name, array in arrays.items() if array is not self._arrays[name])
 
     def having(self, *roles: Role) -> dict[str, np.ndarray]:
         """Read-only arrays, which later training steps do not change."""
@@ -135,6 +136,7 @@ class Parameters:
                     sources[name] = source
             else:
                 raise UnknownNameError.among("parameter or filter", name, [*reloadable, *sources])
+        mapped.evict(old for name, old in self._arrays.items() if old is not arrays[name])  # the graph's
         return self._with(arrays, sources)
 
     def weights(self, program: Program, library: HostKernels, pool: Pool) -> list[np.ndarray]:
@@ -177,9 +179,11 @@ def _replaced(old: DataSource, new: object) -> DataSource:
 
 def _compute(step: Step, library: HostKernels, pool: Pool, inputs: list[np.ndarray]) -> np.ndarray:
     storage = step.output.storage
-    output = aligned_empty(
-        dims.evaluate_shape(storage.array_shape, {}), formats.array_dtype(storage.encoding)
-    )
+    shape, dtype = dims.evaluate_shape(storage.array_shape, {}), formats.array_dtype(storage.encoding)
+    nbytes, what = math.prod(shape) * dtype.itemsize, f"the weight {step.output.name!r}"
+    require_memory(nbytes, what)
+    # Not from the heap, which would keep the bytes after a reload or a resize has replaced the weight.
+    output = allocate_block(nbytes, what).view(dtype).reshape(shape)
     table, _scratch = table_for(step, library, pool, [*inputs, output])
     table.run(0, 1)
     return output

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tilery.dsl import mapped
 from tilery.dsl.snapshot import Role, Snapshot
 from tilery.schedules.passes.rewrites import is_part_of_gelu
 from tilery.schedules.precision import with_precision, with_weights
@@ -21,7 +22,9 @@ def assuming(snapshot: Snapshot, arrays: Mapping[str, np.ndarray], precision: st
             for handle, array in arrays.items()
             if array.size == 1 and records[handle].role is not Role.SETTING and is_part_of_gelu(array.item())
         ]
-    return with_precision(snapshot.having(numbers), arrays, precision)
+    marked = with_precision(snapshot.having(numbers), arrays, precision)
+    mapped.evict(arrays.values())
+    return marked
 
 
 def revised(

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tilery.dsl import checks
+from tilery.dsl import checks, mapped
 from tilery.dsl.errors import ArgumentError
 from tilery.dsl.graph import Graph
 
@@ -42,9 +42,12 @@ def from_onnx(model: ModelSource, shapes: Any = None, *, outputs: Sequence[str] 
         if len(fed) != 1:
             raise ArgumentError(f"shapes must be a dict by name, since the model's inputs are {fed}")
         shapes = {fed[0]: shapes}
-    return importer.convert(
+    graph = importer.convert(
         proto, shapes and {name: _checked(name, shapes[name]) for name in shapes}, outputs
     )
+    del proto
+    mapped.trim_heap()
+    return graph
 
 
 def _checked(name: str, shape: object) -> tuple[int | None, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from tilery.dsl import formats
+from tilery.dsl import formats, mapped
 from tilery.dsl.checks import integer
 from tilery.dsl.errors import FileError, GraphError, UnsupportedError, about
 from tilery.dsl.files import checked_path, require_known_version, require_readable, write_atomically
@@ -111,6 +111,7 @@ def write(path: str | os.PathLike[str], description: str, values: Mapping[str, n
     metadata = {"tilery.version": str(FORMAT_VERSION), "tilery.graph": description}
     arrays = {_key(handle): array for handle, array in values.items()}
     write_atomically({checked_path(path): safetensors.numpy.save(arrays, metadata)})
+    mapped.evict(arrays.values())
 
 
 def saver(graph: Graph) -> Callable[[str | os.PathLike[str], Mapping[str, np.ndarray]], None]:

@@ -182,8 +182,21 @@ class Plan(Viewable):
             *_section(f"Peak at {where}: {show_bytes(peak.live_bytes)} alive", _buffer_rows(peak.buffers)),
             *_section("Exports", [(cost.handle, cost.size, _export_note(cost)) for cost in exports]),
             *_section("Spilled", _buffer_rows(_largest_first(self.spills))),
+            *_section(f"Resident: {show_bytes(self.resident_bytes)}", self._resident_rows()),
         ]
         return "\n".join(lines)
+
+    def _resident_rows(self) -> list[tuple[str, int, str]]:
+        """None for a plan whose kernels are not built."""
+        plain = self.parameter_bytes - self.packed_bytes - self.mapped_bytes
+        in_files = f"and {show_bytes(self.mapped_bytes)} left in files" if self.mapped_bytes else ""
+        rows = [
+            ("blocks", self.total_bytes, ""),
+            ("packed weights", self.packed_bytes, ""),
+            ("plain weights", plain, in_files),
+            ("code", self.code_bytes, ""),
+        ]
+        return rows if self.code_bytes else []
 
     def _workspace_rows(self) -> list[tuple[str, int, str]]:
         """A row for each shared block, and one for each kind of the others."""
