@@ -6,7 +6,6 @@ Each figure comes from a process of its own. It needs Linux, for the peak.
 """
 
 import argparse
-import dataclasses
 import json
 import subprocess
 import sys

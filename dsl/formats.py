@@ -78,7 +78,7 @@ def require_within(integers: np.ndarray, dtype: np.dtype[Any]) -> None:
 
 
 def frozen_array(values: Any, dtype: str | None = None) -> np.ndarray:
-    """A read-only, contiguous copy, so that graphs and sessions can share it safely. A large one is mapped."""
+    """A read-only, contiguous copy, which graphs and sessions can share safely. A large one is mapped."""
     if hasattr(values, "detach"):  # a PyTorch parameter refuses to convert while it tracks gradients
         values = values.detach()
     try:

@@ -112,7 +112,7 @@ def _rows(
 def _scaled_rows(
     product: Product, layout: PixelLayout, packed: Weights, kernel: Kernel, pixels: Span, steps: loops.Buffer
 ) -> tuple[loops.Buffer, Callable[[Expr], Expr]]:
-    """The same for scaled inputs, whose `layout` spans all taps. `steps` gets what 1 stands for in each row."""
+    """The same for scaled inputs, with a `layout` of all taps. `steps` gets what 1 stands for in a row."""
     pitch, lanes = skewed(layout.pitch), layout.lanes
     rows = kernel.scratch(pixels.block * pitch, "rows", layout.type.dtype)
     floats = kernel.scratch(lanes * pitch, "floats")

@@ -141,14 +141,14 @@ class Product:
 
 
 def _repays_scaling(layer: Layer, scaled: Microkernel, plain: Microkernel) -> bool:
-    """Only for strided windows. They overlap little, and Winograd's weights for them are four times larger."""
+    """Only for strided windows, which overlap little, and for which Winograd's weights are largest."""
     is_strided = min(layer.window.stride) > 1 and layer.depth >= LEAST_SCALED and not taps.pays(layer)
     saved = layer.channels * (1 / plain.rate - 1 / scaled.rate) * plain.lanes
     return is_strided and saved > 2 * UNFOLDING_CYCLES
 
 
 def scaled_unfolding(definition: Definition, machine: Machine) -> Microkernel | None:
-    """The microkernel, if a convolution's windows are better unfolded and scaled than multiplied in float32."""
+    """The microkernel, if unfolding and scaling a convolution's windows beats float32."""
     try:
         product = Product.of(definition, insists=True)
     except Declined:
