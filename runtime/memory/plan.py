@@ -93,6 +93,9 @@ class Plan(Viewable):
         exports: The bytes of each exported array.
         natural_last_step: The step after which each export would have been recycled.
         savings: What was tiled or recomputed to meet `memory_limit`, and the time that is expected to take.
+        packed_bytes: The part of `parameter_bytes` that is packed or folded for the kernels.
+        mapped_bytes: The part that no run reads, and that lies in files rather than in memory.
+        code_bytes: The kernels' machine code.
     """
 
     total_bytes: int
@@ -103,7 +106,15 @@ class Plan(Viewable):
     step_names: tuple[str, ...]
     exports: Mapping[str, int] = field(hash=False)
     natural_last_step: Mapping[str, int] = field(hash=False)
-    savings: Savings = NO_SAVINGS
+    savings: Savings = field(default=NO_SAVINGS, kw_only=True)
+    packed_bytes: int = field(default=0, kw_only=True)
+    mapped_bytes: int = field(default=0, kw_only=True, compare=False)
+    code_bytes: int = field(default=0, kw_only=True, compare=False)
+
+    @property
+    def resident_bytes(self) -> int:
+        """What a run keeps in memory: the blocks, the weights that are not left in files, and the code."""
+        return self.total_bytes + self.parameter_bytes - self.mapped_bytes + self.code_bytes
 
     @property
     def bytes_by_workspace(self) -> dict[str, int]:
@@ -175,8 +186,21 @@ class Plan(Viewable):
             *_section(f"Peak at {where}: {show_bytes(peak.live_bytes)} alive", _buffer_rows(peak.buffers)),
             *_section("Exports", [(cost.handle, cost.size, _export_note(cost)) for cost in exports]),
             *_section("Spilled", _buffer_rows(_largest_first(self.spills))),
+            *_section(f"Resident: {show_bytes(self.resident_bytes)}", self._resident_rows()),
         ]
         return "\n".join(lines)
+
+    def _resident_rows(self) -> list[tuple[str, int, str]]:
+        """None for a plan whose kernels are not built."""
+        plain = self.parameter_bytes - self.packed_bytes - self.mapped_bytes
+        in_files = f"and {show_bytes(self.mapped_bytes)} left in files" if self.mapped_bytes else ""
+        rows = [
+            ("blocks", self.total_bytes, ""),
+            ("packed weights", self.packed_bytes, ""),
+            ("plain weights", plain, in_files),
+            ("code", self.code_bytes, ""),
+        ]
+        return rows if self.code_bytes else []
 
     def _workspace_rows(self) -> list[tuple[str, int, str]]:
         """A row for each shared block, and one for each kind of the others."""
