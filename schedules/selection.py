@@ -58,7 +58,7 @@ class _Selection:
             dict(graph.facts),
         )
         self._slots: dict[Id, Slot] = {}
-        self._packed: dict[tuple[Id, Op, bool], Id] = {}
+        self._packed: dict[tuple[Id, Op, Id | None], Id] = {}
         self._last: Region | None = None
 
     def slot(self, id: Id) -> Slot:
@@ -121,17 +121,18 @@ class _Selection:
 
     def _pack(self, id: Id, ops: Sequence[Op], readers: Sequence[Tensor]) -> Id:
         # A repeat of a layer packs again, or the first packing would be held all the while.
-        is_repeat = not self._facts[id].static and any(t.is_heavy and t.origin for t in readers)
+        repeats = (t.id for t in readers if t.is_heavy and t.origin and not self._facts[id].static)
+        repeat = next(repeats, None)
         for op in ops:
-            if (id, op, is_repeat) not in self._packed:
+            if (id, op, repeat) not in self._packed:
                 source = self._tensors[id]
                 tensor = self._maker.apply(f"{source.name}.packed", op, source)
                 tensor = self._tensors[tensor.id] = replace(tensor, phase=self._facts[readers[-1].id].phase)
                 self._facts[tensor.id] = facts_of(tensor, [self._facts[id]])
                 self._storage[tensor.id] = Storage.dense(tensor.shape, tensor.dtype, tensor.dtype)
-                self._packed[id, op, is_repeat] = tensor.id
+                self._packed[id, op, repeat] = tensor.id
                 self.add(Region.of(*self._taken_over(source, readers), tensor.id))
-            id = self._packed[id, op, is_repeat]
+            id = self._packed[id, op, repeat]
         return id
 
     def _taken_over(self, weight: Tensor, readers: Sequence[Tensor]) -> tuple[Id, ...]:

@@ -6,7 +6,7 @@ planned, and the passes are asked again with the budget corrected by what it was
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from tilery.dsl.display import exact_bytes
 from tilery.dsl.errors import MemoryLimitError
@@ -42,7 +42,7 @@ def within_limit(
     why_no_tiles: str = "",
 ) -> Program:
     """The program with no limit, if that fits. A refusal names a limit that is sure to be met."""
-    measure, unlimited = partial(plan_bytes, sizes=sizes, modes=modes, manager=manager), lower(None)
+    measure, unlimited = cache(partial(plan_bytes, sizes=sizes, modes=modes, manager=manager)), lower(None)
     if (least := measure(unlimited)) <= limit:
         return unlimited
     is_host = unlimited.machine.reads_host_memory
@@ -59,7 +59,7 @@ def within_limit(
     )
     is_crowded = is_host and scratch > SCRATCH_SHARE * limit
     program = unlimited if is_crowded else _fastest(limit, budget, lower, measure)
-    if is_host and scratch and measure(program) > limit:
+    if measure(program) > limit and is_host and scratch:
         program = lower(replace(budget, nbytes=2 * least, small_blocks=True))
         if measure(program) > limit:
             budget = replace(budget, scratch=_scratch_of(program, sizes), small_blocks=True)

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, islice
 from typing import TypeAlias
 
@@ -17,6 +17,7 @@ Lifetime: TypeAlias = tuple[int, int, int]
 # The search is bounded by counts, not by a clock, so that one input always gives one plan.
 _EFFORT = ((1.0, 8), (1.02, 40), (1.04, 300))  # above this ratio to the bound, try this many orders
 _WORK_LIMIT = 1_200_000  # neighbours visited in all: about a quarter of a second
+_TINY = 64  # a buffer that is this many times smaller than the largest
 _WORK_PER_BUFFER = 8  # what placing a buffer costs besides its neighbours, in the same unit
 
 
@@ -56,7 +57,21 @@ def plan_offsets(buffers: Sequence[Lifetime], limit: int | None = None) -> list[
     neighbours = _neighbours(buffers, order)
     if neighbours is None:
         return _place_crowded(buffers, order)
+    offsets = _searched(buffers, order, neighbours, limit)
+    # Training keeps many tiny buffers, on which a search spends its effort. They can fill the gaps afterwards.
+    large = [i for i in order if buffers[i][0] * _TINY > buffers[order[0]][0]]
+    if len(large) < len(order) and extent(buffers, offsets) > lower_bound(buffers) * _EFFORT[1][0]:
+        alone = _searched(buffers, large, _neighbours(buffers, large) or [], limit)
+        sizes = [size for size, _, _ in buffers]
+        filled = _place(sizes, order[len(large) :], neighbours, {i: alone[i] for i in large})
+        return min(offsets, filled, key=lambda placement: extent(buffers, placement))
+    return offsets
 
+
+def _searched(
+    buffers: Sequence[Lifetime], order: list[int], neighbours: list[list[int]], limit: int | None
+) -> list[int]:
+    """The best placement of the buffers in `order` that the effort allows."""
     sizes = [size for size, _, _ in buffers]
     bound = lower_bound(buffers)
     affordable = _WORK_LIMIT // (1 + sum(map(len, neighbours)) + _WORK_PER_BUFFER * len(order))
@@ -130,10 +145,14 @@ def _placements(
             score, order, offsets = new_score, moved, candidate
 
 
-def _place(sizes: list[int], order: list[int], neighbours: list[list[int]]) -> list[int]:
+def _place(
+    sizes: list[int], order: list[int], neighbours: list[list[int]], placed: Mapping[int, int] | None = None
+) -> list[int]:
     """Put each buffer in the tightest gap between its neighbours, or else above them."""
     offsets = [0] * len(sizes)
     spans: list[tuple[int, int] | None] = [None] * len(sizes)
+    for i, at in (placed or {}).items():
+        offsets[i], spans[i] = at, (at, at + sizes[i])
     for i in order:
         size, top, chosen, tightest = sizes[i], 0, -1, 0
         for start, end in sorted([span for j in neighbours[i] if (span := spans[j])]):

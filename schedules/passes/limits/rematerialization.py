@@ -1,11 +1,10 @@
-"""Dropping a result that waits across the peak, and computing it again just before its next use.
+"""Dropping results that wait across the peak, and computing each again just before its next use.
 
 A result that nothing has read yet is only postponed, which costs no time.
 """
 
-import bisect
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,129 +13,165 @@ from tilery.schedules.passes.limits.tasks import Task, Tasks, cost_of, loads
 from tilery.schedules.passes.tensor import Id, Tensor
 from tilery.schedules.savings import Savings
 
-MOST_SLOWDOWN = 3
-LONGEST_CHAIN = 24
-"""The tasks that are run again for one result."""
-TRIALS = 16
-"""The most promising moves that are tried at a peak before it is taken to stand."""
-EFFORT = 3_000_000
-"""Tasks visited in all, which takes a few seconds."""
+MOST_ROUNDS = 4
+"""Each round lowers one peak, and runs no task more than once again."""
+EFFORT = 2_000_000
+"""Bounds a search to some seconds. It counts tasks visited and not time, so the outcome is repeatable."""
+AIMS = (0.5, 0.85)
+"""A search for the least memory aims at each of these shares of its best, for as long as it gets there."""
+LEAST_SHARE = 1 / 64
+"""Results that are smaller than this share of the largest are not worth a trial."""
 
 
-class _Move(NamedTuple):
-    """The tasks at `chain` run just before the one at `use`. Those in `postponed` no longer run earlier."""
+class _Trial(NamedTuple):
+    """`excess` sums, over the places of the order before, the squares of the bytes above the room."""
 
-    price: float
-    chain: list[int]
-    postponed: set[int]
-    use: int
+    excess: float
+    cost: int
+    peak: int
+    order: Sequence[Task]
+    dropped: frozenset[Id] = frozenset()
+    repeated: frozenset[Id] = frozenset()
 
 
 def rematerialized(tasks: Tasks) -> Graph:
-    """Greedily, until the peak fits or nothing lowers it."""
-    maker, order, plain = Maker(tasks.graph), tasks.all, cost_of(tasks.all)
-    load, postponed, effort = loads(order), set[Id](), 0
-    while max(load) > tasks.room and effort < EFFORT:
-        peak = max(load)
-        for move in sorted(_Schedule(tasks, order).moves(load.index(peak)), key=lambda m: m.price)[:TRIALS]:
-            after = _applied(order, move, maker)
-            new, effort = loads(after), effort + 4 * len(after)
-            if (max(new), new.count(peak)) < (peak, load.count(peak)) and cost_of(
-                after
-            ) <= MOST_SLOWDOWN * plain:
-                postponed.update(order[number].result for number in move.postponed)
-                order, load = after, new
+    """The cheapest order that is found to fit. With no room at all, it is the smallest."""
+    graph, search = tasks.graph, _Search(tasks)
+    order, peak = tasks.all, max(loads(tasks.all))
+    best = _Trial(0, cost_of(order), peak, order)
+    if tasks.room > 0:
+        best = search.within(tasks.room)
+    for share in () if tasks.room > 0 else AIMS:
+        while (found := search.within(room := int(share * best.peak))).peak < best.peak:
+            best = found
+            if found.peak > room:
                 break
-        else:
-            break
-    graph = tasks.graph
-    again = (task.region.results[0] for task in order if task.result != task.region.results[0])
+    runs = Counter(task.region.results[0] for task in best.order)
+    moved = (task.region.results[0] for task in best.order if task.result != task.region.results[0])
     savings = Savings(
-        recomputed=tuple(dict.fromkeys(graph[id].handle for id in again)),
-        postponed=tuple(graph[id].handle for id in sorted(postponed) if id in graph.tensors),
-        slowdown=cost_of(order) / plain,
-        peak_bytes=max(load) + tasks.held,
+        recomputed=tuple(dict.fromkeys(graph[id].handle for id, count in runs.items() if count > 1)),
+        postponed=tuple(graph[id].handle for id in moved if runs[id] == 1),
+        slowdown=best.cost / cost_of(order),
+        peak_bytes=best.peak + tasks.held,
     )
-    return replace(tasks.graph_of(_regions(graph, order, maker)), savings=savings)
+    return replace(tasks.graph_of(_regions(graph, best.order, search.maker)), savings=savings)
 
 
-class _Schedule:
-    """Where each tensor is written and read in an order of tasks."""
+class _Search:
+    """A local search over which results to drop."""
 
-    def __init__(self, tasks: Tasks, order: Sequence[Task]) -> None:
-        self._order, self._steered = order, tasks.steered
-        self._written = {task.result: number for number, task in enumerate(order)}
-        self._uses: dict[Id, list[int]] = defaultdict(list)
-        for number, task in enumerate(order):
-            for id in task.reads:
-                self._uses[id].append(number)
-        self._overwritten = {old: self._written[new] for old, new in tasks.graph.updates.items()}
+    def __init__(self, tasks: Tasks) -> None:
+        self._tasks, self.maker, self._effort = tasks, Maker(tasks.graph), 0
 
-    def moves(self, peak: int) -> Iterator[_Move]:
-        for number, task in enumerate(self._order[:peak]):
-            uses = self._uses[task.result]
-            later = bisect.bisect_left(uses, peak)
-            if later == len(uses) or uses[later] == peak or self._order[uses[later]].rides:
-                continue
-            use = uses[later]
-            if (found := self._chain(number, peak, use)) and (gain := task.nbytes - found[1]) > 0:
-                chain, postponed = found[0], set[int]() if later else {number}
-                for earlier in reversed(chain[:-1]):
-                    if postponed.issuperset(self._uses[self._order[earlier].result]):
-                        postponed.add(earlier)
-                cost = cost_of(self._order[n] for n in chain if n not in postponed)
-                # What is dropped for longer lowers more peaks, and leaves later layers their checkpoints.
-                idle = use - (uses[later - 1] if later else number)
-                yield _Move(cost / (gain * idle), chain, postponed, use)
+    def within(self, room: int) -> _Trial:
+        order = self._tasks.all
+        best = _Trial(0, cost_of(order), max(loads(order)), order)
+        for _ in range(MOST_ROUNDS):
+            if best.peak <= room or (found := self._round(best.order, room)).peak >= best.peak:
+                break
+            best = found
+        return best
 
-    def _chain(self, number: int, peak: int, use: int) -> tuple[list[int], int] | None:
-        """The tasks to run for a result at `use`, and the bytes that must then be kept across the peak."""
-        if not self._can_run(self._order[number], use):
-            return None
-        chain, seen, kept = [number], set[Id](), 0
-        for position in chain:
-            for id in self._order[position].reads:
-                if id in seen or id not in self._written:
+    def _round(self, order: Sequence[Task], room: int) -> _Trial:
+        split = _Split(order, self._tasks.graph, self.maker)
+
+        def tried(dropped: frozenset[Id]) -> _Trial:
+            self._effort += len(order)
+            return split.trial(dropped, room)
+
+        def price(trial: _Trial) -> float:
+            saved = best.excess - trial.excess
+            return (trial.cost - best.cost) / saved if saved > 0 else float("inf")
+
+        best, is_better = tried(split.unneeded), True
+        while is_better and self._effort < EFFORT:
+            before = best
+            # To keep a result that nothing computes again would change nothing.
+            idle = best.dropped - best.repeated
+            choices = [choice for choice in split.choices if best.excess and not choice <= idle]
+            trials = ((choice, tried(best.dropped ^ choice)) for choice in choices if self._effort < EFFORT)
+            prices = {choice: price(trial) for choice, trial in trials if trial.excess < best.excess}
+            # The cheapest bytes go first. One that has become much dearer meanwhile waits for the next pass.
+            for choice in sorted(prices, key=prices.__getitem__):
+                if best.excess and price(trial := tried(best.dropped ^ choice)) <= 2 * abs(prices[choice]):
+                    best = trial
+            for choice in split.choices if best is before or not best.excess else ():
+                if choice <= best.repeated and self._effort < EFFORT:
+                    trial = tried(best.dropped - choice)
+                    best = trial if trial.excess <= best.excess and trial.cost < best.cost else best
+            is_better = best is not before and bool(best.excess)
+        return best
+
+
+class _Split:
+    """An order of tasks, cut at its peak.
+
+    Attributes:
+        unneeded: The results before the peak that nothing reads after it. To keep one makes it a checkpoint.
+        choices: The sets of results that are dropped or kept together.
+    """
+
+    def __init__(self, order: Sequence[Task], graph: Graph, maker: Maker) -> None:
+        load = loads(order)
+        self._order, self._peak = order, load.index(max(load))
+        self._own = {task.result: task for task in order[: self._peak] if task.is_free and not task.rides}
+        for id in order[self._peak].reads:
+            self._own.pop(id, None)
+        self._twins = {id: maker.new_id() for id in self._own}
+        written = {task.result: number for number, task in enumerate(order)}
+        self._overwritten = {old: written[new] for old, new in graph.updates.items()}
+        later = {id for task in order[self._peak :] for id in task.reads}
+        self.unneeded = frozenset(self._own.keys() - later)
+        # A concatenation's bytes are free only once its parts are too.
+        joins = (later & self._own.keys() & {id, *task.reads} for id, task in self._own.items() if task.joins)
+        least = max((task.nbytes for task in self._own.values()), default=0) * LEAST_SHARE
+        alone = ({id} for id, task in self._own.items() if task.nbytes >= least)
+        self.choices = list(dict.fromkeys(map(frozenset, [*alone, *filter(None, joins)])))
+
+    def trial(self, dropped: frozenset[Id], room: int) -> _Trial:
+        order, places = list(self._order[: self._peak]), list(range(self._peak))
+        renamed: dict[Id, Id] = {}
+
+        def is_missing(id: Id, place: int) -> bool:
+            """Training overwrites a parameter in place, and what was made from it must then be kept."""
+            if id not in dropped or id in renamed:
+                return False
+            return all(self._overwritten.get(read, place) >= place for read in self._own[id].reads)
+
+        for place, wanted in enumerate(self._order[self._peak :], self._peak):
+            stack = [wanted]
+            while stack:
+                task = stack[-1]
+                if (id := next((id for id in task.reads if is_missing(id, place)), None)) is not None:
+                    stack.append(self._own[id])
                     continue
-                seen.add(id)
-                source = self._order[self._written[id]]
-                if source.outlasts or self._uses[id][-1] >= peak:
-                    continue
-                is_small = 2 * (kept + source.nbytes) <= self._order[number].nbytes
-                if is_small or len(chain) >= LONGEST_CHAIN or not self._can_run(source, use):
-                    kept += source.nbytes
-                else:
-                    chain.append(self._written[id])
-        return sorted(chain), kept
-
-    def _can_run(self, task: Task, use: int) -> bool:
-        """Training overwrites a parameter in place, and its old value is then gone."""
-        is_intact = all(self._overwritten.get(id, use) >= use for id in task.reads)
-        return task.is_free and not task.rides and is_intact
-
-
-def _applied(order: Sequence[Task], move: _Move, maker: Maker) -> list[Task]:
-    renamed: dict[Id, Id] = {}
-
-    def reading_new(task: Task) -> Task:
-        if renamed.keys().isdisjoint(task.reads):
-            return task
-        return replace(task, reads=tuple(renamed.get(id, id) for id in task.reads))
-
-    inserted = []
-    for number in move.chain:
-        task = reading_new(order[number])
-        if number not in move.postponed:
-            renamed[task.result] = maker.new_id()
-            task = replace(task, result=renamed[task.result])
-        inserted.append(task)
-    before = (task for number, task in enumerate(order[: move.use]) if number not in move.postponed)
-    return [*before, *inserted, *map(reading_new, order[move.use :])]
+                stack.pop()
+                if stack or not renamed.keys().isdisjoint(task.reads):
+                    result = (
+                        renamed.setdefault(task.result, self._twins[task.result]) if stack else task.result
+                    )
+                    task = task.calling(result, tuple(renamed.get(id, id) for id in task.reads))
+                order.append(task)
+                places.append(place)
+        read: set[Id] = set()
+        kept = []
+        for task, place in zip(reversed(order), reversed(places), strict=True):
+            if task.result in read or task.result not in renamed:
+                read.update(task.reads)
+                kept.append((task, place))
+        order = [task for task, _ in reversed(kept)]
+        load, above = loads(order), dict[int, int]()
+        for nbytes, (_, place) in zip(load, reversed(kept), strict=True):
+            if nbytes > room:
+                above[place] = max(above.get(place, 0), nbytes - room)
+        excess = sum(float(nbytes) ** 2 for nbytes in above.values())
+        return _Trial(excess, cost_of(order), max(load), order, dropped, frozenset(renamed))
 
 
 def _regions(graph: Graph, order: Sequence[Task], maker: Maker) -> list[tuple[list[Tensor], bool]]:
     """A repeat belongs to the part of a training step that needs it."""
     made, phase = [], None
+    firsts = {task.region: task for task in reversed(order)}
     for task in reversed(order):
         ids = dict(zip(graph.inputs_of(task.region), task.reads, strict=True))
         members = [graph[id] for id in task.region.members]
@@ -145,10 +180,9 @@ def _regions(graph: Graph, order: Sequence[Task], maker: Maker) -> list[tuple[li
             members = [replace(t, phase=graph.facts[t.id].phase) for t in members]
         else:
             ids |= {tensor.id: maker.new_id() for tensor in members} | {members[-1].id: task.result}
-            members = [
-                replace(t, id=ids[t.id], origin=t.handle, phase=phase, encoding=graph.facts[t.id].encoding)
-                for t in members
-            ]
+            members = [replace(t, id=ids[t.id], encoding=graph.facts[t.id].encoding) for t in members]
+            if firsts[task.region] is not task:
+                members = [replace(t, origin=t.handle, phase=phase) for t in members]
         members = [replace(t, sources=tuple(ids.get(id, id) for id in t.sources)) for t in members]
         made.append((members, task.rides))
     return made[::-1]

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -109,8 +109,8 @@ class Stages:
         *dropped, last = tasks
         inner = {task.result for task in dropped}
         reads = tuple(dict.fromkeys(id for task in tasks for id in task.reads if id not in inner))
-        whole = replace(last, reads=reads, overwrites=(), joins=False) if dropped else last
-        plain = Option(max(loads([*dropped, replace(last, nbytes=0, joins=False)])), cost_of(tasks))
+        whole = last._replace(reads=reads, overwrites=(), joins=False) if dropped else last
+        plain = Option(max(loads([*dropped, last._replace(nbytes=0, joins=False)])), cost_of(tasks))
         options = [plain, *self._tilings(tasks, reads, last.result)]
         if reduction := self.reduction(last, inner):
             options += self._tilings(tasks, reads, reduction.sources[0], reduction)
@@ -156,7 +156,7 @@ class Stages:
             return
         last, nbytes = tasks[-1], self._tasks.nbytes
         taken = [id for id in reads if any(id in axis.tracks for axis in axes)]
-        tile = replace(last, nbytes=0 if reduction else nbytes(last.result), outlasts=False)
+        tile = last._replace(nbytes=0 if reduction else nbytes(last.result), outlasts=False)
         body = list(self._with_takes([*tasks[:-1], tile], taken))
         growing = max(held + task.scratch.growing for held, task in zip(live_bytes(body), body, strict=True))
         constant = max(task.scratch.constant for task in tasks)
@@ -179,8 +179,8 @@ class Stages:
             for id in [id for id in task.reads if id in waiting]:
                 waiting.remove(id)
                 nbytes = self._tasks.nbytes(id)
-                yield replace(
-                    task, result=id, reads=(), nbytes=nbytes, overwrites=(), joins=False, outlasts=False
+                yield task._replace(
+                    result=id, reads=(), nbytes=nbytes, overwrites=(), joins=False, outlasts=False
                 )
             yield task
 

@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from tilery.dsl import formats
 from tilery.dsl.filters.control import Choose, Enter
@@ -21,8 +22,7 @@ CALL_COST = 200_000
 """What a kernel loses as it starts and ends: its threads' wake-up, and its edges' idle lanes."""
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Task:
+class Task(NamedTuple):
     """A region with one result.
 
     Attributes:
@@ -49,6 +49,10 @@ class Task:
     overwrites: tuple[int, ...]
     joins: bool
     rides: bool
+
+    def calling(self, result: Id, reads: tuple[Id, ...]) -> "Task":
+        """The same work on other tensors."""
+        return Task(self.region, result, reads, *self[3:])
 
 
 class Tasks:
