@@ -55,7 +55,7 @@ def checked_limit(limit: object) -> int:
     """Any positive number, since a limit is often worked out, as in `plan.total_bytes / 8`."""
     if not isinstance(limit, numbers.Real) or isinstance(limit, bool) or not 0 < float(limit) < math.inf:
         raise ArgumentError(f"memory_limit must be a positive number of bytes, and got {limit!r}")
-    return math.floor(limit)
+    return int(float(limit))
 
 
 def checked_passes(passes: object) -> tuple[Callable[[Any], Any], ...]:

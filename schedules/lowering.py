@@ -10,6 +10,7 @@ from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.lazy_tvm import interruptible
 from tilery.schedules.common.kernel import KernelCode
+from tilery.schedules.common.knobs import Choice
 from tilery.schedules.control import NEED_A_CPU, with_control
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
@@ -62,10 +63,10 @@ def _lower(
     small_blocks = bool(budget and budget.small_blocks)
     blocked = replace(machine, cache_bytes=machine.cache_bytes // SMALL_BLOCKS) if small_blocks else machine
 
-    def write(definition: Definition, is_static: bool) -> KernelCode:
+    def write(definition: Definition, is_static: bool, wish: Choice) -> KernelCode:
         if is_static and preparer is not machine:  # the records are for `machine` alone
             return schedule_kernel(definition, preparer)
-        return schedule_kernel(definition, blocked, tuned(definition))
+        return schedule_kernel(definition, blocked, wish or tuned(definition))
 
     program = program_of(with_control(select_kernels(graph, write, frozenset(assumed))), machine)
     savings = replace(graph.savings, small_blocks=small_blocks)

@@ -12,6 +12,7 @@ from tilery.dsl.symbolic.dims import Size
 from tilery.dsl.symbolic.lazy_tvm import interruptible
 from tilery.schedules.calls import Call, Listing
 from tilery.schedules.common.kernel import KernelCode
+from tilery.schedules.common.knobs import Choice
 from tilery.schedules.definition import Definition
 from tilery.schedules.passes.defining import define
 from tilery.schedules.passes.graph import Graph, Maker, Region, Role
@@ -19,8 +20,10 @@ from tilery.schedules.passes.tensor import Id, Tensor, facts_of
 from tilery.schedules.program import Slot, describe_nodes
 from tilery.schedules.storage import Storage
 
-WriteKernel: TypeAlias = Callable[[Definition, bool], KernelCode]
-"""Gives a definition's code. The flag says whether it runs ahead of the runs."""
+WriteKernel: TypeAlias = Callable[[Definition, bool, Choice], KernelCode]
+"""Gives a definition's code. The flag says whether it runs ahead of the runs, and the knobs are a wish."""
+
+_PACKING_KNOBS = ("algorithm", "form", "side", "scaled", "tile")
 
 
 def select_kernels(graph: Graph, write: WriteKernel, assumptions: frozenset[tuple[Size, Size]]) -> Listing:
@@ -59,6 +62,7 @@ class _Selection:
         )
         self._slots: dict[Id, Slot] = {}
         self._packed: dict[tuple[Id, Op, Id | None], Id] = {}
+        self._packings: dict[Id, Choice] = {}
         self._last: Region | None = None
 
     def slot(self, id: Id) -> Slot:
@@ -84,8 +88,9 @@ class _Selection:
         definition, inputs = define(members, region.results, self._storage, lambda id: self._facts[id].static)
         is_static, code, arguments = self._facts[result].static, None, inputs
         if region.role is not Role.RESHAPE:
+            anchor = next((t for t in members[len(region.leading) - 1 :: -1] if t.is_heavy), None)
             with compiling(describe_nodes(tensor.name for tensor in members)), interruptible():
-                code = self._write(definition, is_static)
+                code = self._written(definition, is_static, anchor)
             packed = [self._pack(inputs[n], ops, members) for n, ops in code.schedule.packed]
             arguments = [*(inputs[number] for number in code.inputs), *packed]
         records = [tensor.record for tensor in members if tensor.record and tensor.origin is None]
@@ -108,6 +113,15 @@ class _Selection:
         )
         self.calls.append((call, is_static))
         self._last = region
+
+    def _written(self, definition: Definition, is_static: bool, anchor: Tensor | None) -> KernelCode:
+        """Tiles of one layer may differ in size from loop to loop. They pack its weight alike."""
+        if not (self._graph.savings.tiled and anchor and isinstance(anchor.op, Weighted)):
+            return self._write(definition, is_static, ())
+        code = self._write(definition, is_static, self._packings.get(anchor.sources[1], ()))
+        knobs = tuple(knob for knob in code.schedule.choice if knob[0] in _PACKING_KNOBS)
+        self._packings.setdefault(anchor.sources[1], knobs)
+        return code
 
     def _overwritable(self, region: Region, inputs: Sequence[Id]) -> tuple[Slot, ...]:
         """An input qualifies only if the kernel does not also read its bytes through a view."""

@@ -165,7 +165,8 @@ class TileMoments(TileOp, stored_as="TileMoments"):
 
         def count() -> Expr:
             lengths = {axis: e.end - e.first for axis, e in self.extents(turn[()], x.shape).items()}
-            return tensors.real(math.prod(lengths.get(axis, tensors.size(x.shape[axis])) for axis in pixels))
+            sides: list[Expr] = [lengths.get(axis, tensors.size(x.shape[axis])) for axis in pixels]
+            return tensors.real(math.prod(sides))
 
         def corner(index: Index) -> Expr:
             extents = self.extents(turn[()], x.shape)

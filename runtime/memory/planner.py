@@ -58,7 +58,7 @@ def plan_offsets(buffers: Sequence[Lifetime], limit: int | None = None) -> list[
     if neighbours is None:
         return _place_crowded(buffers, order)
     offsets = _searched(buffers, order, neighbours, limit)
-    # Training keeps many tiny buffers, on which a search spends its effort. They can fill the gaps afterwards.
+    # Training keeps many tiny buffers, which use up a search's effort. They can fill the gaps afterwards.
     large = [i for i in order if buffers[i][0] * _TINY > buffers[order[0]][0]]
     if len(large) < len(order) and extent(buffers, offsets) > lower_bound(buffers) * _EFFORT[1][0]:
         alone = _searched(buffers, large, _neighbours(buffers, large) or [], limit)

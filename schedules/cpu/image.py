@@ -14,6 +14,7 @@ from tilery.schedules.common.layer import Layer, Plane
 from tilery.schedules.common.loops import Buffer
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.staging import PixelLayout
+from tilery.schedules.definition import Stage
 
 Read: TypeAlias = Callable[[Plane, Expr, Expr, Expr], Expr]
 """The value in a plane at a channel, a row and a column."""
@@ -22,12 +23,14 @@ Read: TypeAlias = Callable[[Plane, Expr, Expr, Expr], Expr]
 class Image:
     """A convolution's input, extended with zeros, and read through the ops fused before it."""
 
-    def __init__(self, kernel: Kernel, layer: Layer) -> None:
+    def __init__(self, kernel: Kernel, layer: Layer, convolution: Stage | None = None) -> None:
+        """`convolution` is by default the anchor."""
+        convolution = convolution or kernel.definition.anchor
+        assert convolution is not None
         self._kernel, self._layer = kernel, layer
-        self._outer = self._inner = kernel.source(0)
+        self._outer = self._inner = kernel.tensors[convolution.sources[0]]
         self._margin: Shape = (0, 0)
-        assert kernel.definition.anchor is not None
-        stage = kernel.definition.stage_at(kernel.definition.anchor.sources[0])
+        stage = kernel.definition.stage_at(convolution.sources[0])
         if stage and isinstance(stage.op, Pad) and not stage.rounding:
             *others, top, left = (0, 0), *stage.op.pads[2:]
             if all(pad == (0, 0) for pad in others) and all(dims.below(-1, side) for side in (*top, *left)):

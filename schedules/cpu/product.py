@@ -64,7 +64,8 @@ class Product:
                 raise Declined("it is empty, or its weight has an open size")
             return Product(rows, len(rows), (1,) * len(rows), 1, weight[1], weight[0])
         layer = Layer.of(definition)
-        if len(definition.heavy) > 1 and layer.groups > 1:
+        producers = map(definition.stage_at, definition.heavy[:-1])
+        if any(stage and isinstance(stage.op, Conv | Dense) for stage in producers):
             raise Declined("it has several heavy ops")
         pixels = (layer.image_count, *(slide.size for slide in layer.slides))
         sizes = (

@@ -25,7 +25,7 @@ from tilery.schedules.cpu import (
 )
 from tilery.schedules.cpu.attention import claim as attention_claim
 from tilery.schedules.cpu.attention import rule as attention
-from tilery.schedules.cpu.depthwise import expansion, general, gradient, small
+from tilery.schedules.cpu.depthwise import expansion, general, gradient, projection, small
 from tilery.schedules.cpu.sequential import rule as sequential
 from tilery.schedules.cpu.winograd import rule as winograd
 from tilery.schedules.definition import Definition
@@ -77,6 +77,7 @@ RULES: dict[str, Rule] = {
     "sequential": sequential.rule,
     "attention": one_result(attention.rule),
     "widening": along_channels(one_result(expansion.rule)),
+    "separable": along_channels(one_result(projection.rule)),
     "depthwise": convolution(alone(small.rule)),
     "thin groups": convolution(alone(general.rule)),
     "winograd": convolution(alone(winograd.rule)),
@@ -102,7 +103,7 @@ RULES: dict[str, Rule] = {
     "generic": generic.rule,
 }
 CLAIMS = Claims(
-    producers=(attention_claim.claim, expansion.claim, product.claim_norm),
+    producers=(attention_claim.claim, expansion.claim, projection.claim, product.claim_norm),
     readers=(statistics.claims,),
     permutations=True,
 )

@@ -64,7 +64,8 @@ def claim(graph: Graph, layer: Tensor) -> list[Tensor]:
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer, widening = Layer.of(definition), definition.stage_at(definition.heavy[0])
-    if len(definition.heavy) != 2 or widening is None or not isinstance(widening.op, Conv | Dense):
+    is_pair = len(definition.heavy) == 2 and layer.groups > 1
+    if not is_pair or widening is None or not isinstance(widening.op, Conv | Dense):
         raise Declined("it is no depthwise convolution after a product")
     microkernel = microkernel_for(widening.arithmetic, machine, Operands.CODES)
     width = max(line_of_groups(layer, machine), 2 * machine.lanes)

@@ -1,6 +1,7 @@
 """Depthwise convolution with a small window, straight from memory. A strip of outputs shares its loads."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 from tilery.dsl.symbolic import dims, tensors
@@ -32,9 +33,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         MOST_PIXELS < math.prod(layer.window.span) < VAST_PIXELS and not knobs.insists
     ):
         raise Declined("its window is large enough to repay copying a patch")
-    widest = min(max(machine.registers - layer.window.kernel[1] - 4, 4), 8)
-    options = [even_block(layer.size[1], most) for most in (2, 4, 6, 8, 12)]
-    strip = knobs.pick("strip", even_block(layer.size[1], widest), options)
+    strip = choose_strip(layer, machine, knobs)
     return Schedule(
         f"depthwise, strip {strip}",
         partial(_emit, layer, strip),
@@ -42,45 +41,61 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     )
 
 
+def choose_strip(layer: Layer, machine: Machine, knobs: Knobs) -> int:
+    widest = min(max(machine.registers - layer.window.kernel[1] - 4, 4), 8)
+    options = [even_block(layer.size[1], most) for most in (2, 4, 6, 8, 12)]
+    return knobs.pick("strip", even_block(layer.size[1], widest), options)
+
+
 def _emit(layer: Layer, strip: int, kernel: Kernel) -> None:
-    window, width, image = layer.window, kernel.machine.lanes, Image(kernel, layer)
-    uses = layer.readers(strip)
-    counts = [layer.batch, layer.size[0], dims.ceil_div(layer.size[1], strip)]
-
+    counts, image = [layer.batch, layer.size[0], dims.ceil_div(layer.size[1], strip)], Image(kernel, layer)
     with kernel.parallel_loop(counts, layer.flops) as (n, y, number):
-        first = number * strip
-        plane, (top, left) = layer.plane(n), layer.corner(y, first)
 
-        def convolve(read: Read, start: Expr, lanes: int) -> None:
-            sums = loops.allocate(strip * width, "sums")
-            with loops.unrolled(strip, "x") as x, loops.lanes(lanes) as lane:
-                loops.store(sums, x * width + lane, tensors.constant(0))
-            with loops.serial(window.kernel[0], "ky") as ky, loops.lanes(lanes) as lane:
-                at = start * layer.taps + ky * window.kernel[1] * width + lane
-                weights = [
-                    loops.bind(loops.load(kernel.weights, at + t * width), "w")
-                    for t in range(window.kernel[1])
-                ]
-                for column in sorted(uses):
-                    value = loops.bind(
-                        read(plane, start + lane, top + ky * window.dilation[0], left + column), "x"
-                    )
-                    for output, tap in uses[column]:
-                        slot = lane + output * width
-                        loops.store(sums, slot, value * weights[tap] + loops.load(sums, slot))
-            with loops.unrolled(strip, "x") as x:
+        def write(x: Expr, channel: Expr, total: Expr) -> None:
+            kernel.finish(layer.output_index(n, channel, y, x), total)
 
-                def write() -> None:
-                    with loops.lanes(lanes) as lane:
-                        kernel.finish(
-                            layer.output_index(n, start + lane, y, first + x),
-                            loops.load(sums, x * width + lane),
-                        )
-
-                loops.branch(layer.size[1] % strip == 0 or first + x < tensors.size(layer.size[1]), write)
-
-        loops.branch(
-            image.is_interior(plane, top, left, *layer.patch_size(1, strip)),
-            lambda: loops.in_vectors(layer.groups, width, partial(convolve, image.interior)),
-            lambda: loops.in_vectors(layer.groups, width, partial(convolve, image.anywhere)),
+        convolve_strip(
+            layer, image, kernel.weights, kernel.machine.lanes, (n, y, number * strip), strip, write
         )
+
+
+def convolve_strip(
+    layer: Layer,
+    image: Image,
+    packed: loops.Buffer,
+    width: int,
+    origin: tuple[Expr, Expr, Expr],
+    strip: int,
+    write: Callable[[Expr, Expr, Expr], None],
+) -> None:
+    """Call `write(column, channel, sum)` for a strip's outputs, from its plane, row and first column on."""
+    (n, y, first), window, uses = origin, layer.window, layer.readers(strip)
+    plane, (top, left) = layer.plane(n), layer.corner(y, first)
+
+    def convolve(read: Read, start: Expr, lanes: int) -> None:
+        sums = loops.allocate(strip * width, "sums")
+        with loops.unrolled(strip, "x") as x, loops.lanes(lanes) as lane:
+            loops.store(sums, x * width + lane, tensors.constant(0))
+        with loops.serial(window.kernel[0], "ky") as ky, loops.lanes(lanes) as lane:
+            at = start * layer.taps + ky * window.kernel[1] * width + lane
+            weights = [loops.bind(loops.load(packed, at + t * width), "w") for t in range(window.kernel[1])]
+            for column in sorted(uses):
+                value = loops.bind(
+                    read(plane, start + lane, top + ky * window.dilation[0], left + column), "x"
+                )
+                for output, tap in uses[column]:
+                    slot = lane + output * width
+                    loops.store(sums, slot, value * weights[tap] + loops.load(sums, slot))
+        with loops.unrolled(strip, "x") as x:
+
+            def finish() -> None:
+                with loops.lanes(lanes) as lane:
+                    write(first + x, start + lane, loops.load(sums, x * width + lane))
+
+            loops.branch(layer.size[1] % strip == 0 or first + x < tensors.size(layer.size[1]), finish)
+
+    loops.branch(
+        image.is_interior(plane, top, left, *layer.patch_size(1, strip)),
+        lambda: loops.in_vectors(layer.groups, width, partial(convolve, image.interior)),
+        lambda: loops.in_vectors(layer.groups, width, partial(convolve, image.anywhere)),
+    )

@@ -159,7 +159,7 @@ def _sliding(op: Op, axis: int, shape: Shape, x: Shape, sizes: Mapping[Symbol, i
                 before, after = overlap - crops[0], overlap + op.output_padding[axis - 2] - crops[1]
                 return Link(axis, Fraction(1, stride), Fraction(before, stride), Fraction(after, stride))
         case Pad() if op.mode != "wrap" and (pads := dims.fixed(op.pads[axis])):
-            return Link(axis, Fraction(1), *pads, least=abs(pads[0]) + abs(pads[1]) + 1)
+            return Link(axis, Fraction(1), pads[0], pads[1], least=abs(pads[0]) + abs(pads[1]) + 1)
         case Upsample():
             return Link(axis, Fraction(1, op.factors[axis]))
         case DepthToSpace() | SpaceToDepth() if axis > 1:

@@ -6,7 +6,8 @@ The search starts from storing all results below some size, and then changes one
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tilery.schedules.passes.limits.stages import Option, Stage, Stages
+from tilery.schedules.passes.limits.grids import Option
+from tilery.schedules.passes.limits.stages import Stage, Stages
 from tilery.schedules.passes.limits.tasks import Tasks, live_bytes
 from tilery.schedules.passes.tensor import Id
 
@@ -16,6 +17,8 @@ NEW_STAGE_EFFORT = 40
 """What a task takes in a stage that has not been seen, against 1 in one that has."""
 STARTS = 3
 THRESHOLDS = 16
+SHARING_COST = 1.15
+"""How much slower a stage may be for having the same tiles as another."""
 SHRINK = 0.85
 """How much of the least peak so far the next search for a smaller one aims at."""
 
@@ -49,7 +52,7 @@ class Search:
         fitting = [start for start in starts if not start.rank[0]]
         # One that nearly fits may be much faster than one that does, once a few results are dropped.
         chosen = [*fitting[:1], *starts[len(fitting) :]][:STARTS]
-        return min((self._improved(start, room) for start in chosen), key=lambda outcome: outcome.rank)
+        return _with_shared_tiles(min((self._improved(o, room) for o in chosen), key=lambda o: o.rank), room)
 
     def smallest(self) -> Outcome:
         self._effort = 0
@@ -58,7 +61,9 @@ class Search:
             room = int(best.peak * SHRINK)
             found = self._improved(self._outcome(best.stored, room), room)
             if found.peak >= best.peak:
-                return self._improved(self._outcome(best.stored, best.peak), best.peak)
+                return _with_shared_tiles(
+                    self._improved(self._outcome(best.stored, best.peak), best.peak), best.peak
+                )
             best = found
 
     def _starts(self) -> Iterator[frozenset[Id]]:
@@ -101,3 +106,22 @@ class Search:
             self._effort += NEW_STAGE_EFFORT * (len(key) + 2)
             self._known[key] = self._stages.stage([self._all[n] for n in key])
         return self._known[key]
+
+
+def _with_shared_tiles(outcome: Outcome, room: int) -> Outcome:
+    """Stages that run the same layers take tiles of one shape, and so share kernels and packed weights."""
+    stages, shapes = list(outcome.stages), list[Option]()
+    held = live_bytes([stage.whole for stage, _ in stages])
+    for number in sorted(range(len(stages)), key=lambda n: -stages[n][1].cost):
+        stage, own = stages[number]
+        if own.tiler:
+            alike = filter(None, map(own.tiler.like, shapes if len(stage.tasks) > 1 else ()))
+            fitting = (
+                o for o in alike if held[number] + o.nbytes <= room and o.cost <= SHARING_COST * own.cost
+            )
+            if shared := min(fitting, key=lambda option: option.cost, default=None):
+                stages[number] = stage, shared
+            else:
+                shapes.append(own)
+    peak = max(nbytes + option.nbytes for nbytes, (_, option) in zip(held, stages, strict=True))
+    return Outcome((outcome.rank[0], sum(option.cost for _, option in stages)), peak, outcome.stored, stages)

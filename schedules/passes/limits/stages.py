@@ -1,72 +1,21 @@
 """A stage: one stored result, the dropped results that it is computed from, and the ways to tile them."""
 
-import functools
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
 
 from tilery.dsl.filters.norms.instance import InstanceStatistics
 from tilery.dsl.filters.reduction import Reduce
 from tilery.dsl.symbolic import dims
+from tilery.schedules.passes.limits.grids import Axis, Option, Tiler, Track
 from tilery.schedules.passes.limits.locality import Links, links
 from tilery.schedules.passes.limits.tasks import BYTE_COST, CALL_COST, Task, Tasks, cost_of, live_bytes, loads
 from tilery.schedules.passes.tensor import Id, Tensor
 
-MOST_TILES = 4096
 MOST_AXES = 3
-COUNTS = (*range(2, 13), 14, 16, 18, 21, 24, 28, 32, 40, 48, 64, 96, 128, 256)
-"""The numbers of tiles that are tried along an axis."""
-HALOS_IN_STRIDE = 0.5
-"""A tile owns at least this much of its two halos' length, so that an axis at most triples the work."""
-OPEN_SLACK = 2
-"""The units by which an open size may leave a tile shorter than planned."""
 LEAST_REDUCED = 16
 """A reduction is tiled only if its input is this many times its result, of which each tile keeps a copy."""
-
-
-class Track(NamedTuple):
-    """The axis of a tensor that tiles slide along, and its elements in one unit of that."""
-
-    axis: int
-    unit: int
-
-
-class Axis(NamedTuple):
-    """A direction in which a stage can be tiled.
-
-    Attributes:
-        tracks: For each tensor that follows it.
-        size: The elements of the subject.
-        halos: The spoilt elements at each end of a tile of the subject.
-        most_cut: The most units by which a tile can be shorter than the whole.
-        is_open: The size varies, and a tile may then be shorter than planned.
-    """
-
-    tracks: dict[Id, Track]
-    size: int
-    unit: int
-    halos: tuple[int, int]
-    most_cut: int
-    is_open: bool
-
-
-class Cut(NamedTuple):
-    """In units: how much shorter than the whole a tile is, and how far it is from the next."""
-
-    length: int
-    stride: int
-
-
-class Option(NamedTuple):
-    """A way to run a stage. `subject` is the tensor that is computed tile by tile, if any is."""
-
-    nbytes: int
-    cost: float
-    subject: Id | None = None
-    cuts: tuple[tuple[Axis, Cut], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,10 +99,10 @@ class Stages:
 
     def _tilings(
         self, tasks: Sequence[Task], reads: Sequence[Id], subject: Id, reduction: Tensor | None = None
-    ) -> Iterator[Option]:
+    ) -> list[Option]:
         axes = self._axes(tasks, subject, reduction)
         if not axes:
-            return
+            return []
         last, nbytes = tasks[-1], self._tasks.nbytes
         taken = [id for id in reads if any(id in axis.tracks for axis in axes)]
         tile = last._replace(nbytes=0 if reduction else nbytes(last.result), outlasts=False)
@@ -163,14 +112,7 @@ class Stages:
         work = sum(task.cost for task in tasks) + 2 * BYTE_COST * sum(map(nbytes, (*taken, last.result)))
         overhead = sum(task.overhead for task in tasks) + CALL_COST
         row = nbytes(reduction.id) if reduction else 0
-        for share, repeats, tiles, cuts in _grids(tuple(axis[1:] for axis in axes)):
-            yield Option(
-                # A small tile's blocks are smaller too, though by less than its area.
-                int(growing * share + constant * min(1, 4 * math.sqrt(share))) + row * tiles,
-                work * repeats + overhead * tiles,
-                subject,
-                tuple((axis, cut) for axis, cut in zip(axes, cuts, strict=True) if cut.length),
-            )
+        return Tiler(subject, axes, growing, constant, row, work, overhead).options()
 
     def _with_takes(self, tasks: Sequence[Task], taken: Sequence[Id]) -> Iterator[Task]:
         """Each stored input's tile is copied just before its first use."""
@@ -236,43 +178,9 @@ class Stages:
             return None
         (is_open,) = opens
         axis = Axis(tracks, shape(subject)[number], tracks[subject].unit, halos[subject], most, is_open)
-        return axis if _cuts(*axis[1:])[1:] else None
+        return axis if len(axis.cuts()) > 1 else None
 
 
 def _are_apart(a: Axis, b: Axis) -> bool:
     """Whether no reshape merges the two."""
     return all(id not in b.tracks or b.tracks[id].axis != track.axis for id, track in a.tracks.items())
-
-
-@functools.lru_cache(maxsize=4096)
-def _cuts(size: int, unit: int, halos: tuple[int, int], most_cut: int, is_open: bool) -> list[Cut]:
-    """No cut, and then for each count of tiles the deepest at which they still cover the axis."""
-    slack = OPEN_SLACK * is_open
-    units, found = (size - sum(halos)) // unit - slack, {Cut(0, 1): None}
-    for count in COUNTS:
-        length = min((count - 1) * units // count, most_cut - slack)
-        if length > 0 and (units - length) * unit >= max(HALOS_IN_STRIDE * sum(halos), 1):
-            found[Cut(length, units - length)] = None
-    return list(found)
-
-
-@functools.lru_cache(maxsize=4096)
-def _grids(
-    axes: tuple[tuple[int, int, tuple[int, int], int, bool], ...],
-) -> list[tuple[float, float, int, tuple[Cut, ...]]]:
-    """A tile's share of the whole, the work as a multiple of the whole's, the tiles, and the cuts.
-
-    Only those grids are kept that no smaller tile matches in work.
-    """
-    grids = []
-    for cuts in itertools.product(*(_cuts(*axis) for axis in axes)):
-        tiles = math.prod(dims.ceil_div(cut.length, cut.stride) + 1 for cut in cuts)
-        share = math.prod(1 - cut.length * a[1] / a[0] for cut, a in zip(cuts, axes, strict=True))
-        if 1 < tiles <= MOST_TILES:
-            grids.append((share, share * tiles, tiles, cuts))
-    kept: list[tuple[float, float, int, tuple[Cut, ...]]] = []
-    # Of equal grids, the one that cuts the outer axis comes first, since its rows are longer.
-    for grid in sorted(grids, key=lambda g: (round(g[0], 9), round(g[1], 9), [-c.length for c in g[3]])):
-        if not any(other[1] <= grid[1] + 1e-9 and other[2] <= grid[2] for other in kept):
-            kept.append(grid)
-    return kept

@@ -11,9 +11,10 @@ from tilery.dsl.operation import Op
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Size
 from tilery.schedules.passes.graph import Graph, Maker
+from tilery.schedules.passes.limits.grids import Axis, Cut, Option
 from tilery.schedules.passes.limits.locality import for_tile
 from tilery.schedules.passes.limits.search import Outcome
-from tilery.schedules.passes.limits.stages import Axis, Cut, Option, Stage
+from tilery.schedules.passes.limits.stages import Stage
 from tilery.schedules.passes.limits.tasks import Task, Tasks, cost_of
 from tilery.schedules.passes.tensor import Id, Tensor
 from tilery.schedules.savings import Savings, Tiling
@@ -38,20 +39,22 @@ class _StageWriter:
     """Makes the `regions` of one stage, each as its members and whether it rides."""
 
     def __init__(self, tasks: Tasks, maker: Maker, stage: Stage, option: Option) -> None:
-        self._tasks, self._graph, self._maker, self._option = tasks, tasks.graph, maker, option
+        self._tasks, self._graph, self._maker = tasks, tasks.graph, maker
+        self._subject = option.tiler.subject if option.tiler else None
+        cuts = zip(option.tiler.axes if option.tiler else (), option.cuts, strict=True)
+        self._cuts = [(axis, self._length(axis, cut), cut.stride) for axis, cut in cuts if cut.length]
         self.regions: list[tuple[Sequence[Tensor], bool]] = []
         self.tiling: Tiling | None = None
         self._own: dict[Id, Tensor] = {}
         """This stage's version of each tensor: a tile of it, or a repeat."""
-        self._lengths = [self._length(axis, cut) for axis, cut in option.cuts]
         *dropped, last = stage.tasks
         self._name = self._graph[last.result].name
-        if option.subject is None:
+        if self._subject is None:
             for task in dropped:
                 self._repeat(task.region.members, task.rides)
             self._finish([self._graph[id] for id in last.region.members], last.rides)
         else:
-            self._loop(stage.tasks, self._graph[option.subject])
+            self._loop(stage.tasks, self._graph[self._subject])
 
     def _loop(self, tasks: Sequence[Task], subject: Tensor) -> None:
         graph, (*dropped, last) = self._graph, tasks
@@ -88,10 +91,10 @@ class _StageWriter:
         self.tiling = Tiling(self._name, tuple(dict.fromkeys(nodes)), tiles, self._own[subject.id].shape)
 
     def _slides(self, id: Id) -> tuple[Slide, ...]:
-        slides, is_subject = [], id == self._option.subject
-        for (axis, cut), length in zip(self._option.cuts, self._lengths, strict=True):
+        slides, is_subject = [], id == self._subject
+        for axis, length, stride in self._cuts:
             own, unit = axis.tracks.get(id, (None, 0))
-            slides.append(Slide(own, unit, length, cut.stride, axis.halos[0] if is_subject else 0))
+            slides.append(Slide(own, unit, length, stride, axis.halos[0] if is_subject else 0))
         return tuple(slides)
 
     def _length(self, axis: Axis, cut: Cut) -> Size:
@@ -101,9 +104,9 @@ class _StageWriter:
             own, unit = axis.tracks[id]
             return dims.ceil_div(self._graph[id].shape[own] - self._tasks.shape(id)[own], unit)
 
-        assert self._option.subject is not None
+        assert self._subject is not None
         coarse, fine = (
-            growth(self._option.subject),
+            growth(self._subject),
             growth(max(axis.tracks, key=lambda id: (axis.tracks[id].unit, -id))),
         )
         # A finer tensor may be a unit ahead. More would leave the subject's tiles too short to meet.

@@ -166,6 +166,27 @@ def test_a_widening_layer_shares_the_depthwise_kernel(seed):
     assert_close(outputs[y.handle], torch.tanh(F.conv2d(h, double(second), **layer)).numpy(), TOLERANCE)
 
 
+@pytest.mark.parametrize("seed", first_of(range(8), 3))
+def test_a_depthwise_layer_shares_the_kernel_of_the_product_after_it(seed):
+    random = np.random.default_rng(seed)
+    depth, channels, stride = (int(random.choice(options)) for options in ([32, 45], [5, 16, 70], [1, 2]))
+    x = random.standard_normal((2, depth, 61 * stride, 77 * stride), np.float32)
+    first, second = (
+        random.standard_normal(s, np.float32) for s in ((depth, 1, 3, 3), (channels, depth, 1, 1))
+    )
+    bias, node, wanted = random.standard_normal(depth, np.float32), image_like("x", x), double(x)
+    if seed % 2:
+        node, wanted = ty.pad(node, 1, "reflect"), F.pad(wanted, (1,) * 4, "reflect")
+    layer = {"stride": stride, "padding": int(random.integers(2)), "groups": depth}
+    y = ty.relu(ty.conv(ty.tanh(ty.conv(node, weight=first, bias=bias, **layer)), weight=second, bias=False))
+    machine = random_machine(seed, random)
+    tuned = random_knobs(machine, random)
+    outputs, schedules = run_guarded(ty.Graph(y), {"x": x}, machine, generic=seed % 3 == 2, tuned=tuned)
+    assert any(schedule.startswith("depthwise and 1×1") for schedule in schedules), schedules
+    h = torch.tanh(F.conv2d(wanted, double(first), double(bias), **layer))
+    assert_close(outputs[y.handle], F.conv2d(h, double(second)).relu().numpy(), TOLERANCE)
+
+
 def test_taps_that_only_read_padding_are_not_even_packed():
     y = ty.conv(ty.tensor("x", (1, 32, 8, 8)), 32, 3, padding=12, dilation=12, bias=False)
     session = ty.compile(ty.Graph(y), modes=["INPUT_USER"])
