@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 LIBRARIES = ("timm", "torchvision")
 """Any of their models can be named, as "timm/NAME"."""
+FRAMES = 16
 
 
 class FirstOutput(nn.Module):
@@ -40,6 +41,12 @@ def _torchvision(name: str) -> Any:
     return (
         build(weights_backbone=None) if "weights_backbone" in inspect.signature(build).parameters else build()
     )
+
+
+def _takes_video(name: str) -> bool:
+    from torchvision import models
+
+    return name in models.list_models(models.video)
 
 
 def _transformers(architecture: str, **settings: Any) -> Any:
@@ -75,7 +82,7 @@ def library_network(name: str, size: int) -> tuple[nn.Module, tuple[int, ...]]:
     library, _, own = name.partition("/")
     build, shape = MODERN.get(name) or (
         partial(_timm if library == "timm" else _torchvision, own),
-        (1, 3, size, size),
+        (1, 3, *[FRAMES] * (library == "torchvision" and _takes_video(own)), size, size),
     )
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)

@@ -71,10 +71,10 @@ def timm_members() -> Iterator[str]:
 
 
 def torchvision_members() -> Iterator[str]:
-    """Those that take a batch of images. `whole_models` has a detector and an optical flow."""
+    """Those that take images or clips. `whole_models` has the detectors and an optical flow."""
     from torchvision import models
 
-    for kind in (models, models.segmentation):
+    for kind in (models, models.segmentation, models.video):
         yield from (f"torchvision/{name}" for name in models.list_models(kind))
 
 
@@ -83,7 +83,8 @@ def size_for(name: str) -> int:
 
     library, _, own = name.partition("/")
     config = timm.models.get_pretrained_cfg(own) if library == "timm" else None
-    return int(config.input_size[-1]) if config else 299 if "inception" in own else 224
+    usual = 112 if own in ("r3d_18", "mc3_18", "r2plus1d_18") else 299 if "inception" in own else 224
+    return int(config.input_size[-1]) if config else usual
 
 
 def verdict(route: str, model: Any, x: np.ndarray, wanted: np.ndarray) -> tuple[str, str]:

@@ -131,6 +131,20 @@ def faster_rcnn() -> Built:
     return Applied(model, lambda model, x: model([x[0]])), (x,)
 
 
+def library_detector(name: str, **settings: Any) -> Built:
+    """One of torchvision's, with weights that are tamed as for Faster R-CNN, and few detections."""
+    import torchvision
+
+    model = torchvision.models.get_model(name, weights_backbone=None, num_classes=4, **settings)
+    x = photo(240, 320)
+    for own, parameter in model.named_parameters():
+        parameter *= 0.1 if own.endswith("bn3.weight") else 1
+        if "head" in own and parameter.ndim == 4:  # or all scores would nearly tie
+            nn.init.kaiming_normal_(parameter).mul_(0.5)
+    _with_statistics(model.backbone, torch.cat([photo(320, 320), 1 - photo(320, 320)]))
+    return Applied(model, lambda model, x: model([x[0]])), (x,)
+
+
 def reader() -> Built:
     """Convolutions that bring a line of text to one row, and two bidirectional LSTMs along it."""
 
@@ -153,6 +167,23 @@ def reader() -> Built:
 
 
 MODELS = {build.__name__: build for build in (detr, rt_detr, one_stage, swin, raft, faster_rcnn, reader)}
+_SMALL = {"min_size": 256, "max_size": 384}
+_ONE_STAGE = {"detections_per_img": 20, "topk_candidates": 100}
+_TWO_STAGES = {**_SMALL, "rpn_post_nms_top_n_test": 100, "box_detections_per_img": 8}
+_UNSURE = {"rpn_score_thresh": 0.0, "box_score_thresh": 0.0}
+OTHER_DETECTORS = {
+    name: partial(library_detector, name, **settings)
+    for name, settings in (
+        ("retinanet_resnet50_fpn", {**_SMALL, **_ONE_STAGE, "score_thresh": 0.01}),
+        ("fcos_resnet50_fpn", {**_SMALL, **_ONE_STAGE, "score_thresh": 0.05}),
+        ("ssd300_vgg16", _ONE_STAGE),
+        ("ssdlite320_mobilenet_v3_large", _ONE_STAGE),
+        ("fasterrcnn_mobilenet_v3_large_fpn", _TWO_STAGES | _UNSURE),
+        ("maskrcnn_resnet50_fpn", _TWO_STAGES),
+        ("keypointrcnn_resnet50_fpn", _TWO_STAGES),
+    )
+}
+"""They run only when they are named."""
 
 
 def worst_error(found: list[np.ndarray], wanted: list[np.ndarray]) -> float:
@@ -160,7 +191,7 @@ def worst_error(found: list[np.ndarray], wanted: list[np.ndarray]) -> float:
     if [array.shape for array in found] != [array.shape for array in wanted] or not wanted[0].size:
         return np.inf
     if wanted[0].shape[1:] == (4,):
-        ours, theirs = (np.column_stack(arrays) for arrays in (found, wanted))
+        ours, theirs = (np.column_stack(arrays[:3]) for arrays in (found, wanted))
         found = [array[abs(theirs[:, None] - ours).max(2).argmin(1)] for array in found]
     return float(np.max([relative_error(*pair) for pair in zip(found, wanted, strict=True)]))
 
@@ -184,7 +215,7 @@ def compare(path: Path, inputs: tuple[Tensor, ...], threads: list[int]) -> tuple
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.whole_models", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS | OTHER_DETECTORS, default=list(MODELS))
     parser.add_argument("--exporters", nargs="+", choices=EXPORTERS, default=list(EXPORTERS))
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="export into it, and reuse what it has")
@@ -192,7 +223,7 @@ def main() -> int:
     for name in options.models:
         with torch.no_grad(), tempfile.TemporaryDirectory() as temporary:
             torch.manual_seed(0)
-            model, inputs = MODELS[name]()
+            model, inputs = (MODELS | OTHER_DETECTORS)[name]()
             for exporter in options.exporters:
                 path = (options.keep or Path(temporary)) / f"{name}.{exporter}.onnx"
                 try:
