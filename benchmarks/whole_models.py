@@ -141,7 +141,7 @@ def library_detector(name: str, **settings: Any) -> Built:
         parameter *= 0.1 if own.endswith("bn3.weight") else 1
         if "head" in own and parameter.ndim == 4:  # or all scores would nearly tie
             nn.init.kaiming_normal_(parameter).mul_(0.5)
-    _with_statistics(model.backbone, torch.cat([photo(320, 320), 1 - photo(320, 320)]))
+    _with_statistics(model.backbone, model.eval().transform([x[0], 1 - x[0]])[0].tensors)
     return Applied(model, lambda model, x: model([x[0]])), (x,)
 
 

@@ -150,7 +150,7 @@ def _sliding(op: Op, axis: int, shape: Shape, x: Shape, sizes: Mapping[Symbol, i
     match op:
         case Conv() | MaxPool() | AvgPool() | LpPool() if axis > 1:
             return _window(op.window, axis)
-        case ConvTranspose() if axis > 1 and op.output_size is None:
+        case ConvTranspose() if axis > 1:
             stride, overlap = (
                 op.window.stride[axis - 2],
                 op.window.span[axis - 2] - op.window.stride[axis - 2],
@@ -204,6 +204,8 @@ def for_tile(op: Op, whole: Shape, tile: Shape) -> Op:
             return Reshape(tile)
         case Expand():
             return Expand(tile)
+        case ConvTranspose() if op.output_size is not None:
+            return replace(op, output_size=tile[2:])
         case Crop():
             return replace(op, length=tile[op.axis])
         case Resize():
