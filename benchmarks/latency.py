@@ -16,10 +16,11 @@ from unittest import mock
 import onnx
 
 import tilery as ty
-from benchmarks import networks
+from benchmarks import library_networks, networks
 from benchmarks.measure import medians_in_turns, random_input, seconds_of
 from benchmarks.readings import Reading
 from tilery import zoo
+from tilery.dsl.symbolic import dims
 from tilery.runtime.memory import planner
 
 T = TypeVar("T")
@@ -50,9 +51,20 @@ def compile_time() -> Iterator[Reading]:
             yield Reading(f"resnet50, compile to first result, {cached} cached", seconds, most, "s")
 
 
+def modern_compile_time() -> Iterator[Reading]:
+    for name in library_networks.MODERN:
+        with tempfile.TemporaryDirectory() as folder:
+            model = library_networks.export(
+                *library_networks.library_network(name, 0), Path(folder, "m.onnx")
+            )
+            seconds = _in_fresh_process(_seconds_to_first_result, model)
+        yield Reading(f"{name}, compile to first result, no kernel cached", seconds, 20, "s")
+
+
 def _seconds_to_first_result(model: Path) -> float:
     importlib.import_module("tvm")  # the target leaves this out
-    graph, x = ty.from_onnx(model), random_input(CLASSIFIER_SHAPE)
+    graph = ty.from_onnx(model)
+    x = random_input([dims.typical(size, 1) for size in graph.inputs[0].shape])
     return seconds_of(lambda: ty.compile(graph, {"x": x.shape}).run(x))
 
 

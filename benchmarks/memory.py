@@ -35,6 +35,16 @@ def _plans_in_every_mode(network: zoo.Network) -> Iterator[Plan]:
             yield session.plan
 
 
+def attention() -> Iterator[Reading]:
+    def planned(tokens: int) -> int:
+        queries, keys, values = (ty.tensor(name, (1, 6, tokens, 64)) for name in "qkv")
+        return ty.compile(ty.Graph(ty.attention(queries, keys, values)), threads=1).plan.total_bytes
+
+    yield Reading(
+        "attention's plan at 10,000 tokens, against 1,000", planned(10_000) / planned(1000), 12, "×"
+    )
+
+
 def plan_bound() -> Iterator[Reading]:
     for name, network in zoo.NETWORKS.items():
         worst = max(plan.total_bytes / plan.lower_bound_bytes for plan in _plans_in_every_mode(network))

@@ -8,12 +8,14 @@ from benchmarks.readings import Reading
 
 MEASUREMENTS: dict[str, Callable[[], Iterator[Reading]]] = {
     "compile": latency.compile_time,
+    "modern-compile": latency.modern_compile_time,
     "recompile": latency.recompile,
     "one-node": latency.one_node,
     "planning": latency.planning,
     "cached-resize": latency.cached_resize,
     "fixed-resize": latency.fixed_resize,
     "activations": memory.activations,
+    "attention": memory.attention,
     "float16": memory.float16,
     "plan-bound": memory.plan_bound,
     "collect": memory.collect,

@@ -11,6 +11,7 @@ from random_graphs import pick
 
 import tilery as ty
 from tilery import SessionMode as Mode
+from tilery.cli.entry import main
 
 SEEDS = range(*map(int, os.environ.get("TILERY_RANDOM_LIMITS", "6").split(":")))
 TOLERANCE = 2e-4
@@ -229,6 +230,14 @@ def test_a_limit_must_be_a_positive_number(limit):
 def test_tuning_under_a_limit_is_refused():
     with pytest.raises(ty.UnsupportedError, match="tune= is not supported with memory_limit="):
         ty.compile(chain(1), (1, 3, 8, 8), tune=1, memory_limit=10**6)
+
+
+def test_the_command_line_takes_a_limit(tmp_path, capsys):
+    chain(2).save(model := tmp_path / "chain.tilery")
+    assert main(["plan", str(model), "--shape", "1x3x90x101", "--memory-limit", "0.5MiB"]) == 0
+    assert "tiles of" in capsys.readouterr().out
+    assert main(["plan", str(model), "--shape", "1x3x90x101", "--memory-limit", "1kb"]) != 0
+    assert "memory_limit is 1000 bytes" in capsys.readouterr().err
 
 
 def test_max_shapes_opens_the_axes_that_differ_even_if_declared(tmp_path):
