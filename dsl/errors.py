@@ -1,12 +1,17 @@
 """Every error that a user can cause. Each also inherits the builtin that it resembles."""
 
 import difflib
+import functools
 import inspect
 import sys
 import types
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class TileryError(Exception):
@@ -21,19 +26,40 @@ class TileryError(Exception):
 
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of the whole traceback: the user's own frames, and the message."""
-        kept, link = [], self.__traceback__
-        while link is not None:
-            if sys.flags.dev_mode or not link.tb_frame.f_globals.get("__name__", "").startswith(
-                ("tilery.", "contextlib")
-            ):
-                kept.append(link)
-            link = link.tb_next
-        for frame in reversed(kept):
-            link = types.TracebackType(link, frame.tb_frame, frame.tb_lasti, frame.tb_lineno)
-        alone = type(self)(str(self))  # with none of the errors that led to it
-        return list(
-            sys.modules["IPython"].get_ipython().InteractiveTB.structured_traceback(type(self), alone, link)
-        )
+        return _own_traceback(self, type(self)(str(self)))
+
+
+def _own_traceback(error: BaseException, alone: BaseException) -> list[str]:
+    """`alone` stands for the error, with none of those that led to it."""
+    kept, link = [], error.__traceback__
+    while link is not None:
+        is_ours = link.tb_frame.f_globals.get("__name__", "").startswith(("tilery.", "contextlib"))
+        if is_ours and isinstance(error, KeyboardInterrupt) and not sys.flags.dev_mode:
+            break  # it came in whatever library Tilery had called
+        if sys.flags.dev_mode or not is_ours:
+            kept.append(link)
+        link = link.tb_next
+    link = None
+    for frame in reversed(kept):
+        link = types.TracebackType(link, frame.tb_frame, frame.tb_lasti, frame.tb_lineno)
+    shell = sys.modules["IPython"].get_ipython()
+    return list(shell.InteractiveTB.structured_traceback(type(error), alone, link))
+
+
+def brief_when_interrupted(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """In IPython, the traceback of an interrupt then ends at the user's own line."""
+
+    @functools.wraps(function)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        try:
+            return function(*arguments, **keywords)
+        except KeyboardInterrupt as interrupt:
+            if "IPython" in sys.modules:
+                alone = KeyboardInterrupt(*interrupt.args)
+                vars(interrupt)["_render_traceback_"] = functools.partial(_own_traceback, interrupt, alone)
+            raise
+
+    return call
 
 
 class ArgumentError(TileryError, ValueError):

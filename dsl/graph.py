@@ -91,11 +91,7 @@ class Graph(Viewable):
 
     @format.setter
     def format(self, name: str) -> None:
-        if formats.checked_format(name) in formats.UNORM_ONE and self.training.nodes:
-            raise UnsupportedError(
-                f"a training graph cannot default to {name}, whose clamping its gradients would miss; "
-                "set that format on single nodes, before training_graph"
-            )
+        require_default_format(name, trains=bool(self.training.nodes))
         self._format = name
 
     @property
@@ -225,3 +221,27 @@ def _is_unnamed(node: ImageNode) -> bool:
     if maker is None or maker.named or not isinstance(maker.naming, AutomaticName):
         return False
     return node.handle == maker.name
+
+
+def require_graph(caller: str, given: object) -> None:
+    """Raise unless it is a graph, and name the function that makes one from what it is."""
+    if isinstance(given, Graph):
+        return
+    packages, hint = {kind.__module__.partition(".")[0] for kind in type(given).__mro__}, ""
+    if isinstance(given, str | os.PathLike):
+        readers = {".tilery": "ty.Graph.load", ".so": "ty.load", ".dylib": "ty.load"}
+        path = os.fsdecode(given)
+        hint = f"; open it with {readers.get(os.path.splitext(path)[1], 'ty.from_onnx')}({path!r})"
+    elif "torch" in packages:
+        hint = "; import a module with ty.from_torch(module, example)"
+    elif type(given).__name__ == "ModelProto":
+        hint = "; import it with ty.from_onnx(model)"
+    raise DTypeError(f"{caller} takes a Graph, as in ty.Graph(result), and got {type(given).__name__}{hint}")
+
+
+def require_default_format(name: str, trains: bool) -> None:
+    if formats.checked_format(name) in formats.UNORM_ONE and trains:
+        raise UnsupportedError(
+            f"a training graph cannot default to {name}, whose clamping its gradients would miss; "
+            "set that format on single nodes, before training_graph"
+        )

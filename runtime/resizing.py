@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeAlias
 
 from tilery.dsl.errors import SessionError, ShapeError
 from tilery.dsl.symbolic.dims import Dim, Shape, Symbol
+from tilery.runtime.feeding import hints
 from tilery.runtime.feeding.arrays import by_handle
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
@@ -32,8 +33,11 @@ def checked_shapes(shapes: Any, graph: _Fed) -> dict[str, tuple[int, ...]]:
             isinstance(n, numbers.Integral) and not isinstance(n, bool) and int(n) >= 0 for n in sizes
         ):
             shown = f"an array of shape {shape.shape}" if getattr(shape, "ndim", 1) > 1 else repr(shape)
+            hint = "; pass its .shape" if getattr(shape, "ndim", 1) > 1 else ""
+            if hasattr(shape, "getbands"):  # a Pillow image
+                shown, hint = "a picture", "; pass ty.load_image(picture).shape"
             raise ShapeError(
-                f"the shape of input {handle!r} must be integers that are not negative, and is {shown}"
+                f"the shape of input {handle!r} must be integers that are not negative, and is {shown}{hint}"
             )
         checked[handle] = tuple(int(n) for n in sizes if n is not None)
         require_rank(handle, checked[handle], inputs[handle])
@@ -42,7 +46,7 @@ def checked_shapes(shapes: Any, graph: _Fed) -> dict[str, tuple[int, ...]]:
 
 def require_rank(handle: str, shape: tuple[int, ...], axes: tuple[Symbol, ...]) -> None:
     if len(shape) != len(axes):
-        hint = "; add a batch axis, as in array[None]" if (len(shape), len(axes)) == (3, 4) else ""
+        hint = hints.for_rank(shape, [axis.declared for axis in axes])
         raise ShapeError(f"input {handle!r} has {len(axes)} axes, and got shape {shape}{hint}")
 
 
@@ -93,8 +97,7 @@ class Sizing:
             for number, (axis, size) in enumerate(zip(axes, shape, strict=True)):
                 problem = f"input {handle!r} got shape {shape}, but axis {number} is"
                 if self.declared.get(axis, size) != size:
-                    is_nhwc = len(shape) == 4 and number == 1 and shape[3] == self.declared[axis]
-                    hint = "; it looks like NHWC, so pass array.transpose(0, 3, 1, 2)" if is_nhwc else ""
+                    hint = hints.for_layout(shape, [self.declared.get(a) for a in axes])
                     raise ShapeError(f"{problem} declared as {self.declared[axis]}{hint}")
                 if self.frozen and self.frozen.get(axis, size) != size:
                     raise ShapeError(

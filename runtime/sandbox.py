@@ -1,5 +1,6 @@
 """A copy of a session to ask questions of: other plans, any node's value, and each step's time."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -7,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from tilery.dsl.errors import UnknownNameError
+from tilery.dsl.graph import require_default_format
 from tilery.dsl.modes import SessionMode, switched
 from tilery.dsl.nodes import TrainingPhase
 from tilery.dsl.snapshot import Role, Snapshot
@@ -17,6 +20,7 @@ from tilery.runtime.memory.plan import Plan
 from tilery.runtime.planning.assembly import make_executable
 from tilery.runtime.planning.planned import require_sane
 from tilery.runtime.session import Session
+from tilery.schedules.known_values import assuming
 from tilery.schedules.program import Program
 
 PROGRAMS_KEPT = 16
@@ -27,6 +31,8 @@ class Sandbox:
         session._compiled("explore")
         clone = session.clone()._compiled("explore")
         self.modes, self.format = clone.modes, clone.snapshot.format
+        self.precision, self.precisions = clone.config.precision, clone.machine.precisions
+        self.memory_limit = clone.config.memory_limit
         modes = switched(clone.modes, SessionMode.DEBUG, SessionMode.INPUT_INSIDE, SessionMode.RESIZE_DIRECT)
         self._engine = engine = clone.variant(clone.snapshot.without_user_objects(), clone.manager, modes)
         self._session = Session(engine)
@@ -70,10 +76,18 @@ class Sandbox:
         return {} if shape is None else {"batch": shape[0], "height": shape[2], "width": shape[3]}
 
     def plan(
-        self, modes: Sequence[SessionMode], storage: str, exports: Sequence[str], size: Mapping[str, int]
+        self,
+        modes: Sequence[SessionMode],
+        storage: str,
+        exports: Sequence[str],
+        size: Mapping[str, int],
+        precision: str,
+        memory_limit: int | None,
     ) -> Plan:
         """The plan that a session would have. No kernel of its run is compiled, and no arena is taken."""
-        engine, chosen = self._engine, switched(self._engine.modes, *modes)
+        require_default_format(storage, self.trains)
+        engine, chosen = copy.copy(self._engine), switched(self._engine.modes, *modes)
+        engine.config = dataclasses.replace(engine.config, memory_limit=memory_limit)
         fused = SessionMode.CODEGEN_ENABLE in chosen
         old = tuple(self.image_size().values())
         shapes = {
@@ -82,10 +96,14 @@ class Sandbox:
             else shape
             for handle, shape in engine.shapes.items()
         }
-        limited_by = None if engine.config.memory_limit is None else chosen
-        key = fused, storage, tuple(exports), tuple(shapes.values()), limited_by
+        limited_by = None if memory_limit is None else (memory_limit, chosen)
+        key = fused, storage, tuple(exports), tuple(shapes.values()), precision, limited_by
         if key not in self._programs:
             snapshot = self._changed(storage, exports)
+            if precision != self.precision:
+                unmarked = (dataclasses.replace(r, plain_sums="") for r in snapshot.records.values())
+                weights = engine.values(Role.PARAMETER, Role.SETTING, Role.CONSTANT)
+                snapshot = assuming(snapshot.having(unmarked), weights, precision)
             require_sane(snapshot, shapes)
             self._programs = dict(list(self._programs.items())[1 - PROGRAMS_KEPT :])
             program = engine.limited_program(snapshot, shapes, engine.machine, chosen, engine.manager, {})
@@ -108,6 +126,15 @@ class Sandbox:
 
     def value(self, handle: str) -> np.ndarray:
         return np.asarray(self._session.peek(handle, self._inputs))
+
+    def gradient(self, handle: str) -> np.ndarray:
+        records = self._engine.snapshot.records
+        if f"{handle}.grad" not in records:
+            cause = "nothing that is trained comes before it, or the loss does not depend on it"
+            if records[handle].role is Role.PARAMETER:
+                cause = "the optimizer does not train it. It is frozen, or a running statistic"
+            raise UnknownNameError(f"{handle!r} has no gradient: {cause}")
+        return self.value(f"{handle}.grad")
 
     def step_names(self) -> Sequence[str]:
         return self._session.plan.step_names

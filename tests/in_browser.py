@@ -13,6 +13,8 @@ import nbformat
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+import tilery as ty
+
 PATIENCE_MS = 120_000
 CELLS = [
     """import numpy as np, tilery as ty
@@ -30,6 +32,8 @@ QUIET = ["--disable-quic", "--disable-background-networking", "--disable-compone
 def lab(tmp_path, unused_port, own_jupyter):
     """The address of a notebook in a new server."""
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in CELLS])
+    picture = {"text/html": str(ty.Graph(ty.relu(ty.image("x", channels=3)))._repr_html_())}
+    notebook.cells[0].outputs = [nbformat.v4.new_output("display_data", picture)]
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
     nbformat.write(notebook, tmp_path / "tour.ipynb")
     token = secrets.token_hex()
@@ -83,7 +87,10 @@ def run_cell(page, number):
 
 
 def test_flipping_a_mode_picking_a_layer_and_stopping_a_tuning(page):
-    expect(run_cell(page, 0).get_by_role("img", name="graph")).to_contain_text("$x_{1}$")
+    saved = page.locator(".jp-CodeCell").first.get_by_role("img", name="graph")
+    expect(saved).to_be_visible()  # though the notebook is not trusted
+    assert saved.evaluate("image => image.decode().then(() => image.naturalWidth)") > 400
+    expect(run_cell(page, 0)).to_contain_text("$x_{1}$")
 
     dashboard = run_cell(page, 1)
     summary = dashboard.get_by_text(re.compile(r"for \d+ buffers"))
@@ -92,14 +99,18 @@ def test_flipping_a_mode_picking_a_layer_and_stopping_a_tuning(page):
     expect(summary).not_to_have_text(before)
     assert summary.inner_text().split(" for ")[0] != before.split(" for ")[0]
 
+    dashboard.get_by_role("slider").press("End")
+    expect(dashboard.get_by_role("alert")).to_contain_text("the least that can be reached")
+    expect(dashboard.locator(".tilery-stale")).to_have_css("opacity", "0.3")
+
     dashboard.get_by_text("Layers", exact=True).click()
     expect(dashboard).to_contain_text("1×16×64×64")
     dashboard.get_by_label("node").select_option("y")
     expect(dashboard).to_contain_text("1×3×64×64")
-    expect(dashboard.locator("img")).to_be_visible()
+    expect(dashboard.locator("img.widget-image")).to_be_visible()
 
     dashboard.get_by_text("Kernels", exact=True).click()
-    expect(dashboard.locator("pre")).to_contain_text("prim_func")
+    expect(dashboard.locator("pre").last).to_contain_text("prim_func")
 
     tuning = run_cell(page, 2)
     expect(tuning).to_contain_text(re.compile(r"[1-9]\d* trials"))

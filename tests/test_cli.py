@@ -440,3 +440,7 @@ def test_export_and_the_commands_that_take_a_library(tmp_path, monkeypatch, caps
     capsys.readouterr()
     assert main(["plan", "relu.so", "--shape", "1x3x9x9"]) == 1
     assert "must be at most 8" in capsys.readouterr().err
+
+
+def test_a_resize_command_that_does_nothing_is_noted(tilery):
+    assert "--mode resize_fix has no effect" in tilery("plan scores.onnx --mode resize_fix").err

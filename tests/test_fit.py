@@ -108,3 +108,13 @@ def test_a_nan_gradient_takes_it_back_to_finite_weights():
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_an_interrupt_ends_a_loop_over_epochs_unless_the_loop_looks_for_it():
+    session = trainer()
+    with pytest.raises(KeyboardInterrupt) as caught:
+        for _ in range(5):
+            ty.fit(session, interrupted_while_loading())
+    assert len(caught.value.losses) == 3
+    assert_has_taken(session, 3)
+    assert [ty.fit(session, interrupted_while_loading()).interrupted for _ in range(2)] == [True, True]

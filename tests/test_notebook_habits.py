@@ -89,14 +89,24 @@ def test_interrupts_leave_things_usable(kernel):
     for code, seconds in endless.items():
         reply, _ = kernel.run(f"print('begun', flush=True)\n{code}", seconds)
         assert reply["ename"] == "KeyboardInterrupt", reply
+        assert "ty.tune" not in code or ".py" not in "".join(reply["traceback"])
         assert kernel.value("np.array_equal(session.run(photo)['y'], wanted)") == "True"
     assert kernel.value("psutil.Process().children()") == "[]"
+    assert kernel.value("sum(type(o).__name__ == 'Popen' for o in gc.get_objects())") == "0"
 
     kernel.value("""
 trainer = ty.compile(ty.training_graph(ty.loss(network()["y"], "mse", labels="t"), ty.SGD(1e-3)), photo.shape)
 """)
-    _, outputs = kernel.run(
+    reply, outputs = kernel.run(
         "print('begun', flush=True)\nlosses = ty.fit(trainer, itertools.repeat((photo, photo)))", 1.5
     )
-    assert any("<polyline" in output.get("data", {}).get("text/html", "") for output in outputs)
+    assert any("loss by step" in output.get("data", {}).get("text/html", "") for output in outputs)
+    assert reply["ename"] == "KeyboardInterrupt"  # so the cells that wait are dropped
     assert kernel.value("losses.interrupted and losses[-1] < losses[0]") == "True"
+    reply, _ = kernel.run(
+        "print('begun', flush=True)\nwhile True: ty.fit(trainer, itertools.repeat((photo, photo)))", 0.5
+    )
+    assert reply["ename"] == "KeyboardInterrupt"
+
+    _, outputs = kernel.run("ty.fit(trainer, [(photo, photo)] * 3)")
+    assert [output for output in outputs if "transient" in output][-1]["data"]["text/html"] == ""

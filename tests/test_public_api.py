@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 import tilery as ty
-from tilery import checking, fitting, zoo
+from tilery import checking, comparing, fitting, zoo
 from tilery.cli import entry
 from tilery.dsl.filters.losses import LossNode
 from tilery.dsl.filters.norms.batch import BatchNormFilter
@@ -26,6 +26,7 @@ MADE_BY_USERS = (ty.Graph, ty.Optimizer, ty.SessionConfig, ty.Workspace, ty.Work
 RETURNED = (
     *(ParameterNode, LossNode, BatchNormFilter, Buffer, Peak, ExportCost, StepProfile, KernelReport),
     *(checking.CheckReport, checking.Comparison, fitting.Losses, LayerReport, QuantizedGraph),
+    *(comparing.SessionComparison, comparing.ComparedSession),
 )
 """Programs never name these, but they use their members."""
 

@@ -1,5 +1,7 @@
 """Static views, figures and the dashboard."""
 
+import base64
+import dataclasses
 import json
 import re
 from html.parser import HTMLParser
@@ -16,7 +18,7 @@ import tilery as ty
 from tilery import zoo
 from tilery.dsl.display import show_bytes
 from tilery.runtime.tuning.report import KernelReport
-from tilery.views import figures
+from tilery.views import figures, markup, outline, source, timing
 
 Mode = ty.SessionMode
 SHAPE = (1, 3, 16, 16)
@@ -27,11 +29,19 @@ class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
         self.tags, self.attributes, self.text = set(), set(), ""
+        self.pictures = []
         self.feed(html)
-        self.pictures = [ElementTree.fromstring(svg) for svg in re.findall("<svg.*?</svg>", html, re.DOTALL)]
 
     def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
+        kind, _, content = dict(attributes).get("src", "").partition(",")
+        if (tag, kind) == ("img", "data:image/svg+xml;base64"):
+            self.pictures.append(picture := ElementTree.fromstring(base64.b64decode(content)))
+            self.tags |= {part.tag.partition("}")[2] for part in picture.iter()} - {"svg", "style"}
+            self.attributes |= {name for part in picture.iter() for name in part.attrib}
+            self.text += "".join(f"{words}\n" for words in picture.itertext())
+            attributes = [pair for pair in attributes if pair[0] != "src"]
+        else:
+            self.tags.add(tag)
         self.attributes |= {name for name, _ in attributes}
 
     def handle_data(self, data):
@@ -40,7 +50,7 @@ class Page(HTMLParser):
 
 def shown(thing):
     page = Page(thing._repr_html_())
-    assert not page.tags & {"script", "img", "link", "style", "iframe"}
+    assert not page.tags & {"script", "img", "link", "style", "iframe", "svg"}
     assert not [name for name in page.attributes if name.startswith("on") or name in ("src", "href")]
     return page
 
@@ -184,7 +194,7 @@ def test_the_dashboard_shows_a_kernel_in_four_languages(target):
     dashboard = ty.explore(ty.compile(small_graph(), SHAPE, target=target), noise(*SHAPE))
     dashboard.selected_index = 2
     languages = {"Relax": "call_tir", "TIR": "prim_func", "Metal": "thread_position"}
-    for language, word in (languages | ({"Assembly": ".text"} if target == "llvm" else {})).items():
+    for language, word in (languages | ({"Assembly": "The inner loop"} if target == "llvm" else {})).items():
         dashboard.controls["language"].value = language
         assert not text_of(dashboard, "kernels status")
         assert word in text_of(dashboard, "code")
@@ -200,3 +210,80 @@ def test_an_error_shows_inside_the_dashboard_and_closing_frees_its_widgets():
     assert not text_of(dashboard, "memory status")
     dashboard.close()
     assert set(ipywidgets.widgets.widget._instances) <= alive
+
+
+def test_a_layer_is_named_in_the_diagram_and_found_in_folded_blocks():
+    page = shown(zoo.resnet50())
+    assert "layer1.0.conv3 → bn3" in page.pictures[0].itertext()
+    assert re.search(r"layer1, \d+ layers\nlayer1.0, \d+ layers\n[^,]*layer1.0.conv3  conv", page.text)
+    text = Page(outline.outline([(f"a.{n // 100}.{n}", "relu") for n in range(10_000)])).text
+    assert text.count("relu") == 10_000
+
+
+def test_a_long_profile_has_the_slowest_first_and_hides_nothing():
+    profile = ty.compile(small_graph(), SHAPE).profile(noise(*SHAPE))
+    first, count = profile.steps[0], markup.MOST_ROWS + 50
+    steps = [
+        dataclasses.replace(first, name=f"s{n}", nodes=("c.grad",), seconds=n / 1e3) for n in range(count)
+    ]
+    long = ty.Profile(tuple(steps), profile.peaks)
+    assert re.findall(r"\bs(\d+)\b", shown(long).text) == [str(n) for n in reversed(range(count))]
+    total = f"{sum(range(count)):.3f}\n100.0%\n{count}\n"
+    assert f"c\n{total}" in shown(long).text
+    assert f"{timing.kind_of(first)}\n{total}" in shown(long).text
+
+
+def test_a_timed_step_shows_its_place_on_the_roofline():
+    step = ty.compile(small_graph(), SHAPE).profile(noise(*SHAPE)).steps[0]
+    page = shown(step)
+    assert page.pictures[0].find("{*}circle") is not None
+    assert f"so {step.limit} limits it. It reaches {step.share_of_peak:.0%}" in page.text
+
+
+def test_assembly_is_whole_and_has_its_inner_loop_first():
+    assembly = ty.compile(small_graph(), SHAPE).kernels[0].assembly
+    loop = source.inner_loop(assembly)
+    assert loop in assembly and len(loop) < len(assembly) and re.search("mul|fml|fmadd", loop)
+    long = assembly * (2 + source.MOST_COLOURED // len(assembly))
+    assert "".join(Page(source.highlighted(long, "gas")).text.split()) == "".join(long.split())
+
+
+def test_a_report_does_not_strike_out_what_it_repeats():
+    kernel = KernelReport(("c",), 7, True, "direct", "direct", 2e-3, 1e-3)
+    report = dataclasses.replace(report_on("c"), kernels=(kernel,))
+    for text in (shown(report).text, repr(report)):
+        assert text.count("direct") == 1 and "other knobs" in text
+
+
+def test_the_dashboard_refuses_what_compile_would_and_dims_what_is_stale():
+    node = ty.batch_norm(ty.conv(ty.image("x", channels=3), 3, kernel=1), name="bn")
+    trainer = ty.compile(ty.training_graph(ty.loss(node, "mse", labels="t"), ty.SGD(0.1)), SHAPE)
+    dashboard = ty.explore(trainer, {"x": noise(*SHAPE), "t": noise(*SHAPE)})
+    controls = dashboard.controls
+    for name, value, cause in (
+        ("format", "unorm8", "cannot default to"),
+        ("precision", "16bit", "for inference"),
+    ):
+        controls[name].value = value
+        assert cause in text_of(dashboard, "memory status") and controls["plan"]._dom_classes
+        controls[name].value = "float32"
+        assert not controls["plan"]._dom_classes
+    controls["find"].value, controls["gradient"].value = "MEAN", True
+    assert "'bn.mean' has no gradient" in text_of(dashboard, "layers status")
+
+
+@pytest.mark.parametrize("precision", ["strict", "16bit"])
+def test_the_dashboard_plans_for_a_precision_and_a_limit(precision):
+    node, shape = ty.image("x", channels=3), (1, 3, 128, 128)
+    for _ in range(2):
+        node = ty.relu(ty.conv(node, 32, kernel=3, padding=1))
+    graph = ty.Graph(ty.conv(node, 3, kernel=1, name="y"))
+    dashboard = ty.explore(ty.compile(graph, shape), noise(*shape))
+    dashboard.controls["precision"].value = precision
+    plan = ty.compile(graph, shape, precision=precision).plan
+    assert dashboard.controls["plan"].value == plan._repr_html_()
+    dashboard.controls["limit"].value = 0.5
+    limited = ty.compile(graph, shape, precision=precision, memory_limit=plan.total_bytes // 2).plan
+    assert dashboard.controls["plan"].value.endswith(limited._repr_html_())
+    assert " tiles of " in text_of(dashboard, "plan")
+    assert limited._repr_html_() in dashboard._repr_mimebundle_()["text/html"]

@@ -1,6 +1,7 @@
 """Tilery: describe a network as nodes, and get a fast session in which every byte is planned."""
 
 from tilery.checking import check
+from tilery.comparing import compare
 from tilery.compiler import compile
 from tilery.dsl import filters as _filters
 from tilery.dsl.errors import (
@@ -96,6 +97,7 @@ __all__ = [
     "WorkspaceError",
     "WorkspaceManager",
     "check",
+    "compare",
     "compile",
     "explore",
     "fit",

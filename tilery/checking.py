@@ -124,7 +124,7 @@ def check(model: ModelSource, inputs: Any, *, tolerance: float | None = None) ->
         pair = [values[name], expected[name]]
         if is_quantized and expected[name].dtype.kind in "iu" and expected[name].itemsize < 8:
             pair = [array.astype(np.float64) for array in pair]  # codes, and their sums
-        return Comparison(name, operators.get(name, "output"), _error(*pair), tolerance)
+        return Comparison(name, operators.get(name, "output"), relative_error(*pair), tolerance)
 
     return CheckReport(
         tuple(compared(apart, name) for name in operators), tuple(compared(fused, name) for name in fused)
@@ -160,7 +160,7 @@ def _reference(runtime: Any, model: "ModelProto", names: list[str], feeds: dict[
         raise UnsupportedError(f"ONNX Runtime cannot run this model: {error}") from None
 
 
-def _error(found: np.ndarray, expected: np.ndarray) -> float:
+def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
     if found.shape != expected.shape:
         return np.inf
     exact = ~np.isfinite(expected) if expected.dtype.kind == "f" else np.ones(expected.shape, bool)

@@ -8,8 +8,15 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from tilery.dsl.errors import ArgumentError, DTypeError, FileError, UnsupportedError, about
-from tilery.dsl.graph import Graph
+from tilery.dsl.errors import (
+    ArgumentError,
+    DTypeError,
+    FileError,
+    UnsupportedError,
+    about,
+    brief_when_interrupted,
+)
+from tilery.dsl.graph import Graph, require_graph
 from tilery.dsl.interrupts import uninterrupted
 from tilery.dsl.layers import Layers
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_modes, switched
@@ -26,6 +33,7 @@ from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.known_values import assuming
 
 
+@brief_when_interrupted
 def compile(
     graph: Graph,
     shapes: Any = None,
@@ -57,8 +65,7 @@ def compile(
         >>> session = ty.compile(ty.Graph(y), {"x": (1, 3, 256, 256)})
         >>> session.run({"x": photo})["y"]
     """
-    if not isinstance(graph, Graph):
-        raise DTypeError(f"compile takes a Graph, as in ty.Graph(result), and got {type(graph).__name__}")
+    require_graph("compile", graph)
     if isinstance(shapes, SessionConfig) and config is None:
         shapes, config = None, shapes
     keywords = SessionConfig(

@@ -2,44 +2,85 @@
 
 import contextlib
 import functools
+import inspect
 import itertools
 import math
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Mapping, Sized
+from types import CodeType
 from typing import Any, NoReturn
 
 import numpy as np
 
 from tilery.dsl import checks
-from tilery.dsl.display import Viewable
-from tilery.dsl.errors import ArgumentError, DivergenceError, DTypeError, SessionError, about
+from tilery.dsl.display import Viewable, views
+from tilery.dsl.errors import (
+    ArgumentError,
+    DivergenceError,
+    DTypeError,
+    SessionError,
+    about,
+    brief_when_interrupted,
+)
 from tilery.dsl.training.optimizers import LEARNING_RATE
 from tilery.runtime.session import Session
-from tilery.runtime.system.progress import Work, showing
+from tilery.runtime.system.progress import Progress, Work, is_in_notebook, showing
 
 STEPS_BETWEEN_COPIES = 100
 """Copying and checking the weights costs less than one step, and so under 1% at this spacing."""
 
 
 class Losses(list[float], Viewable):
-    """The loss of each step that `fit` took.
+    """The loss of each step that `fit` took."""
 
-    Attributes:
-        interrupted: Whether an interrupt ended the loop, so that a loop over epochs can end too.
-    """
+    _interrupted = _is_unheeded = False
 
-    interrupted = False
+    @property
+    def interrupted(self) -> bool:
+        """Whether an interrupt ended the loop. A program that reads this decides for itself what follows."""
+        self._is_unheeded = False
+        return self._interrupted
+
+    @interrupted.setter
+    def interrupted(self, value: bool) -> None:
+        self._interrupted = value
 
 
+_stopped_at: list[tuple[list[tuple[CodeType, int]], Losses]] = []
+"""The call stack and the losses of the last `fit`, if an interrupt ended it."""
+
+
+def _call_stack() -> list[tuple[CodeType, int]]:
+    frames = traceback.walk_stack(inspect.currentframe())
+    return [(frame.f_code, line) for frame, line in frames if frame.f_globals is not globals()]
+
+
+def _end_a_heedless_loop() -> None:
+    """An interrupted `fit` returns, so that the caller gets its losses. Its loop's next turn raises."""
+    if not _stopped_at:
+        return
+    (then, losses), now = _stopped_at.pop(), _call_stack()
+    # By identity, since a line that is typed again compiles to equal code.
+    is_same_call = [(id(code), line) for code, line in then] == [(id(code), line) for code, line in now]
+    if is_same_call and losses._is_unheeded:
+        interrupt = KeyboardInterrupt("the last fit was interrupted; the session keeps its weights")
+        vars(interrupt)["losses"] = losses
+        raise interrupt
+
+
+@brief_when_interrupted
 def fit(
     session: Session, batches: Iterable[Any], *, steps: int | None = None, progress: bool = True
 ) -> Losses:
     """Take one training step for each batch, and return the losses.
 
-    An interrupt ends the loop once the present step is done. A loss or a weight that is not finite
-    raises `DivergenceError`, and leaves the session with finite weights.
+    An interrupt ends the loop once the present step is done. Unless the caller then reads `interrupted`,
+    a loop that calls `fit` again gets `KeyboardInterrupt`, and a notebook drops its queued cells.
+    A loss or a weight that is not finite raises `DivergenceError`, and leaves the session with
+    finite weights.
 
     Args:
         session: Compiled from a `training_graph` with an optimizer.
@@ -52,10 +93,11 @@ def fit(
         >>> trainer = ty.compile(ty.training_graph(loss, ty.Adam(1e-3)))
         >>> losses = ty.fit(trainer, ({"x": x, "target": t} for x, t in pairs))
     """
+    _end_a_heedless_loop()
     with about("fit"):
         total = _checked_total(session, batches, steps)
         fallback = _Fallback(session)
-    losses, handles = Losses(), session.feeds
+    losses, handles, view = Losses(), session.feeds, Progress()
 
     def step(batch: Any) -> None:
         results = session.run(_by_handle(batch, handles))
@@ -71,9 +113,13 @@ def fit(
                     fallback.advance(losses)
                 view.update(len(losses), f"loss {losses[-1]:.4g}", losses[-1])
     except KeyboardInterrupt:
-        losses.interrupted = True
+        losses.interrupted = losses._is_unheeded = True
+        _stopped_at[:] = [(_call_stack(), losses)]
+        if is_in_notebook():
+            views("cells").cancel_queued_cells(lambda: losses._is_unheeded)
         print(f"Interrupted after {len(losses)} steps. The session keeps its weights.", file=sys.stderr)
     fallback.advance(losses)
+    view.give_way_to(losses)
     return losses
 
 

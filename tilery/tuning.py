@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tilery.dsl.checks import integer
-from tilery.dsl.errors import ArgumentError, DTypeError
-from tilery.dsl.graph import Graph
+from tilery.dsl.errors import ArgumentError, brief_when_interrupted
+from tilery.dsl.graph import Graph, require_graph
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.snapshot import take_snapshot
 from tilery.runtime.config import DEFAULT_KEY, SessionConfig, checked_passes, checked_seconds
@@ -16,6 +16,7 @@ from tilery.runtime.tuning.report import TuningReport
 from tilery.schedules.known_values import assuming
 
 
+@brief_when_interrupted
 def tune(
     graph: Graph,
     shapes: Any = None,
@@ -38,7 +39,8 @@ def tune(
 
     Every later `compile` for the same CPU and thread count uses the records. Candidates run on noise,
     in other processes. In a notebook, a button stops the search and keeps what it found. An interrupt
-    stops at once, and leaves the winners that are not confirmed yet as leads for the next tuning.
+    stops at once, shows the report so far and carries it as `report`. It leaves the winners that are not
+    confirmed yet as leads for the next tuning.
 
     Args:
         shapes: Input shapes by handle, as for `compile`. So are `target`, `threads`, `modes`
@@ -59,8 +61,7 @@ def tune(
         >>> session = ty.compile(graph, {"x": (1, 3, 256, 256)})
     """
     started = time.monotonic()
-    if not isinstance(graph, Graph):
-        raise DTypeError(f"tune takes a Graph, as in ty.Graph(result), and got {type(graph).__name__}")
+    require_graph("tune", graph)
     if checked_passes(passes):
         raise ArgumentError(
             "tune takes no passes, since it measures kernels before they run. Give them to compile, "

@@ -1,5 +1,6 @@
 """Checking the caller's arrays. Kernels check nothing, so nothing reaches them unchecked."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -44,7 +45,9 @@ def castable(handle: str, array: np.ndarray, encoding: str) -> np.ndarray:
     accepted = {"f": "fiu", "b": "b"}.get(dtype.kind, "iu")
     if kind not in accepted:
         wanted = {"f": "floats or integers", "b": "booleans"}.get(dtype.kind, "integers")
-        raise DTypeError(f"input {handle!r} is {encoding} and takes {wanted}, but got {array.dtype}")
+        is_path = not array.ndim and isinstance(array.item(), str | os.PathLike)
+        hint = "; ty.load_image(path) reads a picture" if is_path else ""
+        raise DTypeError(f"input {handle!r} is {encoding} and takes {wanted}, but got {array.dtype}{hint}")
     if accepted == "iu":
         with about(f"input {handle!r}"):
             formats.require_within(array, dtype)

@@ -15,6 +15,7 @@ from tilery.dsl.errors import ArgumentError, MemoryLimitError, SessionError
 from tilery.dsl.modes import SessionMode
 from tilery.runtime.feeding import arrays
 from tilery.runtime.feeding.indices import IndexCheck
+from tilery.runtime.feeding.results import Results
 from tilery.runtime.memory.plan import Plan
 from tilery.runtime.system.native import address_of
 
@@ -156,7 +157,7 @@ class Ports(abc.ABC):
         self.filled.update(inputs)
 
     def results(self, destinations: dict[str, np.ndarray]) -> dict[str, Any]:
-        results: dict[str, Any] = {}
+        results = Results()
         for handle in filter(destinations.__contains__, self._returned):
             port = self.outputs[handle]
             array = results[handle] = destinations[handle]

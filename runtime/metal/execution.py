@@ -15,6 +15,7 @@ from tilery.dsl.modes import SessionMode
 from tilery.dsl.snapshot import Snapshot
 from tilery.runtime.execution import Execution
 from tilery.runtime.feeding.ports import Port
+from tilery.runtime.feeding.results import Results
 from tilery.runtime.memory.blocks import aligned_empty
 from tilery.runtime.metal.device import Held, Memory, Queue
 from tilery.runtime.metal.device_array import DeviceArray
@@ -148,7 +149,7 @@ class GpuExecution(Execution):
                 slot, memory = memory, self.device.allocate(port.nbytes, f"export {handle!r}")
                 memory[:] = slot
             results[handle] = DeviceArray(memory, port.shape, port.dtype, port.unpack)
-        return {handle: results[handle] for handle in self._returned}
+        return Results({handle: results[handle] for handle in self._returned})
 
     @contextlib.contextmanager
     def visiting(

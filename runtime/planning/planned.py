@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 
 from tilery.dsl.display import exact_bytes, show_bytes
-from tilery.dsl.errors import MemoryLimitError, ShapeError
+from tilery.dsl.errors import MemoryLimitError, ShapeError, TileryError
 from tilery.dsl.limits import MAX_TENSOR_BYTES
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Symbol
+from tilery.runtime.feeding import hints
 from tilery.runtime.memory.blocks import require_memory
 from tilery.runtime.memory.plan import Plan
 from tilery.runtime.planning.assembly import make_executable
@@ -64,7 +65,20 @@ class Planned:
 
 def require_sane(snapshot: Snapshot, shapes: Mapping[str, tuple[int, ...]]) -> None:
     """Check every node's shape, before any time goes into kernels."""
-    for handle, shape in snapshot.infer(shapes).items():
+
+    def works(others: Mapping[str, tuple[int, ...]]) -> bool:
+        try:
+            snapshot.infer(others)
+        except TileryError:
+            return False
+        return True
+
+    try:
+        inferred = snapshot.infer(shapes)
+    except ShapeError as error:
+        error.args = (error.args[0] + hints.for_misfit(shapes, snapshot.inputs, works),)
+        raise
+    for handle, shape in inferred.items():
         if any(dims.below(size, 0) for size in shape):
             raise ShapeError(f"node {handle!r} would have shape {shape}")
         # An empty tensor's other axes count too, since its strides are their products.

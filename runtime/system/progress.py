@@ -46,6 +46,12 @@ class Progress:
     def close(self) -> None:
         """Take the view down, or leave it as a static one."""
 
+    def give_way_to(self, result: object) -> None:
+        """After `close`: if the cell ends by showing `result`, take the view down."""
+
+    def show(self, result: object) -> None:
+        """Show what interrupted work cannot return."""
+
 
 @functools.cache
 def _bar_class() -> Any:
@@ -78,8 +84,12 @@ class _Bar(Progress):
     def close(self) -> None:
         self._bar.close()
 
+    def show(self, result: object) -> None:
+        if sys.stderr.isatty():
+            print(f"\n{result}", file=sys.stderr)
 
-def _is_in_notebook() -> bool:
+
+def is_in_notebook() -> bool:
     return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
@@ -87,6 +97,6 @@ def _is_in_notebook() -> bool:
 def showing(work: Work, shown: bool = True) -> Iterator[Progress]:
     progress = Progress()
     if shown and not SILENCED.get():
-        progress = views("live").LiveView(work) if _is_in_notebook() else _Bar(work)
+        progress = views("live").LiveView(work) if is_in_notebook() else _Bar(work)
     with contextlib.closing(progress):
         yield progress

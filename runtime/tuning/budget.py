@@ -77,14 +77,24 @@ def tune_within(
             if progress.stop_requested:
                 tuner.stop()
 
+        def report(*notes: str) -> TuningReport:
+            lost = [f"{len(crew.lost)} server(s) were lost."] if crew.lost else []
+            return TuningReport(
+                tuner.kernels(),
+                tuner.failures(),
+                time.monotonic() - started,
+                str(machine),
+                machine.threads,
+                config.records_path,
+                (*dict.fromkeys(tuner.notes), *lost, *notes),
+            )
+
         crew.tick = tick
-        tuner.run(started + budget)
-    return TuningReport(
-        tuner.kernels(),
-        tuner.failures(),
-        time.monotonic() - started,
-        str(machine),
-        machine.threads,
-        config.records_path,
-        (*dict.fromkeys(tuner.notes), *([f"{len(crew.lost)} server(s) were lost."] if crew.lost else [])),
-    )
+        try:
+            tuner.run(started + budget)
+        except KeyboardInterrupt as interrupt:
+            so_far = report("It was interrupted. The next tuning tries the winners that are not confirmed.")
+            vars(interrupt)["report"] = so_far
+            progress.show(so_far)
+            raise
+    return report()

@@ -26,6 +26,12 @@ class KernelReport:
     seconds_before: float
     seconds_after: float
 
+    @property
+    def outcome(self) -> str:
+        """`schedule_after`, marked if only knobs changed that its text does not name."""
+        is_alike = self.changed and self.schedule_after == self.schedule_before
+        return self.schedule_after + (" (other knobs tuned)" if is_alike else "")
+
 
 @dataclass(frozen=True, repr=False)
 class TuningReport(Viewable):
@@ -80,7 +86,9 @@ class TuningReport(Viewable):
         lines = [f"{'kernel':{width}}{'trials':>6}{'ms before':>11}{'ms after':>10}  schedule"]
         for name, k in zip(names, self.kernels, strict=True):
             times = f"{k.seconds_before * 1e3:11.3f}{k.seconds_after * 1e3:10.3f}"
-            schedule = f"{k.schedule_before} → {k.schedule_after}" if k.changed else k.schedule_before
+            schedule = (
+                k.outcome if k.schedule_after == k.schedule_before else f"{k.schedule_before} → {k.outcome}"
+            )
             lines.append(f"{name:{width}}{k.trials:6}{times}  {schedule}")
         times = f"{self.seconds_before * 1e3:11.3f}{self.seconds_after * 1e3:10.3f}"
         lines.append(f"{'total':{width}}{self.trials:6}{times}  {self.speedup:.2f}× on {self.target}")

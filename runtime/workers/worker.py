@@ -73,14 +73,14 @@ class Worker:
                 start_new_session=True,  # Ctrl-C is for the caller, and a kill must reach the linker too
             )
             self._connection = Connection(ours.detach())
-        self._is_ready = False
+        self._is_ready = self._is_closed = False
 
     def call(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
         """`seconds` count from when the process is ready, so that a restart costs no second trial."""
         if self.deadline.left <= 0:
             raise TimedOut("no time was left")
-        if self._process.poll() is not None:
-            self._connection.close()
+        if self._is_closed or self._process.poll() is not None:
+            self.close()
             self._start()
         try:
             self._is_ready = self._is_ready or self._receive(math.inf)
@@ -107,14 +107,20 @@ class Worker:
 
     def kill(self) -> None:
         """End the process. The next call starts another."""
+        if self._is_closed:
+            return
         if self._process.poll() is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
 
     def close(self) -> None:
-        self.kill()
-        self._connection.close()
+        if not self._is_closed:
+            self.kill()
+            self._connection.close()
+            self._is_closed = True
+            # Their finalizers are Python code. Left to the collector, they could swallow a later interrupt.
+            del self._process, self._connection
 
 
 def serve(descriptor: str, parent: str, preload: str) -> None:

@@ -129,8 +129,9 @@ def test_an_interrupt_keeps_what_was_found(handicap, monkeypatch):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(trials.Trials, "run", interrupted)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt) as caught:
         ty.tune(layer(), SHAPES, budget_s=120, threads=1, records=handicap)
+    assert caught.value.report.trials and "interrupted" in caught.value.report.notes[-1]
     assert children() == []
     monkeypatch.setattr(trials.Trials, "run", run)
     assert any(record.speedup > 2 and not record.confirmed for record in records.read(handicap))

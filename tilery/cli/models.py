@@ -13,7 +13,7 @@ import tilery as ty
 from tilery import zoo
 from tilery.cli import options
 from tilery.cli.options import Shape, by_handle
-from tilery.cli.replies import show_shape
+from tilery.cli.replies import say, show_shape
 from tilery.dsl import formats
 from tilery.dsl.modes import checked_modes
 from tilery.dsl.snapshot import take_snapshot
@@ -210,3 +210,13 @@ def _of_library(path: Path, config: ty.SessionConfig) -> Model:
         sizes = tuple(None if axis in port["open_axes"] else size for axis, size in enumerate(port["shape"]))
         inputs[port["name"]] = Input(sizes, np.dtype(port["dtype"]), tuple(port["shape"]), "labels" in port)
     return Model(ty.Session(engine), path, inputs, tuple(port["name"] for port in engine.manifest["outputs"]))
+
+
+def note_idle_modes(arguments: argparse.Namespace) -> None:
+    """Say so if a resize command was given, to a command that does nothing with it."""
+    if idle := [mode.name.lower() for mode in RESIZE_COMMANDS if mode in arguments.mode]:
+        say(
+            "note",
+            f"--mode {','.join(idle)} has no effect here. Kernels for many sizes come from "
+            "`tilery run --mode resize_fix` on a graph, or from `tilery export --max-shape`",
+        )

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tilery.dsl import checks
-from tilery.dsl.errors import ArgumentError, DTypeError, UnsupportedError
-from tilery.dsl.graph import Graph
+from tilery.dsl.errors import ArgumentError, UnsupportedError
+from tilery.dsl.graph import Graph, require_graph
 from tilery.dsl.nodes import Filter, ImageNode
 from tilery.quantizing.batches import Batch, Runner, read_batches, result_handles
 from tilery.quantizing.calibration import Calibrated, calibrate, with_values
@@ -52,8 +52,7 @@ def quantize(
         >>> small = ty.quantize(graph, [photo])
         >>> small.report
     """
-    if not isinstance(graph, Graph):
-        raise DTypeError(f"quantize takes a Graph, as in ty.Graph(result), and got {type(graph).__name__}")
+    require_graph("quantize", graph)
     if not 0 < checks.number("tolerance", tolerance) < math.inf:
         raise ArgumentError(f"tolerance must be a positive number, and got {tolerance!r}")
     if graph.training.nodes or not result_handles(graph):

@@ -3,18 +3,19 @@
 import functools
 import math
 
+from tilery.comparing import SessionComparison
 from tilery.dsl.display import show_bytes
 from tilery.dsl.graph import Graph
 from tilery.dsl.nodes import ImageNode, Node
 from tilery.dsl.symbolic import dims
 from tilery.fitting import Losses
 from tilery.quantizing.report import QuantizationReport, QuantizedGraph
-from tilery.runtime.inspection.profile import Profile
+from tilery.runtime.inspection.profile import Profile, StepProfile
 from tilery.runtime.inspection.steps import StepInfo
 from tilery.runtime.memory.plan import Plan
 from tilery.runtime.session import Session
 from tilery.runtime.tuning.report import TuningReport
-from tilery.views import charts, diagram, plan_picture
+from tilery.views import charts, diagram, plan_picture, timing
 from tilery.views.markup import (
     BLUE,
     FAINT,
@@ -25,11 +26,14 @@ from tilery.views.markup import (
     fold,
     joined,
     milliseconds,
+    note,
+    plain_lines,
     scrolling,
     shortened,
     table,
     tag,
 )
+from tilery.views.outline import outline
 from tilery.views.source import highlighted
 
 
@@ -81,7 +85,13 @@ def _graph(graph: Graph) -> Markup:
     listing = fold("Parameters", scrolling(table(["name", "shape"], rows))) if rows else ""
     report = fold("Quantization", html_for(graph.report)) if isinstance(graph, QuantizedGraph) else ""
     title = "Training graph" if graph.training.nodes else "Graph"
-    return card(title, summary, scrolling(diagram.diagram(graph), height=520), listing, report)
+    layers = [
+        (node.handle, f"{node.filter.kind} {diagram.show_shape(node)}")
+        for node in graph.nodes()
+        if isinstance(node, ImageNode) and node.filter
+    ]
+    picture = scrolling(diagram.diagram(graph), height=520)
+    return card(title, summary, picture, fold("Layers", scrolling(outline(layers))), listing, report)
 
 
 def plan_summary(plan: Plan) -> str:
@@ -113,6 +123,10 @@ def _plan(plan: Plan) -> Markup:
         for cost in plan.export_costs.values()
     ]
     saved = plan.savings.rows()
+    every = (
+        f"{b.name}  {show_bytes(b.size)}  {b.array_type.name}  steps {b.first_step} to {b.last_step}"
+        for b in sorted(plan.buffers, key=lambda buffer: -buffer.size)
+    )
     blocks = [(block.name, block.kind, show_bytes(block.size)) for block in plan.blocks]
     return card(
         "Memory plan",
@@ -122,6 +136,7 @@ def _plan(plan: Plan) -> Markup:
             f"Peak at {where}: {show_bytes(peak.live_bytes)}",
             scrolling(table(["buffer", "size", "type", "steps"], alive, [1])),
         ),
+        fold("All buffers", scrolling(plain_lines(every))),
         fold("Tiled and recomputed", scrolling(table(["what", "how"], saved))) if saved else "",
         fold("Exports", table(["export", "size", "adds to the arenas"], costs, [1])) if costs else "",
         fold("Workspaces", scrolling(table(["block", "kind", "size"], blocks, [2]))) if blocks[1:] else "",
@@ -154,28 +169,20 @@ def _session(session: Session) -> Markup:
 
 @html_for.register
 def _profile(profile: Profile) -> Markup:
-    longest = max((step.seconds for step in profile.steps), default=0) or math.inf
-    rows = [
-        (
-            shortened(s.name, 36),
-            bar(s.seconds / longest),
-            milliseconds(s.seconds),
-            f"{s.gflops:.0f}",
-            f"{s.share_of_peak:.0%} of {s.limit}" if s.peaks else "",
-            s.schedule,
-        )
-        for s in profile.steps
-    ]
     rate = profile.flops / profile.seconds / 1e9 if profile.seconds else 0
-    summary = f"{milliseconds(profile.seconds)} ms in {len(rows)} steps, {rate:.0f} GFLOP/s"
+    summary = f"{milliseconds(profile.seconds)} ms in {len(profile.steps)} steps, {rate:.0f} GFLOP/s"
     if profile.peaks:
         compute, memory = profile.peaks.flops_per_second / 1e9, profile.peaks.bytes_per_second / 1e9
         summary += f"; measured peaks {compute:.0f} GFLOP/s and {memory:.0f} GB/s"
-    steps = scrolling(table(["step", "", "ms", "GFLOP/s", "peak", "schedule"], rows, [2, 3]))
-    note = "A step can pass the peak: Winograd is counted as direct, and small arrays stay in the cache."
+    caveat = "A step can pass the peak: Winograd is counted as direct, and small arrays stay in the cache."
     passes_peak = any(step.peaks and step.share_of_peak > 1 for step in profile.steps)
     return card(
-        "Profile", summary, steps, tag("div", note, style="opacity:.75;font-size:12px") if passes_peak else ""
+        "Profile",
+        summary,
+        scrolling(timing.slowest_steps(profile)),
+        note(caveat) if passes_peak else "",
+        fold("By layer", scrolling(timing.totals(profile, "layer", timing.layer_of))),
+        fold("By kind", scrolling(timing.totals(profile, "kind", timing.kind_of))),
     )
 
 
@@ -194,8 +201,8 @@ def _report(report: TuningReport) -> Markup:
         name = shortened(k.names[0], 36) + (f" ×{len(k.names)}" if len(k.names) > 1 else "")
         schedule = (
             joined([tag("s", k.schedule_before, style="opacity:.6;display:block"), k.schedule_after])
-            if k.changed
-            else k.schedule_before
+            if k.schedule_after != k.schedule_before
+            else k.outcome
         )
         rows.append(
             (name, bars, milliseconds(k.seconds_before), milliseconds(k.seconds_after), k.trials, schedule)
@@ -228,7 +235,8 @@ def _quantization(report: QuantizationReport) -> Markup:
 
 def step_facts(step: StepInfo) -> Markup:
     work = f"{step.flops / 1e6:.4g} MFLOP, {show_bytes(step.bytes)} read and written"
-    return table([], [("nodes", _listed(step.nodes)), ("filters", " → ".join(step.filters)), ("work", work)])
+    facts = [("nodes", _listed(step.nodes)), ("filters", " → ".join(step.filters)), ("work", work)]
+    return joined([table([], facts), timing.roofline(step) if isinstance(step, StepProfile) else ""])
 
 
 @html_for.register
@@ -251,3 +259,13 @@ def _step(step: StepInfo) -> Markup:
 def _losses(losses: Losses) -> Markup:
     summary = f"{len(losses)} steps" + (f", from {losses[0]:.4g} to {losses[-1]:.4g}" if losses else "")
     return card("Losses", summary, charts.curve(range(1, len(losses) + 1), losses, "step", "loss"))
+
+
+@html_for.register
+def _comparison(comparison: SessionComparison) -> Markup:
+    longest = max(row.seconds for row in comparison.rows) or math.inf
+    rows = [(*row.cells[:2], bar(row.seconds / longest), *row.cells[2:]) for row in comparison.rows]
+    heads = [*comparison.HEADS[:2], "", *comparison.HEADS[2:]]
+    return card(
+        "Comparison", f"errors are against {comparison.rows[0].name}", table(heads, rows, [1, 3, 4, 5])
+    )

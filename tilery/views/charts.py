@@ -28,7 +28,7 @@ class Axes:
     width: int = 720
     height: int = 300
     left: int = 64
-    right: int = 14
+    right: int = 28
     top: int = 22
     bottom: int = 38
 

@@ -29,6 +29,12 @@ class EarlyClicks:
             # `on_recv` would touch the socket, which belongs to another thread.
             stream._recv_callback = overhear
 
+    @staticmethod
+    def are_heard() -> bool:
+        """It takes a private attribute of pyzmq, which another version may lack."""
+        stream = getattr(getattr(get_ipython(), "kernel", None), "shell_stream", None)
+        return callable(getattr(stream, "_recv_callback", None))
+
     def poll(self) -> None:
         """Before ipykernel 7, no thread reads requests during a cell."""
         if self._deliver is not None and not self._has_own_thread:

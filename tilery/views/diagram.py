@@ -17,9 +17,10 @@ from tilery.dsl.nodes import (
 from tilery.dsl.operation import Access
 from tilery.dsl.symbolic import dims
 from tilery.views.markup import BLUE, GOLD, GREEN, ORANGE, PINK, RED, Markup, shortened, svg, tag
+from tilery.views.outline import chain
 
-ROW, BOX_HEIGHT, BOX_WIDTH, GRADIENT_WIDTH = 50, 37, 400, 210
-LANE, MOST_LANES, MOST_ROWS, MOST_MERGED = 9, 16, 1100, 4
+ROW, BOX_HEIGHT, BOX_WIDTH, GRADIENT_WIDTH = 50, 37, 480, 210
+LANE, MOST_LANES, MOST_ROWS, MOST_MERGED = 9, 16, 600, 4
 _LETTER = 6.2
 
 
@@ -121,7 +122,6 @@ def _box(
     y: float,
     width: int,
     colour: str,
-    title: str,
     lines: tuple[str, str, str],
     marks: list[tuple[str, str]],
 ) -> Markup:
@@ -131,7 +131,6 @@ def _box(
     room = [int((width - 22) / _LETTER) - len(other) for other in (opposite, flags)]
     return tag(
         "g",
-        tag("title", title),
         tag("rect", width=width, height=BOX_HEIGHT, rx=5, fill=colour, fill_opacity=0.13, stroke=colour),
         tag("text", shortened(name, max(int(room[0] * 0.85), 8)), x=8, y=15, font_weight=600),
         tag("text", opposite, x=width - 8, y=15, text_anchor="end"),
@@ -163,9 +162,7 @@ def _gradients(boxes: list[Box], nodes: Mapping[str, Node], graph: Graph, left: 
         learnt = [f"∂{role}" for role, parameter in parameters if f"{parameter.handle}.grad" in nodes]
         own = [nodes.get(f"{node.handle}.grad") for node in (*box.nodes, *(p for _, p in parameters))]
         marks = [("export", RED)] if any(node and node.export for node in own) else []
-        yield _box(
-            left, top, GRADIENT_WIDTH, PINK, gradient.handle, (gradient.handle, "", " ".join(learnt)), marks
-        )
+        yield _box(left, top, GRADIENT_WIDTH, PINK, (gradient.handle, "", " ".join(learnt)), marks)
         arrows.append(f"M{left - 24:.0f} {top + 18}h24")
         if any(source.row + 1 == box.row and source in has_gradient for source in box.sources):
             arrows.append(f"M{left + 30:.0f} {top}v-12m-4 5l4 -5l4 5")
@@ -184,10 +181,12 @@ def diagram(graph: Graph) -> Markup:
             GREEN if first.filter is None else BLUE if first.filter.phase is TrainingPhase.FORWARD else PINK
         )
         marks = list(dict.fromkeys(mark for node in box.nodes for mark in marks_of(node, graph)))
-        lines = box.last.handle, show_shape(box.last), " → ".join(map(_description, box.nodes))
-        parts.append(
-            _box(left, top, BOX_WIDTH, colour, "\n".join(node.handle for node in box.nodes), lines, marks)
+        lines = (
+            chain([node.handle for node in box.nodes]),
+            show_shape(box.last),
+            " → ".join(map(_description, box.nodes)),
         )
+        parts.append(_box(left, top, BOX_WIDTH, colour, lines, marks))
         for source in box.sources:
             if source.row + 1 == box.row:
                 edges.append(f"M{left + 30} {top - ROW + BOX_HEIGHT}V{top - 1}m-4 -5l4 5l4 -5")
@@ -205,5 +204,7 @@ def diagram(graph: Graph) -> Markup:
         width += GRADIENT_WIDTH + 24
     if len(every) > len(boxes):
         height += 24
-        parts.append(tag("text", f"and {len(every) - len(boxes)} more rows", x=left, y=height - 6))
+        parts.append(
+            tag("text", f"and {len(every) - len(boxes)} more rows, listed under Layers", x=left, y=height - 6)
+        )
     return svg(width, height, "graph", *parts)

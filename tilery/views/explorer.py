@@ -10,14 +10,15 @@ import numpy as np
 from IPython import get_ipython
 
 from tilery.dsl import formats
+from tilery.dsl.display import show_bytes
 from tilery.dsl.errors import TileryError
 from tilery.dsl.modes import SessionMode
 from tilery.runtime.inspection.profile import StepProfile
 from tilery.runtime.sandbox import Sandbox
 from tilery.runtime.system.progress import SILENCED
 from tilery.views import cards, figures
-from tilery.views.markup import RED, card, milliseconds, table, tag
-from tilery.views.source import highlighted
+from tilery.views.markup import RED, card, joined, milliseconds, note, table, tag
+from tilery.views.source import listing
 
 PLAN_MODES = (SessionMode.INPUT_INSIDE, SessionMode.OUTPUT_INSIDE, SessionMode.CODEGEN_DISABLE)
 """One of each pair that changes a plan."""
@@ -27,6 +28,9 @@ LANGUAGES = {
     "Assembly": ("assembly", "gas"),
     "Metal": ("metal_source", "cpp"),
 }
+STALE = "tilery-stale"
+LIMITS = [("none", "none"), *((f"{2 ** (-n / 2):.1%}", 2 ** (-n / 2)) for n in range(1, 15))]
+"""The slider's stops, as shares of the plan that has no limit."""
 
 _by_cell: dict[str, "Explorer"] = {}
 
@@ -66,14 +70,14 @@ class Explorer(widgets.Tab):  # type: ignore[misc]
         )
 
         def redraw(_: object = None) -> None:
-            with _reporting(status):
+            with _reporting(status, list(shown.values())):
                 draw()
 
         for control in (control for row in rows for control in row.values()):
             control.observe(redraw, "value")
         self._draw.append(redraw)
         boxes = [widgets.HBox(list(row.values()), layout={"flex_flow": "row wrap"}) for row in rows]
-        return widgets.VBox([*boxes, *shown.values(), status])
+        return widgets.VBox([*boxes, status, *shown.values()])
 
     def _memory(self, sandbox: Sandbox) -> Any:
         modes = {
@@ -99,27 +103,45 @@ class Explorer(widgets.Tab):  # type: ignore[misc]
             description="exports",
             **_sized("22em"),
         )
+        precision = widgets.Dropdown(
+            options=sandbox.precisions, value=sandbox.precision, description="precision", **_sized("14em")
+        )
+        own = [(show_bytes(sandbox.memory_limit), "own")] if sandbox.memory_limit else []
+        limit = widgets.SelectionSlider(
+            options=[*own, *LIMITS], description="memory limit", continuous_update=False, **_sized("28em")
+        )
         picture = widgets.HTML()
 
         def draw() -> None:
             chosen = [control.value for control in modes.values()]
             size = {name: box.value for name, box in sides.items()}
-            picture.value = cards.html_for(sandbox.plan(chosen, storage.value, exports.value, size))
+            plan_within = functools.partial(
+                sandbox.plan, chosen, storage.value, exports.value, size, precision.value
+            )
+            nbytes = sandbox.memory_limit if limit.value == "own" else None
+            if isinstance(limit.value, float):
+                nbytes = max(int(plan_within(None).total_bytes * limit.value), 1)
+            said = "" if nbytes is None else note(f"memory_limit={nbytes}")
+            picture.value = joined([said, cards.html_for(plan_within(nbytes))])
 
-        return self._tab(
-            "memory", [modes, {"format": storage, **sides, "exports": exports}], {"plan": picture}, draw
-        )
+        rows = [
+            modes,
+            {"format": storage, **sides, "exports": exports},
+            {"precision": precision, "limit": limit},
+        ]
+        return self._tab("memory", rows, {"plan": picture}, draw)
 
     def _layers(self, sandbox: Sandbox) -> Any:
         handles = sandbox.images()
         layer = widgets.Dropdown(options=handles, description="node", **_sized("28em"))
+        search = widgets.Text(description="find", continuous_update=False, **_sized("16em"))
         gradient = widgets.Checkbox(description="its gradient", indent=False, disabled=not sandbox.trains)
         facts = widgets.HTML()
         maps = widgets.Image(format="png", layout={"max_width": "100%", "width": "810px", "display": "none"})
 
         def draw() -> None:
             handle = f"{layer.value}.grad" if gradient.value else layer.value
-            values = sandbox.value(handle)
+            values = (sandbox.gradient if gradient.value else sandbox.value)(layer.value)
             finite = values[np.isfinite(values)].astype(np.float64)
             row = [
                 np.isnan(values).sum(),
@@ -134,9 +156,14 @@ class Explorer(widgets.Tab):  # type: ignore[misc]
                 handle, f"{values.dtype} {'×'.join(map(str, values.shape))}", table(heads, [row], range(7))
             )
 
-        return self._tab(
-            "layers", [{"layer": layer, "gradient": gradient}], {"facts": facts, "maps": maps}, draw
-        )
+        def find(_: object) -> None:
+            matches = [handle for handle in handles if search.value.lower() in handle.lower()]
+            if matches:
+                layer.value = search.value if search.value in matches else matches[0]
+
+        search.observe(find, "value")
+        rows = [{"find": search, "layer": layer, "gradient": gradient}]
+        return self._tab("layers", rows, {"facts": facts, "maps": maps}, draw)
 
     def _kernels(self, sandbox: Sandbox) -> Any:
         names = [(f"{number}: {name}", number) for number, name in enumerate(sandbox.step_names())]
@@ -156,10 +183,18 @@ class Explorer(widgets.Tab):  # type: ignore[misc]
                 step.name,
                 step.schedule + time,
                 cards.step_facts(step),
-                highlighted(getattr(step, attribute), lexer),
+                listing(getattr(step, attribute), lexer),
             )
 
         return self._tab("kernels", [{"step": choice, "language": language}], {"code": code}, draw)
+
+    def _repr_mimebundle_(self, **keywords: Any) -> dict[str, Any]:
+        """With the plan as plain HTML, for a saved notebook that is read without its widgets."""
+        bundle = dict(super()._repr_mimebundle_(**keywords)) | {"text/plain": "A dashboard"}
+        if self.controls:
+            advice = note("Run this cell for the dashboard.")
+            bundle["text/html"] = f"{self.controls['plan'].value}{advice}"
+        return bundle
 
     def close(self) -> None:
         """Give back its copy of the session, and all its widgets."""
@@ -202,16 +237,24 @@ def _replace_in_cell(explorer: Explorer) -> None:
 
 
 @contextlib.contextmanager
-def _reporting(status: Any) -> Iterator[None]:
-    status.value = tag("span", "Working…", style="opacity:.6")
+def _reporting(status: Any, results: list[Any]) -> Iterator[None]:
+    """The results are dimmed until they answer the present controls."""
+    for result in results:
+        result.add_class(STALE)
+    dimming = tag("style", f".{STALE}{{opacity:.3}}")
+    status.value = joined([dimming, tag("span", "Working…", style="opacity:.6")])
     token = SILENCED.set(True)
     try:
         yield
         status.value = ""
+        for result in results:
+            result.remove_class(STALE)
     except Exception as error:  # nothing else would show it
         kind = "" if isinstance(error, TileryError) else f"{type(error).__name__}: "
-        status.value = tag(
-            "span", f"{kind}{error}", style=f"color:{RED}", class_="mathjax_ignore tex2jax_ignore"
+        style = f"color:{RED};line-height:1.4"
+        cause = tag(
+            "div", f"{kind}{error}", role="alert", style=style, class_="mathjax_ignore tex2jax_ignore"
         )
+        status.value = joined([dimming, cause])
     finally:
         SILENCED.reset(token)

@@ -3,15 +3,17 @@
 import time
 from typing import Any
 
-from IPython.display import DisplayHandle
+from IPython.display import DisplayHandle, display
 
 from tilery.runtime.system.progress import Progress, Work
 from tilery.views import charts
+from tilery.views.cells import after_cell
 from tilery.views.clicks import EarlyClicks
 from tilery.views.markup import BLUE, TINT, Markup, bar, card, tag
 
 REDRAW_SECONDS = 0.25
 BAR_WIDTH = 560
+NOTHING = {"text/html": "", "text/plain": ""}
 
 
 class LiveView(Progress):
@@ -21,7 +23,7 @@ class LiveView(Progress):
         self._points: tuple[list[float], list[float]] = [], []
         self._output: Any = None
         self._button: Any = None
-        if work.stoppable:
+        if work.stoppable and EarlyClicks.are_heard():
             self._show_button()
         self.update(0)
 
@@ -67,13 +69,23 @@ class LiveView(Progress):
             self._output.update(content, raw=True)
 
     def close(self) -> None:
-        nothing = {"text/html": "", "text/plain": ""}
         if self._button is not None:
             self._clicks.close()
-            self._button_output.update(nothing, raw=True)
+            self._button_output.update(NOTHING, raw=True)
             for widget in (self._button.layout, self._button.style, self._button):
                 widget.close()
         if self._work.stays:
             self._draw()
         elif self._output is not None:
-            self._output.update(nothing, raw=True)
+            self._output.update(NOTHING, raw=True)
+
+    def give_way_to(self, result: object) -> None:
+        def take_down(outcome: Any) -> None:
+            if outcome.result is result:
+                self._output.update(NOTHING, raw=True)
+
+        if self._output is not None:
+            after_cell(take_down)
+
+    def show(self, result: object) -> None:
+        display(result)

@@ -1,5 +1,6 @@
-"""Pieces of HTML and SVG. They use the page's own text colour and tints of it, so they suit any theme."""
+"""Pieces of HTML and SVG. They suit a light theme and a dark one."""
 
+import base64
 import html
 from collections.abc import Iterable, Sequence
 
@@ -18,7 +19,12 @@ ARRAY_COLOURS = {
     ArrayType.UPDATER_WORKING_MEM: "#8b7bd8",
 }
 MOST_ROWS = 300
-"""Of a table, so that a view of any network stays small."""
+"""Of a table. The rest follow as plain text, so that a view of any network stays quick."""
+PICTURE_STYLE = (
+    "svg{color:#222;background:#fff;font-family:system-ui,sans-serif}"
+    "@media(prefers-color-scheme:dark){svg{color:#ddd;background:#111}}"
+)
+"""An image cannot see the page's colours, so it brings its own background."""
 
 
 class Markup(str):
@@ -28,8 +34,10 @@ class Markup(str):
 def text(content: object) -> Markup:
     if isinstance(content, Markup):
         return content
+    if (plain := str(content)).isprintable():
+        return Markup(html.escape(plain))
     # A control character or a lone surrogate would spoil the SVG, or its message.
-    return Markup(html.escape("".join(c if c.isprintable() or c == "\n" else "�" for c in str(content))))
+    return Markup(html.escape("".join(c if c.isprintable() or c == "\n" else "�" for c in plain)))
 
 
 def tag(name: str, *children: object, **attributes: object) -> Markup:
@@ -51,18 +59,29 @@ def shortened(content: str, most: int) -> str:
 
 
 def svg(width: float, height: float, label: str, *children: object) -> Markup:
-    return tag(
+    """An image, since JupyterLab strips inline SVG from an untrusted notebook. A narrow page scrolls it."""
+    size = {"width": round(width), "height": round(height)}
+    picture = tag(
         "svg",
+        tag("style", PICTURE_STYLE),
         *children,
         xmlns="http://www.w3.org/2000/svg",
         viewBox=f"0 0 {width:.0f} {height:.0f}",
-        width=round(width),
-        role="img",
-        aria_label=label,
         fill="currentColor",
         font_size=12,
-        style="max-width:100%;height:auto;display:block",
+        **size,
     )
+    source = Markup(f"data:image/svg+xml;base64,{base64.b64encode(picture.encode()).decode()}")
+    image = tag("img", src=source, alt=label, style="max-width:none;display:block", **size)
+    return tag("div", Markup(image.removesuffix("</img>")), style="overflow:auto")
+
+
+def note(*body: object) -> Markup:
+    return tag("div", *body, style="opacity:.75;font-size:12px")
+
+
+def plain_lines(lines: Iterable[str]) -> Markup:
+    return tag("pre", "\n".join(lines), style="margin:0;font-size:12px;white-space:pre")
 
 
 def card(title: object, summary: object, *body: object) -> Markup:
@@ -92,20 +111,23 @@ def scrolling(*body: object, height: int = 420) -> Markup:
 
 def table(heads: Sequence[str], rows: Sequence[Sequence[object]], numeric: Iterable[int] = ()) -> Markup:
     right = set(numeric)
+    sticky = ";position:sticky;top:0;background:var(--jp-layout-color0,Canvas)"
 
     def line(kind: str, cells: Sequence[object]) -> Markup:
         styles = [
             f"text-align:{'right' if n in right else 'left'};padding:1px 8px;white-space:nowrap"
+            + (sticky if kind == "th" else "")
             for n in range(len(cells))
         ]
         return tag("tr", *(tag(kind, cell, style=style) for cell, style in zip(cells, styles, strict=True)))
 
-    rest = line("td", [f"and {len(rows) - MOST_ROWS} more"]) if len(rows) > MOST_ROWS else ""
-    body = tag("tbody", *(line("td", row) for row in rows[:MOST_ROWS]), rest)
+    body = tag("tbody", *(line("td", row) for row in rows[:MOST_ROWS]))
     head = tag("thead", line("th", heads)) if heads else ""
-    return tag(
+    first = tag(
         "table", head, body, style="margin:0;border-collapse:collapse;table-layout:auto;font-size:12px"
     )
+    rest = [[str(cell) for cell in row if not isinstance(cell, Markup)] for row in rows[MOST_ROWS:]]
+    return joined([first, fold(f"{len(rest)} more", plain_lines(map("  ".join, rest))) if rest else ""])
 
 
 def bar(share: float, colour: str = BLUE, width: int = 90) -> Markup:

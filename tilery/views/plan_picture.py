@@ -61,13 +61,19 @@ def picture(plan: Plan) -> Markup:
         left, top = axes.x(buffer.first_step), axes.y(bottom + size)
         width = axes.x(buffer.last_step + 1) - left
         height = max(axes.y(bottom) - top, 0.6)
-        about = f"{buffer.name}\n{show_bytes(buffer.size)}, {buffer.array_type.name}"
-        about += f"\nsteps {buffer.first_step} to {buffer.last_step}"
-        outline = (RED, 2.5) if buffer in exported else ("rgba(0,0,0,.45)", 0.5)
+        # An outline would be all that shows of a thin buffer.
+        outline = (RED, 2.5) if buffer in exported else ("rgba(0,0,0,.45)", 0.5 * (min(width, height) > 4))
         colour = ARRAY_COLOURS[buffer.array_type]
-        place = {"x": left, "y": top, "width": width, "height": height}
+        place = {"x": left, "y": top, "width": max(width, 1), "height": height}
         parts.append(
-            tag("rect", tag("title", about), **place, fill=colour, stroke=outline[0], stroke_width=outline[1])
+            tag(
+                "rect",
+                tag("title", buffer.name),
+                **place,
+                fill=colour,
+                stroke=outline[0],
+                stroke_width=outline[1],
+            )
         )
         if height >= 14 and width >= _LETTER * min(len(buffer.name), 12) + 6:
             label = shortened(buffer.name, int((width - 4) / _LETTER))

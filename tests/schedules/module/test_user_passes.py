@@ -344,7 +344,7 @@ def test_a_kernel_that_cannot_be_built_is_traced_to_the_pass():
 def test_the_dashboard_shows_what_the_passes_made():
     sandbox = Sandbox(ty.compile(slope_graph(), SHAPE, passes=[STEEPER]), X)
     assert_close(sandbox.value("y"), leaky(X, 0.5))
-    assert sandbox.plan([], "float16", [], sandbox.image_size()).total_bytes > 0
+    assert sandbox.plan([], "float16", [], sandbox.image_size(), "float32", None).total_bytes > 0
     assert ["edited by a pass" in step.schedule for step in sandbox.steps()] == [True]
 
 
