@@ -8,7 +8,7 @@ import numpy as np
 
 from tilery.dsl.checks import integer
 from tilery.dsl.display import Viewable
-from tilery.dsl.errors import DTypeError, RunStopped, SessionError, UnknownNameError
+from tilery.dsl.errors import DTypeError, RunStopped, SessionError, UnknownNameError, brief_when_interrupted
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_mode, fusion_mode, switched
 from tilery.dsl.module_state import StateArray
 from tilery.dsl.snapshot import Role
@@ -72,6 +72,7 @@ class Session(Viewable):
         assert isinstance(execution, Execution)
         return execution
 
+    @brief_when_interrupted
     @in_turn
     def run(
         self,
@@ -133,6 +134,7 @@ class Session(Viewable):
         execution.lent.add(handle)
         return slot.view()
 
+    @brief_when_interrupted
     @in_turn
     def resize(self, shapes: Any = None) -> None:
         """Plan for other input shapes. If that fails, the session goes on at its old ones.
@@ -149,6 +151,7 @@ class Session(Viewable):
         """Switch to a mode from its opposite, or give the command RESIZE_CHECK or RESIZE_FIX."""
         self._engine.set_mode(checked_mode(mode))
 
+    @brief_when_interrupted
     @in_turn
     def peek(self, handle: str, inputs: Any = None) -> Any:
         """The value of any node, exported or not. The session is left as it was."""
@@ -164,6 +167,7 @@ class Session(Viewable):
         with Session(side) as session:
             return session.run(inputs)[handle]
 
+    @brief_when_interrupted
     @in_turn
     def profile(self, inputs: Any = None, *, runs: int = 5) -> Profile:
         """Each step's median time over some runs, after one to warm up. It changes no parameter."""

@@ -89,10 +89,11 @@ def test_interrupts_leave_things_usable(kernel):
     for code, seconds in endless.items():
         reply, _ = kernel.run(f"print('begun', flush=True)\n{code}", seconds)
         assert reply["ename"] == "KeyboardInterrupt", reply
-        assert "ty.tune" not in code or ".py" not in "".join(reply["traceback"])
+        assert ".py" not in "".join(reply["traceback"])
         assert kernel.value("np.array_equal(session.run(photo)['y'], wanted)") == "True"
     assert kernel.value("psutil.Process().children()") == "[]"
-    assert kernel.value("sum(type(o).__name__ == 'Popen' for o in gc.get_objects())") == "0"
+    workers = "[o for o in gc.get_objects() if type(o).__name__ == 'Popen' and '-P' in o.args]"
+    assert kernel.value(workers) == "[]"  # a finalizer that runs later can swallow an interrupt
 
     kernel.value("""
 trainer = ty.compile(ty.training_graph(ty.loss(network()["y"], "mse", labels="t"), ty.SGD(1e-3)), photo.shape)

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import re
 from html.parser import HTMLParser
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import ipywidgets
@@ -17,8 +18,9 @@ from networks import noise, small_graph, small_reference
 import tilery as ty
 from tilery import zoo
 from tilery.dsl.display import show_bytes
+from tilery.runtime.system.progress import Work
 from tilery.runtime.tuning.report import KernelReport
-from tilery.views import figures, markup, outline, source, timing
+from tilery.views import clicks, figures, live, markup, outline, source, timing
 
 Mode = ty.SessionMode
 SHAPE = (1, 3, 16, 16)
@@ -287,3 +289,13 @@ def test_the_dashboard_plans_for_a_precision_and_a_limit(precision):
     assert dashboard.controls["plan"].value.endswith(limited._repr_html_())
     assert " tiles of " in text_of(dashboard, "plan")
     assert limited._repr_html_() in dashboard._repr_mimebundle_()["text/html"]
+
+
+def test_there_is_no_stop_button_where_its_click_would_not_be_heard(monkeypatch):
+    shell = SimpleNamespace(kernel=SimpleNamespace(shell_stream=object()))
+    monkeypatch.setattr(clicks, "get_ipython", lambda: shell)
+    alive = set(ipywidgets.widgets.widget._instances)
+    view = live.LiveView(Work("Tuning", 10, "s", stoppable=True))
+    view.update(1)
+    assert set(ipywidgets.widgets.widget._instances) <= alive
+    view.close()

@@ -160,7 +160,7 @@ TRAINING = {
     "step": lambda s: s.run(BATCH),
     "rate": lambda s: setattr(s, "learning_rate", 0.02),
     "reload": lambda s: s.reload({"y.weight": np.eye(2), "y.bias": [5, 6]}),
-    "fit": lambda s: ty.fit(s, [BATCH]),
+    "fit": lambda s: ty.fit(s, [BATCH]).interrupted,
     "callbacks": lambda s: s.run(BATCH, after=lambda *_: None),
 }
 

@@ -38,7 +38,7 @@ def highlighted(code: str, language: str, height: int = 380) -> Markup:
 
 
 def inner_loop(assembly: str) -> str:
-    """Of the loops that hold no other, the one with the most multiplications. Empty if there is none."""
+    """Of the loops that hold no other, the one richest in multiplications. Empty if there is none."""
     lines, labels, loops, last_end = assembly.splitlines(), dict[str, int](), list[list[str]](), -1
     for number, line in enumerate(lines):
         words = line.split()
@@ -47,8 +47,11 @@ def inner_loop(assembly: str) -> str:
         elif words and words[0].startswith(("j", "b", "cb", "tb")) and labels.get(words[-1], -1) > last_end:
             loops.append(lines[labels[words[-1]] : number + 1])
             last_end = number
-    best = max(loops, key=lambda loop: sum(bool(_MULTIPLY.match(line)) for line in loop), default=[])
-    return "\n".join(best)
+
+    def weight(loop: list[str]) -> float:
+        return sum(bool(_MULTIPLY.match(line)) for line in loop) ** 2 / len(loop)
+
+    return "\n".join(max(loops, key=weight, default=[]))
 
 
 def listing(code: str, language: str) -> Markup:
