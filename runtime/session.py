@@ -176,11 +176,12 @@ class Session(Viewable):
         seconds = np.zeros((runs + 1, len(execution.executable.arguments)))
         for row in seconds:
             execution.time_steps(row)
-        del destinations  # the table pointed at them until here
         steps = zip(describe_steps(execution.executable), np.median(seconds[1:], axis=0), strict=True)
         peaks = engine.backend.peaks()
         timed = (StepProfile(**vars(step), seconds=float(time), peaks=peaks) for step, time in steps)
-        return Profile(tuple(timed), peaks)
+        profile = engine.backend.completed(Profile(tuple(timed), peaks), execution)
+        del destinations  # the table pointed at them until here
+        return profile
 
     def reload(self, mapping: "Mapping[str, Any] | Session | None" = None) -> None:
         """Replace parameters without compiling. If any is refused, none changes.

@@ -12,7 +12,7 @@ from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.symbolic.dims import Symbol
 from tilery.runtime.building.layout import Layout
 from tilery.runtime.execution import Execution
-from tilery.runtime.inspection.profile import Peaks
+from tilery.runtime.inspection.profile import Peaks, Profile
 from tilery.runtime.planning.planned import Kernels, Planned
 from tilery.runtime.system.native import Pool
 from tilery.runtime.targets import Server, Target
@@ -108,6 +108,10 @@ class Backend(Hashable, Protocol):
     def peaks(self) -> Peaks | None:
         """The measured limits against which a profile rates each step."""
         return None
+
+    def completed(self, profile: Profile, execution: Execution) -> Profile:
+        """The profile, with what only this backend knows. The execution is still bound to its inputs."""
+        return profile
 
     @staticmethod
     @abc.abstractmethod

@@ -9,12 +9,15 @@ from typing import ClassVar, Self
 
 from tilery.dsl.errors import ArgumentError, SessionError, UnsupportedError
 from tilery.runtime.building.backend import Backend, Export, Resources
+from tilery.runtime.execution import Execution
+from tilery.runtime.inspection.profile import Profile
 from tilery.runtime.metal import bundle
 from tilery.runtime.metal.device import Device, Memory
 from tilery.runtime.metal.discovery import EMULATED, find_device
 from tilery.runtime.metal.execution import GpuExecution
 from tilery.runtime.metal.library import GpuLibrary, translated
 from tilery.runtime.metal.probe import has_simd_groups
+from tilery.runtime.metal.profile import GpuProfile
 from tilery.runtime.planning.planned import Planned
 from tilery.runtime.targets import Server, Target
 from tilery.schedules.common.kernel import KernelCode
@@ -76,6 +79,11 @@ class MetalBackend(Backend):
             resources.input_arrays,
             previous.uploads if isinstance(previous, GpuExecution) else {},
         )
+
+    def completed(self, profile: Profile, execution: Execution) -> GpuProfile:
+        assert isinstance(execution, GpuExecution)
+        dispatches = tuple(execution.describe_dispatches())
+        return GpuProfile(profile.steps, profile.peaks, dispatches, is_timed=not self.device.emulated)
 
     @staticmethod
     def export_machine(path: Path, target: Target | None, has_max_shapes: bool, own: Machine) -> Machine:

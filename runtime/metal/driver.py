@@ -34,6 +34,22 @@ class Dispatch:
     constants: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class Counts:
+    """What the emulator saw one dispatch do.
+
+    Attributes:
+        bytes_read: From device memory, counting every load.
+        matrix_multiply_adds: Those of SIMD-group matrices, including what a tile's edge wastes.
+        coalescing: Of the 64-byte lines that a SIMD group's loads touch, the share of bytes that it uses.
+    """
+
+    bytes_read: int
+    bytes_written: int
+    matrix_multiply_adds: int
+    coalescing: float | None
+
+
 class Driver:
     """Holds buffers, modules and lists of dispatches, each under a number."""
 
@@ -77,7 +93,7 @@ class Driver:
         """The caller keeps the module and the buffers."""
         return self._hold([self._call(self._held[module](d.function), d) for d in dispatches])
 
-    def _call(self, function: Callable[..., None], dispatch: Dispatch) -> Callable[[], None]:
+    def _call(self, function: Callable[..., Any], dispatch: Dispatch) -> Callable[[], Any]:
         buffers = (ctypes.c_void_p(self._held[binding.buffer].data_ptr()) for binding in dispatch.bindings)
         offsets = (binding.offset for binding in dispatch.bindings)
         return functools.partial(

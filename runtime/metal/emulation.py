@@ -16,12 +16,13 @@ import numpy as np
 from tilery.dsl.errors import SessionError, UnsupportedError
 from tilery.dsl.symbolic.lazy_tvm import tvm
 from tilery.runtime.metal import modules
-from tilery.runtime.metal.driver import Dispatch, Driver
+from tilery.runtime.metal.driver import Counts, Dispatch, Driver
 from tilery.runtime.system import cache, native, toolchain
 
 FOLDER = Path(__file__).with_name("emulator")
 MAX_THREADS, STACK_BYTES = 1024, 2**15 + 2**10
 """A stack is not a power of two, so that the threads' frames do not share cache sets."""
+LINE_BYTES, MATRIX_MULTIPLY_ADDS = 64, 8**3
 
 _KERNEL_OPTIONS = (
     *(
@@ -49,10 +50,8 @@ class KernelFault(SessionError):
 class _Job(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("entry", "buffers", "scalars", "extents", "stacks")),
-        *(
-            (name, ctypes.c_uint64)
-            for name in ("count", "stack_bytes", "groups", "threads", "reversed", "read")
-        ),
+        *((name, ctypes.c_uint64) for name in ("count", "stack_bytes", "groups", "threads", "reversed")),
+        *((name, ctypes.c_uint64) for name in ("traces", "read", "written", "products", "lines", "used")),
         ("fault", ctypes.c_char * 256),
     )
 
@@ -116,13 +115,15 @@ class EmulatedModule:
     def _address(self, symbol: str) -> int:
         return native.symbol_address(self._library, symbol)
 
-    def get_function(self, name: str) -> Callable[..., int]:
+    def get_function(self, name: str) -> Callable[..., Counts]:
         return functools.partial(self._launch, name)
 
-    def _launch(self, name: str, *arguments: Any, extents: Sequence[tuple[int, int, bool]]) -> int:
+    def _launch(
+        self, name: str, *arguments: Any, extents: Sequence[tuple[int, int, bool]], traces: bool = False
+    ) -> Counts:
         """Takes what TVM's function does, and each buffer's first address, end and whether it is written.
 
-        Returns the bytes that it loaded from them.
+        Coalescing is measured only if it `traces` its loads, which takes longer.
         """
         function, (*given, groups, threads) = self._functions[name], arguments
         if len(given) != function.buffers + function.scalars or not 0 < threads <= MAX_THREADS:
@@ -141,6 +142,7 @@ class EmulatedModule:
                 job = _Job(
                     self._address(f"enter_{name}"), *arrays, len(table), STACK_BYTES, groups, threads, reverse
                 )
+                job.traces = traces and reverse
                 self._run(ctypes.addressof(job), function.scalars)
                 if job.fault:
                     raise KernelFault(f"the Metal function {name} is at fault: {job.fault.decode()}")
@@ -149,7 +151,8 @@ class EmulatedModule:
             raise KernelFault(
                 f"the Metal function {name} is at fault: its result depends on the order of threads"
             )
-        return int(job.read)
+        coalescing = job.used / (job.lines * LINE_BYTES) if job.lines else None
+        return Counts(job.read, job.written, job.products * MATRIX_MULTIPLY_ADDS, coalescing)
 
 
 @functools.cache
@@ -175,13 +178,26 @@ class EmulatedDriver(Driver):
         native.bytes_at(self._held[buffer].data_ptr(), size)[:] = 0xFF
         return buffer
 
-    def _call(self, function: Callable[..., Any], dispatch: Dispatch) -> Callable[[], None]:
+    def count(self, module: int, dispatches: Sequence[Dispatch]) -> list[Counts]:
+        """Run the dispatches, and tell what each did."""
+        counts = []
+        for dispatch in dispatches:
+            function = self._held[module](dispatch.function)
+            traced = functools.partial(function, extents=self._extents(dispatch), traces=True)
+            counts.append(super()._call(traced, dispatch)())
+        return counts
+
+    def _extents(self, dispatch: Dispatch) -> list[tuple[int, int, bool]]:
         extents = []
         for binding in dispatch.bindings:
             start = self._view(binding.buffer, 0, binding.offset + binding.size).data_ptr() + binding.offset
             extents.append((start, start + binding.size, binding.written))
+        return extents
+
+    def _call(self, function: Callable[..., Any], dispatch: Dispatch) -> Callable[[], Any]:
+        extents = self._extents(dispatch)
 
         def counted(*arguments: Any) -> None:
-            self.bytes_read[dispatch.function] = function(*arguments, extents=extents)
+            self.bytes_read[dispatch.function] = function(*arguments, extents=extents).bytes_read
 
         return super()._call(counted, dispatch)

@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from tilery.dsl.errors import SessionError
 from tilery.dsl.interrupts import uninterrupted
 from tilery.dsl.modes import SessionMode
 from tilery.dsl.snapshot import Snapshot
+from tilery.dsl.symbolic import dims
 from tilery.runtime.execution import Execution
 from tilery.runtime.feeding.ports import Port
 from tilery.runtime.memory.blocks import aligned_empty
 from tilery.runtime.metal.device import Held, Memory, Queue
 from tilery.runtime.metal.device_array import DeviceArray
 from tilery.runtime.metal.dispatches import Phases, step_dispatches
+from tilery.runtime.metal.profile import DispatchProfile, describe_step
 from tilery.runtime.planning.executable import bytes_of
 from tilery.runtime.planning.planned import Planned
 from tilery.runtime.system.native import bytes_at
@@ -129,8 +130,9 @@ class GpuExecution(Execution):
                 self.run_steps(0, len(self._starts) - 1)
 
     def time_steps(self, seconds: np.ndarray) -> None:
-        if self.device.emulated:
-            raise SessionError("the emulator's times say nothing about a GPU, so it has no profile")
+        if self.device.emulated:  # whose times say nothing about a GPU
+            seconds[:] = np.nan
+            return
         with self.running():
             for number in range(len(seconds)):
                 self.device.call("wait")
@@ -138,6 +140,22 @@ class GpuExecution(Execution):
                 self.run_steps(number, number + 1)
                 self.device.call("wait")
                 seconds[number] = time.perf_counter() - start
+
+    def describe_dispatches(self) -> list[DispatchProfile]:
+        """The emulator runs once for their counts."""
+        dispatches, executable = self.queue.dispatches, self.executable
+        counts = [None] * len(dispatches)
+        if self.device.emulated:
+            with self.running():
+                counts = self.device.call("count", self._module.number, dispatches)
+        described = []
+        for step, (first, last) in zip(
+            executable.program.steps, itertools.pairwise(self._starts), strict=True
+        ):
+            flops = dims.evaluate(step.flops, executable.sizes)
+            own = dispatches[first:last], counts[first:last]
+            described += describe_step(step.output.name, flops, self._phases[step], *own)
+        return described
 
     def results(self, destinations: dict[str, np.ndarray]) -> dict[str, Any]:
         results = super().results({h: array for h, array in destinations.items() if h not in self._staying})

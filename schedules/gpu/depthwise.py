@@ -11,6 +11,7 @@ from tilery.schedules.common.layer import Layer
 from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.kernel import Kernel, quad_width
+from tilery.schedules.gpu.limits import FEWEST_THREADS, as_gpu
 from tilery.schedules.machine import Machine
 
 MAX_WIDTH = 15
@@ -23,7 +24,11 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         raise Declined("its groups are not single channels of an image")
     if layer.window.kernel[1] > MAX_WIDTH:
         raise Declined("its window is too wide to unroll")
-    strip = knobs.pick("strip", 4 if dims.typical(layer.size[1]) > 8 else 2, (1, 2, 4, 8))
+    strip, span = 4 if dims.typical(layer.size[1]) > 8 else 2, dims.typical(layer.size[1])
+    lines = dims.typical_volume((layer.batch, layer.size[0], layer.groups // quad_width((layer.groups,))))
+    while strip > 1 and lines * dims.ceil_div(span, strip) < as_gpu(machine).busy_groups * FEWEST_THREADS:
+        strip //= 2
+    strip = knobs.pick("strip", strip, (1, 2, 4, 8))
     threads = knobs.pick("threads", 128, (64, 128, 256))
     return Schedule(
         f"depthwise, strip {strip}",

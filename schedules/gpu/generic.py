@@ -7,6 +7,7 @@ the threads of a group, which combine them in a tree, and if outputs are few, to
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import NamedTuple
 
 from tvm import tirx
 
@@ -19,18 +20,17 @@ from tilery.schedules.common.kernel import Operand, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.stages import Reduction, emit_stages, ignores_axes, streaming_variables
 from tilery.schedules.definition import Definition
-from tilery.schedules.gpu.kernel import THREADS, Kernel, barrier, quad_width, shuffled, spread
-from tilery.schedules.gpu.limits import SIMD_WIDTH
+from tilery.schedules.gpu.kernel import THREADS, Kernel, barrier, shuffled
+from tilery.schedules.gpu.limits import FEWEST_THREADS, SIMD_WIDTH
 from tilery.schedules.machine import Machine
 
-BUSY_THREADS = 16384
-"""About as many as keep a small GPU busy."""
-MAX_SPLITS = 64
+FEWEST_TERMS = 2
+"""With fewer to add up, a thread would only fetch a value for another."""
 
 
 @dataclass(frozen=True)
 class Grain:
-    """The threads of a group, and the fewest terms that one of them adds up alone."""
+    """The threads of a group, and the terms that one adds up alone. Both shrink to fill the GPU."""
 
     threads: int = THREADS
     terms: int = 8
@@ -68,19 +68,28 @@ def emit_stage(kernel: Kernel, grain: Grain, tensor: TeTensor, out: Operand, red
         return
     is_flat = tensor.same_as(kernel.result) and ignores_axes(kernel.definition)
     looped = (dims.volume(sizes),) if is_flat and dims.fixed(sizes) is not None else sizes
-    width = quad_width(looped)
 
-    def compute(quad: Expr) -> None:
-        index_of = spread(quad, looped, width)
-        with loops.lanes(width) as lane:
-            at = index_of(lane)
-            finish(placed(at if looped is sizes else tensors.unravel(at[0], sizes)))
+    def compute(at: Index) -> None:
+        finish(placed(at if looped is sizes else tensors.unravel(at[0], sizes)))
 
-    kernel.each(dims.volume(looped) // width, compute, grain.threads)
+    kernel.each_element(looped, compute, grain.threads)
 
 
 def _power_of_two_within(limit: int) -> int:
     return 1 << (max(limit, 1).bit_length() - 1)
+
+
+def _halvings(first: int, least: int) -> list[int]:
+    return [first, *(_halvings(first // 2, least) if first > least else ())]
+
+
+class _Deal(NamedTuple):
+    """Each output's terms go to `parts` threads in each of `splits` threadgroups."""
+
+    threads: int
+    parts: int
+    splits: int
+    groups: int
 
 
 @dataclass
@@ -100,25 +109,39 @@ class _Reducer:
     finish: Callable[[Index, Expr], None]
 
     def __post_init__(self) -> None:
-        extents, threads = tuple(self.reduction.extents), self.grain.threads
         self.outputs = dims.volume(self.sizes)
-        self.order = sorted(range(len(extents)), key=self.along.__contains__)
+        self.order = sorted(range(len(self.reduction.extents)), key=self.along.__contains__)
+        deals = [
+            self._deal(threads, terms)
+            for terms in _halvings(self.grain.terms, FEWEST_TERMS)
+            for threads in _halvings(self.grain.threads, FEWEST_THREADS)
+        ]
+        busy = self.kernel.machine.busy_groups
+        # A split costs a second dispatch, so a finer grain that fills the GPU without one comes first.
+        deal = min(deals, key=lambda deal: (-min(deal.groups, busy), deal.splits > 1))
+        if deal.groups < busy and deals[0].splits == 1:
+            deal = max((deal for deal in deals if deal.splits == 1), key=lambda deal: deal.groups)
+        self.threads, self.parts, self.splits, _ = deal
+
+    def _deal(self, threads: int, terms: int) -> _Deal:
         outputs = max(dims.typical_volume(self.sizes), 1)
-        runs = dims.typical_volume(extents) // self.grain.terms
+        if self.reduction.dtype not in ("float32", "int32"):  # which alone can be shuffled
+            return _Deal(threads, 1, 1, dims.ceil_div(outputs, threads))
+        runs = dims.typical_volume(tuple(self.reduction.extents)) // terms
         # Neighbouring threads must read neighbouring values: terms, or else at least eight outputs.
         most = threads if self.along else threads // _power_of_two_within(min(outputs, 8))
-        wanted = max(BUSY_THREADS // outputs, SIMD_WIDTH if self.along else 1)
-        shuffles = self.reduction.dtype in ("float32", "int32")
-        self.parts = _power_of_two_within(min(most, wanted, runs)) if shuffles else 1
-        self.splits = (
-            max(min(wanted // self.parts, runs // self.parts // 4, MAX_SPLITS), 1) if shuffles else 1
-        )
+        wanted = max(self.kernel.machine.busy_groups * THREADS // outputs, SIMD_WIDTH if self.along else 1)
+        parts = _power_of_two_within(min(most, wanted, runs))
+        blocks = dims.ceil_div(outputs, threads // parts)
+        splits = dims.ceil_div(self.kernel.machine.busy_groups, blocks)
+        splits = max(min(splits, runs // parts // 4), 1)
+        return _Deal(threads, parts, splits, blocks * splits)
 
     def index(self, output: Expr) -> Index:
         return self.placed(tensors.unravel(output, self.sizes))
 
     def emit(self) -> None:
-        kernel, reduction, threads = self.kernel, self.reduction, self.grain.threads
+        kernel, reduction, threads = self.kernel, self.reduction, self.threads
         columns, count = threads // self.parts, tensors.size(self.outputs)
         partial_sums = (
             kernel.shared(self.outputs * self.splits, "partial", reduction.dtype) if self.splits > 1 else None
@@ -175,7 +198,7 @@ class _Reducer:
 
     def _combine(self, total: loops.Buffer, thread: Expr, apart: int) -> None:
         """Leave in each output's first thread the total of all its threads, which lie `apart`."""
-        threads, span = self.grain.threads, apart * self.parts
+        threads, span = self.threads, apart * self.parts
         dtype = self.reduction.dtype
         totals = cache(lambda: loops.allocate(threads, "totals", dtype, scope="shared"))
 
@@ -184,7 +207,7 @@ class _Reducer:
             barrier()
 
         while apart < min(span, SIMD_WIDTH):
-            if self.kernel.machine.lanes == SIMD_WIDTH:
+            if self.kernel.machine.has_simdgroup_matrix:
                 self._add(total, shuffled(loops.load(total, 0), apart))
             else:
                 publish()

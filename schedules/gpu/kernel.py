@@ -14,6 +14,7 @@ from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import BaseKernel
+from tilery.schedules.gpu.limits import FEWEST_THREADS, GpuLimits
 
 THREADS = 256
 """In a threadgroup, unless a schedule needs otherwise. Any kernel can have this many."""
@@ -22,6 +23,8 @@ QUAD = 4
 
 
 class Kernel(BaseKernel):
+    machine: GpuLimits
+
     @contextmanager
     def launch(self, groups: Size, threads: int = THREADS) -> Iterator[tuple[Expr, Expr]]:
         """A dispatch, and the positions of the threadgroup and of the thread in it."""
@@ -48,11 +51,31 @@ class Kernel(BaseKernel):
         return loops.sequence_of(list(map(restored, loops.statements_of(body))))
 
     def each(self, count: Size, body: Callable[[Expr], None], threads: int = THREADS) -> None:
-        """A dispatch that calls `body(position)` in a thread of its own for each position."""
+        """A dispatch that calls `body(position)` in a thread of its own for each position.
+
+        Its threadgroups have fewer than `threads` if they would otherwise be too few for the cores.
+        """
+        if isinstance(count, int):
+            threads = self.machine.threads_for(count, threads)
         with self.launch(dims.ceil_div(count, threads), threads) as (group, thread):
             position = loops.bind(group * threads + thread, "position")
             is_exact = isinstance(count, int) and count % threads == 0
             loops.branch(is_exact or position < tensors.size(count), lambda: body(position))
+
+    def each_element(self, shape: Shape, body: Callable[[Index], None], threads: int = THREADS) -> None:
+        """A dispatch that calls `body(index)`, which must not branch, for each element of a box.
+
+        A thread takes four that lie side by side, unless that alone would leave cores idle.
+        """
+        count, busy = dims.volume(shape), self.machine.busy_groups * FEWEST_THREADS
+        width = 1 if isinstance(count, int) and busy <= count < busy * QUAD else quad_width(shape)
+
+        def visit(quad: Expr) -> None:
+            index_of = spread(quad, shape, width)
+            with loops.lanes(width) as lane:
+                body(index_of(lane))
+
+        self.each(count // width, visit, threads)
 
 
 def barrier() -> None:

@@ -6,6 +6,8 @@ from tilery.schedules.machine import Machine
 
 SIMD_WIDTH = 32
 """The threads that run in step on Apple's GPUs."""
+FEWEST_THREADS = 2 * SIMD_WIDTH
+"""In a threadgroup that counts towards filling a GPU."""
 MAX_OPEN_SIZE = 2**24
 """Bounding each open size lets most of a generic kernel's indexing be 32-bit."""
 INFINITY_BITS = 0x7F800000
@@ -14,7 +16,40 @@ INFINITY_BITS = 0x7F800000
 
 @dataclass(frozen=True)
 class GpuLimits(Machine):
-    """A machine with a limit on the threads in a threadgroup, and on the buffers that a kernel takes."""
+    """The sizes of a GPU, from which its launches are shaped.
+
+    Attributes:
+        max_threads: In a threadgroup.
+        max_buffers: That a kernel takes.
+        cores: Those of a base M1.
+        groups_per_core: The threadgroups that a core needs, to have work while some wait for memory.
+    """
 
     max_threads: int = 1024
     max_buffers: int = 31
+    cores: int = 8
+    groups_per_core: int = 8
+
+    @property
+    def has_simdgroup_matrix(self) -> bool:
+        """Whether kernels may use a SIMD group's matrices and shuffles."""
+        return self.lanes == SIMD_WIDTH
+
+    @property
+    def busy_groups(self) -> int:
+        """The threadgroups that keep every core busy."""
+        return self.cores * self.groups_per_core
+
+    def is_filled_by(self, groups: int, threads: int) -> bool:
+        return groups >= self.busy_groups and threads >= FEWEST_THREADS
+
+    def threads_for(self, count: int, most: int) -> int:
+        """The largest threadgroup, of up to `most`, with which `count` threads still fill every core."""
+        while most > FEWEST_THREADS and count < most * self.busy_groups:
+            most //= 2
+        return most
+
+
+def as_gpu(machine: Machine) -> GpuLimits:
+    assert isinstance(machine, GpuLimits)
+    return machine

@@ -10,7 +10,7 @@ from tilery.schedules.cpu.machine import host
 from tilery.schedules.gpu import foreign, metal
 from tilery.schedules.gpu.kernel import Kernel
 from tilery.schedules.gpu.limits import SIMD_WIDTH, GpuLimits
-from tilery.schedules.gpu.rules import RULES
+from tilery.schedules.gpu.rules import CLAIMS, RULES
 from tilery.schedules.machine import KIB, Machine
 
 
@@ -26,6 +26,7 @@ class Gpu(GpuLimits):
     processor = "GPU"
     language = "Metal"
     rules = RULES
+    claims = CLAIMS
     kernel_writer = Kernel
     vectorizes_loops = False
     lacks = ("float64", "int16", "uint16", "uint32", "uint64")

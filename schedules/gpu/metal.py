@@ -93,9 +93,13 @@ def check(text: str, threads: int, gpu: GpuLimits) -> None:
         raise UnsupportedError(
             f"a kernel has {threads} threads in a group, and Metal allows {gpu.max_threads}"
         )
-    arrays = re.findall(r"^ *threadgroup (\w+) \w+\[(\d+)\];", body, re.MULTILINE)
-    shared = sum(int(count) * (8 if "long" in kind else 4) for kind, count in arrays)
-    if shared > gpu.cache_bytes:
+    if (shared := threadgroup_bytes(body)) > gpu.cache_bytes:
         raise UnsupportedError(
             f"a kernel has {shared} bytes of threadgroup memory, and Metal allows {gpu.cache_bytes}"
         )
+
+
+def threadgroup_bytes(text: str) -> int:
+    """The threadgroup memory that a Metal function declares."""
+    arrays = re.findall(r"^ *threadgroup (\w+) \w+\[(\d+)\];", text, re.MULTILINE)
+    return sum(int(count) * (8 if "long" in kind else 4) for kind, count in arrays)

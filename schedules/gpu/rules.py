@@ -4,8 +4,8 @@ from tilery.schedules.common.kernel import Declined, Rule, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.stages import concatenation
 from tilery.schedules.definition import Definition
-from tilery.schedules.gpu import depthwise, generic, tiled
-from tilery.schedules.machine import Machine
+from tilery.schedules.gpu import attention, depthwise, generic, rows, statistics, tiled
+from tilery.schedules.machine import Claims, Machine
 
 
 def _unclaimed(rule: Rule) -> Rule:
@@ -25,8 +25,12 @@ def _unclaimed(rule: Rule) -> Rule:
 
 
 RULES: dict[str, Rule] = {
+    "attention": attention.rule,
     "depthwise": _unclaimed(depthwise.rule),
     "tiled": _unclaimed(tiled.rule),
+    "statistics": _unclaimed(statistics.rule),
+    "rows": _unclaimed(rows.rule),
     "concat": lambda definition, *_: concatenation(definition, generic.emit_stage, generic.Grain()),
     "generic": generic.rule,
 }
+CLAIMS = Claims(producers=(attention.claim,))

@@ -13,7 +13,7 @@ from tilery.dsl.symbolic import tensors
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.gpu.kernel import QUAD
-from tilery.schedules.gpu.limits import SIMD_WIDTH
+from tilery.schedules.gpu.limits import SIMD_WIDTH, GpuLimits
 
 SIDE = 8
 """Of a SIMD-group matrix."""
@@ -146,3 +146,7 @@ class ThreadSums(Sums):
     def store(self) -> None:
         for n, (row, column) in enumerate(itertools.product(self._rows, self._columns)):
             loops.store(self.memory, self.tiling.sum_slot(row, column), loops.load(self._sums, n))
+
+
+def sums_for(gpu: GpuLimits) -> type[Sums]:
+    return MatrixSums if gpu.has_simdgroup_matrix else ThreadSums

@@ -4,27 +4,25 @@ A threadgroup stages a slab of each factor in its memory, through the ops fused 
 Its threads multiply those, and keep float32 sums in registers.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from tilery.dsl.symbolic import dims, tensors
-from tilery.dsl.symbolic.dims import Shape, Size, ceil_div
+from tilery.dsl.symbolic.dims import Size, ceil_div
 from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.definition import Definition
-from tilery.schedules.gpu.kernel import QUAD, Kernel, barrier, quad_width, spread
-from tilery.schedules.gpu.limits import SIMD_WIDTH
-from tilery.schedules.gpu.products import Factor, Product, product_of
-from tilery.schedules.gpu.sums import SIDE, MatrixSums, Sums, ThreadSums, Tiling
-from tilery.schedules.machine import FLOAT_BYTES, Machine
+from tilery.schedules.gpu.kernel import Kernel, barrier
+from tilery.schedules.gpu.limits import as_gpu
+from tilery.schedules.gpu.products import Place, Product, product_of
+from tilery.schedules.gpu.slabs import Slabs, cover
+from tilery.schedules.gpu.sums import SIDE, Sums, Tiling, sums_for
+from tilery.schedules.gpu.tiles import Work, choose_tiling
+from tilery.schedules.machine import Machine
 
-TILES = ((64, 64), (32, 64), (64, 32), (32, 32), (128, 16), (128, 8), (16, 128), (8, 128), (32, 8))
-"""Rows and columns. A SIMD group has registers for 16 matrices of sums."""
-BUSY_GROUPS, LONG_DEPTH = 64, 8192
-"""A product with fewer tiles and at least this depth is split along its depth."""
 OPEN_SIZE = 4096
 """Assumed of a side whose size is open."""
 
@@ -37,68 +35,15 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     if (rows < SIDE // 2 or rows * columns < 2 * SIDE) and not knobs.insists:
         raise Declined("it has too few rows or columns for 8×8 matrices, and a reduction serves it better")
 
-    def cost(tile: tuple[int, int]) -> float:
-        """Multiplications and staging, counting what is wasted at the edges."""
-        return (
-            ceil_div(rows, tile[0]) * ceil_div(columns, tile[1]) * (tile[0] * tile[1] + 2 * SIDE * sum(tile))
-        )
-
-    tiles = {f"{m}x{n}": (m, n) for m, n in sorted(TILES, key=cost)[:4]}
-    m, n = tiles[knobs.pick("tile", next(iter(tiles)), tiles)]
-    groups = dims.typical_volume(product.batch) * ceil_div(rows, m) * ceil_div(columns, n)
-    is_long = depth >= LONG_DEPTH or dims.fixed(product.depth) is None
-    splits = knobs.pick("splits", max(min(BUSY_GROUPS // groups, 16), 1) if is_long else 1, (1, 2, 4, 8, 16))
-    steps = [k for k in (8, 16, 32) if Tiling(m, n, k, 1).floats * FLOAT_BYTES <= machine.cache_bytes]
-    tiling = Tiling(m, n, knobs.pick("depth", 16 if depth > SIDE else SIDE, steps), splits)
-    sums = MatrixSums if machine.lanes == SIMD_WIDTH else ThreadSums
-    split = f", {splits} splits" if splits > 1 else ""
+    gpu = as_gpu(machine)
+    work = Work(dims.typical_volume(product.batch), rows, columns, depth)
+    tiling, sums = choose_tiling(work, gpu, knobs), sums_for(gpu)
+    split = f", {tiling.splits} splits" if tiling.splits > 1 else ""
     return Schedule(
-        f"{sums.method}, tile {m}×{n}×{tiling.depth}{split}",
+        f"{sums.method}, tile {tiling.rows}×{tiling.columns}×{tiling.depth}{split}",
         partial(_emit, product, tiling, sums),
         {definition.weight: product.packing} if product.packing else {},
     )
-
-
-def _cover(
-    tiling: Tiling,
-    thread: Expr,
-    axes: Sequence[tuple[Expr, int, Shape]],
-    inside: Callable[[Index, Callable[[Expr], Index], Expr, Expr, int], None],
-    outside: Callable[[Expr, Expr, int], None] | None = None,
-) -> None:
-    """Share a block of a matrix among the threads, a quad of the second axis at a time.
-
-    Each of the two `axes` has the block's number, its extent, and the matrix's box on that axis.
-    `inside` gets the first index, the second by lane, the place in the block, and the quad's width.
-    """
-    corner, extents, boxes = zip(*axes, strict=True)
-    width = quad_width(boxes[1])
-    quads = extents[0] * extents[1] // width
-    with (loops.unrolled if width == QUAD else loops.serial)(ceil_div(quads, tiling.threads), "turn") as turn:
-        number = turn * tiling.threads + thread
-        line, quad = (loops.bind(at, "at") for at in tensors.divide(number, extents[1] // width))
-        first = loops.bind(corner[0] * extents[0] + line, "first")
-        second = loops.bind(corner[1] * (extents[1] // width) + quad, "second")
-        limits = (
-            (first, dims.volume(boxes[0]), extents[0]),
-            (second, dims.volume(boxes[1]) // width, extents[1] // width),
-        )
-        exists = [at < tensors.size(total) for at, total, block in limits if total % block != 0]
-
-        def visit() -> None:
-            loops.branch(
-                tensors.every(exists),
-                lambda: inside(
-                    tensors.unravel(first, boxes[0]),
-                    spread(second, boxes[1], width),
-                    line,
-                    quad * width,
-                    width,
-                ),
-                outside and (lambda: outside(line, quad * width, width)),
-            )
-
-        loops.branch(quads % tiling.threads == 0 or number < quads, visit)
 
 
 @dataclass
@@ -114,39 +59,11 @@ class _Block:
     column: Expr
     sums: Sums
 
-    def stage(
-        self, factor: Factor, tile: Expr, size: int, step: Expr, slot: Callable[[Expr, Expr], Expr]
-    ) -> None:
-        """Copy a slab to where `slot(row or column, position in the depth)` says."""
-        order = slice(None, None, 1 if factor.along_depth else -1)
-
-        def fill(line: Expr, start: Expr, width: int, value: Callable[[Expr], Expr]) -> None:
-            with loops.lanes(width) as lane:
-                loops.store(self.sums.memory, slot(*(line, start + lane)[order]), value(lane))
-
-        def clear(line: Expr, start: Expr, width: int) -> None:
-            fill(line, start, width, lambda _: tensors.constant(0))
-
-        def copy(first: Index, second: Callable[[Expr], Index], line: Expr, start: Expr, width: int) -> None:
-            def locate(lane: Expr) -> tuple[list[Expr], Index]:
-                return factor.locate(self.batch, *(first, second(lane))[order])
-
-            loops.branch(
-                tensors.every(locate(tensors.size(0))[0]),
-                lambda: fill(line, start, width, lambda lane: factor.read(self.kernel, locate(lane)[1])),
-                lambda: clear(line, start, width),
-            )
-
-        axes = [(tile, size, factor.outer), (step, self.tiling.depth, self.product.depth)]
-        _cover(self.tiling, self.thread, axes[order], copy, clear)
-
     def multiply(self, step: Expr) -> None:
-        tiling = self.tiling
-        self.stage(self.product.left, self.row, tiling.rows, step, tiling.left_slot)
-        self.stage(self.product.right, self.column, tiling.columns, step, tiling.right_slot)
-        barrier()
-        self.sums.add_product()
-        barrier()
+        slabs = Slabs(self.kernel, self.thread, self.batch, self.product.depth, self.sums)
+        slabs.stage_left(self.product.left, self.row, step)
+        slabs.stage_right(self.product.right, self.column, step)
+        slabs.multiply()
 
     def unload(
         self, write: Callable[[Index, Index, Expr], None], wanted: Callable[[Index, Index], Expr]
@@ -176,7 +93,7 @@ class _Block:
                 loops.branch(wanted(second(lane), first), lambda: write_lane(lane))
 
         axes = [(self.row, tiling.rows, product.rows), (self.column, tiling.columns, product.columns)]
-        _cover(tiling, self.thread, axes[order], inside)
+        cover(tiling, self.thread, axes[order], inside)
 
 
 def _emit(product: Product, tiling: Tiling, sums: type[Sums], kernel: Kernel) -> None:
@@ -215,13 +132,21 @@ def _emit(product: Product, tiling: Tiling, sums: type[Sums], kernel: Kernel) ->
 
         block.unload(write, lambda row, column: tensors.every(product.place(block.batch, row, column)[0]))
 
-    def gather(position: Expr) -> None:
-        at = tensors.unravel(position, whole)
-        first_row = len(product.batch)
-        first_column = len(whole) - len(product.columns)
-        conditions, index = product.place(at[:first_row], at[first_row:first_column], at[first_column:])
-        terms = [loops.load(partial_sums, position + tensors.size(outputs * n)) for n in range(tiling.splits)]
+    first_row, first_column = len(product.batch), len(whole) - len(product.columns)
+
+    def place(at: Index) -> Place:
+        return product.place(at[:first_row], at[first_row:first_column], at[first_column:])
+
+    def gather(at: Index) -> None:
+        """Always in the order of the splits, so that a sum repeats bit for bit."""
+        conditions, index = place(at)
+        slots = (tensors.ravel((tensors.size(n), *at), (tiling.splits, *whole)) for n in range(tiling.splits))
+        terms = [loops.load(partial_sums, slot) for slot in slots]
         loops.branch(tensors.every(conditions), lambda: kernel.finish(index, sum(terms[1:], terms[0])))
 
-    if partial_sums is not None:
-        kernel.each(outputs, gather)
+    if partial_sums is None:
+        return
+    if place(tuple(tensors.size(0) for _ in whole))[0]:  # some sums belong to no output
+        kernel.each(outputs, lambda position: gather(tensors.unravel(position, whole)))
+    else:
+        kernel.each_element(whole, gather)

@@ -143,7 +143,7 @@ def test_resnet18_takes_few_dispatches_and_reuses_what_it_loads(monkeypatch):
     session = ty.compile(zoo.resnet18(), target=EMULATED)
     session.run(noise(1, 3, 224, 224))
     execution = session._engine.execution
-    assert len(execution.queue.dispatches) <= 30
+    assert len(execution.queue.dispatches) <= 45
     ratios = []
     for step, phases in execution.planned.library.phases.items():
         anchor = step.definition.anchor

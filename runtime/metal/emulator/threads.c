@@ -18,14 +18,15 @@ typedef struct {
   uint64_t start, end, writable;
 } extent;
 
-/* Python fills it in, and reads the last two. */
+/* Python fills it in, and reads what follows `traces`. */
 typedef struct {
   kernel_entry entry;
   const uint64_t *buffers;
   const void *scalars;
   const extent *extents;
   char *stacks;
-  uint64_t extent_count, stack_bytes, groups, threads, reversed, bytes_read;
+  uint64_t extent_count, stack_bytes, groups, threads, reversed, traces;
+  uint64_t bytes_read, bytes_written, matrix_products, lines_fetched, bytes_used;
   char fault[256];
 } dispatch;
 
@@ -107,6 +108,7 @@ void emulator_multiply(float *d, const float *a, const float *b, const float *c)
     for (int k = 0; k < 8; k++) sums[i] += a[8 * i + k] * ((const row *)b)[k];
   }
   memcpy(d, sums, sizeof sums);
+  job->matrix_products++;
 }
 
 /* Threadgroup arrays are this library's static data. */
@@ -117,20 +119,55 @@ static bool is_own(uint64_t address) {
   return true;
 }
 
-static inline void check(uint64_t address, uint64_t bytes, bool writes) {
+/* Coalescing. The lanes of a SIMD group run one after another here, and together on a GPU, where their n-th
+   loads at one place in the code are one request. It fetches each 64-byte line that any of them touches. */
+enum { LINE_BYTES = 64, TABLE_SLOTS = 1 << 16, TRACED_TURNS = 64 };
+
+typedef struct {
+  uint64_t stamp, key, value;
+} entry;
+
+static entry turns[TABLE_SLOTS], lines[TABLE_SLOTS];
+static uint64_t lane_stamp, simd_stamp;
+
+/* A slot with an older stamp is free. NULL if the table is crowded, which leaves the load out of the sample. */
+static entry *find(entry *table, uint64_t stamp, uint64_t key) {
+  for (uint64_t probe = 0; probe < 32; probe++) {
+    entry *e = &table[((key * 0x9E3779B97F4A7C15 >> 40) + probe) % TABLE_SLOTS];
+    if (e->stamp != stamp) *e = (entry){stamp, key, 0};
+    if (e->key == key) return e;
+  }
+  return NULL;
+}
+
+static void trace_load(uint64_t place, uint64_t address, uint64_t bytes) {
+  entry *turn = find(turns, lane_stamp, place);
+  if (!turn || ++turn->value > TRACED_TURNS) return;
+  uint64_t request = (place * (TRACED_TURNS + 1) + turn->value) * 0xD6E8FEB86659FD93;
+  entry *line = find(lines, simd_stamp, request ^ address / LINE_BYTES);
+  if (!line) return;
+  uint64_t touched = ((UINT64_C(1) << bytes) - 1) << address % LINE_BYTES;
+  job->lines_fetched += !line->value;
+  job->bytes_used += (uint64_t)__builtin_popcountll(touched & ~line->value);
+  line->value |= touched;
+}
+
+static inline void check(uint64_t address, uint64_t bytes, bool writes, uint64_t place) {
   if (address - stacks_start < stacks_bytes || (address >= own_start && address <= own_end)) return;
   for (const extent *e = job->extents; e < job->extents + job->extent_count; e++) {
     if (address < e->start || address + bytes > e->end || (writes && !e->writable)) continue;
     if (address % bytes) FAIL("an access of %d bytes is misaligned", (int)bytes);
-    job->bytes_read += writes ? 0 : bytes;
+    *(writes ? &job->bytes_written : &job->bytes_read) += bytes;
+    if (job->traces && !writes) trace_load(place, address, bytes);
     return;
   }
   if (!is_own(address)) FAIL("a %s overruns its buffer", writes ? "store" : "load");
 }
 
-#define HOOKS(bytes)                                                                   \
-  void __sanitizer_cov_load##bytes(uint64_t address) { check(address, bytes, false); } \
-  void __sanitizer_cov_store##bytes(uint64_t address) { check(address, bytes, true); }
+#define CALLER ((uint64_t)__builtin_return_address(0))
+#define HOOKS(bytes)                                                                           \
+  void __sanitizer_cov_load##bytes(uint64_t address) { check(address, bytes, false, CALLER); } \
+  void __sanitizer_cov_store##bytes(uint64_t address) { check(address, bytes, true, 0); }
 HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
 
 void __ubsan_handle_local_out_of_bounds_minimal(void) { FAIL("an access overruns a threadgroup or thread array"); }
@@ -162,7 +199,9 @@ static bool agree(uint32_t first, uint32_t count, bool on_matrices) {
 /* Up to the next barrier, or to the end. */
 static bool advance_simd_group(uint32_t first, uint32_t count) {
   do {
+    simd_stamp++;
     for (uint32_t lane = 0; lane < count; lane++) {
+      lane_stamp++;
       current = first + in_order(lane, count);
       switch_to(&scheduler, fibers[current].stack_pointer);
       if (*job->fault) return false;

@@ -21,7 +21,7 @@ from tilery.runtime.metal.bundle_files import manifest_checksum
 from tilery.runtime.metal.emulation import EmulatedDriver
 from tilery.runtime.metal.probe import has_simd_groups
 from tilery.runtime.workers.jobs import JOB_VERSION
-from tilery.schedules.gpu import tiled
+from tilery.schedules.gpu import tiles
 from tilery.schedules.gpu.machine import METAL
 from tilery.schedules.tuning import records
 
@@ -116,17 +116,26 @@ def test_convolutions_match_float64(kind, seed, monkeypatch):
     assert any(step.schedule.startswith("register tiles") for step in session.kernels)
 
 
-def test_every_tile():
-    """Each product is a little less than one tile, and so takes that one."""
+@pytest.mark.parametrize(
+    ("target", "method"), [(BASIC, "register tiles"), ("metal-emulated", "SIMD-group matrices")]
+)
+def test_every_tile(target, method, monkeypatch):
+    """Each product is a little less than one tile, and is given that one."""
+
+    def choice(definition):
+        rows, columns = definition.output.shape
+        return (("tile", f"{rows + 1}x{columns + 1}"),)
+
+    monkeypatch.setattr(records, "chooser", lambda _: as_choices(choice))
     a, b = noise(128, 21), noise(21, 128, seed=1)
-    sides = [(rows - 1, columns - 1) for rows, columns in tiled.TILES]
+    sides = [(rows - 1, columns - 1) for rows, columns in tiles.TILES]
     inputs = {f"a{m}": a[:m] for m, _ in sides} | {f"b{n}": b[:, :n] for _, n in sides}
     nodes = {name: ty.tensor(name, array.shape) for name, array in inputs.items()}
-    session = ty.compile(ty.Graph(*(nodes[f"a{m}"] @ nodes[f"b{n}"] for m, n in sides)), target=BASIC)
+    session = ty.compile(ty.Graph(*(nodes[f"a{m}"] @ nodes[f"b{n}"] for m, n in sides)), target=target)
     for (m, n), found in zip(sides, session.run(inputs).values(), strict=True):
         assert_close(found, a[:m].astype(np.float64) @ b[:, :n])
     assert {step.schedule for step in session.kernels} == {
-        f"register tiles, tile {m}×{n}×16" for m, n in tiled.TILES
+        f"{method}, tile {m}×{n}×16" for m, n in tiles.TILES
     }
 
 

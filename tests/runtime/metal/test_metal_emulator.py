@@ -119,10 +119,10 @@ int main(void) {
   for (int i = 0; i < 128; i++) x[i] = i;
   uint64_t buffers[] = {(uint64_t)x, (uint64_t)y}, scalars[] = {0, 0};
   uint64_t extents[] = {(uint64_t)x, (uint64_t)(x + 128), 0, (uint64_t)y, (uint64_t)(y + 128), 1};
-  uint64_t job[43] = {(uint64_t)enter_k, (uint64_t)buffers, (uint64_t)scalars, (uint64_t)extents,
+  uint64_t job[48] = {(uint64_t)enter_k, (uint64_t)buffers, (uint64_t)scalars, (uint64_t)extents,
                       (uint64_t)stacks, 2, 1 << 15, 2, 64};
   emulator_run(job, 2);
-  fputs((char *)(job + 11), stderr);
+  fputs((char *)(job + 16), stderr);
   return fwrite(y, 512, 1, stdout) != 1;
 }
 """

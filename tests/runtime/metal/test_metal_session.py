@@ -150,7 +150,7 @@ def test_a_dropped_session_gives_its_buffers_back(calls, monkeypatch):
 
 def test_the_emulator_shows_no_times(capsys):
     with pytest.raises(ty.SessionError, match="say nothing about a GPU"):
-        compiled().profile(X)
+        compiled().profile(X).plot()
     assert main(["bench", "resnet18", "--target", EMULATED]) == 1
     assert "say nothing about a GPU" in capsys.readouterr().err
 

@@ -1,0 +1,48 @@
+"""Combining one value from each of several neighbouring threads, so that all of them have the result."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+from tilery.dsl.symbolic import tensors
+from tilery.dsl.symbolic.tensors import Expr
+from tilery.schedules.common import loops
+from tilery.schedules.gpu.kernel import barrier, shuffled
+from tilery.schedules.gpu.limits import SIMD_WIDTH, GpuLimits
+
+
+class Team:
+    """Each run of `size` threads in a threadgroup, where `size` is a power of two."""
+
+    def __init__(self, gpu: GpuLimits, thread: Expr, threads: int, size: int) -> None:
+        self._gpu, self._thread, self._threads, self.size = gpu, thread, threads, size
+        self.number, self.member = (loops.bind(at, "team") for at in tensors.divide(thread, size))
+
+    def combined(self, value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+        """A butterfly, in the same order with shuffles as without. Every thread of the group must call it."""
+        value, apart = loops.bind(value), 1
+        memory = _Exchange(self._thread, self._threads)
+        while apart < self.size:
+            is_near = self._gpu.has_simdgroup_matrix and apart < SIMD_WIDTH
+            other = shuffled(value, apart) if is_near else memory.swap(value, apart)
+            value, apart = loops.bind(combine(value, other)), apart * 2
+        return value
+
+
+class _Exchange:
+    """A shuffle through threadgroup memory."""
+
+    def __init__(self, thread: Expr, threads: int) -> None:
+        self._thread, self._threads = thread, threads
+
+    @cached_property
+    def _memory(self) -> loops.Buffer:
+        return loops.allocate(self._threads, "exchange", scope="shared")
+
+    def swap(self, value: Expr, apart: int) -> Expr:
+        pair, place = tensors.divide(self._thread, 2 * apart)
+        partner = pair * (2 * apart) + tensors.divide(place + apart, 2 * apart)[1]
+        loops.store(self._memory, self._thread, value)
+        barrier()
+        other = loops.Variable(loops.load(self._memory, partner))
+        barrier()
+        return other.get()
