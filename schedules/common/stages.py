@@ -13,10 +13,12 @@ from typing import TypeAlias
 
 from tvm import tirx
 
+from tilery.dsl.filters.norms.layer import LayerNorm, Standardize
+from tilery.dsl.filters.reduction import Softmax
 from tilery.dsl.filters.reshaping import Concat
-from tilery.dsl.operation import Pointwise
+from tilery.dsl.operation import Op, Pointwise
 from tilery.dsl.symbolic import dims, tensors
-from tilery.dsl.symbolic.tensors import Expr, Index
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 from tilery.schedules.common import loops
 from tilery.schedules.common.expressions import (
     TeTensor,
@@ -178,6 +180,18 @@ def walks_as_one(kernel: BaseKernel, tensor: TeTensor, axes: Sequence[int]) -> b
         return True
 
     return holds(tensor, tuple(axes))
+
+
+def row_axis(op: Op | None) -> int | None:
+    """The axis along which a norm or a softmax reduces, if there is just one."""
+    return op.axes[0] if isinstance(op, LayerNorm | Standardize | Softmax) and len(op.axes) == 1 else None
+
+
+def lies_along(kernel: BaseKernel, tensor: Tensor, axis: int) -> bool:
+    """Whether neighbours on that axis are neighbours in the memory that it is read from."""
+    if stored := kernel.operands.get(tensor.te.op):
+        return stored.storage.long_axes[-1:] == [axis % len(tensor.shape)]
+    return axes_of(tensor.te.op)[axis] in streaming_variables(kernel, tensor.te.op)
 
 
 def lie_together(storage: Storage, axes: Sequence[int]) -> bool:

@@ -13,10 +13,11 @@ from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.loops import Span
+from tilery.schedules.common.stages import lies_along
 from tilery.schedules.cpu.blocking import block_of, skewed
 from tilery.schedules.cpu.instructions import microkernel_for
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.panels import Panels, Rows, lies_along
+from tilery.schedules.cpu.panels import Panels, Rows
 from tilery.schedules.cpu.tile import Tile, choose_tile
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine

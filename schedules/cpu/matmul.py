@@ -18,12 +18,13 @@ from tilery.schedules.common.kernel import Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.loops import Span
 from tilery.schedules.common.packing import FLOAT32, PackPanels
+from tilery.schedules.common.stages import lies_along
 from tilery.schedules.cpu import scaling
 from tilery.schedules.cpu.blocking import even_block, skewed
 from tilery.schedules.cpu.image import Image
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.microkernel import Operands
-from tilery.schedules.cpu.panels import Rows, lies_along
+from tilery.schedules.cpu.panels import Rows
 from tilery.schedules.cpu.product import Product, scaled_unfolding
 from tilery.schedules.cpu.staging import PixelLayout, readable_in_place
 from tilery.schedules.cpu.tile import (

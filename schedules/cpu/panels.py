@@ -6,24 +6,14 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tilery.dsl.symbolic import dims, tensors
-from tilery.dsl.symbolic.tensors import Expr, Tensor
+from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
-from tilery.schedules.common.expressions import axes_of
 from tilery.schedules.common.loops import Buffer, Span
-from tilery.schedules.common.stages import streaming_variables
-from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.squares import LARGEST_SIDE, copy_transposed
 from tilery.schedules.cpu.tile import Sums, Tile
 
 Element = Callable[[Expr, Expr], Expr]
 """A matrix's value at a row and a column."""
-
-
-def lies_along(kernel: Kernel, tensor: Tensor, axis: int) -> bool:
-    """Whether neighbours on that axis are neighbours in the memory that it is read from."""
-    if stored := kernel.operands.get(tensor.te.op):
-        return stored.storage.long_axes[-1:] == [axis % len(tensor.shape)]
-    return axes_of(tensor.te.op)[axis] in streaming_variables(kernel, tensor.te.op)
 
 
 @dataclass(frozen=True)

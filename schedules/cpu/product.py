@@ -14,11 +14,12 @@ from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common.kernel import Declined
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.layer import Layer
+from tilery.schedules.common.stages import row_axis
 from tilery.schedules.cpu import scaling, taps
 from tilery.schedules.cpu.instructions import microkernel_for, offered
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.microkernel import Microkernel, Operands
-from tilery.schedules.cpu.rows import row_axis, row_statistics
+from tilery.schedules.cpu.rows import row_statistics
 from tilery.schedules.cpu.tile import COLD_PIXELS
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import FLOAT_BYTES, Machine

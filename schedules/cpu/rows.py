@@ -8,16 +8,14 @@ from functools import partial
 
 from tvm import tirx
 
-from tilery.dsl.filters.norms.layer import LayerNorm, Standardize
 from tilery.dsl.filters.reduction import Softmax
-from tilery.dsl.operation import Op
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import ceil_div
 from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.common.stages import reductions_under
+from tilery.schedules.common.stages import reductions_under, row_axis
 from tilery.schedules.cpu import functions
 from tilery.schedules.cpu.generic import CpuReduction, folded
 from tilery.schedules.cpu.kernel import Kernel
@@ -29,11 +27,6 @@ LONGEST_ROW = 8192
 """It fits the first cache, and a lane's sum stays short enough for float32."""
 TASK_VALUES = 4096
 """Enough to hide a task's index arithmetic."""
-
-
-def row_axis(op: Op | None) -> int | None:
-    """The axis along which a norm or a softmax reduces, if there is just one."""
-    return op.axes[0] if isinstance(op, LayerNorm | Standardize | Softmax) and len(op.axes) == 1 else None
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:

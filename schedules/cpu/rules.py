@@ -23,13 +23,13 @@ from tilery.schedules.cpu import (
     transposition,
     weight_gradient,
 )
-from tilery.schedules.cpu.attention import claim as attention_claim
 from tilery.schedules.cpu.attention import rule as attention
 from tilery.schedules.cpu.depthwise import expansion, general, gradient, small
 from tilery.schedules.cpu.sequential import rule as sequential
 from tilery.schedules.cpu.winograd import rule as winograd
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Claims, Machine
+from tilery.schedules.passes import attention as attention_claim
 
 
 def one_result(rule: Rule) -> Rule:

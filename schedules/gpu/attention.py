@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 from tvm import tirx
 
 from tilery.dsl.filters.matrices import Matmul
@@ -20,9 +21,7 @@ from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.cpu.attention import claim as any_attention
-from tilery.schedules.cpu.attention.rule import LOWEST
-from tilery.schedules.cpu.panels import lies_along
+from tilery.schedules.common.stages import lies_along
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.combining import Team
 from tilery.schedules.gpu.kernel import Kernel, barrier
@@ -31,11 +30,14 @@ from tilery.schedules.gpu.products import Factor
 from tilery.schedules.gpu.slabs import Slabs
 from tilery.schedules.gpu.sums import SIDE, Tiling, sums_for
 from tilery.schedules.machine import Machine
+from tilery.schedules.passes import attention as any_attention
 from tilery.schedules.passes import graph as graphs
 from tilery.schedules.passes import tensor as typed
 
 KEYS = 32
 """In a block."""
+LOWEST = float(np.finfo(np.float32).min)
+"""Where a row's largest score starts. Minus infinity would give NaN for a block that is all masked."""
 WIDEST_HEAD = 128
 """Of the values. A block of them and the slabs of the scores then just fit in threadgroup memory."""
 

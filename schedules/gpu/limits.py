@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
-from tilery.schedules.machine import Machine
+from tilery.schedules.machine import KIB, Machine
 
 SIMD_WIDTH = 32
 """The threads that run in step on Apple's GPUs."""
 FEWEST_THREADS = 2 * SIMD_WIDTH
 """In a threadgroup that counts towards filling a GPU."""
+THREADGROUP_BYTES = 32 * KIB
 MAX_OPEN_SIZE = 2**24
 """Bounding each open size lets most of a generic kernel's indexing be 32-bit."""
 INFINITY_BITS = 0x7F800000

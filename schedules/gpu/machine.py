@@ -9,9 +9,9 @@ from tilery.schedules.common.kernel import KernelCode
 from tilery.schedules.cpu.machine import host
 from tilery.schedules.gpu import foreign, metal
 from tilery.schedules.gpu.kernel import Kernel
-from tilery.schedules.gpu.limits import SIMD_WIDTH, GpuLimits
+from tilery.schedules.gpu.limits import SIMD_WIDTH, THREADGROUP_BYTES, GpuLimits
 from tilery.schedules.gpu.rules import CLAIMS, RULES
-from tilery.schedules.machine import KIB, Machine
+from tilery.schedules.machine import Machine
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ METAL = Gpu(
     json.dumps({"kind": "metal", "thread_warp_size": SIMD_WIDTH}),
     lanes=SIMD_WIDTH,
     registers=128,
-    cache_bytes=32 * KIB,
+    cache_bytes=THREADGROUP_BYTES,
 )
 """Apple's GPUs from the A14 and M1 on, which have SIMD-group matrices."""
 EMULATED_METAL = dataclasses.replace(METAL, emulated=True)

@@ -12,8 +12,7 @@ from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.common.stages import Reduction, reductions_under
-from tilery.schedules.cpu.rows import row_axis
+from tilery.schedules.common.stages import Reduction, reductions_under, row_axis
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.combining import Team
 from tilery.schedules.gpu.kernel import QUAD, THREADS, Kernel, quad_width

@@ -4,7 +4,7 @@ from tilery.schedules.common.kernel import Declined, Rule, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.stages import concatenation
 from tilery.schedules.definition import Definition
-from tilery.schedules.gpu import attention, depthwise, generic, rows, statistics, tiled
+from tilery.schedules.gpu import attention, depthwise, generic, rows, statistics, tiled, winograd
 from tilery.schedules.machine import Claims, Machine
 
 
@@ -27,10 +27,11 @@ def _unclaimed(rule: Rule) -> Rule:
 RULES: dict[str, Rule] = {
     "attention": attention.rule,
     "depthwise": _unclaimed(depthwise.rule),
+    "winograd": _unclaimed(winograd.rule),
     "tiled": _unclaimed(tiled.rule),
-    "statistics": _unclaimed(statistics.rule),
+    "statistics": statistics.rule,
     "rows": _unclaimed(rows.rule),
     "concat": lambda definition, *_: concatenation(definition, generic.emit_stage, generic.Grain()),
     "generic": generic.rule,
 }
-CLAIMS = Claims(producers=(attention.claim,))
+CLAIMS = Claims(producers=(attention.claim, statistics.claim))

@@ -1,64 +1,83 @@
-"""Instance and batch norm's statistics, in two dispatches that both spread over the GPU.
+"""Instance, batch and group norm's statistics, in two dispatches that both spread over the GPU.
 
 The pixels are dealt to bands. In the first dispatch a thread finds one band's mean, and its squared
-distances from that mean. In the second a team merges a channel's bands. Nothing cancels on the way, so
-float32 is enough.
+distances from that mean. In the second a team merges the bands of a channel, or of a group of them.
+Nothing cancels on the way, so float32 is enough.
 """
 
 import operator
 from collections.abc import Callable
-from functools import partial
 
 from tvm import tirx
 
+from tilery.dsl.filters.norms.group import PooledStatistics
 from tilery.dsl.filters.norms.instance import InstanceStatistics
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.definition import Definition
+from tilery.schedules.definition import Definition, Stage
 from tilery.schedules.gpu.combining import Team
-from tilery.schedules.gpu.kernel import Kernel, quad_width
+from tilery.schedules.gpu.kernel import QUAD, THREADS, Kernel, quad_width
 from tilery.schedules.gpu.limits import FEWEST_THREADS, as_gpu
 from tilery.schedules.machine import Machine
+from tilery.schedules.passes.chains import is_private
+from tilery.schedules.passes.graph import Graph
+from tilery.schedules.passes.tensor import Tensor
 
-BAND_PIXELS, MOST_BANDS = 32, 2048
-"""A band of that length has moments that take a sixteenth of its own memory."""
+BAND_PIXELS, SHORTEST_BAND, MOST_BANDS = 32, 8, 2048
+"""The moments of the shortest band take a quarter of its own memory."""
+
+
+def claim(graph: Graph, pooled: Tensor) -> list[Tensor]:
+    """The statistics of each channel, if they serve only to be pooled into those of a group norm."""
+    if not isinstance(pooled.op, PooledStatistics):
+        return []
+    table = graph[pooled.sources[0]]
+    is_fixed = isinstance(table.shape[2], int) and 0 not in table.shape
+    return [table] if type(table.op) is InstanceStatistics and is_fixed and is_private(graph, table) else []
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
-    anchor = definition.anchor
-    if anchor is None or not isinstance(anchor.op, InstanceStatistics):
+    first, *others = [definition.stage_at(position) for position in definition.heavy] or [None]
+    if first is None or not isinstance(first.op, InstanceStatistics):
         raise Declined("it is not the statistics of a norm")
-    shape = definition.shape_at(anchor.sources[0])
-    if 0 in shape:
-        raise Declined("it is empty")
-    is_channels_last = 1 in definition.input_behind(anchor.sources[0]).long_axes[-1:]
-    width = quad_width(shape[1:2]) if is_channels_last else 1
-    pixels = dims.typical_volume((shape[0] if anchor.op.across_batch else 1, *shape[2:]))
-    lines = max(dims.typical_volume(anchor.shape[1:3]) // width, 1)
-    filling = dims.ceil_div(as_gpu(machine).busy_groups * FEWEST_THREADS, lines)
-    wanted = min(max(pixels // BAND_PIXELS, filling), pixels // 8, MOST_BANDS)
-    bands = knobs.pick("bands", max(wanted, 1), (16, 64, 256))
+    is_pooled = all(stage and isinstance(stage.op, PooledStatistics) for stage in others)
+    shape = definition.shape_at(first.sources[0])
+    if 0 in shape or not is_pooled or len(definition.results) > 1:
+        raise Declined("it is empty, or computes more than statistics")
+    is_channels_last = 1 in definition.input_behind(first.sources[0]).long_axes[-1:]
+    pixels = dims.typical_volume((shape[0] if first.op.across_batch else 1, *shape[2:]))
+    lines, busy = max(dims.typical_volume(first.shape[1:3]), 1), as_gpu(machine).busy_groups * FEWEST_THREADS
+    most = max(min(pixels // SHORTEST_BAND, MOST_BANDS), 1)
+    width = quad_width(shape[1:2]) if is_channels_last and not busy <= lines * most < busy * QUAD else 1
+    wanted = max(pixels // BAND_PIXELS, dims.ceil_div(busy * width, lines))
+    bands = knobs.pick("bands", min(wanted, most), (16, 64, 256))
     return Schedule(
         f"statistics, {bands} bands",
-        lambda kernel: _Statistics(kernel, anchor.op.across_batch, bands).emit(width, is_channels_last),
+        lambda kernel: _Statistics(kernel, first, bands).emit(width, is_channels_last),
     )
 
 
 class _Statistics:
-    def __init__(self, kernel: Kernel, across_batch: bool, bands: int) -> None:
-        self.kernel, self.bands, self.x = kernel, bands, kernel.source(0)
-        batch, self.channels, *sizes = self.x.shape
-        self.images, self.pooled = (1, (batch, *sizes)) if across_batch else (batch, (1, *sizes))
+    def __init__(self, kernel: Kernel, stage: Stage, bands: int) -> None:
+        assert isinstance(stage.op, InstanceStatistics) and kernel.definition.anchor is not None
+        self.kernel, self.bands, self.x = kernel, bands, kernel.tensors[stage.sources[0]]
+        batch, self.channels, sizes = self.x.shape[0], self.x.shape[1], self.x.shape[2:]
+        self.images: dims.Size = 1 if stage.op.across_batch else batch
+        self.pooled: dims.Shape = (batch if stage.op.across_batch else 1, *sizes)
         self.pixels = tensors.size(dims.volume(self.pooled))
+        last = kernel.definition.anchor.op
+        self.is_grouped = isinstance(last, PooledStatistics)
+        self.members = dims.typical(self.channels) // last.groups if isinstance(last, PooledStatistics) else 1
         count = self.images * self.channels * bands
         self.means, self.squares = kernel.shared(count, "means"), kernel.shared(count, "squares")
 
     def emit(self, width: int, is_channels_last: bool) -> None:
         order = slice(None, None, 1 if is_channels_last else -1)  # so that neighbours read neighbours
-        box = (self.images, *(self.bands, self.channels // width)[order])
+        inner: dims.Shape = (self.bands, self.channels // width)
+        box = (self.images, *inner[order])
 
         def measure(position: Expr) -> None:
             image, *rest = (loops.bind(at, "at") for at in tensors.unravel(position, box))
@@ -72,6 +91,11 @@ class _Statistics:
         other, *at = tensors.unravel(tensors.size(pixel), self.pooled)
         return self.kernel.read(self.x, (image + other, channel, *at))
 
+    def _origin(self, image: Expr, channel: Expr) -> Expr:
+        """The first value of the channel or of its group. It is taken from all the others."""
+        first = tensors.divide(channel, self.members)[0] * self.members if self.members > 1 else channel
+        return self._value(image, first, 0)
+
     def _length(self, band: Expr) -> Expr:
         """Zero for a band beyond the pixels, which an open size may have."""
         return tensors.divide(self.pixels + (self.bands - 1) - band, self.bands)[0]
@@ -80,7 +104,6 @@ class _Statistics:
         return tensors.ravel((image, channel, band), (self.images, self.channels, self.bands))
 
     def _measure(self, image: Expr, band: Expr, quad: Expr, width: int) -> None:
-        """Of the values less the channel's first, as in the op's definition."""
         first, means, squares = (loops.allocate(width, name) for name in ("first", "mean", "square"))
         length = loops.bind(self._length(band), "length")
 
@@ -95,7 +118,7 @@ class _Statistics:
             return centred * centred
 
         with loops.lanes(width) as lane:
-            loops.store(first, lane, self._value(image, quad * width + lane, 0))
+            loops.store(first, lane, self._origin(image, quad * width + lane))
             loops.store(means, lane, tensors.constant(0))
             loops.store(squares, lane, tensors.constant(0))
         add_up(means, lambda moved, _: moved)
@@ -108,23 +131,26 @@ class _Statistics:
             loops.store(self.squares, slot, loops.load(squares, lane))
 
     def _merge(self) -> None:
-        kernel, box = self.kernel, (self.images, self.channels)
-        size = min(1 << (self.bands.bit_length() - 1), FEWEST_THREADS)
-        count, teams = dims.volume(box), FEWEST_THREADS // size
-        with kernel.launch(dims.ceil_div(count, teams), FEWEST_THREADS) as (group, thread):
-            team = Team(kernel.machine, thread, FEWEST_THREADS, size)
+        kernel, box = self.kernel, (self.images, self.channels // self.members)
+        slots = self.members * self.bands
+        size = min(1 << (slots.bit_length() - 1), THREADS if self.is_grouped else FEWEST_THREADS)
+        threads = max(size, FEWEST_THREADS)
+        count, teams = dims.volume(box), threads // size
+        with kernel.launch(dims.ceil_div(count, teams), threads) as (group, thread):
+            team = Team(kernel.machine, thread, threads, size)
             number = loops.bind(group * teams + team.number, "number")
             exists = number < tensors.size(count)
-            image, channel = (loops.bind(at, "at") for at in tensors.unravel(number, box))
+            image, own = (loops.bind(at, "at") for at in tensors.unravel(number, box))
+            values = (self.pixels * self.members).astype("float32")
 
             def average(term: Callable[[Expr, Expr], Expr]) -> Expr:
                 total = loops.Variable(tensors.constant(0))
-                with loops.serial(dims.ceil_div(self.bands, size), "turn") as turn:
-                    band = loops.bind(turn * size + team.member, "band")
-                    with loops.only_if(tirx.all(exists, band < self.bands)):
-                        length = self._length(band).astype("float32")
-                        total.set(total.now + term(self._slot(image, channel, band), length))
-                return loops.bind(team.combined(total.now, operator.add) / self.pixels.astype("float32"))
+                with loops.serial(dims.ceil_div(slots, size), "turn") as turn:
+                    slot = loops.bind(turn * size + team.member, "slot")
+                    with loops.only_if(tirx.all(exists, slot < slots)):
+                        length = self._length(tensors.divide(slot, self.bands)[1]).astype("float32")
+                        total.set(total.now + term(number * slots + slot, length))
+                return loops.bind(team.combined(total.now, operator.add) / values)
 
             def squares(slot: Expr, length: Expr) -> Expr:
                 apart = loops.bind(loops.load(self.means, slot) - offset)
@@ -132,14 +158,19 @@ class _Statistics:
 
             offset = average(lambda slot, length: length * loops.load(self.means, slot))
             variance = average(squares)
-            loops.branch(
-                tirx.all(exists, team.member == 0), partial(self._write, image, channel, offset, variance)
-            )
+            with loops.serial(dims.ceil_div(self.members, size), "turn") as turn:
+                member = loops.bind(turn * size + team.member, "member")
+                with loops.only_if(tirx.all(exists, member < self.members)):
+                    self._write(image, own * self.members + member, offset, variance)
 
     def _write(self, image: Expr, channel: Expr, offset: Expr, variance: Expr) -> None:
         kernel, ones = self.kernel, (tensors.size(0),) * (len(self.x.shape) - 2)
-        gamma, beta = (kernel.read(kernel.source(number), (channel,)) for number in (1, 2))
-        moments = self._value(image, channel, 0), offset, variance
-        rows = InstanceStatistics.rows(*moments, gamma, beta, kernel.read(kernel.source(3), ()))
+        origin = self._origin(image, channel)
+        if self.is_grouped:
+            rows = [origin + offset, 1 / tirx.sqrt(variance + kernel.read(kernel.source(1), ()))]
+        else:
+            gamma, beta = (kernel.read(kernel.source(number), (channel,)) for number in (1, 2))
+            epsilon = kernel.read(kernel.source(3), ())
+            rows = InstanceStatistics.rows(origin, offset, variance, gamma, beta, epsilon)
         for row, value in enumerate(rows):
             kernel.finish_anchor((tensors.size(row), image, channel, *ones), value)

@@ -6,7 +6,6 @@ Its threads multiply those, and keep float32 sums in registers.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Size, ceil_div
@@ -41,7 +40,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     split = f", {tiling.splits} splits" if tiling.splits > 1 else ""
     return Schedule(
         f"{sums.method}, tile {tiling.rows}×{tiling.columns}×{tiling.depth}{split}",
-        partial(_emit, product, tiling, sums),
+        lambda kernel: emit_product(product, tiling, kernel, kernel.finish),
         {definition.weight: product.packing} if product.packing else {},
     )
 
@@ -96,7 +95,11 @@ class _Block:
         cover(tiling, self.thread, axes[order], inside)
 
 
-def _emit(product: Product, tiling: Tiling, sums: type[Sums], kernel: Kernel) -> None:
+def emit_product(
+    product: Product, tiling: Tiling, kernel: Kernel, finish: Callable[[Index, Expr], None]
+) -> None:
+    """`finish` is given each sum, at the index where the product places it."""
+    sums = sums_for(kernel.machine)
     rows, columns = dims.volume(product.rows), dims.volume(product.columns)
     grid = (
         tiling.splits,
@@ -122,7 +125,7 @@ def _emit(product: Product, tiling: Tiling, sums: type[Sums], kernel: Kernel) ->
 
         def write(row: Index, column: Index, total: Expr) -> None:
             if partial_sums is None:
-                kernel.finish(product.place(block.batch, row, column)[1], total)
+                finish(product.place(block.batch, row, column)[1], total)
             else:
                 loops.store(
                     partial_sums,
@@ -142,7 +145,7 @@ def _emit(product: Product, tiling: Tiling, sums: type[Sums], kernel: Kernel) ->
         conditions, index = place(at)
         slots = (tensors.ravel((tensors.size(n), *at), (tiling.splits, *whole)) for n in range(tiling.splits))
         terms = [loops.load(partial_sums, slot) for slot in slots]
-        loops.branch(tensors.every(conditions), lambda: kernel.finish(index, sum(terms[1:], terms[0])))
+        loops.branch(tensors.every(conditions), lambda: finish(index, sum(terms[1:], terms[0])))
 
     if partial_sums is None:
         return

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from comparing import assert_close
 from depth import first_of
+from guarded import as_choices
 from networks import noise
 
 import tilery as ty
@@ -15,6 +16,7 @@ from tilery import zoo
 from tilery.dsl.snapshot import take_snapshot
 from tilery.schedules.gpu.machine import METAL
 from tilery.schedules.lowering import lower
+from tilery.schedules.tuning import records
 
 EMULATED, BASIC = "metal-emulated", {"kind": "metal-emulated", "thread_warp_size": 1}
 
@@ -142,3 +144,38 @@ def test_attention_with_wide_heads_stays_three_kernels():
     (found,), schedules = run([y], inputs)
     assert not any(text.startswith(("attention", "generic")) for text in schedules)
     assert_close(found, wanted)
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups", "open_sizes"),
+    first_of([((2, 24, 9, 11), 4, False), ((1, 8, 3, 2), 8, True), ((1, 600, 2, 2), 2, False)], 1),
+)
+def test_a_group_norms_statistics_are_one_kernel(shape, groups, open_sizes):
+    values = noise(*shape) + noise(1, shape[1], 1, 1, seed=1) + 10
+    (found,), schedules = run([ty.group_norm(ty.image("x", shape[1]), groups)], values, open_sizes=open_sizes)
+    assert_close(found, F.group_norm(double(values), groups))
+    assert len(launches(ty.Graph(ty.group_norm(ty.image("x", shape[1]), groups)), shape)) <= 5
+    assert sum(text.startswith("statistics") for text in schedules) == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "padding", "splits"),
+    first_of([((2, 12, 7, 10), 1, 1), ((1, 40, 3, 9), 0, 2), ((1, 4, 1, 1), 2, 1)], 1),
+)
+def test_winograd_matches_float64(shape, padding, splits, monkeypatch):
+    choice = (("algorithm", "winograd"), ("splits", splits))
+    monkeypatch.setattr(records, "chooser", lambda _: as_choices(lambda _: choice))
+    x, w, bias = noise(*shape), noise(20, shape[1], 3, 3, seed=1), noise(20, seed=2)
+    y = ty.relu(ty.conv(ty.image("x", shape[1]) + 1, weight=w, bias=bias, padding=padding))
+    (found,), schedules = run([y], x)
+    assert any(text.startswith("winograd") for text in schedules)
+    assert_close(found, F.conv2d(double(x) + 1, double(w), double(bias), padding=padding).relu())
+
+
+@pytest.mark.parametrize(
+    ("size", "precision", "wanted"), [(64, "float32", True), (32, "float32", False), (64, "strict", False)]
+)
+def test_only_large_layers_get_winograd(size, precision, wanted):
+    graph = ty.Graph(ty.conv(ty.image("x", 128), 128, 3, padding=1))
+    session = ty.compile(graph, (1, 128, size, size), target=EMULATED, precision=precision)
+    assert any(step.schedule.startswith("winograd") for step in session.kernels) is wanted

@@ -39,6 +39,11 @@ def _stored_as(name: str, x: Node) -> Node:
     return ty.reduce_mean(ty.conv(h, 8, 3), (2, 3))
 
 
+def _attention(x: Node) -> Node:
+    tokens = ty.reshape(x, (2, 4, 80, 24))
+    return ty.softmax(tokens @ ty.transpose(tokens, (0, 1, 3, 2)) * 0.05, 3) @ tokens
+
+
 _FAMILIES: dict[str, Maker] = {
     "elementwise": lambda x: ty.clip(x * x - x, 0, 3),
     "mathematics": _mathematics,
@@ -50,6 +55,8 @@ _FAMILIES: dict[str, Maker] = {
     "matrix products": lambda x: ty.gram_matrix(ty.dense(x, weight=_noise((40, SHAPE[3]))) @ _noise((40, 9))),
     "norms": lambda x: ty.layer_norm(ty.group_norm(ty.instance_norm(x + 100), 4), _noise(SHAPE[3:]), False),
     "softmax": lambda x: ty.softmax(x, 1) + ty.reshape(ty.softmax(ty.reshape(x, (2, -1)), 1), SHAPE) * 100,
+    "attention": _attention,
+    "Winograd": lambda x: ty.conv(ty.conv(ty.resize(x, (46, 46)), 128, 1), 128, 3, padding=1),
     "pooling": lambda x: ty.global_max_pool(ty.avg_pool(ty.max_pool(x, 3, 2, 1), 2)),
     "resizing": lambda x: ty.resize(x, (31, 17)),
     "float16 storage": partial(_stored_as, "float16"),
@@ -94,6 +101,12 @@ def _overflow(options: dict[str, Any]) -> float:
     return float(np.mean(found != (values + 4 > values)))
 
 
+def _repeatable(options: dict[str, Any]) -> float:
+    """1 if a sum that is split among threadgroups ever gives other bits."""
+    session = ty.compile(_graph(lambda x: ty.conv(x, 32, 9, 4)), **options)
+    return float(len({array.tobytes() for _ in range(5) for array in session.run(_noise()).values()}) > 1)
+
+
 def _basic_kernels(options: dict[str, Any]) -> float:
     return _family(_network, options | {"target": {"kind": options["target"], "thread_warp_size": 1}})
 
@@ -132,6 +145,7 @@ def examine(options: dict[str, Any]) -> Iterator[tuple[str, str, bool]]:
         **{name: partial(_family, make) for name, make in _FAMILIES.items()},
         "NaN": _not_a_number,
         "integer overflow": _overflow,
+        "repeatable sums": _repeatable,
         "basic kernels": _basic_kernels,
         "open sizes": _open_sizes,
         "training": _training,

@@ -1,1 +1,1 @@
-"""Attention as one kernel: what counts as attention, and the rule that computes it."""
+"""Attention as one kernel."""

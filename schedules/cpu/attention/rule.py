@@ -23,11 +23,12 @@ from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.loops import Buffer, Span
+from tilery.schedules.common.stages import lies_along
 from tilery.schedules.cpu import functions
 from tilery.schedules.cpu.blocking import block_of, skewed
 from tilery.schedules.cpu.instructions import microkernel_for
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.panels import Panels, Rows, lies_along
+from tilery.schedules.cpu.panels import Panels, Rows
 from tilery.schedules.cpu.rows import reduce_span
 from tilery.schedules.cpu.tile import Tile, best_tiles
 from tilery.schedules.definition import Definition
