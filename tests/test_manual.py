@@ -26,6 +26,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ELSEWHERE = {
     "tilery doctor --target metal": "needs a Mac; test_metal_session.py runs it on the emulator",
+    "python -m benchmarks.first_mac_run": "needs a Mac; test_first_mac_run.py runs it on the emulator",
     "tilery tracker": "never ends; test_tuning.py runs it, its servers and a tuning through them",
     "tilery server": "as tilery tracker",
     "tilery tune model.onnx --tracker": "as tilery tracker",
