@@ -150,7 +150,7 @@ def _sliding(op: Op, axis: int, shape: Shape, x: Shape, sizes: Mapping[Symbol, i
     match op:
         case Conv() | MaxPool() | AvgPool() | LpPool() if axis > 1:
             return _window(op.window, axis)
-        case ConvTranspose() if axis > 1 and op.output_size is None:
+        case ConvTranspose() if axis > 1:
             stride, overlap = (
                 op.window.stride[axis - 2],
                 op.window.span[axis - 2] - op.window.stride[axis - 2],
@@ -159,7 +159,7 @@ def _sliding(op: Op, axis: int, shape: Shape, x: Shape, sizes: Mapping[Symbol, i
                 before, after = overlap - crops[0], overlap + op.output_padding[axis - 2] - crops[1]
                 return Link(axis, Fraction(1, stride), Fraction(before, stride), Fraction(after, stride))
         case Pad() if op.mode != "wrap" and (pads := dims.fixed(op.pads[axis])):
-            return Link(axis, Fraction(1), *pads, least=abs(pads[0]) + abs(pads[1]) + 1)
+            return Link(axis, Fraction(1), pads[0], pads[1], least=abs(pads[0]) + abs(pads[1]) + 1)
         case Upsample():
             return Link(axis, Fraction(1, op.factors[axis]))
         case DepthToSpace() | SpaceToDepth() if axis > 1:
@@ -204,6 +204,8 @@ def for_tile(op: Op, whole: Shape, tile: Shape) -> Op:
             return Reshape(tile)
         case Expand():
             return Expand(tile)
+        case ConvTranspose() if op.output_size is not None:
+            return replace(op, output_size=tile[2:])
         case Crop():
             return replace(op, length=tile[op.axis])
         case Resize():
