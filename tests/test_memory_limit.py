@@ -169,10 +169,11 @@ def test_an_export_with_open_sizes_keeps_the_limit(tmp_path):
 
 
 def trainer(norm):
+    """It has no kink, at which rounding would send two runs apart."""
     h = ty.image("x", 3)
     for number in range(8):
         h = ty.conv(h, 16, 3, padding=1, name=f"conv{number}")
-        h = ty.dropout(ty.relu(norm(h)), 0.1, seed=number)
+        h = ty.dropout(ty.silu(norm(h)), 0.1, seed=number)
     return ty.training_graph(ty.reduce_mean(h * h, name="loss"), ty.SGD(0.05, momentum=0.9))
 
 

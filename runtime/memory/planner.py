@@ -60,7 +60,8 @@ def plan_offsets(buffers: Sequence[Lifetime], limit: int | None = None) -> list[
     offsets = _searched(buffers, order, neighbours, limit)
     # Training keeps many tiny buffers, which use up a search's effort. They can fill the gaps afterwards.
     large = [i for i in order if buffers[i][0] * _TINY > buffers[order[0]][0]]
-    if len(large) < len(order) and extent(buffers, offsets) > lower_bound(buffers) * _EFFORT[1][0]:
+    reached, bound = extent(buffers, offsets), lower_bound(buffers)
+    if len(large) < len(order) and any(reached > bound * ratio for ratio, _ in _EFFORT[1:]):
         alone = _searched(buffers, large, _neighbours(buffers, large) or [], limit)
         sizes = [size for size, _, _ in buffers]
         filled = _place(sizes, order[len(large) :], neighbours, {i: alone[i] for i in large})
