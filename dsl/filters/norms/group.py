@@ -92,7 +92,9 @@ class PooledStatistics(Op, stored_as="PooledStatistics"):
         return (2, *shapes[0][1:])
 
     def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
-        return boxes.whole_along(box, (0, 2), shapes[0]), ()
+        width = shapes[0][2] // self.groups
+        rows = 0, 1 + (box[0][1] - 1) * ROWS.index("variance")  # the first row reads the means alone
+        return (rows, box[1], boxes.scaled(boxes.quotients(box[2], width), width), *box[3:]), ()
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         table, epsilon = inputs

@@ -39,6 +39,7 @@ LOOSE = {
     "InstanceStatistics": dict.fromkeys(ALL, ALL),
     "BatchStatistics": dict.fromkeys(ALL, ALL),
     "RunningStatistics": dict.fromkeys(ALL, ALL),
+    "PooledStatistics": {1: ALL},
     "NormSums": {1: ALL, 2: ALL},
     "WithoutClass": {0: ALL},
     # Unused rows, and the unused stored statistics.

@@ -93,6 +93,8 @@ def test_generic_kernels_take_maps_narrower_than_a_tile(size):
     for channels, kernel, groups in [
         (32, 3, 1),
         (32, 3, 32),
+        (32, 3, 32),
+        (16, 1, 1),
         (16, 1, 1),
         (16, 5, 1),
         (16, 5, 2),
@@ -109,6 +111,7 @@ def test_generic_kernels_take_maps_narrower_than_a_tile(size):
     assert {"Winograd", "depthwise,", "matrix", "direct,", "narrow,"} <= {
         text.split()[0] for text in schedules
     }
+    assert any(text.startswith("depthwise and 1×1") for text in schedules)
     np.testing.assert_allclose(outputs[h.handle], wanted.numpy(), atol=2e-6)
 
 
