@@ -43,6 +43,7 @@ class Machine(abc.ABC):
         threads: How many to plan for.
         rules: By name, in order. Each takes a `Definition`, the machine and `Knobs`, and returns a
             `Schedule` or raises `Declined`. The last, "generic", takes every kernel.
+        last_resorts: The rules that take time to ask, and so are asked only if all before them decline.
         kernel_writer: The subclass of `BaseKernel` that its schedules emit into.
         claims: The larger regions that its rules take.
         precisions: The values of `precision=` that it takes.
@@ -62,6 +63,7 @@ class Machine(abc.ABC):
     threads: int = 1
 
     rules: ClassVar[Mapping[str, Callable[..., Any]]]
+    last_resorts: ClassVar[tuple[str, ...]] = ()
     kernel_writer: ClassVar[type[Any]]
     claims: ClassVar[Claims] = Claims()
     precisions: ClassVar[tuple[str, ...]] = ("float32", "strict")

@@ -26,9 +26,13 @@ def choose_schedule(
             return None
         return schedule
 
-    able = [name for name in rules if attempt(name, Knobs(insists=True))]
+    able, default = [], ""
+    for name in rules:
+        if not (default and name in machine.last_resorts) and attempt(name, Knobs(insists=True)):
+            able.append(name)
+            default = default or (name if attempt(name, Knobs()) else "")
     knobs = Knobs(wanted, insists=True)
-    name = knobs.pick("algorithm", next(name for name in able if attempt(name, Knobs())), able)
+    name = knobs.pick("algorithm", default, able)
     schedule = rules[name](definition, machine, knobs)
     note = f"; plain sums, since {definition.plain_sums}" if definition.plain_sums else ""
     chosen = tuple(sorted(knobs.chosen.items()))

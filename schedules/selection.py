@@ -108,7 +108,7 @@ class _Selection:
             tuple(map(self.slot, region.results)),
             tuple(record.handle for record in records),
             tuple(kinds or [stage.op.kind for stage in definition.stages]),
-            self._overwritable(region, inputs),
+            () if code and code.schedule.stores_twice else self._overwritable(region, inputs),
             in_place_concat=region.role is Role.IN_PLACE_CONCAT,
         )
         self.calls.append((call, is_static))

@@ -102,6 +102,10 @@ def compute(shape: Shape, element: Callable[[Index], Expr]) -> Tensor:
     return Tensor(tensor, shape, str(tensor.dtype))
 
 
+def variable(dtype: str) -> Expr:
+    return tirx.Var("v", dtype)
+
+
 def dtype_of(value: Expr) -> str:
     return str(value.ty.dtype)
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import tvm
@@ -72,7 +72,13 @@ class Evaluator:
 
     def expression(self, e: Expr, variables: Mapping[Expr, Expr], are_data: bool = False) -> Expr:
         """`e` with other values for its variables, which are indices unless they `are_data`."""
-        uses = Counter(map(tensors.identity, parts_of(e)))
+        return self.expressions([e], variables, are_data)[0]
+
+    def expressions(
+        self, several: Sequence[Expr], variables: Mapping[Expr, Expr], are_data: bool = False
+    ) -> list[Expr]:
+        """The same for several, with what they share computed once."""
+        uses = Counter(map(tensors.identity, parts_of(*several)))
         known = {tensors.identity(old): _Term(new, are_data) for old, new in variables.items()}
 
         def visit(part: Expr) -> _Term:
@@ -88,7 +94,7 @@ class Evaluator:
                 known[key] = term
             return term
 
-        return visit(e).expr
+        return [visit(e).expr for e in several]
 
     def _conditional(self, e: Expr, visit: Callable[[Expr], _Term]) -> _Term:
         """Its sides may read out of bounds, so nothing in them can be computed ahead of it."""

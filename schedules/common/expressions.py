@@ -73,9 +73,9 @@ def loads_in(expression: Expr) -> list[tuple[TeTensor, list[Expr]]]:
     return loads
 
 
-def parts_of(expression: Expr) -> list[Expr]:
-    """An expression and all that are nested in it. One that is shared is entered only once."""
-    parts, entered = [expression], set()
+def parts_of(*expressions: Expr) -> list[Expr]:
+    """Expressions and all that are nested in them. One that is shared is entered only once."""
+    parts, entered = list(expressions), set()
     for part in parts:
         if (key := tensors.identity(part)) not in entered:
             entered.add(key)

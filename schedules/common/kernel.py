@@ -57,6 +57,7 @@ class Schedule:
         tables: By name, what else it needs of those inputs. Each starts with the same op as their packing.
         choice: The value of each knob, the algorithm among them.
         space: Each knob's options, given the values of the others.
+        stores_twice: Whether tiles overlap, so that the result must not take the place of an input.
     """
 
     description: str
@@ -65,6 +66,7 @@ class Schedule:
     tables: Mapping[str, Table] = field(default_factory=dict)
     choice: Choice = ()
     space: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
+    stores_twice: bool = False
 
     @property
     def packed(self) -> list[Table]:

@@ -27,6 +27,7 @@ class Cpu(Machine):
     """`lanes` are the floats in a vector register, and `cache_bytes` is one core's second-level cache."""
 
     rules = RULES
+    last_resorts = ("pipeline",)
     kernel_writer = Kernel
     claims = CLAIMS
     follows_data = True

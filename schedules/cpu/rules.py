@@ -25,6 +25,7 @@ from tilery.schedules.cpu import (
 )
 from tilery.schedules.cpu.attention import rule as attention
 from tilery.schedules.cpu.depthwise import expansion, general, gradient, projection, small
+from tilery.schedules.cpu.pipeline import rule as pipeline
 from tilery.schedules.cpu.sequential import rule as sequential
 from tilery.schedules.cpu.winograd import rule as winograd
 from tilery.schedules.definition import Definition
@@ -100,6 +101,7 @@ RULES: dict[str, Rule] = {
     "concat": one_result(
         lambda definition, *_: concatenation(definition, generic.emit_stage, generic.Grain())
     ),
+    "pipeline": one_result(alone(pipeline.rule)),
     "generic": generic.rule,
 }
 CLAIMS = Claims(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from tilery.dsl.filters.custom import Compute
 from tilery.dsl.filters.weighted import Weighted
 from tilery.schedules.definition import Definition, Stage
 from tilery.schedules.passes.graph import Graph, Region
@@ -37,6 +38,6 @@ def define(
         tuple(storage[id] for id in results),
         tuple(position[id] for id in results),
         repacks=anchor is not None and isinstance(anchor.op, Weighted) and not is_static(anchor.sources[1]),
-        plain_sums=anchor.plain_sums if anchor else "",
+        plain_sums=anchor.plain_sums if anchor and not isinstance(anchor.op, Compute) else "",
     )
     return definition, inputs

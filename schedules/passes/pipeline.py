@@ -19,6 +19,7 @@ from tilery.schedules.passes import (
     views,
 )
 from tilery.schedules.passes.building import remove_dead
+from tilery.schedules.passes.custom import lift_products
 from tilery.schedules.passes.decomposition import decompose
 from tilery.schedules.passes.graph import Graph
 from tilery.schedules.passes.limits import fit_to_budget
@@ -41,6 +42,7 @@ def pipeline(
     passes: list[tuple[str, Pass, bool]] = [
         ("copy_to_channels_last", boundaries.copy_to_channels_last, fused),
         ("decompose", partial(decompose, fused=fused), True),
+        ("lift_products", lift_products, fused),
         ("recompute", recompute, fused),
         ("copy_outputs", boundaries.copy_outputs, True),
         ("remove_dead", remove_dead, True),

@@ -137,9 +137,9 @@ def _magnified_inputs(op: Op) -> slice:
         case LocalResponseNorm():
             magnifies = op.k < 1
         case Elementwise():
-            magnifies = _is_steep(op.formula)
+            magnifies = is_steep(op.formula)
         case Compute():
-            magnifies = any(_is_steep(body) for _, body in op.stages)
+            magnifies = any(is_steep(body) for _, body in op.stages)
         case _:
             magnifies = isinstance(
                 op, Relation | Remainder | Power | Position | MaxPositions | Order | Suppression
@@ -147,13 +147,13 @@ def _magnified_inputs(op: Op) -> slice:
     return slice(None if magnifies else 0)
 
 
-def _is_steep(formula: Formula) -> bool:
+def is_steep(formula: Formula) -> bool:
     match formula:
         case ("select", ("LE" | "GE", x, limit), chosen, other) if chosen == limit and x in (
             other,
             other[-1],
         ):
-            return _is_steep(other) or _is_steep(limit)  # a clamp, as `ty.relu` and `ty.clip` are written
+            return is_steep(other) or is_steep(limit)  # a clamp, as `ty.relu` and `ty.clip` are written
         case (kind, *operands) if kind in COMPARISONS and any(map(_reads_data, operands)):
             return True
         case (kind, a, b) if kind in DIVISIONS and (_reads_data(b) or (kind != "Div" and _reads_data(a))):
@@ -162,7 +162,7 @@ def _is_steep(formula: Formula) -> bool:
             return True
         case ("cast", dtype, x) if dtype != "float32" and _reads_data(x):
             return True
-    return any(_is_steep(part) for part in formula if isinstance(part, tuple))
+    return any(is_steep(part) for part in formula if isinstance(part, tuple))
 
 
 def _reads_data(formula: Formula) -> bool:

@@ -13,6 +13,7 @@ from tilery.dsl.filters.convolution import (
     ConvTransposeGradient,
     ConvWeightGradient,
 )
+from tilery.dsl.filters.custom import Compute
 from tilery.dsl.filters.dense import Dense
 from tilery.dsl.filters.indexing import Slice, Split, Transpose
 from tilery.dsl.filters.logic import Cast, Relation
@@ -39,6 +40,9 @@ _WEIGHT_POSITIONS = {Dense: 1, Conv: 1, ConvTranspose: 1, ConvGradient: 1, ConvT
 
 
 def has_window(op: Op | None) -> bool:
+    """Whether it is a convolution of more than one pixel, or a custom kernel, which may hold one."""
+    if isinstance(op, Compute):
+        return True
     op = op.forward if isinstance(op, ConvGradient | ConvTransposeGradient) else op
     return isinstance(op, Conv | ConvTranspose | ConvWeightGradient) and max(op.window.kernel) > 1
 
@@ -66,6 +70,9 @@ def shown_by(snapshot: Snapshot, arrays: Mapping[str, np.ndarray]) -> dict[str, 
     """Why layers need plain sums, going by those of their weights that are among `arrays`."""
     reasons = {}
     for record in snapshot.records.values():
+        if isinstance(record.op, Compute):  # any of its arrays may be a weight
+            given = (arrays[source].squeeze() for source in record.sources if source in arrays)
+            reasons[record.handle] = next(filter(None, map(_against_mixing, given)), "")
         if (position := _WEIGHT_POSITIONS.get(type(record.op))) is None or record.plain_sums:
             continue
         if has_window(record.op):
@@ -79,6 +86,12 @@ def shown_by(snapshot: Snapshot, arrays: Mapping[str, np.ndarray]) -> dict[str, 
             elif weight.op:
                 reasons[record.handle] = "its weights are computed"
     return {handle: reason for handle, reason in reasons.items() if reason}
+
+
+def _against_mixing(array: np.ndarray) -> str:
+    if array.ndim < 2 or array.size == 0 or array.dtype != np.float32:
+        return ""
+    return _against_strassen(array) if array.ndim == 2 else _MASK * _is_mask(array)
 
 
 def _against_strassen(weight: np.ndarray) -> str:

@@ -1,0 +1,161 @@
+"""Making ops of a custom kernel's stages, or of formulas over them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilery.dsl.filters.custom import Compute, Elementwise
+from tilery.dsl.filters.indexing import Transpose
+from tilery.dsl.filters.reshaping import Reshape
+from tilery.dsl.operation import Op
+from tilery.dsl.symbolic import formulas, tensors
+from tilery.dsl.symbolic.dims import Shape
+from tilery.dsl.symbolic.formulas import Formula
+from tilery.schedules.passes.custom import sums
+from tilery.schedules.passes.graph import Graph, Maker
+from tilery.schedules.passes.tensor import Tensor
+
+Extents = tuple[Formula, ...]
+LARGEST_INLINED = 400
+"""Parts of a formula."""
+
+
+class Pieces:
+    """One kernel as it is taken apart. Its arrays are numbered as in `Compute`.
+
+    Attributes:
+        stored: The arrays that are tensors of the graph: the inputs, and the stages that have been made.
+        made: The new tensors.
+    """
+
+    def __init__(self, graph: Graph, maker: Maker, node: Tensor, op: Compute) -> None:
+        self.graph, self.node, self._maker, self._op = graph, node, maker, op
+        self.stored = dict(enumerate(graph.sources(node)))
+        self.stages = dict(enumerate(op.stages, len(op.inputs)))
+        self.extents = dict(enumerate((*op.inputs, *(extents for extents, _ in op.stages))))
+        self.sizes = op._sizes([source.shape for source in self.stored.values()])
+        self.made: list[Tensor] = []
+
+    def shape(self, extents: Sequence[Formula]) -> Shape:
+        return tuple(formulas.size_of(extent, self.sizes) for extent in extents)
+
+    def emit(self, op: Op, *sources: Tensor, plain_sums: str = "") -> Tensor:
+        part = self._maker.apply(f"{self.node.name}.{op.kind}", op, *sources)
+        self.made.append(replace(part, phase=self.node.phase, plain_sums=plain_sums))
+        return self.made[-1]
+
+    def reshaped(self, x: Tensor, shape: Shape) -> Tensor:
+        return x if x.shape == shape else self.emit(Reshape(shape), x)
+
+    def transposed(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        return x if list(axes) == sorted(axes) else self.emit(Transpose(tuple(axes)), x)
+
+    def tensor(self, number: int) -> Tensor:
+        if number not in self.stored:
+            self.stored[number] = self.computed(*self.stages[number])
+        return self.stored[number]
+
+    def is_inlined(self, number: int) -> bool:
+        return number not in self.stored and self.stages[number][1][0] not in ("reduce", "let")
+
+    def inlined(self, formula: Formula) -> Formula | None:
+        """With the stages that it reads and that do not reduce written out. None if that is too long."""
+        while sum(1 for _ in sums.parts_of(formula)) <= LARGEST_INLINED:
+            read = [p[1] for p in sums.parts_of(formula) if p[0] == "load" and self.is_inlined(p[1])]
+            if not read:
+                return formula
+
+            def expand(part: Formula, last: int = max(read)) -> Formula | None:
+                index = [("cast", "int64", i) for i in part[2:]]
+                return sums.at(self.stages[last][1], index) if part[:2] == ("load", last) else None
+
+            formula = sums.rewritten(formula, expand)
+        return None
+
+    def _axes_read(self, load: Formula, shape: Shape) -> list[int | None] | None:
+        """The axis that a load takes whole on each of its array's, and None for those of size 1."""
+        axes: list[int | None] = []
+        for index, size in zip(map(sums.sum_in, load[2:]), self.shape(self.extents[load[1]]), strict=True):
+            if not index or self.shape([index.offset]) != (0,):
+                return None
+            if size != 1 and (len(index.form) != 1 or index.form[0][1] != 1 or shape[index.form[0][0]] != size):
+                return None
+            if size == 1 and any(shape[axis] != 1 for axis, _ in index.form):
+                return None
+            axes.append(None if size == 1 else index.form[0][0])
+        long = [axis for axis in axes if axis is not None]
+        return axes if len(long) == len({*long}) else None
+
+    def as_pointwise(self, extents: Extents, body: Formula) -> tuple[Formula, list[Formula]] | None:
+        """A formula over values, and the loads that give those, if the loads only broadcast and transpose."""
+        shape, whole = self.shape(extents), self.inlined(body) if body[0] not in ("reduce", "let") else None
+        if whole is None or 0 in shape:
+            return None
+        loads = list(dict.fromkeys(part for part in sums.parts_of(whole) if part[0] == "load"))
+        formula = sums.rewritten(whole, lambda part: ("value", loads.index(part)) if part[0] == "load" else None)
+        read = [self._axes_read(load, shape) for load in loads]
+        if None in read or any(part[0] in ("axis", "size") for part in sums.parts_of(formula)):
+            return None
+        covered = {axis for axes in read for axis in axes or ()}
+        is_whole = bool(loads) and all(n == 1 or axis in covered for axis, n in enumerate(shape))
+        return (formula, loads) if is_whole and all(load[1] in self.stored for load in loads) else None
+
+    def _broadcastable(self, load: Formula, shape: Shape) -> Tensor:
+        axes = self._axes_read(load, shape) or []
+        long = [axis for axis in axes if axis is not None]
+        order = iter(sorted((n for n, axis in enumerate(axes) if axis is not None), key=lambda n: axes[n] or 0))
+        x = self.transposed(self.stored[load[1]], [n if axis is None else next(order) for n, axis in enumerate(axes)])
+        return self.reshaped(x, tuple(n if axis in long else 1 for axis, n in enumerate(shape)))
+
+    def computed(self, extents: Extents, body: Formula) -> Tensor:
+        if pointwise := self.as_pointwise(extents, body):
+            formula, values = pointwise[0], [self._broadcastable(x, self.shape(extents)) for x in pointwise[1]]
+            if formula[0] == "value":
+                return values[0]
+            dtypes = (*(value.dtype for value in values), self._dtype_of(body))
+            return self.emit(Elementwise(formula, dtypes), *values)
+        return self._as_kernel(extents, body)
+
+    def _dtype_of(self, body: Formula) -> str:
+        def load(formula: Formula, _: object) -> tensors.Expr:
+            number = formula[1]
+            dtype = self.stored[number].dtype if number in self.stored else self._dtype_of(self.stages[number][1])
+            return tensors.variable(dtype)
+
+        axes = [tensors.variable("int64")] * (1 + max((p[1] for p in sums.parts_of(body) if p[0] == "axis"), default=0))
+        with tensors.size_variables():
+            return tensors.dtype_of(formulas.Builder((), tuple(axes), self.sizes, load)(body[2] if body[0] == "reduce" else body))
+
+    def _as_kernel(self, extents: Extents, body: Formula) -> Tensor:
+        """A `Compute` with only the inputs that it needs, so that one of weights alone runs ahead of the runs."""
+        read = {part[1] for part in sums.parts_of(body) if part[0] == "load"}
+        for number in sorted(self.stages, reverse=True):
+            if number in read and number not in self.stored:
+                read.update(part[1] for part in sums.parts_of(self.stages[number][1]) if part[0] == "load")
+        inner = sorted(read - {*self.stored})
+        stages = (*(self.stages[number] for number in inner), (extents, body))
+        inputs = sorted(read & {*self.stored})
+        mentioned = sums.parts_of((*stages, *(self.extents[number] for number in inputs)))
+        open_sizes = [p for p in dict.fromkeys(mentioned) if p[0] == "size" and not isinstance(self.sizes[p[1]], int)]
+        for size in open_sizes:  # which the kernel can learn only from the shape of an input
+            if not any(size in self.extents[number] for number in inputs):
+                inputs.append(next(n for n in self.stored if size in self.extents[n]))
+                open_sizes += [
+                    p for p in self.extents[inputs[-1]] if p[0] == "size" and p not in open_sizes and not isinstance(self.sizes[p[1]], int)
+                ]
+        inputs = inputs or [0]
+        numbers = {old: new for new, old in enumerate([*inputs, *inner])}
+
+        def renumbered(part: Formula) -> Formula | None:
+            if part[0] == "size":
+                size = self.sizes[part[1]]
+                if not isinstance(size, int) and part not in open_sizes:
+                    open_sizes.append(part)
+                return sums.number(size) if isinstance(size, int) else ("size", open_sizes.index(part))
+            if part[0] == "load":
+                return ("load", numbers[part[1]], *(sums.rewritten(index, renumbered) for index in part[2:]))
+            return None
+
+        sources = [self.stored[number] for number in inputs]
+        patterns = sums.rewritten(tuple(self.extents[number] for number in inputs), renumbered)
+        dtypes = (*(source.dtype for source in sources), self._dtype_of(body))
+        return self.emit(Compute(patterns, dtypes, sums.rewritten(stages, renumbered)), *sources)

@@ -1,0 +1,235 @@
+"""Recognizing a sum of products as a matrix product or a convolution, in any order of axes and operands."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilery.dsl.filters.convolution import Conv
+from tilery.dsl.filters.dense import Dense
+from tilery.dsl.filters.matrices import Matmul
+from tilery.dsl.filters.window import Window
+from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic.dims import Shape, Size
+from tilery.dsl.symbolic.formulas import Formula
+from tilery.schedules.passes.custom import sums
+from tilery.schedules.passes.custom.pieces import Extents, Pieces
+from tilery.schedules.passes.custom.sums import Form
+from tilery.schedules.passes.tensor import Tensor
+from tilery.schedules.precision.magnifiers import is_steep
+
+LEAST_PRODUCTS = 100_000
+"""Fewer take microseconds as they are written."""
+LEAST_SIDE = 8
+"""With fewer rows, columns or terms, nothing is reused enough to repay rearranging the operands."""
+WIDEST_WINDOW = 15
+_ZERO: Formula = "constant", "float32", "0.0"
+_SUMS = ("Add", ("value", 0), ("value", 1)), ("Add", ("value", 1), ("value", 0))
+
+
+@dataclass(frozen=True)
+class _Product:
+    """The sum of `x * weight`. Each of the other fields lists axes, of the stage and then of its sum.
+
+    Attributes:
+        groups: The stage's axes that both factors have; `rows` only `x` has, and `columns` only `weight`.
+        depth: The summed axes that both have.
+        windows: Where `x` has a position plus a tap: the position, its stride, the tap and its dilation.
+    """
+
+    x: Formula
+    weight: Formula
+    groups: list[int]
+    rows: list[int]
+    columns: list[int]
+    depth: list[int]
+    windows: list[Form]
+
+
+def _factors(term: Formula) -> list[Formula]:
+    match term:
+        case ("Mul", a, b):
+            return [*_factors(a), *_factors(b)]
+        case ("select", condition, ("Mul", _, _) as inner, zero) if zero == _ZERO:
+            # Padding may move into the image. A mask may not, or a NaN under it would spread.
+            forms, factors = sums.forms_in(condition), _factors(inner)
+            for number, factor in enumerate(factors):
+                if forms and all(len(form) == 2 for form in forms) and forms <= sums.forms_in(factor):
+                    return [*factors[:number], ("select", condition, factor, zero), *factors[number + 1 :]]
+    return [term]
+
+
+def _recognized(factors: Sequence[Formula], column: int, rank: int, shape: Shape) -> _Product | None:
+    """With the factors that have the axis `column` for the weight."""
+    sides = [[f for f in factors if any(axis == column for form in sums.forms_in(f) for axis, _ in form) == side] for side in (False, True)]
+    if not all(sides):
+        return None
+    x, weight = (functools.reduce(lambda a, b: ("Mul", a, b), side) for side in sides)
+    theirs, ours = sums.forms_in(x), sums.forms_in(weight)
+    windows = sorted(form for form in theirs if len(form) == 2 and form[0][0] < rank <= form[1][0] and form[1][1] > 0)
+    if any(len(form) != 1 or form[0][1] != 1 for form in (theirs - {*windows}) | ours):
+        return None
+    in_x, in_weight = ({form[0][0] for form in forms if len(form) == 1} for forms in (theirs, ours))
+    positions, taps = ([form[side][0] for form in windows] for side in range(2))
+    own, summed = {*range(rank)}, {*range(rank, len(shape))}
+    product = _Product(
+        x,
+        weight,
+        *map(sorted, (in_x & in_weight & own, (in_x - in_weight) & own, (in_weight - in_x) & own)),
+        sorted(in_x & in_weight & summed),
+        windows,
+    )
+    found = [*product.groups, *product.rows, *product.columns, *product.depth, *positions, *taps]
+    is_each_once = sorted(found) == [axis for axis, size in enumerate(shape) if size != 1]
+    return product if is_each_once and {*taps} <= in_weight - in_x else None
+
+
+def _likely(shape: Shape, axes: Sequence[int]) -> int:
+    return dims.typical_volume(tuple(shape[axis] for axis in axes))
+
+
+def _pays(product: _Product, shape: Shape) -> bool:
+    positions, taps = ([form[side][0] for form in product.windows] for side in range(2))
+    sides = [*product.rows, *positions], product.columns, [*product.depth, *taps]
+    if min(_likely(shape, axes) for axes in sides) < LEAST_SIDE or len(taps) > 3:
+        return False
+    weight = dims.fixed(tuple(shape[axis] for axis in (*product.groups, *product.columns, *product.depth, *taps)))
+    return not taps or (weight is not None and all(dims.below(shape[tap], WIDEST_WINDOW + 1) for tap in taps))
+
+
+def lifted(pieces: Pieces, number: int) -> Tensor | None:
+    """A stage as built-in ops, if it is a product or a convolution."""
+    own, body = pieces.stages[number]
+    if body[0] != "reduce" or body[1] not in _SUMS or body[2] != _ZERO or body[4][0] == "let":
+        return None
+    extents, rank = (*own, *body[3]), len(own)
+    shape = pieces.shape(extents)
+    if any(dims.below(size, 1) for size in shape) or dims.typical_volume(shape) < LEAST_PRODUCTS:
+        return None
+    term = sums.at(body[4], {axis: sums.number(0) for axis, size in enumerate(shape) if size == 1})
+    mirrored = {form[1][0] for form in sums.forms_in(term) if len(form) == 2 and form[1][0] >= rank and form[1][1] < 0}
+    term = sums.at(term, {tap: ("Sub", ("Sub", extents[tap], sums.number(1)), ("axis", tap)) for tap in mirrored})
+    ways = (_recognized(_factors(term), column, rank, shape) for column in reversed(range(rank)))
+    found = [product for product in ways if product and _pays(product, shape)]
+    if not found:
+        return None
+    product = min(found, key=lambda product: not _is_static(pieces, product.weight))
+    for part in sums.parts_of(term):  # both factors and the rest of the kernel may need an earlier sum
+        if part[0] == "load" and not pieces.is_inlined(part[1]):
+            pieces.tensor(part[1])
+    sums_, axes = (_convolution if product.windows else _matrix_product)(pieces, product, extents)
+    result = pieces.reshaped(sums_, tuple(shape[axis] for axis in axes))
+    return pieces.reshaped(pieces.transposed(result, sorted(range(len(axes)), key=axes.__getitem__)), shape[:rank])
+
+
+def _read_by(pieces: Pieces, formula: Formula) -> list[Tensor | None]:
+    """The kernel's inputs that it needs, with None for a stage that reduces."""
+    loads = (part for part in sums.parts_of(pieces.inlined(formula) or formula) if part[0] == "load")
+    return [pieces.stored[load[1]] if load[1] not in pieces.stages else None for load in loads]
+
+
+def _is_static(pieces: Pieces, formula: Formula) -> bool:
+    return all(x and pieces.graph.facts[x.id].static for x in _read_by(pieces, formula))
+
+
+def _plain_sums(pieces: Pieces, product: _Product) -> str:
+    """The analyses of precision have seen the kernel's parameters and what follows it, but not inside it."""
+    if any(is_steep(body) for _, body in pieces.stages.values()):
+        return "its kernel magnifies noise"
+    is_given = product.weight[0] == "load" and product.weight[1] not in pieces.stages
+    is_known = is_given and all(x and x.op is None for x in _read_by(pieces, product.weight))
+    return pieces.node.plain_sums or ("" if is_known else "its weights are computed")
+
+
+def _operand(pieces: Pieces, factor: Formula, forms: Sequence[Form], extents: Sequence[Formula]) -> Tensor:
+    """A factor as an array with an axis for each form."""
+
+    def clamped(part: Formula) -> Formula | None:
+        """A guard is no longer written as the index is, and so would not count."""
+        if part[0] != "load":
+            return None
+        axes = zip((sums.rewritten(index, clamped) for index in part[2:]), pieces.extents[part[1]], strict=True)
+        last = ((("cast", "int64", index), ("Sub", ("cast", "int64", size), sums.number(1))) for index, size in axes)
+        return (*part[:2], *(("Max", ("Min", *pair), sums.number(0)) for pair in last))
+
+    body = sums.over(factor, forms)
+    is_guarded = any(part[0] == "select" for part in sums.parts_of(body))
+    return pieces.computed(tuple(extents), sums.rewritten(body, clamped) if is_guarded else body)
+
+
+def _plain(pieces: Pieces, factor: Formula, extents: Extents, *runs: Sequence[int]) -> Tensor:
+    """A factor with each run of axes merged into one."""
+    axes = [axis for run in runs for axis in run]
+    array = _operand(pieces, factor, [((axis, 1),) for axis in axes], [extents[axis] for axis in axes])
+    return pieces.reshaped(array, tuple(_merged(pieces, extents, run) for run in runs))
+
+
+def _merged(pieces: Pieces, extents: Extents, axes: Sequence[int]) -> Size:
+    return dims.volume(pieces.shape([extents[axis] for axis in axes]))
+
+
+def _matrix_product(pieces: Pieces, product: _Product, extents: Extents) -> tuple[Tensor, list[int]]:
+    """The sums, and their axes."""
+    batch = [[axis] for axis in product.groups]
+    x = _plain(pieces, product.x, extents, *batch, product.rows, product.depth)
+    is_fixed = dims.fixed(pieces.shape([extents[axis] for axis in (*product.columns, *product.depth)]))
+    if not batch and is_fixed and _is_static(pieces, product.weight):
+        weight = _plain(pieces, product.weight, extents, product.columns, product.depth)
+        result = pieces.emit(Dense(), x, weight, plain_sums=_plain_sums(pieces, product))
+    else:
+        result = pieces.emit(Matmul(), x, _plain(pieces, product.weight, extents, *batch, product.depth, product.columns))
+    return result, [*product.groups, *product.rows, *product.columns]
+
+
+def _convolution(pieces: Pieces, product: _Product, extents: Extents) -> tuple[Tensor, list[int]]:
+    """The sums, and their axes."""
+    (positions, stride), (taps, dilation) = (zip(*side, strict=True) for side in zip(*product.windows, strict=True))
+    kernel = tuple(map(dims.typical, pieces.shape([extents[tap] for tap in taps])))
+    front = [*product.rows, *product.groups, *product.depth]
+    forms: list[Form] = [*(((axis, 1),) for axis in front), *product.windows]
+    reach = (
+        ("Add", ("Mul", ("cast", "int64", extents[position]), sums.number(s)), sums.number((k - 1) * d + 1 - s))
+        for position, s, k, d in zip(positions, stride, kernel, dilation, strict=True)
+    )
+    padded = [*(extents[axis] for axis in front), *reach]
+    image, pads = _unpadded(pieces, product.x, forms, padded, stride) or (
+        _operand(pieces, product.x, forms, padded),
+        [(0, 0)] * len(taps),
+    )
+    channels = _merged(pieces, extents, [*product.groups, *product.depth])
+    image = pieces.reshaped(image, (_merged(pieces, extents, product.rows), channels, *image.shape[len(front) :]))
+    runs = [*product.groups, *product.columns], product.depth, *([tap] for tap in taps)
+    op = Conv(Window(kernel, stride, dilation, tuple(pads)), dims.typical(_merged(pieces, extents, product.groups)))
+    weight = _plain(pieces, product.weight, extents, *runs)
+    result = pieces.emit(op, image, weight, plain_sums=_plain_sums(pieces, product))
+    return result, [*product.rows, *product.groups, *product.columns, *positions]
+
+
+def _unpadded(
+    pieces: Pieces, factor: Formula, forms: Sequence[Form], padded: Sequence[Formula], stride: Sequence[int]
+) -> tuple[Tensor, list[tuple[int, int]]] | None:
+    """If the factor is a whole array with zeros around it: that array, and the padding."""
+    match pieces.inlined(factor):
+        case ("select", condition, ("load", number, *index), zero) if zero == _ZERO and number in pieces.stored:
+            limits, places = sums.range_where(condition, pieces.sizes), list(map(sums.sum_in, index))
+        case _:
+            return None
+    x, front = pieces.stored[number], len(forms) - len(stride)
+    read = {place.form: (axis, place.offset) for axis, place in enumerate(places) if place and x.shape[axis] != 1}
+    if limits is None or None in places or {*read} != {*forms} or len(read) != sum(n != 1 for n in x.shape):
+        return None
+    pads, expected = [], set()
+    for form, reach, step in zip(forms, pieces.shape(padded), (1,) * front + (*stride,), strict=True):
+        size, (before,) = x.shape[read[form][0]], pieces.shape([("Sub", sums.number(0), read[form][1])])
+        after = reach - size - before
+        if not isinstance(before, int) or not isinstance(after, int) or before < 0 or after <= -step:
+            return None
+        pads.append((before, max(after, 0)))
+        expected |= {(form, before, True), (form, size + before, False)}
+        needed = [(form, before, True)] * (before > 0) + [(form, size + before, False)] * (after > 0)
+        if not {*needed} <= {*limits}:
+            return None
+    if not {*limits} <= expected or any(pad != (0, 0) for pad in pads[:front]):
+        return None
+    order = iter(read[form][0] for form in forms)
+    moved = pieces.transposed(x, [axis if size == 1 else next(order) for axis, size in enumerate(x.shape)])
+    return pieces.reshaped(moved, tuple(size for size in moved.shape if size != 1)), pads[front:]
