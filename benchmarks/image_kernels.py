@@ -77,8 +77,12 @@ def _unsharp_by_shifts(x: torch.Tensor) -> torch.Tensor:
 
 def _gradients(lang: Language, x: Image, shape: tuple[int, ...]) -> tuple[Image, Image]:
     wide, taps = lang.clamped(x, shape), ((-1, 1.0), (0, 2.0), (1, 1.0))
-    across = lang.stage(shape, lambda c, i, j: sum(w * (wide(c, i + k, j + 1) - wide(c, i + k, j - 1)) for k, w in taps))
-    down = lang.stage(shape, lambda c, i, j: sum(w * (wide(c, i + 1, j + k) - wide(c, i - 1, j + k)) for k, w in taps))
+    across = lang.stage(
+        shape, lambda c, i, j: sum(w * (wide(c, i + k, j + 1) - wide(c, i + k, j - 1)) for k, w in taps)
+    )
+    down = lang.stage(
+        shape, lambda c, i, j: sum(w * (wide(c, i + 1, j + k) - wide(c, i - 1, j + k)) for k, w in taps)
+    )
     return across, down
 
 
@@ -104,7 +108,9 @@ def harris(lang: Language, x: Image, shape: tuple[int, ...]) -> Image:
 
     def window(a: Image, b: Image) -> Image:
         product = lang.clamped(lang.stage(shape, lambda *at: a(*at) * b(*at)), shape)
-        return lang.stage(shape, lambda c, i, j: sum(product(c, i + r, j + s) for r in (-1, 0, 1) for s in (-1, 0, 1)))
+        return lang.stage(
+            shape, lambda c, i, j: sum(product(c, i + r, j + s) for r in (-1, 0, 1) for s in (-1, 0, 1))
+        )
 
     xx, yy, xy = window(gx, gx), window(gy, gy), window(gx, gy)
 
@@ -167,9 +173,13 @@ def bilateral(lang: Language, x: Image, shape: tuple[int, ...]) -> Image:
 
     def weight(c: Any, i: Any, j: Any, r: Any, s: Any) -> Any:
         difference = wide(c, i + r - 2, j + s - 2) - x(c, i, j)
-        return lang.exp(difference * difference * -2.0 - lang.real((r - 2) * (r - 2) + (s - 2) * (s - 2)) * 0.125)
+        return lang.exp(
+            difference * difference * -2.0 - lang.real((r - 2) * (r - 2) + (s - 2) * (s - 2)) * 0.125
+        )
 
-    above = lang.total(shape, (5, 5), lambda c, i, j, r, s: weight(c, i, j, r, s) * wide(c, i + r - 2, j + s - 2))
+    above = lang.total(
+        shape, (5, 5), lambda c, i, j, r, s: weight(c, i, j, r, s) * wide(c, i + r - 2, j + s - 2)
+    )
     below = lang.total(shape, (5, 5), weight)
     return lang.stage(shape, lambda *at: above(*at) / below(*at))
 
@@ -177,7 +187,9 @@ def bilateral(lang: Language, x: Image, shape: tuple[int, ...]) -> Image:
 def _eager_bilateral(x: torch.Tensor) -> torch.Tensor:
     above, below = torch.zeros_like(x), torch.zeros_like(x)
     for tap, other in enumerate(_shifts(x, 2)):
-        weight = (other - x).square_().mul_(-2).sub_(((tap // 5 - 2) ** 2 + (tap % 5 - 2) ** 2) * 0.125).exp_()
+        weight = (
+            (other - x).square_().mul_(-2).sub_(((tap // 5 - 2) ** 2 + (tap % 5 - 2) ** 2) * 0.125).exp_()
+        )
         above.addcmul_(weight, other)
         below.add_(weight)
     return above.div_(below)
@@ -188,7 +200,10 @@ def diffusion(lang: Language, x: Image, shape: tuple[int, ...]) -> Image:
 
     def step(u: Image) -> Image:
         return lang.stage(
-            shape, lambda c, i, j: 0.2 * (u(c, i, j) + u(c, i - 1, j) + u(c, i + 1, j) + u(c, i, j - 1) + u(c, i, j + 1))
+            shape,
+            lambda c, i, j: (
+                0.2 * (u(c, i, j) + u(c, i - 1, j) + u(c, i + 1, j) + u(c, i, j - 1) + u(c, i, j + 1))
+            ),
         )
 
     for _ in range(6):

@@ -41,7 +41,9 @@ def product(a: Any, b: Any) -> Any:
 def _window(x: Any, weight: Any, term: Callable[[Any, Any], Any]) -> Any:
     padded, (c, r, s) = _padded(x, 1), _axes(*weight.shape[1:])
     shape = x.shape[0], weight.shape[0], *x.shape[2:]
-    return te.compute(shape, lambda n, o, i, j: te.sum(term(padded[n, c, i + r, j + s], weight[o, c, r, s]), axis=[c, r, s]))
+    return te.compute(
+        shape, lambda n, o, i, j: te.sum(term(padded[n, c, i + r, j + s], weight[o, c, r, s]), axis=[c, r, s])
+    )
 
 
 def convolution(x: Any, weight: Any) -> Any:
@@ -82,18 +84,24 @@ def _eager_chamfer(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 def correlation(a: Any, b: Any) -> Any:
     """FlowNet's cost volume, over displacements of up to four pixels."""
     padded, (c,) = _padded(b, 4), _axes(a.shape[0])
-    return te.compute((81, *a.shape[1:]), lambda d, i, j: te.sum(a[c, i, j] * padded[c, i + d // 9, j + d % 9], axis=c))
+    return te.compute(
+        (81, *a.shape[1:]), lambda d, i, j: te.sum(a[c, i, j] * padded[c, i + d // 9, j + d % 9], axis=c)
+    )
 
 
 def _eager_correlation(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     padded, (height, width) = functional.pad(b, (4,) * 4), a.shape[1:]
-    return torch.stack([(a * padded[:, i : i + height, j : j + width]).sum(0) for i in range(9) for j in range(9)])
+    return torch.stack(
+        [(a * padded[:, i : i + height, j : j + width]).sum(0) for i in range(9) for j in range(9)]
+    )
 
 
 def involution(x: Any, filters: Any) -> Any:
     """Each pixel has a 7×7 filter of its own, which all channels share."""
     padded, (r, s) = _padded(x, 3), _axes(7, 7)
-    return te.compute(x.shape, lambda c, i, j: te.sum(padded[c, i + r, j + s] * filters[r, s, i, j], axis=[r, s]))
+    return te.compute(
+        x.shape, lambda c, i, j: te.sum(padded[c, i + r, j + s] * filters[r, s, i, j], axis=[r, s])
+    )
 
 
 def _eager_involution(x: torch.Tensor, filters: torch.Tensor) -> torch.Tensor:
@@ -137,7 +145,9 @@ def _eager_soft_argmax(cost: torch.Tensor) -> torch.Tensor:
 
 KERNELS = {
     "product": Kernel([(512, 512), (512, 512)], product, [torch.matmul]),
-    "convolution": Kernel([(1, 64, 56, 56), (64, 64, 3, 3)], convolution, [lambda x, w: functional.conv2d(x, w, padding=1)], 1),
+    "convolution": Kernel(
+        [(1, 64, 56, 56), (64, 64, 3, 3)], convolution, [lambda x, w: functional.conv2d(x, w, padding=1)], 1
+    ),
     "adder": Kernel([(1, 32, 28, 28), (64, 32, 3, 3)], adder, [_eager_adder], 1),
     "min-plus": Kernel([(256, 256), (256, 256)], min_plus, [_eager_min_plus]),
     "chamfer": Kernel([(2048, 3), (2048, 3)], chamfer, [_eager_chamfer]),

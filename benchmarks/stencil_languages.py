@@ -50,7 +50,9 @@ class Halide:
 
     def clamped(self, image: Image, shape: Sequence[int]) -> Image:
         hl = self.hl
-        return lambda *at: image(*(hl.clamp(hl.likely(i + 0), 0, n - 1) for i, n in zip(at, shape, strict=True)))
+        return lambda *at: image(
+            *(hl.clamp(hl.likely(i + 0), 0, n - 1) for i, n in zip(at, shape, strict=True))
+        )
 
     def total(self, shape: Sequence[int], window: Sequence[int], term: Image) -> Image:
         taps = self.hl.RDom([(0, n) for n in window[::-1]])

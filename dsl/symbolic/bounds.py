@@ -68,6 +68,9 @@ def _arithmetic(kind: str, a: Range, b: Range) -> Range:
     if kind in ("Min", "Max"):
         pick = dims.minimum if kind == "Min" else dims.maximum
         return pick(a[0], b[0]), pick(a[1], b[1])
+    is_open_period = kind == "FloorMod" and b[0] == b[1] and not isinstance(b[0], int)
+    if is_open_period and not dims.falls_short(b[0], 1):
+        return 0, b[0] - 1
     if kind != "Mul" and not (dims.below(0, b[0]) and (kind.startswith("Floor") or dims.below(-1, a[0]))):
         return _ANY
     if kind.endswith("Mod"):

@@ -122,7 +122,7 @@ class Evaluator:
         if isinstance(e, tvm.ir.Call):
             function = self._forms.get(e.op.name.rpartition(".")[2])
             if function and not self._guarded and dtype == "float32":
-                return function(bind(parts[0]))
+                return function(*map(bind, parts))
             self._calls.add(e.op.name)
             return tirx.call_intrin(e.ty, e.op, *parts)
         if isinstance(e, tirx.Cast):

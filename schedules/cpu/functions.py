@@ -7,6 +7,7 @@ Each is within a few float32 roundings of the true value, and keeps NaN and the 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
@@ -19,13 +20,13 @@ _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
 """The high part has so few bits that its product with an exponent is exact."""
 _ROUNDER_BITS = 0x4B400000
 _SQRT_HALF_BITS, _ONE_BITS, _INFINITY_BITS = 0x3F3504F3, 0x3F800000, 0x7F800000
-_EXP_SERIES = (
-    1.0,
-    *map(
-        float,
-        Chebyshev.interpolate(lambda r: np.expm1(r) / r, 5, (-0.35, 0.35)).convert(kind=Polynomial).coef,
-    ),
-)
+
+
+def _fitted(function: Callable[[Any], Any], degree: int, domain: tuple[float, float]) -> list[float]:
+    return list(map(float, Chebyshev.interpolate(function, degree, domain).convert(kind=Polynomial).coef))
+
+
+_EXP_SERIES = (1.0, *_fitted(lambda r: np.expm1(r) / r, 5, (-0.35, 0.35)))
 """For `exp` within half of log 2 of zero. At zero it is exactly 1."""
 _ERF_ABOVE = (
     1.12837911,
@@ -41,6 +42,12 @@ _ERF_BELOW = (1.0, 0.516891122, 0.11797069, 0.0149580603, 0.0010211129)
 _TANH_ABOVE = (1.0, 0.133775009, 0.00349129185, 2.05341186e-5, 1.32429016e-8)
 _TANH_BELOW = (1.0, 0.467108212, 0.0258609196, 3.27842344e-4, 7.73247997e-7)
 """The same for `tanh(x) / x`, up to 9.1."""
+_ATAN_SERIES = (1.0, *_fitted(lambda s: (np.arctan(s**0.5) / s**0.5 - 1) / s, 8, (0, 1)))
+"""For `atan(x) / x` in x², up to 1."""
+_INVERSE_TURN_BITS = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E410
+_INVERSE_TURN = [(_INVERSE_TURN_BITS >> (192 - end) & (2**28 - 1)) / 2**end for end in range(28, 192, 28)]
+_INVERSE_TURN.append(_INVERSE_TURN_BITS % 2**24 / 2**192)
+"""1/2π in pieces of 28 bits, far enough for the largest float32."""
 _TWICE_AS_WIDE = {"int32": "int64", "int64": "int128"}
 
 
@@ -50,7 +57,7 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     Estrin's scheme takes them in pairs, which halves the chain of dependent operations. An epilogue has
     too few vectors under way to hide a long one.
     """
-    terms = list(map(constant, coefficients))
+    terms = [constant(coefficient, dtype_of(x)) for coefficient in coefficients]
     while len(terms) > 1:
         pairs = [terms[n + 1] * x + terms[n] for n in range(0, len(terms) - 1, 2)]
         terms, x = pairs + terms[2 * len(pairs) :], bind(x * x)
@@ -90,17 +97,81 @@ def exp_of_negative(x: Expr) -> Expr:
     return near_one * _power_of_two(bits)
 
 
-def log(x: Expr) -> Expr:
+def _log_parts(x: Expr, dtype: str) -> tuple[Expr, Expr]:
+    """`n` and `r` such that `log(abs(x))` is `n * log(2) + 2 * atanh(r)`, with `r` small."""
     bits = bind(tirx.reinterpret("int32", tirx.abs(x)))
     exponent = bind((bits - _SQRT_HALF_BITS) >> 23)
-    mantissa = bind(tirx.reinterpret("float32", bits - (exponent << 23)))
+    mantissa = bind(tirx.reinterpret("float32", bits - (exponent << 23)).astype(dtype))
     ratio = bind((mantissa - 1) / (mantissa + 1))
-    n = bind(exponent.astype("float32"))
+    return bind(exponent.astype(dtype)), ratio
+
+
+def log(x: Expr) -> Expr:
+    n, ratio = _log_parts(x, "float32")
     series = ratio * _polynomial(bind(ratio * ratio), [2 / k for k in (1, 3, 5, 7, 9)])
     finite = select(
         x > 0, n * _LN2_HIGH + (n * _LN2_LOW + series), select(x < 0, constant(math.nan), -math.inf)
     )
     return select(x < constant(math.inf), finite, x)
+
+
+def _double(value: float) -> Expr:
+    return constant(value, "float64")
+
+
+def _with_sign(magnitude: Expr, sign: Expr) -> Expr:
+    """Negated if the int32 `sign` is negative."""
+    return tirx.reinterpret("float32", tirx.reinterpret("int32", magnitude) ^ (sign & -(2**31)))
+
+
+def power(x: Expr, y: Expr) -> Expr:
+    """In float64, so that a power which is a float32 comes out exactly."""
+    (n, ratio), size = _log_parts(x, "float64"), bind(tirx.abs(x))
+    series = ratio * _polynomial(bind(ratio * ratio), [2 / k / math.log(2) for k in range(1, 15, 2)])
+    log2 = select(size > 0, select(size < constant(math.inf), n + series, math.inf), -math.inf)
+    exponent = bind(at_most(at_least(bind(log2 * y.astype("float64")), -200), 200))
+    whole = bind(tirx.reinterpret("int64", exponent + _double(1.5 * 2**52)).astype("int32"))
+    rest = bind(exponent - whole.astype("float64"))
+    near_one = _polynomial(rest, [math.log(2) ** k / math.factorial(k) for k in range(10)])
+    scale = tirx.reinterpret("float64", ((whole & 2047) + 1023).astype("int64") << 52)
+    magnitude = bind(select(size == 1, 1, (near_one * tirx.abs(scale)).astype("float32")))
+    half = bind(y * 0.5)
+    signed = select(tirx.trunc(half) == half, magnitude, _with_sign(magnitude, tirx.reinterpret("int32", x)))
+    off_integers = select(tirx.all(x < 0, size < constant(math.inf)), constant(math.nan), magnitude)
+    return select(y == 0, 1, select(isnan(x), x, select(tirx.trunc(y) == y, signed, off_integers)))
+
+
+def _sine(x: Expr, turns: float) -> Expr:
+    """Of `x` plus some turns. Each product with a piece of 1/2π is exact, and so is dropping its whole turns."""
+    wide = bind(x.astype("float64"))
+    parts = (bind(wide * _double(piece)) for piece in _INVERSE_TURN)
+    halves = bind(sum((part - tirx.trunc(part) for part in parts), _double(turns)) * 2)
+    whole = bind(tirx.reinterpret("int64", halves + _double(1.5 * 2**52)).astype("int32"))
+    angle = bind((halves - whole.astype("float64")) * _double(math.pi))
+    series = _polynomial(bind(angle * angle), [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)])
+    return _with_sign((angle * series).astype("float32"), whole << 31)
+
+
+def sin(x: Expr) -> Expr:
+    return select(x == 0, x, _sine(x, 0))
+
+
+def cos(x: Expr) -> Expr:
+    return _sine(x, 0.25)
+
+
+def atan2(y: Expr, x: Expr) -> Expr:
+    across, down = bind(tirx.abs(x)), bind(tirx.abs(y))
+    slope = tirx.Div(tirx.Min(across, down), tirx.Max(across, down))
+    slope = bind(select(across == down, select(down == 0, constant(0), 1), slope))
+    low = bind(slope * _polynomial(bind(slope * slope), _ATAN_SERIES))
+    acute = bind(select(down > across, math.pi / 2 - low, low))
+    angle = select(tirx.reinterpret("int32", x) < 0, math.pi - acute, acute)
+    return select(tirx.any(isnan(x), isnan(y)), x + y, _with_sign(angle, tirx.reinterpret("int32", y)))
+
+
+def atan(x: Expr) -> Expr:
+    return atan2(x, constant(1))
 
 
 def isnan(x: Expr) -> Expr:
@@ -153,4 +224,17 @@ INTEGER_FORMS: dict[str, Callable[..., Expr]] = {
     "subtract": partial(_wrapping, tirx.Sub),
     "multiply": partial(_wrapping, tirx.Mul),
 }
-FORMS = INTEGER_FORMS | {f.__name__: f for f in (exp, log, sigmoid, tanh, atanh, erf, isnan)}
+_FUNCTIONS: tuple[Callable[..., Expr], ...] = (
+    exp,
+    log,
+    sigmoid,
+    tanh,
+    atanh,
+    erf,
+    sin,
+    cos,
+    atan,
+    atan2,
+    isnan,
+)
+FORMS = INTEGER_FORMS | {"pow": power} | {function.__name__: function for function in _FUNCTIONS}

@@ -48,6 +48,12 @@ def of_part(part: Term, axis: Term | None = None, lanes: int = 1) -> float:
     return DIVISION if part.kind.endswith(("Div", "Mod")) else OPERATION
 
 
+def library_call_in(term: Term) -> str | None:
+    """The name of a function that takes one value at a time."""
+    calls = (part for part in terms.parts_of(term) if part.kind == "call" and of_part(part) == LIBRARY_CALL)
+    return next((str(call.detail).rpartition(".")[2] for call in calls), None)
+
+
 def of_parts(parts: Iterable[Term], axis: Term | None = None, lanes: int = 1) -> float:
     return sum(of_part(part, axis, lanes) for part in parts)
 

@@ -55,7 +55,9 @@ class Elements:
             if part in known:
                 built[part] = read(partial(lambda value, _: value, known[part]), part.dtype, [])
             elif part.kind == "load":
-                built[part] = read(self.places[part.detail].load, part.dtype, [built[i] for i in part.operands])
+                built[part] = read(
+                    self.places[part.detail].load, part.dtype, [built[i] for i in part.operands]
+                )
             elif part not in built:
                 built[part] = _expression(part, [built[operand] for operand in part.operands])
         evaluator = Evaluator(readers, self.kernel.calls, self.kernel.forms)
@@ -107,7 +109,9 @@ class Elements:
 def _expression(term: Term, operands: list[Expr]) -> Expr:
     match term.kind:
         case "constant":
-            return tensors.constant((float if term.dtype.startswith("float") else int)(term.detail), term.dtype)
+            return tensors.constant(
+                (float if term.dtype.startswith("float") else int)(term.detail), term.dtype
+            )
         case "affine":
             factors, offset = term.detail
             return sum((atom * n for atom, n in zip(operands, factors, strict=True)), tensors.size(offset))

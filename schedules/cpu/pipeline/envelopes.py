@@ -37,7 +37,11 @@ class Envelope:
     @staticmethod
     def between(low: Size, high: Size) -> "Envelope | None":
         is_fixed = isinstance(low, int) and isinstance(high, int)
-        return Envelope(None, _ZERO, Fraction(dims.typical(low)), Fraction(dims.typical(high))) if is_fixed else None
+        return (
+            Envelope(None, _ZERO, Fraction(dims.typical(low)), Fraction(dims.typical(high)))
+            if is_fixed
+            else None
+        )
 
     def for_any_tile(self) -> "Envelope | None":
         if self.axis is None or not isinstance(self.axis.extent, int):
@@ -72,7 +76,9 @@ def union(a: Reach, b: Reach) -> Reach:
 
 def _sum(a: Reach, b: Reach) -> Reach:
     if a and b and a.axis and b.axis and a.axis is not b.axis:  # it follows the longer axis
-        a, b = (a, b.for_any_tile()) if likely(a.axis.extent) >= likely(b.axis.extent) else (a.for_any_tile(), b)
+        a, b = (
+            (a, b.for_any_tile()) if likely(a.axis.extent) >= likely(b.axis.extent) else (a.for_any_tile(), b)
+        )
     return Envelope(a.axis or b.axis, a.scale + b.scale, a.low + b.low, a.high + b.high) if a and b else None
 
 

@@ -57,7 +57,9 @@ class Group:
     @cached_property
     def reaches(self) -> dict[Stage, dict[Term, Reach]]:
         """For each stage that it computes or reads."""
-        found: dict[Stage, dict[Term, Reach]] = {self.root: {axis: Envelope.following(axis) for axis in self.root.axes}}
+        found: dict[Stage, dict[Term, Reach]] = {
+            self.root: {axis: Envelope.following(axis) for axis in self.root.axes}
+        }
         loads: dict[Stage, list[tuple[Term, dict[Term, Reach]]]] = {}
 
         def settle(stage: Stage) -> dict[Term, Reach]:

@@ -26,8 +26,12 @@ def inline_maps(stages: list[Stage], eagerness: float) -> list[Stage]:
         readers = readers_of(stage, kept)
         if not stage.folds:
             values = [stage.inlined_in(reader.term) for reader in readers]
-            added = sum(map(costs.of_stage, readers, values)) - sum(costs.of_stage(r, r.term) for r in readers)
-            is_cheap = added <= costs.of_stage(stage, stage.term) + (eagerness - 1) * costs.STORE * stage.volume
+            added = sum(map(costs.of_stage, readers, values)) - sum(
+                costs.of_stage(r, r.term) for r in readers
+            )
+            is_cheap = (
+                added <= costs.of_stage(stage, stage.term) + (eagerness - 1) * costs.STORE * stage.volume
+            )
             if is_cheap and all(len(terms.parts_of(value)) <= LARGEST_TERM for value in values):
                 for reader, value in zip(readers, values, strict=True):
                     reader.value = value
@@ -57,10 +61,15 @@ def _pieces_of(stage: Stage) -> Stage:
     step, first = terms.axis(length), Affine({outer[-1]: length})
     places = dict(zip(steps, [*outer[:-1], (first + Affine({step: 1})).term], strict=False))
     count = terms.make("Min", "int64", terms.index(length), (first * -1 + whole).term)
-    term, folding = terms.rewritten(fold.operands[0], places), fold.detail._replace(steps=(step, *steps[cut + 1 :]))
+    term, folding = (
+        terms.rewritten(fold.operands[0], places),
+        fold.detail._replace(steps=(step, *steps[cut + 1 :])),
+    )
     value = terms.make("fold", fold.dtype, term, count, *fold.operands[cut + 2 :], detail=folding)
     own = tuple(terms.axis(axis.extent) for axis in stage.axes)
-    pieces = Stage((*outer, *own), stage.dtype, terms.rewritten(value, dict(zip(stage.axes, own, strict=True))))
+    pieces = Stage(
+        (*outer, *own), stage.dtype, terms.rewritten(value, dict(zip(stage.axes, own, strict=True)))
+    )
     over = tuple(terms.axis(axis.extent) for axis in outer)
     counts, folding = (terms.index(axis.extent) for axis in over), fold.detail._replace(steps=over)
     stage.value = terms.make("fold", fold.dtype, pieces.at([*over, *stage.axes]), *counts, detail=folding)
@@ -85,7 +94,9 @@ def choose_nests(stages: list[Stage], machine: Machine, rank: int) -> list[Nest]
     nests: dict[Stage, Nest] = {}
     for stage in stages:
         best = nests_of(stage, machine)[0]
-        read = dict.fromkeys(load.detail for load in stage.loads if load.detail in nests and load.detail.folds)
+        read = dict.fromkeys(
+            load.detail for load in stage.loads if load.detail in nests and load.detail.folds
+        )
         private = [s for s in read if readers_of(s, stages) == [stage] and _is_read_in_place(s, stage)]
         # Together they may share terms, and so gain where each alone would not.
         for sources in [private] * (len(private) > 1) + [[source] for source in private]:

@@ -105,7 +105,10 @@ class _Model:
     def __init__(self, nest: Nest, folds: list[Term]) -> None:
         axis, lanes, stage = nest.axis, nest.lanes, nest.stage
         self._loops = [
-            (group, [(part, cost) for part in costs.inside(group) if (cost := costs.of_part(part, axis, lanes))])
+            (
+                group,
+                [(part, cost) for part in costs.inside(group) if (cost := costs.of_part(part, axis, lanes))],
+            )
             for group in costs.loops_of(folds)
         ]
         self.step = 1 + sum(cost for _, parts in self._loops for _, cost in parts)
@@ -113,7 +116,9 @@ class _Model:
         written = costs.of_part(stage.at(stage.axes), axis, lanes) if stage.order else 1
         self._outer += costs.STORE if written <= 1 else lanes
         self._scalar = costs.of_stage(stage, nest.term) / stage.volume
-        each = (new.volume * costs.of_parts(terms.parts_of(new.term), new.axes[-1], lanes) for new in nest.packed)
+        each = (
+            new.volume * costs.of_parts(terms.parts_of(new.term), new.axes[-1], lanes) for new in nest.packed
+        )
         self._packing = sum(each) / lanes / stage.volume
 
     def priced(self, nest: Nest) -> Nest:
@@ -136,7 +141,9 @@ class _Model:
             cost += self._outer + self.HORIZONTAL * nest.vectors**0.5
         else:
             share = min(nest.interior.length / likely(nest.axis.extent), 1)
-            cost = share * vector / nest.lanes * rounding_loss(nest.interior.length, nest.lanes * nest.vectors)
+            cost = (
+                share * vector / nest.lanes * rounding_loss(nest.interior.length, nest.lanes * nest.vectors)
+            )
             cost += (1 - share) * self._scalar
         return replace(nest, cost=cost + self._packing)
 

@@ -8,7 +8,7 @@ from tilery.dsl.filters.custom import Compute
 from tilery.dsl.operation import Access
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.cpu.pipeline import inlining
+from tilery.schedules.cpu.pipeline import costs, inlining
 from tilery.schedules.cpu.pipeline.groups import Group, Limits, group_stages
 from tilery.schedules.cpu.pipeline.stages import Stage, likely, read_stages
 from tilery.schedules.cpu.pipeline.writing import write_groups
@@ -30,7 +30,9 @@ class _Options(NamedTuple):
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     anchor = definition.anchor
-    if anchor is None or any(stage.op.access is Access.HEAVY and stage.op.sequential for stage in definition.stages):
+    if anchor is None or any(
+        stage.op.access is Access.HEAVY and stage.op.sequential for stage in definition.stages
+    ):
         raise Declined("it has no heavy op")
     is_custom = isinstance(anchor.op, Compute)
     if not is_custom and likely(definition.flops) < LEAST_OPERATIONS:
@@ -44,6 +46,9 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         Limits(knobs.share_of("cache", machine.cache_bytes, 8), tasks),
     )
     inputs, groups, is_split = _planned(definition, machine, options)
+    nests = [nest for group in groups for nest in group.nests]
+    if slow := costs.library_call_in(max(nests, key=lambda nest: nest.cost * nest.stage.volume).term):
+        raise Declined(f"{slow} has no vector form, and takes nearly all the time")
     if not (is_custom or knobs.insists or (is_split and machine.threads > 1) or _shares_operands(groups)):
         raise Declined("it has no operand that a register tile could share, and no long sum to split")
     emit = functools.partial(write_groups, inputs, groups)
@@ -51,7 +56,9 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 
 
 @functools.lru_cache(maxsize=64)
-def _planned(definition: Definition, machine: Machine, options: _Options) -> tuple[list[Stage], list[Group], bool]:
+def _planned(
+    definition: Definition, machine: Machine, options: _Options
+) -> tuple[list[Stage], list[Group], bool]:
     inputs, stages = read_stages(definition, options.most_unrolled)
     stages = inlining.inline_maps(stages, options.eagerness)
     split = inlining.split_long_folds(stages)

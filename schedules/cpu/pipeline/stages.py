@@ -80,7 +80,11 @@ class Stage:
     def inlined_in(self, term: Term) -> Term:
         def revise(part: Term) -> Term:
             is_read = part.kind == "load" and part.detail is self
-            return terms.rewritten(self.term, dict(zip(self.axes, part.operands, strict=True))) if is_read else part
+            return (
+                terms.rewritten(self.term, dict(zip(self.axes, part.operands, strict=True)))
+                if is_read
+                else part
+            )
 
         return terms.rewritten(term, {}, revise)
 

@@ -40,7 +40,10 @@ class Term:
 
     def __post_init__(self) -> None:
         axes = frozenset([self] if self.kind == "axis" else ()).union(*(term.axes for term in self.operands))
-        is_own_data = self.kind in ("load", "fold", "given") or (self.kind, self.dtype) == ("constant", "int64")
+        is_own_data = self.kind in ("load", "fold", "given") or (self.kind, self.dtype) == (
+            "constant",
+            "int64",
+        )
         vars(self).update(
             axes=axes - {*self.detail.steps} if self.kind == "fold" else axes,
             is_data=is_own_data or any(term.is_data for term in self.operands),
@@ -144,7 +147,11 @@ class Affine:
     def term(self) -> Term:
         atoms = tuple(sorted(self.factors, key=lambda atom: atom.number))
         factors = tuple(self.factors[atom] for atom in atoms)
-        return atoms[0] if (factors, self.offset) == ((1,), 0) else _node("affine", "int64", atoms, (factors, self.offset))
+        return (
+            atoms[0]
+            if (factors, self.offset) == ((1,), 0)
+            else _node("affine", "int64", atoms, (factors, self.offset))
+        )
 
     @property
     def bounds(self) -> Bounds | None:
@@ -207,7 +214,9 @@ def _sum_of(atoms: Iterable[Term], factors: Iterable[int], offset: Size) -> Term
     """An axis may have been replaced by an index that comes from data, which stays out of affine sums."""
     total = index(offset)
     for atom, factor in zip(atoms, factors, strict=True):
-        total = make("Add", "int64", total, atom if factor == 1 else make("Mul", "int64", atom, index(factor)))
+        total = make(
+            "Add", "int64", total, atom if factor == 1 else make("Mul", "int64", atom, index(factor))
+        )
     return total
 
 

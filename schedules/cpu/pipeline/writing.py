@@ -71,7 +71,10 @@ def _write_group(elements: Elements, group: Group) -> None:
             start, extent = number * tile[axis], size(extents[axis])
             if axis is last.axis and count != 1:  # the last tile is moved back until it fills a vector
                 start = loops.bind(tirx.max(tirx.min(start, extent - last.lanes), size(0)), "start")
-            box[axis] = start, extent if count == 1 else loops.bind(tirx.min(start + tile[axis], extent), "stop")
+            box[axis] = (
+                start,
+                extent if count == 1 else loops.bind(tirx.min(start + tile[axis], extent), "stop"),
+            )
         for nest in members:
             stage, own = nest.stage, {}
             for axis, reach in group.reaches[stage].items():
@@ -115,7 +118,9 @@ class _StageWriter:
         low = loops.bind(tirx.max(start, size(interior.start)), "low")
         high = loops.bind(tirx.min(stop, size(interior.stop)), "high")
         is_fixed = isinstance(axis.extent, int)
-        widths = [nest.lanes] if is_fixed or nest.lanes <= loops.SHORT_VECTOR else [nest.lanes, loops.SHORT_VECTOR]
+        widths = (
+            [nest.lanes] if is_fixed or nest.lanes <= loops.SHORT_VECTOR else [nest.lanes, loops.SHORT_VECTOR]
+        )
 
         def strips(lanes: int) -> None:
             with _loop(loops.blocks_in(high - low, lanes * nest.vectors)) as strip:
@@ -153,7 +158,9 @@ class _StageWriter:
         for folds in costs.loops_of(part for part in outer if part.kind == "fold"):
             totals |= (own := {fold: self._totals(fold, count, lanes) for fold in folds})
             with ExitStack() as stack:
-                steps = {step: stack.enter_context(_loop(n)) for step, n in self._counts(folds[0], at).items()}
+                steps = {
+                    step: stack.enter_context(_loop(n)) for step, n in self._counts(folds[0], at).items()
+                }
                 each(loops.unrolled, partial(self._accumulate, own, steps, lanes))
         if is_large := count > CHAINS * lanes:  # a loop then saves code, but cannot index registers
             totals = {fold: _copy(buffer, count, lanes) for fold, buffer in totals.items()}
@@ -180,9 +187,13 @@ class _StageWriter:
                 loops.in_vectors(count, nest.lanes, vector, loops.unrolled)
 
             length = counts[axis]
-            loops.Span(size(0), length.value if isinstance(length, tirx.IntImm) else length).in_vectors(width, add)
+            loops.Span(size(0), length.value if isinstance(length, tirx.IntImm) else length).in_vectors(
+                width, add
+            )
         sums = {
-            fold: loops.bind(folded(buffer, width, nest.lanes, partial(self._combine, fold)).astype(fold.dtype))
+            fold: loops.bind(
+                folded(buffer, width, nest.lanes, partial(self._combine, fold)).astype(fold.dtype)
+            )
             for fold, buffer in totals.items()
         }
         self._store(nest.term, at, sums)
@@ -211,7 +222,9 @@ class _StageWriter:
     ) -> None:
         """One step of the folds, for one vector."""
         befores = [terms.given(number, self.nest.total_type(fold)) for number, fold in enumerate(totals)]
-        afters = [self._step(fold, total, fold.operands[0]) for fold, total in zip(totals, befores, strict=True)]
+        afters = [
+            self._step(fold, total, fold.operands[0]) for fold, total in zip(totals, befores, strict=True)
+        ]
         parts, buffers = costs.inside(totals), list(totals.values())
         with self.elements.vector(parts, {**at, **steps}, self.nest.axis, lanes) as (lane, position, known):
             known |= {total: loops.load(b, slot + lane) for total, b in zip(befores, buffers, strict=True)}

@@ -77,7 +77,9 @@ class Pieces:
         for index, size in zip(map(sums.sum_in, load[2:]), self.shape(self.extents[load[1]]), strict=True):
             if not index or self.shape([index.offset]) != (0,):
                 return None
-            if size != 1 and (len(index.form) != 1 or index.form[0][1] != 1 or shape[index.form[0][0]] != size):
+            if size != 1 and (
+                len(index.form) != 1 or index.form[0][1] != 1 or shape[index.form[0][0]] != size
+            ):
                 return None
             if size == 1 and any(shape[axis] != 1 for axis, _ in index.form):
                 return None
@@ -91,7 +93,9 @@ class Pieces:
         if whole is None or 0 in shape:
             return None
         loads = list(dict.fromkeys(part for part in sums.parts_of(whole) if part[0] == "load"))
-        formula = sums.rewritten(whole, lambda part: ("value", loads.index(part)) if part[0] == "load" else None)
+        formula = sums.rewritten(
+            whole, lambda part: ("value", loads.index(part)) if part[0] == "load" else None
+        )
         read = [self._axes_read(load, shape) for load in loads]
         if None in read or any(part[0] in ("axis", "size") for part in sums.parts_of(formula)):
             return None
@@ -102,13 +106,20 @@ class Pieces:
     def _broadcastable(self, load: Formula, shape: Shape) -> Tensor:
         axes = self._axes_read(load, shape) or []
         long = [axis for axis in axes if axis is not None]
-        order = iter(sorted((n for n, axis in enumerate(axes) if axis is not None), key=lambda n: axes[n] or 0))
-        x = self.transposed(self.stored[load[1]], [n if axis is None else next(order) for n, axis in enumerate(axes)])
+        order = iter(
+            sorted((n for n, axis in enumerate(axes) if axis is not None), key=lambda n: axes[n] or 0)
+        )
+        x = self.transposed(
+            self.stored[load[1]], [n if axis is None else next(order) for n, axis in enumerate(axes)]
+        )
         return self.reshaped(x, tuple(n if axis in long else 1 for axis, n in enumerate(shape)))
 
     def computed(self, extents: Extents, body: Formula) -> Tensor:
         if pointwise := self.as_pointwise(extents, body):
-            formula, values = pointwise[0], [self._broadcastable(x, self.shape(extents)) for x in pointwise[1]]
+            formula, values = (
+                pointwise[0],
+                [self._broadcastable(x, self.shape(extents)) for x in pointwise[1]],
+            )
             if formula[0] == "value":
                 return values[0]
             dtypes = (*(value.dtype for value in values), self._dtype_of(body))
@@ -118,12 +129,18 @@ class Pieces:
     def _dtype_of(self, body: Formula) -> str:
         def load(formula: Formula, _: object) -> tensors.Expr:
             number = formula[1]
-            dtype = self.stored[number].dtype if number in self.stored else self._dtype_of(self.stages[number][1])
+            dtype = (
+                self.stored[number].dtype if number in self.stored else self._dtype_of(self.stages[number][1])
+            )
             return tensors.variable(dtype)
 
-        axes = [tensors.variable("int64")] * (1 + max((p[1] for p in sums.parts_of(body) if p[0] == "axis"), default=0))
+        axes = [tensors.variable("int64")] * (
+            1 + max((p[1] for p in sums.parts_of(body) if p[0] == "axis"), default=0)
+        )
         with tensors.size_variables():
-            return tensors.dtype_of(formulas.Builder((), tuple(axes), self.sizes, load)(body[2] if body[0] == "reduce" else body))
+            return tensors.dtype_of(
+                formulas.Builder((), tuple(axes), self.sizes, load)(body[2] if body[0] == "reduce" else body)
+            )
 
     def _as_kernel(self, extents: Extents, body: Formula) -> Tensor:
         """A `Compute` with only the inputs that it needs, so that one of weights alone runs ahead of the runs."""
@@ -135,12 +152,16 @@ class Pieces:
         stages = (*(self.stages[number] for number in inner), (extents, body))
         inputs = sorted(read & {*self.stored})
         mentioned = sums.parts_of((*stages, *(self.extents[number] for number in inputs)))
-        open_sizes = [p for p in dict.fromkeys(mentioned) if p[0] == "size" and not isinstance(self.sizes[p[1]], int)]
+        open_sizes = [
+            p for p in dict.fromkeys(mentioned) if p[0] == "size" and not isinstance(self.sizes[p[1]], int)
+        ]
         for size in open_sizes:  # which the kernel can learn only from the shape of an input
             if not any(size in self.extents[number] for number in inputs):
                 inputs.append(next(n for n in self.stored if size in self.extents[n]))
                 open_sizes += [
-                    p for p in self.extents[inputs[-1]] if p[0] == "size" and p not in open_sizes and not isinstance(self.sizes[p[1]], int)
+                    p
+                    for p in self.extents[inputs[-1]]
+                    if p[0] == "size" and p not in open_sizes and not isinstance(self.sizes[p[1]], int)
                 ]
         inputs = inputs or [0]
         numbers = {old: new for new, old in enumerate([*inputs, *inner])}

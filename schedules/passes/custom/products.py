@@ -17,7 +17,7 @@ from tilery.schedules.passes.custom.sums import Form
 from tilery.schedules.passes.tensor import Tensor
 from tilery.schedules.precision.magnifiers import is_steep
 
-LEAST_PRODUCTS = 100_000
+LEAST_PRODUCTS = 50_000
 """Fewer take microseconds as they are written."""
 LEAST_SIDE = 8
 """With fewer rows, columns or terms, nothing is reused enough to repay rearranging the operands."""
@@ -60,12 +60,17 @@ def _factors(term: Formula) -> list[Formula]:
 
 def _recognized(factors: Sequence[Formula], column: int, rank: int, shape: Shape) -> _Product | None:
     """With the factors that have the axis `column` for the weight."""
-    sides = [[f for f in factors if any(axis == column for form in sums.forms_in(f) for axis, _ in form) == side] for side in (False, True)]
+    sides = [
+        [f for f in factors if any(axis == column for form in sums.forms_in(f) for axis, _ in form) == side]
+        for side in (False, True)
+    ]
     if not all(sides):
         return None
     x, weight = (functools.reduce(lambda a, b: ("Mul", a, b), side) for side in sides)
     theirs, ours = sums.forms_in(x), sums.forms_in(weight)
-    windows = sorted(form for form in theirs if len(form) == 2 and form[0][0] < rank <= form[1][0] and form[1][1] > 0)
+    windows = sorted(
+        form for form in theirs if len(form) == 2 and form[0][0] < rank <= form[1][0] and form[1][1] > 0
+    )
     if any(len(form) != 1 or form[0][1] != 1 for form in (theirs - {*windows}) | ours):
         return None
     in_x, in_weight = ({form[0][0] for form in forms if len(form) == 1} for forms in (theirs, ours))
@@ -92,7 +97,9 @@ def _pays(product: _Product, shape: Shape) -> bool:
     sides = [*product.rows, *positions], product.columns, [*product.depth, *taps]
     if min(_likely(shape, axes) for axes in sides) < LEAST_SIDE or len(taps) > 3:
         return False
-    weight = dims.fixed(tuple(shape[axis] for axis in (*product.groups, *product.columns, *product.depth, *taps)))
+    weight = dims.fixed(
+        tuple(shape[axis] for axis in (*product.groups, *product.columns, *product.depth, *taps))
+    )
     return not taps or (weight is not None and all(dims.below(shape[tap], WIDEST_WINDOW + 1) for tap in taps))
 
 
@@ -106,8 +113,12 @@ def lifted(pieces: Pieces, number: int) -> Tensor | None:
     if any(dims.below(size, 1) for size in shape) or dims.typical_volume(shape) < LEAST_PRODUCTS:
         return None
     term = sums.at(body[4], {axis: sums.number(0) for axis, size in enumerate(shape) if size == 1})
-    mirrored = {form[1][0] for form in sums.forms_in(term) if len(form) == 2 and form[1][0] >= rank and form[1][1] < 0}
-    term = sums.at(term, {tap: ("Sub", ("Sub", extents[tap], sums.number(1)), ("axis", tap)) for tap in mirrored})
+    mirrored = {
+        form[1][0] for form in sums.forms_in(term) if len(form) == 2 and form[1][0] >= rank and form[1][1] < 0
+    }
+    term = sums.at(
+        term, {tap: ("Sub", ("Sub", extents[tap], sums.number(1)), ("axis", tap)) for tap in mirrored}
+    )
     ways = (_recognized(_factors(term), column, rank, shape) for column in reversed(range(rank)))
     found = [product for product in ways if product and _pays(product, shape)]
     if not found:
@@ -118,7 +129,9 @@ def lifted(pieces: Pieces, number: int) -> Tensor | None:
             pieces.tensor(part[1])
     sums_, axes = (_convolution if product.windows else _matrix_product)(pieces, product, extents)
     result = pieces.reshaped(sums_, tuple(shape[axis] for axis in axes))
-    return pieces.reshaped(pieces.transposed(result, sorted(range(len(axes)), key=axes.__getitem__)), shape[:rank])
+    return pieces.reshaped(
+        pieces.transposed(result, sorted(range(len(axes)), key=axes.__getitem__)), shape[:rank]
+    )
 
 
 def _read_by(pieces: Pieces, formula: Formula) -> list[Tensor | None]:
@@ -147,8 +160,13 @@ def _operand(pieces: Pieces, factor: Formula, forms: Sequence[Form], extents: Se
         """A guard is no longer written as the index is, and so would not count."""
         if part[0] != "load":
             return None
-        axes = zip((sums.rewritten(index, clamped) for index in part[2:]), pieces.extents[part[1]], strict=True)
-        last = ((("cast", "int64", index), ("Sub", ("cast", "int64", size), sums.number(1))) for index, size in axes)
+        axes = zip(
+            (sums.rewritten(index, clamped) for index in part[2:]), pieces.extents[part[1]], strict=True
+        )
+        last = (
+            (("cast", "int64", index), ("Sub", ("cast", "int64", size), sums.number(1)))
+            for index, size in axes
+        )
         return (*part[:2], *(("Max", ("Min", *pair), sums.number(0)) for pair in last))
 
     body = sums.over(factor, forms)
@@ -176,18 +194,26 @@ def _matrix_product(pieces: Pieces, product: _Product, extents: Extents) -> tupl
         weight = _plain(pieces, product.weight, extents, product.columns, product.depth)
         result = pieces.emit(Dense(), x, weight, plain_sums=_plain_sums(pieces, product))
     else:
-        result = pieces.emit(Matmul(), x, _plain(pieces, product.weight, extents, *batch, product.depth, product.columns))
+        result = pieces.emit(
+            Matmul(), x, _plain(pieces, product.weight, extents, *batch, product.depth, product.columns)
+        )
     return result, [*product.groups, *product.rows, *product.columns]
 
 
 def _convolution(pieces: Pieces, product: _Product, extents: Extents) -> tuple[Tensor, list[int]]:
     """The sums, and their axes."""
-    (positions, stride), (taps, dilation) = (zip(*side, strict=True) for side in zip(*product.windows, strict=True))
+    (positions, stride), (taps, dilation) = (
+        zip(*side, strict=True) for side in zip(*product.windows, strict=True)
+    )
     kernel = tuple(map(dims.typical, pieces.shape([extents[tap] for tap in taps])))
     front = [*product.rows, *product.groups, *product.depth]
     forms: list[Form] = [*(((axis, 1),) for axis in front), *product.windows]
     reach = (
-        ("Add", ("Mul", ("cast", "int64", extents[position]), sums.number(s)), sums.number((k - 1) * d + 1 - s))
+        (
+            "Add",
+            ("Mul", ("cast", "int64", extents[position]), sums.number(s)),
+            sums.number((k - 1) * d + 1 - s),
+        )
         for position, s, k, d in zip(positions, stride, kernel, dilation, strict=True)
     )
     padded = [*(extents[axis] for axis in front), *reach]
@@ -196,9 +222,13 @@ def _convolution(pieces: Pieces, product: _Product, extents: Extents) -> tuple[T
         [(0, 0)] * len(taps),
     )
     channels = _merged(pieces, extents, [*product.groups, *product.depth])
-    image = pieces.reshaped(image, (_merged(pieces, extents, product.rows), channels, *image.shape[len(front) :]))
+    image = pieces.reshaped(
+        image, (_merged(pieces, extents, product.rows), channels, *image.shape[len(front) :])
+    )
     runs = [*product.groups, *product.columns], product.depth, *([tap] for tap in taps)
-    op = Conv(Window(kernel, stride, dilation, tuple(pads)), dims.typical(_merged(pieces, extents, product.groups)))
+    op = Conv(
+        Window(kernel, stride, dilation, tuple(pads)), dims.typical(_merged(pieces, extents, product.groups))
+    )
     weight = _plain(pieces, product.weight, extents, *runs)
     result = pieces.emit(op, image, weight, plain_sums=_plain_sums(pieces, product))
     return result, [*product.rows, *product.groups, *product.columns, *positions]
@@ -209,12 +239,16 @@ def _unpadded(
 ) -> tuple[Tensor, list[tuple[int, int]]] | None:
     """If the factor is a whole array with zeros around it: that array, and the padding."""
     match pieces.inlined(factor):
-        case ("select", condition, ("load", number, *index), zero) if zero == _ZERO and number in pieces.stored:
+        case ("select", condition, ("load", number, *index), zero) if (
+            zero == _ZERO and number in pieces.stored
+        ):
             limits, places = sums.range_where(condition, pieces.sizes), list(map(sums.sum_in, index))
         case _:
             return None
     x, front = pieces.stored[number], len(forms) - len(stride)
-    read = {place.form: (axis, place.offset) for axis, place in enumerate(places) if place and x.shape[axis] != 1}
+    read = {
+        place.form: (axis, place.offset) for axis, place in enumerate(places) if place and x.shape[axis] != 1
+    }
     if limits is None or None in places or {*read} != {*forms} or len(read) != sum(n != 1 for n in x.shape):
         return None
     pads, expected = [], set()

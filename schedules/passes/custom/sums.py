@@ -52,7 +52,9 @@ def sum_in(formula: Formula) -> Sum | None:
             if kind != "Mul":
                 sign, factors = (1 if kind == "Add" else -1), dict(a.form)
                 factors |= {axis: factors.get(axis, 0) + sign * n for axis, n in b.form}
-                return Sum(tuple(sorted(pair for pair in factors.items() if pair[1])), (kind, a.offset, b.offset))
+                return Sum(
+                    tuple(sorted(pair for pair in factors.items() if pair[1])), (kind, a.offset, b.offset)
+                )
             a, b = (a, b) if a.form else (b, a)
             if not b.form and not any(part[0] == "size" for part in parts_of(b.offset)):
                 factor = formulas.size_of(b.offset, ())
