@@ -1,4 +1,4 @@
-"""Time custom kernels on one thread, beside eager PyTorch, Halide's autoschedulers and the built-in layers."""
+"""Time custom kernels on one thread, beside eager PyTorch, Halide and the built-in layers."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""Stencil pipelines from image processing. Each is written once, for Tilery and for Halide, and for PyTorch."""
+"""Stencil pipelines from image processing. One text serves both Tilery and Halide."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -66,7 +66,7 @@ def min_plus(a: Any, b: Any) -> Any:
 
 
 def _eager_min_plus(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return torch.cat([(rows[:, :, None] + b).amin(1) for rows in a.split(2)])
+    return torch.cat([(rows[:, :, None] + b).amin(1) for rows in torch.split(a, 2)])
 
 
 def chamfer(a: Any, b: Any) -> Any:
@@ -77,7 +77,7 @@ def chamfer(a: Any, b: Any) -> Any:
 
 def _eager_chamfer(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     squares = b.square().sum(1)
-    nearest = [torch.addmm(squares, rows, b.T, alpha=-2).amin(1) for rows in a.split(64)]
+    nearest = [torch.addmm(squares, rows, b.T, alpha=-2).amin(1) for rows in torch.split(a, 64)]
     return torch.cat(nearest) + a.square().sum(1)
 
 
@@ -123,7 +123,7 @@ def response_norm(x: Any) -> Any:
 
 def _eager_response_norm(x: torch.Tensor) -> torch.Tensor:
     norms = torch.linalg.vector_norm(x, dim=(2, 3), keepdim=True)
-    return x * (1 + norms / (norms.mean(1, keepdim=True) + 1e-6))
+    return x.mul(1 + norms / (norms.mean(1, keepdim=True) + 1e-6))
 
 
 def soft_argmax(cost: Any) -> Any:
@@ -140,7 +140,7 @@ def soft_argmax(cost: Any) -> Any:
 
 
 def _eager_soft_argmax(cost: torch.Tensor) -> torch.Tensor:
-    return torch.tensordot(torch.arange(len(cost), dtype=cost.dtype), cost.softmax(0), 1)
+    return (torch.arange(len(cost), dtype=cost.dtype) @ cost.softmax(0).flatten(1)).reshape(cost.shape[1:])
 
 
 KERNELS = {

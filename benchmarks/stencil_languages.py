@@ -1,6 +1,7 @@
 """The languages that image_kernels.py's pipelines are written in."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -71,7 +72,8 @@ def by_halide(stencil: Stencil, image: np.ndarray, scheduler: str) -> Callable[[
     hl.load_plugin(str(next(folder.glob(f"lib*/libautoschedule_{scheduler.lower()}.*"))))
     given = hl.ImageParam(hl.Float(32), len(box))
     given.set_estimates(box)
-    stencil.pipeline(language, lambda *at: given[at[::-1]], stencil.shape)
+    with warnings.catch_warnings(action="ignore"):  # that Python's floats become float32
+        stencil.pipeline(language, lambda *at: given[at[::-1]], stencil.shape)
     output: Any = language.last
     output.set_estimates(box)
     pipeline, target = hl.Pipeline(output), hl.get_host_target()

@@ -42,6 +42,7 @@ _ERF_BELOW = (1.0, 0.516891122, 0.11797069, 0.0149580603, 0.0010211129)
 _TANH_ABOVE = (1.0, 0.133775009, 0.00349129185, 2.05341186e-5, 1.32429016e-8)
 _TANH_BELOW = (1.0, 0.467108212, 0.0258609196, 3.27842344e-4, 7.73247997e-7)
 """The same for `tanh(x) / x`, up to 9.1."""
+_LOG2_SERIES = [2 / k / math.log(2) for k in range(1, 15, 2)]
 _ATAN_SERIES = (1.0, *_fitted(lambda s: (np.arctan(s**0.5) / s**0.5 - 1) / s, 8, (0, 1)))
 """For `atan(x) / x` in x², up to 1."""
 _INVERSE_TURN_BITS = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E410
@@ -109,10 +110,21 @@ def _log_parts(x: Expr, dtype: str) -> tuple[Expr, Expr]:
 def log(x: Expr) -> Expr:
     n, ratio = _log_parts(x, "float32")
     series = ratio * _polynomial(bind(ratio * ratio), [2 / k for k in (1, 3, 5, 7, 9)])
-    finite = select(
-        x > 0, n * _LN2_HIGH + (n * _LN2_LOW + series), select(x < 0, constant(math.nan), -math.inf)
-    )
+    return _logarithm_of(x, n * _LN2_HIGH + (n * _LN2_LOW + series))
+
+
+def log2(x: Expr) -> Expr:
+    n, ratio = _log_parts(x, "float32")
+    return _logarithm_of(x, ratio * _polynomial(bind(ratio * ratio), _LOG2_SERIES[:5]) + n)
+
+
+def _logarithm_of(x: Expr, if_positive: Expr) -> Expr:
+    finite = select(x > 0, if_positive, select(x < 0, constant(math.nan), -math.inf))
     return select(x < constant(math.inf), finite, x)
+
+
+def rsqrt(x: Expr) -> Expr:
+    return tirx.Div(constant(1), tirx.sqrt(x))
 
 
 def _double(value: float) -> Expr:
@@ -127,9 +139,9 @@ def _with_sign(magnitude: Expr, sign: Expr) -> Expr:
 def power(x: Expr, y: Expr) -> Expr:
     """In float64, so that a power which is a float32 comes out exactly."""
     (n, ratio), size = _log_parts(x, "float64"), bind(tirx.abs(x))
-    series = ratio * _polynomial(bind(ratio * ratio), [2 / k / math.log(2) for k in range(1, 15, 2)])
-    log2 = select(size > 0, select(size < constant(math.inf), n + series, math.inf), -math.inf)
-    exponent = bind(at_most(at_least(bind(log2 * y.astype("float64")), -200), 200))
+    series = ratio * _polynomial(bind(ratio * ratio), _LOG2_SERIES)
+    logarithm = select(size > 0, select(size < constant(math.inf), n + series, math.inf), -math.inf)
+    exponent = bind(at_most(at_least(bind(logarithm * y.astype("float64")), -200), 200))
     whole = bind(tirx.reinterpret("int64", exponent + _double(1.5 * 2**52)).astype("int32"))
     rest = bind(exponent - whole.astype("float64"))
     near_one = _polynomial(rest, [math.log(2) ** k / math.factorial(k) for k in range(10)])
@@ -142,7 +154,7 @@ def power(x: Expr, y: Expr) -> Expr:
 
 
 def _sine(x: Expr, turns: float) -> Expr:
-    """Of `x` plus some turns. Each product with a piece of 1/2π is exact, and so is dropping its whole turns."""
+    """Of `x` plus some turns. A product with a piece of 1/2π is exact, and so is dropping whole turns."""
     wide = bind(x.astype("float64"))
     parts = (bind(wide * _double(piece)) for piece in _INVERSE_TURN)
     halves = bind(sum((part - tirx.trunc(part) for part in parts), _double(turns)) * 2)
@@ -236,5 +248,7 @@ _FUNCTIONS: tuple[Callable[..., Expr], ...] = (
     atan,
     atan2,
     isnan,
+    log2,
+    rsqrt,
 )
 FORMS = INTEGER_FORMS | {"pow": power} | {function.__name__: function for function in _FUNCTIONS}

@@ -110,7 +110,7 @@ def reach_of(term: Term, known: Mapping[Term, Reach]) -> Reach:
     if term.kind == "FloorDiv" and (n := term.divisor) and (a := reach_of(term.operands[0], known)):
         found = Envelope(a.axis, a.scale / n, (a.low - n + 1) / n, a.high / n)
     elif term.kind == "Select":
-        found = union(*(reach_of(side, known) for side in term.operands[1:]))
+        found = union(*(_reach_of_side(term, holds, known) for holds in (True, False)))
     elif term.kind in ("Min", "Max"):
         moving, other = sorted(term.operands, key=lambda side: not side.axes)
         a, limit = reach_of(moving, known), terms.size_in(other)
@@ -119,6 +119,24 @@ def reach_of(term: Term, known: Mapping[Term, Reach]) -> Reach:
         elif a and isinstance(limit, int):
             found = replace(a, high=max(a.high, Fraction(limit)))
     return found or (Envelope.between(*term.bounds) if term.bounds else None)
+
+
+def _reach_of_side(choice: Term, holds: bool, known: Mapping[Term, Reach]) -> Reach:
+    """A mirrored border runs backwards, but never strays further than it overshoots the edge."""
+    condition, side = choice.operands[0], choice.operands[1 if holds else 2]
+    plain = reach_of(side, known)
+    if (plain and plain.axis) or condition.kind not in ("LT", "LE", "GT", "GE"):
+        return plain
+    if not all(operand.is_index for operand in condition.operands):
+        return plain
+    margin = terms.surplus(condition.kind, *condition.operands)
+    overshoot = margin if holds else margin * -1 - 1
+    if overshoot.bounds and isinstance(most := overshoot.bounds[1], int):
+        for sign in (2, -2):
+            unmirrored = reach_of((terms.affine_of(side) - overshoot * sign).term, known)
+            if unmirrored and unmirrored.axis:
+                return _sum(unmirrored, Envelope.between(min(sign * most, 0), max(sign * most, 0)))
+    return plain
 
 
 def reach_of_loads(loads: Iterable[tuple[Term, Mapping[Term, Reach]]]) -> list[Reach]:

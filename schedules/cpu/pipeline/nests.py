@@ -81,6 +81,12 @@ def _tiled(nest: Nest, row_axes: list[Term], machine: Machine) -> Nest:
     """With its cheapest register tile."""
     folds = [part for part in terms.outside_folds(nest.interior.term) if part.kind == "fold"]
     model = _Model(nest, folds)
+    if nest.axis and not folds:  # a transposition uses each cache line for several rows in a row
+        accesses = [*nest.stage.loads, nest.stage.at(nest.stage.axes)]
+        far = [load for load in accesses if costs.pitch_of(load, nest.axis) is None]
+        for axis in row_axes:
+            if axis is not nest.axis and any(costs.pitch_of(load, axis) == 1 for load in far):
+                return model.priced(replace(nest, row_axis=axis, rows=min(MOST_ROWS, likely(axis.extent))))
     if nest.is_along or not folds:
         vectors = CHAINS if nest.axis and folds and likely(nest.axis.extent) >= 2 * CHAINS * nest.lanes else 1
         return model.priced(replace(nest, vectors=vectors))

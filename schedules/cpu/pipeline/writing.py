@@ -154,7 +154,7 @@ class _StageWriter:
                     own[nest.row_axis] = tirx.min(at[nest.row_axis] + row, self.box[nest.row_axis][1] - 1)
                 body(own, (row * vectors + vector) * lanes)
 
-        totals = {}
+        totals: dict[Term, loops.Buffer] = {}
         for folds in costs.loops_of(part for part in outer if part.kind == "fold"):
             totals |= (own := {fold: self._totals(fold, count, lanes) for fold in folds})
             with ExitStack() as stack:

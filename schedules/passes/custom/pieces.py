@@ -143,40 +143,36 @@ class Pieces:
             )
 
     def _as_kernel(self, extents: Extents, body: Formula) -> Tensor:
-        """A `Compute` with only the inputs that it needs, so that one of weights alone runs ahead of the runs."""
-        read = {part[1] for part in sums.parts_of(body) if part[0] == "load"}
+        """A `Compute` with only the inputs that it needs. One of weights alone then runs only once."""
+        read = _loaded_by(body)
         for number in sorted(self.stages, reverse=True):
             if number in read and number not in self.stored:
-                read.update(part[1] for part in sums.parts_of(self.stages[number][1]) if part[0] == "load")
-        inner = sorted(read - {*self.stored})
+                read |= _loaded_by(self.stages[number][1])
+        inner, inputs = sorted(read - {*self.stored}), sorted(read & {*self.stored}) or [0]
         stages = (*(self.stages[number] for number in inner), (extents, body))
-        inputs = sorted(read & {*self.stored})
-        mentioned = sums.parts_of((*stages, *(self.extents[number] for number in inputs)))
-        open_sizes = [
-            p for p in dict.fromkeys(mentioned) if p[0] == "size" and not isinstance(self.sizes[p[1]], int)
-        ]
-        for size in open_sizes:  # which the kernel can learn only from the shape of an input
-            if not any(size in self.extents[number] for number in inputs):
-                inputs.append(next(n for n in self.stored if size in self.extents[n]))
-                open_sizes += [
-                    p
-                    for p in self.extents[inputs[-1]]
-                    if p[0] == "size" and p not in open_sizes and not isinstance(self.sizes[p[1]], int)
-                ]
-        inputs = inputs or [0]
-        numbers = {old: new for new, old in enumerate([*inputs, *inner])}
+        for size in self._open_sizes_in(stages, *map(self.extents.__getitem__, inputs)):
+            if not any(size in self.extents[number] for number in inputs):  # only a shape can give it
+                inputs.append(next(number for number in self.stored if size in self.extents[number]))
+        patterns = tuple(self.extents[number] for number in inputs)
+        open_sizes, numbers = self._open_sizes_in(patterns), [*inputs, *inner]
 
         def renumbered(part: Formula) -> Formula | None:
             if part[0] == "size":
                 size = self.sizes[part[1]]
-                if not isinstance(size, int) and part not in open_sizes:
-                    open_sizes.append(part)
                 return sums.number(size) if isinstance(size, int) else ("size", open_sizes.index(part))
             if part[0] == "load":
-                return ("load", numbers[part[1]], *(sums.rewritten(index, renumbered) for index in part[2:]))
+                return ("load", numbers.index(part[1]), *sums.rewritten(part[2:], renumbered))
             return None
 
         sources = [self.stored[number] for number in inputs]
-        patterns = sums.rewritten(tuple(self.extents[number] for number in inputs), renumbered)
         dtypes = (*(source.dtype for source in sources), self._dtype_of(body))
-        return self.emit(Compute(patterns, dtypes, sums.rewritten(stages, renumbered)), *sources)
+        op = Compute(sums.rewritten(patterns, renumbered), dtypes, sums.rewritten(stages, renumbered))
+        return self.emit(op, *sources)
+
+    def _open_sizes_in(self, *several: Formula) -> list[Formula]:
+        sizes = dict.fromkeys(part for part in sums.parts_of(several) if part[0] == "size")
+        return [size for size in sizes if not isinstance(self.sizes[size[1]], int)]
+
+
+def _loaded_by(formula: Formula) -> set[int]:
+    return {part[1] for part in sums.parts_of(formula) if part[0] == "load"}

@@ -79,9 +79,11 @@ def _recognized(factors: Sequence[Formula], column: int, rank: int, shape: Shape
     product = _Product(
         x,
         weight,
-        *map(sorted, (in_x & in_weight & own, (in_x - in_weight) & own, (in_weight - in_x) & own)),
-        sorted(in_x & in_weight & summed),
-        windows,
+        groups=sorted(in_x & in_weight & own),
+        rows=sorted((in_x - in_weight) & own),
+        columns=sorted((in_weight - in_x) & own),
+        depth=sorted(in_x & in_weight & summed),
+        windows=windows,
     )
     found = [*product.groups, *product.rows, *product.columns, *product.depth, *positions, *taps]
     is_each_once = sorted(found) == [axis for axis, size in enumerate(shape) if size != 1]

@@ -1,5 +1,7 @@
 """The vectorized transcendental functions, over the whole range of float32."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -13,9 +15,14 @@ MAGNITUDES = np.concatenate(
 VALUES = np.concatenate([MAGNITUDES, -MAGNITUDES, [np.nan, np.inf, -np.inf]]).astype(np.float32)
 
 
-@pytest.mark.parametrize("name", ["exp", "log", "sigmoid", "tanh", "atanh", "erf", "sin", "cos", "atan"])
+@pytest.mark.parametrize(
+    "name", ["exp", "log", "sigmoid", "tanh", "atanh", "erf", "sin", "cos", "atan", "log2", "rsqrt"]
+)
 def test_function_is_within_a_few_roundings(name):
-    got = ty.compile(ty.Graph(getattr(ty, name)(ty.tensor("x", VALUES.shape), name="y"))).run(VALUES)["y"]
+    function = (
+        partial(ty.elementwise, getattr(tirx, name)) if name in ("log2", "rsqrt") else getattr(ty, name)
+    )
+    got = ty.compile(ty.Graph(function(ty.tensor("x", VALUES.shape), name="y"))).run(VALUES)["y"]
     wanted = getattr(torch, name)(torch.tensor(VALUES).double()).float().numpy()
     np.testing.assert_allclose(got, wanted, rtol=1e-6, atol=2e-38)  # results that would be denormal are 0
 

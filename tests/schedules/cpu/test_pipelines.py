@@ -38,15 +38,16 @@ def test_a_random_pipeline_matches_numpy_with_any_knobs(seed):
     check(pipeline(seed), noise(*shape, seed=seed), machine=machine, is_open=seed % 3 == 2, tuned=tuned)
 
 
-def blur(lang, x):
-    wide = bordered(lang, x, "edge")
-    rows = bordered(lang, lang.stage(x.shape, lambda i, j: sum(wide(i, j + k) for k in range(-2, 3))), "edge")
+def blur(lang, x, border="edge"):
+    wide = bordered(lang, x, border)
+    rows = bordered(lang, lang.stage(x.shape, lambda i, j: sum(wide(i, j + k) for k in range(-2, 3))), border)
     return lang.stage(x.shape, lambda i, j: sum(rows(i + k, j) for k in range(-2, 3)))
 
 
+@pytest.mark.parametrize("border", first_of(["mirror", "edge", "zero"], 1))
 @pytest.mark.parametrize("is_open", [False, True])
-def test_a_stencil_keeps_its_stages_in_tiles(is_open):
-    (schedule,) = check(blur, noise(300, 700), is_open=is_open)
+def test_a_stencil_keeps_its_stages_in_tiles(is_open, border):
+    (schedule,) = check(partial(blur, border=border), noise(300, 700), is_open=is_open)
     assert schedule.startswith("pipeline of 2 stages") and ";" not in schedule
 
 

@@ -124,3 +124,10 @@ def test_a_pointwise_kernel_fuses_with_the_layer_before_it():
     )
     assert_close(session.run(x)["y"], evaluated(scaled, x.reshape(1, 4, 3, 2, 3, 2).mean((3, 5)), gain))
     assert len(session.kernels) == 1
+
+
+def test_metal_takes_a_lifted_convolution():
+    arrays = operands(np.random.default_rng(0), (1, 12, 9, 9), (10, 12, 3, 3))
+    result, session = compiled(convolution("edge"), *arrays, target="metal-emulated")
+    assert_close(result, evaluated(convolution("edge"), *arrays))
+    assert "= conv(" in session.stages["lift_products"]
