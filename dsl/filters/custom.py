@@ -1,25 +1,26 @@
 """Kernels that users define. Each is traced once, into formulas, and no Python runs after that."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply, filter_function
+from tilery.dsl.filters.recording import Recording
+from tilery.dsl.filters.reshaping import Identity
+from tilery.dsl.filters.splitting import Splitter
 from tilery.dsl.filters.tracing import tracing
+from tilery.dsl.filters.tying import Tied
 from tilery.dsl.nodes import ImageNode, Operand
 from tilery.dsl.operation import Emit, Op, Part, Pointwise, elementwise_tensor, expect_shape
-from tilery.dsl.symbolic import bounds, dims, formulas, tensors
+from tilery.dsl.symbolic import adjoints, bounds, dims, formulas, indices, tensors
 from tilery.dsl.symbolic.dims import Dim, Shape, Size
 from tilery.dsl.symbolic.formulas import Builder, Formula, Recorder
 from tilery.dsl.symbolic.lazy_tvm import te, tirx
+from tilery.dsl.symbolic.stages import REDUCTIONS, Stage, Stages
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
-
-Stage: TypeAlias = tuple[tuple[Formula, ...], Formula]
-"""The shape and the body of one `te.compute`."""
-
 
 MOST_EVALUATIONS = 32
 """A stage that each output would compute at more places than this is stored, and not inlined."""
@@ -87,7 +88,7 @@ class Compute(Op, stored_as="Compute"):
     """Of the inputs, and then of the result."""
     stages: tuple[Stage, ...]
     gradients: tuple["Compute | None", ...] = ()
-    """For each input, a function of the result's gradient and of all the inputs."""
+    """For each input, a function of the result's gradient and of all the inputs. If empty, they are derived."""
 
     def dtype(self, *dtypes: str) -> str:
         return _result_type(self.dtypes, dtypes)
@@ -140,7 +141,7 @@ class Compute(Op, stored_as="Compute"):
                 own = {()}
                 stored.add(number)
             in_place = tuple(("axis", axis) for axis in range(len(shape)))
-            for load in _loads(body):
+            for load in formulas.loads(body):
                 step = () if load[2:] == in_place else (load[2:],)
                 ways.setdefault(load[1], set()).update(way + step for way in own)
         return stored
@@ -153,19 +154,97 @@ class Compute(Op, stored_as="Compute"):
     def has_zero_gradient(self, source: int, count: int) -> bool:
         return bool(self.gradients) and self.gradients[source] is None
 
-    def gradient(self, emit: Emit, source: int, incoming: Part, *inputs: Part) -> Part:
+    def gradient(self, emit: Emit, source: int, incoming: Part, *inputs: Part) -> Part | None:
         op = self.gradients[source] if self.gradients else None
-        if op is None:
-            raise UnsupportedError("has no gradient; give ty.compute one, as gradient=")
-        return emit(op, incoming, *inputs)
+        return None if op is None else emit(op, incoming, *inputs)
+
+    def backward(self, emit: Emit, source: int, incoming: Part, result: Part, *inputs: Part) -> Part:
+        stages = self._graph(inputs)
+        given = self._stored_parts(emit, stages, inputs) | {self._result: result}
+        seed, gradients = self._differentiate(stages)
+        splitter = Splitter(stages, list(gradients.values()), given | {seed: incoming}, Piece)
+        return splitter.part(emit, gradients[source])
+
+    @property
+    def _result(self) -> int:
+        return len(self.inputs) + len(self.stages) - 1
+
+    def _graph(self, inputs: Sequence[Part]) -> Stages:
+        return Stages.of(self.inputs, self.dtypes, self.stages, self._sizes([x.shape for x in inputs]))
+
+    def _stored_parts(self, emit: Emit, stages: Stages, inputs: Sequence[Part]) -> dict[int, Part]:
+        """The tensors of the forward pass that a gradient can read, and need not compute again."""
+        return dict(enumerate(inputs))
+
+    def _differentiate(self, stages: Stages) -> tuple[int, dict[int, int]]:
+        """The tensor that stands for the result's gradient, and the gradient of each input that has one."""
+        seed = stages.declare(stages.shapes[self._result])
+        real = [number for number, dtype in enumerate(self.dtypes[:-1]) if dtype == "float32"]
+        return seed, dict(zip(real, adjoints.differentiate(stages, self._result, seed, real), strict=True))
 
 
-def _loads(formula: Formula) -> Iterator[Formula]:
-    if formula[:1] == ("load",):
-        yield formula
-    for part in formula:
-        if isinstance(part, tuple):
-            yield from _loads(part)
+@dataclass(frozen=True)
+class Piece(Compute, stored_as="ComputePiece"):
+    """Plain stages that lowering has cut from a `Staged`, or derived for a gradient."""
+
+    inlines: bool = False
+    """Whether no stage may be stored."""
+
+    def shape(self, *shapes: Shape) -> Shape:
+        """Its reads follow from checked ones, in ways that intervals cannot always retrace."""
+        return self._shapes(self._sizes(shapes))[-1]
+
+    def _worth_storing(self) -> set[int]:
+        return set() if self.inlines else super()._worth_storing()
+
+
+@dataclass(frozen=True)
+class Staged(Compute, stored_as="StagedCompute"):
+    """A result of a definition that has several, or that has scans or reductions over tuples.
+
+    Its stages are those of `Stages`. Lowering cuts them into ops, and merges those that results share.
+    """
+
+    results: tuple[int, ...] = ()
+    position: int = 0
+    """Which of the results it is."""
+
+    @property
+    def kind(self) -> str:
+        return "compute"
+
+    @property
+    def _result(self) -> int:
+        return self.results[self.position]
+
+    def shape(self, *shapes: Shape) -> Shape:
+        sizes = self._sizes(shapes)
+        stages, all_shapes = Stages.of(self.inputs, self.dtypes, self.stages, sizes), self._shapes(sizes)
+        for group in stages.groups(self.results):
+            for number in stages.scan_order(group)[0] if stages.is_scan(group) else ():
+                expect_shape(
+                    "the steps of each stage of a scan", all_shapes[number][:1], all_shapes[group[0]][:1]
+                )
+        unlinked = tuple((shape, body[:5] if body[0] == "tuple" else body) for shape, body in self.stages)
+        Compute(self.inputs, self.dtypes, unlinked).shape(*shapes)
+        return all_shapes[self._result]
+
+    def parts(self, emit: Emit, *inputs: Part) -> Part:
+        stages = self._graph(inputs)
+        part = Splitter(stages, self.results, dict(enumerate(inputs)), Piece).part(emit, self._result)
+        others = (*self.results[: self.position], *self.results[self.position + 1 :])
+        # A node takes its last part for itself, and the other results would then compute that again.
+        return emit(Identity(), part) if self._result in stages.upstream(others) else part
+
+    def gradient(self, emit: Emit, source: int, incoming: Part, *inputs: Part) -> Part | None:
+        if not self.gradients:  # what has no gradient is refused now, and not when it is compiled
+            self._differentiate(self._graph(inputs))
+        return super().gradient(emit, source, incoming, *inputs)
+
+    def _stored_parts(self, emit: Emit, stages: Stages, inputs: Sequence[Part]) -> dict[int, Part]:
+        splitter = Splitter(stages, self.results, dict(enumerate(inputs)), Piece)
+        splitter.part(emit, self._result)
+        return splitter.parts
 
 
 def _stored(x: Tensor) -> Tensor:
@@ -177,13 +256,17 @@ def _stored(x: Tensor) -> Tensor:
 
 def _loops(body: Formula, sizes: Sequence[Size]) -> tuple[Shape, Formula]:
     """The extents that a stage reduces over, and the term inside."""
-    if body[0] != "reduce":
+    if body[0] not in REDUCTIONS:
         return (), body
     return tuple(dims.maximum(formulas.size_of(extent, sizes), 0) for extent in body[3]), body[4]
 
 
-def _check_read(what: str, shape: Shape, ranges: list[bounds.Range]) -> None:
-    for axis, (size, (low, high)) in enumerate(zip(shape, ranges, strict=True)):
+def _check_read(what: str, shape: Shape, ranges: list[bounds.Range | None]) -> None:
+    for axis, (size, found) in enumerate(zip(shape, ranges, strict=True)):
+        low, high = found or (
+            0,
+            0,
+        )  # an index that follows from data is clamped, and so needs just one element
         if dims.falls_short(low, 0) or dims.falls_short(size - 1, high):
             reach = "is not bounded" if dims.below(low, -(2**30)) else f"runs from {low} to {high}"
             raise ShapeError(
@@ -198,7 +281,7 @@ def _stage(shape: Shape, body: Formula, sizes: Sequence[Size], made: Sequence[Te
 
     def is_safe(index: Formula, size: Size) -> bool:
         # Arithmetic on data may wrap around, which the bounds do not follow.
-        return bounds.is_within(bounds.range_of(index, facts), size) and not any(_loads(index))
+        return bounds.is_within(bounds.range_of(index, facts), size) and not bounds.follows_from_data(index)
 
     def load(formula: Formula, index: Index) -> Expr:
         # Kernels evaluate both sides of a condition, so an index that only a guard bounds is clamped.
@@ -239,60 +322,20 @@ class _Tracer:
         ]
 
     def record(self, result: Any) -> Compute:
-        if not isinstance(result, te.Tensor):
-            raise DTypeError(
-                f"the definition must return one te.Tensor, and returned {type(result).__name__}"
-            )
-        known, stages = list(self.placeholders), []
+        return self.record_all([result])[0]
 
-        def number_of(tensor: Any) -> int:
-            for number, other in enumerate(known):
-                if other.op.same_as(tensor.op):
-                    return number
-            stages.append(_recorded_stage(tensor, recorder))
-            known.append(tensor)
-            return len(known) - 1
-
-        recorder = Recorder(list(self.variables), number_of)
-        if number_of(result) < len(self.placeholders):
-            number_of(te.compute(result.shape, lambda *index: result(*index)))
-        inputs = tuple(tuple(map(recorder, x.shape)) for x in self.placeholders)
-        return Compute(inputs, (*self.dtypes, str(result.dtype)), tuple(stages))
-
-
-def _recorded_stage(tensor: Any, outer: Recorder) -> Stage:
-    op = tensor.op
-    if isinstance(op, te.PlaceholderOp):
-        raise UnsupportedError(f"reads the tensor {tensor.name!r}, which is not one of its inputs")
-    if not isinstance(op, te.ComputeOp) or len(op.body) != 1:
-        raise UnsupportedError(f"{tensor.name!r} is not a te.compute with one result")
-    (body,), shape = op.body, tuple(map(outer, tensor.shape))
-    recorder = outer.knowing([(axis.var, ("axis", number)) for number, axis in enumerate(op.axis)])
-    if not isinstance(body, tirx.Reduce):
-        return shape, recorder(body)
-    if len(body.init):
-        raise UnsupportedError(
-            "a reduction with `init` is not supported; add the value in another te.compute"
-        )
-    for number, axis in enumerate(body.axis, len(op.axis)):
-        at: Formula = ("axis", number)
-        if not (isinstance(axis.dom.min, tirx.IntImm) and axis.dom.min.value == 0):
-            at = ("Add", at, ("cast", "int64", outer(axis.dom.min)))
-        recorder = recorder.knowing([(axis.var, at)])
-    combiner, term = body.combiner, body.source[0]
-    merge = Recorder([(combiner.lhs[0], ("value", 0)), (combiner.rhs[0], ("value", 1))])(combiner.result[0])
-    start = Recorder()(combiner.identity_element[0])
-    if start[0] != "constant":
-        raise UnsupportedError("a reduction must start from a constant")
-    if recorder(body.condition) != ("constant", "bool", "1"):
-        term = tirx.Select(body.condition, term, combiner.identity_element[0])
-    return shape, (
-        "reduce",
-        merge,
-        start,
-        tuple(outer(axis.dom.extent) for axis in body.axis),
-        recorder(term),
-    )
+    def record_all(self, results: Sequence[Any]) -> list[Compute]:
+        if not results or not all(isinstance(result, te.Tensor) for result in results):
+            found = ", ".join(type(result).__name__ for result in results) or "none"
+            raise DTypeError(f"the definition must return a te.Tensor or several, and returned {found}")
+        recording = Recording(self.placeholders, self.variables)
+        numbers = tuple(map(recording.result, results))
+        self.stages = recording.tensors
+        inputs = tuple(tuple(map(recording.recorder, x.shape)) for x in self.placeholders)
+        stages, dtypes = tuple(recording.stages), [(*self.dtypes, str(result.dtype)) for result in results]
+        if len(results) == 1 and not any(body[0] in ("tuple", "state") for _, body in stages):
+            return [Compute(inputs, dtypes[0], stages)]
+        return [Staged(inputs, own, stages, results=numbers, position=n) for n, own in enumerate(dtypes)]
 
 
 @filter_function
@@ -301,16 +344,20 @@ def compute(
     *nodes: Operand,
     gradient: Callable[..., Any] | None = None,
     name: str | None = None,
-) -> ImageNode:
-    """A filter from a definition in TVM's tensor expressions, with any stages and reductions.
+) -> Any:
+    """A filter from a definition in TVM's tensor expressions, with any stages, reductions and scans.
 
-    A definition that may read out of bounds is refused, as soon as the sizes show it.
+    A definition that may read out of bounds is refused, as soon as the sizes show it. An index that
+    follows from data is clamped to its axis.
 
     Args:
-        definition: A function from one `te.Tensor` for each node to a `te.Tensor`. Sizes that the
-            graph leaves open are variables in their shapes.
-        gradient: A function from the result's gradient and the inputs to a `te.Tensor`, or None,
-            for each input.
+        definition: A function from one `te.Tensor` for each node to a `te.Tensor`, or to a tuple or
+            list of them. Sizes that the graph leaves open are variables in their shapes.
+        gradient: In place of the derived gradients, a function from each result's gradient and then the
+            inputs to a `te.Tensor`, or None, for each input.
+
+    Returns:
+        A node, or for a tuple or list a tuple of nodes, named `<name>.0`, `<name>.1` and so on.
 
     Example:
         >>> def row_norms(x):
@@ -325,10 +372,51 @@ def compute(
     tracer = _Tracer(shapes, dtypes)
     with tracing():
         result = definition(*tracer.placeholders)
+    if isinstance(result, list | tuple):
+        return _several(tracer.record_all(result), sources, gradient, name)
     op = tracer.record(result)
     if gradient is not None:
         op = dataclasses.replace(op, gradients=_gradients(gradient, [op.shape(*shapes), *shapes], op.dtypes))
     return apply(op, *sources, name=name)
+
+
+def _several(
+    ops: list[Compute], sources: list[ImageNode], gradient: Callable[..., Any] | None, name: str | None
+) -> tuple[ImageNode, ...]:
+    names = [name and f"{name}.{number}" for number in range(len(ops))]
+    if gradient is None:
+        return tuple(apply(op, *sources, name=own) for op, own in zip(ops, names, strict=True))
+    # The results are tied to one flat node. Its gradient holds all of theirs, end to end.
+    shapes, dtypes = [node.shape for node in sources], (*ops[0].dtypes[:-1], "float32")
+    sizes, patterns = ops[0]._sizes(shapes), [op.stages[op._result - len(shapes)][0] for op in ops]
+    own_sizes = [indices.symbol("size", number) for number in range(len(sizes))]
+    starts = [indices.formula_of(0)]
+    for op, pattern in zip(ops, patterns, strict=True):
+        count = dims.volume(tuple(formulas.size_of(part, own_sizes) for part in pattern))
+        starts.append(("Add", starts[-1], indices.formula_of(count if op.dtypes[-1] == "float32" else 0)))
+
+    def unpacked(flat: Any, *inputs: Any) -> Any:
+        build = Builder(sizes=ops[0]._sizes([tuple(x.shape) for x in inputs]))
+
+        def incoming(op: Compute, pattern: tuple[Formula, ...], start: Formula) -> Any:
+            shape = [build(part).astype("int64") for part in pattern]
+            if op.dtypes[-1] != "float32":
+                return te.compute(shape, lambda *_: tensors.constant(0))
+            return te.compute(shape, lambda *index: flat[build(start) + tensors.ravel(index, shape)])
+
+        return gradient(*map(incoming, ops, patterns, starts), *inputs)
+
+    given = _gradients(unpacked, [(formulas.size_of(starts[-1], sizes),), *shapes], dtypes)
+    zeros = Compute(ops[0].inputs, dtypes, (((starts[-1],), adjoints.ZERO),), given)
+    flat = arguments.unrounded(apply(zeros, *sources, name=name and f"{name}.results"))
+
+    def tied(op: Compute, start: Formula, own: str | None) -> ImageNode:
+        if op.dtypes[-1] != "float32":
+            return apply(op, *sources, name=own)
+        value = arguments.unrounded(apply(op, *sources, name=own and f"{own}.value"))
+        return apply(Tied(formulas.size_of(start, sizes)), value, flat, name=own)
+
+    return tuple(map(tied, ops, starts, names))
 
 
 def _gradients(

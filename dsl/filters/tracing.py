@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from tilery.dsl.errors import ArgumentError, TileryError
+from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, TileryError
 from tilery.dsl.filters.mathematics import absolute, power
 from tilery.dsl.symbolic.lazy_tvm import te, tirx, tvm
 
@@ -23,6 +23,9 @@ _MISSING_OPERATORS: dict[str, Callable[..., Any]] = {
 }
 """What people write in a function of scalars, and TVM's expressions lack."""
 
+SCAN_TAG = "tilery.scan"
+"""Marks a result of `te.scan`. Its attributes are the scan's inits, updates and states, and its own number."""
+
 _turn = threading.RLock()
 """TVM's classes are changed while a function runs, so one thread traces at a time."""
 
@@ -33,6 +36,7 @@ def tracing() -> Iterator[None]:
     with _turn, ExitStack() as changes:
         for kind, name, method in _mended_operators(threading.get_ident()):
             changes.enter_context(_replacing(kind, name, method))
+        changes.enter_context(_replacing(te.operation._ffi_api, "ScanOp", _scan_maker(threading.get_ident())))
         try:
             yield
         except TileryError:
@@ -44,7 +48,7 @@ def tracing() -> Iterator[None]:
 
 
 @contextmanager
-def _replacing(kind: type, name: str, method: Callable[..., Any]) -> Iterator[None]:
+def _replacing(kind: object, name: str, method: Callable[..., Any]) -> Iterator[None]:
     old = vars(kind).get(name)
     setattr(kind, name, method)
     try:
@@ -54,6 +58,39 @@ def _replacing(kind: type, name: str, method: Callable[..., Any]) -> Iterator[No
             delattr(kind, name)
         else:
             setattr(kind, name, old)
+
+
+def _scan_maker(thread: int) -> Callable[..., Any]:
+    """TVM's own scan takes no int64 sizes. This one only notes its arguments, on ordinary tensors."""
+    original = te.operation._ffi_api.ScanOp
+
+    def make(name: str, tag: str, attrs: Any, axis: Any, *lists: Any) -> Any:
+        if threading.get_ident() != thread:
+            return original(name, tag, attrs, axis, *lists)
+        noted = dict(zip(("inits", "updates", "states"), map(list, lists), strict=False))
+        for init, update, state in zip(*noted.values(), strict=True):
+            _check_scan(init, update, state, noted["inits"][0].shape[0])
+
+        def output(number: int) -> Any:
+            state = noted["states"][number]
+            return te.compute(state.shape, lambda *i: state(*i), name, SCAN_TAG, {**noted, "number": number})
+
+        return types.SimpleNamespace(output=output)
+
+    return make
+
+
+def _check_scan(init: Any, update: Any, state: Any, initial_steps: Any) -> None:
+    if not isinstance(state.op, te.PlaceholderOp):
+        raise ArgumentError("the state of a scan must be a te.placeholder")
+    if not init.dtype == update.dtype == state.dtype:
+        raise DTypeError("the init, the update and the state of a scan must have one type")
+    pairs = zip((initial_steps, *state.shape[1:], *state.shape), (*init.shape, *update.shape), strict=False)
+    known = [pair for pair in pairs if all(isinstance(size, tirx.IntImm) for size in pair)]
+    if not init.ndim == update.ndim == state.ndim or any(a.value != b.value for a, b in known):
+        raise ShapeError(
+            "a scan's update must have its state's shape, and so must its init but for the steps"
+        )
 
 
 def _mended_operators(thread: int) -> list[tuple[type, str, Callable[..., Any]]]:

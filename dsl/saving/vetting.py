@@ -21,6 +21,7 @@ from tilery.dsl.filters import (
     control,
     convolution,
     counting,
+    custom,
     detection,
     indexing,
     losses,
@@ -39,13 +40,15 @@ from tilery.dsl.filters import (
     selection,
     sizes,
     sorting,
+    sweeps,
+    tying,
     weighted,
 )
 from tilery.dsl.filters.norms import batch, coefficients, group, instance, layer, local
 from tilery.dsl.filters.window import Window
 from tilery.dsl.limits import MAX_STEP
 from tilery.dsl.operation import Op, Traced
-from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic import dims, formulas
 from tilery.dsl.symbolic.dims import Shape
 
 PARTS: tuple[type[Op], ...] = (
@@ -83,6 +86,9 @@ PARTS: tuple[type[Op], ...] = (
     counting.Check,
     detection.RoiAlignGradient,
     sampling.WeightedRows,
+    custom.Piece,
+    sweeps.Sweep,
+    sweeps.Unpack,
 )
 """Lowering makes these from other ops. They are never nodes, so no file holds one."""
 
@@ -113,6 +119,31 @@ def _resize(op: resizing.Resize, x: Shape) -> bool:
     ends = [end for pair in op.region for end in pair]
     is_positive = not any(dims.below(n, 1) for n in (*scales, *(below for _, below in ends)))
     return is_positive and len(op.region) in (0, len(x)) and op.mode in (*resizing.RADII, "nearest")
+
+
+def _definition(op: custom.Compute, *_: Shape) -> bool:
+    """Each stage reads only earlier ones, but for states and the links within a tuple."""
+    first, is_staged = len(op.inputs), isinstance(op, custom.Staged)
+    ranks = [*map(len, op.inputs), *(len(shape) for shape, _ in op.stages)]
+    for number, (shape, body) in enumerate(op.stages, first):
+        if body[0] == "scatter" or (body[0] in ("tuple", "state") and not is_staged):
+            return False
+        if body[0] == "tuple":
+            start, count = body[5][0][1], len(body[5])
+            members = [(other, own[0], own[3], own[5:]) for other, own in op.stages[start - first :][:count]]
+            is_linked = body[5] == tuple(("load", start + n) for n in range(count)) and count > 1
+            is_among = first <= start <= number < start + count
+            if not (is_linked and is_among and members == [(shape, "tuple", body[3], body[5:])] * count):
+                return False
+        end = len(ranks) if body[0] == "state" else body[5][0][1] if body[0] == "tuple" else number
+        reads = formulas.loads(body[:5] if body[0] == "tuple" else body)
+        if not all(0 <= load[1] < end and len(load) - 2 == ranks[load[1]] for load in reads):
+            return False
+    if isinstance(op, custom.Staged) and not (
+        0 <= op.position < len(op.results) and all(first <= result < len(ranks) for result in op.results)
+    ):
+        return False
+    return all(not isinstance(each, PARTS) and _definition(each) for each in filter(None, op.gradients))
 
 
 def _gradient_of(op: Op, *shapes: Shape) -> bool:
@@ -171,6 +202,7 @@ _CONDITIONS: dict[type[Op], Callable[..., bool]] = {
     counting.Trim: lambda op, x: (
         _axes([op.axis], len(x)) and op.length == dims.Dim.of(*dims.counted_in([op.length]))
     ),
+    custom.Compute: _definition,
     detection.RoiAlign: lambda op, *_: len(op.bins) == 2 and _steps(op.bins) and _steps([op.samples], 0),
     patches.Fold: lambda op, _: _window(op.window, (1, 1, *op.sizes)),
     patches.Unfold: lambda op, x: _window(op.window, x),
@@ -187,6 +219,7 @@ _CONDITIONS: dict[type[Op], Callable[..., bool]] = {
     scattering.TakeAlong: lambda op, x, _: _axes([op.axis], len(x)),
     selection.Kept: lambda op, x, *_: _axes([op.axis], len(x)),
     sorting.Order: lambda op, x: _axes([op.axis], len(x)),
+    tying.Tied: lambda _, __, flat: len(flat) == 1,
     weighted.Weighted: lambda _, *xs: len(xs) in (2, 3),
 }
 """Given an op and its sources' shapes. What depends on sizes is left to the op's shape rule."""

@@ -1,11 +1,12 @@
 """The range of each index that a formula reads with, by interval arithmetic."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Size
-from tilery.dsl.symbolic.formulas import COMPARISONS, Formula
+from tilery.dsl.symbolic.formulas import COMPARISONS, Formula, parts_of
 
 Range: TypeAlias = tuple[Size, Size]
 """The lowest and the highest value."""
@@ -57,9 +58,35 @@ def _computed(formula: Formula, facts: Facts) -> Range:
             a = range_of(x, _given(condition, True, facts))
             b = range_of(y, _given(condition, False, facts))
             return dims.minimum(a[0], b[0]), dims.maximum(a[1], b[1])
-        case ("Add" | "Sub" | "Mul" | "Min" | "Max" | "Div" | "Mod" | "FloorDiv" | "FloorMod" as kind, x, y):
+        case ("Min" | "Max" as kind, x, y):
+            a, b = range_of(x, facts), range_of(y, facts)
+            low, high = _arithmetic(kind, a, b)
+            if _ANY in (a, b) or (total := _cancelled_sum(x, y, facts)) is None:
+                return low, high
+            # A mirrored index, such as max(i, -i), lies on one side of the mean of the two.
+            if kind == "Min":
+                return low, dims.minimum(high, total[1] // 2)
+            return dims.maximum(low, total[0] // 2), high
+        case ("Add" | "Sub" | "Mul" | "Div" | "Mod" | "FloorDiv" | "FloorMod" as kind, x, y):
             return _arithmetic(kind, range_of(x, facts), range_of(y, facts))
     return _ANY
+
+
+def _cancelled_sum(x: Formula, y: Formula, facts: Facts) -> Range | None:
+    """The range of `x + y`, if one adds a term that the other subtracts."""
+    terms, signs = [(x, 1), (y, 1)], list[tuple[Formula, int]]()
+    for term, sign in terms:
+        if term[0] in ("Add", "Sub"):
+            terms += [(term[1], sign), (term[2], sign if term[0] == "Add" else -sign)]
+        else:
+            signs.append((term, sign))
+    left = Counter(signs) - Counter((term, -sign) for term, sign in signs)
+    if left.total() == len(signs) or follows_from_data(x) or follows_from_data(y):
+        return None
+    total: Range = (0, 0)
+    for term, sign in left.elements():
+        total = _arithmetic("Add" if sign > 0 else "Sub", total, range_of(term, facts))
+    return total
 
 
 def _arithmetic(kind: str, a: Range, b: Range) -> Range:
@@ -107,14 +134,19 @@ def _is_real(formula: Formula) -> bool:
     )
 
 
-def reads(formula: Formula, facts: Facts) -> Iterator[tuple[int, list[Range]]]:
-    """Each tensor that the formula may read, and the range of the index on each axis."""
+def follows_from_data(index: Formula) -> bool:
+    """Or from floats. Intervals follow neither, nor how arithmetic on them wraps around."""
+    return any(part[0] in ("load", "part") or part[1:2] == ("float32",) for part in parts_of(index))
+
+
+def reads(formula: Formula, facts: Facts) -> Iterator[tuple[int, list[Range | None]]]:
+    """Each tensor that the formula may read, and the range of each index, or None if only a run can tell."""
     parts = formula[1:] if formula[0] == "let" else (formula,)
     waiting, seen = [(len(parts) - 1, with_parts(formula, facts))], set()
     for number, known in waiting:
         for found, guarded in _leaves(parts[number], known):
             if found[0] == "load":
-                yield found[1], [range_of(index, guarded) for index in found[2:]]
+                yield found[1], [None if follows_from_data(at) else range_of(at, guarded) for at in found[2:]]
             elif (visit := (found[1], frozenset(guarded.items()))) not in seen:
                 seen.add(visit)
                 waiting.append((found[1], guarded))

@@ -12,7 +12,7 @@ Axes are a stage's own, followed by those of its reduction. Values are the opera
 function or of a combiner. Integer indices are always int64.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -38,6 +38,63 @@ FUNCTIONS = (
 _ON_TRUTH_VALUES = {"BitwiseAnd": "And", "BitwiseOr": "Or", "BitwiseXor": "NE", "BitwiseNot": "Not"}
 LARGEST_TREE = 500
 """Operations. A larger formula is cut into parts, since a tree would double with each value used twice."""
+
+
+def parts_of(formula: Formula) -> Iterator[Formula]:
+    """A formula and every tuple that is nested in it."""
+    waiting = [formula]
+    while waiting:
+        if part := waiting.pop():
+            yield part
+            waiting += [inner for inner in reversed(part) if isinstance(inner, tuple)]
+
+
+def loads(formula: Formula) -> Iterator[Formula]:
+    return (part for part in parts_of(formula) if part[0] == "load")
+
+
+def rewritten(formula: Formula, rule: Callable[[Formula], Formula | None]) -> Formula:
+    """With the outermost parts replaced for which `rule` gives a replacement."""
+    if formula and (new := rule(formula)) is not None:
+        return new
+    return tuple([rewritten(part, rule) if isinstance(part, tuple) else part for part in formula])
+
+
+def substituted(formula: Formula, replacements: Mapping[Any, Formula]) -> Formula:
+    kinds = {old[0] for old in replacements}
+    return rewritten(
+        formula, lambda p: replacements.get(p) if isinstance(p[0], str) and p[0] in kinds else None
+    )
+
+
+def renumbered(formula: Formula, number_of: Callable[[int], int]) -> Formula:
+    """With other numbers for the tensors that it reads."""
+    return rewritten(
+        formula,
+        lambda p: ("load", number_of(p[1]), *renumbered(p[2:], number_of)) if p[0] == "load" else None,
+    )
+
+
+def dtype_of(formula: Formula, dtypes: Sequence[str], parts: Sequence[str] = ()) -> str:
+    """Its element type, given those of the tensors. It must have no values."""
+    while True:
+        match formula:
+            case ("constant" | "cast" | "state", dtype, _):
+                return str(dtype)
+            case ("load" | "part" as kind, number, *_):
+                return str((dtypes if kind == "load" else parts)[number])
+            case ("axis" | "size", _):
+                return "int64"
+            case ("call", "isnan", _):
+                return "bool"
+            case (kind, *_) if kind in (*COMPARISONS, "And", "Or", "Not"):
+                return "bool"
+            case ("let", *earlier, formula):
+                parts = []
+                for part in earlier:
+                    parts.append(dtype_of(part, dtypes, parts))
+            case _:  # a reduction has the type of its start, and all else that of its second operand
+                formula = formula[2]
 
 
 @dataclass

@@ -4,7 +4,7 @@ from tilery.schedules.common.kernel import Declined, Rule, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.stages import concatenation
 from tilery.schedules.definition import Definition
-from tilery.schedules.gpu import attention, depthwise, generic, rows, statistics, tiled, winograd
+from tilery.schedules.gpu import attention, depthwise, generic, rows, statistics, sweeps, tiled, winograd
 from tilery.schedules.machine import Claims, Machine
 
 
@@ -25,6 +25,7 @@ def _unclaimed(rule: Rule) -> Rule:
 
 
 RULES: dict[str, Rule] = {
+    "sequential": sweeps.rule,
     "attention": attention.rule,
     "depthwise": _unclaimed(depthwise.rule),
     "winograd": _unclaimed(winograd.rule),

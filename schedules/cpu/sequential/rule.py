@@ -11,6 +11,7 @@ from tilery.dsl.filters.indexing import GatherGradient
 from tilery.dsl.filters.scanning import Cumulative
 from tilery.dsl.filters.scattering import Scatter
 from tilery.dsl.filters.sorting import Order
+from tilery.dsl.filters.sweeps import Sweep
 from tilery.dsl.operation import Op
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
@@ -27,6 +28,7 @@ _KERNELS: dict[type[Op], tuple[str, Callable[[Any, Kernel], None]]] = {
     TakeTile: ("copy of a tile", tiles.copy_tile),
     PlaceTile: ("copy from a tile", tiles.copy_tile),
     Cumulative: ("scan", scans.cumulative),
+    Sweep: ("one pass in order", scans.sweep),
     Scatter: ("scatter", scans.scatter),
     GatherGradient: ("scatter", scans.gather_gradient),
     Order: ("heap sort", sorting.order),

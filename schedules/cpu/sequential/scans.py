@@ -5,12 +5,17 @@ from collections.abc import Callable
 from tilery.dsl.filters.indexing import GatherGradient, entry
 from tilery.dsl.filters.scanning import Cumulative
 from tilery.dsl.filters.scattering import Scatter, position_of
+from tilery.dsl.filters.sweeps import Sweep
 from tilery.dsl.symbolic import dims, tensors
-from tilery.dsl.symbolic.tensors import Expr, Tensor
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Operand
+from tilery.schedules.common.sweeps import SweepWriter
 from tilery.schedules.cpu.generic import Grain, emit_stage
 from tilery.schedules.cpu.kernel import Kernel
+
+SWEPT_VECTORS = 4
+"""Side by side in a sweep, to hide the latency of each step behind the others."""
 
 
 def cumulative(op: Cumulative, kernel: Kernel) -> None:
@@ -24,6 +29,14 @@ def cumulative(op: Cumulative, kernel: Kernel) -> None:
             before = total.get()
             total.set(op.combine(before, loops.bind(x.load(index).astype(wide))))
             kernel.output.store(index, (before if op.exclusive else total.get()).astype(dtype))
+
+
+def sweep(op: Sweep, kernel: Kernel) -> None:
+    def each_task(counts: dims.Shape, task: Callable[[Index], None]) -> None:
+        with kernel.parallel_loop(counts, kernel.definition.flops) as position:
+            task(position)
+
+    SweepWriter(op, kernel, kernel.machine.lanes, SWEPT_VECTORS).emit(each_task)
 
 
 def scatter(op: Scatter, kernel: Kernel) -> None:

@@ -112,7 +112,7 @@ def test_a_gradient_is_checked_and_kept():
     [
         (lambda x, i: x[i + 1], ty.ShapeError, "out of bounds: the index on axis 0 runs from 1 to 8"),
         (lambda x, i: te.if_then_else(i > 0, x[i - 2], 0.0), ty.ShapeError, "runs from -1 to 5"),
-        (lambda x, i: x[x[i].astype("int32")], ty.ShapeError, "is not bounded"),
+        (lambda x, i: x[8 // (i - 3)], ty.ShapeError, "is not bounded"),
         (lambda x, i: te.placeholder((8,), name="z")[i], ty.UnsupportedError, "'z', which is not one of its"),
         (lambda x, i: x[tirx.Var("n", "int64")], ty.UnsupportedError, "the variable n"),
         (lambda x, i: tirx.call_extern("float32", "rand"), ty.UnsupportedError, "cannot call call_extern"),
