@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError
 from tilery.dsl.filters import arguments
 from tilery.dsl.filters.arguments import apply, filter_function
 from tilery.dsl.filters.recording import Recording
@@ -88,7 +88,7 @@ class Compute(Op, stored_as="Compute"):
     """Of the inputs, and then of the result."""
     stages: tuple[Stage, ...]
     gradients: tuple["Compute | None", ...] = ()
-    """For each input, a function of the result's gradient and of all the inputs. If empty, they are derived."""
+    """For each input, a function of the result's gradient and of all the inputs. If none, derive them."""
 
     def dtype(self, *dtypes: str) -> str:
         return _result_type(self.dtypes, dtypes)

@@ -1,4 +1,4 @@
-"""Cutting a graph of stages into ops. A stage that is *kept* is the result of one, and the rest are inside."""
+"""Cutting a graph of stages into ops. A stage that is *kept* is an op's result, and the rest are inside."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -33,8 +33,23 @@ class Splitter:
     ) -> None:
         """`piece` makes an op of plain stages, from the fields of a `Compute`."""
         self.stages, self.parts, self._piece = stages, dict(given), piece
+        for group in filter(stages.is_scan, stages.groups(results, given)):
+            for number in (number for number in group if stages.kind(number) == "reduce"):
+                self._transpose_weights(number)
         self._groups = stages.groups(results, given)
         self._kept = self._choose(results)
+
+    def _transpose_weights(self, number: int) -> None:
+        """What each step of a scan reads anew is worth a copy that lies along the step's vectors."""
+        stages, across = self.stages, ("axis", len(self.stages.shapes[number]) - 1)
+        for load in dict.fromkeys(formulas.loads(stages.bodies[number])):
+            index, shape = load[2:], stages.shapes[load[1]]
+            if across in index[:-1] and ("axis", 0) not in formulas.parts_of(index):
+                order = sorted(range(len(index)), key=lambda axis: index[axis] == across)
+                element = ("load", load[1], *(("axis", order.index(axis)) for axis in range(len(order))))
+                stages.stored.add(copy := stages.add(tuple(shape[axis] for axis in order), element))
+                new = ("load", copy, *(index[axis] for axis in order))
+                stages.bodies[number] = formulas.substituted(stages.bodies[number], {load: new})
 
     def _is_sweep(self, group: tuple[int, ...]) -> bool:
         return len(group) > 1 or group[0] in self.stages.sources(group[0])

@@ -15,7 +15,7 @@ from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 Member: TypeAlias = tuple[Op, Formula, Formula]
-"""What gives its terms, with no reduction or stored stage inside; their combiner; and what that starts from."""
+"""The op for its terms, which stores no stage; their combiner, if it reduces; and what that starts from."""
 
 
 @dataclass(frozen=True)

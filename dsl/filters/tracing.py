@@ -24,7 +24,7 @@ _MISSING_OPERATORS: dict[str, Callable[..., Any]] = {
 """What people write in a function of scalars, and TVM's expressions lack."""
 
 SCAN_TAG = "tilery.scan"
-"""Marks a result of `te.scan`. Its attributes are the scan's inits, updates and states, and its own number."""
+"""Marks a result of `te.scan`. Its attributes are the scan's inits, updates and states, and its number."""
 
 _turn = threading.RLock()
 """TVM's classes are changed while a function runs, so one thread traces at a time."""

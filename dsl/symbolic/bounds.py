@@ -95,10 +95,13 @@ def _arithmetic(kind: str, a: Range, b: Range) -> Range:
     if kind in ("Min", "Max"):
         pick = dims.minimum if kind == "Min" else dims.maximum
         return pick(a[0], b[0]), pick(a[1], b[1])
-    if kind != "Mul" and not (dims.below(0, b[0]) and (kind.startswith("Floor") or dims.below(-1, a[0]))):
+    # An open size may be zero, and then gives zero.
+    is_size = isinstance(b[0], dims.Dim) and b[0] == b[1] and dims.never_negative(b[0])
+    is_positive = is_size or dims.below(0, b[0])
+    if kind != "Mul" and not (is_positive and (kind.startswith("Floor") or dims.below(-1, a[0]))):
         return _ANY
     if kind.endswith("Mod"):
-        return 0, b[1] - 1
+        return 0, dims.maximum(b[1] - 1, 0) if is_size else b[1] - 1
     low, *rest = (x * y if kind == "Mul" else x // y for x in a for y in b)
     high = low
     for corner in rest:

@@ -45,6 +45,26 @@ class _Packed(Operand):
             loops.store(self.buffer, at, word)
 
 
+@dataclass(frozen=True)
+class _Copied(Operand):
+    """A state in scratch, whose values also go to an output that rounds them."""
+
+    output: Operand
+
+    def store(self, index: Index, value: Expr) -> None:
+        super().store(index, value := loops.bind(value))
+        self.output.store(index, value)
+
+
+def _exact(kernel: BaseKernel) -> Operand:
+    """The output, as a state: its format must not round what later steps read."""
+    out = kernel.output.storage
+    if out.encoding == out.dtype:
+        return kernel.output
+    scratch = kernel.shared(dims.volume(out.shape), "state")
+    return _Copied(scratch, Storage.dense(out.shape, out.dtype, out.dtype, out.order), kernel.output)
+
+
 class SweepWriter:
     def __init__(self, op: Sweep, kernel: BaseKernel, lanes: int, vectors: int) -> None:
         """A task works on `vectors` of `lanes` elements side by side."""
@@ -55,7 +75,7 @@ class SweepWriter:
         self.outputs: list[Operand] = []
         for shape, dtype, start in zip(op.targets, op.dtypes, op.starts, strict=False):
             packed = _Packed(kernel.output.buffer, Storage.dense(shape, dtype, dtype), start)
-            self.outputs.append(packed if op.is_packed else kernel.output)
+            self.outputs.append(packed if op.is_packed else _exact(kernel))
             given.append(tensors.placeholder(shape, dtype, "member"))
             kernel.operands[given[-1].te.op] = self.outputs[-1]
         shapes = [x.shape for x in given]

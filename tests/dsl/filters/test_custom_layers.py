@@ -194,6 +194,13 @@ def seams(x):
     return te.scan(init, te.compute(x.shape, element), s)
 
 
+def best_paths(x, w):
+    s, (k,) = te.placeholder(x.shape), over(w.shape[0])
+    best = te.compute(x.shape, lambda t, i: te.max(s[t - 1, k] + w[k, i], axis=k))
+    init = te.compute((1, x.shape[1]), lambda _, i: x[0, i])
+    return te.scan(init, te.compute(x.shape, lambda t, i: best[t, i] + x[t, i]), s)
+
+
 def running_argmax(x):
     best, where = te.placeholder(x.shape), te.placeholder(x.shape, "int64")
     inits = [te.compute((1, x.shape[1]), f) for f in (lambda _, i: x[0, i], lambda t, _: t.astype("int64"))]
@@ -211,7 +218,9 @@ QUICK = {
     "strided": convolution(2),
     "clamped": (
         clamped_window,
-        lambda x, w: F.conv2d(F.pad(x[None], (1, 1, 2, 2), "replicate"), w[None, None])[0],
+        lambda x, w: F.conv2d(
+            F.pad(x[None], (1, w.shape[1] - 2, 2, w.shape[0] - 3), "replicate"), w[None, None]
+        )[0],
         M,
         (5, 3),
     ),
@@ -243,12 +252,37 @@ LAYERS = QUICK | {
     "squares": (mapped(lambda x, i, j: x[i, j * j], lambda m, n: (m, 4)), lambda x: x[:, [0, 1, 4, 9]], M),
     "chosen": (
         mapped(lambda x, i, j: x[i, tirx.Select(x[i, j] > 0, j + 1, j - 1)]),
-        lambda x: x.gather(1, (torch.arange(11) + x.sign().long()).clamp(0, 10)),
+        lambda x: x.gather(1, (torch.arange(x.shape[1]) + x.sign().long()).clamp(0, x.shape[1] - 1)),
         M,
     ),
     "long": (mapped(lambda x, i, j: iterated(x[i, j], te.tanh)), lambda x: iterated(x, torch.tanh), M),
     "pooled": (pooled, lambda x: F.max_pool2d(x[None], 2)[0], M),
     "least": (reduced(te.min, lambda v: v * v + v), lambda x: (x * x + x).amin(1), M),
+    "total": (
+        lambda x: te.compute((), lambda: reduced(te.sum)(x)[1] * x[0, 0]),
+        lambda x: x[1].sum() * x[0, 0],
+        M,
+    ),
+    "wide": (
+        mapped(
+            lambda x, i, j: sum(
+                x[clamp(i + p, x.shape[0]), clamp(j + q, x.shape[1])] * (p - 0.3 * q)
+                for p in range(-3, 4)
+                for q in range(-3, 4)
+            )
+        ),
+        lambda x: F.conv2d(
+            F.pad(x[None], (3,) * 4, "replicate"),
+            (torch.arange(-3.0, 4)[:, None] - 0.3 * torch.arange(-3.0, 4)).to(x)[None, None],
+        )[0],
+        M,
+    ),
+    "viterbi": (
+        best_paths,
+        stepped(lambda s, t, x, w: (s[-1][:, None] + w).amax(0) + x[t], first_row),
+        M,
+        (11, 11),
+    ),
     "softmax": (softmax, lambda x: x.softmax(1), M),
     "own_combiner": (reduced(hypot), lambda x: x.norm(dim=1), M),
     "standardized": (standardized, lambda x: (x.mean(1), x - x.mean(1, True)), M),
@@ -294,7 +328,10 @@ def check(definition, reference, arrays, path, is_open=False, **options):
     )
     shapes = {handle: array.shape for handle, array in feeds.items()}
     if is_open:  # one set of kernels for all sizes
-        options["max_shapes"] = {handle: tuple(n + 1 for n in shape) for handle, shape in shapes.items()}
+        larger = [torch.zeros([n + 1 for n in array.shape]) for array in arrays]
+        more = reference(*larger)
+        larger += [y for y in (more if isinstance(found, tuple) else [more]) if y.is_floating_point()]
+        options["max_shapes"] = {handle: tuple(x.shape) for handle, x in zip(feeds, larger, strict=True)}
     with ty.compile(ty.Graph.load(path / "g.tilery"), shapes, **options) as session:
         results = session.run(feeds)
     for node, value in pairs:
@@ -409,8 +446,7 @@ def test_results_share_their_stages():
     session = ty.compile(ty.Graph(mean, variance))
     assert [kernel.schedule for kernel in session.kernels].count("one pass in order") == 1
     session = ty.compile(ty.Graph(*ty.compute(standardized, ty.tensor("x", M))))
-    ops = [stage.op for step in session._engine.state.program.steps for stage in step.definition.stages]
-    assert [body[0] for op in ops for _, body in getattr(op, "stages", ())].count("reduce") == 1
+    assert sum(kernel.flops for kernel in session.kernels) < 3 * M[0] * M[1]
 
 
 @thorough
@@ -446,9 +482,59 @@ def test_an_export_follows_the_sizes(tmp_path):
         assert found["y.0"].tolist() == places.tolist()
 
 
+@thorough
+def test_a_format_rounds_a_scan_and_not_its_state(target):
+    x = np.float32([[2048], [1], [1], [1], [1]])
+    y = ty.compute(decaying, ty.tensor("x", x.shape), np.ones_like(x), name="y")
+    y.format = "float16"
+    assert run(ty.Graph(y), {"x": x}, target)["y"][-1, 0] == 2052
+
+
+@thorough
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0)])
+def test_empty_tuple_reductions(shape, target):
+    y = ty.compute(argmax, ty.tensor("x", shape), name="y")
+    found = run(ty.Graph(y[0]), {"x": np.zeros(shape, np.float32)}, target)
+    assert found["y.0"].tolist() == [-1] * shape[0]
+
+
+@thorough
+def test_a_sweep_over_a_counted_size():
+    x = ty.tensor("x", M)
+    rows = ty.compress(x, ty.greater(ty.reduce_sum(x, 1), 0), 0)
+    y = ty.compute(lambda x: argmax(seams(x)), rows, name="y")
+    values = torch.tensor(random(*M))
+    expected = LAYERS["seams"][1](values[values.sum(1) > 0]).amax(1)
+    assert_close(run(ty.Graph(y[1]), {"x": values.numpy()})["y.1"], expected)
+
+
+@thorough
+@pytest.mark.parametrize("modes", [[], ["CODEGEN_DISABLE"]])
+def test_training_through_a_scan_between_convolutions(modes):
+    def downwards(x, decay):
+        shape = x.shape[2], x.shape[0], x.shape[1], x.shape[3]
+        s, init = te.placeholder(shape), te.compute((1, *shape[1:]), lambda _, n, c, j: x[n, c, 0, j])
+        update = te.compute(shape, lambda t, n, c, j: decay[c] * s[t - 1, n, c, j] + x[n, c, t, j])
+        y = te.scan(init, update, s)
+        return te.compute(x.shape, lambda n, c, t, j: y[t, n, c, j])
+
+    arrays = {"w": random(8, 3, 3, 3), "decay": random(8, seed=1) / 3, "v": random(2, 8, 1, 1, seed=2)}
+    x, nodes = random(2, 3, 6, 7), {name: ty.parameter(name, array) for name, array in arrays.items()}
+    h = ty.compute(downwards, ty.conv(ty.tensor("x", x.shape), weight=nodes["w"], bias=False), nodes["decay"])
+    loss = ty.reduce_sum(ty.tanh(ty.conv(h, weight=nodes["v"], bias=False) * 0.1))
+    session = ty.compile(ty.training_graph(loss, ty.SGD(1.0)), modes=modes)
+    session.run(x)
+    w, decay, v = leaves = [torch.tensor(array).double().requires_grad_() for array in arrays.values()]
+    rows = F.conv2d(torch.tensor(x).double(), w).movedim(2, 0)
+    h = stepped(lambda s, t, x: decay[:, None] * s[-1] + x[t], first_row)(rows).movedim(0, 2)
+    torch.tanh(F.conv2d(h, v) * 0.1).sum().backward()
+    for name, leaf in zip(arrays, leaves, strict=True):
+        assert_close(session.parameters[name], (leaf - leaf.grad).detach(), 1e-4)
+
+
 def test_an_index_from_data_is_clamped(target):
     def lookup(table, at, real):
-        return [te.compute(at.shape, lambda i, x=x: table[x[i].astype("int64") + 1]) for x in (at, real)]
+        return list(map(mapped(lambda x, i: table[x[i].astype("int64") + 1]), (at, real)))
 
     y = ty.compute(
         lookup, np.float32([5, 6, 7]), ty.tensor("at", (5,), "int64"), ty.tensor("real", (5,)), name="y"

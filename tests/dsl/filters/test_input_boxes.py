@@ -122,6 +122,14 @@ def moves(chance):
     yield apply(resizing.OnnxResize((None,) * 4, (None, None, (3, 2), (1, 2)), "linear"), x), shape
 
 
+def extremes(v):
+    both = te.comm_reducer(
+        lambda a, b: (te.min(a[0], b[0]), te.max(a[1], b[1])), lambda a, b: (te.max_value(a), te.min_value(b))
+    )
+    k = te.reduce_axis((0, v.shape[-1]))
+    return te.compute(v.shape[:-1], lambda *i: both((v(*i, k), v(*i, k)), axis=k))
+
+
 def others():
     x, shape = ty.image("x", 4), (2, 4, 6, 6)
     classes = ty.tensor("classes", (2, 6, 6), "int64")
@@ -148,6 +156,7 @@ def others():
         ty.sqrt(ty.reduce_sum(x * x, 1)),
         ty.elementwise(lambda v: v * v, x),
         ty.compute(lambda v: te.compute(v.shape, lambda *i: v(*i) * 2), x),
+        ty.compute(extremes, x, gradient=lambda low, high, v: v)[0],
         ty.loss(x, "softmax_cross_entropy", labels=classes),
         ty.loss(x, "softmax_cross_entropy", labels=classes, ignore_index=1),
         ty.loss(x, "softmax_cross_entropy", labels="t", class_weights=np.ones(4)),

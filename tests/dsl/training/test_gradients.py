@@ -262,19 +262,26 @@ def test_compute_uses_the_gradient_that_it_is_given():
     )
 
 
+def wandering(a, b):
+    """A scan whose data says where to read its state."""
+    state, init = te.placeholder(a.shape), te.compute((1, a.shape[1]), lambda _, i: a[0, i])
+    update = te.compute(a.shape, lambda t, i: state[t - 1, (b[t, i] * 0).astype("int64") + i] + a[t, i])
+    return te.scan(init, update, state)
+
+
 def test_a_path_through_a_filter_with_no_gradient_names_it():
     p, x = ty.parameter("p", random(3, 8)), ty.tensor("x", (3, 8))
-    with pytest.raises(ty.UnsupportedError, match=r"compute 'mine': has no gradient; give ty.compute one"):
-        ty.training_graph(ty.reduce_sum(ty.compute(row_products, p, x, name="mine")))
+    with pytest.raises(ty.UnsupportedError, match=r"compute 'mine': has no gradient.* Give ty.compute one"):
+        ty.training_graph(ty.reduce_sum(ty.compute(wandering, p, x, name="mine")))
     with pytest.raises(ty.UnsupportedError, match=r"argmax 'best': has no gradient.* 'p'"):
         ty.training_graph(ty.reduce_sum(ty.cast(ty.argmax(p, name="best"), "float32")))
 
 
 def test_a_filter_with_no_gradient_may_prepare_the_inputs():
     x = ty.tensor("x", (3, 8))
-    graph = ty.training_graph(ty.reduce_sum(ty.compute(row_products, x, x) * ty.parameter("p", random(3))))
+    graph = ty.training_graph(ty.reduce_sum(ty.compute(wandering, x, x) * ty.parameter("p", random(8))))
     assert "x.grad" not in graph
-    assert_close(run(graph, {"x": random(3, 8)})["p.grad"], (random(3, 8) ** 2).sum(1))
+    assert_close(run(graph, {"x": random(3, 8)})["p.grad"], random(3, 8).cumsum(0).sum(0))
 
 
 @pytest.mark.parametrize(
