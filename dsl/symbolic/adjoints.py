@@ -243,7 +243,10 @@ class _Adjoint:
         if len(places) < len(loads) or all(polynomial(load[2 + axis], extents) is not None for load in loads):
             return loads
         lows, highs = zip(*(indices.interval(place, extents) for place in places), strict=True)
-        low, high = functools.reduce(dims.minimum, lows, 0), functools.reduce(dims.maximum, highs, size - 1)
+        low, high = (
+            functools.reduce(dims.minimum, (0, *lows)),
+            functools.reduce(dims.maximum, highs, size - 1),
+        )
         if indices.typical(high - low) > 4 * indices.typical(size) + 64:  # it would be nearly all border
             return loads
 

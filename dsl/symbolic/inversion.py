@@ -80,7 +80,7 @@ def _margin(condition: Formula, extents: Extents) -> Size | None:
     a, b = (polynomial(side, extents) for side in sides)
     if a is None or b is None:
         return None
-    margin = (a - b if kind[0] == "G" else b - a) - (kind[1] == "T")
+    margin: Size = (a - b if kind[0] == "G" else b - a) - (kind[1] == "T")
     return -margin - 1 if is_negated else margin
 
 

@@ -265,7 +265,7 @@ def test_compute_uses_the_gradient_that_it_is_given():
 def wandering(a, b):
     """A scan whose data says where to read its state."""
     state, init = te.placeholder(a.shape), te.compute((1, a.shape[1]), lambda _, i: a[0, i])
-    update = te.compute(a.shape, lambda t, i: state[t - 1, (b[t, i] * 0).astype("int64") + i] + a[t, i])
+    update = te.compute(a.shape, lambda t, i: state[t - 1, (b[t, i] * 1e-3).astype("int64") + i] + a[t, i])
     return te.scan(init, update, state)
 
 
