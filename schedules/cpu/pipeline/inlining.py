@@ -19,12 +19,24 @@ def readers_of(source: Stage, stages: list[Stage]) -> list[Stage]:
     return [stage for stage in stages if any(load.detail is source for load in stage.loads)]
 
 
+def _compares_values(stage: Stage) -> bool:
+    """As when the place of a maximum is found by looking for its value."""
+    comparisons = (part for part in terms.parts_of(stage.term) if part.kind in terms.COMPARISONS)
+    return any(all(x.is_data and x.dtype == "float32" for x in part.operands) for part in comparisons)
+
+
+def _may_round_differently(stage: Stage) -> bool:
+    """A product may be fused with a sum in one place, and not in another."""
+    return any((part.kind, part.dtype) == ("Mul", "float32") for part in terms.parts_of(stage.term))
+
+
 def inline_maps(stages: list[Stage], eagerness: float) -> list[Stage]:
     """Inline each stage without a fold if recomputing it costs less than `eagerness` times storing it."""
-    kept = [stages[-1]]
+    kept, compares = [stages[-1]], any(map(_compares_values, stages))
     for stage in reversed(stages[:-1]):
         readers = readers_of(stage, kept)
-        if not stage.folds:
+        places = sum(load.detail is stage for reader in readers for load in reader.loads)
+        if not stage.folds and not (compares and places > 1 and _may_round_differently(stage)):
             values = [stage.inlined_in(reader.term) for reader in readers]
             added = sum(map(costs.of_stage, readers, values)) - sum(
                 costs.of_stage(r, r.term) for r in readers

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilery.dsl.filters.custom import Compute, Elementwise
+from tilery.dsl.filters.custom import Compute, Elementwise, Piece
 from tilery.dsl.filters.indexing import Transpose
 from tilery.dsl.filters.reshaping import Reshape
 from tilery.dsl.operation import Op
-from tilery.dsl.symbolic import formulas, tensors
+from tilery.dsl.symbolic import formulas
 from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.formulas import Formula
 from tilery.schedules.passes.custom import sums
@@ -34,6 +34,9 @@ class Pieces:
         self.extents = dict(enumerate((*op.inputs, *(extents for extents, _ in op.stages))))
         self.sizes = op._sizes([source.shape for source in self.stored.values()])
         self.made: list[Tensor] = []
+        self._dtypes = list(op.dtypes[:-1])
+        for _, body in op.stages:
+            self._dtypes.append(formulas.dtype_of(body, self._dtypes))
 
     def shape(self, extents: Sequence[Formula]) -> Shape:
         return tuple(formulas.size_of(extent, self.sizes) for extent in extents)
@@ -59,8 +62,8 @@ class Pieces:
 
     def inlined(self, formula: Formula) -> Formula | None:
         """With the stages that it reads and that do not reduce written out. None if that is too long."""
-        while sum(1 for _ in sums.parts_of(formula)) <= LARGEST_INLINED:
-            read = [p[1] for p in sums.parts_of(formula) if p[0] == "load" and self.is_inlined(p[1])]
+        while sum(1 for _ in formulas.parts_of(formula)) <= LARGEST_INLINED:
+            read = [p[1] for p in formulas.parts_of(formula) if p[0] == "load" and self.is_inlined(p[1])]
             if not read:
                 return formula
 
@@ -68,7 +71,7 @@ class Pieces:
                 index = [("cast", "int64", i) for i in part[2:]]
                 return sums.at(self.stages[last][1], index) if part[:2] == ("load", last) else None
 
-            formula = sums.rewritten(formula, expand)
+            formula = formulas.rewritten(formula, expand)
         return None
 
     def _axes_read(self, load: Formula, shape: Shape) -> list[int | None] | None:
@@ -92,12 +95,12 @@ class Pieces:
         shape, whole = self.shape(extents), self.inlined(body) if body[0] not in ("reduce", "let") else None
         if whole is None or 0 in shape:
             return None
-        loads = list(dict.fromkeys(part for part in sums.parts_of(whole) if part[0] == "load"))
-        formula = sums.rewritten(
+        loads = list(dict.fromkeys(part for part in formulas.parts_of(whole) if part[0] == "load"))
+        formula = formulas.rewritten(
             whole, lambda part: ("value", loads.index(part)) if part[0] == "load" else None
         )
         read = [self._axes_read(load, shape) for load in loads]
-        if None in read or any(part[0] in ("axis", "size") for part in sums.parts_of(formula)):
+        if None in read or any(part[0] in ("axis", "size") for part in formulas.parts_of(formula)):
             return None
         covered = {axis for axes in read for axis in axes or ()}
         is_whole = bool(loads) and all(n == 1 or axis in covered for axis, n in enumerate(shape))
@@ -122,33 +125,22 @@ class Pieces:
             )
             if formula[0] == "value":
                 return values[0]
-            dtypes = (*(value.dtype for value in values), self._dtype_of(body))
+            dtypes = (*(value.dtype for value in values), formulas.dtype_of(body, self._dtypes))
             return self.emit(Elementwise(formula, dtypes), *values)
         return self._as_kernel(extents, body)
 
-    def _dtype_of(self, body: Formula) -> str:
-        def load(formula: Formula, _: object) -> tensors.Expr:
-            number = formula[1]
-            dtype = (
-                self.stored[number].dtype if number in self.stored else self._dtype_of(self.stages[number][1])
-            )
-            return tensors.variable(dtype)
-
-        axes = [tensors.variable("int64")] * (
-            1 + max((p[1] for p in sums.parts_of(body) if p[0] == "axis"), default=0)
-        )
-        with tensors.size_variables():
-            return tensors.dtype_of(
-                formulas.Builder((), tuple(axes), self.sizes, load)(body[2] if body[0] == "reduce" else body)
-            )
-
-    def _as_kernel(self, extents: Extents, body: Formula) -> Tensor:
-        """A `Compute` with only the inputs that it needs. One of weights alone then runs only once."""
-        read = _loaded_by(body)
+    def needed_by(self, formula: Formula) -> set[int]:
+        """The arrays that it reads, and those that they read in turn unless they are stored."""
+        read = _loaded_by(formula)
         for number in sorted(self.stages, reverse=True):
             if number in read and number not in self.stored:
                 read |= _loaded_by(self.stages[number][1])
-        inner, inputs = sorted(read - {*self.stored}), sorted(read & {*self.stored}) or [0]
+        return read
+
+    def _as_kernel(self, extents: Extents, body: Formula) -> Tensor:
+        """A kernel with only the inputs that it needs. One of weights alone then runs only once."""
+        read = self.needed_by(body)
+        inner, inputs = sorted(read - {*self.stored}), sorted(read & {*self.stored})
         stages = (*(self.stages[number] for number in inner), (extents, body))
         for size in self._open_sizes_in(stages, *map(self.extents.__getitem__, inputs)):
             if not any(size in self.extents[number] for number in inputs):  # only a shape can give it
@@ -161,18 +153,18 @@ class Pieces:
                 size = self.sizes[part[1]]
                 return sums.number(size) if isinstance(size, int) else ("size", open_sizes.index(part))
             if part[0] == "load":
-                return ("load", numbers.index(part[1]), *sums.rewritten(part[2:], renumbered))
+                return ("load", numbers.index(part[1]), *formulas.rewritten(part[2:], renumbered))
             return None
 
         sources = [self.stored[number] for number in inputs]
-        dtypes = (*(source.dtype for source in sources), self._dtype_of(body))
-        op = Compute(sums.rewritten(patterns, renumbered), dtypes, sums.rewritten(stages, renumbered))
+        dtypes = (*(source.dtype for source in sources), formulas.dtype_of(body, self._dtypes))
+        op = Piece(formulas.rewritten(patterns, renumbered), dtypes, formulas.rewritten(stages, renumbered))
         return self.emit(op, *sources)
 
     def _open_sizes_in(self, *several: Formula) -> list[Formula]:
-        sizes = dict.fromkeys(part for part in sums.parts_of(several) if part[0] == "size")
+        sizes = dict.fromkeys(part for part in formulas.parts_of(several) if part[0] == "size")
         return [size for size in sizes if not isinstance(self.sizes[size[1]], int)]
 
 
 def _loaded_by(formula: Formula) -> set[int]:
-    return {part[1] for part in sums.parts_of(formula) if part[0] == "load"}
+    return {part[1] for part in formulas.parts_of(formula) if part[0] == "load"}

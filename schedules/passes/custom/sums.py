@@ -1,11 +1,11 @@
-"""Formulas as sums of multiples of their axes, and rewriting formulas."""
+"""Formulas as sums of multiples of their axes."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tilery.dsl.symbolic import formulas
 from tilery.dsl.symbolic.dims import Size
-from tilery.dsl.symbolic.formulas import Formula
+from tilery.dsl.symbolic.formulas import Formula, parts_of, rewritten
 
 Form: TypeAlias = tuple[tuple[int, int], ...]
 """Axes and their factors, sorted by axis."""
@@ -18,19 +18,6 @@ class Sum(NamedTuple):
 
 def number(value: int) -> Formula:
     return "constant", "int64", str(value)
-
-
-def parts_of(formula: Formula) -> Iterator[Formula]:
-    yield formula
-    for part in formula:
-        if isinstance(part, tuple) and part:
-            yield from parts_of(part)
-
-
-def rewritten(formula: Formula, replace: Callable[[Formula], Formula | None]) -> Formula:
-    """From the top down. What `replace` gives for a part is not entered."""
-    new = replace(formula) if formula and isinstance(formula[0], str) else None
-    return new or tuple(rewritten(part, replace) if isinstance(part, tuple) else part for part in formula)
 
 
 def at(formula: Formula, axes: Mapping[int, Formula] | Sequence[Formula]) -> Formula:
@@ -90,13 +77,9 @@ def over(formula: Formula, forms: Sequence[Form]) -> Formula:
             return None
         form, sign = upright(own.form)
         index = ("Add" if sign > 0 else "Sub", own.offset, ("axis", forms.index(form)))
-        return ("cast", "int32", index) if _is_int32(part) else index
+        return ("cast", "int32", index) if formulas.dtype_of(part, ()) == "int32" else index
 
     return rewritten(formula, replace)
-
-
-def _is_int32(formula: Formula) -> bool:
-    return _is_int32(formula[1]) if formula[0] in formulas.BINARY else formula[1] == "int32"
 
 
 def range_where(condition: Formula, sizes: Sequence[Size]) -> list[tuple[Form, Size, bool]] | None:

@@ -100,3 +100,17 @@ def test_interleaved_bytes_are_read_within_bounds(lanes):
     graph = ty.Graph(ty.compute(partial(grey, TE), ty.tensor("x", photograph.shape, "uint8"), name="y"))
     outputs, _ = run_guarded(graph, {"x": photograph}, dataclasses.replace(host(1), lanes=lanes))
     assert_close(outputs["y"], evaluated(grey, photograph))
+
+
+def test_a_minimum_is_found_again_by_its_value():
+    def nearest(lang, a, b):
+        pairs = a.shape[0], b.shape[0]
+        far = lang.fold(
+            "sum", pairs, [3], lambda i, j, k: (a(i, k) - b(j, k)) * (a(i, k) - b(j, k)) + b(j, k) * b(j, k)
+        )
+        least = lang.fold("min", pairs[:1], pairs[1:], far)
+        return lang.fold(
+            "max", pairs[:1], pairs[1:], lambda i, j: lang.where(far(i, j) == least(i), lang.real(j), -1.0)
+        )
+
+    check(nearest, noise(200, 3), noise(90, 3, seed=1), tolerance=0)
