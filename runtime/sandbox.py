@@ -96,7 +96,7 @@ class Sandbox:
             else shape
             for handle, shape in engine.shapes.items()
         }
-        limited_by = None if memory_limit is None else (memory_limit, chosen)
+        limited_by = SessionMode.RELEASE in chosen if memory_limit is None else (memory_limit, chosen)
         key = fused, storage, tuple(exports), tuple(shapes.values()), precision, limited_by
         if key not in self._programs:
             snapshot = self._changed(storage, exports)
@@ -106,7 +106,7 @@ class Sandbox:
                 snapshot = assuming(snapshot.having(unmarked), weights, precision)
             require_sane(snapshot, shapes)
             self._programs = dict(list(self._programs.items())[1 - PROGRAMS_KEPT :])
-            program = engine.limited_program(snapshot, shapes, engine.machine, chosen, engine.manager, {})
+            program = engine.lowering(snapshot, shapes, engine.machine, chosen).program(engine.manager, {})
             self._programs[key] = snapshot, program
         snapshot, program = self._programs[key]
         parameter_bytes = engine.parameters.nbytes_with(program)

@@ -387,12 +387,17 @@ class Session(Viewable):
     @property
     def ir(self) -> Any:
         """The program as a `tvm.IRModule`. Its `main` takes the inputs, and has the weights built in."""
-        self._compiled("ir")
+        engine = self._compiled("ir")
         from tilery.schedules.module.user_passes import with_weights  # which imports TVM
 
         with self._turns.lock:  # or another thread's training step would change the weights meanwhile
             execution = self._steps()
             execution.settle()
+            if execution.planned.program.savings.for_cache:  # stock TVM cannot run its loops
+                whole = engine.lowering(
+                    engine.snapshot, engine.shapes, engine.machine, engine.modes
+                ).lowered()
+                return with_weights(whole, engine.weights_for(whole, engine.host_machine))
             return with_weights(execution.planned.program, execution.weights)
 
     def __repr__(self) -> str:

@@ -21,7 +21,7 @@ from tilery.schedules.passes.pipeline import Pass, after_all, after_each, pipeli
 from tilery.schedules.passes.printing import show
 from tilery.schedules.program import Program
 from tilery.schedules.rules import schedule_kernel
-from tilery.schedules.savings import Budget
+from tilery.schedules.savings import Budget, Cache
 from tilery.schedules.selection import select_kernels
 from tilery.schedules.tiles import PlaceTile
 from tilery.schedules.tuning.choices import Choices
@@ -37,7 +37,7 @@ def lower(
     machine: Machine,
     fused: bool,
     tuned: Choices = _UNTUNED,
-    budget: Budget | None = None,
+    budget: Budget | Cache | None = None,
 ) -> Program:
     """`tuned` gives the knobs to set for each kernel."""
     if snapshot.precision not in machine.precisions:
@@ -53,14 +53,16 @@ def _lower(
     machine: Machine,
     fused: bool,
     tuned: Choices,
-    budget: Budget | None,
+    budget: Budget | Cache | None,
 ) -> Program:
     with dims.assumptions() as assumed:
         built = typed_graph(snapshot, input_shapes)
         graph = after_all(built, _pipeline(machine, fused, budget))
+    if isinstance(budget, Cache) and not graph.savings.for_cache:
+        budget = None
     _require_runnable(graph, machine)
     tuned, preparer = tuned.migrated(built, graph, fused), machine.preparer()
-    small_blocks = bool(budget and budget.small_blocks)
+    small_blocks = isinstance(budget, Budget) and budget.small_blocks
     blocked = replace(machine, cache_bytes=machine.cache_bytes // SMALL_BLOCKS) if small_blocks else machine
 
     def write(definition: Definition, is_static: bool, wish: Choice) -> KernelCode:
@@ -96,7 +98,7 @@ def _require_runnable(graph: Graph, machine: Machine) -> None:
             )
 
 
-def _pipeline(machine: Machine, fused: bool, budget: Budget | None) -> dict[str, Pass]:
+def _pipeline(machine: Machine, fused: bool, budget: Budget | Cache | None) -> dict[str, Pass]:
     return pipeline(fused, machine.claims, machine.code_type, budget)
 
 
@@ -105,7 +107,7 @@ def graph_texts(
     input_shapes: Mapping[str, Shape],
     machine: Machine,
     fused: bool,
-    budget: Budget | None = None,
+    budget: Budget | Cache | None = None,
 ) -> dict[str, str]:
     """The typed graph after each pass, by the pass's name. No kernel is written."""
     with compiling(), interruptible(), dims.assumptions():

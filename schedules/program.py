@@ -11,7 +11,7 @@ from tilery.dsl.nodes import TrainingPhase
 from tilery.dsl.snapshot import Record
 from tilery.dsl.symbolic.dims import Counted, Size
 from tilery.schedules.definition import Definition
-from tilery.schedules.savings import NO_SAVINGS, Budget, Savings
+from tilery.schedules.savings import NO_SAVINGS, Budget, Cache, Savings
 from tilery.schedules.storage import Storage
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ class Program:
         aliases: Pairs that are the same bytes: views, parts of a concatenation, and updates.
         assumptions: Pairs of open sizes that the kernels take to be equal.
         counts: The tensor that holds each size which depends on data.
-        budget: What it was lowered to fit, if a memory limit called for that.
+        budget: What it was lowered to fit, if a memory limit or the cache called for that.
         savings: How it does. They only explain it, and nothing is run from them.
     """
 
@@ -128,7 +128,7 @@ class Program:
     assumptions: frozenset[tuple[Size, Size]]
     origins: tuple[Origin, ...]
     counts: Mapping[Counted, Slot]
-    budget: Budget | None = None
+    budget: Budget | Cache | None = None
     savings: Savings = NO_SAVINGS
 
     @cached_property

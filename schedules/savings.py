@@ -1,4 +1,4 @@
-"""What a memory limit asks of the compiler, and what the compiler did to meet it."""
+"""What a memory limit or a cache asks of the compiler, and what the compiler did about it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -36,6 +36,13 @@ class Budget:
     small_blocks: bool = False
 
 
+class Cache(NamedTuple):
+    """In place of a budget, it asks for tiles only where they are faster. Each thread has `nbytes`."""
+
+    nbytes: int
+    threads: int
+
+
 class Tiling(NamedTuple):
     """One loop over tiles.
 
@@ -60,8 +67,9 @@ class Savings:
         recomputed: The nodes that are computed more than once.
         postponed: The nodes that run later than the graph's order has them.
         small_blocks: Whether kernels work in smaller blocks, which need less scratch.
-        slowdown: The estimated time, as a multiple of that with no limit.
+        slowdown: The estimated time, as a multiple of that with nothing tiled or recomputed.
         peak_bytes: The estimate that was held against the budget.
+        for_cache: Whether the tiles are there for speed, and no limit called for them.
     """
 
     tiled: tuple[Tiling, ...] = ()
@@ -70,6 +78,7 @@ class Savings:
     small_blocks: bool = False
     slowdown: float = 1.0
     peak_bytes: int = 0
+    for_cache: bool = False
 
     def at(self, sizes: Mapping[Symbol, int]) -> "Savings":
         """With numbers in place of open sizes."""
@@ -92,7 +101,8 @@ class Savings:
         return rows + [("scratch", "kernels work in smaller blocks")] * self.small_blocks
 
     def __str__(self) -> str:
-        title = f"To meet the memory limit, at an estimated {self.slowdown:.2f}× the time"
+        aim = "stay in the cache" if self.for_cache else "meet the memory limit"
+        title = f"To {aim}, at an estimated {self.slowdown:.2f}× the time"
         return "\n".join([title, *(f"  {what}: {how}" for what, how in self.rows())]) if self.rows() else ""
 
 

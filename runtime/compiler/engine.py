@@ -1,4 +1,4 @@
-"""What a session holds, and how it gets from one set of shapes and modes to another.
+"""How a session gets from one set of shapes and modes to another.
 
 All that changes is one immutable `State`. A change works out the next in full and then assigns it, so
 one that fails or is interrupted changes nothing.
@@ -6,77 +6,45 @@ one that fails or is interrupted changes nothing.
 
 import copy
 import os
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tilery.dsl import formats
 from tilery.dsl.errors import SessionError, SlowPathWarning, UnsupportedError, warn
 from tilery.dsl.layers import Layers
 from tilery.dsl.modes import SessionMode, switched
 from tilery.dsl.snapshot import Role, Snapshot
-from tilery.dsl.symbolic.dims import Shape, Symbol
-from tilery.runtime import backends
+from tilery.dsl.symbolic.dims import Shape
 from tilery.runtime.building.backend import Backend, Resources
-from tilery.runtime.compiler.limiting import plan_bytes, within_limit
+from tilery.runtime.compiler.backend_choice import choose_backend
+from tilery.runtime.compiler.programs import Lowering
+from tilery.runtime.compiler.state import Known, State, StateHolder
 from tilery.runtime.config import SessionConfig
 from tilery.runtime.cpu.library import preparing_library
 from tilery.runtime.execution import Execution
-from tilery.runtime.feeding import arrays
+from tilery.runtime.feeding.allocators import allocated_inputs
 from tilery.runtime.feeding.indices import IndexCheck, index_checks
 from tilery.runtime.memory.session_memory import SessionMemory
 from tilery.runtime.parameters import Parameters
-from tilery.runtime.planning.planned import Kernels, Planned, plan_program, require_sane
+from tilery.runtime.planning.planned import Planned, plan_program, require_sane
 from tilery.runtime.resizing import Shapes, Sizing
-from tilery.runtime.selection import Selection, fallback, host_backend, select
+from tilery.runtime.selection import Selection, fallback
 from tilery.runtime.system.native import Pool
 from tilery.runtime.workspaces.manager import WorkspaceManager
-from tilery.schedules.common.knobs import Choice
 from tilery.schedules.cpu.machine import host
-from tilery.schedules.known_values import is_outdated, revised
-from tilery.schedules.lowering import lower
+from tilery.schedules.known_values import revised
 from tilery.schedules.machine import Machine
-from tilery.schedules.module.user_passes import after_passes, same_module
-from tilery.schedules.precision import mixes_values
 from tilery.schedules.program import Program
-from tilery.schedules.savings import Budget
 from tilery.schedules.slow_paths import slow_paths
 from tilery.schedules.tuning import records
 
 _PORT_MODES = frozenset({SessionMode.INPUT_USER, SessionMode.OUTPUT_USER})
 
 
-@dataclass(frozen=True)
-class _Known:
-    """A plan that was made, and its weights as of some parameters."""
-
-    planned: Planned
-    parameters: Parameters
-    weights: list[np.ndarray]
-    index_checks: tuple[IndexCheck, ...]
-
-
-@dataclass(frozen=True)
-class State:
-    """All that a resize, a change of mode or a reload replaces."""
-
-    snapshot: Snapshot
-    parameters: Parameters
-    modes: frozenset[SessionMode]
-    sizing: Sizing
-    shapes: Shapes
-    """The present shapes, or before the first plan those that are known."""
-    selection: Selection
-    memory: SessionMemory
-    execution: Execution | None = None
-    libraries: Mapping[Hashable, tuple[Program, Kernels]] = field(default_factory=dict)
-    known: Mapping[Hashable, _Known] = field(default_factory=dict)
-
-
-class Engine:
+class Engine(StateHolder):
     """`save_with` writes the graph, as it was at `compile`, with given values."""
 
     def __init__(
@@ -98,7 +66,7 @@ class Engine:
         self._known_slow: set[str] = set()
         """The steps that have been warned of. Clones share it."""
         self._start(snapshot, manager)
-        selection = self._select(snapshot, modes, shapes)
+        selection = choose_backend(config, threads, self.tuning, snapshot, modes, shapes)
         memory = self._memory_on(selection.backend)
         self.state = State(snapshot, parameters, modes, sizing, shapes, selection, memory)
 
@@ -111,63 +79,15 @@ class Engine:
         """The encoding of each input, and then of each of the labels that a run needs."""
         self._pool: Pool | None = None
 
-    def _select(self, snapshot: Snapshot, modes: frozenset[SessionMode], shapes: Shapes) -> Selection:
-        config, is_free = self.config, SessionMode.BACKEND_AUTO in modes
-        selection = select(config.target, self.threads, is_free, config.remote)
-        if is_free and not selection.is_host and len(shapes) == len(self.inputs):
-            asked, cpu = selection.backend, host_backend(self.threads)
-            there, here = (
-                records.run_seconds(self.tuning, snapshot, shapes, b.machine) for b in (asked, cpu)
-            )
-            if there and here:
-                title = backends.for_target(config.target).title
-                times = f"{there * 1e3:.3g} ms on {title}, and {here * 1e3:.3g} ms on the CPU"
-                return Selection(asked if there <= here else cpu, f"tuning timed a run at {times}")
-        return selection
-
     def _memory_on(self, backend: Backend) -> SessionMemory:
         return self.manager.session_memory(backend.allocate)
 
-    def choices_for(self, machine: Machine) -> dict[str, Choice]:
-        """The tuned knobs by workload."""
-        return records.choices(self.tuning, machine)
-
-    def program_for(
-        self,
-        snapshot: Snapshot,
-        shapes: Mapping[str, Shape],
-        machine: Machine,
-        fused: bool,
-        budget: Budget | None = None,
-    ) -> Program:
-        """The graph lowered with the tuned knobs, and then put through the user's passes."""
-        program = lower(snapshot, shapes, machine, fused, records.chooser(self.choices_for(machine)), budget)
-        if not self.config.passes:
-            return program
-        if program.follows_data:
-            raise UnsupportedError(
-                "passes= is not supported with loops, branches or sizes that depend on data"
-            )
-        weights = self.weights_for(program, host(self.threads)) if self._passes_see_weights else None
-        changed = after_passes(program, self.config.passes, snapshot.records, weights)
-        return replace(changed, budget=budget, savings=program.savings)
-
-    def limited_program(
-        self,
-        snapshot: Snapshot,
-        shapes: Mapping[str, Shape],
-        machine: Machine,
-        modes: frozenset[SessionMode],
-        manager: WorkspaceManager,
-        sizes: Mapping[Symbol, int],
-    ) -> Program:
-        """The same, with a plan that is within any `memory_limit` when the open sizes are `sizes`."""
-        lowered = partial(self.program_for, snapshot, shapes, machine, SessionMode.CODEGEN_ENABLE in modes)
-        if self.config.memory_limit is None:
-            return lowered()
-        why_no_tiles = "with passes=" if self.config.passes else ""
-        why_no_tiles = why_no_tiles if machine.follows_data else f"on {machine.target_name}"
-        return within_limit(self.config.memory_limit, lowered, sizes, modes, manager, why_no_tiles)
+    def lowering(
+        self, snapshot: Snapshot, shapes: Mapping[str, Shape], machine: Machine, modes: frozenset[SessionMode]
+    ) -> Lowering:
+        """With the session's settings, records and present weights."""
+        weights = partial(self.weights_for, here=host(self.threads)) if self._passes_see_weights else None
+        return Lowering(snapshot, shapes, machine, modes, self.config, self.tuning, weights)
 
     def weights_for(self, program: Program, here: Machine) -> list[np.ndarray]:
         """Packed as the kernels of a program for any target want them, by code built for this CPU."""
@@ -181,57 +101,9 @@ class Engine:
         return bool(self.config.passes) and not self.snapshot.variables
 
     @property
-    def snapshot(self) -> Snapshot:
-        return self.state.snapshot
-
-    @property
-    def parameters(self) -> Parameters:
-        return self.state.parameters
-
-    @property
-    def modes(self) -> frozenset[SessionMode]:
-        return self.state.modes
-
-    @property
-    def sizing(self) -> Sizing:
-        return self.state.sizing
-
-    @sizing.setter
-    def sizing(self, sizing: Sizing) -> None:
-        self.state = replace(self.state, sizing=sizing)
-
-    @property
-    def shapes(self) -> Shapes:
-        return self.state.shapes
-
-    @property
-    def execution(self) -> Execution | None:
-        return self.state.execution
-
-    @property
-    def backend(self) -> Backend:
-        return self.state.selection.backend
-
-    @property
-    def machine(self) -> Machine:
-        return self.backend.machine
-
-    @property
     def host_machine(self) -> Machine:
         """The session's CPU, or this one if the session runs on another backend."""
         return self.machine if self.state.selection.is_host else host(self.threads)
-
-    @property
-    def target(self) -> str:
-        return str(self.backend)
-
-    @property
-    def reason(self) -> str:
-        return self.state.selection.reason
-
-    @property
-    def reserved_bytes(self) -> int:
-        return self.state.memory.reserved_bytes
 
     def release(self) -> None:
         empty = self._memory_on(self.backend)
@@ -268,12 +140,8 @@ class Engine:
 
     def _is_stale(self, program: Program, before: Snapshot) -> bool:
         """Whether a reload has outdated a program that was lowered from `before`."""
-        if self._passes_see_weights:
-            shapes, fused = self.sizing.kernel_shapes(self.shapes), SessionMode.CODEGEN_ENABLE in self.modes
-            again = self.program_for(self.snapshot, shapes, self.machine, fused, program.budget)
-            return not same_module(program, again)
-        mixes = any(mixes_values(step.code.schedule.choice) for step in program.steps)
-        return bool(program.steps) and is_outdated(before, self.snapshot, mixes)
+        shapes = self.sizing.kernel_shapes(self.shapes)
+        return self.lowering(self.snapshot, shapes, self.machine, self.modes).outdates(program, before)
 
     def index_checks(self, shapes: Mapping[str, Shape]) -> tuple[IndexCheck, ...]:
         return index_checks(self.snapshot, self.parameters.having(Role.CONSTANT), shapes)
@@ -293,10 +161,6 @@ class Engine:
     def pool(self) -> Pool:
         self._pool = self._pool or Pool(self.threads)
         return self._pool
-
-    @property
-    def is_sized(self) -> bool:
-        return len(self.shapes) == len(self.snapshot.inputs)
 
     def current(self) -> Execution:
         """The present plan, made again first if the workspaces have changed."""
@@ -340,8 +204,7 @@ class Engine:
     ) -> Execution:
         kernel_shapes = sizing.kernel_shapes(shapes)
         fused = SessionMode.CODEGEN_ENABLE in modes
-        backend, machine = selection.backend, selection.backend.machine
-        limit = self.config.memory_limit
+        backend, limit = selection.backend, self.config.memory_limit
         # What the plan holds decides how much must be saved.
         held = None if limit is None else (modes & _PORT_MODES, self.manager.revision)
         code = (tuple(kernel_shapes.values()), fused, backend, held)
@@ -352,13 +215,11 @@ class Engine:
         if known is None:
             require_sane(self.snapshot, shapes)
             program, library = old.libraries.get(code) or (None, None)
+            lowering = self.lowering(self.snapshot, kernel_shapes, backend.machine, modes)
             # With open sizes, one program serves up to the largest that have been seen.
             for planned_for in (sizing.largest_shapes(shapes), shapes):
-                if program is None or not self._fits(program, sizing.sizes(shapes), modes):
-                    sizes, library = sizing.sizes(planned_for), None
-                    program = self.limited_program(
-                        self.snapshot, kernel_shapes, machine, modes, self.manager, sizes
-                    )
+                if program is None or not lowering.accepts(program, self.manager, sizing.sizes(shapes)):
+                    program, library = lowering.program(self.manager, sizing.sizes(planned_for)), None
             assert program is not None
             planned = plan_program(
                 program,
@@ -375,12 +236,12 @@ class Engine:
             if library is None:
                 self._warn_of_slow_paths(program)
             weights = self._weights(planned, self.parameters)
-            known = _Known(planned, self.parameters, weights, self.index_checks(shapes))
+            known = Known(planned, self.parameters, weights, self.index_checks(shapes))
         elif known.parameters is not self.parameters:
             weights = self._weights(known.planned, self.parameters)
             known = replace(known, parameters=self.parameters, weights=weights)
         planned, caching = known.planned, SessionMode.MEMORY_CACHE in modes
-        input_arrays = self._allocate_inputs(shapes) if SessionMode.INPUT_INSIDE in modes else {}
+        input_arrays = allocated_inputs(self.snapshot, shapes) if SessionMode.INPUT_INSIDE in modes else {}
         views = memory.reserve(planned.plan, keep_largest=caching, limit=limit)
         previous = old.execution if stays else None
         resources = Resources(views, known.weights, self.pool, self.snapshot, input_arrays, previous)
@@ -400,10 +261,6 @@ class Engine:
         )
         return execution
 
-    def _fits(self, program: Program, sizes: Mapping[Symbol, int], modes: frozenset[SessionMode]) -> bool:
-        limit = self.config.memory_limit
-        return limit is None or plan_bytes(program, sizes, modes, self.manager) <= limit
-
     def _warn_of_slow_paths(self, program: Program) -> None:
         for name, message in slow_paths(program):
             if name not in self._known_slow:
@@ -416,23 +273,14 @@ class Engine:
     def _weights(self, planned: Planned, parameters: Parameters) -> list[np.ndarray]:
         return parameters.weights(planned.program, planned.library.host, self.pool)
 
-    def _allocate_inputs(self, shapes: Shapes) -> dict[str, np.ndarray]:
-        """Slots for the inputs that have an allocator function."""
-        made: dict[str, np.ndarray] = {}
-        for handle, shape in shapes.items():
-            record, what = self.snapshot.records[handle], f"the array from the allocator of {handle!r}"
-            if callable(record.allocator):
-                dtype = formats.array_dtype(record.encoding)
-                array = record.allocator(shape, dtype)
-                arrays.require_destination(what, array, shape, dtype)
-                arrays.require_apart(what, array, [(f"input {h!r}", other) for h, other in made.items()])
-                made[handle] = array
-        return made
-
     def switch(self, modes: frozenset[SessionMode], sizing: Sizing) -> None:
         """Take other modes, and plan again if they call for it."""
         is_changed = (SessionMode.BACKEND_AUTO in modes) != (SessionMode.BACKEND_AUTO in self.modes)
-        selection = self._select(self.snapshot, modes, self.shapes) if is_changed else self.state.selection
+        selection = self.state.selection
+        if is_changed:
+            selection = choose_backend(
+                self.config, self.threads, self.tuning, self.snapshot, modes, self.shapes
+            )
         if self.is_sized and (self.execution or SessionMode.RESIZE_DIRECT in modes):
             self.arrange(self.shapes, modes, sizing, selection)
         else:
@@ -445,9 +293,7 @@ class Engine:
         if state.execution is None:
             return replace(state, parameters=parameters)
         planned = state.execution.planned
-        current = _Known(
-            planned, parameters, self._weights(planned, parameters), state.execution.index_checks
-        )
+        current = Known(planned, parameters, self._weights(planned, parameters), state.execution.index_checks)
         return replace(
             state,
             parameters=parameters,

@@ -9,7 +9,7 @@ from typing import Any
 from tilery.dsl.display import show_bytes
 from tilery.dsl.errors import ArgumentError, ShapeError, UnsupportedError, about
 from tilery.dsl.files import checked_path
-from tilery.dsl.modes import SessionMode
+from tilery.dsl.modes import SessionMode, switched
 from tilery.dsl.nodes import TrainingPhase
 from tilery.dsl.snapshot import Role, Snapshot
 from tilery.runtime import backends
@@ -51,9 +51,10 @@ def export(
     laid_out = [r.handle for r in engine.snapshot.needed() if callable(r.allocator) and r.op]
     lowered = dataclasses.replace(snapshot, outputs=tuple(dict.fromkeys([*snapshot.outputs, *laid_out])))
     kernel_shapes = engine.sizing.kernel_shapes(first) if backend.exports_open_sizes else first
-    program = engine.limited_program(
-        lowered, kernel_shapes, machine, library_modes(fused), WorkspaceManager(), limits
-    )
+    modes = library_modes(fused)
+    if engine.execution and engine.execution.planned.program.savings.for_cache:  # the library runs alike
+        modes = switched(modes, SessionMode.RELEASE)
+    program = engine.lowering(lowered, kernel_shapes, machine, modes).program(WorkspaceManager(), limits)
     with about("max_shapes"):
         require_assumed(program, limits, largest)
 

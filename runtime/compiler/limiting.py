@@ -35,14 +35,15 @@ def plan_bytes(
 
 def within_limit(
     limit: int,
-    lower: Callable[[Budget | None], Program],
+    unlimited: Program,
+    lower: Callable[[Budget], Program],
     sizes: Mapping[Symbol, int],
     modes: frozenset[SessionMode],
     manager: WorkspaceManager,
     why_no_tiles: str = "",
 ) -> Program:
     """The program with no limit, if that fits. A refusal names a limit that is sure to be met."""
-    measure, unlimited = cache(partial(plan_bytes, sizes=sizes, modes=modes, manager=manager)), lower(None)
+    measure = cache(partial(plan_bytes, sizes=sizes, modes=modes, manager=manager))
     if (least := measure(unlimited)) <= limit:
         return unlimited
     is_host = unlimited.machine.reads_host_memory

@@ -92,7 +92,7 @@ class Plan(Viewable):
         step_names: Empty if the session keeps no information about its steps.
         exports: The bytes of each exported array.
         natural_last_step: The step after which each export would have been recycled.
-        savings: What was tiled or recomputed to meet `memory_limit`, and the time that is expected to take.
+        savings: What was tiled or recomputed for `memory_limit` or the cache, and the expected time.
         packed_bytes: The part of `parameter_bytes` that is packed or folded for the kernels.
         mapped_bytes: The part that no run reads, and that lies in files rather than in memory.
         code_bytes: The kernels' machine code.

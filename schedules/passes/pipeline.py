@@ -22,11 +22,12 @@ from tilery.schedules.passes.building import remove_dead
 from tilery.schedules.passes.decomposition import decompose
 from tilery.schedules.passes.graph import Graph
 from tilery.schedules.passes.limits import fit_to_budget
+from tilery.schedules.passes.limits.caching import tile_for_cache
 from tilery.schedules.passes.ordering import order_for_training
 from tilery.schedules.passes.patterns import Rewrite, rewrite
 from tilery.schedules.passes.projections import merge_projections
 from tilery.schedules.passes.recomputation import recompute
-from tilery.schedules.savings import Budget
+from tilery.schedules.savings import Budget, Cache
 
 Pass: TypeAlias = Callable[[Graph], Graph]
 
@@ -35,7 +36,7 @@ _NO_CLAIMS = Claims()
 
 
 def pipeline(
-    fused: bool, claims: Claims = _NO_CLAIMS, code_type: str = "uint8", budget: Budget | None = None
+    fused: bool, claims: Claims = _NO_CLAIMS, code_type: str = "uint8", budget: Budget | Cache | None = None
 ) -> dict[str, Pass]:
     """The passes by name. Without `fused`, the mode CODEGEN_DISABLE, each node stays a step of its own."""
     passes: list[tuple[str, Pass, bool]] = [
@@ -61,13 +62,19 @@ def pipeline(
         ("fuse_permutations", epilogues.fuse_permutations if claims.permutations else _unchanged, fused),
         ("skip_unstored_codes", integer_layers.skip_unstored_codes, fused),
         ("order_for_training", order_for_training, True),
-        ("fit_to_budget", partial(fit_to_budget, budget=budget) if budget else _unchanged, bool(budget)),
+        _fitting(budget),
         ("choose_layouts", layout.choose_layouts, True),
         ("concatenate_in_place", layout.concatenate_in_place, fused),
         ("reshape_in_place", views.reshape_in_place, fused),
         ("read_through_strides", views.read_through_strides, fused),
     ]
     return {name: run for name, run, applies in passes if applies}
+
+
+def _fitting(budget: Budget | Cache | None) -> tuple[str, Pass, bool]:
+    if isinstance(budget, Cache):
+        return "tile_for_cache", partial(tile_for_cache, cache=budget), True
+    return "fit_to_budget", partial(fit_to_budget, budget=budget) if budget else _unchanged, bool(budget)
 
 
 def _rewriting(*tables: Sequence[Rewrite]) -> Pass:

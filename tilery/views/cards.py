@@ -102,7 +102,8 @@ def plan_summary(plan: Plan) -> str:
     )
     arenas = f"{show_bytes(plan.total_bytes)} for {len(plan.buffers)} buffers{ratio}"
     if plan.savings.rows():
-        arenas += f", within its limit at an estimated {plan.savings.slowdown:.2f}× the time"
+        how = "tiled for the cache" if plan.savings.for_cache else "within its limit"
+        arenas += f", {how} at an estimated {plan.savings.slowdown:.2f}× the time"
     return f"{arenas}; parameters {show_bytes(plan.parameter_bytes)}"
 
 

@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from tilery.dsl.nodes import TrainingPhase
 from tilery.schedules.passes.graph import Graph
 from tilery.schedules.passes.limits.rematerialization import rematerialized
-from tilery.schedules.passes.limits.search import Search
+from tilery.schedules.passes.limits.search import Outcome, Search
 from tilery.schedules.passes.limits.stages import Stages
-from tilery.schedules.passes.limits.tasks import Tasks
-from tilery.schedules.passes.limits.tiling import tiled
-from tilery.schedules.savings import Budget
+from tilery.schedules.passes.limits.tasks import Tasks, cost_of
+from tilery.schedules.passes.limits.tiling import Loop, tiled
+from tilery.schedules.savings import Budget, Savings
 
 
 def fit_to_budget(graph: Graph, budget: Budget) -> Graph:
@@ -17,15 +16,25 @@ def fit_to_budget(graph: Graph, budget: Budget) -> Graph:
     tasks = Tasks(graph, budget)
     if not tasks.all:
         return graph
-    infers = not graph.updates and all(facts.phase is TrainingPhase.FORWARD for facts in graph.facts.values())
-    may_tile = budget.may_loop and infers
+    may_tile = budget.may_loop and tasks.infers
     if tasks.room > 0:
         found = [rematerialized(tasks)]
         if may_tile and (found[0].savings.peak_bytes > budget.nbytes or found[0].savings.recomputed):
-            found.append(tiled(tasks, Search(tasks, Stages(tasks)).fastest(tasks.room)))
+            found.append(_written(tasks, Search(tasks, Stages(tasks)).fastest(tasks.room)))
         if fitting := [each for each in found if each.savings.peak_bytes <= budget.nbytes]:
             return min(fitting, key=lambda each: each.savings.slowdown)
     tasks = Tasks(graph, replace(budget, nbytes=0))
     found = [rematerialized(tasks)]
-    found += [tiled(tasks, Search(tasks, Stages(tasks)).smallest())] if may_tile else []
+    found += [_written(tasks, Search(tasks, Stages(tasks)).smallest())] if may_tile else []
     return min(found, key=lambda each: (each.savings.peak_bytes, each.savings.slowdown))
+
+
+def _written(tasks: Tasks, outcome: Outcome) -> Graph:
+    loops = [
+        Loop(stage.tasks, o.tiler.subject, [*zip(o.tiler.axes, o.cuts, strict=True)])
+        if o.tiler
+        else Loop(stage.tasks)
+        for stage, o in outcome.stages
+    ]
+    slowdown = outcome.rank[1] / cost_of(tasks.all)
+    return tiled(tasks, loops, Savings(slowdown=slowdown, peak_bytes=outcome.peak + tasks.held))

@@ -69,6 +69,14 @@ class Stages:
                 front.append(option)
         return Stage(tasks, whole, front)
 
+    def batch_axis(self, tasks: Sequence[Task], batch: int) -> Axis | None:
+        """The last result's first axis, if all the tasks can be split along it with no halo."""
+        subject = tasks[-1].result
+        if not (shape := self._tasks.shape(subject)) or shape[0] % batch:
+            return None
+        axis = self._axis(self.members(tasks, None), subject, 0)
+        return axis if axis and not any(axis.halos) and all(t.result in axis.tracks for t in tasks) else None
+
     def is_opaque(self, task: Task) -> bool:
         """Whether it needs its inputs whole along every axis."""
         last = self._graph[task.result]

@@ -10,6 +10,7 @@ from tilery.dsl import formats
 from tilery.dsl.filters.control import Choose, Enter
 from tilery.dsl.filters.counting import Measure
 from tilery.dsl.filters.reshaping import Concat
+from tilery.dsl.nodes import TrainingPhase
 from tilery.dsl.symbolic import dims
 from tilery.schedules.passes.graph import Graph, Region
 from tilery.schedules.passes.tensor import Id, Tensor
@@ -29,6 +30,7 @@ class Task(NamedTuple):
         reads: Its inputs, which may stand for those of the region, one for one.
         nbytes: Its result's, or 0 if the plan does not hold that.
         cost: The part of its time that grows with its tensors.
+        moved: The bytes that it reads and writes, weights apart.
         overhead: The part that each call pays again, such as reading the weights.
         is_free: Its result may be dropped and computed again, or never be held whole.
         outlasts: Its result is kept until the run ends.
@@ -43,6 +45,7 @@ class Task(NamedTuple):
     nbytes: int
     scratch: Scratch
     cost: int
+    moved: int
     overhead: int
     is_free: bool
     outlasts: bool
@@ -76,6 +79,11 @@ class Tasks:
         self.held = sum(map(self.nbytes, graph.inputs.values())) if budget.holds_inputs else 0
         self.room = budget.nbytes - self.held
 
+    @property
+    def infers(self) -> bool:
+        phases = {facts.phase for facts in self.graph.facts.values()}
+        return not self.graph.updates and phases == {TrainingPhase.FORWARD}
+
     def shape(self, id: Id) -> tuple[int, ...]:
         if id not in self._shapes:
             self._shapes[id] = dims.evaluate_shape(self.graph[id].shape, self.budget.sizes)
@@ -100,6 +108,7 @@ class Tasks:
             self.nbytes(result) if is_held and result not in graph.updates.values() else 0,
             self.budget.scratch.get(graph[result].name, Scratch()),
             dims.evaluate(flops, self.budget.sizes) + BYTE_COST * moved,
+            moved,
             CALL_COST + BYTE_COST * weights,
             is_free=not is_pinned and result not in self.steered,
             outlasts=is_pinned,

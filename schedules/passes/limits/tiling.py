@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tilery.dsl.filters.control import Enter, Gate, Repeat
 from tilery.dsl.filters.reduction import Reduce
@@ -11,26 +12,35 @@ from tilery.dsl.operation import Op
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Size
 from tilery.schedules.passes.graph import Graph, Maker
-from tilery.schedules.passes.limits.grids import Axis, Cut, Option
+from tilery.schedules.passes.limits.grids import Axis, Cut
 from tilery.schedules.passes.limits.locality import for_tile
-from tilery.schedules.passes.limits.search import Outcome
-from tilery.schedules.passes.limits.stages import Stage
-from tilery.schedules.passes.limits.tasks import Task, Tasks, cost_of
+from tilery.schedules.passes.limits.tasks import Task, Tasks
 from tilery.schedules.passes.tensor import Id, Tensor
 from tilery.schedules.savings import Savings, Tiling
 from tilery.schedules.tiles import MergedStatistics, PlaceTile, Slide, TakeTile, TileMoments, TileReduce
 
 
-def tiled(tasks: Tasks, outcome: Outcome) -> Graph:
+class Loop(NamedTuple):
+    """Tasks of which only the last one's result is stored. With no subject they run once, on whole tensors.
+
+    Attributes:
+        subject: The last tensor that is computed tile by tile.
+    """
+
+    tasks: Sequence[Task]
+    subject: Id | None = None
+    cuts: Sequence[tuple[Axis, Cut]] = ()
+
+
+def tiled(tasks: Tasks, loops: Sequence[Loop], estimates: Savings) -> Graph:
     graph, maker = tasks.graph, Maker(tasks.graph)
-    writers = [_StageWriter(tasks, maker, stage, option) for stage, option in outcome.stages]
-    runs = Counter(task.result for stage, _ in outcome.stages for task in stage.tasks)
+    writers = [_StageWriter(tasks, maker, loop) for loop in loops]
+    runs = Counter(task.result for loop in loops for task in loop.tasks)
     made = tasks.graph_of([region for writer in writers for region in writer.regions])
-    savings = Savings(
+    savings = replace(
+        estimates,
         tiled=tuple(writer.tiling for writer in writers if writer.tiling),
         recomputed=tuple(dict.fromkeys(graph[id].handle for id, count in runs.items() if count > 1)),
-        slowdown=outcome.rank[1] / cost_of(tasks.all),
-        peak_bytes=outcome.peak + tasks.held,
     )
     return replace(made, savings=savings)
 
@@ -38,11 +48,10 @@ def tiled(tasks: Tasks, outcome: Outcome) -> Graph:
 class _StageWriter:
     """Makes the `regions` of one stage, each as its members and whether it rides."""
 
-    def __init__(self, tasks: Tasks, maker: Maker, stage: Stage, option: Option) -> None:
+    def __init__(self, tasks: Tasks, maker: Maker, stage: Loop) -> None:
         self._tasks, self._graph, self._maker = tasks, tasks.graph, maker
-        self._subject = option.tiler.subject if option.tiler else None
-        cuts = zip(option.tiler.axes if option.tiler else (), option.cuts, strict=True)
-        self._cuts = [(axis, self._length(axis, cut), cut.stride) for axis, cut in cuts if cut.length]
+        self._subject = stage.subject
+        self._cuts = [(axis, self._length(axis, cut), cut.stride) for axis, cut in stage.cuts if cut.length]
         self.regions: list[tuple[Sequence[Tensor], bool]] = []
         self.tiling: Tiling | None = None
         self._own: dict[Id, Tensor] = {}

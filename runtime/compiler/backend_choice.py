@@ -1,0 +1,31 @@
+"""Which backend a session runs on, given its settings, its modes and what tuning has timed."""
+
+from collections.abc import Sequence
+
+from tilery.dsl.modes import SessionMode
+from tilery.dsl.snapshot import Snapshot
+from tilery.runtime import backends
+from tilery.runtime.config import SessionConfig
+from tilery.runtime.resizing import Shapes
+from tilery.runtime.selection import Selection, host_backend, select
+from tilery.schedules.tuning import records
+
+
+def choose_backend(
+    config: SessionConfig,
+    threads: int,
+    tuning: Sequence[records.Record],
+    snapshot: Snapshot,
+    modes: frozenset[SessionMode],
+    shapes: Shapes,
+) -> Selection:
+    is_free = SessionMode.BACKEND_AUTO in modes
+    selection = select(config.target, threads, is_free, config.remote)
+    if is_free and not selection.is_host and len(shapes) == len(snapshot.inputs):
+        asked, cpu = selection.backend, host_backend(threads)
+        there, here = (records.run_seconds(tuning, snapshot, shapes, b.machine) for b in (asked, cpu))
+        if there and here:
+            title = backends.for_target(config.target).title
+            times = f"{there * 1e3:.3g} ms on {title}, and {here * 1e3:.3g} ms on the CPU"
+            return Selection(asked if there <= here else cpu, f"tuning timed a run at {times}")
+    return selection
