@@ -1,4 +1,4 @@
-"""The ops of a loop over tiles. Each takes the loop's turn as its first input.
+"""The ops of a loop over tiles. Each takes the loop's turn as an input.
 
 All tiles have one shape, so they share their kernels. The last along an axis is moved back until it ends
 where the tensor does. A tile at an edge therefore meets the real border, and ordinary padding is right there.
@@ -7,14 +7,16 @@ At its other edges that padding spoils a margin, the halo, and so a tile *owns* 
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 from tilery.dsl.filters.norms.coefficients import ROWS, pick_row
 from tilery.dsl.filters.norms.instance import InstanceStatistics
 from tilery.dsl.filters.reduction import Reduce, reduced
+from tilery.dsl.filters.resizing import Resize
 from tilery.dsl.operation import Op
 from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic.boxes import Box
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
@@ -120,6 +122,37 @@ class PlaceTile(TileOp, stored_as="PlaceTile"):
             return tile[tensors.replaced(index, [*extents], inside)]
 
         return tensors.compute(shape, element)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TileResize(Resize, stored_as="TileResize"):
+    """A resize of a tile whose samples fall differently in each, as with `align_corners`.
+
+    It is a resize to the rules, so its image comes first and the turn second. Its sizes are the whole's.
+    """
+
+    source: TakeTile
+    result: TakeTile
+
+    @property
+    def kind(self) -> str:
+        return "resize"
+
+    @classmethod
+    def of(cls, resize: Resize, source: TakeTile, result: TakeTile) -> "TileResize":
+        return cls(**{f.name: getattr(resize, f.name) for f in fields(resize)}, source=source, result=result)
+
+    def shape(self, *shapes: Shape) -> Shape:
+        return self.result.resized(super().shape(self.source.resized(shapes[0], 1)), -1)
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return Op.input_box(self, box, *shapes)
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        x, turn = inputs
+        old, new = self.source.extents(turn[()], x.shape), self.result.extents(turn[()], shape)
+        wholes = self.source.resized(x.shape, 1), self.result.resized(shape, 1)
+        return self.define_part(shape, x, wholes, {axis: (old[axis].start, new[axis].start) for axis in new})
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from random_graphs import pick
 import tilery as ty
 from tilery import SessionMode as Mode
 from tilery.cli.entry import main
+from tilery.dsl.filters.resizing import COORDINATES, ROUNDINGS, Resize
+from tilery.schedules.passes.limits.locality import links
 
 SEEDS = range(*map(int, os.environ.get("TILERY_RANDOM_LIMITS", "6").split(":")))
 TOLERANCE = 2e-4
@@ -61,6 +63,37 @@ def test_tiles_pass_through_each_local_layer(name):
     session, plain, limit = limited(around(LAYERS[name]), x.shape, 0.3)
     assert any("layer" in loop.nodes for loop in session.plan.savings.tiled)
     assert_same(session, plain, x, limit)
+
+
+@pytest.mark.parametrize("coordinates", COORDINATES)
+def test_a_resize_reads_nothing_spoilt_for_what_its_tile_owns(coordinates):
+    random = np.random.default_rng(0)
+    for _ in range(40):
+        n, m, spoilt = (int(random.integers(*bounds)) for bounds in ((150, 600), (150, 600), (0, 4)))
+        mode = pick(random, ["nearest", "linear", "cubic"])
+        op = Resize((None, None, m), (None,) * 3, mode, coordinates, pick(random, ROUNDINGS), n % 2 == 0)
+        (link,) = links(op, 2, (1, 1, m), [(1, 1, n)], {})
+        (before, after), (old, new) = link.margins(spoilt, spoilt), link.ratio.as_integer_ratio()
+        assert old <= 64
+        for cut in range(1, (m - before - after) // new):
+            ((*_, (first, _)),) = op.input_box(((0, 1), (0, 1), (cut * new + before, m)), (1, 1, n))
+            ((*_, (_, end)),) = op.input_box(((0, 1), (0, 1), (0, m - cut * new - after)), (1, 1, n))
+            assert first >= cut * old + spoilt and end <= n - cut * old - spoilt
+
+
+@pytest.mark.parametrize("is_open", first_of([True, False], 1))
+def test_tiles_pass_through_align_corners(is_open):
+    graph, largest = around(LAYERS["align corners"]), (1, 3, 101, 90)
+    keywords = {"max_shapes": largest} if is_open else {}
+    plain = ty.compile(graph, largest, modes=OWN)
+    limit = plain.plan.total_bytes // 4
+    session = ty.compile(
+        graph, (1, 3, 20, 20) if is_open else largest, modes=OWN, memory_limit=limit, **keywords
+    )
+    for shape in [(1, 3, 77, 89), largest][not is_open :]:
+        assert_same(session, plain, noise(shape), limit)
+    assert any("layer" in loop.nodes for loop in session.plan.savings.tiled)
+    assert all(step.source and step.metal_source for step in session.kernels)
 
 
 @pytest.mark.parametrize("name", first_of(WHOLE, 1))

@@ -8,7 +8,7 @@ import bisect
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, TypeAlias
@@ -93,14 +93,9 @@ class Resize(Op, stored_as="Resize"):
         lines = map(self._line, range(len(box)), shapes[0], self.shape(*shapes))
         return (tuple(map(self._interval_read, lines, box)),)
 
-    def sampling(self, axis: int, old: int, new: int) -> tuple[Fraction, Fraction, int] | None:
-        """Output `i` is sampled at `i * step + offset`, from the pixels within `reach`: those three.
-
-        None if they would be others for an axis that is shorter by whole periods.
-        """
+    def sampling(self, axis: int, old: int, new: int) -> tuple[Fraction, Fraction, int]:
+        """Output `i` is sampled at `i * step + offset`, from the pixels within `reach`: those three."""
         line = self._line(axis, old, new)
-        if self.region or self.coordinates in ("align_corners", "half_pixel_symmetric", "tf_crop_and_resize"):
-            return None
         step, offset, divisor, reach = dims.evaluate_shape(
             (line.step, line.offset, line.divisor, self._stretch(line)[1]), {}
         )
@@ -122,12 +117,21 @@ class Resize(Op, stored_as="Resize"):
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (x,) = inputs
-        lines = [self._line(axis, n, m) for axis, (n, m) in enumerate(zip(x.shape, shape, strict=True))]
+        return self.define_part(shape, x, (x.shape, shape), {})
+
+    def define_part(
+        self, shape: Shape, x: Tensor, wholes: tuple[Shape, Shape], starts: Mapping[int, tuple[Expr, Expr]]
+    ) -> Tensor:
+        """A part of the result from a part of the input. `starts` says by axis where the two lie."""
+        lines = [self._line(axis, n, m) for axis, (n, m) in enumerate(zip(*wholes, strict=True))]
         moved = [line for line in lines if not line.is_identity]
         # The last axis needs a gather if it lies in memory, so it is resampled when the image is smallest.
         moved.sort(key=lambda line: (0, line.axis) if line.shrinks == 1 else (1, -line.axis))
         for line in moved:
-            x = self._resampled(x, line)
+            axis = line.axis
+            x = self._resampled(
+                x, line.part(x.shape[axis], shape[axis], *starts[axis]) if axis in starts else line
+            )
 
         def element(index: Index) -> Expr:
             if not self.region or not moved:
@@ -367,7 +371,7 @@ class _Line:
     new: Size
     scale: tuple[Size, Size]
     step: Size
-    offset: Size
+    offset: Size | Expr
     divisor: Size
 
     @property
@@ -381,6 +385,11 @@ class _Line:
 
     def _fraction(self, i: Expr) -> tuple[Expr, Expr]:
         return i * tensors.size(self.step) + tensors.size(self.offset), tensors.size(self.divisor)
+
+    def part(self, old: Size, new: Size, old_start: Expr, new_start: Expr) -> "_Line":
+        """Between stretches of the source and of the output, each counted from its own start."""
+        first, divisor = self._fraction(new_start)
+        return dataclasses.replace(self, old=old, new=new, offset=first - old_start * divisor)
 
     def inside(self, i: Expr) -> Expr:
         return tensors.within(self._fraction(i)[0], (self.old - 1) * self.divisor + 1)

@@ -17,7 +17,8 @@ from tilery.dsl.filters.reshaping import reshape
 from tilery.dsl.filters.sizes import Filled
 from tilery.dsl.nodes import ConstantNode, ImageNode, Operand
 from tilery.dsl.operation import Emit, Indexing, Move, Op, Part, broadcast, expect_shape, same_dtype
-from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic import boxes, dims, tensors
+from tilery.dsl.symbolic.boxes import Box
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
@@ -179,6 +180,9 @@ class TakeAlong(Move, stored_as="TakeAlong"):
 
     def indexing(self, *shapes: Shape) -> Sequence[Indexing]:
         return [Indexing(1, shapes[0][self.axis])]
+
+    def input_box(self, box: Box, *shapes: Shape) -> tuple[Box, ...]:
+        return boxes.whole_along(box, [self.axis], shapes[0]), box
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         x, indices = inputs

@@ -44,6 +44,19 @@ LAYERS = {
     "bicubic": lambda a: ty.resize(a, scale=1.5, mode="bicubic"),
     "nearest": lambda a: ty.resize(a, scale=0.75, mode="nearest"),
     "antialiased": lambda a: ty.resize(a, scale=0.5, antialias=True),
+    "align corners": lambda a: ty.resize(a, scale=2, align_corners=True),
+    "align corners, shrinking": lambda a: ty.resize(a, scale=0.4, mode="bicubic", align_corners=True),
+    "align corners, back to a skip": lambda a: (
+        a + ty.resize(ty.max_pool(a, 4), a.shape[2:], align_corners=True)
+    ),
+    "no simple ratio": lambda a: ty.resize(a, (a.shape[2] + 46, a.shape[3] * 3 // 4 + 1), antialias=True),
+    "nearest, no simple ratio": lambda a: ty.resize(
+        a, (a.shape[2] * 6 // 7 + 1, a.shape[3] + 59), mode="nearest"
+    ),
+    "running sum of channels": lambda a: ty.cumsum(a, 1),
+    "sorted channels": lambda a: ty.sort(a, 1),
+    "repeated channels": lambda a: ty.tile(a, (1, 2, 1, 1)),
+    "local contrast": lambda a: ty.local_contrast_norm(a, 5),
     "depth to space": lambda a: ty.depth_to_space(ty.conv(a, 16, 1), 2),
     "space to depth": lambda a: ty.space_to_depth(even(a), 2),
     "pixel shuffle": lambda a: pixel_shuffle(ty.conv(a, 16, 1)),
@@ -60,7 +73,6 @@ LAYERS = {
 
 WHOLE = {
     "wrap": lambda a: ty.pad(a, 2, "wrap"),
-    "align corners": lambda a: ty.resize(a, scale=2, align_corners=True),
     "flip": lambda a: ty.strided_slice(a, [None, None], [None, None], [2, 3], -1),
     "softmax down": lambda a: ty.softmax(a, axis=2),
     "layer norm across": lambda a: ty.layer_norm(a, False, False),

@@ -13,31 +13,37 @@ from typing import NamedTuple, TypeAlias
 from tilery.dsl.errors import ShapeError
 from tilery.dsl.filters.blocks import Blocks, DepthToSpace, SpaceToDepth, Upsample
 from tilery.dsl.filters.convolution import Conv, ConvTranspose
-from tilery.dsl.filters.indexing import Expand, Gather, Slice, Split, Transpose
+from tilery.dsl.filters.indexing import Expand, Gather, Slice, Split, Tile, Transpose
 from tilery.dsl.filters.matrices import GramMatrix, Matmul
 from tilery.dsl.filters.neurons import Prelu
 from tilery.dsl.filters.norms.coefficients import Normalize
 from tilery.dsl.filters.norms.group import GroupNorm, GroupStatistics, PooledStatistics
 from tilery.dsl.filters.norms.instance import InstanceStatistics
 from tilery.dsl.filters.norms.layer import LayerNorm, Standardize
-from tilery.dsl.filters.norms.local import LocalResponseNorm, PadChannels
+from tilery.dsl.filters.norms.local import LocalResponseNorm, LocalVariance, PadChannels
 from tilery.dsl.filters.padding import Pad
-from tilery.dsl.filters.pooling import AvgPool, LpPool, MaxPool
+from tilery.dsl.filters.pooling import AvgPool, LpPool, MaxPool, Pool
 from tilery.dsl.filters.reduction import Position, Reduce, Softmax
 from tilery.dsl.filters.reshaping import Concat, Crop, Reshape, Reshaping, Row
 from tilery.dsl.filters.resizing import Resize
+from tilery.dsl.filters.scanning import Cumulative
+from tilery.dsl.filters.scattering import TakeAlong
+from tilery.dsl.filters.sorting import Order
 from tilery.dsl.filters.weighted import Weighted
 from tilery.dsl.filters.window import Window
 from tilery.dsl.operation import Op, Pointwise
 from tilery.dsl.symbolic import boxes, dims
-from tilery.dsl.symbolic.dims import Shape, Symbol
+from tilery.dsl.symbolic.dims import Shape, Size, Symbol
 from tilery.schedules.permutations import Roll
 
+LONGEST_PERIOD = 16
+"""A resize's samples repeat after some pixels of its input. Beyond this many, tiles do not keep to them."""
 _POSITION_BLIND = (
     *(Pointwise, Prelu, Normalize, GroupNorm, LayerNorm, Standardize, LocalResponseNorm, PadChannels),
     *(InstanceStatistics, GroupStatistics, PooledStatistics, Reduce, Position, Softmax),
     *(Weighted, Matmul, GramMatrix, MaxPool, AvgPool, LpPool, Resize),
     *(Concat, Transpose, Slice, Split, Crop, Row, Pad, Upsample, Blocks, Expand, Gather, Roll),
+    *(Tile, TakeAlong, Cumulative, Order, LocalVariance),
 )
 """Local along any axis on which `input_box` shows each position to read only that same position."""
 
@@ -77,7 +83,7 @@ def links(op: Op, axis: int, shape: Shape, shapes: Sequence[Shape], sizes: Mappi
     if isinstance(op, Reshaping):
         return _through_reshape(axis, shape, shapes[0], sizes)
     if isinstance(op, _POSITION_BLIND) and (link := _sliding(op, axis, shape, shapes[0], sizes)):
-        return (link, *(None,) * len(shapes[1:]))
+        return (link, Link(axis)) if isinstance(op, LocalVariance) else (link, *(None,) * len(shapes[1:]))
     if not isinstance(op, _POSITION_BLIND) or _moves_along(op, axis):
         return ()
     sized = op.with_sizes(sizes.get)
@@ -90,7 +96,7 @@ def links(op: Op, axis: int, shape: Shape, shapes: Sequence[Shape], sizes: Mappi
 def _moves_along(op: Op, axis: int) -> bool:
     """Whether the axis only happens to be left as it is, at the present sizes."""
     match op:
-        case Conv() | ConvTranspose() | MaxPool() | AvgPool() | LpPool():
+        case Conv() | ConvTranspose() | Pool():
             return axis > 1
         case Pad():
             return op.pads[axis] != (0, 0)
@@ -139,7 +145,7 @@ def _through_reshape(axis: int, shape: Shape, x: Shape, sizes: Mapping[Symbol, i
     return ()
 
 
-def _ratio(a: dims.Size, b: dims.Size, sizes: Mapping[Symbol, int]) -> Fraction | None:
+def _ratio(a: Size, b: Size, sizes: Mapping[Symbol, int]) -> Fraction | None:
     """If it is the same at all sizes."""
     ratio = Fraction(dims.evaluate(a, sizes), dims.evaluate(b, sizes))
     return ratio if a * ratio.denominator == b * ratio.numerator else None
@@ -148,7 +154,7 @@ def _ratio(a: dims.Size, b: dims.Size, sizes: Mapping[Symbol, int]) -> Fraction 
 def _sliding(op: Op, axis: int, shape: Shape, x: Shape, sizes: Mapping[Symbol, int]) -> Link | None:
     """The link to the first input, for the ops that move or resample along the axis."""
     match op:
-        case Conv() | MaxPool() | AvgPool() | LpPool() if axis > 1:
+        case Conv() | Pool() if axis > 1:
             return _window(op.window, axis)
         case ConvTranspose() if axis > 1:
             stride, overlap = (
@@ -168,7 +174,7 @@ def _sliding(op: Op, axis: int, shape: Shape, x: Shape, sizes: Mapping[Symbol, i
             return Link(axis, Fraction(op.ranges[axis][2]), -start) if start >= 0 else None
         case Crop() if axis == op.axis and isinstance(op.start, int):
             return Link(axis, before=-op.start)
-        case Resize() if type(op) is Resize and axis > 1:
+        case Resize() if type(op) is Resize and axis > 1 and not op.region:
             return _resampling(op, axis, shape[axis], x[axis], sizes)
     return None
 
@@ -180,20 +186,40 @@ def _window(window: Window, axis: int) -> Link | None:
     return Link(axis, Fraction(stride), pads[0], pads[1] + (stride - 1) * window.ceil_mode) if pads else None
 
 
-def _resampling(
-    op: Resize, axis: int, new: dims.Size, old: dims.Size, sizes: Mapping[Symbol, int]
-) -> Link | None:
-    scale = op.scales[axis]
-    if not (dims.fixed(scale) if scale else _ratio(old, new, sizes)):
+def is_periodic(op: Resize, axis: int, new: Size, old: Size, sizes: Mapping[Symbol, int]) -> bool:
+    """Whether samples fall alike in all tiles, so that the resize need not know where its tile lies."""
+    if op.coordinates in ("align_corners", "half_pixel_symmetric", "tf_crop_and_resize"):
+        return False
+    ratio = _fixed_ratio(op, axis, new, old, sizes)
+    return ratio is not None and (ratio.numerator <= LONGEST_PERIOD or not dims.fixed((old, new)))
+
+
+def _fixed_ratio(op: Resize, axis: int, new: Size, old: Size, sizes: Mapping[Symbol, int]) -> Fraction | None:
+    if scale := op.scales[axis]:
+        return Fraction(fixed[1], fixed[0]) if (fixed := dims.fixed(scale)) else None
+    return _ratio(old, new, sizes)
+
+
+def _resampling(op: Resize, axis: int, new: Size, old: Size, sizes: Mapping[Symbol, int]) -> Link | None:
+    """Output `i` is sampled between `i * ratio + low` and `i * ratio + high`.
+
+    `excess` is the least by which the input is longer than `ratio` times the result.
+    """
+    n, m = dims.evaluate(old, sizes), dims.evaluate(new, sizes)
+    step, offset, reach = op.with_sizes(sizes.get).sampling(axis, n, m)
+    if is_periodic(op, axis, new, old, sizes):
+        is_rounded = op.scales[axis] and op.sizes[axis] is not None
+        ratio, low, high, excess = step, offset, offset, -step if is_rounded else Fraction(0)
+    elif dims.fixed((old, new)):
+        # Tiles move in a simple ratio, and their halos take up what the samples drift from that.
+        near = (Fraction(max(round(n * d / m), 1), d) for d in range(1, 4 * LONGEST_PERIOD + 1))
+        ratio = min(near, key=lambda r: r.numerator + 2 * abs(n - m * r))
+        (low, high), excess = sorted([offset, offset + (m - 1) * (step - ratio)]), n - m * ratio
+    elif found := _fixed_ratio(op, axis, new, old, sizes):  # at any size, however that is rounded
+        ratio, low, high, excess = found, Fraction(-1), 3 * found, -found
+    else:
         return None
-    sampling = op.with_sizes(sizes.get).sampling(axis, dims.evaluate(old, sizes), dims.evaluate(new, sizes))
-    if sampling is None:
-        return None
-    ratio, offset, reach = sampling
-    overhang = ratio if scale and op.sizes[axis] is not None else 0  # the size may have been rounded up
-    return Link(
-        axis, ratio, reach - 1 - offset, reach + offset + overhang, least=2 * reach + math.ceil(2 * ratio)
-    )
+    return Link(axis, ratio, reach - 1 - low, reach + high - excess, least=2 * reach + math.ceil(2 * ratio))
 
 
 def for_tile(op: Op, whole: Shape, tile: Shape) -> Op:

@@ -7,17 +7,26 @@ from typing import NamedTuple
 
 from tilery.dsl.filters.control import Enter, Gate, Repeat
 from tilery.dsl.filters.reduction import Reduce
+from tilery.dsl.filters.resizing import Resize
 from tilery.dsl.filters.sizes import Sizes
 from tilery.dsl.operation import Op
 from tilery.dsl.symbolic import dims
-from tilery.dsl.symbolic.dims import Size
+from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.schedules.passes.graph import Graph, Maker
 from tilery.schedules.passes.limits.grids import Axis, Cut
-from tilery.schedules.passes.limits.locality import for_tile
+from tilery.schedules.passes.limits.locality import for_tile, is_periodic
 from tilery.schedules.passes.limits.tasks import Task, Tasks
 from tilery.schedules.passes.tensor import Id, Tensor
 from tilery.schedules.savings import Savings, Tiling
-from tilery.schedules.tiles import MergedStatistics, PlaceTile, Slide, TakeTile, TileMoments, TileReduce
+from tilery.schedules.tiles import (
+    MergedStatistics,
+    PlaceTile,
+    Slide,
+    TakeTile,
+    TileMoments,
+    TileReduce,
+    TileResize,
+)
 
 
 class Loop(NamedTuple):
@@ -106,6 +115,9 @@ class _StageWriter:
             slides.append(Slide(own, unit, length, stride, axis.halos[0] if is_subject else 0))
         return tuple(slides)
 
+    def _take(self, id: Id) -> TakeTile:
+        return TakeTile(tuple(slide._replace(halo=0) for slide in self._slides(id)))
+
     def _length(self, axis: Axis, cut: Cut) -> Size:
         """An open size changes the cut, so that no tile is longer than it is at the planned size."""
 
@@ -129,9 +141,8 @@ class _StageWriter:
 
     def _version(self, id: Id) -> Tensor:
         """A stored tensor's tile is taken at its first use."""
-        stored, slides = self._graph[id], self._slides(id)
-        if id not in self._own and any(slide.axis is not None for slide in slides):
-            op = TakeTile(tuple(slide._replace(halo=0) for slide in slides))
+        stored, op = self._graph[id], self._take(id)
+        if id not in self._own and any(slide.axis is not None for slide in op.slides):
             tile = self._maker.apply(f"{stored.name}.tile", op, self._turn, stored)
             self._own[id] = replace(tile, origin=stored.handle, encoding=self._graph.facts[id].encoding)
             self.regions.append(([self._own[id]], False))
@@ -140,20 +151,34 @@ class _StageWriter:
     def _repeat(self, ids: Sequence[Id], rides: bool) -> None:
         members = []
         for tensor in map(self._graph.__getitem__, ids):
-            assert tensor.op is not None
-            shape = TakeTile(self._slides(tensor.id)).resized(tensor.shape, -1)
+            shape = self._take(tensor.id).resized(tensor.shape, -1)
+            op = self._op_for(tensor, shape)
+            sources = [
+                *map(self._version, tensor.sources),
+                *([self._turn] if isinstance(op, TileResize) else []),
+            ]
             self._own[tensor.id] = replace(
                 tensor,
                 id=self._maker.new_id(),
                 type=replace(tensor.type, shape=shape),
-                op=tensor.op if shape == tensor.shape else for_tile(tensor.op, tensor.shape, shape),
-                sources=tuple(self._version(id).id for id in tensor.sources),
+                op=op,
+                sources=tuple(source.id for source in sources),
                 record=tensor.record and replace(tensor.record, allocator="temporary"),
                 encoding=self._graph.facts[tensor.id].encoding,
             )
             members.append(self._own[tensor.id])
         if members:
             self.regions.append((members, rides))
+
+    def _op_for(self, tensor: Tensor, tile: Shape) -> Op:
+        op, whole = tensor.op, tensor.shape
+        assert op is not None
+        if isinstance(op, Resize):
+            x, sizes = self._graph[tensor.sources[0]], self._tasks.budget.sizes
+            cut = (axis for axis in range(2, len(tile)) if tile[axis] != whole[axis])
+            if not all(is_periodic(op, axis, whole[axis], x.shape[axis], sizes) for axis in cut):
+                return TileResize.of(op, self._take(x.id), self._take(tensor.id))
+        return op if tile == whole else for_tile(op, whole, tile)
 
     def _finish(self, members: Sequence[Tensor], rides: bool) -> None:
         read = (replace(t, sources=tuple(self._version(id).id for id in t.sources)) for t in members)
