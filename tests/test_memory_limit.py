@@ -261,9 +261,21 @@ def test_a_limit_must_be_a_positive_number(limit):
         ty.compile(chain(1), memory_limit=limit)
 
 
-def test_tuning_under_a_limit_is_refused():
-    with pytest.raises(ty.UnsupportedError, match="tune= is not supported with memory_limit="):
-        ty.compile(chain(1), (1, 3, 8, 8), tune=1, memory_limit=10**6)
+def test_tuning_is_refused_under_a_limit_that_calls_for_tiles():
+    with pytest.raises(ty.UnsupportedError, match="a memory_limit that calls for tiles"):
+        ty.compile(chain(2), (1, 3, 300, 300), tune=1, memory_limit=4 * 10**6)
+
+
+@thorough
+def test_tuning_works_under_a_limit_that_leaves_layers_whole(tmp_path):
+    x, keywords = noise((4, 3, 64, 64)), {"modes": OWN, "threads": 1}
+    plain = ty.compile(trainer(ty.identity), x.shape, **keywords)
+    limit, records = int(plain.plan.total_bytes * 0.7), tmp_path / "records"
+    session = ty.compile(
+        trainer(ty.identity), x.shape, tune=3, records=records, memory_limit=limit, **keywords
+    )
+    assert session.plan.savings.recomputed and records.exists()
+    assert_same(session, plain, x, limit)
 
 
 def test_the_command_line_takes_a_limit(tmp_path, capsys):

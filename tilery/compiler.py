@@ -12,7 +12,6 @@ from tilery.dsl.errors import (
     ArgumentError,
     DTypeError,
     FileError,
-    UnsupportedError,
     about,
     brief_when_interrupted,
 )
@@ -114,24 +113,11 @@ def compile(
         sizing = sizing.fixed()
 
     _import_tvm()
-    if config.tune is not None:
-        if config.memory_limit is not None:
-            raise UnsupportedError(
-                "tune= is not supported with memory_limit=, since tuning runs whole layers"
-            )
-        if missing := [handle for handle in snapshot.inputs if handle not in known]:
-            raise ArgumentError(f"tune needs every input's shape, and that of {missing[0]!r} is not known")
-        from tilery.runtime.tuning.budget import Options, tune_within  # slow to import
-
-        # The tuner measures kernels as they are scheduled, in processes that the passes cannot reach.
-        tune_within(snapshot, known, dataclasses.replace(config, passes=()), Options(), time.monotonic())
-    elif config.records is not None and not config.records_path.exists():
-        raise FileError(f"there are no tuning records at {config.records_path}")
-
     from tilery.dsl.saving import graph_file  # slow to import
     from tilery.runtime.compiler.engine import Engine  # which imports TVM
 
-    engine = Engine(
+    new_engine = functools.partial(
+        Engine,
         graph_file.saver(graph),
         snapshot,
         layers,
@@ -143,6 +129,19 @@ def compile(
         sizing,
         known,
     )
+    if config.tune is not None:
+        if missing := [handle for handle in snapshot.inputs if handle not in known]:
+            raise ArgumentError(f"tune needs every input's shape, and that of {missing[0]!r} is not known")
+        if config.memory_limit is not None and not config.remote:  # a GPU has no tiles
+            new_engine().require_tunable()
+        from tilery.runtime.tuning.budget import Options, tune_within  # slow to import
+
+        # The tuner measures kernels as they are scheduled, in processes that the passes cannot reach.
+        tune_within(snapshot, known, dataclasses.replace(config, passes=()), Options(), time.monotonic())
+    elif config.records is not None and not config.records_path.exists():
+        raise FileError(f"there are no tuning records at {config.records_path}")
+
+    engine = new_engine()
     if engine.is_sized and SessionMode.RESIZE_DIRECT in engine.modes:
         engine.arrange(engine.shapes, engine.modes, sizing)
     elif engine.is_sized:

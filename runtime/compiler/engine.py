@@ -175,6 +175,18 @@ class Engine(StateHolder):
             return self.resize(self.shapes)
         return execution
 
+    def require_tunable(self) -> None:
+        """The tuner measures whole layers, and chooses their blocks with no regard to a memory limit."""
+        self.check_shapes()
+        lowering = self.lowering(self.snapshot, self.shapes, self.machine, self.modes)
+        savings = lowering.program(self.manager, {}).savings
+        if not savings.for_cache and (savings.tiled or savings.small_blocks):
+            means = "tiles" if savings.tiled else "smaller blocks"
+            raise UnsupportedError(
+                f"tune= is not supported with a memory_limit that calls for {means}, "
+                "since tuning runs whole layers with all the scratch that they want"
+            )
+
     def check_shapes(self) -> None:
         require_sane(self.snapshot, self.shapes)
 

@@ -63,6 +63,7 @@ def within_limit(
     if measure(program) > limit and is_host and scratch:
         program = lower(replace(budget, nbytes=2 * least, small_blocks=True))
         if measure(program) > limit:
+            least = min(least, measure(program))
             budget = replace(budget, scratch=_scratch_of(program, sizes), small_blocks=True)
             program = _fastest(limit, budget, lower, measure)
     if (total := measure(program)) <= limit:

@@ -1,6 +1,7 @@
 """The pass that fits a graph into a budget of memory, by the means that is estimated to be fastest."""
 
 from dataclasses import replace
+from functools import cache
 
 from tilery.schedules.passes.graph import Graph
 from tilery.schedules.passes.limits.rematerialization import rematerialized
@@ -10,22 +11,31 @@ from tilery.schedules.passes.limits.tasks import Tasks, cost_of
 from tilery.schedules.passes.limits.tiling import Loop, tiled
 from tilery.schedules.savings import Budget, Savings
 
+NEAR = 1.5
+"""How far above the room the smallest tiling may be, for a search at that room to be worth its time."""
+
 
 def fit_to_budget(graph: Graph, budget: Budget) -> Graph:
     """If nothing fits, the result is the smallest that was found, and is the same for every such budget."""
     tasks = Tasks(graph, budget)
     if not tasks.all:
         return graph
-    may_tile = budget.may_loop and tasks.infers
+    may_tile, stages = budget.may_loop and tasks.infers, Stages(tasks)
+    smallest = cache(lambda: Search(tasks, stages).smallest())
     if tasks.room > 0:
         found = [rematerialized(tasks)]
         if may_tile and (found[0].savings.peak_bytes > budget.nbytes or found[0].savings.recomputed):
-            found.append(_written(tasks, Search(tasks, Stages(tasks)).fastest(tasks.room)))
+            search = Search(tasks, stages)
+            # A search for what cannot be reached takes longest.
+            if search.starts_within(NEAR * tasks.room) or smallest().peak <= NEAR * tasks.room:
+                outcome = search.fastest(tasks.room)
+                if outcome.peak > tasks.room >= smallest().peak:
+                    outcome = Search(tasks, stages).relaxed(smallest(), tasks.room)
+                found.append(_written(tasks, outcome))
         if fitting := [each for each in found if each.savings.peak_bytes <= budget.nbytes]:
             return min(fitting, key=lambda each: each.savings.slowdown)
-    tasks = Tasks(graph, replace(budget, nbytes=0))
-    found = [rematerialized(tasks)]
-    found += [_written(tasks, Search(tasks, Stages(tasks)).smallest())] if may_tile else []
+    found = [rematerialized(Tasks(graph, replace(budget, nbytes=0)))]
+    found += [_written(tasks, smallest())] if may_tile else []
     return min(found, key=lambda each: (each.savings.peak_bytes, each.savings.slowdown))
 
 

@@ -3,12 +3,12 @@
 The search starts from storing all results below some size, and then changes one choice at a time.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tilery.schedules.passes.limits.grids import Option
 from tilery.schedules.passes.limits.stages import Stage, Stages
-from tilery.schedules.passes.limits.tasks import Tasks, live_bytes
+from tilery.schedules.passes.limits.tasks import Task, Tasks, live_bytes
 from tilery.schedules.passes.tensor import Id
 
 EFFORT = 1_500_000
@@ -45,6 +45,9 @@ class Search:
         self._free = [task.result for task in tasks.all if task.result not in needed]
         self._needed = frozenset(needed)
 
+    def starts_within(self, room: float) -> bool:
+        return any(self._outcome(stored, 0).peak <= room for stored in self._starts())
+
     def fastest(self, room: int) -> Outcome:
         """The fastest that fits, or else the nearest to fitting."""
         self._effort = 0
@@ -54,16 +57,21 @@ class Search:
         chosen = [*fitting[:1], *starts[len(fitting) :]][:STARTS]
         return _with_shared_tiles(min((self._improved(o, room) for o in chosen), key=lambda o: o.rank), room)
 
+    def relaxed(self, small: Outcome, room: int) -> Outcome:
+        """The fastest that fits of those near one which does."""
+        return _with_shared_tiles(self._improved(self._outcome(small.stored, room), room), room)
+
     def smallest(self) -> Outcome:
         self._effort = 0
-        best = min((self._outcome(stored, 0) for stored in self._starts()), key=lambda o: (o.peak, o.rank[1]))
+        # Within a residual block, small results would all wait for its end.
+        kept = self._needed.union(_waists(self._all))
+        starts = [*self._starts(), *(stored & kept for stored in self._starts())]
+        best = min((self._outcome(stored, 0) for stored in starts), key=lambda o: (o.peak, o.rank[1]))
         while True:
             room = int(best.peak * SHRINK)
             found = self._improved(self._outcome(best.stored, room), room)
             if found.peak >= best.peak:
-                return _with_shared_tiles(
-                    self._improved(self._outcome(best.stored, best.peak), best.peak), best.peak
-                )
+                return self.relaxed(best, best.peak)
             best = found
 
     def _starts(self) -> Iterator[frozenset[Id]]:
@@ -106,6 +114,16 @@ class Search:
             self._effort += NEW_STAGE_EFFORT * (len(key) + 2)
             self._known[key] = self._stages.stage([self._all[n] for n in key])
         return self._known[key]
+
+
+def _waists(tasks: Sequence[Task]) -> list[Id]:
+    """The results after which no earlier one is read."""
+    last_read = {id: number for number, task in enumerate(tasks) for id in task.reads}
+    waists, reach = [], 0
+    for number, task in enumerate(tasks):
+        waists += [task.result] * (reach <= number)
+        reach = max(reach, last_read.get(task.result, 0))
+    return waists
 
 
 def _with_shared_tiles(outcome: Outcome, room: int) -> Outcome:

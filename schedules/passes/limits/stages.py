@@ -39,6 +39,7 @@ class Stages:
     def __init__(self, tasks: Tasks) -> None:
         self._tasks, self._graph = tasks, tasks.graph
         self._links: dict[tuple[Id, int], Links] = {}
+        self._made: dict[tuple[Id, ...], Stage] = {}
 
     def links(self, tensor: Tensor, axis: int) -> Links:
         if (key := (tensor.id, axis)) not in self._links:
@@ -55,6 +56,11 @@ class Stages:
         return self._links[key]
 
     def stage(self, tasks: Sequence[Task]) -> Stage:
+        if (key := tuple(task.result for task in tasks)) not in self._made:
+            self._made[key] = self._stage(tasks)
+        return self._made[key]
+
+    def _stage(self, tasks: Sequence[Task]) -> Stage:
         *dropped, last = tasks
         inner = {task.result for task in dropped}
         reads = tuple(dict.fromkeys(id for task in tasks for id in task.reads if id not in inner))
