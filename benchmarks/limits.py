@@ -21,6 +21,7 @@ from tilery import zoo
 MODES = (ty.SessionMode.INPUT_USER, ty.SessionMode.RELEASE)
 HEADROOM = 8 * MIB
 """Address space for what Python itself allocates as it loads and runs a library."""
+CACHE_TILES = "cache-tiles"
 
 
 def super_resolution(blocks: int, width: int) -> ty.Graph:
@@ -102,15 +103,26 @@ def measure(name: str, work: Work, rounds: int) -> Iterator[Reading]:
     yield Reading(f"{name}: resident under an address cap", growth / MIB, (limit + weights) / MIB, "MiB")
 
 
+def cache_tiles(threads: int, rounds: int) -> Reading:
+    """A batch that RELEASE splits unasked, against the whole layers that DEBUG keeps."""
+    graph, x = zoo.mobilenet_v2(), random_input((16, 3, 224, 224))
+    whole, split = (ty.compile(graph, x.shape, modes=modes, threads=threads) for modes in (MODES[:1], MODES))
+    seconds = medians_in_turns({"whole": partial(whole.run, x), "split": partial(split.run, x)}, 5 * rounds)
+    label = f"{CACHE_TILES}, {threads} thread(s): time, estimated at {split.plan.savings.slowdown:.2f}"
+    return Reading(label, seconds["split"] / seconds["whole"], 1.0, "×")
+
+
 def main() -> None:
+    names = [*WORKS, CACHE_TILES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.limits", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(WORKS)}; all by default")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(names)}; all by default")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.names if name not in WORKS]:
-        parser.error(f"{unknown[0]!r} is not one of {', '.join(WORKS)}")
-    for name in arguments.names or WORKS:
-        for reading in measure(name, WORKS[name], arguments.rounds):
+    if unknown := [name for name in arguments.names if name not in names]:
+        parser.error(f"{unknown[0]!r} is not one of {', '.join(names)}")
+    for name in arguments.names or names:
+        split = (cache_tiles(threads, arguments.rounds) for threads in (1, 2))
+        for reading in split if name == CACHE_TILES else measure(name, WORKS[name], arguments.rounds):
             print(reading, flush=True)
 
 

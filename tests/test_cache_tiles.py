@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 from comparing import assert_close
 from depth import thorough
+from local_graphs import draw_local_graph
 
 import tilery as ty
+from tilery.schedules.cpu.machine import host
+from tilery.schedules.passes.limits import caching, tasks
 from tilery.schedules.tuning import keys, records
 
 SHAPE = (24, 4, 96, 96)
@@ -106,3 +109,19 @@ def test_tuned_layers_stay_whole(case, monkeypatch):
     tuned = {keys.workload_of(step.definition): step.code.schedule.choice}
     monkeypatch.setattr(records, "choices", lambda *_: tuned)
     assert not planned(case[0]).rows()
+
+
+@thorough
+@pytest.mark.parametrize("seed", [1, 2, 13])
+def test_random_graphs_in_a_tiny_cache(seed, monkeypatch):
+    monkeypatch.setattr(caching, "REACH", 2**17 / host(1).cache_bytes)
+    for module in (caching, tasks):
+        monkeypatch.setattr(module, "BYTE_COST", 1000)
+    random = np.random.default_rng(seed)
+    graph = draw_local_graph(random)
+    x = random.standard_normal((6, graph.inputs[0].shape[1], 40, 43), np.float32)
+    session = ty.compile(graph, x.shape, **KEYWORDS)
+    found, wanted = session.run(x), ty.compile(graph, x.shape, threads=1).run(x)
+    assert session.plan.savings.for_cache
+    for handle in wanted:
+        assert_close(found[handle], wanted[handle], 2e-4)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilery.dsl.operation import Move
+from tilery.dsl.symbolic import dims
 from tilery.schedules.passes.graph import Graph
 from tilery.schedules.passes.limits.grids import MOST_TILES, Cut
 from tilery.schedules.passes.limits.stages import Stages
@@ -25,18 +26,19 @@ LONGEST = 64
 
 
 class _Span(NamedTuple):
-    """The tasks from `first` up to `end`, in a loop of `count` tiles that saves `gain`."""
+    """The tasks from `first` up to `end`, in a loop of so many `tiles` that saves `gain`."""
 
     first: int
     end: int
-    count: int
+    tiles: int
     gain: float
 
 
 def tile_for_cache(graph: Graph, cache: Cache) -> Graph:
     """The graph itself, unless tiles are expected to be clearly faster."""
-    batch = max((graph[id].shape[0] for id in graph.inputs.values() if graph[id].shape), default=1)
-    assert isinstance(batch, int)
+    batch = max(
+        (dims.evaluate(n, {}) for id in graph.inputs.values() for n in graph[id].shape[:1]), default=1
+    )
     if batch < 2 or graph.counts:
         return graph
     tasks = Tasks(graph, Budget(0, {}, {}, holds_inputs=False, holds_outputs=True, may_loop=True))
@@ -50,14 +52,15 @@ def tile_for_cache(graph: Graph, cache: Cache) -> Graph:
         body = tasks.all[span.first : span.end]
         if axis := stages.batch_axis(body, batch):
             units = axis.size // axis.unit
-            if units % span.count == 0:
-                cut = Cut(units - units // span.count, units // span.count)
+            if units % span.tiles == 0:
+                cut = Cut(units - units // span.tiles, units // span.tiles)
                 loops[span.first], gain = Loop(body, body[-1].result, [(axis, cut)]), gain + span.gain
-    if gain < RUN_GAIN * costs.total:
+    if gain <= RUN_GAIN * costs.total:
         return graph
-    order = []
-    while (done := sum(len(loop.tasks) for loop in order)) < len(tasks.all):
+    order, done = list[Loop](), 0
+    while done < len(tasks.all):
         order.append(loops.get(done) or Loop(tasks.all[done : done + 1]))
+        done += len(order[-1].tasks)
     return tiled(tasks, order, Savings(slowdown=1 - gain / costs.total, for_cache=True))
 
 
