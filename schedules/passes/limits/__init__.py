@@ -1,15 +1,18 @@
 """The pass that fits a graph into a budget of memory, by the means that is estimated to be fastest."""
 
 from dataclasses import replace
+from functools import cache
 
-from tilery.dsl.nodes import TrainingPhase
 from tilery.schedules.passes.graph import Graph
 from tilery.schedules.passes.limits.rematerialization import rematerialized
-from tilery.schedules.passes.limits.search import Search
+from tilery.schedules.passes.limits.search import Outcome, Search
 from tilery.schedules.passes.limits.stages import Stages
-from tilery.schedules.passes.limits.tasks import Tasks
-from tilery.schedules.passes.limits.tiling import tiled
-from tilery.schedules.savings import Budget
+from tilery.schedules.passes.limits.tasks import Tasks, cost_of
+from tilery.schedules.passes.limits.tiling import Loop, tiled
+from tilery.schedules.savings import Budget, Savings
+
+NEAR = 1.5
+"""How far above the room the smallest tiling may be, for a search at that room to be worth its time."""
 
 
 def fit_to_budget(graph: Graph, budget: Budget) -> Graph:
@@ -17,15 +20,31 @@ def fit_to_budget(graph: Graph, budget: Budget) -> Graph:
     tasks = Tasks(graph, budget)
     if not tasks.all:
         return graph
-    infers = not graph.updates and all(facts.phase is TrainingPhase.FORWARD for facts in graph.facts.values())
-    may_tile = budget.may_loop and infers
+    may_tile, stages = budget.may_loop and tasks.infers, Stages(tasks)
+    smallest = cache(lambda: Search(tasks, stages).smallest())
     if tasks.room > 0:
         found = [rematerialized(tasks)]
         if may_tile and (found[0].savings.peak_bytes > budget.nbytes or found[0].savings.recomputed):
-            found.append(tiled(tasks, Search(tasks, Stages(tasks)).fastest(tasks.room)))
+            search = Search(tasks, stages)
+            # A search for what cannot be reached takes longest.
+            if search.starts_within(NEAR * tasks.room) or smallest().peak <= NEAR * tasks.room:
+                outcome = search.fastest(tasks.room)
+                if outcome.peak > tasks.room >= smallest().peak:
+                    outcome = Search(tasks, stages).relaxed(smallest(), tasks.room)
+                found.append(_written(tasks, outcome))
         if fitting := [each for each in found if each.savings.peak_bytes <= budget.nbytes]:
             return min(fitting, key=lambda each: each.savings.slowdown)
-    tasks = Tasks(graph, replace(budget, nbytes=0))
-    found = [rematerialized(tasks)]
-    found += [tiled(tasks, Search(tasks, Stages(tasks)).smallest())] if may_tile else []
+    found = [rematerialized(Tasks(graph, replace(budget, nbytes=0)))]
+    found += [_written(tasks, smallest())] if may_tile else []
     return min(found, key=lambda each: (each.savings.peak_bytes, each.savings.slowdown))
+
+
+def _written(tasks: Tasks, outcome: Outcome) -> Graph:
+    loops = [
+        Loop(stage.tasks, o.tiler.subject, [*zip(o.tiler.axes, o.cuts, strict=True)])
+        if o.tiler
+        else Loop(stage.tasks)
+        for stage, o in outcome.stages
+    ]
+    slowdown = outcome.rank[1] / cost_of(tasks.all)
+    return tiled(tasks, loops, Savings(slowdown=slowdown, peak_bytes=outcome.peak + tasks.held))

@@ -3,34 +3,53 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tilery.dsl.filters.control import Enter, Gate, Repeat
 from tilery.dsl.filters.reduction import Reduce
+from tilery.dsl.filters.resizing import Resize
 from tilery.dsl.filters.sizes import Sizes
 from tilery.dsl.operation import Op
 from tilery.dsl.symbolic import dims
-from tilery.dsl.symbolic.dims import Size
+from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.schedules.passes.graph import Graph, Maker
-from tilery.schedules.passes.limits.grids import Axis, Cut, Option
-from tilery.schedules.passes.limits.locality import for_tile
-from tilery.schedules.passes.limits.search import Outcome
-from tilery.schedules.passes.limits.stages import Stage
-from tilery.schedules.passes.limits.tasks import Task, Tasks, cost_of
+from tilery.schedules.passes.limits.grids import Axis, Cut
+from tilery.schedules.passes.limits.locality import for_tile, is_periodic
+from tilery.schedules.passes.limits.tasks import Task, Tasks
 from tilery.schedules.passes.tensor import Id, Tensor
 from tilery.schedules.savings import Savings, Tiling
-from tilery.schedules.tiles import MergedStatistics, PlaceTile, Slide, TakeTile, TileMoments, TileReduce
+from tilery.schedules.tiles import (
+    MergedStatistics,
+    PlaceTile,
+    Slide,
+    TakeTile,
+    TileMoments,
+    TileReduce,
+    TileResize,
+)
 
 
-def tiled(tasks: Tasks, outcome: Outcome) -> Graph:
+class Loop(NamedTuple):
+    """Tasks of which only the last one's result is stored. With no subject they run once, on whole tensors.
+
+    Attributes:
+        subject: The last tensor that is computed tile by tile.
+    """
+
+    tasks: Sequence[Task]
+    subject: Id | None = None
+    cuts: Sequence[tuple[Axis, Cut]] = ()
+
+
+def tiled(tasks: Tasks, loops: Sequence[Loop], estimates: Savings) -> Graph:
     graph, maker = tasks.graph, Maker(tasks.graph)
-    writers = [_StageWriter(tasks, maker, stage, option) for stage, option in outcome.stages]
-    runs = Counter(task.result for stage, _ in outcome.stages for task in stage.tasks)
+    writers = [_StageWriter(tasks, maker, loop) for loop in loops]
+    runs = Counter(task.result for loop in loops for task in loop.tasks)
     made = tasks.graph_of([region for writer in writers for region in writer.regions])
-    savings = Savings(
+    savings = replace(
+        estimates,
         tiled=tuple(writer.tiling for writer in writers if writer.tiling),
         recomputed=tuple(dict.fromkeys(graph[id].handle for id, count in runs.items() if count > 1)),
-        slowdown=outcome.rank[1] / cost_of(tasks.all),
-        peak_bytes=outcome.peak + tasks.held,
     )
     return replace(made, savings=savings)
 
@@ -38,11 +57,10 @@ def tiled(tasks: Tasks, outcome: Outcome) -> Graph:
 class _StageWriter:
     """Makes the `regions` of one stage, each as its members and whether it rides."""
 
-    def __init__(self, tasks: Tasks, maker: Maker, stage: Stage, option: Option) -> None:
+    def __init__(self, tasks: Tasks, maker: Maker, stage: Loop) -> None:
         self._tasks, self._graph, self._maker = tasks, tasks.graph, maker
-        self._subject = option.tiler.subject if option.tiler else None
-        cuts = zip(option.tiler.axes if option.tiler else (), option.cuts, strict=True)
-        self._cuts = [(axis, self._length(axis, cut), cut.stride) for axis, cut in cuts if cut.length]
+        self._subject = stage.subject
+        self._cuts = [(axis, self._length(axis, cut), cut.stride) for axis, cut in stage.cuts if cut.length]
         self.regions: list[tuple[Sequence[Tensor], bool]] = []
         self.tiling: Tiling | None = None
         self._own: dict[Id, Tensor] = {}
@@ -97,6 +115,9 @@ class _StageWriter:
             slides.append(Slide(own, unit, length, stride, axis.halos[0] if is_subject else 0))
         return tuple(slides)
 
+    def _take(self, id: Id) -> TakeTile:
+        return TakeTile(tuple(slide._replace(halo=0) for slide in self._slides(id)))
+
     def _length(self, axis: Axis, cut: Cut) -> Size:
         """An open size changes the cut, so that no tile is longer than it is at the planned size."""
 
@@ -120,9 +141,8 @@ class _StageWriter:
 
     def _version(self, id: Id) -> Tensor:
         """A stored tensor's tile is taken at its first use."""
-        stored, slides = self._graph[id], self._slides(id)
-        if id not in self._own and any(slide.axis is not None for slide in slides):
-            op = TakeTile(tuple(slide._replace(halo=0) for slide in slides))
+        stored, op = self._graph[id], self._take(id)
+        if id not in self._own and any(slide.axis is not None for slide in op.slides):
             tile = self._maker.apply(f"{stored.name}.tile", op, self._turn, stored)
             self._own[id] = replace(tile, origin=stored.handle, encoding=self._graph.facts[id].encoding)
             self.regions.append(([self._own[id]], False))
@@ -131,20 +151,34 @@ class _StageWriter:
     def _repeat(self, ids: Sequence[Id], rides: bool) -> None:
         members = []
         for tensor in map(self._graph.__getitem__, ids):
-            assert tensor.op is not None
-            shape = TakeTile(self._slides(tensor.id)).resized(tensor.shape, -1)
+            shape = self._take(tensor.id).resized(tensor.shape, -1)
+            op = self._op_for(tensor, shape)
+            sources = [
+                *map(self._version, tensor.sources),
+                *([self._turn] if isinstance(op, TileResize) else []),
+            ]
             self._own[tensor.id] = replace(
                 tensor,
                 id=self._maker.new_id(),
                 type=replace(tensor.type, shape=shape),
-                op=tensor.op if shape == tensor.shape else for_tile(tensor.op, tensor.shape, shape),
-                sources=tuple(self._version(id).id for id in tensor.sources),
+                op=op,
+                sources=tuple(source.id for source in sources),
                 record=tensor.record and replace(tensor.record, allocator="temporary"),
                 encoding=self._graph.facts[tensor.id].encoding,
             )
             members.append(self._own[tensor.id])
         if members:
             self.regions.append((members, rides))
+
+    def _op_for(self, tensor: Tensor, tile: Shape) -> Op:
+        op, whole = tensor.op, tensor.shape
+        assert op is not None
+        if isinstance(op, Resize):
+            x, sizes = self._graph[tensor.sources[0]], self._tasks.budget.sizes
+            cut = (axis for axis in range(2, len(tile)) if tile[axis] != whole[axis])
+            if not all(is_periodic(op, axis, whole[axis], x.shape[axis], sizes) for axis in cut):
+                return TileResize.of(op, self._take(x.id), self._take(tensor.id))
+        return op if tile == whole else for_tile(op, whole, tile)
 
     def _finish(self, members: Sequence[Tensor], rides: bool) -> None:
         read = (replace(t, sources=tuple(self._version(id).id for id in t.sources)) for t in members)
