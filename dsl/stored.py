@@ -1,6 +1,10 @@
 """The names under which classes appear in files that users keep."""
 
-from typing import ClassVar
+import dataclasses
+from typing import Any, ClassVar
+
+ADDED_LATER = {"added later": True}
+"""The metadata of a field that files and keys leave out while it has its default, so that they stay valid."""
 
 
 class Stored:
@@ -17,3 +21,9 @@ class Stored:
     def __init_subclass__(cls, stored_as: str = "") -> None:
         super().__init_subclass__()
         cls.stored_name = stored_as
+
+
+def stored_fields(value: Any) -> list["dataclasses.Field[Any]"]:
+    """The fields of a dataclass that files and keys hold."""
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    return [f for f in fields if f.metadata != ADDED_LATER or getattr(value, f.name) != f.default]

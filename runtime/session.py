@@ -1,5 +1,6 @@
 """A compiled graph, ready to run."""
 
+import functools
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
@@ -17,7 +18,7 @@ from tilery.runtime.execution import Callback, Execution
 from tilery.runtime.exported.loaded import LoadedEngine
 from tilery.runtime.feeding.inputs import accept
 from tilery.runtime.feeding.ports import Ports
-from tilery.runtime.inspection.profile import Profile, StepProfile
+from tilery.runtime.inspection.profile import Profile, StepProfile, noise_for
 from tilery.runtime.inspection.steps import StepInfo, describe_steps
 from tilery.runtime.memory.plan import Plan
 from tilery.runtime.resizing import checked_shapes
@@ -369,9 +370,19 @@ class Session(Viewable):
 
     @property
     def kernels(self) -> list[StepInfo]:
-        """Each step's nodes, schedule and source."""
-        self._debugged("kernels")
-        return describe_steps(self._steps().executable)
+        """Each step's nodes, rule, loops and source. `print` one, or what its `explain()` returns."""
+        engine, executable = self._debugged("kernels"), self._steps().executable
+        shapes = dict(engine.shapes)
+
+        @functools.cache
+        def timed() -> dict[str, StepProfile]:
+            if executable.program.follows_data and engine.config.memory_limit is None:
+                raise SessionError("its times depend on the data; use session.profile(inputs).steps")
+            inputs = {h: noise_for(shapes[h], engine.snapshot.records[h].dtype) for h in engine.feeds}
+            with self.clone() as copy:
+                return {step.name: step for step in copy.profile(inputs).steps}
+
+        return describe_steps(executable, lambda name: timed()[name])
 
     @property
     def stages(self) -> dict[str, str]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tilery.dsl import formats
+from tilery.dsl.filters.custom import Compute
 from tilery.dsl.operation import Access, Op
 from tilery.dsl.symbolic import tensors
 from tilery.dsl.symbolic.dims import Shape, Size
@@ -73,6 +74,11 @@ class Definition:
         return self.stage_at(self.heavy[-1]) if self.heavy else None
 
     @property
+    def has_manual_schedule(self) -> bool:
+        """Whether its anchor is a custom kernel that was given `schedule=`."""
+        return bool(self.anchor and is_scheduled(self.anchor.op))
+
+    @property
     def arithmetic(self) -> Arithmetic:
         """The anchor's."""
         return self.anchor.arithmetic if self.anchor else Arithmetic.FLOAT32
@@ -122,6 +128,10 @@ class Definition:
             tensor = stage.op.define(stage.shape, *(made[source] for source in stage.sources))
             made.append(_rounded(tensor, stage.rounding) if stage.rounding else tensor)
         return made
+
+
+def is_scheduled(op: Op | None) -> bool:
+    return isinstance(op, Compute) and bool(op.schedule)
 
 
 def _rounded(x: Tensor, encoding: str) -> Tensor:

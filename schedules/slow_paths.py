@@ -16,7 +16,10 @@ LEAST_INTENSITY = 16
 def slow_paths(program: Program) -> Iterator[tuple[str, str]]:
     """The name of each such step, and a message that says why each rule declined it."""
     for step in program.steps:
-        if ("algorithm", "generic") in step.code.schedule.choice and _is_arithmetic(step.definition):
+        if step.definition.has_manual_schedule and "manual" not in program.machine.rules:
+            where = program.machine.target_name
+            yield step.output.name, f"{step.subject} has a schedule=, which is for CPUs. {where} ignores it."
+        elif ("algorithm", "generic") in step.code.schedule.choice and _is_arithmetic(step.definition):
             reasons: dict[str, list[str]] = {}
             for rule, reason in choose_schedule(step.definition, program.machine)[1].items():
                 reasons.setdefault(reason, []).append(rule)

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
-from tilery.dsl.filters import arguments
+from tilery.dsl.filters import arguments, scheduling
 from tilery.dsl.filters.arguments import apply, filter_function
 from tilery.dsl.filters.tracing import tracing
 from tilery.dsl.nodes import ImageNode, Operand
 from tilery.dsl.operation import Emit, Op, Part, Pointwise, elementwise_tensor, expect_shape
+from tilery.dsl.stored import ADDED_LATER
 from tilery.dsl.symbolic import bounds, dims, formulas, tensors
 from tilery.dsl.symbolic.dims import Dim, Shape, Size
 from tilery.dsl.symbolic.formulas import Builder, Formula, Recorder
@@ -88,6 +89,8 @@ class Compute(Op, stored_as="Compute"):
     stages: tuple[Stage, ...]
     gradients: tuple["Compute | None", ...] = ()
     """For each input, a function of the result's gradient and of all the inputs."""
+    schedule: str = dataclasses.field(default="", metadata=ADDED_LATER)
+    """The user's, from `scheduling.recorded`. It suits these very stages only."""
 
     def dtype(self, *dtypes: str) -> str:
         return _result_type(self.dtypes, dtypes)
@@ -114,6 +117,8 @@ class Compute(Op, stored_as="Compute"):
             if any(dims.falls_short(size, 0) for size in shape):
                 raise ShapeError(f"the definition gives a tensor of shape {dims.show(shape)}")
             box, term = _loops(body, sizes)
+            if self.schedule and any(dims.falls_short(extent, 1) for extent in box):
+                raise ShapeError("a kernel with schedule= cannot reduce over an empty axis")
             for tensor, ranges in bounds.reads(term, bounds.facts_of((*shape, *box), sizes)):
                 what = f"input {tensor}" if tensor < len(shapes) else "an earlier stage"
                 _check_read(what, all_shapes[tensor], ranges)
@@ -125,6 +130,13 @@ class Compute(Op, stored_as="Compute"):
         for (_, body), stage_shape in zip(self.stages, self._shapes(sizes)[len(inputs) :], strict=True):
             stage = _stage(stage_shape, body, sizes, made)
             made.append(_stored(stage) if len(made) in stored else stage)
+        return made[-1]
+
+    def blocks(self, finish: Callable[[Tensor], Tensor], *inputs: Tensor) -> Tensor:
+        """The result for a schedule, with each stage as it was written and then put through `finish`."""
+        sizes, made = self._sizes([x.shape for x in inputs]), list(inputs)
+        for (_, body), shape in zip(self.stages, self._shapes(sizes)[len(inputs) :], strict=True):
+            made.append(finish(_stage(shape, body, sizes, made)))
         return made[-1]
 
     def _worth_storing(self) -> set[int]:
@@ -256,6 +268,7 @@ class _Tracer:
         recorder = Recorder(list(self.variables), number_of)
         if number_of(result) < len(self.placeholders):
             number_of(te.compute(result.shape, lambda *index: result(*index)))
+        self.stages = known[len(self.placeholders) :]
         inputs = tuple(tuple(map(recorder, x.shape)) for x in self.placeholders)
         return Compute(inputs, (*self.dtypes, str(result.dtype)), tuple(stages))
 
@@ -300,6 +313,7 @@ def compute(
     definition: Callable[..., Any],
     *nodes: Operand,
     gradient: Callable[..., Any] | None = None,
+    schedule: Callable[[Any], Any] | None = None,
     name: str | None = None,
 ) -> ImageNode:
     """A filter from a definition in TVM's tensor expressions, with any stages and reductions.
@@ -311,6 +325,8 @@ def compute(
             graph leaves open are variables in their shapes.
         gradient: A function from the result's gradient and the inputs to a `te.Tensor`, or None,
             for each input.
+        schedule: A function that transforms a `tvm.s_tir.Schedule`, whose blocks have the stages' names.
+            CPUs then run those loops. `compile` checks them against the definition.
 
     Example:
         >>> def row_norms(x):
@@ -326,6 +342,8 @@ def compute(
     with tracing():
         result = definition(*tracer.placeholders)
     op = tracer.record(result)
+    if schedule is not None:
+        op = dataclasses.replace(op, schedule=scheduling.recorded(schedule, op, tracer.stages))
     if gradient is not None:
         op = dataclasses.replace(op, gradients=_gradients(gradient, [op.shape(*shapes), *shapes], op.dtypes))
     return apply(op, *sources, name=name)

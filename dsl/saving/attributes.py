@@ -1,6 +1,5 @@
 """Ops and sizes as JSON: each is its class's stored name, with its fields."""
 
-import dataclasses
 import functools
 import importlib
 import pkgutil
@@ -12,7 +11,7 @@ from tilery.dsl import filters, operation, training
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.filters.window import Window
 from tilery.dsl.operation import Op
-from tilery.dsl.stored import Stored
+from tilery.dsl.stored import Stored, stored_fields
 from tilery.dsl.symbolic import dims
 
 
@@ -57,9 +56,7 @@ def encode(value: Any, allowed: Container[type] | None = None) -> Any:
         raise UnsupportedError(
             f"a {type(value).__name__} cannot be stored; ty.elementwise and ty.compute can"
         )
-    fields: tuple[dataclasses.Field[Any], ...] = (
-        dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-    )
+    fields = stored_fields(value)
     return {value.stored_name: {field.name: encode(getattr(value, field.name), allowed) for field in fields}}
 
 

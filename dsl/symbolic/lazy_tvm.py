@@ -59,6 +59,7 @@ class _LazyModule:
 
 
 tvm: Any = _LazyModule("tvm")
+s_tir: Any = _LazyModule("tvm.s_tir")
 te: Any = _LazyModule("tvm.te")
 tirx: Any = _LazyModule("tvm.tirx")
 tvm_ffi: Any = _LazyModule("tvm_ffi")

@@ -33,6 +33,7 @@ from tilery.runtime.planning.planned import Kernels, Planned, plan_program, requ
 from tilery.runtime.resizing import Shapes, Sizing
 from tilery.runtime.selection import Selection, fallback, host_backend, select
 from tilery.runtime.system.native import Pool
+from tilery.runtime.tuning.checking import check_schedules
 from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.common.knobs import Choice
 from tilery.schedules.cpu.machine import host
@@ -141,6 +142,7 @@ class Engine:
         budget: Budget | None = None,
     ) -> Program:
         """The graph lowered with the tuned knobs, and then put through the user's passes."""
+        check_schedules(snapshot, shapes)
         program = lower(snapshot, shapes, machine, fused, records.chooser(self.choices_for(machine)), budget)
         if not self.config.passes:
             return program

@@ -5,9 +5,16 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from tilery.dsl.display import Viewable, show_bytes, views
 from tilery.dsl.files import checked_path, write_atomically
 from tilery.runtime.inspection.steps import StepInfo
+
+BRIEF_SECONDS = 2e-5
+"""A step this short spends much of its time on waking the threads."""
+NEAR_THE_LIMIT = 0.6
+"""From this share of its limit on, a step has little to gain from other loops."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,41 @@ class StepProfile(StepInfo):
     def share_of_peak(self) -> float:
         """How much of that limit it reaches. Winograd, and data that stay in cache, can pass 1."""
         return max(self._least_seconds()) / self.seconds if self.seconds else 0.0
+
+    def measured(self) -> "StepProfile":
+        """Itself."""
+        return self
+
+    @property
+    def cause(self) -> str:
+        """The likeliest reason why it is no faster. Empty with no peaks."""
+        if self.peaks is None:
+            return ""
+        if self.share_of_peak >= NEAR_THE_LIMIT:
+            if self.limit == "memory":
+                where = "its arrays stay in the cache" if self.share_of_peak > 1 else "it is memory-bound"
+                return f"{where}; only moving fewer bytes would gain much"
+            if self.rule in ("winograd", "strassen"):
+                return "it is near the peak, and its algorithm does fewer operations than are counted"
+            return "it is near the peak"
+        if self.seconds < BRIEF_SECONDS:
+            return "it is so short that starting it takes much of the time"
+        if findings := self.findings:
+            return findings[0]
+        if self.limit == "memory":
+            return "it does more for each element than is counted, or passes over its arrays several times"
+        if self.rule in ("generic", "manual"):
+            return "it loads too much for each operation; keep a larger tile of results in registers"
+        return "packing, the edges of tiles or cache misses take the rest; tuning may help"
+
+    def _speed(self) -> list[str]:
+        line = f"speed: {self.seconds * 1e3:.3f} ms, {self.gflops:.1f} GFLOP/s"
+        if self.peaks is None:
+            return [line]
+        limit = "the bandwidth of memory" if self.limit == "memory" else "the peak"
+        cause = self.cause
+        others = (f"also: {finding}" for finding in self.findings if finding != cause)
+        return [f"{line}, {self.share_of_peak:.0%} of {limit}", f"cause: {cause}", *others]
 
     def _least_seconds(self) -> tuple[float, float]:
         if self.peaks is None:
@@ -97,3 +139,10 @@ class Profile(Viewable):
             compute, memory = self.peaks.flops_per_second / 1e9, self.peaks.bytes_per_second / 1e9
             lines.append(f"Measured peaks: {compute:.0f} GFLOP/s and {memory:.0f} GB/s")
         return "\n".join(lines)
+
+
+def noise_for(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """An input to time with. Integers may be indices, so they are zeros."""
+    if dtype != "float32":
+        return np.zeros(shape, dtype)
+    return np.random.default_rng(0).random(shape, np.float32)

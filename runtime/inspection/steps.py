@@ -1,13 +1,16 @@
 """What a session tells about each of its steps, and about its kernel."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tilery.dsl import formats
-from tilery.dsl.display import Viewable
+from tilery.dsl.display import Viewable, show_bytes
+from tilery.dsl.errors import SessionError
 from tilery.dsl.symbolic import dims
 
 if TYPE_CHECKING:
+    from tilery.runtime.inspection.profile import StepProfile
     from tilery.runtime.planning.executable import Executable
     from tilery.schedules.machine import Machine
     from tilery.schedules.program import Step
@@ -15,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class StepInfo(Viewable):
-    """One step of a run.
+    """One step of a run. `print` shows its rule and loops, and `explain` adds its speed.
 
     Attributes:
         name: The handle of what it writes.
@@ -35,6 +38,77 @@ class StepInfo(Viewable):
     _step: "Step" = field(repr=False, compare=False)
     _machine: "Machine" = field(repr=False, compare=False)
     _updates: frozenset[int] = field(repr=False, compare=False)
+    _sizes: Mapping[dims.Symbol, int] = field(repr=False, compare=False)
+    _timer: "Callable[[str], StepProfile] | None" = field(repr=False, compare=False)
+
+    @property
+    def rule(self) -> str:
+        """The name of the rule that scheduled it. Empty if a pass added it."""
+        from tilery.schedules import explaining  # which imports TVM
+
+        return explaining.rule_of(self._step)
+
+    @property
+    def declined(self) -> dict[str, str]:
+        """For each other rule, why it was not taken."""
+        from tilery.schedules import explaining
+
+        return explaining.declined(self._step, self._machine)
+
+    @property
+    def loops(self) -> str:
+        """Its loop nest in short: each loop's kind and length, and what is written from what."""
+        from tilery.schedules import explaining
+
+        return explaining.loop_nest(self._step.code, self._sizes)
+
+    @property
+    def findings(self) -> list[str]:
+        """What in its loops is likely to be slow on a CPU, the worst first. Nothing is run."""
+        from tilery.schedules import explaining
+
+        return explaining.findings(self._step, self._machine, self._sizes)
+
+    def measured(self) -> "StepProfile":
+        """With its time. The first call profiles a copy of the session on noise, for all of the steps."""
+        if self._timer is None:
+            raise SessionError("a callback's step cannot be timed; use session.kernels or session.profile")
+        return self._timer(self.name)
+
+    @property
+    def share_of_peak(self) -> float:
+        """How much it reaches of the peak rate or of the bandwidth, whichever limits it. Asking times it."""
+        return self.measured().share_of_peak
+
+    @property
+    def cause(self) -> str:
+        """The likeliest reason why it is no faster. Asking times it."""
+        return self.measured().cause
+
+    def explain(self) -> str:
+        """Its rule, loops, speed and the likeliest cause of that speed, as text. Asking times it."""
+        return str(self.measured())
+
+    def _speed(self) -> list[str]:
+        hint = "speed: not measured; explain() times it"
+        return [*(f"likely slow: {finding}" for finding in self.findings), hint]
+
+    def __str__(self) -> str:
+        by_reason: dict[str, list[str]] = {}
+        for rule, reason in self.declined.items():
+            by_reason.setdefault(reason, []).append(rule)
+        return "\n".join(
+            [
+                f"{self.name}: {' → '.join(self.filters)}",
+                f"work: {self.flops / 1e6:.4g} MFLOP, {show_bytes(self.bytes)} read and written",
+                f"rule: {self.rule or 'none'} ({self.schedule})",
+                *self._speed(),
+                "loops:",
+                *(f"  {line}" for line in self.loops.splitlines()),
+                *["other rules:"] * bool(by_reason),
+                *(f"  {', '.join(rules)}: {reason}" for reason, rules in by_reason.items()),
+            ]
+        )
 
     @property
     def on_gpu(self) -> bool:
@@ -67,7 +141,9 @@ class StepInfo(Viewable):
         return listing(self._step, self._machine, self._updates, "Metal")
 
 
-def describe_steps(executable: "Executable") -> list[StepInfo]:
+def describe_steps(
+    executable: "Executable", timer: "Callable[[str], StepProfile] | None" = None
+) -> list[StepInfo]:
     described = []
     for step in executable.program.steps:
         arrays = [slot.storage for slot in (*step.inputs, *step.outputs)]
@@ -83,6 +159,8 @@ def describe_steps(executable: "Executable") -> list[StepInfo]:
                 step,
                 executable.program.machine,
                 executable.program.updated_inputs(step),
+                executable.sizes,
+                timer,
             )
         )
     return described

@@ -156,9 +156,13 @@ def _with_body(loop: Any, statements: list[Any]) -> Any:
     return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, loops.sequence_of(statements))
 
 
+def is_scalar_call(name: str) -> bool:
+    return name.rpartition(".")[2] not in _VECTOR_CALLS
+
+
 def _without_lanes_around(body: Any, calls: set[str]) -> Any:
     """`body` with plain loops for the vector loops in which TVM could not vectorize one of `calls`."""
-    scalar = {name for name in calls if name.rpartition(".")[2] not in _VECTOR_CALLS}
+    scalar = {name for name in calls if is_scalar_call(name)}
 
     def revise(loop: Any) -> Any:
         if loop.kind != tirx.ForKind.VECTORIZED:

@@ -4,16 +4,13 @@ MetaSchedule sees only the reductions, over the arrays as they lie in memory. It
 again as a kernel's phases and scratch, and the generic rule finishes with the stages that follow.
 """
 
-import contextlib
 import itertools
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import s_tir, te, tirx
 
 from tilery.dsl.symbolic import dims, tensors
@@ -31,12 +28,11 @@ from tilery.schedules.common.knobs import TRACED, Choice, is_traced
 from tilery.schedules.common.stages import reductions_under, scratch_for
 from tilery.schedules.cpu import generic
 from tilery.schedules.cpu.functions import INTEGER_FORMS
-from tilery.schedules.cpu.kernel import PARALLEL_WORK, Kernel
+from tilery.schedules.cpu.kernel import Kernel
+from tilery.schedules.cpu.rewriting import Array, Rewriter, without_blocks
 from tilery.schedules.definition import Definition, decode, element_type
 from tilery.schedules.storage import Storage
 
-STACK_ELEMENTS = 256
-"""A tile this small goes on the stack, where LLVM can keep it in registers."""
 MOST_INLINED = 20_000
 """Operations in the term of a reduction."""
 
@@ -97,6 +93,8 @@ def workload(definition: Definition) -> Workload | None:
     shapes = [*(s.whole for s in definition.inputs), *(stage.shape for stage in definition.stages)]
     if len(definition.results) > 1 or any(dims.fixed(shape) is None or 0 in shape for shape in shapes):
         return None
+    if definition.has_manual_schedule:
+        return None
     made, calls = definition.tensors(), set[str]()
     arrays, readers, reduced = [], {}, list[Storage]()
     for number, storage in enumerate(definition.inputs):
@@ -132,20 +130,10 @@ def schedule_from(definition: Definition, choice: Choice) -> Schedule | None:
     if not is_traced(choice) or (work := workload(definition)) is None:
         return None
     try:
-        module, passes = replayed(work, choice).mod, s_tir.transform
-        for step in (
-            passes.CanonicalizeLoop(),
-            passes.LowerInitBlock(),
-            passes.PlanAndUpdateBufferAllocationLocation(),
-            passes.ConvertBlocksToOpaque(),
-            passes.CompactBufferAllocation(),
-            passes.LowerOpaqueBlock(),
-            tirx.transform.FlattenBuffer(),
-        ):
-            module = step(module)
+        function = without_blocks(replayed(work, choice).mod["main"])
     except (RuntimeError, ValueError, TypeError, LookupError):  # the trace is damaged, or is another's
         return None
-    return Schedule("MetaSchedule", partial(_emit, work, module["main"].body), choice=choice)
+    return Schedule("MetaSchedule", partial(_emit, work, function), choice=choice)
 
 
 @dataclass(frozen=True)
@@ -156,100 +144,30 @@ class _Narrowed(Operand):
         return super().load(index).astype(self.storage.dtype)
 
 
-def _emit(work: Workload, body: Any, kernel: Kernel) -> None:
+@dataclass(frozen=True)
+class _Raw:
+    """An array as it lies in memory. The workload decodes its elements."""
+
+    buffer: loops.Buffer
+    shape: tuple[Expr, ...]
+
+    def load(self, index: Index) -> Expr:
+        return loops.load(self.buffer, tensors.ravel(index, self.shape))
+
+    def store(self, index: Index, value: Expr) -> None:
+        loops.store(self.buffer, tensors.ravel(index, self.shape), value)
+
+
+def _emit(work: Workload, function: Any, kernel: Kernel) -> None:
     inputs: list[Tensor] = kernel.tensors[: len(kernel.definition.inputs)]
-    buffers = {f"input{n}": kernel.operands[tensor.te.op].buffer for n, tensor in enumerate(inputs)}
+    memory = [kernel.operands[tensor.te.op].buffer for tensor in inputs]
     result = kernel.result
-    for n, (stage, storage) in enumerate(zip(reductions_under(result), work.reduced, strict=True)):
-        buffer = kernel.shared(dims.volume(storage.shape), "reduced", element_type(storage.encoding))
-        buffers[f"reduced{n}"] = buffer
-        kernel.operands[stage] = _Narrowed(buffer, storage)
+    for stage, storage in zip(reductions_under(result), work.reduced, strict=True):
+        memory.append(kernel.shared(dims.volume(storage.shape), "reduced", element_type(storage.encoding)))
+        kernel.operands[stage] = _Narrowed(memory[-1], storage)
     kernel.calls |= work.calls
-    _Rewriter(kernel, buffers).phases(body)
+    arrays: dict[int, Array] = {
+        p.id_: _Raw(m, tuple(p.shape)) for p, m in zip(function.params, memory, strict=True)
+    }
+    Rewriter(kernel, arrays, evaluates=False).write(function.body)
     generic.emit_stage(kernel, generic.Grain(), result, kernel.output)
-
-
-def _steps(statement: Any) -> int:
-    """How many statements it comes to once it is unrolled."""
-    if isinstance(statement, tirx.For):
-        is_one = statement.kind == tirx.ForKind.VECTORIZED
-        return _steps(statement.body) * (1 if is_one else int(getattr(statement.extent, "value", 2**30)))
-    if isinstance(statement, tirx.SeqStmt):
-        return sum(map(_steps, statement.seq))
-    return _steps(statement.then_case) if isinstance(statement, tirx.IfThenElse) else 1
-
-
-@dataclass
-class _Rewriter:
-    """Writes lowered statements again with the kernel's builder. Buffers are known by their names."""
-
-    kernel: Kernel
-    buffers: dict[str, loops.Buffer]
-    variables: dict[Expr, Expr] = field(default_factory=dict)
-    unroll_limit: int = 0
-
-    def _expression(self, expression: Expr) -> Expr:
-        def replace(variable: Expr) -> Expr:
-            return self.buffers[variable.name] if tirx.is_buffer_var(variable) else self.variables[variable]
-
-        return tvm_ffi.structural_map(expression, (tirx.Var, replace))
-
-    def _each(self, statement: Any) -> Iterator[Any]:
-        """The statements of a sequence, with the unroll limit in force for each."""
-        if isinstance(statement, tirx.SeqStmt):
-            for part in statement.seq:
-                yield from self._each(part)
-        elif isinstance(statement, tirx.AttrStmt):
-            outer = self.unroll_limit
-            if statement.attr_key == "pragma_auto_unroll_max_step":
-                self.unroll_limit = int(statement.value)
-            yield from self._each(statement.body)
-            self.unroll_limit = outer
-        elif not isinstance(statement, tirx.DeclBuffer):
-            yield statement
-
-    def phases(self, body: Any) -> None:
-        for statement in self._each(body):
-            if isinstance(statement, tirx.AllocBuffer):
-                self.buffers[statement.buffer.name] = self.kernel.shared(*_allocation(statement))
-                continue
-            is_shared = isinstance(statement, tirx.For) and statement.kind == tirx.ForKind.PARALLEL
-            tasks = int(statement.extent) if is_shared else 1
-            work = self.kernel.definition.flops if is_shared else PARALLEL_WORK - 1
-            with self.kernel.parallel_loop([tasks], work) as (task,):
-                tvm_ffi.structural_walk(statement, (tirx.AllocBuffer, self._reserve))
-                if is_shared:
-                    self.variables[statement.loop_var] = task.astype(tensors.dtype_of(statement.loop_var))
-                self._write(statement.body if is_shared else statement)
-
-    def _reserve(self, statement: Any) -> None:
-        count, name, dtype = _allocation(statement)
-        allocate = self.kernel.scratch if count > STACK_ELEMENTS else loops.allocate
-        self.buffers[name] = allocate(count, name, dtype)
-
-    def _write(self, body: Any) -> None:
-        for statement in self._each(body):
-            if isinstance(statement, tirx.For):
-                with self._loop(statement) as variable:
-                    self.variables[statement.loop_var] = variable.astype(tensors.dtype_of(statement.loop_var))
-                    self._write(statement.body)
-            elif isinstance(statement, tirx.IfThenElse) and statement.else_case is None:
-                loops.branch(self._expression(statement.condition), partial(self._write, statement.then_case))
-            elif isinstance(statement, tirx.BufferStore):
-                index, value = map(self._expression, (statement.indices[0], statement.value))
-                loops.store(self.buffers[statement.buffer.name], index.astype("int64"), value)
-            elif not isinstance(statement, tirx.AllocBuffer):
-                raise NotImplementedError(f"a kernel cannot hold MetaSchedule's {type(statement).__name__}")
-
-    def _loop(self, loop: Any) -> contextlib.AbstractContextManager[Expr]:
-        if loop.kind == tirx.ForKind.VECTORIZED:
-            return loops.lanes(int(loop.extent))
-        unrolls = loop.kind == tirx.ForKind.UNROLLED or _steps(loop) <= self.unroll_limit
-        frame: contextlib.AbstractContextManager[Expr]
-        frame = (loops.unrolled if unrolls else loops.serial)(int(loop.extent), "step")
-        return frame
-
-
-def _allocation(statement: Any) -> tuple[int, str, str]:
-    buffer = statement.buffer
-    return int(buffer.shape[0]), str(buffer.name), str(buffer.dtype)

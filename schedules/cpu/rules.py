@@ -10,6 +10,7 @@ from tilery.schedules.cpu import (
     copies,
     direct,
     generic,
+    manual,
     matmul,
     narrow,
     pooling,
@@ -74,6 +75,7 @@ def convolution(rule: Rule) -> Rule:
 
 
 RULES: dict[str, Rule] = {
+    "manual": one_result(alone(manual.rule)),
     "sequential": sequential.rule,
     "attention": one_result(attention.rule),
     "widening": along_channels(one_result(expansion.rule)),

@@ -10,6 +10,7 @@ from tilery.dsl.filters.norms.layer import LayerNorm, Standardize
 from tilery.dsl.filters.reshaping import Concat
 from tilery.dsl.filters.sampling import WeightedRows
 from tilery.dsl.nodes import TrainingPhase
+from tilery.schedules.definition import is_scheduled
 from tilery.schedules.passes.graph import Graph, Maker, Region, Role
 from tilery.schedules.passes.tensor import Id, Tensor
 from tilery.schedules.permutations import Order, follow_order, is_permutation
@@ -36,6 +37,11 @@ def choose_layouts(graph: Graph) -> Graph:
             own, rank = facts[tensor.id], len(tensor.shape)
             if tensor.id in graph.visible or own.static or own.is_weight or _updates_a_weight(graph, tensor):
                 order = tuple(range(rank))
+            elif any(
+                is_scheduled(t.op)
+                for t in (*graph.readers[tensor.id], graph.anchor(region.members) or tensor)
+            ):
+                order = tuple(range(rank))  # which is what the user's loops were written for
             elif tensor.id in images:
                 order = channels_last(rank)
             elif not leading and _is_read_in_rows(graph, tensor):

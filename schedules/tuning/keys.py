@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilery.dsl.snapshot import Snapshot
-from tilery.dsl.stored import Stored
+from tilery.dsl.stored import Stored, stored_fields
 from tilery.schedules.arithmetic import Arithmetic
 from tilery.schedules.definition import Definition
 from tilery.schedules.storage import Storage
@@ -25,7 +25,7 @@ def _data(value: Any) -> Any:
     if not dataclasses.is_dataclass(value):
         return None if callable(value) else str(value)  # a function's text holds its address
     name = value.stored_name if isinstance(value, Stored) else ""
-    return {name: [getattr(value, field.name) for field in dataclasses.fields(value) if field.compare]}
+    return {name: [getattr(value, field.name) for field in stored_fields(value) if field.compare]}
 
 
 def _storage(s: Storage) -> list[Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tilery.dsl.filters.resizing import Resize
 from tilery.dsl.snapshot import Snapshot
+from tilery.dsl.stored import stored_fields
 from tilery.dsl.symbolic.dims import Dim
 from tilery.schedules.definition import Definition
 from tilery.schedules.passes.defining import definition_of
@@ -44,7 +45,9 @@ def _text(value: Any) -> str:
     if isinstance(value, Dim) or not dataclasses.is_dataclass(value):
         return repr(value)
     kind: Any = Resize if isinstance(value, Resize) else type(value)  # its subclasses came later
-    fields = (f"{field.name}={_text(getattr(value, field.name))}" for field in dataclasses.fields(kind))
+    names = {field.name for field in stored_fields(value)}
+    kept = (field for field in dataclasses.fields(kind) if field.name in names)
+    fields = (f"{field.name}={_text(getattr(value, field.name))}" for field in kept)
     name = getattr(kind, "stored_name", "")
     return f"{_SPELLINGS.get(name, name)}({', '.join(fields)})"
 

@@ -251,6 +251,7 @@ def _step(step: StepInfo) -> Markup:
         step.name,
         step.schedule,
         step_facts(step),
+        fold("Rule and loops", tag("pre", str(step))),
         tag("div", *columns, style="display:flex;flex-wrap:wrap;gap:1em;margin-top:.4em"),
     )
 

@@ -22,9 +22,6 @@ from tilery.views.markup import (
 )
 from tilery.views.outline import chain
 
-BRIEF_SECONDS = 2e-5
-"""A step this short spends much of its time on waking the threads."""
-
 
 def slowest_steps(profile: Profile) -> Markup:
     longest = max((step.seconds for step in profile.steps), default=0) or math.inf
@@ -75,14 +72,7 @@ def roofline(step: StepProfile) -> Markup:
         f"It does {intensity:.3g} operations for each byte, and this machine can do {ridge:.3g}, "
         f"so {step.limit} limits it. It reaches {step.share_of_peak:.0%} of that limit."
     )
-    if step.schedule.startswith("Winograd"):
-        why += " Winograd's algorithm does fewer operations than are counted."
-    elif step.share_of_peak > 1 and step.limit == "memory":
-        why += " Its arrays stay in the cache."
-    elif step.seconds < BRIEF_SECONDS:
-        why += " It is so short that starting it takes much of the time."
-    elif step.schedule.startswith("generic"):
-        why += " No rule but the generic one takes it."
+    why += f" {step.cause[:1].upper()}{step.cause[1:]}."
     if not step.flops:
         return note(why)
     x, y, knee, top = map(math.log10, (intensity, step.gflops, ridge, compute))
