@@ -113,7 +113,8 @@ def _lines(body: Any, lengths: _Lengths) -> list[str]:
     for has_loops, group in itertools.groupby(
         loops.statements_of(body), lambda statement: bool(find_all(statement, (tirx.For, tirx.While)))
     ):
-        parts += [_nest(statement, lengths) for statement in group] if has_loops else [_summary(list(group))]
+        alike = list(group)
+        parts += [_nest(statement, lengths) for statement in alike] if has_loops else [_summary(alike)]
     lines = []
     for part, repeats in itertools.groupby(filter(None, parts)):
         count = len(list(repeats))
@@ -187,7 +188,7 @@ class _Census:
 
 
 def findings(step: Step, machine: Machine, sizes: Mapping[Symbol, int]) -> list[str]:
-    """What is likely to slow a CPU's kernel down, the worst first. It is read off the loops, and not timed."""
+    """What is likely to slow a CPU's kernel down, the worst first. It is read off the loops."""
     if machine.processor != "CPU":
         return []
     function, lengths = step.code.function, _Lengths(step.code, sizes)
@@ -199,7 +200,7 @@ def findings(step: Step, machine: Machine, sizes: Mapping[Symbol, int]) -> list[
         return []
     found = []
     if census.calls.total() >= NOTABLE**2 * stores:
-        found.append(f"{' and '.join(census.calls)} go through libm, one value at a time")
+        found.append(f"it calls libm for {' and '.join(census.calls)}, one value at a time")
     elif census.by_lanes[1] > stores / 2:
         found.append("most of its work has no vectors, unless LLVM finds some")
     if census.gathered.total() >= max(NOTABLE * census.counts["accesses"], 1) * 2:

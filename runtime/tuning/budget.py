@@ -87,6 +87,7 @@ def tune_within(
                 machine.threads,
                 config.records_path,
                 (*dict.fromkeys(tuner.notes), *lost, *notes),
+                tuner.error,
             )
 
         crew.tick = tick

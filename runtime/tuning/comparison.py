@@ -11,7 +11,7 @@ from tilery.schedules.definition import Definition
 
 RISK = 0.03
 """The chance that noise alone passes for a gain. Six rounds are the fewest that can get under it."""
-SHUFFLES = 1000
+SHUFFLES, RESAMPLES = 1000, 200
 _TICK = 1e-9
 
 
@@ -46,6 +46,19 @@ class Timed:
 def cost(kernel: Definition, before: Timed, after: Timed) -> float:
     """Its time after, over its time before. It is 1 if it has become part of another kernel's packing."""
     return ratio(before.seconds(kernel), after.seconds(kernel)) if _in_both(kernel, before, after) else 1.0
+
+
+def spread(kernels: Sequence[Definition], before: Timed, after: Timed) -> float:
+    """Half the 95% interval of their time after over their time before, by resampling the rounds."""
+    kernels = [kernel for kernel in kernels if _in_both(kernel, before, after)]
+    return spread_of(before.rounds(kernels), after.rounds(kernels)) if kernels else 0.0
+
+
+def spread_of(old: np.ndarray, new: np.ndarray) -> float:
+    """The same for seconds by round and step."""
+    picks = np.random.default_rng(0).integers(len(old), size=(RESAMPLES, len(old)))
+    ratios = [ratio(undisturbed(old[rounds]).sum(), undisturbed(new[rounds]).sum()) for rounds in picks]
+    return float(2 * np.std(ratios))
 
 
 def _in_both(kernel: Definition, *sides: Timed) -> bool:

@@ -32,6 +32,8 @@ class Gain:
     schedule: str
     cost: float
     """The kernel's time over what it was."""
+    spread: float
+    """Half the 95% interval of `cost`."""
 
 
 @dataclass
@@ -49,6 +51,10 @@ class Confirmation:
     build: Callable[[Changes], Network]
     run_seconds: float
     overhead: float
+    spreads: list[float] = dataclasses.field(default_factory=list)
+    """For each change that was kept, the uncertainty of the network's gain, as a share of that."""
+    rejected: tuple[float, float] | None = None
+    """For the last one that was not, the network's time after over before, and that ratio's uncertainty."""
 
     def seconds(self, searched: float) -> float:
         """About how long it takes after a search of that length."""
@@ -93,10 +99,18 @@ class Confirmation:
     def _confirm(self, changes: Changes, searched: float) -> dict[Task, Gain]:
         """On new times, since those that chose the winners flatter them."""
         before, after = self._time([{}, changes], CONFIRMING_ROUNDS, searched)
+        spread = comparison.spread(list(before.uses), before, after)
         if not comparison.is_faster([task.definition for task in changes], before, after):
+            self.rejected = comparison.ratio(before.total, after.total), spread
             return {}
+        self.spreads.append(spread / comparison.ratio(before.total, after.total))
         return {
-            task: Gain(choice, after.uses[task.definition].schedule, cost)
+            task: Gain(
+                choice,
+                after.uses[task.definition].schedule,
+                cost,
+                comparison.spread([task.definition], before, after),
+            )
             for task, choice in changes.items()
             if (cost := comparison.cost(task.definition, before, after)) < 1
         }

@@ -9,6 +9,12 @@ from typing import Any
 from tilery.dsl.display import Viewable, views
 
 
+def _gain(speedup: float, uncertainty: float) -> str:
+    digits = 3 if uncertainty < 0.01 else 2
+    doubt = ", within noise" if speedup - uncertainty <= 1 else ""
+    return f"{speedup:.{digits}f} ± {uncertainty:.{digits}f}×{doubt}"
+
+
 @dataclass(frozen=True)
 class KernelReport:
     """One kernel, timed within the network.
@@ -16,6 +22,7 @@ class KernelReport:
     Attributes:
         names: The steps that call it. Its times are the sum over those.
         changed: Whether later sessions use another schedule than before.
+        uncertainty: Half the 95% interval of `speedup`. It is 0 if nothing changed.
     """
 
     names: tuple[str, ...]
@@ -25,6 +32,17 @@ class KernelReport:
     schedule_after: str
     seconds_before: float
     seconds_after: float
+    uncertainty: float = 0.0
+
+    @property
+    def speedup(self) -> float:
+        """Its time before over its time after."""
+        return self.seconds_before / self.seconds_after if self.seconds_after else 1.0
+
+    @property
+    def gain(self) -> str:
+        """The speed-up with its uncertainty, as text."""
+        return _gain(self.speedup, self.uncertainty) if self.changed else "none"
 
     @property
     def outcome(self) -> str:
@@ -50,6 +68,7 @@ class TuningReport(Viewable):
     threads: int
     records: Path
     notes: tuple[str, ...]
+    _error: float = 0.0
 
     @property
     def trials(self) -> int:
@@ -71,26 +90,37 @@ class TuningReport(Viewable):
         """Of the whole network. It is 1 if nothing was confirmed."""
         return self.seconds_before / self.seconds_after if self.seconds_after else 1.0
 
+    @property
+    def uncertainty(self) -> float:
+        """Half the 95% interval of `speedup`, from the rounds that confirmed it. It is 0 with no gain."""
+        return self.speedup * self._error
+
+    @property
+    def gain(self) -> str:
+        """The speed-up with its uncertainty, as text, or "no gain"."""
+        return _gain(self.speedup, self.uncertainty) if any(k.changed for k in self.kernels) else "no gain"
+
     def plot(self) -> Any:
         """A matplotlib figure of the slowest kernels, before and after."""
         return views("figures").report(self)
 
     def as_dict(self) -> dict[str, Any]:
         """The fields and the totals, as data that `json.dumps` takes."""
-        totals = {n: getattr(self, n) for n in ("trials", "seconds_before", "seconds_after", "speedup")}
-        return {**totals, **dataclasses.asdict(self), "records": str(self.records)}
+        totals = "trials", "seconds_before", "seconds_after", "speedup", "uncertainty"
+        fields = {name: value for name, value in dataclasses.asdict(self).items() if name != "_error"}
+        return {**{name: getattr(self, name) for name in totals}, **fields, "records": str(self.records)}
 
     def __repr__(self) -> str:
         names = [k.names[0] + (f" ×{len(k.names)}" if len(k.names) > 1 else "") for k in self.kernels]
         width = max(map(len, [*names, "kernel"])) + 2
-        lines = [f"{'kernel':{width}}{'trials':>6}{'ms before':>11}{'ms after':>10}  schedule"]
+        lines = [f"{'kernel':{width}}{'trials':>6}{'ms before':>11}{'ms after':>10}  {'gain':<14}  schedule"]
         for name, k in zip(names, self.kernels, strict=True):
             times = f"{k.seconds_before * 1e3:11.3f}{k.seconds_after * 1e3:10.3f}"
             schedule = (
                 k.outcome if k.schedule_after == k.schedule_before else f"{k.schedule_before} → {k.outcome}"
             )
-            lines.append(f"{name:{width}}{k.trials:6}{times}  {schedule}")
+            lines.append(f"{name:{width}}{k.trials:6}{times}  {k.gain:<14}  {schedule}")
         times = f"{self.seconds_before * 1e3:11.3f}{self.seconds_after * 1e3:10.3f}"
-        lines.append(f"{'total':{width}}{self.trials:6}{times}  {self.speedup:.2f}× on {self.target}")
+        lines.append(f"{'total':{width}}{self.trials:6}{times}  {self.gain} on {self.target}")
         lines += [f"{count} trial(s) failed: {reason}" for reason, count in self.failures.items()]
         return "\n".join([*lines, *self.notes])

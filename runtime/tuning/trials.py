@@ -56,6 +56,8 @@ class Task:
     proposals: int = 0
     spent: float = 0.0
     exhausted: bool = False
+    error: float = 0.0
+    """The uncertainty of its gain, as a share of that."""
 
     @property
     def priority(self) -> float:
@@ -65,7 +67,8 @@ class Task:
 
     def report(self) -> KernelReport:
         schedules, times = (self.use.schedule, self.kept_schedule), (self.seconds, self.kept_seconds)
-        return KernelReport(self.use.names, self.trials, self.kept != self.search.start, *schedules, *times)
+        is_changed, uncertainty = self.kept != self.search.start, self.error / ratio(*times)
+        return KernelReport(self.use.names, self.trials, is_changed, *schedules, *times, uncertainty)
 
 
 @dataclass

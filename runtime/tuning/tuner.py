@@ -19,10 +19,11 @@ from tilery.runtime.tuning.routines import Network, build_network
 from tilery.runtime.tuning.trials import Task, Trials
 from tilery.runtime.workers.jobs import Job
 from tilery.runtime.workers.worker import Failed, TimedOut
-from tilery.schedules.common.knobs import Choice
+from tilery.schedules.common.knobs import Choice, is_traced
 from tilery.schedules.machine import Machine
 from tilery.schedules.tuning import records
-from tilery.schedules.tuning.search import Experience, Search
+from tilery.schedules.tuning.model import CostModel
+from tilery.schedules.tuning.search import Search
 
 PROFILE = 3, 0.3
 """The least rounds and seconds."""
@@ -32,6 +33,9 @@ LOWERING_SECONDS = 0.02
 """For each kernel of a network."""
 FIRST_STAGE_SECONDS, LONGEST_STAGE_SECONDS = 30.0, 240.0
 """A run confirms its winners after stages that double, so that an interrupt or a kill loses little."""
+_NOT_FASTER = "The network was not clearly faster with the winners"
+MOST_TRIALS_KEPT = 4000
+"""For one machine. Every process that compiles reads the records, and the cost model needs no more."""
 
 
 @dataclass
@@ -53,6 +57,7 @@ class Tuner:
         self._choices = records.choices(self._records, self.machine)
         self._tasks: list[Task] = []
         self._stopped = False
+        self._confirmation: Confirmation | None = None
         self._trials = Trials(self.crew, self.machine, 0, self.trial_seconds, self._note_winner)
 
     def run(self, end: float) -> None:
@@ -63,6 +68,7 @@ class Tuner:
             )
         self._search(end)
         if self._tasks:
+            self._record_trials()
             seconds = sum(task.kept_seconds for task in self._tasks)
             self._record([records.of_run(self.snapshot, self.shapes, self.machine, seconds)])
 
@@ -70,7 +76,7 @@ class Tuner:
         deadline, latest = self.crew.deadline, self.crew.deadline.at
         if (confirmation := self._profile()) is None:
             return
-        stage = FIRST_STAGE_SECONDS
+        self._confirmation, stage = confirmation, FIRST_STAGE_SECONDS
         while True:
             started = time.monotonic()
             # A stage takes in what would be too short for another.
@@ -106,6 +112,11 @@ class Tuner:
     def trials(self) -> int:
         return sum(task.trials for task in self._tasks)
 
+    @property
+    def error(self) -> float:
+        """The uncertainty of the network's gain, as a share of that."""
+        return math.hypot(*self._confirmation.spreads) if self._confirmation else 0.0
+
     def failures(self) -> dict[str, int]:
         return dict(collections.Counter(self._trials.failures))
 
@@ -133,12 +144,12 @@ class Tuner:
             raise ToolchainError(f"cannot profile the network: {failure}") from None
         # The first load may also wait for the runner to start, which no later one does.
         loading = min(max(time.monotonic() - started - np.sum(times), 0), 1) / 2
-        profile, experience = Timed(network, times), Experience()
+        profile, model = Timed(network, times), CostModel(self._records)
         chosen = records.chooser(self._choices)
         for number, (definition, use) in enumerate(network.uses.items()):
             # With more records comes another order, so that tuning again does not just repeat the trials.
             seed = hash((self.seed, number, len(self._records)))
-            search = Search(definition, self.machine, chosen(definition), seed, experience)
+            search = Search(definition, self.machine, chosen(definition), seed, model)
             seconds = profile.seconds(definition)
             self._tasks.append(Task(definition, use, seconds, search, search.start, use.schedule, seconds))
         self._trials.footprint = sum(buffer.nbytes for buffer in network.routine.buffers)
@@ -166,6 +177,16 @@ class Tuner:
         best = task.search.best
         self._record([records.Record.of(task.definition, self.machine, best, task.search.costs[best], False)])
 
+    def _record_trials(self) -> None:
+        """For the cost model of later runs."""
+        room = MOST_TRIALS_KEPT - sum(len(group) for _, group in records.trial_groups(self._records))
+        new: list[records.Record] = []
+        for task in self._tasks:
+            costs = {choice: cost for choice, cost in task.search.costs.items() if not is_traced(choice)}
+            if 1 < len(costs) <= room - len(new):
+                new += records.of_trials(task.definition, self.machine, costs)
+        self._record(new)
+
     def _record(self, new: list[records.Record]) -> None:
         if not self.machine.is_emulated:
             records.append(self.path, new)
@@ -179,8 +200,12 @@ class Tuner:
             return
         if not gains:
             if gains is not None and all(task.kept == task.search.start for task in self._tasks):
-                self.notes.append("The network was not clearly faster with the winners, so none is used.")
+                self.notes[:] = [note for note in self.notes if not note.startswith(_NOT_FASTER)]
+                cost, spread = confirmation.rejected or (0, 0)
+                figure = f" ({1 / cost:.3f} ± {spread / cost**2:.3f}×)" if cost else ""
+                self.notes.append(f"{_NOT_FASTER}{figure}, so none is used.")
             return
+        self.notes[:] = [note for note in self.notes if not note.startswith(_NOT_FASTER)]
         new = [
             records.Record.of(t.definition, self.machine, g.choice, g.cost, True) for t, g in gains.items()
         ]
@@ -189,3 +214,4 @@ class Tuner:
         for task, gain in gains.items():
             task.kept, task.kept_schedule = gain.choice, gain.schedule
             task.kept_seconds *= gain.cost
+            task.error = math.hypot(task.error, gain.spread / gain.cost)

@@ -1,5 +1,6 @@
 """Writing what TVM's schedule primitives made again, as a kernel's parallel loops and scratch."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
 from tilery.schedules.common.evaluator import Evaluator
 from tilery.schedules.common.expressions import size_of
-from tilery.schedules.common.foreign import PARALLEL, find_all, substituted
+from tilery.schedules.common.foreign import PARALLEL, SERIAL, find_all, substituted
 from tilery.schedules.common.kernel import Operand
 from tilery.schedules.cpu.kernel import PARALLEL_WORK, Kernel
 from tilery.schedules.definition import element_type
@@ -29,6 +30,8 @@ WIDEST = 8
 """Registers in one vector. A longer vectorized loop becomes a loop over vectors."""
 MOST_UNROLLED = 20_000
 """Statements. LLVM would take minutes over more."""
+DEEPEST_TILE = 4
+"""Loops. A guard is tried at each of a tile's corners."""
 _VECTORIZED, _UNROLLED = tirx.ForKind.VECTORIZED, tirx.ForKind.UNROLLED
 
 
@@ -46,11 +49,23 @@ def without_blocks(function: Any) -> Any:
         passes.LowerInitBlock(),
         passes.PlanAndUpdateBufferAllocationLocation(),
         passes.ConvertBlocksToOpaque(),
-        passes.CompactBufferAllocation(is_strict=False),  # which leaves a tile of an open size constant
-        passes.LowerOpaqueBlock(),
     ):
         module = step(module)
-    return module["main"]
+    # Seeing a guard against an open size, TVM would give up on a tile's size and allocate the whole axis.
+    module["main"] = tvm_ffi.structural_map(module["main"], (s_tir.SBlockRealize, _with_guard_hidden))
+    module = passes.LowerOpaqueBlock()(passes.CompactBufferAllocation(is_strict=False)(module))
+    return tvm_ffi.structural_map(module["main"], (tvm.ir.Call, _revealed))
+
+
+def _with_guard_hidden(realize: Any) -> Any:
+    if isinstance(realize.predicate, tirx.IntImm):
+        return realize
+    guard = tirx.call_pure_extern("bool", "guard", realize.predicate)
+    return s_tir.SBlockRealize(realize.iter_values, guard, realize.block)
+
+
+def _revealed(call: Any) -> Any:
+    return call.args[1] if call.op.name.endswith("call_pure_extern") else call
 
 
 def _steps(statement: Any, is_counted: Callable[[Any], bool]) -> int:
@@ -102,6 +117,8 @@ class Rewriter:
     evaluates: bool
     _variables: dict[int, Expr] = field(default_factory=dict)
     _unroll_limit: int = 0
+    _in_whole_tile: bool = False
+    """Whether every guard from here on is known to hold."""
     _analyzer: Any = field(default_factory=lambda: tvm.sym.Analyzer())
 
     def write(self, body: Any) -> None:
@@ -163,9 +180,13 @@ class Rewriter:
     def _write(self, body: Any) -> None:
         for statement in self._each(body):
             if isinstance(statement, tirx.For):
-                self._loop(statement)
+                loops.branch(
+                    self._is_whole_tile(statement),
+                    partial(self._unguarded, statement),
+                    partial(self._loop, statement),
+                )
             elif isinstance(statement, tirx.IfThenElse) and statement.else_case is None:
-                loops.branch(self._index(statement.condition), partial(self._write, statement.then_case))
+                loops.branch(self._guard(statement.condition), partial(self._write, statement.then_case))
             elif isinstance(statement, tirx.BufferStore):
                 index = tuple(self._index(i).astype("int64") for i in statement.indices)
                 self.arrays[statement.buffer.id_].store(index, self._value(statement.value))
@@ -181,6 +202,9 @@ class Rewriter:
     def _index(self, e: Expr) -> Expr:
         """An expression of loop variables, without the clamps and guards that the sizes make needless."""
         return substituted(self._analyzer.simplify(e), self._variables)
+
+    def _guard(self, condition: Expr) -> Expr:
+        return tirx.const(True, "bool") if self._in_whole_tile else self._index(condition)
 
     def _value(self, e: Expr) -> Expr:
         readers: dict[Any, Callable[[Index], Expr]] = {}
@@ -204,6 +228,28 @@ class Rewriter:
     @staticmethod
     def _reads_data(e: Expr) -> bool:
         return bool(find_all(e, (tvm.ir.Call, tvm.ir.TensorLoad)))
+
+    def _is_whole_tile(self, loop: Any) -> Expr:
+        """For a loop around a register tile, whether all guards in it hold. The tile then needs none."""
+        tile = find_all(loop.body, tirx.For)
+        guards = [branch.condition for branch in find_all(loop.body, tirx.IfThenElse)]
+        if (
+            loop.kind != SERIAL
+            or not guards
+            or not 0 < len(tile) <= DEEPEST_TILE
+            or any(inner.kind == SERIAL or not isinstance(inner.extent, tirx.IntImm) for inner in tile)
+            or any(_mentions(guard, loop.loop_var) for guard in guards)
+            or not all(_holds_between_ends(guard, inner.loop_var) for guard in guards for inner in tile)
+        ):
+            return False
+        corners = itertools.product(*((inner.min, inner.min + inner.extent - 1) for inner in tile))
+        at = [{f.loop_var.id_: end for f, end in zip(tile, corner, strict=True)} for corner in corners]
+        return self._index(tirx.all(*(substituted(guard, corner) for guard in guards for corner in at)))
+
+    def _unguarded(self, loop: Any) -> None:
+        self._in_whole_tile = True
+        self._loop(loop)
+        self._in_whole_tile = False
 
     def _loop(self, loop: Any) -> None:
         extent = self._index(loop.extent).astype("int64")
@@ -244,7 +290,7 @@ class Rewriter:
         ends = []
         for lane in (0, count - 1):
             self._enter(loop, start + lane)
-            ends.append(self._index(guard.condition))
+            ends.append(self._guard(guard.condition))
         loops.branch(
             tirx.all(*ends),
             lambda: run(loops.lanes(count), guard.then_case),

@@ -1,6 +1,7 @@
 """Tuning records: JSON Lines that are only ever appended to, so that they merge and survive a kill."""
 
 import codecs
+import collections
 import contextlib
 import dataclasses
 import fcntl
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 2
 WHOLE_RUN = "whole run"
 """The family of a record whose one size is the nanoseconds that a network took."""
+TRIAL = "trial of "
+"""What the family of a record starts with if it is only for the cost model, and may well have lost."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ class Record:
     ) -> "Record":
         """`cost` is the kernel's time over what it was."""
         key = workload_of(definition), target_of(machine), machine.threads, TEMPLATE_VERSION
-        return Record(*key, *_likeness(definition), choice, round(1 / cost, 3), confirmed, time.time())
+        return Record(*key, *likeness(definition), choice, round(1 / cost, 3), confirmed, time.time())
 
     @property
     def key(self) -> str:
@@ -82,7 +85,7 @@ def target_of(machine: "Machine") -> str:
     return " ".join([machine.architecture, target.get("mcpu", "generic"), *sorted(target.get("mattr", ()))])
 
 
-def _likeness(definition: Definition) -> tuple[str, tuple[int, ...]]:
+def likeness(definition: Definition) -> tuple[str, tuple[int, ...]]:
     stage = definition.anchor or definition.stages[-1]
     shapes = (stage.shape, *map(definition.shape_at, stage.sources[:2]))
     return stage.op.kind, tuple(dims.typical(size) for shape in shapes for size in shape)
@@ -221,13 +224,28 @@ def run_seconds(
     return runs.get(network_of(snapshot, shapes)) or runs.get(version_1.network_of(snapshot, shapes))
 
 
+def of_trials(definition: Definition, machine: "Machine", costs: Mapping[Choice, float]) -> list[Record]:
+    """One run's trials of a kernel. They share their `time`, and their speed-ups are over one choice."""
+    made = [Record.of(definition, machine, choice, cost, False) for choice, cost in costs.items()]
+    return [dataclasses.replace(r, family=TRIAL + r.family, time=made[0].time) for r in made]
+
+
+def trial_groups(records: Iterable[Record]) -> list[tuple[str, list[Record]]]:
+    """What each call of `of_trials` made, with the kernel's family."""
+    groups = collections.defaultdict[tuple[str, str, float], list[Record]](list)
+    for r in records:
+        if r.family.startswith(TRIAL) and r.speedup > 0:
+            groups[r.family.removeprefix(TRIAL), r.workload, r.time].append(r)
+    return [(key[0], group) for key, group in groups.items()]
+
+
 def chooser(by_workload: Mapping[str, Choice]) -> Choices:
     return Choices(by_workload)
 
 
 def similar(records: Iterable[Record], definition: Definition) -> list[Choice]:
     """The latest choice for each kernel of the same family, nearest in shape first."""
-    own, (family, sizes) = workload_of(definition), _likeness(definition)
+    own, (family, sizes) = workload_of(definition), likeness(definition)
     latest = {r.workload: r for r in records if r.family == family and len(r.sizes) == len(sizes)}
 
     def distance(record: Record) -> tuple[bool, float]:

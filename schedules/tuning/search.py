@@ -1,14 +1,14 @@
-"""Which knobs to try next for one kernel: a local search around the fastest so far."""
+"""Which knobs to try next for one kernel: a local search around the fastest, in a cost model's order."""
 
-import collections
 import random
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
 
 from tilery.schedules.common.knobs import TRACED, Choice, is_traced
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 from tilery.schedules.rules import choose_schedule
+from tilery.schedules.tuning.model import CostModel, Kernel
+from tilery.schedules.tuning.records import likeness
 
 BORROWED = 2
 """How many choices of similar kernels are tried. Beyond the nearest few they seldom fit."""
@@ -23,38 +23,20 @@ RIVAL = 0.995
 STEP_COST = 0.015
 """How much less is expected of a change for each option that it passes over."""
 
-Move: TypeAlias = tuple[int | str, str, int | str]
-"""An algorithm, one of its knobs, and the direction in which a number changes or else the new name."""
-
-
-class Experience:
-    """What each kind of change has done for a network's kernels, so that the others try the best first."""
-
-    HOPE, WORST = 0.97, 1.2
-    """The time ratio that an untried change is credited with, and the most that one trial can count."""
-
-    def __init__(self) -> None:
-        self._ratios = collections.defaultdict[Move, list[float]](lambda: [self.HOPE])
-
-    def add(self, move: Move, ratio: float) -> None:
-        self._ratios[move].append(min(ratio, self.WORST))
-
-    def expected(self, move: Move) -> float:
-        # A loss costs only its trial, so the best outcome counts as much as the mean.
-        ratios = self._ratios[move]
-        return (min(ratios) + sum(ratios) / len(ratios)) / 2
+HOPE = 0.5
+"""How many deviations better than its prediction a change is taken to be. A loss costs only its trial."""
 
 
 class Search:
     """Proposes each choice at most once, in its canonical form."""
 
     def __init__(
-        self, definition: Definition, machine: Machine, start: Choice, seed: int, experience: Experience
+        self, definition: Definition, machine: Machine, start: Choice, seed: int, model: CostModel
     ) -> None:
         self._definition = definition
         self._machine = machine
         self._random = random.Random(seed)
-        self._experience, self._moves = experience, dict[Choice, tuple[Choice, Move]]()
+        self._model, self._kernel = model, Kernel(*likeness(definition))
         self._schedules: dict[Choice, tuple[Choice, dict[str, tuple[int | str, ...]]]] = {}
         self._turn = 0
         self.start = self.best = self._resolve(start)[0]
@@ -88,13 +70,14 @@ class Search:
         return [choice for choice in self.ranked if self.costs[choice] < RIVAL * self.costs[incumbent]]
 
     def learn(self, choice: Choice, cost: float) -> None:
+        """It has been timed against the best, which has not changed since."""
         self.costs[choice] = cost
-        if choice in self._moves:
-            parent, move = self._moves[choice]
-            self._experience.add(move, cost / self.costs[parent])
+        self._model.learn(self._kernel, self.best, choice, cost / self.costs[self.best])
 
     def propose(self, borrowed: Sequence[Choice] = ()) -> Choice | None:
         """A new choice, or None if there is none. `borrowed` are those of similar kernels."""
+        if dict(self.start).get("algorithm") == "manual":  # the user has taken over
+            return None
         self._turn += 1
         # Traces far outnumber the generic rule's knobs, so they get two turns in three.
         is_traces_turn = self.wants_traces and self._turn % 3 != 1
@@ -115,9 +98,7 @@ class Search:
     def _ideas(self, borrowed: Sequence[Choice]) -> Iterator[Choice]:
         yield from borrowed[:BORROWED]
         yield ()
-        for choice, move in self._neighbours(self.best):
-            self._moves.setdefault(self._resolve(choice)[0], (self.best, move))
-            yield choice
+        yield from self._neighbours(self.best)
         for _ in range(PATIENCE):
             choice = self._random.choice(self.ranked[:PARENTS])
             for _ in range(self._random.randint(1, 3)):
@@ -126,24 +107,30 @@ class Search:
                     choice = _changed(choice, knob, self._random.choice(options[knob]))
             yield choice
 
-    def _neighbours(self, choice: Choice) -> list[tuple[Choice, Move]]:
-        """With one knob changed, the most promising first."""
-        values = dict(choice)
-        steps: list[tuple[Choice, Move, int]] = []
+    def _neighbours(self, choice: Choice) -> list[Choice]:
+        """With one knob changed, or with all that the model is sure of. The most promising come first."""
+        values, together = dict(choice), choice
+        distances: dict[Choice, int] = {}
         for knob, options in self._options(choice).items():
-            for n, value in enumerate(options):
-                if knob == "algorithm":  # the other knobs would mean something else to it
-                    steps.append((((knob, value),), (values[knob], knob, value), 0))
-                elif isinstance(value, str):  # names have no order, so none is further than another
-                    if value != values[knob]:
-                        move = values["algorithm"], knob, f"{values[knob]} to {value}"
-                        steps.append((_changed(choice, knob, value), move, 1))
-                elif distance := n - options.index(values[knob]):
-                    move = values["algorithm"], knob, "up" if distance > 0 else "down"
-                    steps.append((_changed(choice, knob, value), move, abs(distance)))
-        self._random.shuffle(steps)
-        steps.sort(key=lambda step: self._experience.expected(step[1]) + STEP_COST * step[2])
-        return [(changed, move) for changed, move, _ in steps if move[0] != move[2]]
+            others = [value for value in options if value != values[knob]]
+            if knob == "algorithm":  # the other knobs would mean something else to it
+                distances |= {self._resolve(((knob, value),))[0]: 0 for value in others}
+                continue
+            for value in others:  # names have no order, so none is further than another
+                steps = 1 if isinstance(value, str) else options.index(value) - options.index(values[knob])
+                distances[_changed(choice, knob, value)] = abs(steps)
+            at_worst, value = min((sum(self._predict(choice, _changed(choice, knob, v))), v) for v in others)
+            together = _changed(together, knob, value) if at_worst < 0 else together
+        distances.setdefault(together, 1)
+
+        def promise(changed: Choice) -> float:
+            mean, deviation = self._predict(choice, changed)
+            return mean - HOPE * deviation + STEP_COST * distances[changed]
+
+        return sorted(self._random.sample(list(distances), len(distances)), key=promise)
+
+    def _predict(self, old: Choice, new: Choice) -> tuple[float, float]:
+        return self._model.predict(self._kernel, old, new)
 
 
 def _changed(choice: Choice, knob: str, value: int | str) -> Choice:

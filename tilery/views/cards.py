@@ -205,7 +205,15 @@ def _report(report: TuningReport) -> Markup:
             else k.outcome
         )
         rows.append(
-            (name, bars, milliseconds(k.seconds_before), milliseconds(k.seconds_after), k.trials, schedule)
+            (
+                name,
+                bars,
+                milliseconds(k.seconds_before),
+                milliseconds(k.seconds_after),
+                k.gain,
+                k.trials,
+                schedule,
+            )
         )
     times = f"{milliseconds(report.seconds_before)} → {milliseconds(report.seconds_after)} ms"
     effort = f"{report.trials} trials in {report.elapsed_s:.0f} s"
@@ -215,8 +223,10 @@ def _report(report: TuningReport) -> Markup:
     ]
     return card(
         "Tuning",
-        f"{report.speedup:.2f}×, {times}; {effort} on {report.target}",
-        scrolling(table(["kernel", "", "ms before", "ms after", "trials", "schedule"], rows, [2, 3, 4])),
+        f"{report.gain}, {times}; {effort} on {report.target}",
+        scrolling(
+            table(["kernel", "", "ms before", "ms after", "gain", "trials", "schedule"], rows, [2, 3, 4, 5])
+        ),
         *(tag("div", note) for note in notes),
     )
 
