@@ -389,11 +389,13 @@ class Session(Viewable):
         """The compiler's typed graph as text, after each of its passes, by the pass's name and in order."""
         engine = self._compiled("stages")
         from tilery.schedules.lowering import graph_texts  # which imports TVM
+        from tilery.schedules.tuning.choices import Choices
 
         with self._turns.lock:
             budget, fused = self._steps().planned.program.budget, SessionMode.CODEGEN_ENABLE in engine.modes
             shapes = engine.sizing.kernel_shapes(engine.shapes)
-            return graph_texts(engine.snapshot, shapes, engine.machine, fused, budget)
+            tuned = Choices(engine.choices_for(engine.machine))
+            return graph_texts(engine.snapshot, shapes, engine.machine, fused, budget, tuned)
 
     @property
     def ir(self) -> Any:

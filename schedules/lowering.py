@@ -25,6 +25,7 @@ from tilery.schedules.savings import Budget
 from tilery.schedules.selection import select_kernels
 from tilery.schedules.tiles import PlaceTile
 from tilery.schedules.tuning.choices import Choices
+from tilery.schedules.tuning.fusions import Site, tuned_claims
 
 _UNTUNED = Choices({})
 SMALL_BLOCKS = 8
@@ -57,7 +58,7 @@ def _lower(
 ) -> Program:
     with dims.assumptions() as assumed:
         built = typed_graph(snapshot, input_shapes)
-        graph = after_all(built, _pipeline(machine, fused, budget))
+        graph = after_all(built, _pipeline(machine, fused, budget, tuned))
     _require_runnable(graph, machine)
     tuned, preparer = tuned.migrated(built, graph, fused), machine.preparer()
     small_blocks = bool(budget and budget.small_blocks)
@@ -96,8 +97,19 @@ def _require_runnable(graph: Graph, machine: Machine) -> None:
             )
 
 
-def _pipeline(machine: Machine, fused: bool, budget: Budget | None) -> dict[str, Pass]:
-    return pipeline(fused, machine.claims, machine.code_type, budget)
+def _pipeline(machine: Machine, fused: bool, budget: Budget | None, tuned: Choices) -> dict[str, Pass]:
+    return pipeline(fused, tuned_claims(machine.claims, tuned.by_workload), machine.code_type, budget)
+
+
+def fusion_sites(
+    snapshot: Snapshot, input_shapes: Mapping[str, Shape], machine: Machine, fused: bool, tuned: Choices
+) -> tuple[Site, ...]:
+    """Where tuning may choose whether neighbours share a kernel."""
+    sites: list[Site] = []
+    claims = tuned_claims(machine.claims, tuned.by_workload, sites.append)
+    with compiling(), interruptible(), dims.assumptions():
+        after_all(typed_graph(snapshot, input_shapes), pipeline(fused, claims, machine.code_type))
+    return tuple(dict.fromkeys(sites))
 
 
 def graph_texts(
@@ -106,8 +118,9 @@ def graph_texts(
     machine: Machine,
     fused: bool,
     budget: Budget | None = None,
+    tuned: Choices = _UNTUNED,
 ) -> dict[str, str]:
     """The typed graph after each pass, by the pass's name. No kernel is written."""
     with compiling(), interruptible(), dims.assumptions():
-        stages = after_each(typed_graph(snapshot, input_shapes), _pipeline(machine, fused, budget))
+        stages = after_each(typed_graph(snapshot, input_shapes), _pipeline(machine, fused, budget, tuned))
     return {name: show(graph) for name, graph in stages.items()}

@@ -15,6 +15,21 @@ FLOAT_BYTES = 4
 
 
 @dataclass(frozen=True)
+class OptionalClaim:
+    """A claim that may or may not pay, so that tuning decides it site by site.
+
+    Attributes:
+        name: Part of the records' keys.
+        default: One of the `producers` or `readers`.
+        eager: The same, wherever a rule can take the region.
+    """
+
+    name: str
+    default: Callable[..., Any]
+    eager: Callable[..., Any]
+
+
+@dataclass(frozen=True)
 class Claims:
     """What a target's rules can compute in one kernel, beyond a heavy op with its prologue and epilogue.
 
@@ -29,6 +44,7 @@ class Claims:
     producers: tuple[Callable[[Any, Any], Sequence[Any]], ...] = ()
     readers: tuple[Callable[[Op, Shape, Op], bool], ...] = ()
     permutations: bool = False
+    optional: tuple[OptionalClaim, ...] = ()
 
 
 @dataclass(frozen=True)

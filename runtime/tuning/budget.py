@@ -87,7 +87,7 @@ def tune_within(
                 machine.threads,
                 config.records_path,
                 (*dict.fromkeys(tuner.notes), *lost, *notes),
-                tuner.error,
+                uncertainty=tuner.uncertainty,
             )
 
         crew.tick = tick

@@ -48,14 +48,22 @@ def cost(kernel: Definition, before: Timed, after: Timed) -> float:
     return ratio(before.seconds(kernel), after.seconds(kernel)) if _in_both(kernel, before, after) else 1.0
 
 
-def spread(kernels: Sequence[Definition], before: Timed, after: Timed) -> float:
-    """Half the 95% interval of their time after over their time before, by resampling the rounds."""
-    kernels = [kernel for kernel in kernels if _in_both(kernel, before, after)]
-    return spread_of(before.rounds(kernels), after.rounds(kernels)) if kernels else 0.0
+def spread(kernel: Definition, before: Timed, after: Timed) -> float:
+    """The uncertainty of its `cost`."""
+    return (
+        spread_of(before.rounds([kernel]), after.rounds([kernel])) if _in_both(kernel, before, after) else 0.0
+    )
+
+
+def whole_error(before: Timed, after: Timed) -> float:
+    """The uncertainty of the ratio of their totals, as a share of that."""
+    return spread_of(*(side.rounds(list(side.uses)) for side in (before, after))) / ratio(
+        before.total, after.total
+    )
 
 
 def spread_of(old: np.ndarray, new: np.ndarray) -> float:
-    """The same for seconds by round and step."""
+    """Half the 95% interval of the new time over the old, by resampling. Both are by round and step."""
     picks = np.random.default_rng(0).integers(len(old), size=(RESAMPLES, len(old)))
     ratios = [ratio(undisturbed(old[rounds]).sum(), undisturbed(new[rounds]).sum()) for rounds in picks]
     return float(2 * np.std(ratios))
@@ -66,14 +74,15 @@ def _in_both(kernel: Definition, *sides: Timed) -> bool:
 
 
 def is_faster(changed: Sequence[Definition], before: Timed, after: Timed) -> bool:
-    """Whether the changed kernels clearly win, and the others do not lose what those gain.
-
-    A permutation test: if the two were as fast, swapping their times in some rounds would gain as much.
-    """
+    """Whether the changed kernels clearly win, and the others do not lose what those gain."""
     changed = [kernel for kernel in changed if _in_both(kernel, before, after)]
     if not changed or after.total >= before.total:
         return False
-    old, new = before.rounds(changed), after.rounds(changed)
+    return is_clearly_less(before.rounds(changed), after.rounds(changed))
+
+
+def is_clearly_less(old: np.ndarray, new: np.ndarray) -> bool:
+    """A permutation test: if the two were as fast, swapping their times in some rounds would gain as much."""
 
     def gain(swapped: np.ndarray) -> float:
         return float(

@@ -54,7 +54,7 @@ class Confirmation:
     spreads: list[float] = dataclasses.field(default_factory=list)
     """For each change that was kept, the uncertainty of the network's gain, as a share of that."""
     rejected: tuple[float, float] | None = None
-    """For the last one that was not, the network's time after over before, and that ratio's uncertainty."""
+    """For the last one that was not, the network's time after over before, and that share."""
 
     def seconds(self, searched: float) -> float:
         """About how long it takes after a search of that length."""
@@ -99,24 +99,26 @@ class Confirmation:
     def _confirm(self, changes: Changes, searched: float) -> dict[Task, Gain]:
         """On new times, since those that chose the winners flatter them."""
         before, after = self._time([{}, changes], CONFIRMING_ROUNDS, searched)
-        spread = comparison.spread(list(before.uses), before, after)
+        error = comparison.whole_error(before, after)
         if not comparison.is_faster([task.definition for task in changes], before, after):
-            self.rejected = comparison.ratio(before.total, after.total), spread
+            self.rejected = comparison.ratio(before.total, after.total), error
             return {}
-        self.spreads.append(spread / comparison.ratio(before.total, after.total))
+        self.spreads.append(error)
         return {
             task: Gain(
                 choice,
                 after.uses[task.definition].schedule,
                 cost,
-                comparison.spread([task.definition], before, after),
+                comparison.spread(task.definition, before, after),
             )
             for task, choice in changes.items()
             if (cost := comparison.cost(task.definition, before, after)) < 1
         }
 
     def _time(self, variants: Sequence[Changes], rounds: int, searched: float) -> list[Timed]:
-        networks = self.crew.all(self.build, variants)
+        return self.time(self.crew.all(self.build, variants), rounds, searched)
+
+    def time(self, networks: Sequence[Network], rounds: int, searched: float) -> list[Timed]:
         # With one arena for all, where it happens to lie in memory favours none.
         arena = max((network.routine.buffers[0] for network in networks), key=lambda buffer: buffer.nbytes)
         routines = [dataclasses.replace(n.routine, buffers=(arena, *n.routine.buffers[1:])) for n in networks]

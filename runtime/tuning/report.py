@@ -57,6 +57,7 @@ class TuningReport(Viewable):
 
     Attributes:
         failures: How many trials failed, by reason.
+        uncertainty: Half the 95% interval of `speedup`, from the rounds that confirmed it. 0 with no gain.
         records: The file that the results were added to.
         notes: Why there are fewer results than there might be.
     """
@@ -68,7 +69,7 @@ class TuningReport(Viewable):
     threads: int
     records: Path
     notes: tuple[str, ...]
-    _error: float = 0.0
+    uncertainty: float = 0.0
 
     @property
     def trials(self) -> int:
@@ -91,11 +92,6 @@ class TuningReport(Viewable):
         return self.seconds_before / self.seconds_after if self.seconds_after else 1.0
 
     @property
-    def uncertainty(self) -> float:
-        """Half the 95% interval of `speedup`, from the rounds that confirmed it. It is 0 with no gain."""
-        return self.speedup * self._error
-
-    @property
     def gain(self) -> str:
         """The speed-up with its uncertainty, as text, or "no gain"."""
         return _gain(self.speedup, self.uncertainty) if any(k.changed for k in self.kernels) else "no gain"
@@ -106,9 +102,8 @@ class TuningReport(Viewable):
 
     def as_dict(self) -> dict[str, Any]:
         """The fields and the totals, as data that `json.dumps` takes."""
-        totals = "trials", "seconds_before", "seconds_after", "speedup", "uncertainty"
-        fields = {name: value for name, value in dataclasses.asdict(self).items() if name != "_error"}
-        return {**{name: getattr(self, name) for name in totals}, **fields, "records": str(self.records)}
+        totals = {n: getattr(self, n) for n in ("trials", "seconds_before", "seconds_after", "speedup")}
+        return {**totals, **dataclasses.asdict(self), "records": str(self.records)}
 
     def __repr__(self) -> str:
         names = [k.names[0] + (f" ×{len(k.names)}" if len(k.names) > 1 else "") for k in self.kernels]

@@ -22,12 +22,13 @@ from tilery.schedules.common.kernel import KernelCode
 from tilery.schedules.common.knobs import Choice
 from tilery.schedules.cpu.entry import symbol_for
 from tilery.schedules.definition import Definition, Stage
-from tilery.schedules.lowering import lower
+from tilery.schedules.lowering import fusion_sites, lower
 from tilery.schedules.machine import Machine
 from tilery.schedules.program import Step
 from tilery.schedules.rules import schedule_kernel
 from tilery.schedules.storage import Storage
 from tilery.schedules.tuning import records
+from tilery.schedules.tuning.fusions import Site
 
 NETWORK_NOISE = 0.02
 """The deviation of the weights that a network is timed with. Its own parameters are never touched."""
@@ -53,6 +54,7 @@ class Use:
 class Network:
     routine: Routine
     uses: dict[Definition, Use]
+    sites: tuple[Site, ...] = ()
 
 
 def _buffer(storage: Storage, seed: int | None = None, scale: float = 1, cold: bool = False) -> Buffer:
@@ -156,7 +158,8 @@ def build_network(
         calls.append((symbol_for(step.code.function, machine), arguments))
     objects = _objects((step.code for step, _ in timed), machine)
     uses = _uses(tuple(step for step, _ in timed), {slot.name for slot in program.weights})
-    return Network(Routine(objects, tuple(buffers), (), tuple(calls), None, machine.target_name), uses)
+    routine = Routine(objects, tuple(buffers), (), tuple(calls), None, machine.target_name)
+    return Network(routine, uses, fusion_sites(snapshot, shapes, machine, fused, records.chooser(choices)))
 
 
 def _can_be_tuned(step: Step) -> bool:

@@ -36,6 +36,21 @@ class _NothingNew(Failed):
     """There is no candidate, or it has the code of an earlier one. This is no trial."""
 
 
+@dataclass(frozen=True)
+class Regrouped:
+    """What a change of fusion gained for the kernels that it made.
+
+    Attributes:
+        schedule: Those of the kernels that they replace.
+        cost: Their time over that of those.
+        error: Its uncertainty, as a share of it.
+    """
+
+    schedule: str
+    cost: float
+    error: float
+
+
 @dataclass(eq=False)
 class Task:
     """One kernel's tuning."""
@@ -58,6 +73,7 @@ class Task:
     exhausted: bool = False
     error: float = 0.0
     """The uncertainty of its gain, as a share of that."""
+    regrouped: Regrouped | None = None
 
     @property
     def priority(self) -> float:
@@ -66,8 +82,13 @@ class Task:
         return self.seconds * self.search.costs[self.search.best] / effort
 
     def report(self) -> KernelReport:
-        schedules, times = (self.use.schedule, self.kept_schedule), (self.seconds, self.kept_seconds)
-        is_changed, uncertainty = self.kept != self.search.start, self.error / ratio(*times)
+        first = self.regrouped or Regrouped(self.use.schedule, 1, 0)
+        schedules, times = (
+            (first.schedule, self.kept_schedule),
+            (self.seconds / first.cost, self.kept_seconds),
+        )
+        is_changed = self.kept != self.search.start or self.regrouped is not None
+        uncertainty = math.hypot(self.error, first.error) / ratio(*times)
         return KernelReport(self.use.names, self.trials, is_changed, *schedules, *times, uncertainty)
 
 

@@ -3,6 +3,7 @@
 import collections
 import math
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,9 +12,10 @@ import numpy as np
 from tilery.dsl.errors import ToolchainError
 from tilery.dsl.snapshot import Snapshot
 from tilery.runtime.resizing import Shapes
-from tilery.runtime.tuning.comparison import Timed
+from tilery.runtime.tuning.comparison import Timed, ratio
 from tilery.runtime.tuning.confirmation import Changes, Confirmation
 from tilery.runtime.tuning.crew import Crew
+from tilery.runtime.tuning.fusions import FusionSearch
 from tilery.runtime.tuning.report import KernelReport
 from tilery.runtime.tuning.routines import Network, build_network
 from tilery.runtime.tuning.trials import Task, Trials
@@ -22,6 +24,7 @@ from tilery.runtime.workers.worker import Failed, TimedOut
 from tilery.schedules.common.knobs import Choice, is_traced
 from tilery.schedules.machine import Machine
 from tilery.schedules.tuning import records
+from tilery.schedules.tuning.fusions import Site
 from tilery.schedules.tuning.model import CostModel
 from tilery.schedules.tuning.search import Search
 
@@ -33,6 +36,8 @@ LOWERING_SECONDS = 0.02
 """For each kernel of a network."""
 FIRST_STAGE_SECONDS, LONGEST_STAGE_SECONDS = 30.0, 240.0
 """A run confirms its winners after stages that double, so that an interrupt or a kill loses little."""
+FUSION_SHARE = 0.3
+"""Of the budget, at most. Fusion comes first, since it decides which kernels there are."""
 _NOT_FASTER = "The network was not clearly faster with the winners"
 MOST_TRIALS_KEPT = 4000
 """For one machine. Every process that compiles reads the records, and the cost model needs no more."""
@@ -74,9 +79,9 @@ class Tuner:
 
     def _search(self, end: float) -> None:
         deadline, latest = self.crew.deadline, self.crew.deadline.at
-        if (confirmation := self._profile()) is None:
+        if (confirmation := self._profile(end)) is None:
             return
-        self._confirmation, stage = confirmation, FIRST_STAGE_SECONDS
+        stage = FIRST_STAGE_SECONDS
         while True:
             started = time.monotonic()
             # A stage takes in what would be too short for another.
@@ -113,9 +118,11 @@ class Tuner:
         return sum(task.trials for task in self._tasks)
 
     @property
-    def error(self) -> float:
-        """The uncertainty of the network's gain, as a share of that."""
-        return math.hypot(*self._confirmation.spreads) if self._confirmation else 0.0
+    def uncertainty(self) -> float:
+        """Of the network's speed-up."""
+        kernels = self.kernels()
+        before, after = sum(k.seconds_before for k in kernels), sum(k.seconds_after for k in kernels)
+        return math.hypot(*self._confirmation.spreads) * ratio(after, before) if self._confirmation else 0.0
 
     def failures(self) -> dict[str, int]:
         return dict(collections.Counter(self._trials.failures))
@@ -124,11 +131,13 @@ class Tuner:
         return tuple(task.report() for task in self._tasks)
 
     def _build_network(self, changes: Changes) -> Network:
-        choices = self._choices | {records.workload_of(task.definition): c for task, c in changes.items()}
-        arguments = self._portable, dict(self.shapes), self.machine, self.fused, choices
+        return self._build_with({records.workload_of(task.definition): c for task, c in changes.items()})
+
+    def _build_with(self, choices: Mapping[str, Choice]) -> Network:
+        arguments = self._portable, dict(self.shapes), self.machine, self.fused, {**self._choices, **choices}
         return self.crew.build(math.inf, build_network, *arguments)
 
-    def _profile(self) -> Confirmation | None:
+    def _profile(self, end: float) -> Confirmation | None:
         crew, threads = self.crew, self.machine.threads
         try:
             (network,) = crew.all(self._build_network, [{}])
@@ -144,8 +153,16 @@ class Tuner:
             raise ToolchainError(f"cannot profile the network: {failure}") from None
         # The first load may also wait for the runner to start, which no later one does.
         loading = min(max(time.monotonic() - started - np.sum(times), 0), 1) / 2
-        profile, model = Timed(network, times), CostModel(self._records)
-        chosen = records.chooser(self._choices)
+        run_seconds = float(np.median(np.sum(times, axis=1)))
+        overhead = LOWERING_SECONDS * len(network.uses) + float(loading)
+        self._confirmation = Confirmation(crew, threads, self._build_network, run_seconds, overhead)
+        self._make_tasks(Timed(network, times), network)
+        self._try_fusions(network, self._confirmation, end)
+        return self._confirmation
+
+    def _make_tasks(self, profile: Timed, network: Network) -> None:
+        model, chosen = CostModel(self._records), records.chooser(self._choices)
+        self._tasks = []
         for number, (definition, use) in enumerate(network.uses.items()):
             # With more records comes another order, so that tuning again does not just repeat the trials.
             seed = hash((self.seed, number, len(self._records)))
@@ -153,9 +170,27 @@ class Tuner:
             seconds = profile.seconds(definition)
             self._tasks.append(Task(definition, use, seconds, search, search.start, use.schedule, seconds))
         self._trials.footprint = sum(buffer.nbytes for buffer in network.routine.buffers)
-        run_seconds = float(np.median(np.sum(times, axis=1)))
-        overhead = LOWERING_SECONDS * len(network.uses) + float(loading)
-        return Confirmation(crew, threads, self._build_network, run_seconds, overhead)
+
+    def _try_fusions(self, network: Network, confirmation: Confirmation, end: float) -> None:
+        kept: list[Site] = []
+
+        def keep(site: Site, cost: float, profile: Timed) -> None:
+            self._record([records.of_flip(site, self.machine, cost)])
+            self._choices[site.key] = site.flipped
+            kept.append(site)
+            self._make_tasks(profile, search.network)
+            for task in self._tasks:
+                task.regrouped = search.regrouped.get(task.definition)
+
+        search = FusionSearch(network, self.machine, confirmation, self._build_with, keep)
+        stop = time.monotonic() + FUSION_SHARE * (end - time.monotonic())
+        while not self._stopped and len(search.tried) < self.max_trials and search.try_one(stop):
+            pass
+        self._trials.failures += search.failures
+        if search.tried:
+            self.notes.append(
+                f"Fusion was tried the other way at {len(search.tried)} site(s); {len(kept)} gained."
+            )
 
     def _try_some(self) -> bool:
         """Try a few candidates. False if there is nothing more to do."""
@@ -201,8 +236,8 @@ class Tuner:
         if not gains:
             if gains is not None and all(task.kept == task.search.start for task in self._tasks):
                 self.notes[:] = [note for note in self.notes if not note.startswith(_NOT_FASTER)]
-                cost, spread = confirmation.rejected or (0, 0)
-                figure = f" ({1 / cost:.3f} ± {spread / cost**2:.3f}×)" if cost else ""
+                cost, error = confirmation.rejected or (0, 0)
+                figure = f" ({1 / cost:.3f} ± {error / cost:.3f}×)" if cost else ""
                 self.notes.append(f"{_NOT_FASTER}{figure}, so none is used.")
             return
         self.notes[:] = [note for note in self.notes if not note.startswith(_NOT_FASTER)]

@@ -29,7 +29,7 @@ from tilery.schedules.cpu.depthwise import expansion, general, gradient, project
 from tilery.schedules.cpu.sequential import rule as sequential
 from tilery.schedules.cpu.winograd import rule as winograd
 from tilery.schedules.definition import Definition
-from tilery.schedules.machine import Claims, Machine
+from tilery.schedules.machine import Claims, Machine, OptionalClaim
 from tilery.schedules.passes import attention as attention_claim
 
 
@@ -108,4 +108,10 @@ CLAIMS = Claims(
     producers=(attention_claim.claim, expansion.claim, projection.claim, product.claim_norm),
     readers=(statistics.claims,),
     permutations=True,
+    optional=(
+        OptionalClaim("widening", expansion.claim, partial(expansion.claim, insists=True)),
+        OptionalClaim("separable", projection.claim, partial(projection.claim, insists=True)),
+        OptionalClaim("norm", product.claim_norm, product.claim_norm),
+        OptionalClaim("statistics", statistics.claims, partial(statistics.claims, insists=True)),
+    ),
 )

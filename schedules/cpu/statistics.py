@@ -40,14 +40,14 @@ Float64 has 29 bits more than float32. This spends 12, and leaves the rest for t
 """
 
 
-def claims(producer: Op, shape: Shape, statistics: Op) -> bool:
+def claims(producer: Op, shape: Shape, statistics: Op, insists: bool = False) -> bool:
     """Whether the kernel of the heavy op `producer` should compute `statistics` of its result too."""
     if not isinstance(statistics, InstanceStatistics) or not isinstance(producer, Conv | ConvTranspose):
         return False
     if not isinstance(shape[1], int) or 0 in shape:
         return False
     pixels = dims.volume(shape[2:]) * (shape[0] if statistics.across_batch else 1)
-    return not dims.below(pixels, LEAST_FUSED_PIXELS)
+    return insists or not dims.below(pixels, LEAST_FUSED_PIXELS)
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:

@@ -41,6 +41,11 @@ def workload_of(definition: Definition) -> str:
     return digest(json.dumps(facts + narrow, default=_data))
 
 
+def site_of(claim: str, facts: Any) -> str:
+    """The key of a site of fusion, from the ops and shapes that meet there."""
+    return digest(json.dumps(["site", claim, facts], default=_data))
+
+
 def network_facts(snapshot: Snapshot, shapes: Mapping[str, tuple[int, ...]]) -> list[tuple[Any, ...]]:
     """What a run computes, free of names."""
     needed, inferred = snapshot.needed(), snapshot.infer(shapes)

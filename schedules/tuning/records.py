@@ -25,6 +25,7 @@ from tilery.schedules.common.knobs import TEMPLATE_VERSION, Choice
 from tilery.schedules.definition import Definition
 from tilery.schedules.tuning import version_1
 from tilery.schedules.tuning.choices import VERSION_1, Choices
+from tilery.schedules.tuning.fusions import Site
 from tilery.schedules.tuning.keys import network_of
 from tilery.schedules.tuning.keys import workload_of as workload_of
 
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 2
 WHOLE_RUN = "whole run"
 """The family of a record whose one size is the nanoseconds that a network took."""
+FUSION = "fusion"
+"""The family of a record that says whether the neighbours at a site share a kernel."""
 TRIAL = "trial of "
 """What the family of a record starts with if it is only for the cost model, and may well have lost."""
 
@@ -222,6 +225,11 @@ def run_seconds(
     if not runs:
         return None
     return runs.get(network_of(snapshot, shapes)) or runs.get(version_1.network_of(snapshot, shapes))
+
+
+def of_flip(site: Site, machine: "Machine", cost: float) -> Record:
+    key = site.key, target_of(machine), machine.threads, TEMPLATE_VERSION
+    return Record(*key, FUSION, site.shape, site.flipped, round(1 / cost, 3), True, time.time())
 
 
 def of_trials(definition: Definition, machine: "Machine", costs: Mapping[Choice, float]) -> list[Record]:

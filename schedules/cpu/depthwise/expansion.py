@@ -43,7 +43,7 @@ SMALLEST = 2**18
 """A wide tensor of fewer values stays in cache anyway."""
 
 
-def claim(graph: Graph, layer: Tensor) -> list[Tensor]:
+def claim(graph: Graph, layer: Tensor, insists: bool = False) -> list[Tensor]:
     """The widening layer before a depthwise convolution, and what lies between them."""
     op, shape = layer.op, layer.shape
     if not isinstance(op, Conv) or len(shape) != 4 or 0 in shape or op.groups == 1:
@@ -51,7 +51,7 @@ def claim(graph: Graph, layer: Tensor) -> list[Tensor]:
     x = graph[layer.sources[0]]
     if not x.shape[1] == shape[1] == op.groups or not 1 < max(op.window.span) <= WIDEST_SPAN:
         return []
-    if dims.below(dims.volume(x.shape), SMALLEST):
+    if dims.below(dims.volume(x.shape), SMALLEST) and not insists:
         return []
 
     def is_widening(tensor: Tensor, axis: int) -> bool:

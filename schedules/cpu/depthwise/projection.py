@@ -38,7 +38,7 @@ NARROWEST = 24
 """Shorter rows would leave much of each last tile idle."""
 
 
-def claim(graph: Graph, layer: Tensor) -> list[Tensor]:
+def claim(graph: Graph, layer: Tensor, insists: bool = False) -> list[Tensor]:
     """The depthwise convolution before a 1×1 convolution, its padding, and what lies between the two."""
     if not isinstance(layer.op, Conv) or len(layer.shape) != 4 or not is_plain_product(graph, layer):
         return []
@@ -46,7 +46,7 @@ def claim(graph: Graph, layer: Tensor) -> list[Tensor]:
     is_worthwhile = not dims.below(dims.volume(x.shape), expansion.SMALLEST) and not dims.below(
         x.shape[3], NARROWEST
     )
-    if not is_worthwhile or dims.typical_volume(weight.shape) > MOST_WEIGHTS:
+    if not (is_worthwhile or insists) or dims.typical_volume(weight.shape) > MOST_WEIGHTS:
         return []
 
     def is_depthwise(tensor: Tensor, _: int) -> bool:
@@ -62,7 +62,8 @@ def claim(graph: Graph, layer: Tensor) -> list[Tensor]:
     if not path or any(is_permutation(tensor.op) for tensor in path):
         return []
     # The layer before is the better partner, and narrow arithmetic is the matrix product's alone.
-    if expansion.claim(graph, path[-1]) or {layer.arithmetic, path[-1].arithmetic} != {Arithmetic.FLOAT32}:
+    is_taken = expansion.claim(graph, path[-1]) and not insists
+    if is_taken or {layer.arithmetic, path[-1].arithmetic} != {Arithmetic.FLOAT32}:
         return []
     padded = graph[path[-1].sources[0]]
     return path + light_chain(graph, padded, lambda op: isinstance(op, Pad) and op.pads[:2] == ((0, 0),) * 2)

@@ -18,8 +18,18 @@ from tilery.cli.replies import Reply, fields_of
 
 _RECORD = re.compile(rb'^(\xef\xbb\xbf)?\s*\{.*"workload"', re.MULTILINE)
 _TIMES = ("trials", "seconds_before", "seconds_after")
-_REPORT = ("target", "threads", "records", "elapsed_s", *_TIMES, "speedup", "failures", "notes")
-_KERNEL = ("names", "changed", "schedule_before", "schedule_after", *_TIMES)
+_REPORT = (
+    "target",
+    "threads",
+    "records",
+    "elapsed_s",
+    *_TIMES,
+    "speedup",
+    "uncertainty",
+    "failures",
+    "notes",
+)
+_KERNEL = ("names", "changed", "schedule_before", "schedule_after", *_TIMES, "speedup", "uncertainty")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
