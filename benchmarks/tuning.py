@@ -140,7 +140,8 @@ def compare_tuned(name: str, options: argparse.Namespace) -> float:
     with tempfile.TemporaryDirectory() as folder:
         workload = workloads.prepare(name, Path(folder), options.size)
         graph, shapes = ty.from_onnx(workload.path), {h: a.shape for h, a in workload.inputs.items()}
-        common = {"threads": options.threads, "records": Path(folder) / "records.jsonl"}
+        (records := Path(folder) / "records.jsonl").touch()  # so that no earlier tuning counts
+        common = {"threads": options.threads, "records": records}
         sessions = {"untuned": ty.compile(graph, shapes, **common)}
         report = ty.tune(graph, shapes, budget_s=options.budget, progress=False, **common)
         sessions["tuned"] = ty.compile(graph, shapes, **common)
