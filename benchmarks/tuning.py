@@ -23,6 +23,7 @@ from benchmarks import workloads
 from benchmarks.__main__ import positive
 from benchmarks.measure import medians_in_turns, relative_error
 from tilery.dsl.snapshot import take_snapshot
+from tilery.dsl.symbolic import dims
 from tilery.runtime.tuning import trials
 from tilery.runtime.tuning.comparison import ratio, undisturbed
 from tilery.runtime.tuning.measurement import measure
@@ -82,7 +83,7 @@ def _kernel(name: str, machine: Machine) -> tuple[Definition, frozenset[int]]:
     around = partial(ty.max_pool, kernel=1) if len(shape) == 4 else ty.softmax
     graph = ty.Graph(around(ty.relu(layer(around(ty.tensor("x", shape))))))
     uses = build_network(take_snapshot(graph)[0], {"x": shape}, machine, True, {}).uses
-    definition = max(uses, key=lambda kernel: kernel.flops)
+    definition = max(uses, key=lambda kernel: dims.typical(kernel.flops))
     return definition, uses[definition].weights
 
 

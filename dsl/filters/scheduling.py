@@ -24,13 +24,13 @@ PRIMITIVES = frozenset(
         *("SampleCategorical", "SamplePerfectTile", "SamplePartitionedTile", "SampleComputeLocation"),
         *("Split", "Fuse", "Merge", "Reorder", "LoopPartition", "AddUnitLoop", "ReorderBlockIterVar"),
         *("Parallel", "Vectorize", "Unroll", "Annotate", "Unannotate", "Blockize", "SetScope"),
-        *("ComputeAt", "ReverseComputeAt", "ComputeInline", "ReverseComputeInline", "RollingBuffer"),
+        *("ComputeAt", "ReverseComputeAt", "ComputeInline", "ReverseComputeInline"),
         *("CacheRead", "CacheWrite", "ReindexCacheRead", "ReindexCacheWrite", "ReIndex", "CacheInplace"),
         *("DecomposeReduction", "RFactor", "DecomposePadding", "PadEinsum", "FuseReductionEpilogue"),
         *("TransformLayout", "TransformBlockLayout"),
     )
 )
-"""As traces name them. The others are for GPUs, bring in outside code, or skip TVM's own checks."""
+"""As traces name them. The others are for GPUs, bring in outside code, skip TVM's checks, or fail on int64."""
 UNROLL_LIMIT = "pragma_auto_unroll_max_step"
 _ANNOTATIONS = UNROLL_LIMIT, "pragma_unroll_explicit"
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from tilery.dsl import formats
 from tilery.dsl.display import Viewable, show_bytes
@@ -10,10 +10,22 @@ from tilery.dsl.errors import SessionError
 from tilery.dsl.symbolic import dims
 
 if TYPE_CHECKING:
-    from tilery.runtime.inspection.profile import StepProfile
     from tilery.runtime.planning.executable import Executable
     from tilery.schedules.machine import Machine
     from tilery.schedules.program import Step
+
+
+class Measured(Protocol):
+    """A step with its time, as a profile has it."""
+
+    @property
+    def seconds(self) -> float: ...
+
+    @property
+    def share_of_peak(self) -> float: ...
+
+    @property
+    def cause(self) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -39,7 +51,7 @@ class StepInfo(Viewable):
     _machine: "Machine" = field(repr=False, compare=False)
     _updates: frozenset[int] = field(repr=False, compare=False)
     _sizes: Mapping[dims.Symbol, int] = field(repr=False, compare=False)
-    _timer: "Callable[[str], StepProfile] | None" = field(repr=False, compare=False)
+    _timer: Callable[[str], Measured] | None = field(repr=False, compare=False)
 
     @property
     def rule(self) -> str:
@@ -69,7 +81,7 @@ class StepInfo(Viewable):
 
         return explaining.findings(self._step, self._machine, self._sizes)
 
-    def measured(self) -> "StepProfile":
+    def measured(self) -> Measured:
         """With its time. The first call profiles a copy of the session on noise, for all of the steps."""
         if self._timer is None:
             raise SessionError("a callback's step cannot be timed; use session.kernels or session.profile")
@@ -142,7 +154,7 @@ class StepInfo(Viewable):
 
 
 def describe_steps(
-    executable: "Executable", timer: "Callable[[str], StepProfile] | None" = None
+    executable: "Executable", timer: Callable[[str], Measured] | None = None
 ) -> list[StepInfo]:
     described = []
     for step in executable.program.steps:

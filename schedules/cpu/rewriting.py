@@ -129,7 +129,7 @@ class Rewriter:
                 self._phase(statement)
 
     def _phase(self, statement: Any) -> None:
-        shared = []
+        shared: list[Any] = []
         while isinstance(statement, tirx.For) and statement.kind == PARALLEL:
             if any(_mentions(statement.extent, outer.loop_var) for outer in shared):
                 break
@@ -272,7 +272,7 @@ class Rewriter:
             self._write(loop.body)
 
     def _vector(self, loop: Any, start: Expr, count: int) -> None:
-        """TVM would run a guarded vector lane by lane. Here only one that crosses the guard does."""
+        """TVM would run a guarded vector lane by lane. Here one that crosses the guard is cut into shorter ones."""
 
         def run(frame: Any, body: Any) -> None:
             with frame as lane:
@@ -291,8 +291,10 @@ class Rewriter:
         for lane in (0, count - 1):
             self._enter(loop, start + lane)
             ends.append(self._guard(guard.condition))
+        lanes, short = self.kernel.machine.lanes, loops.SHORT_VECTOR
+        narrower = lanes if count > lanes else short if count > short else 1
         loops.branch(
             tirx.all(*ends),
             lambda: run(loops.lanes(count), guard.then_case),
-            lambda: run(loops.serial(count, "rest"), guard),
+            lambda: loops.in_vectors(count, narrower, lambda at, part: self._vector(loop, start + at, part)),
         )
