@@ -14,6 +14,7 @@ from tilery.dsl.filters.losses import LossNode
 from tilery.dsl.filters.norms.batch import BatchNormFilter
 from tilery.dsl.nodes import ParameterNode
 from tilery.dsl.saving.attributes import stored_classes
+from tilery.dsl.stored import ADDED_LATER
 from tilery.quantizing.report import LayerReport, QuantizedGraph
 from tilery.runtime.inspection.profile import StepProfile
 from tilery.runtime.memory.plan import Buffer, ExportCost, Peak
@@ -62,13 +63,20 @@ def flags():
 
 
 def stored():
-    """Graph files hold these names and fields, and tuning records a hash of them."""
-    return [f"stored {name}{signature(kind)}" for name, kind in sorted(stored_classes().items())]
+    """Graph files hold these names and fields, and tuning records a hash of them.
+
+    A field that they leave out at its default has a line of its own, since it changes no older file.
+    """
+    for name, kind in sorted(stored_classes().items()):
+        fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+        later = {field.name: field.default for field in fields if field.metadata == ADDED_LATER}
+        yield f"stored {name}{signature(kind, later)}"
+        yield from (f"stored {name}.{field}, unless {default!r}" for field, default in later.items())
 
 
-def signature(function):
+def signature(function, without=()):
     plain = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
-    return str(inspect.Signature([p for p in plain if p.name != "self"]))
+    return str(inspect.Signature([p for p in plain if p.name not in ("self", *without)]))
 
 
 def described(name, thing):

@@ -30,7 +30,7 @@ PRIMITIVES = frozenset(
         *("TransformLayout", "TransformBlockLayout"),
     )
 )
-"""As traces name them. The others are for GPUs, bring in outside code, skip TVM's checks, or fail on int64."""
+"""As traces name them. Others are for GPUs, bring in outside code, skip TVM's checks, or fail on int64."""
 UNROLL_LIMIT = "pragma_auto_unroll_max_step"
 _ANNOTATIONS = UNROLL_LIMIT, "pragma_unroll_explicit"
 

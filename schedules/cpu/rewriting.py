@@ -272,7 +272,7 @@ class Rewriter:
             self._write(loop.body)
 
     def _vector(self, loop: Any, start: Expr, count: int) -> None:
-        """TVM would run a guarded vector lane by lane. Here one that crosses the guard is cut into shorter ones."""
+        """TVM would run a guarded vector lane by lane. Here one that crosses the guard is cut shorter."""
 
         def run(frame: Any, body: Any) -> None:
             with frame as lane:
