@@ -1,6 +1,7 @@
 """The time of each step of a run, against what the machine can reach."""
 
 import json
+import math
 import os
 from dataclasses import dataclass, field
 from typing import Any
@@ -54,9 +55,10 @@ class StepProfile(StepInfo):
         if self.peaks is None:
             return ""
         if self.share_of_peak >= NEAR_THE_LIMIT:
+            if self.limit == "memory" and self.share_of_peak > 1:
+                return "its arrays stay in the cache, so the bandwidth of memory is no limit"
             if self.limit == "memory":
-                where = "its arrays stay in the cache" if self.share_of_peak > 1 else "it is memory-bound"
-                return f"{where}; only moving fewer bytes would gain much"
+                return "it is memory-bound; only moving fewer bytes would gain much"
             if self.rule in ("winograd", "strassen"):
                 return "it is near the peak, and its algorithm does fewer operations than are counted"
             return "it is near the peak"
@@ -71,6 +73,8 @@ class StepProfile(StepInfo):
         return "packing, the edges of tiles or cache misses take the rest; tuning may help"
 
     def _speed(self) -> list[str]:
+        if math.isnan(self.seconds):
+            return ["speed: an emulator cannot measure it"]
         line = f"speed: {self.seconds * 1e3:.3f} ms, {self.gflops:.1f} GFLOP/s"
         if self.peaks is None:
             return [line]

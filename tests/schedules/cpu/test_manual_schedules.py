@@ -13,6 +13,8 @@ from tvm import te
 import tilery as ty
 from tilery.dsl.saving import attributes
 from tilery.runtime.compiler import engine
+from tilery.schedules.tuning.model import CostModel
+from tilery.schedules.tuning.search import Search
 
 
 def product(a, b):
@@ -195,3 +197,9 @@ def test_a_damaged_trace_is_an_error(unchecked):
 def test_metal_says_that_it_ignores_the_schedule(unchecked):
     with pytest.warns(ty.SlowPathWarning, match="is for CPUs"):
         check(ty.compile(graph(tiled, 6), target="metal-emulated"), 6)
+
+
+def test_tuning_leaves_it_alone(unchecked):
+    (step,) = ty.compile(graph(tiled, 8)).kernels
+    search = Search(step._step.definition, step._machine, (), 0, CostModel())
+    assert search.propose([(("algorithm", "generic"),)]) is None
