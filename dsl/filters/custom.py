@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError
-from tilery.dsl.filters import arguments
+from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+from tilery.dsl.filters import arguments, scheduling
 from tilery.dsl.filters.arguments import apply, filter_function
 from tilery.dsl.filters.recording import Recording
 from tilery.dsl.filters.reshaping import Identity
@@ -15,6 +15,7 @@ from tilery.dsl.filters.tracing import tracing
 from tilery.dsl.filters.tying import Tied
 from tilery.dsl.nodes import ImageNode, Operand
 from tilery.dsl.operation import Emit, Op, Part, Pointwise, elementwise_tensor, expect_shape
+from tilery.dsl.stored import ADDED_LATER
 from tilery.dsl.symbolic import adjoints, bounds, dims, formulas, indices, tensors
 from tilery.dsl.symbolic.dims import Dim, Shape, Size
 from tilery.dsl.symbolic.formulas import Builder, Formula, Recorder
@@ -89,6 +90,8 @@ class Compute(Op, stored_as="Compute"):
     stages: tuple[Stage, ...]
     gradients: tuple["Compute | None", ...] = ()
     """For each input, a function of the result's gradient and of all the inputs. If none, derive them."""
+    schedule: str = dataclasses.field(default="", metadata=ADDED_LATER)
+    """The user's, from `scheduling.recorded`. It suits these very stages only."""
 
     def dtype(self, *dtypes: str) -> str:
         return _result_type(self.dtypes, dtypes)
@@ -115,6 +118,8 @@ class Compute(Op, stored_as="Compute"):
             if any(dims.falls_short(size, 0) for size in shape):
                 raise ShapeError(f"the definition gives a tensor of shape {dims.show(shape)}")
             box, term = _loops(body, sizes)
+            if self.schedule and any(dims.falls_short(extent, 1) for extent in box):
+                raise ShapeError("a kernel with schedule= cannot reduce over an empty axis")
             for tensor, ranges in bounds.reads(term, bounds.facts_of((*shape, *box), sizes)):
                 what = f"input {tensor}" if tensor < len(shapes) else "an earlier stage"
                 _check_read(what, all_shapes[tensor], ranges)
@@ -126,6 +131,13 @@ class Compute(Op, stored_as="Compute"):
         for (_, body), stage_shape in zip(self.stages, self._shapes(sizes)[len(inputs) :], strict=True):
             stage = _stage(stage_shape, body, sizes, made)
             made.append(_stored(stage) if len(made) in stored else stage)
+        return made[-1]
+
+    def blocks(self, finish: Callable[[Tensor], Tensor], *inputs: Tensor) -> Tensor:
+        """The result for a schedule, with each stage as it was written and then put through `finish`."""
+        sizes, made = self._sizes([x.shape for x in inputs]), list(inputs)
+        for (_, body), shape in zip(self.stages, self._shapes(sizes)[len(inputs) :], strict=True):
+            made.append(finish(_stage(shape, body, sizes, made)))
         return made[-1]
 
     def _worth_storing(self) -> set[int]:
@@ -343,6 +355,7 @@ def compute(
     definition: Callable[..., Any],
     *nodes: Operand,
     gradient: Callable[..., Any] | None = None,
+    schedule: Callable[[Any], Any] | None = None,
     name: str | None = None,
 ) -> Any:
     """A filter from a definition in TVM's tensor expressions, with any stages, reductions and scans.
@@ -355,6 +368,8 @@ def compute(
             list of them. Sizes that the graph leaves open are variables in their shapes.
         gradient: In place of the derived gradients, a function from each result's gradient and then the
             inputs to a `te.Tensor`, or None, for each input.
+        schedule: A function that transforms a `tvm.s_tir.Schedule`, whose blocks have the stages' names.
+            CPUs then run those loops. `compile` checks them against the definition.
 
     Returns:
         A node, or for a tuple or list a tuple of nodes, named `<name>.0`, `<name>.1` and so on.
@@ -372,9 +387,14 @@ def compute(
     tracer = _Tracer(shapes, dtypes)
     with tracing():
         result = definition(*tracer.placeholders)
-    if isinstance(result, list | tuple):
-        return _several(tracer.record_all(result), sources, gradient, name)
-    op = tracer.record(result)
+    is_several = isinstance(result, list | tuple)
+    op, *others = tracer.record_all(result if is_several else [result])
+    if schedule is not None and (is_several or isinstance(op, Staged)):
+        raise UnsupportedError("schedule= takes one result, and no scan or reduction over tuples")
+    if is_several:
+        return _several([op, *others], sources, gradient, name)
+    if schedule is not None:
+        op = dataclasses.replace(op, schedule=scheduling.recorded(schedule, op, tracer.stages))
     if gradient is not None:
         op = dataclasses.replace(op, gradients=_gradients(gradient, [op.shape(*shapes), *shapes], op.dtypes))
     return apply(op, *sources, name=name)

@@ -13,6 +13,7 @@ from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Shape, Symbol
 from tilery.runtime.compiler.limiting import plan_bytes, within_limit
 from tilery.runtime.config import SessionConfig
+from tilery.runtime.tuning.checking import check_schedules
 from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.known_values import is_outdated
 from tilery.schedules.lowering import lower
@@ -60,6 +61,7 @@ class Lowering:
     def lowered(self, budget: Budget | Cache | None = None) -> Program:
         """With the tuned knobs, and then put through the user's passes."""
         fused = SessionMode.CODEGEN_ENABLE in self.modes
+        check_schedules(self.snapshot, self.shapes)
         program = lower(self.snapshot, self.shapes, self.machine, fused, self._tuned, budget)
         if not self.config.passes:
             return program

@@ -10,6 +10,7 @@ from tilery.schedules.cpu import (
     copies,
     direct,
     generic,
+    manual,
     matmul,
     narrow,
     pooling,
@@ -29,7 +30,7 @@ from tilery.schedules.cpu.pipeline import rule as pipeline
 from tilery.schedules.cpu.sequential import rule as sequential
 from tilery.schedules.cpu.winograd import rule as winograd
 from tilery.schedules.definition import Definition
-from tilery.schedules.machine import Claims, Machine
+from tilery.schedules.machine import Claims, Machine, OptionalClaim
 from tilery.schedules.passes import attention as attention_claim
 
 
@@ -75,6 +76,7 @@ def convolution(rule: Rule) -> Rule:
 
 
 RULES: dict[str, Rule] = {
+    "manual": one_result(alone(manual.rule)),
     "sequential": sequential.rule,
     "attention": one_result(attention.rule),
     "widening": along_channels(one_result(expansion.rule)),
@@ -108,4 +110,10 @@ CLAIMS = Claims(
     producers=(attention_claim.claim, expansion.claim, projection.claim, product.claim_norm),
     readers=(statistics.claims,),
     permutations=True,
+    optional=(
+        OptionalClaim("widening", expansion.claim, partial(expansion.claim, insists=True)),
+        OptionalClaim("separable", projection.claim, partial(projection.claim, insists=True)),
+        OptionalClaim("norm", product.claim_norm, product.claim_norm),
+        OptionalClaim("statistics", statistics.claims, partial(statistics.claims, insists=True)),
+    ),
 )

@@ -146,12 +146,14 @@ def test_the_derived_gradients_of_a_convolution():
         )
 
     arrays = operands(np.random.default_rng(0), (2, 12, 19, 22), (10, 12, 3, 3))
-    nodes = ty.parameter("x", arrays[0]), ty.tensor("w", arrays[1].shape)
+    nodes = ty.parameter("x", arrays[0]), ty.parameter("w", arrays[1])
     loss = ty.loss(ty.compute(definition, *nodes), "mse", labels=0.0)
-    session = ty.compile(ty.Graph(ty.gradients(loss, nodes)))
+    session = ty.compile(ty.training_graph(loss))
     x, weight = (torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays)
     torch.conv2d(x, weight, padding=1).square().mean().backward()
-    for found, wanted in zip(session.run(arrays[1]).values(), (x.grad, weight.grad), strict=True):
+    for found, wanted in zip(
+        map(session.run({}).get, ("x.grad", "w.grad")), (x.grad, weight.grad), strict=True
+    ):
         assert_close(found, wanted)
     print(session.stages["lift_products"], [k.schedule for k in session.kernels])
     assert session.stages["lift_products"].count("= conv(") >= 2
