@@ -161,7 +161,8 @@ class Compute(Op, stored_as="Compute"):
     def flops(self, shape: Shape, *shapes: Shape) -> Size:
         sizes = self._sizes(shapes)
         stages = zip(self.stages, self._shapes(sizes)[len(shapes) :], strict=True)
-        return sum(dims.volume((*extents, *_loops(body, sizes)[0])) for (_, body), extents in stages)
+        loops = ((body, (*extents, *_loops(body, sizes)[0])) for (_, body), extents in stages)
+        return sum(dims.volume(box) * _operations(body) for body, box in loops)
 
     def has_zero_gradient(self, source: int, count: int) -> bool:
         return bool(self.gradients) and self.gradients[source] is None
@@ -257,6 +258,13 @@ class Staged(Compute, stored_as="StagedCompute"):
         splitter = Splitter(stages, self.results, dict(enumerate(inputs)), Piece)
         splitter.part(emit, self._result)
         return splitter.parts
+
+
+def _operations(body: Formula) -> int:
+    """On data, for one element or for one term of a reduction."""
+    term = body[4] if body[0] in REDUCTIONS else body
+    parts = {part for part in formulas.parts_of(term) if part[0] in (*formulas.BINARY, "call")}
+    return max(sum(any(formulas.loads(part)) for part in parts) + (body[0] in REDUCTIONS), 1)
 
 
 def _stored(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from networks import noise
 from tvm import te
 
 import tilery as ty
-from tilery.runtime.compiler import engine
+from tilery.runtime.compiler import programs
 from tilery.runtime.inspection.profile import Peaks, StepProfile
 
 
@@ -50,7 +50,7 @@ def in_vectors(lanes, rows=None):
 @pytest.mark.parametrize(
     ("element", "schedule", "finding"),
     [
-        (lambda x, i, j: te.sin(x[i, j]), in_vectors(16), "calls libm for sin"),
+        (lambda x, i, j: te.tan(x[i, j]), in_vectors(16), "calls libm for tan"),
         (lambda x, i, j: x[j, i], in_vectors(16), "side by side in input0"),
         (lambda x, i, j: x[i, j] * 2, lambda sch: sch.parallel(loops_of(sch)[0]), "no vectors"),
         (lambda x, i, j: x[i, j] * 2, in_vectors(2), "fill 2 of"),
@@ -61,7 +61,7 @@ def in_vectors(lanes, rows=None):
 def test_what_is_slow_is_found_and_blamed_only_when_the_kernel_is_slow(
     element, schedule, finding, monkeypatch
 ):
-    monkeypatch.setattr(engine, "check_schedules", lambda *_: None)
+    monkeypatch.setattr(programs, "check_schedules", lambda *_: None)
     y = ty.compute(
         lambda x: te.compute(x.shape, lambda i, j: element(x, i, j)),
         ty.tensor("x", (192, 192)),

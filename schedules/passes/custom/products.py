@@ -4,10 +4,11 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilery.dsl.filters.convolution import Conv
+from tilery.dsl.filters.convolution import Conv, ConvWeightGradient
 from tilery.dsl.filters.dense import Dense
 from tilery.dsl.filters.matrices import Matmul
 from tilery.dsl.filters.window import Window
+from tilery.dsl.operation import Op
 from tilery.dsl.symbolic import dims, formulas
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.formulas import Formula
@@ -44,6 +45,14 @@ class _Product:
     depth: list[int]
     windows: list[Form]
 
+    @property
+    def positions(self) -> list[int]:
+        return [position for (position, _), _ in self.windows]
+
+    @property
+    def taps(self) -> list[int]:
+        return [tap for _, (tap, _) in self.windows]
+
 
 def _factors(term: Formula) -> list[Formula]:
     match term:
@@ -74,7 +83,6 @@ def _recognized(factors: Sequence[Formula], column: int, rank: int, shape: Shape
     if any(len(form) != 1 or form[0][1] != 1 for form in (theirs - {*windows}) | ours):
         return None
     in_x, in_weight = ({form[0][0] for form in forms if len(form) == 1} for forms in (theirs, ours))
-    positions, taps = ([form[side][0] for form in windows] for side in range(2))
     own, summed = {*range(rank)}, {*range(rank, len(shape))}
     product = _Product(
         x,
@@ -85,24 +93,40 @@ def _recognized(factors: Sequence[Formula], column: int, rank: int, shape: Shape
         depth=sorted(in_x & in_weight & summed),
         windows=windows,
     )
-    found = [*product.groups, *product.rows, *product.columns, *product.depth, *positions, *taps]
+    found = [
+        *product.groups,
+        *product.rows,
+        *product.columns,
+        *product.depth,
+        *product.positions,
+        *product.taps,
+    ]
     is_each_once = sorted(found) == [axis for axis, size in enumerate(shape) if size != 1]
-    return product if is_each_once and {*taps} <= in_weight - in_x else None
+    return product if is_each_once and {*product.taps} <= in_weight - in_x else None
 
 
 def _likely(shape: Shape, axes: Sequence[int]) -> int:
     return dims.typical_volume(tuple(shape[axis] for axis in axes))
 
 
+def _is_window(shape: Shape, axes: Sequence[int]) -> bool:
+    return all(dims.below(shape[axis], WIDEST_WINDOW + 1) for axis in axes)
+
+
+def _is_weight_gradient(product: _Product, shape: Shape) -> bool:
+    """Whether the positions are the window and the sum runs over the pixels, as for a weight's gradient."""
+    is_smaller = _likely(shape, product.positions) < _likely(shape, product.taps)
+    return is_smaller and _is_window(shape, product.positions)
+
+
 def _pays(product: _Product, shape: Shape) -> bool:
-    positions, taps = ([form[side][0] for form in product.windows] for side in range(2))
-    sides = [*product.rows, *positions], product.columns, [*product.depth, *taps]
-    if min(_likely(shape, axes) for axes in sides) < LEAST_SIDE or len(taps) > 3:
+    sides = [*product.rows, *product.positions], product.columns, [*product.depth, *product.taps]
+    if min(_likely(shape, axes) for axes in sides) < LEAST_SIDE or len(product.windows) > 3:
         return False
-    weight = dims.fixed(
-        tuple(shape[axis] for axis in (*product.groups, *product.columns, *product.depth, *taps))
-    )
-    return not taps or (weight is not None and all(dims.below(shape[tap], WIDEST_WINDOW + 1) for tap in taps))
+    is_gradient = _is_weight_gradient(product, shape)
+    channels = (*product.groups, *product.columns, *(product.rows if is_gradient else product.depth))
+    is_fixed = dims.fixed(tuple(shape[axis] for axis in channels)) is not None
+    return not product.windows or (is_fixed and (is_gradient or _is_window(shape, product.taps)))
 
 
 def lifted(pieces: Pieces, number: int) -> Tensor | None:
@@ -188,36 +212,48 @@ def _matrix_product(pieces: Pieces, product: _Product, extents: Extents) -> tupl
 
 def _convolution(pieces: Pieces, product: _Product, extents: Extents) -> tuple[Tensor, list[int]]:
     """The sums, and their axes."""
-    (positions, stride), (taps, dilation) = (
-        zip(*side, strict=True) for side in zip(*product.windows, strict=True)
-    )
+    groups, taps = product.groups, [[tap] for tap in product.taps]
+    count = dims.typical(_merged(pieces, extents, groups))
+    if _is_weight_gradient(product, pieces.shape(extents)):
+        swapped = [form[::-1] for form in product.windows]
+        image, window = _image(pieces, product.x, extents, product.depth, [*groups, *product.rows], swapped)
+        other = _plain(pieces, product.weight, extents, product.depth, [*groups, *product.columns], *taps)
+        op: Op = ConvWeightGradient(window, count)
+        axes = [*groups, *product.columns, *product.rows, *product.positions]
+    else:
+        channels = [*groups, *product.depth]
+        image, window = _image(pieces, product.x, extents, product.rows, channels, product.windows)
+        other = _plain(pieces, product.weight, extents, [*groups, *product.columns], product.depth, *taps)
+        op, axes = Conv(window, count), [*product.rows, *groups, *product.columns, *product.positions]
+    return pieces.emit(op, image, other, plain_sums=_plain_sums(pieces, product)), axes
+
+
+def _image(
+    pieces: Pieces,
+    factor: Formula,
+    extents: Extents,
+    batch: list[int],
+    channels: list[int],
+    windows: list[Form],
+) -> tuple[Tensor, Window]:
+    """A factor as an image, given the pixel, the stride, the tap and the dilation on each spatial axis."""
+    (pixels, stride), (taps, dilation) = (zip(*side, strict=True) for side in zip(*windows, strict=True))
     kernel = tuple(map(dims.typical, pieces.shape([extents[tap] for tap in taps])))
-    front = [*product.rows, *product.groups, *product.depth]
-    forms: list[Form] = [*(((axis, 1),) for axis in front), *product.windows]
-    reach = (
-        (
-            "Add",
-            ("Mul", ("cast", "int64", extents[position]), sums.number(s)),
-            sums.number((k - 1) * d + 1 - s),
-        )
-        for position, s, k, d in zip(positions, stride, kernel, dilation, strict=True)
-    )
-    padded = [*(extents[axis] for axis in front), *reach]
-    image, pads = _unpadded(pieces, product.x, forms, padded, stride) or (
-        _operand(pieces, product.x, forms, padded),
-        [(0, 0)] * len(taps),
-    )
-    channels = _merged(pieces, extents, [*product.groups, *product.depth])
-    image = pieces.reshaped(
-        image, (_merged(pieces, extents, product.rows), channels, *image.shape[len(front) :])
-    )
-    runs = [*product.groups, *product.columns], product.depth, *([tap] for tap in taps)
-    op = Conv(
-        Window(kernel, stride, dilation, tuple(pads)), dims.typical(_merged(pieces, extents, product.groups))
-    )
-    weight = _plain(pieces, product.weight, extents, *runs)
-    result = pieces.emit(op, image, weight, plain_sums=_plain_sums(pieces, product))
-    return result, [*product.rows, *product.groups, *product.columns, *positions]
+    window = Window(kernel, stride, dilation, ((0, 0),) * len(taps))
+    forms: list[Form] = [
+        *(((axis, 1),) for axis in (*batch, *channels)),
+        *(tuple(sorted(w)) for w in windows),
+    ]
+    padded = [extents[axis] for axis in (*batch, *channels)]
+    for pixel, step, span in zip(pixels, stride, window.span, strict=True):
+        count: Formula = "cast", "int64", extents[pixel]
+        padded.append(("Add", ("Mul", count, sums.number(step)), sums.number(span - step)))
+    if unpadded := _unpadded(pieces, factor, forms, padded, stride):
+        image, window = unpadded[0], window.with_pads(unpadded[1])
+    else:
+        image = _operand(pieces, factor, forms, padded)
+    front = _merged(pieces, extents, batch), _merged(pieces, extents, channels)
+    return pieces.reshaped(image, (*front, *image.shape[-len(taps) :])), window
 
 
 def _unpadded(

@@ -12,7 +12,7 @@ from tvm import te
 
 import tilery as ty
 from tilery.dsl.saving import attributes
-from tilery.runtime.compiler import engine
+from tilery.runtime.compiler import programs
 from tilery.schedules.tuning.model import CostModel
 from tilery.schedules.tuning.search import Search
 
@@ -81,7 +81,7 @@ def check(session, rows):
 @pytest.fixture
 def unchecked(monkeypatch):
     """The check starts a process, and these tests compare with NumPy."""
-    monkeypatch.setattr(engine, "check_schedules", lambda *_: None)
+    monkeypatch.setattr(programs, "check_schedules", lambda *_: None)
 
 
 @pytest.mark.parametrize("schedule", [tiled, packed, factored, lambda sch: None])

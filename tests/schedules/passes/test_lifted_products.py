@@ -134,15 +134,18 @@ def test_metal_takes_a_lifted_convolution():
     assert "= conv(" in session.stages["lift_products"]
 
 
-def test_the_derived_gradients_of_a_convolution():
+@pytest.mark.parametrize("stride", first_of([1, 2], 1))
+def test_the_derived_gradients_of_a_convolution(stride):
     def definition(x, weight):
         wide = bordered(TE, x, "zero")
-        shape = x.shape[0], weight.shape[0], *x.shape[2:]
+        shape = x.shape[0], weight.shape[0], *((n - 1) // stride + 1 for n in x.shape[2:])
         return TE.fold(
             "sum",
             shape,
             weight.shape[1:],
-            lambda n, o, i, j, c, r, s: wide(n, c, i + r - 1, j + s - 1) * weight(o, c, r, s),
+            lambda n, o, i, j, c, r, s: (
+                wide(n, c, i * stride + r - 1, j * stride + s - 1) * weight(o, c, r, s)
+            ),
         )
 
     arrays = operands(np.random.default_rng(0), (2, 12, 19, 22), (10, 12, 3, 3))
@@ -150,10 +153,10 @@ def test_the_derived_gradients_of_a_convolution():
     loss = ty.loss(ty.compute(definition, *nodes), "mse", labels=0.0)
     session = ty.compile(ty.training_graph(loss))
     x, weight = (torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays)
-    torch.conv2d(x, weight, padding=1).square().mean().backward()
+    torch.conv2d(x, weight, stride=stride, padding=1).square().mean().backward()
     for found, wanted in zip(
         map(session.run({}).get, ("x.grad", "w.grad")), (x.grad, weight.grad), strict=True
     ):
         assert_close(found, wanted)
-    print(session.stages["lift_products"], [k.schedule for k in session.kernels])
-    assert session.stages["lift_products"].count("= conv(") >= 2
+    assert session.stages["lift_products"].count("= conv(") == (2 if stride == 1 else 1)
+    assert "= conv_weight_gradient(" in session.stages["lift_products"]
