@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tilery.dsl import formats
-from tilery.dsl.display import Viewable
+from tilery.dsl.display import Viewable, views
 from tilery.dsl.errors import DTypeError, GraphError, UnknownNameError, UnsupportedError
 from tilery.dsl.hooks import Hook
 from tilery.dsl.limits import MAX_NODES, require_at_most
@@ -141,6 +141,18 @@ class Graph(Viewable):
     def load(path: str | os.PathLike[str]) -> "Graph":
         """The graph that `save` wrote. Loading runs no code from the file."""
         return load_file(path)
+
+    def diagram(self, find: str = "") -> Viewable:
+        """Its picture for a notebook, with the blocks open around a layer.
+
+        Args:
+            find: A handle, or a part of one in any case.
+
+        Example:
+            >>> zoo.resnet50().diagram("layer1.0.conv3")
+        """
+        diagram: Viewable = views("diagram").Diagram(self, find)
+        return diagram
 
     def nodes(self) -> Iterator[Node]:
         """Every node, in topological order."""

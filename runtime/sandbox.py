@@ -136,11 +136,11 @@ class Sandbox:
             raise UnknownNameError(f"{handle!r} has no gradient: {cause}")
         return self.value(f"{handle}.grad")
 
-    def step_names(self) -> Sequence[str]:
-        return self._session.plan.step_names
-
     def steps(self) -> Sequence[StepInfo]:
+        return self._session.kernels
+
+    def timed_steps(self) -> Sequence[StepInfo]:
         """With their times, unless they are an emulator's."""
         if self._engine.machine.is_emulated:
-            return self._session.kernels
+            return self.steps()
         return self._session.profile(self._inputs).steps

@@ -14,6 +14,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import tilery as ty
+from tilery import zoo
 
 PATIENCE_MS = 120_000
 CELLS = [
@@ -24,7 +25,9 @@ graph, photo = ty.Graph(ty.conv(h, 3, kernel=1, name="y")), np.ones((1, 3, 64, 6
 graph""",
     "ty.explore(ty.compile(graph, photo.shape), photo)",
     'report = ty.tune(graph, photo.shape, budget_s=600, records="r.jsonl")\nprint("ended", report.trials)',
+    "from tilery import zoo\nzoo.resnet18()",
 ]
+IS_IDLE = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
@@ -32,8 +35,9 @@ QUIET = ["--disable-quic", "--disable-background-networking", "--disable-compone
 def lab(tmp_path, unused_port, own_jupyter):
     """The address of a notebook in a new server."""
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in CELLS])
-    picture = {"text/html": str(ty.Graph(ty.relu(ty.image("x", channels=3)))._repr_html_())}
-    notebook.cells[0].outputs = [nbformat.v4.new_output("display_data", picture)]
+    session = ty.compile(ty.Graph(ty.relu(ty.image("x", channels=3))), (1, 3, 8, 8))
+    for cell, thing in zip(notebook.cells, (zoo.resnet50(), session.plan), strict=False):
+        cell.outputs = [nbformat.v4.new_output("display_data", {"text/html": thing._repr_html_()})]
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
     nbformat.write(notebook, tmp_path / "tour.ipynb")
     token = secrets.token_hex()
@@ -72,9 +76,7 @@ def page(lab):
             lambda route: (outside.append(route.request.url), route.abort()),
         )
         page.goto(lab)
-        page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
-        )
+        page.wait_for_function(IS_IDLE)
         yield page
         assert not outside
 
@@ -86,10 +88,42 @@ def run_cell(page, number):
     return cell.locator(".jp-OutputArea")
 
 
-def test_flipping_a_mode_picking_a_layer_and_stopping_a_tuning(page):
-    saved = page.locator(".jp-CodeCell").first.get_by_role("img", name="graph")
-    expect(saved).to_be_visible()  # though the notebook is not trusted
+def test_an_untrusted_notebook_folds_from_the_keyboard_and_fits_a_narrow_page(page):
+    saved = page.get_by_role("img", name="graph").first
+    expect(saved).to_be_visible()
     assert saved.evaluate("image => image.decode().then(() => image.naturalWidth)") > 400
+    layer = page.get_by_text("layer1.0.conv3 → layer1.0.bn3")
+    expect(layer).to_be_hidden()
+    for block in ("layer1", "layer1.0"):
+        page.locator("summary", has=page.get_by_text(block, exact=True)).press("Space")
+    expect(layer).to_be_visible()
+
+    page.evaluate("jupyterapp.shell.collapseLeft()")
+    page.set_viewport_size({"width": 600, "height": 2000})
+    plan = page.get_by_role("img", name="memory plan")
+    page.wait_for_function("image => image.getBoundingClientRect().right < 600", arg=plan.element_handle())
+    assert plan.bounding_box()["height"] == 300
+
+
+def test_a_saved_dashboard_reopens_as_its_plan(page):
+    for number in range(2):
+        dashboard = run_cell(page, number)
+    expect(dashboard.get_by_role("slider")).to_be_visible()
+    advice = page.get_by_text("Run this cell for the dashboard")
+    expect(advice).to_be_attached()
+    expect(advice).to_be_hidden()
+    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    page.reload()
+    page.wait_for_function(IS_IDLE)
+    lost = page.get_by_text("model not found")
+    expect(lost).to_be_attached()
+    expect(lost).to_be_hidden()
+    expect(advice).to_be_visible()
+    expect(page.get_by_role("img", name="memory plan")).to_be_visible()
+
+
+def test_flipping_a_mode_picking_a_layer_and_stopping_a_tuning(page):
     expect(run_cell(page, 0)).to_contain_text("$x_{1}$")
 
     dashboard = run_cell(page, 1)
@@ -118,3 +152,8 @@ def test_flipping_a_mode_picking_a_layer_and_stopping_a_tuning(page):
     expect(tuning).to_contain_text(re.compile(r"ended [1-9]"))
     expect(tuning.get_by_role("button")).to_have_count(0)
     assert page.evaluate("window.hacked") is None
+
+    network = run_cell(page, 3)
+    network.get_by_text("Parameters", exact=True).click()
+    network.get_by_role("cell", name="layer4.0.conv1.weight").scroll_into_view_if_needed()
+    expect(network.get_by_role("columnheader", name="shape")).to_be_in_viewport()

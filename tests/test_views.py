@@ -20,7 +20,19 @@ from tilery import zoo
 from tilery.dsl.display import show_bytes
 from tilery.runtime.system.progress import Work
 from tilery.runtime.tuning.report import KernelReport
-from tilery.views import clicks, figures, live, markup, outline, source, timing
+from tilery.views import (
+    blocks,
+    boxes,
+    clicks,
+    diagram,
+    explorer,
+    figures,
+    live,
+    markup,
+    plan_picture,
+    source,
+    timing,
+)
 
 Mode = ty.SessionMode
 SHAPE = (1, 3, 16, 16)
@@ -45,6 +57,10 @@ class Page(HTMLParser):
         else:
             self.tags.add(tag)
         self.attributes |= {name for name, _ in attributes}
+
+    def drawn(self):
+        """The name on each box of a diagram."""
+        return [box.find("{*}text").text for picture in self.pictures for box in picture.findall("{*}g")]
 
     def handle_data(self, data):
         self.text += data + "\n"
@@ -73,7 +89,16 @@ def test_a_handle_stays_text(handle):
     graph = ty.Graph(ty.conv(node, 2, kernel=1, name="y"))
     session = ty.compile(graph, SHAPE, modes=[Mode.OUTPUT_INSIDE])
     profile, report = session.profile(noise(*SHAPE)), report_on(handle)
-    for thing in (node, graph, session, session.plan, session.kernels[0], profile, report):
+    for thing in (
+        node,
+        graph,
+        graph.diagram(handle),
+        session,
+        session.plan,
+        session.kernels[0],
+        profile,
+        report,
+    ):
         assert handle.replace("\x01", "�") in shown(thing).text
         assert "object at 0x" not in repr(thing)
     for figure in (session.plan.plot(), profile.plot(), profile.roofline(), report.plot()):
@@ -105,9 +130,9 @@ def test_the_picture_has_a_rectangle_for_each_buffer_in_its_place():
     plan = ty.compile(small_graph(export=True), SHAPE, modes=[Mode.OUTPUT_INSIDE]).plan
     page = shown(plan)
     buffers = sorted(plan.buffers, key=lambda buffer: -buffer.size)
-    boxes = page.pictures[0].findall("{*}rect")
-    assert [box[0].text.split("\n")[0] for box in boxes] == [buffer.name for buffer in buffers]
-    found = [[float(box.get(key)) for key in ("x", "width", "y", "height")] for box in boxes]
+    drawn = page.pictures[0].findall("{*}rect")
+    assert [box[0].text.split("\n")[0] for box in drawn] == [buffer.name for buffer in buffers]
+    found = [[float(box.get(key).rstrip("%")) for key in ("x", "width", "y", "height")] for box in drawn]
     left, width, top, height = np.transpose(found)
     first, end, offset, size = np.transpose(
         [(b.first_step, b.last_step + 1, b.offset, b.size) for b in buffers]
@@ -122,8 +147,16 @@ def test_large_graphs_stay_small():
     node = ty.image("x", channels=4)
     for _ in range(500):
         node = ty.conv(node, 4, kernel=1) + node
-    assert len(ty.Graph(node)._repr_html_().encode()) < 1e6
-    assert len(shown(zoo.resnet50()).pictures[0].findall("{*}g")) < 80
+    graph = ty.Graph(node)
+    assert len(graph._repr_html_().encode()) < 1e6
+    page, handles = shown(graph), {node.handle for node in graph.nodes() if node.filter}
+    assert {handle for handle in handles if "." not in handle} <= set(page.text.split())
+    assert len(page.drawn()) < 1.2 * diagram.MOST_ROWS and "conv_901" not in page.drawn()
+    assert "conv_901" in shown(graph.diagram("conv_901")).drawn()
+    runs = blocks.blocks_of(boxes.boxes_of(graph)).parts
+    assert len(runs) <= blocks.MOST_PARTS
+    assert blocks.sources_among(runs)[1:] == [[number] for number in range(len(runs) - 1)]
+    assert all(run.boxes[-1].last.filter.kind == "add" for run in runs)  # no skip is cut
 
 
 def test_a_profile_saves_a_chrome_trace(tmp_path):
@@ -200,6 +233,8 @@ def test_the_dashboard_shows_a_kernel_in_four_languages(target):
         dashboard.controls["language"].value = language
         assert not text_of(dashboard, "kernels status")
         assert word in text_of(dashboard, "code")
+    dashboard.controls["find step"].value = "features"
+    assert "features" in dashboard.controls["step"].label.split() and dashboard.controls["step"].value > 0
 
 
 def test_an_error_shows_inside_the_dashboard_and_closing_frees_its_widgets():
@@ -214,12 +249,42 @@ def test_an_error_shows_inside_the_dashboard_and_closing_frees_its_widgets():
     assert set(ipywidgets.widgets.widget._instances) <= alive
 
 
-def test_a_layer_is_named_in_the_diagram_and_found_in_folded_blocks():
-    page = shown(zoo.resnet50())
-    assert "layer1.0.conv3 → bn3" in page.pictures[0].itertext()
-    assert re.search(r"layer1, \d+ layers\nlayer1.0, \d+ layers\n[^,]*layer1.0.conv3  conv", page.text)
-    text = Page(outline.outline([(f"a.{n // 100}.{n}", "relu") for n in range(10_000)])).text
-    assert text.count("relu") == 10_000
+def test_a_layer_is_found_in_folded_blocks():
+    graph = zoo.resnet50()
+    whole = blocks.blocks_of(boxes.boxes_of(graph))
+    assert {part.title: len(part.parts) for part in whole.parts if part.parts} == {
+        f"layer{number}": depth for number, depth in enumerate((3, 4, 6, 3), 1)
+    }
+    assert " open=" not in graph._repr_html_()
+    for text in ("layer2.1.bn3", "LAYER2.1.CONV3", "layer2.1.conv3.weight", "layer2.1.bn3.grad"):
+        found = graph.diagram(text)
+        assert repr(found).startswith("layer2.1.conv3 → layer2.1.bn3  conv 1×1 → batch_norm")
+        opened = re.findall(r'<details open="open">.*?>([^<>]+)</div></div></summary>', found._repr_html_())
+        assert opened == ["layer2", "layer2.1"]
+    assert "layer2.1.conv3 → bn3" in shown(found).drawn()
+    with pytest.raises(ty.UnknownNameError, match=r"closest are .*'layer2\.1\.conv3'"):
+        graph.diagram("layer2.1.cnov3")
+
+
+@pytest.mark.parametrize(
+    "pattern", ["/net/net.{}/conv{}/Conv_output_0", "..{}..{}", "<b>.{}" + ".a" * 50 + "{}"]
+)
+def test_blocks_hold_each_box_once_and_take_in_unnamed_strays(pattern):
+    node = ty.image("x", channels=4)
+    for block, layer in np.ndindex(3, 6):
+        node = ty.conv(
+            ty.max_pool(node, 1) if layer else node, 4, kernel=1, name=pattern.format(block, layer)
+        )
+    every = boxes.boxes_of(graph := ty.Graph(node))
+
+    def leaves(block):
+        return [box for part in block.parts for box in leaves(part)] if block.parts else block.boxes
+
+    whole = blocks.blocks_of(every)
+    assert leaves(whole) == every
+    thirds = whole.parts[1:] if whole.parts[2:] else whole.parts[1].parts
+    assert [len(part.boxes) for part in thirds] == [11] * 3
+    assert "b" not in Page(diagram.Diagram(graph).picture()).tags
 
 
 def test_a_long_profile_has_the_slowest_first_and_hides_nothing():
@@ -275,7 +340,7 @@ def test_the_dashboard_refuses_what_compile_would_and_dims_what_is_stale():
 
 
 @pytest.mark.parametrize("precision", ["strict", "16bit"])
-def test_the_dashboard_plans_for_a_precision_and_a_limit(precision):
+def test_the_dashboard_plans_for_a_precision_and_a_limit(precision, monkeypatch):
     node, shape = ty.image("x", channels=3), (1, 3, 128, 128)
     for _ in range(2):
         node = ty.relu(ty.conv(node, 32, kernel=3, padding=1))
@@ -288,7 +353,11 @@ def test_the_dashboard_plans_for_a_precision_and_a_limit(precision):
     limited = ty.compile(graph, shape, precision=precision, memory_limit=plan.total_bytes // 2).plan
     assert dashboard.controls["plan"].value.endswith(limited._repr_html_())
     assert " tiles of " in text_of(dashboard, "plan")
-    assert limited._repr_html_() in dashboard._repr_mimebundle_()["text/html"]
+    outputs = []
+    monkeypatch.setattr(explorer, "display", lambda bundle, raw: outputs.append(bundle))
+    dashboard._ipython_display_()
+    assert "application/vnd.jupyter.widget-view+json" in outputs[0]
+    assert plan_picture.picture(limited) in outputs[1]["text/html"]
 
 
 def test_there_is_no_stop_button_where_its_click_would_not_be_heard(monkeypatch):

@@ -15,7 +15,9 @@ from tilery.runtime.inspection.steps import StepInfo
 from tilery.runtime.memory.plan import Plan
 from tilery.runtime.session import Session
 from tilery.runtime.tuning.report import TuningReport
-from tilery.views import charts, diagram, plan_picture, timing
+from tilery.views import charts, plan_picture, timing
+from tilery.views.boxes import marks_of, show_shape
+from tilery.views.diagram import Diagram
 from tilery.views.markup import (
     BLUE,
     FAINT,
@@ -33,7 +35,6 @@ from tilery.views.markup import (
     table,
     tag,
 )
-from tilery.views.outline import outline
 from tilery.views.source import highlighted
 
 
@@ -61,13 +62,13 @@ def _node(node: Node) -> Markup:
         facts.append(
             ("reads", _listed([s.handle for s in maker.sources if s.filter or not hasattr(s, "role")]))
         )
-        facts += [(parameter.handle, diagram.show_shape(parameter)) for parameter in own]
+        facts += [(parameter.handle, show_shape(parameter)) for parameter in own]
         if window := getattr(maker.op, "window", None):
             facts.append(("window", window))
-    if marks := diagram.marks_of(node):
+    if marks := marks_of(node):
         facts.append(("flags", _listed([label for label, _ in marks])))
     kind = maker.kind if maker else type(node).__name__.removesuffix("Node").lower()
-    return card(node.handle, f"{kind}, {node.dtype} {diagram.show_shape(node)}", table([], facts))
+    return card(node.handle, f"{kind}, {node.dtype} {show_shape(node)}", table([], facts))
 
 
 @html_for.register
@@ -81,17 +82,21 @@ def _graph(graph: Graph) -> Markup:
     ]
     summary = f"{filters:,} filters, {count:,} parameters, {graph.format}"
     summary += f"; returns {_listed([node.handle for node in returned])}"
-    rows = [(name, diagram.show_shape(node)) for name, node in parameters.items()]
+    rows = [(name, show_shape(node)) for name, node in parameters.items()]
     listing = fold("Parameters", scrolling(table(["name", "shape"], rows))) if rows else ""
     report = fold("Quantization", html_for(graph.report)) if isinstance(graph, QuantizedGraph) else ""
     title = "Training graph" if graph.training.nodes else "Graph"
-    layers = [
-        (node.handle, f"{node.filter.kind} {diagram.show_shape(node)}")
-        for node in graph.nodes()
-        if isinstance(node, ImageNode) and node.filter
-    ]
-    picture = scrolling(diagram.diagram(graph), height=520)
-    return card(title, summary, picture, fold("Layers", scrolling(outline(layers))), listing, report)
+    diagram = Diagram(graph)
+    folds = any(part.parts for part in diagram.whole.parts)
+    advice = note('Click a block to open it. graph.diagram("name") finds a layer.') if folds else ""
+    return card(title, summary, scrolling(diagram.picture(), height=560), advice, listing, report)
+
+
+@html_for.register
+def _diagram(diagram: Diagram) -> Markup:
+    found = _listed([box.handles[0] for box in diagram.found])
+    summary = f"{diagram.find!r} is in {len(diagram.found)} box(es): {found}" if found else ""
+    return card("Diagram", summary, diagram.picture())
 
 
 def plan_summary(plan: Plan) -> str:
@@ -124,7 +129,8 @@ def _plan(plan: Plan) -> Markup:
     ]
     saved = plan.savings.rows()
     every = (
-        f"{b.name}  {show_bytes(b.size)}  {b.array_type.name}  steps {b.first_step} to {b.last_step}"
+        f"{', '.join(b.handles) or b.name}  {show_bytes(b.size)}  {b.array_type.name}  "
+        f"steps {b.first_step} to {b.last_step}"
         for b in sorted(plan.buffers, key=lambda buffer: -buffer.size)
     )
     blocks = [(block.name, block.kind, show_bytes(block.size)) for block in plan.blocks]

@@ -44,30 +44,32 @@ class Axes:
             - (value - low) / (high - low or 1) * (self.height - self.top - self.bottom)
         )
 
+    def across(self, pixels: float) -> str:
+        """A horizontal length or position, as a share of the picture's width."""
+        return f"{100 * pixels / self.width:.2f}%"
+
+    def rule(self, y: float, **style: object) -> Markup:
+        """A horizontal line over the plotting area."""
+        return tag(
+            "line", x1=self.across(self.left), x2=self.across(self.width - self.right), y1=y, y2=y, **style
+        )
+
+    def label(self, words: str, x: float, y: float, anchor: str, **style: object) -> Markup:
+        return tag("text", words, x=self.across(x), y=y, text_anchor=anchor, **style)
+
     def frame(
         self, x_label: str, y_label: str, show_y: Callable[[float], str] = "{:.4g}".format
     ) -> Iterator[Markup]:
-        base = self.height - self.bottom
+        base, left = self.height - self.bottom, self.across(self.left)
         for value in ticks(*self.y_range) if self.y_range[0] < self.y_range[1] else self.y_range[:1]:
-            at = self.y(value)
-            yield tag(
-                "path", d=f"M{self.left} {at:.1f}H{self.width - self.right}", stroke=FAINT, stroke_width=0.5
-            )
-            yield tag("text", show_y(value), x=self.left - 6, y=at + 4, text_anchor="end")
+            yield self.rule(self.y(value), stroke=FAINT, stroke_width=0.5)
+            yield self.label(show_y(value), self.left - 6, self.y(value) + 4, "end")
         for value in ticks(*self.x_range, 8, whole=True):
-            yield tag("text", f"{value:.0f}", x=self.x(value), y=base + 16, text_anchor="middle")
-        yield tag(
-            "path", d=f"M{self.left} {self.top}V{base}H{self.width - self.right}", stroke=FAINT, fill="none"
-        )
-        yield tag(
-            "text",
-            x_label,
-            x=(self.left + self.width - self.right) / 2,
-            y=base + 33,
-            text_anchor="middle",
-            opacity=0.7,
-        )
-        yield tag("text", y_label, x=4, y=12, opacity=0.7)
+            yield self.label(f"{value:.0f}", self.x(value), base + 16, "middle")
+        yield self.rule(base, stroke=FAINT)
+        yield tag("line", x1=left, x2=left, y1=self.top, y2=base, stroke=FAINT)
+        yield self.label(x_label, (self.left + self.width - self.right) / 2, base + 33, "middle", opacity=0.7)
+        yield self.label(y_label, 4, 12, "start", opacity=0.7)
 
 
 def curve(

@@ -1,210 +1,275 @@
-"""A graph as a diagram: a row for each run of filters, with skips at the left and gradients at the right."""
+"""A graph as a diagram: a row for each box or block, with skips at the left and gradients at the right.
+
+It has no script. A block is a `<details>` whose summary is its own row, so each level of the tree is cut
+into several images. The handles lie over them as transparent text, for a browser's search and screen readers.
+"""
 
 import collections
 import heapq
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
 
+from tilery.dsl.display import Viewable
+from tilery.dsl.errors import DTypeError, UnknownNameError
 from tilery.dsl.graph import Graph
-from tilery.dsl.nodes import (
-    BinaryGradientStateNode,
-    ConstantNode,
-    ImageNode,
-    Node,
-    ParameterNode,
-    TrainingPhase,
+from tilery.dsl.nodes import ImageNode, TrainingPhase
+from tilery.views.blocks import Block, blocks_of, sources_among
+from tilery.views.boxes import UNEXPORTED_STATE, Box, boxes_of, marks_of, show_shape
+from tilery.views.markup import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PINK,
+    RED,
+    VIOLET,
+    Markup,
+    joined,
+    note,
+    plain_lines,
+    shortened,
+    strip,
+    tag,
 )
-from tilery.dsl.operation import Access
-from tilery.dsl.symbolic import dims
-from tilery.views.markup import BLUE, GOLD, GREEN, ORANGE, PINK, RED, Markup, shortened, svg, tag
-from tilery.views.outline import chain
+from tilery.views.search import matches
 
-ROW, BOX_HEIGHT, BOX_WIDTH, GRADIENT_WIDTH = 50, 37, 480, 210
-LANE, MOST_LANES, MOST_ROWS, MOST_MERGED = 9, 16, 600, 4
-_LETTER = 6.2
+ROW, GAP, WIDTH, LEAST_BOX_WIDTH, GRADIENT_WIDTH = 52, 13, 440, 280, 210
+"""Pixels. A row is a gap for the arrow, and then a box."""
+LANE, MOST_LANES, INDENT = 9, 16, 20
+MOST_ROWS = 400
+"""Blocks beyond these open as a list, so that a diagram of any network stays small."""
+MOST_OPENED, MOST_ENTRIES = 8, 4
+"""Of the boxes that are found, and of those that a block reads from outside."""
+_LETTER, _BOLD_LETTER = 6.2, 7.5
+"""Pixels, on average."""
 
 
-@dataclass(eq=False)
-class Box:
-    """Filters of which each is the only reader of the one before."""
+class Diagram(Viewable):
+    """What `Graph.diagram` returns.
 
-    nodes: list[ImageNode]
-    sources: list["Box"] = field(default_factory=list)
-    row: int = 0
+    Attributes:
+        found: The boxes that match the text to find.
+    """
+
+    def __init__(self, graph: Graph, find: str = "") -> None:
+        if not isinstance(find, str):
+            raise DTypeError(f"find must be a handle or a part of one, and got {type(find).__name__}")
+        self.graph, self.find, self.nodes = graph, find, graph.by_handle()
+        self.whole = blocks_of(boxes_of(graph))
+        names = [[*box.handles, *(node.handle for _, node in box.parameters)] for box in self.whole.boxes]
+        numbers = matches(names, find) or matches(names, find.removesuffix(".grad"))
+        self.found = [self.whole.boxes[number] for number in numbers] if find else []
+        if find and not self.found:
+            raise UnknownNameError.among("layer", find, itertools.chain(*names))
+
+    def __repr__(self) -> str:
+        return "\n".join(map(_listed, self.found or self.whole.boxes))
+
+    def picture(self) -> Markup:
+        opened = set(self.found[:MOST_OPENED])
+        drawing = _Drawing(self, set(self.found), opened, _blocks_to_draw(self.whole, opened))
+        return tag("div", drawing.level(self.whole, WIDTH), style=f"padding-left:{INDENT}px;overflow:auto")
+
+
+def _listed(box: Box) -> str:
+    return f"{' → '.join(box.handles)}  {box.description}  {show_shape(box.last)}"
+
+
+def _blocks_to_draw(whole: Block, opened: set[Box]) -> set[Block]:
+    """Those that hold what was found, and then the outermost."""
+    drawn, waiting, rows = set[Block](), collections.deque([whole]), 0
+    while waiting:
+        block = waiting.popleft()
+        if rows + len(block.parts) <= MOST_ROWS or not opened.isdisjoint(block.boxes):
+            drawn.add(block)
+            rows += len(block.parts)
+            waiting += (part for part in block.parts if part.parts)
+    return drawn
+
+
+@dataclass(frozen=True)
+class _Level:
+    """The rows of an open block: what it reads from outside, and then its parts.
+
+    Attributes:
+        entries: How many of the rows stand for something outside.
+        sources: For each row, the rows that it reads.
+        skips: For each row that is read further down than the next one, its lane and its last reader.
+    """
+
+    rows: list[Block]
+    entries: int
+    sources: list[list[int]]
+    skips: dict[int, tuple[int, int]]
+
+    @staticmethod
+    def of(block: Block) -> "_Level":
+        read = sources_among(block.parts)
+        outside = list(dict.fromkeys(s for sources in read for s in sources if isinstance(s, Box)))
+        groups = [[box] for box in outside] if len(outside) <= MOST_ENTRIES else [outside]
+        entries = [Block(", ".join(box.last.handle for box in group), group) for group in groups]
+        row_of = {box: row for row, group in enumerate(groups) for box in group}
+        sources = [list[int]() for _ in entries] + [
+            sorted({row_of[s] if isinstance(s, Box) else s + len(entries) for s in own}) for own in read
+        ]
+        return _Level([*entries, *block.parts], len(entries), sources, _skips(sources))
 
     @property
-    def last(self) -> ImageNode:
-        return self.nodes[-1]
+    def left(self) -> int:
+        """Where the boxes start."""
+        return 2 + LANE * (max((lane for lane, _ in self.skips.values()), default=-2) + 2)
+
+    def lane_x(self, source: int) -> int:
+        return self.left - LANE * (self.skips[source][0] + 1) - 4
+
+    def lanes_below(self, row: int) -> list[int]:
+        """Where the skips are that leave this row downwards."""
+        return sorted({self.lane_x(s) for s, (_, last) in self.skips.items() if s <= row < last})
+
+    def edges(self, row: int, top: int, middle: int) -> Iterator[str]:
+        """The parts of all edges that lie in a row, as SVG path data."""
+        for source in self.sources[row]:
+            if source + 1 == row:
+                yield f"M{middle} {top}v{GAP - 1}m-4 -5l4 5l4 -5"
+            else:
+                yield f"M{self.lane_x(source)} {top + GAP + 10}H{self.left - 1}m-5 -4l5 4l-5 4"
+        for source, (_, last) in self.skips.items():
+            if source == row:
+                yield f"M{self.left} {top + GAP + 28}H{self.lane_x(source)}V{top + ROW}"
+            elif source < row <= last:
+                yield f"M{self.lane_x(source)} {top}v{ROW if row < last else GAP + 10}"
 
 
-def show_shape(node: ImageNode) -> str:
-    return dims.show(node.shape)[1:-1].replace(", ", "×") or "scalar"
-
-
-def marks_of(node: ImageNode, graph: Graph | None = None) -> list[tuple[str, str]]:
-    """What is special about a node, each with a colour."""
-    state = node.filter.state if node.filter else None
-    if isinstance(state, BinaryGradientStateNode) and not state.export:
-        state = None  # every residual sum has one
-    marks = [
-        ("result", GREEN) if graph and any(node is result for result in graph.results) else None,
-        ("export", RED) if node.export else None,
-        ("state", RED if state.export else GOLD) if state else None,
-        (node.format or node.dtype, ORANGE) if node.format or node.dtype != "float32" else None,
-        ("stop gradient", PINK) if node.stop_gradient else None,
-    ]
-    return [mark for mark in marks if mark]
-
-
-def boxes_of(graph: Graph) -> list[Box]:
-    """Parameters are left out. So is a training graph's backward pass, which is drawn beside them."""
-    results = set(graph.results)
-
-    def is_drawn(node: ImageNode) -> bool:
-        is_added = (
-            bool(graph.training.nodes)
-            and node.filter is not None
-            and node.filter.phase is not TrainingPhase.FORWARD
-        )
-        return not is_added and (node in results or not isinstance(node, ParameterNode | ConstantNode))
-
-    nodes = [node for node in graph.nodes() if isinstance(node, ImageNode) and is_drawn(node)]
-    drawn = set(nodes)
-    sources = {
-        n: [s for s in dict.fromkeys(n.filter.sources) if s in drawn] if n.filter else [] for n in nodes
-    }
-    readers = collections.Counter(source for own in sources.values() for source in own)
-    boxes, box_of = list[Box](), dict[ImageNode, Box]()
-    for node in nodes:
-        before = sources[node][0] if len(sources[node]) == 1 else None
-        is_light = node.filter is not None and (
-            node.filter.op.access is Access.POINTWISE or "norm" in node.filter.kind
-        )
-        is_alone = before and before.filter and readers[before] == 1 and not _stands_out(before, graph)
-        if is_light and before and is_alone and len(box_of[before].nodes) < MOST_MERGED:
-            box_of[node] = box_of[before]
-            box_of[node].nodes.append(node)
-            continue
-        box_of[node] = Box([node], [box_of[source] for source in sources[node]], len(boxes))
-        boxes.append(box_of[node])
-    return boxes
-
-
-def _stands_out(node: ImageNode, graph: Graph) -> bool:
-    return any(mark != ("state", GOLD) for mark in marks_of(node, graph))
-
-
-def _lanes(boxes: list[Box]) -> dict[Box, int]:
-    """A lane for each box that is read further down than the next row."""
-    last_read = {source: box.row for box in boxes for source in box.sources if source.row + 1 != box.row}
-    lanes, free, busy = dict[Box, int](), list[int](), list[tuple[int, int]]()
-    for source in sorted(last_read, key=lambda box: box.row):
-        while busy and busy[0][0] <= source.row:
+def _skips(sources: list[list[int]]) -> dict[int, tuple[int, int]]:
+    last_read = {source: row for row, own in enumerate(sources) for source in own if source + 1 != row}
+    skips, free, busy = dict[int, tuple[int, int]](), list[int](), list[tuple[int, int]]()
+    for source, last in sorted(last_read.items()):
+        while busy and busy[0][0] <= source:
             heapq.heappush(free, heapq.heappop(busy)[1])
         lane = heapq.heappop(free) if free else len(busy)
-        heapq.heappush(busy, (last_read[source], lane))
-        lanes[source] = lane % MOST_LANES
-    return lanes
+        heapq.heappush(busy, (last, lane))
+        skips[source] = lane % MOST_LANES, last
+    return skips
 
 
-def _description(node: ImageNode) -> str:
-    if node.filter is None:
-        return type(node).__name__.removesuffix("Node").lower()
-    window = getattr(node.filter.op, "window", None)
-    if window is None:
-        return node.filter.kind
-    stride = f" /{max(window.stride)}" if max(window.stride) > 1 else ""
-    return f"{node.filter.kind} {'×'.join(map(str, window.kernel))}{stride}"
+@dataclass(frozen=True)
+class _Drawing:
+    diagram: Diagram
+    found: set[Box]
+    opened: set[Box]
+    drawn: set[Block]
+
+    def level(self, block: Block, width: int) -> Markup:
+        level, pieces = _Level.of(block), list[Markup]()
+        width = max(width, level.left + LEAST_BOX_WIDTH)
+        for folds, rows in itertools.groupby(range(len(level.rows)), lambda row: bool(level.rows[row].parts)):
+            if folds:
+                pieces += (self._fold(level, row, width) for row in rows)
+            else:
+                pieces.append(self._strip(level, list(rows), width))
+        return joined(pieces)
+
+    def _fold(self, level: _Level, row: int, width: int) -> Markup:
+        block = level.rows[row]
+        if block in self.drawn:
+            inside = self.level(block, width - level.left - INDENT)
+        else:
+            advice = note(f"graph.diagram({block.boxes[0].handles[0]!r}) draws this block.")
+            inside = joined([advice, plain_lines(map(_listed, block.boxes))])
+        # An image cannot grow with the open block, so borders carry the skips past it.
+        lines = [*((x - 1, GREY) for x in level.lanes_below(row)), (level.left, VIOLET)]
+        inside = tag("div", inside, style=f"padding-left:{INDENT - 1}px")
+        for (before, _), (x, colour) in reversed(list(itertools.pairwise([(-1, ""), *lines]))):
+            inside = tag(
+                "div", inside, style=f"margin-left:{x - before - 1}px;border-left:1px solid {colour}"
+            )
+        is_most = 2 * len(block.boxes) > len(self.diagram.whole.boxes) and not self.found
+        is_open = is_most or not self.opened.isdisjoint(block.boxes)
+        style = f"display:list-item;list-style-position:outside;cursor:pointer;line-height:{ROW}px"
+        summary = tag("summary", self._strip(level, [row], width), style=style)
+        return tag("details", summary, inside, open="open" if is_open else None)
+
+    def _strip(self, level: _Level, rows: list[int], width: int) -> Markup:
+        """Neighbouring rows as one image, under their handles."""
+        left, parts, edges, names = level.left, list[Markup](), list[str](), list[str]()
+        for top, row in zip(itertools.count(0, ROW), rows):
+            block = level.rows[row]
+            edges += level.edges(row, top, width - LEAST_BOX_WIDTH // 2)
+            if row < level.entries:
+                shape = "" if block.boxes[1:] else show_shape(block.boxes[0].last)
+                parts.append(_box(left, top, width - left, GREY, (block.title, shape, "from outside"), []))
+                names.append(" ")
+                continue
+            parts.append(self._forward(block, left, top, width - left))
+            parts += self._gradient(level, row, width + 24, top)
+            names.append(block.title if block.parts else " → ".join(block.boxes[0].handles))
+        parts.append(tag("path", d="".join(edges), stroke=GREY, fill="none", stroke_width=1.2))
+        whole = width + 2 + (GRADIENT_WIDTH + 24 if self.diagram.graph.training.nodes else 0)
+        height = len(rows) * ROW
+        cover = (
+            f"position:absolute;top:0;left:{left + 8}px;width:{width - left - 16}px;overflow:hidden;"
+            f"white-space:pre;color:transparent;font-size:12px;line-height:{ROW}px"
+        )
+        return tag(
+            "div",
+            strip(whole, height, "graph", *parts),
+            tag("div", "\n".join(name.replace("\n", " ") for name in names), style=cover),
+            style="position:relative",
+        )
+
+    def _forward(self, block: Block, left: int, top: int, width: int) -> Markup:
+        nodes = [node for box in block.boxes for node in box.nodes]
+        marks = list(dict.fromkeys(mark for node in nodes for mark in marks_of(node, self.diagram.graph)))
+        if block.parts:
+            kinds = collections.Counter(node.filter.kind if node.filter else "input" for node in nodes)
+            below = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
+            colour, marks = VIOLET, [mark for mark in marks if mark != UNEXPORTED_STATE]
+        else:
+            maker, below = nodes[0].filter, block.boxes[0].description
+            colour = GREEN if maker is None else BLUE if maker.phase is TrainingPhase.FORWARD else PINK
+        if not self.found.isdisjoint(block.boxes):
+            colour, marks = colour if block.parts else ORANGE, [("found", ORANGE), *marks]
+        return _box(left, top, width, colour, (block.title, show_shape(nodes[-1]), below), marks)
+
+    def _gradient(self, level: _Level, row: int, left: int, top: int) -> Iterator[Markup]:
+        """Beside a row, the gradient that enters it, and those of its parameters."""
+        block, nodes = level.rows[row], self.diagram.nodes
+        gradient = nodes.get(f"{block.boxes[-1].last.handle}.grad")
+        if not self.diagram.graph.training.nodes or not isinstance(gradient, ImageNode):
+            return
+        parameters = [pair for box in block.boxes for pair in box.parameters]
+        learnt = [f"∂{role}" for role, parameter in parameters if f"{parameter.handle}.grad" in nodes]
+        handles = [*(h for box in block.boxes for h in box.handles), *(p.handle for _, p in parameters)]
+        own = [nodes.get(f"{handle}.grad") for handle in handles]
+        marks = [("export", RED)] if any(node and node.export for node in own) else []
+        below = " ".join(dict.fromkeys(learnt))
+        yield _box(left, top, GRADIENT_WIDTH, PINK, (gradient.handle, "", below), marks)
+        arrows = f"M{left - 24} {top + GAP + 18}h24"
+        if row - 1 in level.sources[row] and f"{level.rows[row - 1].boxes[-1].last.handle}.grad" in nodes:
+            arrows += f"M{left + 30} {top + GAP}v{1 - GAP}m-4 5l4 -5l4 5"
+        yield tag("path", d=arrows, stroke=PINK, fill="none", stroke_width=1.2)
 
 
 def _box(
-    x: float,
-    y: float,
-    width: int,
-    colour: str,
-    lines: tuple[str, str, str],
-    marks: list[tuple[str, str]],
+    left: int, top: int, width: int, colour: str, lines: tuple[str, str, str], marks: list[tuple[str, str]]
 ) -> Markup:
     """`lines` are the name, what stands opposite it, and the line below."""
     name, opposite, below = lines
     flags = " ".join(label for label, _ in marks)
-    room = [int((width - 22) / _LETTER) - len(other) for other in (opposite, flags)]
+    for_name = max(int((width - 22) / _BOLD_LETTER) - len(opposite), 8)
+    for_below = max(int((width - 22) / _LETTER) - len(flags), 8)
+    if len(name) > for_name and " → " in name:  # the first handle is the one to keep whole
+        name = f"{name.partition(' → ')[0]} → …"
+    frame, right = {"width": width, "height": ROW - GAP - 1, "rx": 5}, {"x": width - 8, "text_anchor": "end"}
+    tinted = (tag("tspan", f" {label}", fill=tint) for label, tint in marks)
     return tag(
         "g",
-        tag("rect", width=width, height=BOX_HEIGHT, rx=5, fill=colour, fill_opacity=0.13, stroke=colour),
-        tag("text", shortened(name, max(int(room[0] * 0.85), 8)), x=8, y=15, font_weight=600),
-        tag("text", opposite, x=width - 8, y=15, text_anchor="end"),
-        tag("text", shortened(below, max(room[1], 8)), x=8, y=30, opacity=0.75, font_size=11),
-        tag(
-            "text",
-            *(tag("tspan", f" {label}", fill=tint) for label, tint in marks),
-            x=width - 8,
-            y=30,
-            text_anchor="end",
-            font_size=11,
-            font_weight=600,
-        )
-        if marks
-        else "",
-        transform=f"translate({x:.0f} {y:.0f})",
+        tag("rect", **frame, class_="paper"),
+        tag("rect", **frame, fill=colour, fill_opacity=0.13, stroke=colour),
+        tag("text", shortened(name, for_name), x=8, y=16, font_weight=600),
+        tag("text", opposite, y=16, **right),
+        tag("text", shortened(below, for_below), x=8, y=31, opacity=0.75, font_size=11),
+        tag("text", *tinted, y=31, font_size=11, font_weight=600, **right) if marks else "",
+        transform=f"translate({left} {top + GAP})",
     )
-
-
-def _gradients(boxes: list[Box], nodes: Mapping[str, Node], graph: Graph, left: float) -> Iterator[Markup]:
-    """Beside each row, the gradient that enters it, and those of its parameters."""
-    arrows, has_gradient = [], set[Box]()
-    for box in boxes:
-        gradient, top = nodes.get(f"{box.last.handle}.grad"), box.row * ROW + 2
-        if not isinstance(gradient, ImageNode):
-            continue
-        has_gradient.add(box)
-        parameters = [p for node in box.nodes if node.filter for p in node.filter.parameters.items()]
-        learnt = [f"∂{role}" for role, parameter in parameters if f"{parameter.handle}.grad" in nodes]
-        own = [nodes.get(f"{node.handle}.grad") for node in (*box.nodes, *(p for _, p in parameters))]
-        marks = [("export", RED)] if any(node and node.export for node in own) else []
-        yield _box(left, top, GRADIENT_WIDTH, PINK, (gradient.handle, "", " ".join(learnt)), marks)
-        arrows.append(f"M{left - 24:.0f} {top + 18}h24")
-        if any(source.row + 1 == box.row and source in has_gradient for source in box.sources):
-            arrows.append(f"M{left + 30:.0f} {top}v-12m-4 5l4 -5l4 5")
-    yield tag("path", d="".join(arrows), stroke=PINK, fill="none", stroke_width=1.2)
-
-
-def diagram(graph: Graph) -> Markup:
-    every = boxes_of(graph)
-    boxes = every[:MOST_ROWS]
-    lanes = _lanes(boxes)
-    left = 2 + LANE * (max(lanes.values(), default=-2) + 2)
-    parts, edges = [], []
-    for box in boxes:
-        top, first = box.row * ROW + 2, box.nodes[0]
-        colour = (
-            GREEN if first.filter is None else BLUE if first.filter.phase is TrainingPhase.FORWARD else PINK
-        )
-        marks = list(dict.fromkeys(mark for node in box.nodes for mark in marks_of(node, graph)))
-        lines = (
-            chain([node.handle for node in box.nodes]),
-            show_shape(box.last),
-            " → ".join(map(_description, box.nodes)),
-        )
-        parts.append(_box(left, top, BOX_WIDTH, colour, lines, marks))
-        for source in box.sources:
-            if source.row + 1 == box.row:
-                edges.append(f"M{left + 30} {top - ROW + BOX_HEIGHT}V{top - 1}m-4 -5l4 5l4 -5")
-            else:
-                lane = left - LANE * (lanes[source] + 1.5)
-                edges.append(
-                    f"M{left} {source.row * ROW + 30}H{lane:.0f}V{top + 11}H{left - 1}m-5 -4l5 4l-5 4"
-                )
-    parts.append(
-        tag("path", d="".join(edges), stroke="currentColor", opacity=0.6, fill="none", stroke_width=1.2)
-    )
-    width, height = left + BOX_WIDTH + 2, len(boxes) * ROW - ROW + BOX_HEIGHT + 4
-    if graph.training.nodes:
-        parts += _gradients(boxes, graph.by_handle(), graph, width + 22)
-        width += GRADIENT_WIDTH + 24
-    if len(every) > len(boxes):
-        height += 24
-        parts.append(
-            tag("text", f"and {len(every) - len(boxes)} more rows, listed under Layers", x=left, y=height - 6)
-        )
-    return svg(width, height, "graph", *parts)

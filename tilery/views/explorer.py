@@ -2,22 +2,26 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import ipywidgets as widgets
 import numpy as np
 from IPython import get_ipython
+from IPython.display import display
 
 from tilery.dsl import formats
 from tilery.dsl.display import show_bytes
 from tilery.dsl.errors import TileryError
 from tilery.dsl.modes import SessionMode
 from tilery.runtime.inspection.profile import StepProfile
+from tilery.runtime.memory.plan import Plan
 from tilery.runtime.sandbox import Sandbox
 from tilery.runtime.system.progress import SILENCED
-from tilery.views import cards, figures
-from tilery.views.markup import RED, card, joined, milliseconds, note, table, tag
+from tilery.views import cards, figures, plan_picture
+from tilery.views.markup import RED, Markup, card, joined, milliseconds, note, table, tag
+from tilery.views.search import matches
 from tilery.views.source import listing
 
 PLAN_MODES = (SessionMode.INPUT_INSIDE, SessionMode.OUTPUT_INSIDE, SessionMode.CODEGEN_DISABLE)
@@ -28,7 +32,12 @@ LANGUAGES = {
     "Assembly": ("assembly", "gas"),
     "Metal": ("metal_source", "cpp"),
 }
-STALE = "tilery-stale"
+STALE, SAVED = "tilery-stale", "tilery-saved"
+HIDE_LOST_WIDGET = Markup(
+    f".jp-OutputArea-child:has(+ * .{SAVED}) .jupyter-widgets.jp-OutputArea-output:not(:has(*))"
+    "{display:none}"
+)
+"""Without its kernel, a widget is the bare text "model not found". JupyterLab has no fallback for it."""
 LIMITS = [("none", "none"), *((f"{2 ** (-n / 2):.1%}", 2 ** (-n / 2)) for n in range(1, 15))]
 """The slider's stops, as shares of the plan that has no limit."""
 
@@ -47,7 +56,11 @@ class Explorer(widgets.Tab):  # type: ignore[misc]
         self.controls: dict[str, Any] = {}
         self._draw: list[Callable[[], None]] = []
         self._drawn: set[int] = set()
+        self._plan: Plan | None = None
+        self._saved_class = f"{SAVED}-{uuid.uuid4().hex}"
         tabs = [self._memory(sandbox), self._layers(sandbox), self._kernels(sandbox)]
+        hiding = tag("style", f".{self._saved_class}{{display:none}}")
+        tabs[0].children += (widgets.HTML(hiding, layout={"display": "none"}),)
         super().__init__(tabs, titles=("Memory", "Layers", "Kernels"), layout={"max_width": "62em"})
         self.observe(self._open_tab, "selected_index")
         self._open_tab()
@@ -122,7 +135,8 @@ class Explorer(widgets.Tab):  # type: ignore[misc]
             if isinstance(limit.value, float):
                 nbytes = max(int(plan_within(None).total_bytes * limit.value), 1)
             said = "" if nbytes is None else note(f"memory_limit={nbytes}")
-            picture.value = joined([said, cards.html_for(plan_within(nbytes))])
+            self._plan = plan_within(nbytes)
+            picture.value = joined([said, cards.html_for(self._plan)])
 
         rows = [
             modes,
@@ -134,7 +148,7 @@ class Explorer(widgets.Tab):  # type: ignore[misc]
     def _layers(self, sandbox: Sandbox) -> Any:
         handles = sandbox.images()
         layer = widgets.Dropdown(options=handles, description="node", **_sized("28em"))
-        search = widgets.Text(description="find", continuous_update=False, **_sized("16em"))
+        search = _search_for(layer, [[handle] for handle in handles])
         gradient = widgets.Checkbox(description="its gradient", indent=False, disabled=not sandbox.trains)
         facts = widgets.HTML()
         maps = widgets.Image(format="png", layout={"max_width": "100%", "width": "810px", "display": "none"})
@@ -156,21 +170,17 @@ class Explorer(widgets.Tab):  # type: ignore[misc]
                 handle, f"{values.dtype} {'×'.join(map(str, values.shape))}", table(heads, [row], range(7))
             )
 
-        def find(_: object) -> None:
-            matches = [handle for handle in handles if search.value.lower() in handle.lower()]
-            if matches:
-                layer.value = search.value if search.value in matches else matches[0]
-
-        search.observe(find, "value")
         rows = [{"find": search, "layer": layer, "gradient": gradient}]
         return self._tab("layers", rows, {"facts": facts, "maps": maps}, draw)
 
     def _kernels(self, sandbox: Sandbox) -> Any:
-        names = [(f"{number}: {name}", number) for number, name in enumerate(sandbox.step_names())]
-        choice = widgets.Dropdown(options=names, description="step", **_sized("24em"))
+        handles = [step.nodes or (step.name,) for step in sandbox.steps()]
+        names = [(f"{number}: {' → '.join(own)}", number) for number, own in enumerate(handles)]
+        choice = widgets.Dropdown(options=names, description="step", **_sized("28em"))
+        search = _search_for(choice, handles)
         language = widgets.ToggleButtons(options=list(LANGUAGES), value="TIR", style={"button_width": "auto"})
         code = widgets.HTML(layout={"max_width": "100%", "overflow": "hidden"})
-        steps = functools.cache(sandbox.steps)
+        steps = functools.cache(sandbox.timed_steps)
 
         def draw() -> None:
             step, (attribute, lexer) = steps()[choice.value], LANGUAGES[language.value]
@@ -186,15 +196,19 @@ class Explorer(widgets.Tab):  # type: ignore[misc]
                 listing(getattr(step, attribute), lexer),
             )
 
-        return self._tab("kernels", [{"step": choice, "language": language}], {"code": code}, draw)
+        rows = [{"find step": search, "step": choice, "language": language}]
+        return self._tab("kernels", rows, {"code": code}, draw)
 
-    def _repr_mimebundle_(self, **keywords: Any) -> dict[str, Any]:
-        """With the plan as plain HTML, for a saved notebook that is read without its widgets."""
-        bundle = dict(super()._repr_mimebundle_(**keywords)) | {"text/plain": "A dashboard"}
-        if self.controls:
-            advice = note("Run this cell for the dashboard.")
-            bundle["text/html"] = f"{self.controls['plan'].value}{advice}"
-        return bundle
+    def _ipython_display_(self) -> None:
+        """The widget, and the plan as an output of its own, which shows once the widget's kernel is gone."""
+        if not self.controls:
+            display({"text/plain": "A closed dashboard"}, raw=True)
+            return
+        display(self._repr_mimebundle_() | {"text/plain": "A dashboard", "text/html": ""}, raw=True)
+        picture = plan_picture.picture(self._plan) if self._plan else ""
+        advice = card("Memory plan", "Run this cell for the dashboard.", picture)
+        saved = tag("div", tag("style", HIDE_LOST_WIDGET), advice, class_=f"{SAVED} {self._saved_class}")
+        display({"text/html": str(saved)}, raw=True)
 
     def close(self) -> None:
         """Give back its copy of the session, and all its widgets."""
@@ -206,8 +220,21 @@ class Explorer(widgets.Tab):  # type: ignore[misc]
         super().close()
 
 
+def _search_for(choice: Any, handles: Sequence[Sequence[str]]) -> Any:
+    """A box whose text picks the first option of `choice` that it matches. `handles` has those of each."""
+    search = widgets.Text(description="find", continuous_update=False, **_sized("16em"))
+
+    def find(_: object) -> None:
+        if found := matches(handles, search.value):
+            choice.index = found[0]
+
+    search.observe(find, "value")
+    return search
+
+
 def _sized(width: str) -> dict[str, Any]:
-    return {"layout": {"width": width, "margin": "4px 1em 4px 0"}, "style": {"description_width": "initial"}}
+    layout = {"width": width, "max_width": "95%", "margin": "4px 1em 4px 0"}
+    return {"layout": layout, "style": {"description_width": "initial"}}
 
 
 def _parts(widget: Any) -> Iterator[Any]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from tilery.dsl.workspaces import ArrayType
 
 BLUE, ORANGE, GREEN, PINK = "#3b82c4", "#e08a1e", "#2fa17a", "#c46fa6"
-SKY, RED, GOLD = "#56b4e9", "#d9483b", "#b3a125"
+SKY, RED, GOLD, VIOLET, GREY = "#56b4e9", "#d9483b", "#b3a125", "#8b7bd8", "#888"
 FAINT, TINT = "rgba(128,128,128,.35)", "rgba(128,128,128,.1)"
 ARRAY_COLOURS = {
     ArrayType.INPUT: GREEN,
@@ -16,13 +16,13 @@ ARRAY_COLOURS = {
     ArrayType.FF_WORKING_MEM: ORANGE,
     ArrayType.BP_WORKING_MEM: GOLD,
     ArrayType.FF_CACHE: SKY,
-    ArrayType.UPDATER_WORKING_MEM: "#8b7bd8",
+    ArrayType.UPDATER_WORKING_MEM: VIOLET,
 }
 MOST_ROWS = 300
 """Of a table. The rest follow as plain text, so that a view of any network stays quick."""
 PICTURE_STYLE = (
-    "svg{color:#222;background:#fff;font-family:system-ui,sans-serif}"
-    "@media(prefers-color-scheme:dark){svg{color:#ddd;background:#111}}"
+    "svg{color:#222;font-family:system-ui,sans-serif}.paper{background:#fff}rect.paper{fill:#fff}"
+    "@media(prefers-color-scheme:dark){svg{color:#ddd}.paper{background:#111}rect.paper{fill:#111}}"
 )
 """An image cannot see the page's colours, so it brings its own background."""
 
@@ -58,22 +58,33 @@ def shortened(content: str, most: int) -> str:
     return content if len(content) <= most else f"{content[: most // 2 - 1]}…{content[-(most // 2) :]}"
 
 
-def svg(width: float, height: float, label: str, *children: object) -> Markup:
-    """An image, since JupyterLab strips inline SVG from an untrusted notebook. A narrow page scrolls it."""
-    size = {"width": round(width), "height": round(height)}
-    picture = tag(
-        "svg",
-        tag("style", PICTURE_STYLE),
-        *children,
-        xmlns="http://www.w3.org/2000/svg",
-        viewBox=f"0 0 {width:.0f} {height:.0f}",
-        fill="currentColor",
-        font_size=12,
-        **size,
-    )
+def _image(
+    label: str, children: Iterable[object], style: str, size: dict[str, int], **root: object
+) -> Markup:
+    """SVG as an image, since JupyterLab strips inline SVG from an untrusted notebook."""
+    root |= {"xmlns": "http://www.w3.org/2000/svg", "fill": "currentColor", "font_size": 12}
+    picture = tag("svg", tag("style", PICTURE_STYLE), *children, **root)
     source = Markup(f"data:image/svg+xml;base64,{base64.b64encode(picture.encode()).decode()}")
-    image = tag("img", src=source, alt=label, style="max-width:none;display:block", **size)
-    return tag("div", Markup(image.removesuffix("</img>")), style="overflow:auto")
+    element = tag("img", src=source, alt=label, style=f"display:block;margin:0;{style}", **size)
+    return Markup(element.removesuffix("</img>"))
+
+
+def strip(width: int, height: int, label: str, *children: object) -> Markup:
+    """A part of a picture. It keeps its size and has no background, so that it joins its neighbours."""
+    size = {"width": width, "height": height}
+    return _image(label, children, "max-width:none", size, viewBox=f"0 0 {width} {height}", **size)
+
+
+def svg(width: int, height: int, label: str, *children: object) -> Markup:
+    """A small picture, which shrinks to fit a narrow page."""
+    size, style = {"width": width, "height": height}, "max-width:100%;height:auto"
+    return _image(label, children, style, size, class_="paper", viewBox=f"0 0 {width} {height}", **size)
+
+
+def elastic_svg(width: int, height: int, label: str, *children: object) -> Markup:
+    """A picture whose horizontal lengths are percentages. On a narrow page its type keeps its size."""
+    size, style = {"width": width, "height": height}, f"max-width:100%;height:{height}px"
+    return _image(label, children, style, size, class_="paper")
 
 
 def note(*body: object) -> Markup:

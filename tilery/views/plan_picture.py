@@ -1,15 +1,22 @@
 """The picture of a memory plan: steps across, offsets up, and a rectangle for each buffer."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilery.dsl.display import show_bytes
 from tilery.runtime.memory.plan import Buffer, Plan
 from tilery.views.charts import Axes
-from tilery.views.markup import ARRAY_COLOURS, RED, Markup, joined, shortened, svg, swatch, tag
+from tilery.views.markup import ARRAY_COLOURS, RED, Markup, elastic_svg, joined, shortened, swatch, tag
 
 MOST_BUFFERS = 2500
 """Beyond these the smallest are left out, as they would not be seen."""
+LEAST_WIDTH = 3
+"""Pixels. A buffer that lives for one step of a thousand would be a hairline."""
+NARROWEST = 440
+"""Pixels, on a page of 600."""
+NARROW_STYLE = "@media(max-width:700px){.wide{display:none}}"
+"""Hides the labels that need the picture's full width."""
 _LETTER = 6.3
 """Pixels, in the small type of a buffer's label."""
 
@@ -54,62 +61,57 @@ class Geometry:
 
 def picture(plan: Plan) -> Markup:
     geometry = Geometry.of(plan)
-    axes = Axes((0, geometry.steps), (0, max(plan.total_bytes, 1) / geometry.unit * 1.06), left=48)
-    parts = list(axes.frame("step", geometry.unit_name))
-    exported = {buffer for _, _, buffer in geometry.exports}
-    for buffer, bottom, size in geometry.boxes:
-        left, top = axes.x(buffer.first_step), axes.y(bottom + size)
-        width = axes.x(buffer.last_step + 1) - left
-        height = max(axes.y(bottom) - top, 0.6)
-        # An outline would be all that shows of a thin buffer.
-        outline = (RED, 2.5) if buffer in exported else ("rgba(0,0,0,.45)", 0.5 * (min(width, height) > 4))
-        colour = ARRAY_COLOURS[buffer.array_type]
-        place = {"x": left, "y": top, "width": max(width, 1), "height": height}
-        parts.append(
-            tag(
-                "rect",
-                tag("title", buffer.name),
-                **place,
-                fill=colour,
-                stroke=outline[0],
-                stroke_width=outline[1],
-            )
-        )
-        if height >= 14 and width >= _LETTER * min(len(buffer.name), 12) + 6:
-            label = shortened(buffer.name, int((width - 4) / _LETTER))
-            centre = {"x": left + width / 2, "y": top + height / 2 + 4, "text_anchor": "middle"}
-            parts.append(tag("text", label, **centre, fill="white", font_size=11, pointer_events="none"))
+    axes = Axes((0, geometry.steps), (0, max(plan.total_bytes, 1) / geometry.unit * 1.06), left=60)
+    parts = [tag("style", NARROW_STYLE), *axes.frame("step", geometry.unit_name), *_buffers(geometry, axes)]
     end = axes.width - axes.right
     for start, name in geometry.borders:
-        parts.append(
-            tag("path", d=f"M{axes.left} {axes.y(start):.1f}H{end}", stroke="currentColor", stroke_width=0.7)
-        )
-        parts.append(
-            tag("text", shortened(name, 24), x=end - 3, y=axes.y(start) - 4, text_anchor="end", font_size=11)
-        )
+        parts.append(axes.rule(axes.y(start), stroke="currentColor", stroke_width=0.7))
+        parts.append(axes.label(shortened(name, 24), end - 3, axes.y(start) - 4, "end", font_size=11))
     bound = axes.y(plan.lower_bound_bytes / geometry.unit)
-    parts.append(
-        tag(
-            "path",
-            d=f"M{axes.left} {bound:.1f}H{end}",
-            stroke="currentColor",
-            stroke_dasharray="6 4",
-            stroke_width=1.3,
-        )
-    )
-    parts.append(
-        tag(
-            "text", f"lower bound {show_bytes(plan.lower_bound_bytes)}", x=end, y=bound - 6, text_anchor="end"
-        )
-    )
+    parts.append(axes.rule(bound, stroke="currentColor", stroke_dasharray="6 4", stroke_width=1.3))
+    parts.append(axes.label(f"lower bound {show_bytes(plan.lower_bound_bytes)}", end, bound - 6, "end"))
     for handle, step, _ in geometry.exports:
         if step is not None:
-            marker = f"M{axes.x(step + 0.5):.1f} {axes.y(0):.1f}l-5 8h10z"
-            parts.append(tag("path", tag("title", f"export {handle}"), d=marker, fill=RED))
+            centre = {"cx": axes.across(axes.x(step + 0.5)), "cy": axes.y(0)}
+            parts.append(tag("circle", tag("title", f"export {handle}"), **centre, r=4, fill=RED))
     legend = [
         swatch(ARRAY_COLOURS[kind], f"{kind.name} {show_bytes(n)}")
         for kind, n in plan.bytes_by_array_type.items()
     ]
     if plan.exports:
         legend.append(swatch(RED, "export"))
-    return joined([svg(axes.width, axes.height, "memory plan", *parts), tag("div", *legend)])
+    return joined([elastic_svg(axes.width, axes.height, "memory plan", *parts), tag("div", *legend)])
+
+
+def _buffers(geometry: Geometry, axes: Axes) -> Iterator[Markup]:
+    """Neighbours differ in shade, since outlines would be all that shows of a large plan."""
+    exported = {buffer for _, _, buffer in geometry.exports}
+    upwards = sorted(geometry.boxes, key=lambda box: box[1])
+    lighter = {buffer for buffer, _, _ in upwards[1::2]}
+    for buffer, bottom, size in geometry.boxes:
+        left, top = axes.x(buffer.first_step), axes.y(bottom + size)
+        width = max(axes.x(buffer.last_step + 1) - left, LEAST_WIDTH)
+        height = max(axes.y(bottom) - top, 1)
+        colour = ARRAY_COLOURS[buffer.array_type]
+        outline = (RED, 2.5) if buffer in exported else ("rgba(0,0,0,.45)", 0.5 * (min(width, height) > 12))
+        yield tag(
+            "rect",
+            tag("title", buffer.name),
+            x=axes.across(left),
+            y=top,
+            width=axes.across(width),
+            height=height,
+            fill=_lightened(colour) if buffer in lighter else colour,
+            stroke=outline[0],
+            stroke_width=outline[1],
+            shape_rendering="crispEdges",
+        )
+        if height >= 14 and width >= _LETTER * min(len(buffer.name), 12) + 6:
+            label = shortened(buffer.name, int((width - 4) / _LETTER))
+            kind = "wide" if _LETTER * len(label) > width * NARROWEST / axes.width else None
+            centre = left + width / 2, top + height / 2 + 4
+            yield axes.label(label, *centre, "middle", fill="white", font_size=11, class_=kind)
+
+
+def _lightened(colour: str) -> str:
+    return "#" + bytes(level + (255 - level) // 6 for level in bytes.fromhex(colour[1:])).hex()

@@ -20,7 +20,6 @@ from tilery.views.markup import (
     table,
     tag,
 )
-from tilery.views.outline import chain
 
 BRIEF_SECONDS = 2e-5
 """A step this short spends much of its time on waking the threads."""
@@ -36,7 +35,7 @@ def slowest_steps(profile: Profile) -> Markup:
             milliseconds(s.seconds),
             f"{s.gflops:.0f}",
             f"{s.share_of_peak:.0%} of {s.limit}" if s.peaks else "",
-            chain(s.nodes),
+            " → ".join(s.nodes),
             s.schedule,
         )
         for number, s in sorted(enumerate(profile.steps), key=lambda item: -item[1].seconds)
