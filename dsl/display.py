@@ -1,6 +1,7 @@
 """Showing things to people: sizes as text, and the notebook views, imported only when one is shown."""
 
 import importlib
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -29,3 +30,9 @@ def show_bytes(nbytes: int) -> str:
 def exact_bytes(nbytes: int) -> str:
     """A size for an error message, such as "1536 bytes (1.50 KiB)"."""
     return f"{nbytes} bytes" + (f" ({show_bytes(nbytes)})" if nbytes >= 1024 else "")
+
+
+def aligned_lines(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A table as text, with each column as wide as its longest cell."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tilery.dsl import formats
+from tilery.dsl import formats, readers
 from tilery.dsl.display import Viewable, views
 from tilery.dsl.errors import DTypeError, GraphError, UnknownNameError, UnsupportedError
 from tilery.dsl.hooks import Hook
@@ -140,7 +140,8 @@ class Graph(Viewable):
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Graph":
         """The graph that `save` wrote. Loading runs no code from the file."""
-        return load_file(path)
+        with readers.opening(path, "ty.Graph.load"):
+            return load_file(path)
 
     def diagram(self, find: str = "") -> Viewable:
         """Its picture for a notebook, with the blocks open around a layer.
@@ -239,15 +240,7 @@ def require_graph(caller: str, given: object) -> None:
     """Raise unless it is a graph, and name the function that makes one from what it is."""
     if isinstance(given, Graph):
         return
-    packages, hint = {kind.__module__.partition(".")[0] for kind in type(given).__mro__}, ""
-    if isinstance(given, str | os.PathLike):
-        readers = {".tilery": "ty.Graph.load", ".so": "ty.load", ".dylib": "ty.load"}
-        path = os.fsdecode(given)
-        hint = f"; open it with {readers.get(os.path.splitext(path)[1], 'ty.from_onnx')}({path!r})"
-    elif "torch" in packages:
-        hint = "; import a module with ty.from_torch(module, example)"
-    elif type(given).__name__ == "ModelProto":
-        hint = "; import it with ty.from_onnx(model)"
+    hint = readers.hint_for(given)
     raise DTypeError(f"{caller} takes a Graph, as in ty.Graph(result), and got {type(given).__name__}{hint}")
 
 

@@ -132,8 +132,8 @@ def _places(nodes: Sequence[ImageNode]) -> dict[ImageNode, Place]:
         else:
             sources = [places.get(source, Place()) for source in node.filter.sources]
             filters, weights, handles = ([place[n] for place in sources] for n in range(len(Place._fields)))
-            is_idle = isinstance(node.filter.op, Identity)
-            kinds = filters[0] if is_idle else hash((node.filter.kind, *filters))
+            is_identity = isinstance(node.filter.op, Identity)
+            kinds = filters[0] if is_identity else hash((node.filter.kind, *filters))
             places[node] = Place(kinds, merged(*weights), merged(given, *handles))
     return places
 

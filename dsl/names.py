@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -62,6 +62,12 @@ def derived(name: Name, ending: str) -> Name:
     if isinstance(name, AutomaticName):
         return DerivedName(name, ending)
     return DerivedName(name.base, name.ending + ending) if isinstance(name, DerivedName) else name + ending
+
+
+def unused(wanted: str, taken: Container[str]) -> str:
+    """`wanted`, or else that with the lowest suffix that is free, as in "conv_2"."""
+    names = itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2)))
+    return next(name for name in names if name not in taken)
 
 
 def base_of(name: Name) -> AutomaticName | None:

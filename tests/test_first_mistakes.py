@@ -18,6 +18,10 @@ def nhwc_model():
     return ty.Graph(ty.conv(x, 4, kernel=3))
 
 
+def trainer():
+    return ty.compile(ty.training_graph(ty.loss(small_graph()["y"], "mse", labels="t"), ty.SGD(0.1)))
+
+
 def run(inputs):
     return ty.compile(small_graph()).run(inputs)
 
@@ -36,6 +40,14 @@ def run(inputs):
         (lambda: ty.compile(small_graph(), X), "pass its .shape"),
         (lambda: ty.compile("model.onnx"), "ty.from_onnx('model.onnx')"),
         (lambda: ty.tune("model.tilery", budget_s=1), "ty.Graph.load('model.tilery')"),
+        (lambda: ty.compile("model.pt"), "ty.from_torch(module, example)"),
+        (lambda: ty.from_torch("model.onnx", X), "ty.from_onnx('model.onnx')"),
+        (lambda: ty.conv(ty.image("x", 3), 8, kernel_size=3), "no argument 'kernel_size'; it takes x, chan"),
+        (lambda: ty.training_graph(small_graph()), "ty.loss(graph['y'], ...)"),
+        (lambda: ty.Adam(iter([X]), lr=0.1), "write ty.Adam(lr)"),
+        (lambda: ty.fit(trainer(), (X, X)), "as in [(inputs, labels)]"),
+        (lambda: run(X)[0], "with the keys ['y']"),
+        (lambda: ty.to_image(run(X)), "with the keys ['y']; pass one"),
         (lambda: run(X)["Y"], "no output is named 'Y'; there is 'y'"),
         (lambda: run(X)["c1"], "graph['c1'].export = True before compile, or call session.peek('c1'"),
         (lambda: ty.compile(zoo.unet(), (1, 3, 100, 100)), "96×96 or 112×112 would work, as multiples of 16"),
@@ -44,6 +56,23 @@ def run(inputs):
 def test_advice(mistake, advice):
     with pytest.raises(ty.TileryError, match=re.escape(advice)):
         mistake()
+
+
+@pytest.mark.parametrize(
+    ("reader", "name", "right"),
+    [
+        (ty.load, "m.onnx", "ty.from_onnx("),
+        (ty.Graph.load, "m.onnx", "ty.from_onnx("),
+        (ty.from_onnx, "m.tilery", "ty.Graph.load("),
+        (ty.from_onnx, "m.so", "ty.load("),
+        (ty.from_onnx, "m.onnx", None),
+    ],
+)
+def test_a_file_for_another_function_names_that_one(reader, name, right, tmp_path):
+    (tmp_path / name).write_text("something else")
+    with pytest.raises(ty.GraphError) as raised:
+        reader(tmp_path / name)
+    assert f"open it with {right}" in str(raised.value) if right else "open it" not in str(raised.value)
 
 
 def test_results_are_still_a_dict():

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilery.compiler import compile
 from tilery.dsl.checks import checked_epsilon
-from tilery.dsl.errors import ToolchainError, UnsupportedError
+from tilery.dsl.errors import ToolchainError, UnsupportedError, brief_when_interrupted
 from tilery.dsl.filters.quantization import Quantize
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx import ModelSource, from_onnx
@@ -81,6 +81,7 @@ class CheckReport:
         return f"All {len(self.nodes)} values match ONNX Runtime. The furthest is {worst}."
 
 
+@brief_when_interrupted
 def check(model: ModelSource, inputs: Any, *, tolerance: float | None = None) -> CheckReport:
     """Run an ONNX model here and in ONNX Runtime, and name the first node whose values differ.
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from tilery.checking import relative_error
 from tilery.dsl.checks import integer
-from tilery.dsl.display import Viewable, show_bytes
+from tilery.dsl.display import Viewable, aligned_lines, show_bytes
 from tilery.dsl.errors import ArgumentError, DTypeError, MemoryLimitError, brief_when_interrupted
 from tilery.dsl.nodes import TrainingPhase
 from tilery.dsl.snapshot import Role
@@ -56,9 +56,7 @@ class SessionComparison(Viewable):
     rows: tuple[ComparedSession, ...]
 
     def __repr__(self) -> str:
-        lines = [self.HEADS, *(row.cells for row in self.rows)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        return "\n".join(aligned_lines([self.HEADS, *(row.cells for row in self.rows)]))
 
 
 @brief_when_interrupted
@@ -100,7 +98,11 @@ def compare(
                 "name their outputs alike"
             )
         error = max(relative_error(found[handle], expected[handle]) for handle in shared)
-        entry = _entry(session, first, inputs, expected_at, error) if locate and error > ROUNDING else None
+        entry = (
+            _where_error_enters(session, first, inputs, expected_at, error)
+            if locate and error > ROUNDING
+            else None
+        )
         rows.append(ComparedSession(str(name), statistics.median(times), *sizes, error, entry))
     return SessionComparison(tuple(rows))
 
@@ -115,7 +117,7 @@ def _layers(session: Session) -> list[str]:
     ]
 
 
-def _entry(
+def _where_error_enters(
     session: Session, first: Session, inputs: Any, expected_at: Callable[[str], Any], error: float
 ) -> str | None:
     """By bisection, since each look at a layer is a compile."""

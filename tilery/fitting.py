@@ -36,12 +36,12 @@ STEPS_BETWEEN_COPIES = 100
 class Losses(list[float], Viewable):
     """The loss of each step that `fit` took."""
 
-    _interrupted = _is_unheeded = False
+    _interrupted = _is_unhandled = False
 
     @property
     def interrupted(self) -> bool:
         """Whether an interrupt ended the loop. A program that reads this decides for itself what follows."""
-        self._is_unheeded = False
+        self._is_unhandled = False
         return self._interrupted
 
     @interrupted.setter
@@ -58,14 +58,14 @@ def _call_stack() -> list[tuple[CodeType, int]]:
     return [(frame.f_code, line) for frame, line in frames if frame.f_globals is not globals()]
 
 
-def _end_a_heedless_loop() -> None:
+def _raise_unhandled_interrupt() -> None:
     """An interrupted `fit` returns, so that the caller gets its losses. Its loop's next turn raises."""
     if not _stopped_at:
         return
     (then, losses), now = _stopped_at.pop(), _call_stack()
     # By identity, since a line that is typed again compiles to equal code.
     is_same_call = [(id(code), line) for code, line in then] == [(id(code), line) for code, line in now]
-    if is_same_call and losses._is_unheeded:
+    if is_same_call and losses._is_unhandled:
         interrupt = KeyboardInterrupt("the last fit was interrupted; the session keeps its weights")
         vars(interrupt)["losses"] = losses
         raise interrupt
@@ -93,7 +93,7 @@ def fit(
         >>> trainer = ty.compile(ty.training_graph(loss, ty.Adam(1e-3)))
         >>> losses = ty.fit(trainer, ({"x": x, "target": t} for x, t in pairs))
     """
-    _end_a_heedless_loop()
+    _raise_unhandled_interrupt()
     with about("fit"):
         total = _checked_total(session, batches, steps)
         fallback = _Fallback(session)
@@ -106,17 +106,17 @@ def fit(
     try:
         with showing(Work("Training", total, "steps", curve="loss", stays=True), progress) as view:
             for batch in itertools.islice(batches, steps):
-                _holding_back_ctrl_c(functools.partial(step, batch))
+                _deferring_ctrl_c(functools.partial(step, batch))
                 if not math.isfinite(losses[-1]):
                     fallback.stop(losses)
                 if len(losses) % STEPS_BETWEEN_COPIES == 0:
                     fallback.advance(losses)
                 view.update(len(losses), f"loss {losses[-1]:.4g}", losses[-1])
     except KeyboardInterrupt:
-        losses.interrupted = losses._is_unheeded = True
+        losses.interrupted = losses._is_unhandled = True
         _stopped_at[:] = [(_call_stack(), losses)]
         if is_in_notebook():
-            views("cells").cancel_queued_cells(lambda: losses._is_unheeded)
+            views("cells").cancel_queued_cells(lambda: losses._is_unhandled)
         print(f"Interrupted after {len(losses)} steps. The session keeps its weights.", file=sys.stderr)
     fallback.advance(losses)
     view.give_way_to(losses)
@@ -138,6 +138,11 @@ def _checked_total(session: object, batches: object, steps: int | None) -> int |
 
 
 def _by_handle(batch: Any, handles: tuple[str, ...]) -> Any:
+    if hasattr(batch, "shape") and len(handles) > 1:
+        raise ArgumentError(
+            f"a batch is one array, and the graph takes {', '.join(map(repr, handles))}; "
+            "give fit a list of batches, as in [(inputs, labels)]"
+        )
     if not isinstance(batch, tuple | list):
         return batch
     if len(batch) != len(handles):
@@ -180,7 +185,7 @@ class _Fallback:
         )
 
 
-def _holding_back_ctrl_c(action: Callable[[], None]) -> None:
+def _deferring_ctrl_c(action: Callable[[], None]) -> None:
     """A first Ctrl-C waits for `action` to end. A second does not, since a step may have to compile."""
     usual = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(usual):

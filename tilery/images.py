@@ -98,6 +98,8 @@ def to_image(array: Any) -> "Image":
     from PIL import Image
 
     with about("to_image"):
+        if isinstance(array, dict):
+            raise DTypeError(f"a run returns a dict, with the keys {list(array)}; pass one of its arrays")
         values = as_array("array", array)
         if values.dtype.kind not in "fiub":
             found = values.dtype if isinstance(array, np.ndarray) else type(array).__name__

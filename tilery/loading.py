@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from tilery.dsl import readers
 from tilery.dsl.files import checked_path
 from tilery.dsl.modes import SessionMode, checked_modes
 from tilery.runtime import backends
@@ -37,11 +38,9 @@ def load(
         >>> session.export("model.so")
         >>> ty.load("model.so").run({"x": photo})["y"]
     """
-    return Session(
-        load_engine(
-            checked_path(path), SessionConfig(target or "llvm", modes, threads, tracker=tracker, key=key)
-        )
-    )
+    config = SessionConfig(target or "llvm", modes, threads, tracker=tracker, key=key)
+    with readers.opening(path, "ty.load"):
+        return Session(load_engine(checked_path(path), config))
 
 
 def load_engine(path: Path, config: SessionConfig) -> LoadedEngine:

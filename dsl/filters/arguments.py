@@ -1,6 +1,7 @@
 """Checking and converting the arguments of filter functions."""
 
 import functools
+import inspect
 import math
 import zlib
 from collections.abc import Callable, Sequence
@@ -29,11 +30,14 @@ R = TypeVar("R")
 
 def filter_function(function: Callable[P, R]) -> Callable[P, R]:
     """Make the errors of a public filter function name the node that it was making."""
+    parameters = inspect.signature(function).parameters
 
     @functools.wraps(function)
     def named(*args: P.args, **kwargs: P.kwargs) -> R:
         name = kwargs.get("name")
         with about(f"{function.__name__} {name!r}" if name else function.__name__):
+            if unknown := kwargs.keys() - parameters.keys():  # such as PyTorch's `kernel_size` or `dim`
+                raise DTypeError(f"has no argument {min(unknown)!r}; it takes {', '.join(parameters)}")
             return function(*args, **kwargs)
 
     return named

@@ -81,4 +81,6 @@ bitwise_and = _bitwise("bitwise_and", "The bits that both integers have.")
 bitwise_or = _bitwise("bitwise_or", "The bits that either has.")
 bitwise_xor = _bitwise("bitwise_xor", "The bits that just one has.")
 shift_left = _bitwise("shift_left", "`a << b`. An amount that is negative or too large shifts every bit out.")
-shift_right = _bitwise("shift_right", "`a >> b`, likewise. It keeps the sign.")
+shift_right = _bitwise(
+    "shift_right", "`a >> b`, which keeps the sign. An amount out of range shifts every bit out."
+)

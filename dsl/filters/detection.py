@@ -164,9 +164,7 @@ def roi_align(
         samples: Along each side of a bin. By default, one for each pixel.
         aligned: Whether pixels' centres lie at halves.
     """
-    bins, (count,) = (
-        arguments.per_axis("size", size, 2),
-        arguments.per_axis("samples", max(checks.integer("samples", samples), 0), 1, 0),
-    )
+    bins = arguments.per_axis("size", size, 2)
+    (count,) = arguments.per_axis("samples", max(checks.integer("samples", samples), 0), 1, 0)
     op = RoiAlign(bins, checks.number("scale", scale), count, checks.flag("aligned", aligned))
     return apply(op, *operands(x, boxes), *operands(images), name=name)

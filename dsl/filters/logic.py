@@ -138,5 +138,5 @@ class Cast(Pointwise, stored_as="Cast"):
 
 @filter_function
 def cast(x: ImageNode, dtype: Any, *, name: str | None = None) -> ImageNode:
-    """The values as float32, int64, int32, uint8, int8 or bool. Floats round towards zero."""
+    """The values as float32, bool, or integers of 8 to 64 bits. Floats round towards zero."""
     return apply(Cast(formats.checked_dtype(dtype)), x, name=name)

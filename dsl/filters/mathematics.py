@@ -81,7 +81,7 @@ def _function(kind: str, summary: str) -> UnaryFilter:
 
 
 expm1 = _function("expm1", "`exp(x) - 1`, with all its digits near zero.")
-log1p = _function("log1p", "`log(1 + x)`, likewise.")
+log1p = _function("log1p", "`log(1 + x)`, with all its digits near zero.")
 absolute = _function("absolute", "The absolute value.")
 negative = _function("negative", "`-x`.")
 reciprocal = _function("reciprocal", "`1 / x`.")

@@ -34,7 +34,7 @@ ACTIVATIONS: dict[str, Callable[[ImageNode, float, float], ImageNode]] = {
     "hardsigmoid": neurons.hard_sigmoid,
     "elu": lambda x, a, _: neurons.elu(x, a),
 }
-USUAL = {"rnn": ("tanh",), "gru": ("sigmoid", "tanh"), "lstm": ("sigmoid", "tanh", "tanh")}
+DEFAULT_ACTIVATIONS = {"rnn": ("tanh",), "gru": ("sigmoid", "tanh"), "lstm": ("sigmoid", "tanh", "tanh")}
 
 
 @dataclass(frozen=True)
@@ -119,18 +119,15 @@ class Recurrence(Composite, stored_as="Recurrence"):
             else:
                 past = apply(Dense(), reset * h, by_gate(weight, 0)["n"], by_gate(bias)["n"])
             return [(1 - keep) * self._activated(1, given["n"] + past) + keep * h]
-        sums, holes = (
-            by_gate(product + x),
-            dict(zip("iof", split(peepholes[0], 3, 0), strict=True)) if peepholes else {},
-        )
+        sums = by_gate(product + x)
+        holes = dict(zip("iof", split(peepholes[0], 3, 0), strict=True)) if peepholes else {}
 
         def gate(letter: str, c: ImageNode) -> ImageNode:
             return self._activated(0, sums[letter] + holes[letter] * c if holes else sums[letter])
 
         take = gate("i", states[1])
-        c = (1 - take if self.couples else gate("f", states[1])) * states[1] + take * self._activated(
-            1, sums["g"]
-        )
+        keep = 1 - take if self.couples else gate("f", states[1])
+        c = keep * states[1] + take * self._activated(1, sums["g"])
         return [gate("o", c) * self._activated(2, c, clips=False), c]
 
     def _step(
@@ -292,7 +289,9 @@ def lstm(
         lengths: Each sequence's steps. Beyond those its outputs are zeros, and its state stays.
         weights: PyTorch's `weight_ih`, `weight_hh`, `bias_ih` and `bias_hh`. By default they are drawn.
     """
-    return _layer("lstm", USUAL["lstm"], x, features, state, reverse, lengths, weights, seed, name)
+    return _layer(
+        "lstm", DEFAULT_ACTIVATIONS["lstm"], x, features, state, reverse, lengths, weights, seed, name
+    )
 
 
 @filter_function
@@ -307,8 +306,10 @@ def gru(
     seed: int | None = None,
     name: str | None = None,
 ) -> list[ImageNode]:
-    """The same for `GRU`: the outputs, and `h`."""
-    return _layer("gru", USUAL["gru"], x, features, state, reverse, lengths, weights, seed, name)
+    """One layer and direction of PyTorch's `GRU`: the outputs, and `h`. It is called as `lstm` is."""
+    return _layer(
+        "gru", DEFAULT_ACTIVATIONS["gru"], x, features, state, reverse, lengths, weights, seed, name
+    )
 
 
 @filter_function
@@ -324,6 +325,6 @@ def rnn(
     seed: int | None = None,
     name: str | None = None,
 ) -> list[ImageNode]:
-    """The same for `RNN`, whose activation is "tanh" or "relu"."""
+    """One layer and direction of PyTorch's `RNN`, with "tanh" or "relu". It is called as `gru` is."""
     chosen = checks.choice("activation", activation, ("tanh", "relu"))
     return _layer("rnn", [chosen], x, features, state, reverse, lengths, weights, seed, name)

@@ -112,7 +112,7 @@ def cumsum(
 def cumprod(
     x: ImageNode, axis: int, *, reverse: bool = False, exclusive: bool = False, name: str | None = None
 ) -> ImageNode:
-    """The running product, likewise."""
+    """The running product along an axis. The arguments are those of `cumsum`."""
     return _scan("prod", x, axis, reverse, exclusive, name)
 
 

@@ -262,7 +262,7 @@ def scatter_elements(
     *,
     name: str | None = None,
 ) -> ImageNode:
-    """The same where `gather_elements` would read, as PyTorch's `scatter` and `scatter_reduce`."""
+    """`x` with `updates` where `gather_elements` would read, as PyTorch's `scatter` and `scatter_reduce`."""
     op = ScatterElements(arguments.axis_of(x, axis), _reduction(reduction))
     return _checked(op, x, *operands(indices), operands(x, updates)[1], name=name)
 

@@ -103,6 +103,7 @@ def compress(x: ImageNode, mask: Operand, axis: int | None = 0, *, name: str | N
 
 
 MOST_COLUMNS = 64
+"""The values in one entry of `unique`. Each takes a sort of its own."""
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def tensor(
     format: str | None = None,
     export: bool = False,
 ) -> ImageNode:
-    """An input of any rank, of float32, int64, int32, uint8, int8 or bool. None marks an open size."""
+    """An input of any rank, of float32, bool, or integers of 8 to 64 bits. None marks an open size."""
     with about(f"input {handle!r}"):
         items = listed(shape)
         if items is None:

@@ -108,10 +108,8 @@ class RotaryEmbedding(Composite, stored_as="RotaryEmbedding"):
 
     def compose(self, *inputs: ImageNode) -> ImageNode:
         x, cos, sin = inputs
-        half, *rest = (
-            cos.shape[-1],
-            *([] if x.shape[-1] == 2 * cos.shape[-1] else [x.shape[-1] - 2 * cos.shape[-1]]),
-        )
+        half = cos.shape[-1]
+        rest = [] if x.shape[-1] == 2 * half else [x.shape[-1] - 2 * half]
         turned, *kept = split(x, [2 * half, *rest], -1) if rest else [x]
         shape = turned.shape
         if self.interleaved:

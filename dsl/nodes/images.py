@@ -73,7 +73,7 @@ class ImageNode(Node):
 
     @property
     def format(self) -> str | None:
-        """Its storage: float32, float16, unorm8 or unorm16. None takes the graph's format."""
+        """Its storage: float32, float16, float64, unorm8 or unorm16. None takes the graph's format."""
         return self._format
 
     @format.setter

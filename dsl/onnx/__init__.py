@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tilery.dsl import checks, mapped
+from tilery.dsl import checks, mapped, readers
 from tilery.dsl.errors import ArgumentError
 from tilery.dsl.graph import Graph
 
@@ -35,7 +35,8 @@ def from_onnx(model: ModelSource, shapes: Any = None, *, outputs: Sequence[str] 
         checks.listed(outputs) and all(isinstance(name, str) for name in outputs)
     ):
         raise ArgumentError(f"outputs must be a list of names, and got {outputs!r}")
-    proto = files.read_model(model)
+    with readers.opening(model, "ty.from_onnx"):
+        proto = files.read_model(model)
     if shapes is not None and not isinstance(shapes, Mapping):
         stored = {tensor.name for tensor in proto.graph.initializer}
         fed = [info.name for info in proto.graph.input if info.name not in stored]

@@ -16,7 +16,7 @@ from tilery.dsl.filters.counting import measured, trimmed
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx.call import Call, Operator
 from tilery.dsl.onnx.known import Known
-from tilery.dsl.onnx.scope import Listed, Value, declared
+from tilery.dsl.onnx.scope import TensorSequence, Value, declared
 from tilery.dsl.onnx.subgraphs import captured_by, run_graph
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Shape, Size
@@ -26,6 +26,7 @@ FEW_TURNS = 32
 MOST_WRITTEN_OUT = 2048
 """So is one of up to so many, if its shapes change from turn to turn."""
 ENDLESS = 2**31 - 1
+"""Exporters write a loop with no count of turns as one with at least so many."""
 
 Turn: TypeAlias = Callable[[Known | ImageNode, list[Value]], list[Value]]
 """From a turn's number and the carried values, the next ones and then the turn's rows."""
@@ -54,8 +55,10 @@ def _chosen(call: Call, condition: Size | None, thens: list[Value], elses: list[
     scope, flag = call.scope, apply(Flag(), filters.reshape(call[0], ()))
 
     def one(a: Value, b: Value) -> Value:
-        if isinstance(a, Listed) and isinstance(b, Listed) and len(a.items) == len(b.items):
-            return Listed(tuple(scope.tensor(one(*pair)) for pair in zip(a.items, b.items, strict=True)))
+        if isinstance(a, TensorSequence) and isinstance(b, TensorSequence) and len(a.items) == len(b.items):
+            return TensorSequence(
+                tuple(scope.tensor(one(*pair)) for pair in zip(a.items, b.items, strict=True))
+            )
         if isinstance(a, Known) and isinstance(b, Known) and condition is not None:
             is_small = a.array.shape == b.array.shape and a.array.size <= 64 and a.dtype.kind in "ib"
             if is_small and a.dtype == b.dtype:
@@ -103,7 +106,9 @@ def _rolled(call: Call, turns: Size | ImageNode, firsts: list[Value], turn: Turn
     scope, always = call.scope, [_is_true(firsts[0])]
     starts = [filters.reshape(scope.node_of(firsts[0]), ()), *map(scope.node_of, firsts[1:])]
     reads = [scope.values[name] for name in call.proto.input if name]
-    outer = [item for value in reads for item in (value.items if isinstance(value, Listed) else [value])]
+    outer = [
+        item for value in reads for item in (value.items if isinstance(value, TensorSequence) else [value])
+    ]
     earlier = {symbol for value in outer for symbol in dims.counted_in(scope.sizes_of(value))}
 
     def body(count: ImageNode, carried: list[ImageNode]) -> list[ImageNode]:

@@ -29,13 +29,14 @@ from tilery.dsl.onnx.call import Call, Outputs
 from tilery.dsl.onnx.known import Known
 from tilery.dsl.onnx.operators import STANDARD, kind_of, operator_for, refuse_unsupported
 from tilery.dsl.onnx.registry import SUPPLIED
-from tilery.dsl.onnx.scope import Listed, Scope, Value, computed_type
+from tilery.dsl.onnx.scope import Scope, TensorSequence, Value, computed_type
 from tilery.dsl.onnx.weights import Weights
 from tilery.dsl.symbolic import dims
 
 LAST_OPSET = 29
 """A later one is accepted for operators that the installed onnx package knows to be unchanged."""
 MOST_RETRIES = 8
+"""Of the guesses at branches, so many are reversed in turn. Each costs a whole import."""
 _WIDENING = {("Cast", 0), ("CastLike", 0), ("DequantizeLinear", 0), ("DequantizeLinear", 2)}
 
 Shapes = Mapping[str, tuple[int | None, ...]]
@@ -278,10 +279,8 @@ def _add(call: Call) -> None:
                 raise UnsupportedError(
                     f"tensors of {scope.widened[name]} are not supported, but to cast or dequantize"
                 )
-        operator, is_own = (
-            operator_for(node, scope.opset),
-            node.domain in STANDARD and kind_of(node) not in SUPPLIED,
-        )
+        operator = operator_for(node, scope.opset)
+        is_own = node.domain in STANDARD and kind_of(node) not in SUPPLIED
         assert operator is not None
         is_known = is_own and all(isinstance(scope.values[name], Known) for name in _values_read(node))
         outputs = folding.fold(call) if is_known else None
@@ -298,7 +297,7 @@ def _add(call: Call) -> None:
     inherited = next(filter(None, map(scope.float_types.get, node.input)), None)
     for name, value in zip(node.output, values, strict=False):
         scope.values[name] = value
-        if isinstance(value, Listed):
+        if isinstance(value, TensorSequence):
             continue
         if isinstance(value, Known):
             own: str | None = value.dtype.name
@@ -321,7 +320,7 @@ def _align(call: Call, axis: int) -> None:
 
 
 def _listed(outputs: Outputs) -> Sequence[Value]:
-    return [outputs] if isinstance(outputs, ImageNode | Known | Listed) else outputs
+    return [outputs] if isinstance(outputs, ImageNode | Known | TensorSequence) else outputs
 
 
 def _is_small_node(value: Value) -> bool:

@@ -18,8 +18,8 @@ from tilery.dsl.symbolic.dims import Dim, Size, never_negative
 class Ratio:
     """A size after it was cast to a float, and perhaps scaled."""
 
-    above: Size
-    below: Size = 1
+    numerator: Size
+    denominator: Size = 1
     rounded: Size | None = None
     """What float32 makes of it, in counts of `1 / float_sizes.ONE`, if that could change a size."""
 
@@ -30,23 +30,26 @@ class Ratio:
         return Ratio(*simplest_fraction(value)) if isinstance(value, float) else Ratio(value)
 
     def __add__(self, other: "Ratio") -> "Ratio":
-        return Ratio(self.above * other.below + other.above * self.below, self.below * other.below)
+        return Ratio(
+            self.numerator * other.denominator + other.numerator * self.denominator,
+            self.denominator * other.denominator,
+        )
 
     def __sub__(self, other: "Ratio") -> "Ratio":
         return self + -other
 
     def __neg__(self) -> "Ratio":
-        return Ratio(-self.above, self.below, None if self.rounded is None else -self.rounded)
+        return Ratio(-self.numerator, self.denominator, None if self.rounded is None else -self.rounded)
 
     def __mul__(self, other: "Ratio") -> "Ratio":
-        return Ratio(self.above * other.above, self.below * other.below)
+        return Ratio(self.numerator * other.numerator, self.denominator * other.denominator)
 
     def __truediv__(self, other: "Ratio") -> "Ratio":
-        return self * Ratio(other.below, other.above)
+        return self * Ratio(other.denominator, other.numerator)
 
     @property
     def _is_exact(self) -> bool:
-        return self.rounded is None and self.below in float_sizes.EXACT_DIVISORS
+        return self.rounded is None and self.denominator in float_sizes.EXACT_DIVISORS
 
     def _counts(self) -> Size:
         """Its float32 value, as `rounded` holds one."""
@@ -54,15 +57,15 @@ class Ratio:
         if self.rounded is not None:
             return self.rounded
         if self._is_exact:
-            return self.above * one // self.below
-        if isinstance(self.above, int) and isinstance(self.below, int):
-            return int(float(np.float32(self.above / self.below)) * one)
-        return dims.rounded(self.above, self.below, divides=True)
+            return self.numerator * one // self.denominator
+        if isinstance(self.numerator, int) and isinstance(self.denominator, int):
+            return int(float(np.float32(self.numerator / self.denominator)) * one)
+        return dims.rounded(self.numerator, self.denominator, divides=True)
 
     def in_float32(self, operation: Callable[["Ratio", "Ratio"], "Ratio"], other: "Ratio") -> "Ratio":
         """A sum, difference, product or quotient, with its rounding."""
         # Counts are large, so the exact fraction is kept only while it is that of plain sizes.
-        is_exact = float_sizes.ONE not in (self.below, other.below)
+        is_exact = float_sizes.ONE not in (self.denominator, other.denominator)
         result = operation(self, other)
         # Rounding one quotient of exact numbers never carries it over a whole number.
         if self._is_exact and other._is_exact and (result._is_exact or operation is operator.truediv):
@@ -71,7 +74,7 @@ class Ratio:
         if operation in (operator.add, operator.sub):
             a, b = a + b if operation is operator.add else a - b, float_sizes.ONE
         counts = dims.rounded(a, b, operation is operator.truediv)
-        return Ratio(result.above, result.below, counts) if is_exact else Ratio.of_counts(counts)
+        return Ratio(result.numerator, result.denominator, counts) if is_exact else Ratio.of_counts(counts)
 
     @staticmethod
     def of_counts(counts: Size) -> "Ratio":
@@ -82,15 +85,19 @@ class Ratio:
 
     def extreme(self, pick: Callable[[Size, Size], Size], other: "Ratio") -> "Ratio":
         """The larger or the smaller, as `pick` is."""
-        if self.rounded is None is other.rounded and self.below == other.below and never_negative(self.below):
-            return Ratio(pick(self.above, other.above), self.below)
+        if (
+            self.rounded is None is other.rounded
+            and self.denominator == other.denominator
+            and never_negative(self.denominator)
+        ):
+            return Ratio(pick(self.numerator, other.numerator), self.denominator)
         return Ratio.of_counts(pick(self._counts(), other._counts()))
 
     def excess(self, other: "Ratio") -> Size:
         """A size with the sign of `self - other`."""
         return (
-            self.above - other.above
-            if self.below == other.below == 1 and self.rounded is None is other.rounded
+            self.numerator - other.numerator
+            if self.denominator == other.denominator == 1 and self.rounded is None is other.rounded
             else self._counts() - other._counts()
         )
 
@@ -103,19 +110,23 @@ class Ratio:
 
     def reduced(self) -> "Ratio":
         """In its lowest terms, which keeps a kernel's products within 64 bits."""
-        terms = (n.terms if isinstance(n, Dim) else [((), n)] for n in (self.above, self.below))
+        terms = (n.terms if isinstance(n, Dim) else [((), n)] for n in (self.numerator, self.denominator))
         common = math.gcd(*(factor for part in terms for _, factor in part)) or 1
-        return Ratio(self.above // common, self.below // common, self.rounded)
+        return Ratio(self.numerator // common, self.denominator // common, self.rounded)
 
     def floor(self) -> Size:
         if self.rounded is not None:
             return self.rounded // float_sizes.ONE
-        return -self.above // -self.below if dims.below(self.below, 0) else self.above // self.below
+        return (
+            -self.numerator // -self.denominator
+            if dims.below(self.denominator, 0)
+            else self.numerator // self.denominator
+        )
 
     def truncated(self) -> Size:
         """Rounded towards zero, as a cast and an integer division do."""
-        if (self.below == 1 and self.rounded is None) or (
-            never_negative(self.above) and never_negative(self.below)
+        if (self.denominator == 1 and self.rounded is None) or (
+            never_negative(self.numerator) and never_negative(self.denominator)
         ):
             return self.floor()
         return dims.maximum(self.floor(), 0) + dims.minimum(-(-self).floor(), 0)
@@ -147,13 +158,13 @@ class Known:
 
 
 def _settled(item: Element) -> Element:
-    if isinstance(item, Ratio) and item.below != 0 and not isinstance(item.rounded, Dim):
+    if isinstance(item, Ratio) and item.denominator != 0 and not isinstance(item.rounded, Dim):
         if item.rounded is not None:
             return item.rounded / float_sizes.ONE
         whole = item.floor()
-        if isinstance(item.above, int) and isinstance(item.below, int):
-            return item.above / item.below
-        if whole * item.below == item.above:
+        if isinstance(item.numerator, int) and isinstance(item.denominator, int):
+            return item.numerator / item.denominator
+        if whole * item.denominator == item.numerator:
             return float(whole) if isinstance(whole, int) else Ratio(whole)
     return item.item() if isinstance(item, np.generic) else item
 

@@ -23,6 +23,7 @@ from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Size
 
 EXACT_IN_FLOAT32 = 2**24
+"""A float32 holds every integer up to this."""
 
 
 def _setting(call: Call, position: int, rank: int, axis: int | None) -> ImageNode:

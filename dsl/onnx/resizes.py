@@ -42,7 +42,7 @@ def _by_scales(call: Call, axes: tuple[int, ...], scales: list[Any]) -> Target:
     for axis, scale in enumerate(_spread(call, "scales", axes, scales)):
         if isinstance(scale, Ratio):  # exporters for old opsets divide the wanted size by the present one
             wanted = scale * Ratio(call.shape(0)[axis])
-            if wanted.floor() * wanted.below == wanted.above:
+            if wanted.floor() * wanted.denominator == wanted.numerator:
                 sizes, fractions = [*sizes, wanted.floor()], [*fractions, None]
                 continue
             scale = call.scope.pinned(Known.of(np.array(scale), np.float32), call.title).item()

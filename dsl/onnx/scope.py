@@ -22,6 +22,7 @@ from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Dim, Shape, Size
 
 LONGEST_FORMULA = 600
+"""Characters. A longer open size gets a symbol, so that the formulas built on it stay short."""
 
 
 def computed_type(dtype: np.dtype[Any]) -> str:
@@ -36,13 +37,13 @@ def computed_type(dtype: np.dtype[Any]) -> str:
 
 
 @dataclass(frozen=True)
-class Listed:
+class TensorSequence:
     """One of ONNX's sequences."""
 
     items: tuple[ImageNode | Known, ...]
 
 
-Value: TypeAlias = ImageNode | Known | Listed
+Value: TypeAlias = ImageNode | Known | TensorSequence
 
 
 class Scope:
@@ -96,7 +97,7 @@ class Scope:
 
     @staticmethod
     def tensor(value: Value) -> ImageNode | Known:
-        if isinstance(value, Listed):
+        if isinstance(value, TensorSequence):
             raise UnsupportedError("only tensors are supported here, and this is a sequence")
         return value
 
@@ -138,7 +139,7 @@ class Scope:
         def number(item: Any) -> Any:
             if isinstance(item, Ratio):
                 item = item if item.rounded is None else item.as_float32()
-                return number(item.above) / number(item.below)
+                return number(item.numerator) / number(item.denominator)
             if not isinstance(item, Dim):
                 return item
             size = declared(item)
@@ -220,8 +221,8 @@ def _node_of(value: Known) -> ImageNode:
         with np.errstate(over="ignore"):
             return ConstantNode(formats.frozen_array(value.array, dtype))
     ratios = [Ratio.of(item) for item in value.array.flat]
-    above = apply(Sizes(tuple(ratio.above for ratio in ratios), value.array.shape))
+    above = apply(Sizes(tuple(ratio.numerator for ratio in ratios), value.array.shape))
     if dtype != "float32":
         return above if dtype == "int64" else cast(above, dtype)
-    below = apply(Sizes(tuple(ratio.below for ratio in ratios), value.array.shape))
+    below = apply(Sizes(tuple(ratio.denominator for ratio in ratios), value.array.shape))
     return cast(above, dtype) / cast(below, dtype)

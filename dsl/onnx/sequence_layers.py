@@ -7,7 +7,7 @@ from tilery.dsl import filters
 from tilery.dsl.errors import GraphError, UnsupportedError
 from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.dense import Dense
-from tilery.dsl.filters.recurrent import ACTIVATIONS, USUAL, Recurrence, run_cell
+from tilery.dsl.filters.recurrent import ACTIVATIONS, DEFAULT_ACTIVATIONS, Recurrence, run_cell
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx.call import Call, Operator, Outputs
 from tilery.dsl.onnx.subgraphs import by_function
@@ -35,8 +35,14 @@ def _activations(call: Call, usual: tuple[str, ...]) -> Iterator[tuple[str, floa
 
 
 def _recurrent(cell: str, call: Call) -> Outputs:
-    directions, count = _DIRECTIONS[call.option("direction", list(_DIRECTIONS))], len(USUAL[cell])
-    functions, batch_first = list(_activations(call, USUAL[cell] * 2)), call.option("layout", (0, 1))
+    directions, count = (
+        _DIRECTIONS[call.option("direction", list(_DIRECTIONS))],
+        len(DEFAULT_ACTIVATIONS[cell]),
+    )
+    functions, batch_first = (
+        list(_activations(call, DEFAULT_ACTIVATIONS[cell] * 2)),
+        call.option("layout", (0, 1)),
+    )
     if len(functions) < count * len(directions):
         raise GraphError(f"needs {count} activations for each direction, and has {len(functions)} in all")
     call.ignore("hidden_size")

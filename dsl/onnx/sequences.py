@@ -8,11 +8,11 @@ from tilery.dsl.filters import arguments
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx.call import Call, Operator
 from tilery.dsl.onnx.known import Known
-from tilery.dsl.onnx.scope import Listed
+from tilery.dsl.onnx.scope import TensorSequence
 
 
 def _items(call: Call) -> list[ImageNode | Known]:
-    if not isinstance(sequence := call.scope.values[call.proto.input[0]], Listed):
+    if not isinstance(sequence := call.scope.values[call.proto.input[0]], TensorSequence):
         raise GraphError("needs a sequence, and got a tensor")
     return list(sequence.items)
 
@@ -25,31 +25,33 @@ def _position(call: Call, number: int, room: int, default: int) -> int:
     return at + length * (at < 0)
 
 
-def _empty(call: Call) -> Listed:
+def _empty(call: Call) -> TensorSequence:
     call.ignore("dtype")
-    return Listed(())
+    return TensorSequence(())
 
 
-def _insert(call: Call) -> Listed:
+def _insert(call: Call) -> TensorSequence:
     items = _items(call)
     items.insert(_position(call, 2, 1, len(items)), call.value(1))
-    return Listed(tuple(items))
+    return TensorSequence(tuple(items))
 
 
-def _erase(call: Call) -> Listed:
+def _erase(call: Call) -> TensorSequence:
     items = _items(call)
     del items[_position(call, 1, 0, -1)]
-    return Listed(tuple(items))
+    return TensorSequence(tuple(items))
 
 
-def _split(call: Call) -> Listed:
+def _split(call: Call) -> TensorSequence:
     axis, keeps = arguments.axis_of(call[0], call.attribute("axis", 0)), call.attribute("keepdims", 1)
     if call.has(1) and call.shape(1):
-        return Listed(tuple(filters.split(call[0], call.sizes(1), axis)))
+        return TensorSequence(tuple(filters.split(call[0], call.sizes(1), axis)))
     size, each = call.shape(0)[axis], call.sizes(1)[0] if call.has(1) else 1
     count = call.fixed((size + each - 1) // each)
     pieces = filters.split(call[0], [*[each] * (count - 1), size - each * (count - 1)], axis) if count else []
-    return Listed(tuple(piece if keeps or call.has(1) else filters.squeeze(piece, axis) for piece in pieces))
+    return TensorSequence(
+        tuple(piece if keeps or call.has(1) else filters.squeeze(piece, axis) for piece in pieces)
+    )
 
 
 def _concat(call: Call) -> ImageNode | Known:
@@ -69,7 +71,7 @@ OPERATORS = {
     "OptionalHasElement": Operator(lambda call: Known.of(call.has(0)), ""),
     "SequenceAt": Operator(lambda call: _items(call)[_position(call, 1, 0, 0)], "", (1,)),
     "SequenceConstruct": Operator(
-        lambda call: Listed(tuple(map(call.value, range(len(call.proto.input))))), ""
+        lambda call: TensorSequence(tuple(map(call.value, range(len(call.proto.input))))), ""
     ),
     "SequenceEmpty": Operator(_empty, ""),
     "SequenceErase": Operator(_erase, "", (1,)),

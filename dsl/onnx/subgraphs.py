@@ -10,7 +10,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto
 from tilery.dsl.errors import GraphError, UnsupportedError
 from tilery.dsl.onnx.call import Call
 from tilery.dsl.onnx.known import Known
-from tilery.dsl.onnx.scope import Listed, Value
+from tilery.dsl.onnx.scope import TensorSequence, Value
 
 CAPTURED = "tilery.captured"
 """An attribute that says what a node's graphs call its last inputs."""
@@ -123,7 +123,7 @@ def by_function(call: Call) -> list[Value]:
         values = iter(_inlined(call, nodes, given, scope.new_prefix(call.output_name), wanted_outputs))
     finally:
         scope.opset = call.opset
-    return [next(values) if name else Listed(()) for name in node.output]
+    return [next(values) if name else TensorSequence(()) for name in node.output]
 
 
 def _version(versions: Sequence[int], opset: int) -> int:

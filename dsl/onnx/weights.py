@@ -4,7 +4,6 @@ ONNX says neither. Exporters store equal arrays once, such as the ones and zeros
 constants as they do weights. This undoes both, as far as the file shows.
 """
 
-import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -14,6 +13,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, SparseTensorProto, TensorProto
 
 from tilery.dsl.errors import about
+from tilery.dsl.names import unused
 from tilery.dsl.onnx import files
 from tilery.dsl.onnx.torch_metadata import LITERAL, Origin, TorchMetadata
 
@@ -122,8 +122,7 @@ class Weights:
 
     def _copy(self, name: str, wanted: str, uses: Iterable[Use]) -> str:
         """Give `uses` an initializer of their own, with the values of `name`."""
-        names = itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2)))
-        copy = next(name for name in names if name not in self._taken)
+        copy = unused(wanted, self._taken)
         self._taken.add(copy)
         self.stored_as[copy] = self.stored_as[name]
         self._redirect(uses, copy)

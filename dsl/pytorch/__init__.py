@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tilery.dsl import readers
 from tilery.dsl.errors import DTypeError
 from tilery.dsl.graph import Graph
 
@@ -21,7 +22,8 @@ def from_torch(module: Any, example_inputs: Any, dynamic_shapes: Any = None) -> 
         >>> graph = ty.from_torch(model, (torch.zeros(2, 3, 224, 224),), {"x": {0: torch.export.Dim.DYNAMIC}})
     """
     if not any(kind.__module__ == "torch.nn.modules.module" for kind in type(module).__mro__):
-        raise DTypeError(f"from_torch takes a torch.nn.Module, and got {type(module).__name__}")
+        hint = readers.hint_for(module)
+        raise DTypeError(f"from_torch takes a torch.nn.Module, and got {type(module).__name__}{hint}")
     from tilery.dsl.pytorch import exporting, importer
 
     return importer.convert(exporting.exported(module, example_inputs, dynamic_shapes), module).graph

@@ -33,7 +33,7 @@ def array_of(tensor: torch.Tensor) -> np.ndarray:
 def as_node(value: Any, dtype: str) -> ImageNode:
     """From a node, a number or an open size."""
     if isinstance(value, Ratio):
-        value = number(value.above, "float32") / number(value.below, "float32")
+        value = number(value.numerator, "float32") / number(value.denominator, "float32")
     if isinstance(value, Dim):
         value = number(value)
     if isinstance(value, ImageNode):

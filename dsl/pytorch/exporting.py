@@ -35,9 +35,14 @@ def exported(module: Any, examples: Any, dynamic_shapes: Any = None) -> Any:
             return program.run_decompositions(table)
     except Exception as error:  # the module's own code runs in there
         cause = str(error).strip().partition("\n")[0][:400]
+        advice = (
+            f"The example looks like a shape; give a tensor, as in torch.zeros({arguments})"
+            if arguments and all(type(argument) is int for argument in arguments)
+            else "If its control flow depends on data, torch.onnx.export(..., dynamo=False) and "
+            "ty.from_onnx may take it"
+        )
         raise GraphError(
-            f"torch.export cannot trace the module ({type(error).__name__}: {cause}). If its control flow "
-            "depends on data, torch.onnx.export(..., dynamo=False) and ty.from_onnx may take it"
+            f"torch.export cannot trace the module ({type(error).__name__}: {cause}). {advice}"
         ) from error
 
 

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from tilery.dsl.filters.control import Choose, Flag, loop
 from tilery.dsl.filters.sizes import Require
 from tilery.dsl.graph import Graph
 from tilery.dsl.module_state import Entry, ModuleState
+from tilery.dsl.names import unused
 from tilery.dsl.nodes import ConstantNode, ImageNode, InputNode, ParameterNode, upstream
 from tilery.dsl.pytorch.call import Call, array_of, as_node, dtype_of
 from tilery.dsl.pytorch.operators import CONVERTERS, name_of
@@ -84,7 +85,7 @@ def convert(program: Any, module: Any, weights: Mapping[str, Any] | None = None)
     traced = next(node for node in program.graph.nodes if node.op == "output").args[0]
     for value, node, path in zip(values, traced, _names(paths, len(values)), strict=True):
         if isinstance(value, ImageNode):
-            results.append(apply(Require(walk.conditions()), value, name=_unused(path, taken)))
+            results.append(apply(Require(walk.conditions()), value, name=unused(path, taken)))
             results[-1].format = _PORT_FORMATS.get(node.meta["val"].dtype)
             taken.add(results[-1].handle)
         outputs.append((results[-1].handle, None) if isinstance(value, ImageNode) else (None, value))
@@ -111,13 +112,6 @@ def _names(paths: Iterator[Any], count: int) -> list[str]:
     ]
     parts = parts if len(parts) == count else [[str(position)] for position in range(count)]
     return [".".join(own if own and not own[0].isdigit() else ["output", *own]) for own in parts]
-
-
-def _unused(name: str, taken: Container[str]) -> str:
-    number = 1
-    while (candidate := name if number == 1 else f"{name}_{number}") in taken:
-        number += 1
-    return candidate
 
 
 def _module_of(node: Any) -> str:
@@ -206,8 +200,8 @@ class _Walk:
         if not isinstance(traced, torch.SymFloat):
             return value.floor()
         return (
-            value.above / value.below
-            if isinstance(value.above, int) and isinstance(value.below, int)
+            value.numerator / value.denominator
+            if isinstance(value.numerator, int) and isinstance(value.denominator, int)
             else value
         )
 
@@ -320,6 +314,6 @@ class _Walk:
             following = made[position + 1][1] if made[position + 1 :][:1] else None
             is_last = path and following != path and not (following or "").startswith(f"{path}.")
             assert node.filter is not None
-            node.filter.name = _unused(path if is_last else f"{path}.{node.filter.kind}".lstrip("."), taken)
+            node.filter.name = unused(path if is_last else f"{path}.{node.filter.kind}".lstrip("."), taken)
             node.filter.named = True
             taken.add(node.filter.name)

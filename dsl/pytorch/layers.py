@@ -274,11 +274,8 @@ def _recurrent(
     *flags: Any,
 ) -> list[ImageNode]:
     has_biases, depth, dropout, training, is_bidirectional, batch_first = flags
-    sides, states, each = (
-        1 + is_bidirectional,
-        state if isinstance(state, list) else [state],
-        2 + 2 * has_biases,
-    )
+    sides, each = 1 + is_bidirectional, 2 + 2 * has_biases
+    states = state if isinstance(state, list) else [state]
     if len(weights) != depth * sides * each or (training and dropout):
         raise UnsupportedError("proj_size is not supported, nor is dropout for inference")
     x, lasts = filters.transpose(x, (1, 0, 2)) if batch_first else x, []
@@ -308,10 +305,8 @@ def _roi_align(
     samples: int,
     aligned: bool,
 ) -> ImageNode:
-    images, boxes = (
-        filters.cast(filters.gather(rois, 0, 1), "int64"),
-        filters.strided_slice(rois, [1], [None], 1),
-    )
+    images = filters.cast(filters.gather(rois, 0, 1), "int64")
+    boxes = filters.strided_slice(rois, [1], [None], 1)
     return filters.roi_align(x, boxes, images, (height, width), scale, samples, aligned)
 
 

@@ -14,7 +14,7 @@ from tilery.dsl.symbolic.dims import Size
 
 
 def _is_positive(value: Ratio) -> Size:
-    return dims.minimum(dims.maximum(value.above * value.below, 0), 1)
+    return dims.minimum(dims.maximum(value.numerator * value.denominator, 0), 1)
 
 
 def _differs(a: Ratio, b: Ratio) -> Size:
@@ -30,16 +30,20 @@ def _folded(function: Callable[[Ratio, Ratio], Ratio]) -> Callable[..., Ratio]:
 
 
 def _extreme(pick: Callable[[Size, Size], Size]) -> Callable[..., Ratio]:
-    return _folded(lambda a, b: Ratio(pick(a.above * b.below, b.above * a.below), a.below * b.below))
+    return _folded(
+        lambda a, b: Ratio(
+            pick(a.numerator * b.denominator, b.numerator * a.denominator), a.denominator * b.denominator
+        )
+    )
 
 
 def _power(base: Ratio, exponent: Ratio) -> Ratio:
     if exponent == Ratio(1, 2):
         return base.root()
-    if exponent.below != 1 or not isinstance(exponent.above, int):
+    if exponent.denominator != 1 or not isinstance(exponent.numerator, int):
         raise UnsupportedError("a size cannot be raised to a power that is not a whole number")
-    product = functools.reduce(operator.mul, [base] * abs(exponent.above), Ratio(1))
-    return product if exponent.above >= 0 else Ratio(1) / product
+    product = functools.reduce(operator.mul, [base] * abs(exponent.numerator), Ratio(1))
+    return product if exponent.numerator >= 0 else Ratio(1) / product
 
 
 _FUNCTIONS: dict[str, Callable[..., Ratio | Size]] = {

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
 
@@ -186,6 +186,10 @@ def _in_pytorchs_order(*later: str) -> Callable[[Kind], Kind]:
             rest = values[_SHARED_PLACES:]
             is_own = len(rest) == len(own) == 1 and checks.is_flag(rest[0]) and own[0] not in keywords
             with about(kind.__name__):
+                if values and isinstance(values[0], Iterator | list):
+                    raise ArgumentError(
+                        f"takes no parameters, since it trains the graph's; write ty.{kind.__name__}(lr)"
+                    )
                 if len(rest) > len(later):
                     raise ArgumentError(f"takes no argument by position after {later[-1]}")
                 for name, value in zip(own if is_own else later, rest, strict=False):

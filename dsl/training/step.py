@@ -101,11 +101,16 @@ def training_graph(
 
 
 def _check_arguments(loss: ImageNode, optimizer: object, source_gradient: object, handler: object) -> None:
+    if isinstance(loss, Graph):
+        raise DTypeError(
+            f"takes a loss, as in ty.loss(graph[{loss.results[0].handle!r}], ...), and got a Graph"
+        )
     if arguments.node(loss).dtype != "float32":
         origin = f"{loss.filter.kind} " if loss.filter else ""
         raise DTypeError(f"{origin}{loss.handle!r} is {loss.dtype}, and has no gradient")
     if optimizer is not None and not isinstance(optimizer, Optimizer):
-        raise DTypeError(f"the optimizer must be one such as ty.Adam(1e-3), and got {optimizer!r}")
+        found = repr(optimizer).partition("\n")[0].removesuffix(" (")
+        raise DTypeError(f"the optimizer must be Tilery's own, such as ty.Adam(1e-3), and got {found}")
     if handler is not None and not callable(handler):
         raise DTypeError(f"node_handler must be a function, and got {type(handler).__name__}")
     if source_gradient is None and dims.volume(loss.shape) != 1 and not isinstance(loss.filter, LossFilter):

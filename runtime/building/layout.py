@@ -27,7 +27,7 @@ def library_modes(fused: bool) -> frozenset[SessionMode]:
 
 
 @dataclass
-class Shelf:
+class PackedArrays:
     """Arrays one after another. One that is added twice is stored once."""
 
     arrays: list[tuple[int, np.ndarray]] = field(default_factory=list)
@@ -72,8 +72,8 @@ class Layout:
             program, limits, library_modes(fused), WorkspaceManager(), snapshot.exports
         )
         self.plan = plan = self.executable.plan
-        self.weights = Shelf()
-        self.variables = Shelf()
+        self.weights = PackedArrays()
+        self.variables = PackedArrays()
         self.variable_offsets = dict[str, int]()
 
         buffer_of = self.executable.buffer_of

@@ -40,7 +40,7 @@ def write_arrays(file: BinaryIO, arrays: Iterable[tuple[int, np.ndarray]]) -> tu
 
 
 def write(path: Path, manifest: Mapping[str, Any], weights: Iterable[tuple[int, np.ndarray]]) -> int:
-    """Returns where the weights start."""
+    """Write the header, the manifest and the weights, and return the weights' offset."""
     text = json.dumps({"format_version": FORMAT_VERSION, **manifest}).encode()
     start = weights_offset(len(text))
     with path.open("wb") as file:

@@ -103,14 +103,7 @@ class Ports(abc.ABC):
             in_use = [*in_use, *((f"input {handle!r}", array) for handle, array in inputs.items())]
         for handle, port in self.outputs.items():
             if handle in given or port.allocator:
-                what = (
-                    f"out[{handle!r}]" if handle in given else f"the array from the allocator of {handle!r}"
-                )
-                array = (
-                    given[handle]
-                    if handle in given or not port.allocator
-                    else port.allocator(port.shape, port.dtype)
-                )
+                what, array = _callers_array(handle, port, given)
                 arrays.require_destination(what, array, port.shape, port.dtype)
                 arrays.require_apart(what, array, in_use)
                 in_use = [*in_use, (what, array)]
@@ -170,3 +163,10 @@ class Ports(abc.ABC):
             if port.unpack:
                 results[handle] = port.unpack(array)
         return results
+
+
+def _callers_array(handle: str, port: Port, given: Mapping[str, Any]) -> tuple[str, Any]:
+    """An output's array from `out=` or else from its allocator, and what a message calls it."""
+    if handle in given or port.allocator is None:
+        return f"out[{handle!r}]", given[handle]
+    return f"the array from the allocator of {handle!r}", port.allocator(port.shape, port.dtype)

@@ -11,6 +11,10 @@ class Results(dict[str, Any]):
     __slots__ = ()
 
     def __missing__(self, handle: object) -> NoReturn:
+        if not isinstance(handle, str):
+            raise UnknownNameError(
+                f"a run returns a dict by handle, with the keys {list(self)}; got {handle!r}"
+            )
         raise UnknownNameError(
             f"{UnknownNameError.among('output', handle, self)}. For another node, set "
             f"graph[{handle!r}].export = True before compile, or call session.peek({handle!r}, inputs)"

@@ -18,6 +18,8 @@ Lifetime: TypeAlias = tuple[int, int, int]
 _EFFORT = ((1.0, 8), (1.02, 40), (1.04, 300))  # above this ratio to the bound, try this many orders
 _WORK_LIMIT = 1_200_000  # neighbours visited in all: about a quarter of a second
 _TINY = 64  # a buffer that is this many times smaller than the largest
+_MOVES_ITSELF = 0.7  # how often a repair moves the buffer that sticks out, and not one of its neighbours
+_TAKES_WORSE = 0.1  # how often the search goes on from a worse order
 _WORK_PER_BUFFER = 8  # what placing a buffer costs besides its neighbours, in the same unit
 
 
@@ -135,14 +137,14 @@ def _placements(
         moved = list(order)
         over = [i for i in order if offsets[i] + sizes[i] > bound]
         for i in chance.sample(over, 1 + int(len(over) * chance.random() ** 2)):
-            mover = i if chance.random() < 0.7 else chance.choice(neighbours[i])
+            mover = i if chance.random() < _MOVES_ITSELF else chance.choice(neighbours[i])
             rival = chance.choice(neighbours[mover])
             moved.remove(mover)
             moved.insert(moved.index(rival), mover)
         candidate = _place(sizes, moved, neighbours)
         yield candidate
         # Now and then take a worse order too, or the search stays in the first dip that it finds.
-        if (new_score := excess(candidate)) <= score or chance.random() < 0.1:
+        if (new_score := excess(candidate)) <= score or chance.random() < _TAKES_WORSE:
             score, order, offsets = new_score, moved, candidate
 
 

@@ -122,47 +122,58 @@ def _tensor_bytes(slots: Iterable[Slot], sizes: Mapping[Symbol, int]) -> dict[Sl
 
 
 def _share_homes(program: Program, in_place: bool, manager: WorkspaceManager) -> dict[Slot, Home]:
-    def workspace_of(slot: Slot) -> str | None:
-        return manager.get_workspace_name(array_type(slot))
-
+    """Each tensor's home, with its lifetime. Aliases share one, and so may a result and its input."""
     homes = {slot: Home([slot], 0, 0) for slot in (*program.inputs.values(), *program.weights)}
     homes |= {slot: Home([slot], n, n) for n, step in enumerate(program.steps) for slot in step.outputs}
-
-    def merge(home: Home, other: Home) -> None:
-        home.slots += other.slots
-        home.first_step = min(home.first_step, other.first_step)
-        home.last_step = max(home.last_step, other.last_step)
-        homes.update(dict.fromkeys(other.slots, home))
-
     for part, whole in program.aliases:
         home = homes[part]
-        merge(home, homes.get(whole) or Home([whole], home.first_step, home.last_step))
+        _merge(homes, home, homes.get(whole) or Home([whole], home.first_step, home.last_step))
+    pinned = {home for home in homes.values() if any(slot.pinned for slot in home.slots)}
+    _extend_lifetimes(program, homes, pinned)
+    if in_place:
+        _overwrite_inputs(program, homes, pinned, manager)
+    return homes
+
+
+def _merge(homes: dict[Slot, Home], home: Home, other: Home) -> None:
+    home.slots += other.slots
+    home.first_step = min(home.first_step, other.first_step)
+    home.last_step = max(home.last_step, other.last_step)
+    homes.update(dict.fromkeys(other.slots, home))
+
+
+def _extend_lifetimes(program: Program, homes: dict[Slot, Home], pinned: set[Home]) -> None:
+    """To the last reader, and over the whole of a loop that a home is used in and outside."""
     for number, step in enumerate(program.steps):
         for slot in step.inputs:
             homes[slot].last_step = max(homes[slot].last_step, number)
     for slot in program.counts.values():
         homes[slot].last_step = len(program.steps) - 1
-    shielded = {home for home in homes.values() if any(slot.pinned for slot in home.slots)}
     for first, last in program.loops:
         for home in homes.values():
             if home.first_step < first <= home.last_step:  # each turn reads it again
                 home.last_step = max(home.last_step, last)
-            elif first < home.first_step < last and (home.last_step > last or home in shielded):
+            elif first < home.first_step < last and (home.last_step > last or home in pinned):
                 home.first_step = first  # each turn may write a part of it
-    for number, step in enumerate(program.steps if in_place else ()):
-        new = homes[step.output]
-        if (
-            new in shielded
-            or new.first_step != number
-            or step.output.storage.whole != step.output.storage.shape
-        ):
+
+
+def _overwrite_inputs(
+    program: Program, homes: dict[Slot, Home], pinned: set[Home], manager: WorkspaceManager
+) -> None:
+    """In-place computation: a step's result takes the home of an input that nothing reads later."""
+
+    def workspace_of(slot: Slot) -> str | None:
+        return manager.get_workspace_name(array_type(slot))
+
+    for number, step in enumerate(program.steps):
+        new, storage = homes[step.output], step.output.storage
+        if new in pinned or new.first_step != number or storage.whole != storage.shape:
             continue
         for slot in step.overwritable:
             old = homes[slot]
             read_otherwise = any(homes[other] is old and other is not slot for other in step.inputs)
             # Array types may differ, and one that is scoped out reuses nothing.
             together = workspace_of(slot) == workspace_of(step.output) is not None
-            if old.last_step == number and old not in shielded and not read_otherwise and together:
-                merge(old, new)
+            if old.last_step == number and old not in pinned and not read_otherwise and together:
+                _merge(homes, old, new)
                 break
-    return homes

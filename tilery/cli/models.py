@@ -212,11 +212,11 @@ def _of_library(path: Path, config: ty.SessionConfig) -> Model:
     return Model(ty.Session(engine), path, inputs, tuple(port["name"] for port in engine.manifest["outputs"]))
 
 
-def note_idle_modes(arguments: argparse.Namespace) -> None:
+def note_unused_modes(arguments: argparse.Namespace) -> None:
     """Say so if a resize command was given, to a command that does nothing with it."""
-    if idle := [mode.name.lower() for mode in RESIZE_COMMANDS if mode in arguments.mode]:
+    if unused := [mode.name.lower() for mode in RESIZE_COMMANDS if mode in arguments.mode]:
         say(
             "note",
-            f"--mode {','.join(idle)} has no effect here. Kernels for many sizes come from "
+            f"--mode {','.join(unused)} has no effect here. Kernels for many sizes come from "
             "`tilery run --mode resize_fix` on a graph, or from `tilery export --max-shape`",
         )

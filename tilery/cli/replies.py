@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from tilery.dsl.display import aligned_lines
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -61,9 +63,7 @@ def fields_of(source: object, *names: str) -> dict[str, Any]:
 
 
 def table(rows: Iterable[tuple[str, str]]) -> str:
-    listed = list(rows)
-    width = max((len(name) for name, _ in listed), default=0)
-    return "\n".join(f"{name:{width}}  {value}" for name, value in listed)
+    return "\n".join(aligned_lines(list(rows)))
 
 
 def show_shape(shape: Iterable[int | None]) -> str:

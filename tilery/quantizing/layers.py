@@ -1,6 +1,5 @@
 """The layers of a graph that can be quantized, and the nodes that take the place of their operands."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from tilery.dsl.filters.matrices import Matmul
 from tilery.dsl.filters.quantization import Centre, Dequantize
 from tilery.dsl.filters.weighted import Weighted
 from tilery.dsl.graph import Graph
+from tilery.dsl.names import unused
 from tilery.dsl.nodes import ConstantNode, Filter, ImageNode, InputNode, LabelsNode, upstream
 from tilery.dsl.symbolic import dims
 from tilery.quantizing.ranges import Codes
@@ -69,8 +69,7 @@ class Names:
         self._taken = set(graph)
 
     def new(self, wanted: str) -> str:
-        options = itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2)))
-        self._taken.add(name := next(name for name in options if name not in self._taken))
+        self._taken.add(name := unused(wanted, self._taken))
         return name
 
     def constant(self, wanted: str, values: np.ndarray | float, dtype: str = "float32") -> ConstantNode:

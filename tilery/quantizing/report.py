@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tilery.dsl.display import Viewable
+from tilery.dsl.display import Viewable, aligned_lines
 from tilery.dsl.graph import Graph
 
 
@@ -58,8 +58,7 @@ class QuantizationReport(Viewable):
 
     def __repr__(self) -> str:
         rows = [self.HEADS, *(layer.cells for layer in self.layers)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join([self.summary, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)])
+        return "\n".join([self.summary, *aligned_lines(rows)])
 
 
 class QuantizedGraph(Graph):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilery.dsl import checks
-from tilery.dsl.errors import ArgumentError, UnsupportedError
+from tilery.dsl.errors import ArgumentError, UnsupportedError, brief_when_interrupted
 from tilery.dsl.graph import Graph, require_graph
 from tilery.dsl.nodes import Filter, ImageNode
 from tilery.quantizing.batches import Batch, Runner, read_batches, result_handles
@@ -30,6 +30,7 @@ HARM_IMAGES = 4
 """Each layer's harm is measured on about this many, which is enough to rank the layers."""
 
 
+@brief_when_interrupted
 def quantize(
     graph: Graph,
     batches: Iterable[Any],

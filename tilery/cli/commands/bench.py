@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> Reply:
-    models.note_idle_modes(arguments)
+    models.note_unused_modes(arguments)
     started = time.perf_counter()
     if arguments.target == "metal-emulated":
         raise ty.ArgumentError(

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tolerance",
         type=options.number,
         metavar="ERROR",
-        help="relative to a node's largest value; default: 1e-4, or 1e-2 with float16",
+        help="relative to a node's largest value; default: 1e-4, 1e-2 with float16, 5e-2 if quantized",
     )
 
 

@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> Reply:
-    models.note_idle_modes(arguments)
+    models.note_unused_modes(arguments)
     model, library = models.open_graph(arguments), arguments.output
     files = [library, *backends.for_export(library).loader().files_beside(library)]
     require_writable(files, [model.path] if model.path else [])

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> Reply:
-    models.note_idle_modes(arguments)
+    models.note_unused_modes(arguments)
     model = models.open_model(arguments)
     with model.session(model.complete(model.typed_shapes(arguments.shape)), arguments) as session:
         plan = session.plan

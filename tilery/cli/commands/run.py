@@ -81,7 +81,7 @@ def execute(arguments: argparse.Namespace) -> Reply:
                     if ty.SessionMode.RESIZE_FIX in arguments.mode and isinstance(model.source, ty.Graph):
                         models.make_generic(session, _readable_shapes(model, jobs, arguments))
                     else:
-                        models.note_idle_modes(arguments)
+                        models.note_unused_modes(arguments)
                 session.resize(shapes)
                 results = session.run(arrays)
                 for path, handles in job.destinations:

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> Reply:
-    models.note_idle_modes(arguments)
+    models.note_unused_modes(arguments)
     model = models.open_graph(arguments)
     if arguments.records:
         _require_records(arguments.records)
