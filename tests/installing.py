@@ -10,7 +10,9 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PYTHONS = os.environ.get("PYTHONS", "").split() or [sys.executable]
-FIRST_EXAMPLE = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[0]
+EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+FIRST_EXAMPLE = next(example for example in EXAMPLES if "pretrained" not in example)
+"""The first that needs no extra."""
 LOADING = """
 import numpy, tilery
 assert numpy.isfinite(tilery.load("style.so").run(numpy.ones((1, 3, 32, 32)))["y"]).all()

@@ -63,6 +63,8 @@ def run_python(page):
     """A page's samples run in order, as cells do. A last line whose comment names an error must raise it."""
     names = {"__name__": "sample"}
     for sample in samples(page, "python"):
+        if "pretrained=True" in sample:  # it has a test of its own
+            continue
         body, _, last = sample.rstrip().rpartition("\n")
         if error := re.search(r"# (\w+Error):", last):
             exec(body, names)
@@ -76,6 +78,18 @@ def run_python(page):
 @pages_with("python")
 def test_python_samples(page):
     assert "ty" in (names := run_python(page)) or "row" in names
+
+
+@thorough
+def test_the_readme_opens_with_a_trained_model(capsys):
+    sample = samples(PAGES[0], "python")[0]
+    try:
+        exec(sample, {})
+    except ty.FileError as error:
+        if "from Hugging Face" not in str(error):
+            raise
+        pytest.skip(str(error))
+    assert capsys.readouterr().out.startswith(sample.rpartition("# ")[2].strip())
 
 
 def test_a_new_filter_costs_one_definition_and_one_row(target):

@@ -124,6 +124,7 @@ def test_the_diagram_marks_formats_exports_states_and_gradients():
     text = shown(graph).text
     assert all(word in text for word in ("float16", "export", "state", "×16×"))
     assert "features.grad" in shown(trainer_graph()).text
+    assert repr(trainer_graph().diagram("y.weight.grad")).startswith("y  conv")
 
 
 def test_the_picture_has_a_rectangle_for_each_buffer_in_its_place():
@@ -256,7 +257,7 @@ def test_a_layer_is_found_in_folded_blocks():
         f"layer{number}": depth for number, depth in enumerate((3, 4, 6, 3), 1)
     }
     assert " open=" not in graph._repr_html_()
-    for text in ("layer2.1.bn3", "LAYER2.1.CONV3", "layer2.1.conv3.weight", "layer2.1.bn3.grad"):
+    for text in ("layer2.1.bn3", "LAYER2.1.CONV3", "layer2.1.conv3.weight"):
         found = graph.diagram(text)
         assert repr(found).startswith("layer2.1.conv3 → layer2.1.bn3  conv 1×1 → batch_norm")
         opened = re.findall(r'<details open="open">.*?>([^<>]+)</div></div></summary>', found._repr_html_())

@@ -58,7 +58,10 @@ class Diagram(Viewable):
         self.graph, self.find, self.nodes = graph, find, graph.by_handle()
         self.whole = blocks_of(boxes_of(graph))
         names = [[*box.handles, *(node.handle for _, node in box.parameters)] for box in self.whole.boxes]
-        numbers = matches(names, find) or matches(names, find.removesuffix(".grad"))
+        numbers, owner = matches(names, find), find
+        while not numbers and find in self.nodes and "." in owner:  # a state, a gradient or an update
+            owner = owner.rpartition(".")[0]
+            numbers = matches(names, owner)
         self.found = [self.whole.boxes[number] for number in numbers] if find else []
         if find and not self.found:
             raise UnknownNameError.among("layer", find, itertools.chain(*names))
