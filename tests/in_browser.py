@@ -27,7 +27,8 @@ graph""",
     'report = ty.tune(graph, photo.shape, budget_s=600, records="r.jsonl")\nprint("ended", report.trials)',
     "from tilery import zoo\nzoo.resnet18()",
 ]
-IS_IDLE = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
+KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+IS_IDLE = f"{KERNEL}?.status == 'idle'"
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
@@ -157,3 +158,14 @@ def test_flipping_a_mode_picking_a_layer_and_stopping_a_tuning(page):
     network.get_by_text("Parameters", exact=True).click()
     network.get_by_role("cell", name="layer4.0.conv1.weight").scroll_into_view_if_needed()
     expect(network.get_by_role("columnheader", name="shape")).to_be_in_viewport()
+
+
+def test_a_tuning_that_is_interrupted_after_a_reload_gives_its_report(page):
+    run_cell(page, 0)
+    expect(run_cell(page, 2)).to_contain_text(re.compile(r"[1-9]\d* trials"))
+    page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    page.reload()
+    page.wait_for_function(f"!!{KERNEL}")
+    page.evaluate(f"{KERNEL}.interrupt()")
+    page.wait_for_function(IS_IDLE)
+    expect(run_cell(page, 3)).to_contain_text("It was interrupted")

@@ -1,6 +1,7 @@
 """What the diagram draws as one box: a filter and the light ones after it, with their marks."""
 
 import collections
+from collections.abc import Set
 from dataclasses import dataclass, field
 
 from tilery.dsl.graph import Graph
@@ -8,6 +9,7 @@ from tilery.dsl.nodes import (
     BinaryGradientStateNode,
     ConstantNode,
     ImageNode,
+    Node,
     ParameterNode,
     TrainingPhase,
 )
@@ -56,13 +58,13 @@ def show_shape(node: ImageNode) -> str:
     return dims.show(node.shape)[1:-1].replace(", ", "×") or "scalar"
 
 
-def marks_of(node: ImageNode, graph: Graph | None = None) -> list[tuple[str, str]]:
+def marks_of(node: ImageNode, results: Set[Node] = frozenset()) -> list[tuple[str, str]]:
     """What is special about a node, each with a colour."""
     state = node.filter.state if node.filter else None
     if isinstance(state, BinaryGradientStateNode) and not state.export:
         state = None  # every residual sum has one
     marks = [
-        ("result", GREEN) if graph and any(node is result for result in graph.results) else None,
+        ("result", GREEN) if node in results else None,
         ("export", RED) if node.export else None,
         ("state", RED if state.export else GOLD) if state else None,
         (node.format or node.dtype, ORANGE) if node.format or node.dtype != "float32" else None,
@@ -95,7 +97,7 @@ def boxes_of(graph: Graph) -> list[Box]:
         is_light = node.filter is not None and (
             node.filter.op.access is Access.POINTWISE or "norm" in node.filter.kind
         )
-        is_alone = before and before.filter and readers[before] == 1 and not _stands_out(before, graph)
+        is_alone = before and before.filter and readers[before] == 1 and not _stands_out(before, results)
         if is_light and before and is_alone and len(box_of[before].nodes) < MOST_MERGED:
             box_of[node] = box_of[before]
             box_of[node].nodes.append(node)
@@ -105,8 +107,8 @@ def boxes_of(graph: Graph) -> list[Box]:
     return boxes
 
 
-def _stands_out(node: ImageNode, graph: Graph) -> bool:
-    return any(mark != UNEXPORTED_STATE for mark in marks_of(node, graph))
+def _stands_out(node: ImageNode, results: Set[Node]) -> bool:
+    return any(mark != UNEXPORTED_STATE for mark in marks_of(node, results))
 
 
 def _description(node: ImageNode) -> str:

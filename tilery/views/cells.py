@@ -26,3 +26,19 @@ def cancel_queued_cells(is_wanted: Callable[[], bool]) -> None:
             result.error_in_exec = KeyboardInterrupt()
 
     after_cell(fail)
+
+
+def after_a_reload(action: Callable[[], None]) -> None:
+    """Call `action` in the next cell, if a reloaded page runs that. Such a page misses this cell's output."""
+    shell = get_ipython()
+
+    def page() -> object:
+        return shell.get_parent().get("header", {}).get("session")
+
+    def once(_: object) -> None:
+        shell.events.unregister("pre_run_cell", once)
+        if page() != first:
+            action()
+
+    first = page()
+    shell.events.register("pre_run_cell", once)

@@ -56,6 +56,7 @@ class Diagram(Viewable):
         if not isinstance(find, str):
             raise DTypeError(f"find must be a handle or a part of one, and got {type(find).__name__}")
         self.graph, self.find, self.nodes = graph, find, graph.by_handle()
+        self.results = set(graph.results)
         self.whole = blocks_of(boxes_of(graph))
         names = [[*box.handles, *(node.handle for _, node in box.parameters)] for box in self.whole.boxes]
         numbers, owner = matches(names, find), find
@@ -223,7 +224,7 @@ class _Drawing:
 
     def _forward(self, block: Block, left: int, top: int, width: int) -> Markup:
         nodes = [node for box in block.boxes for node in box.nodes]
-        marks = list(dict.fromkeys(mark for node in nodes for mark in marks_of(node, self.diagram.graph)))
+        marks = list(dict.fromkeys(mark for node in nodes for mark in marks_of(node, self.diagram.results)))
         if block.parts:
             kinds = collections.Counter(node.filter.kind if node.filter else "input" for node in nodes)
             below = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())

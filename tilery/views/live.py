@@ -7,7 +7,7 @@ from IPython.display import DisplayHandle, display
 
 from tilery.runtime.system.progress import Progress, Work
 from tilery.views import charts
-from tilery.views.cells import after_cell
+from tilery.views.cells import after_a_reload, after_cell
 from tilery.views.clicks import EarlyClicks
 from tilery.views.markup import BLUE, TINT, Markup, bar, card, tag
 
@@ -37,7 +37,8 @@ class LiveView(Progress):
         self._button.on_click(stop)
         self._clicks = EarlyClicks(self._button, stop)
         self._button_output: Any = DisplayHandle()
-        self._button_output.display(self._button)
+        without_widget = {"text/plain": "To stop, interrupt the kernel."}
+        self._button_output.display(self._button._repr_mimebundle_() | without_widget, raw=True)
 
     def update(self, done: float, note: str = "", value: float | None = None) -> None:
         self._done, self._note = done, note
@@ -89,3 +90,4 @@ class LiveView(Progress):
 
     def show(self, result: object) -> None:
         display(result)
+        after_a_reload(lambda: display(result))
