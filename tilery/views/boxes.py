@@ -1,6 +1,7 @@
 """What the diagram draws as one box: a filter and the light ones after it, with their marks."""
 
 import collections
+import re
 from collections.abc import Set
 from dataclasses import dataclass, field
 
@@ -19,6 +20,8 @@ from tilery.views.markup import GOLD, GREEN, ORANGE, PINK, RED
 
 MOST_MERGED = 4
 UNEXPORTED_STATE = ("state", GOLD)
+_BLOCK = re.compile(r".*\.([^/]*/)?")
+"""The start of "layer1.0.conv", or of an exporter's "/layer1.0/conv/Conv", up to "conv"."""
 
 
 @dataclass(eq=False)
@@ -45,7 +48,7 @@ class Box:
     def title(self) -> str:
         """The first handle in full, and the others without the first one's block: "b.conv → bn → act"."""
         first, *others = self.handles
-        block = first[: first.rfind(".") + 1]
+        block = found[0] if (found := _BLOCK.match(first)) else ""
         ends = (handle.removeprefix(block) for handle in others)
         return " → ".join([first, *(f".{end}" if block and end.isdigit() else end for end in ends)])
 
