@@ -1,5 +1,6 @@
 """A compiled graph, ready to run."""
 
+import functools
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
@@ -17,7 +18,7 @@ from tilery.runtime.execution import Callback, Execution
 from tilery.runtime.exported.loaded import LoadedEngine
 from tilery.runtime.feeding.inputs import accept
 from tilery.runtime.feeding.ports import Ports
-from tilery.runtime.inspection.profile import Profile, StepProfile
+from tilery.runtime.inspection.profile import Profile, StepProfile, noise_for
 from tilery.runtime.inspection.steps import StepInfo, describe_steps
 from tilery.runtime.memory.plan import Plan
 from tilery.runtime.resizing import checked_shapes
@@ -369,30 +370,47 @@ class Session(Viewable):
 
     @property
     def kernels(self) -> list[StepInfo]:
-        """Each step's nodes, schedule and source."""
-        self._debugged("kernels")
-        return describe_steps(self._steps().executable)
+        """Each step's nodes, rule, loops and source. `print` one, or what its `explain()` returns."""
+        engine, executable = self._debugged("kernels"), self._steps().executable
+        shapes = dict(engine.shapes)
+
+        @functools.cache
+        def timed() -> dict[str, StepProfile]:
+            if executable.program.follows_data and engine.config.memory_limit is None:
+                raise SessionError("its times depend on the data; use session.profile(inputs).steps")
+            inputs = {h: noise_for(shapes[h], engine.snapshot.records[h].dtype) for h in engine.feeds}
+            with self.clone() as copy:
+                return {step.name: step for step in copy.profile(inputs).steps}
+
+        return describe_steps(executable, lambda name: timed()[name])
 
     @property
     def stages(self) -> dict[str, str]:
         """The compiler's typed graph as text, after each of its passes, by the pass's name and in order."""
         engine = self._compiled("stages")
         from tilery.schedules.lowering import graph_texts  # which imports TVM
+        from tilery.schedules.tuning import records
 
         with self._turns.lock:
             budget, fused = self._steps().planned.program.budget, SessionMode.CODEGEN_ENABLE in engine.modes
             shapes = engine.sizing.kernel_shapes(engine.shapes)
-            return graph_texts(engine.snapshot, shapes, engine.machine, fused, budget)
+            tuned = records.chooser(records.choices(engine.tuning, engine.machine))
+            return graph_texts(engine.snapshot, shapes, engine.machine, fused, budget, tuned)
 
     @property
     def ir(self) -> Any:
         """The program as a `tvm.IRModule`. Its `main` takes the inputs, and has the weights built in."""
-        self._compiled("ir")
+        engine = self._compiled("ir")
         from tilery.schedules.module.user_passes import with_weights  # which imports TVM
 
         with self._turns.lock:  # or another thread's training step would change the weights meanwhile
             execution = self._steps()
             execution.settle()
+            if execution.planned.program.savings.for_cache:  # stock TVM cannot run its loops
+                whole = engine.lowering(
+                    engine.snapshot, engine.shapes, engine.machine, engine.modes
+                ).lowered()
+                return with_weights(whole, engine.weights_for(whole, engine.host_machine))
             return with_weights(execution.planned.program, execution.weights)
 
     def __repr__(self) -> str:

@@ -12,6 +12,8 @@ from random_graphs import pick
 import tilery as ty
 from tilery import SessionMode as Mode
 from tilery.cli.entry import main
+from tilery.dsl.filters.resizing import COORDINATES, ROUNDINGS, Resize
+from tilery.schedules.passes.limits.locality import links
 
 SEEDS = range(*map(int, os.environ.get("TILERY_RANDOM_LIMITS", "6").split(":")))
 TOLERANCE = 2e-4
@@ -61,6 +63,37 @@ def test_tiles_pass_through_each_local_layer(name):
     session, plain, limit = limited(around(LAYERS[name]), x.shape, 0.3)
     assert any("layer" in loop.nodes for loop in session.plan.savings.tiled)
     assert_same(session, plain, x, limit)
+
+
+@pytest.mark.parametrize("coordinates", COORDINATES)
+def test_a_resize_reads_nothing_spoilt_for_what_its_tile_owns(coordinates):
+    random = np.random.default_rng(0)
+    for _ in range(40):
+        n, m, spoilt = (int(random.integers(*bounds)) for bounds in ((150, 600), (150, 600), (0, 4)))
+        mode = pick(random, ["nearest", "linear", "cubic"])
+        op = Resize((None, None, m), (None,) * 3, mode, coordinates, pick(random, ROUNDINGS), n % 2 == 0)
+        (link,) = links(op, 2, (1, 1, m), [(1, 1, n)], {})
+        (before, after), (old, new) = link.margins(spoilt, spoilt), link.ratio.as_integer_ratio()
+        assert old <= 64
+        for cut in range(1, (m - before - after) // new):
+            ((*_, (first, _)),) = op.input_box(((0, 1), (0, 1), (cut * new + before, m)), (1, 1, n))
+            ((*_, (_, end)),) = op.input_box(((0, 1), (0, 1), (0, m - cut * new - after)), (1, 1, n))
+            assert first >= cut * old + spoilt and end <= n - cut * old - spoilt
+
+
+@pytest.mark.parametrize("is_open", first_of([True, False], 1))
+def test_tiles_pass_through_align_corners(is_open):
+    graph, largest = around(LAYERS["align corners"]), (1, 3, 101, 90)
+    keywords = {"max_shapes": largest} if is_open else {}
+    plain = ty.compile(graph, largest, modes=OWN)
+    limit = plain.plan.total_bytes // 4
+    session = ty.compile(
+        graph, (1, 3, 20, 20) if is_open else largest, modes=OWN, memory_limit=limit, **keywords
+    )
+    for shape in [(1, 3, 77, 89), largest][not is_open :]:
+        assert_same(session, plain, noise(shape), limit)
+    assert any("layer" in loop.nodes for loop in session.plan.savings.tiled)
+    assert all(step.source and step.metal_source for step in session.kernels)
 
 
 @pytest.mark.parametrize("name", first_of(WHOLE, 1))
@@ -228,9 +261,21 @@ def test_a_limit_must_be_a_positive_number(limit):
         ty.compile(chain(1), memory_limit=limit)
 
 
-def test_tuning_under_a_limit_is_refused():
-    with pytest.raises(ty.UnsupportedError, match="tune= is not supported with memory_limit="):
-        ty.compile(chain(1), (1, 3, 8, 8), tune=1, memory_limit=10**6)
+def test_tuning_is_refused_under_a_limit_that_calls_for_tiles():
+    with pytest.raises(ty.UnsupportedError, match="a memory_limit that calls for tiles"):
+        ty.compile(chain(2), (1, 3, 300, 300), tune=1, memory_limit=4 * 10**6)
+
+
+@thorough
+def test_tuning_works_under_a_limit_that_leaves_layers_whole(tmp_path):
+    x, keywords = noise((4, 3, 64, 64)), {"modes": OWN, "threads": 1}
+    plain = ty.compile(trainer(ty.identity), x.shape, **keywords)
+    limit, records = int(plain.plan.total_bytes * 0.7), tmp_path / "records"
+    session = ty.compile(
+        trainer(ty.identity), x.shape, tune=3, records=records, memory_limit=limit, **keywords
+    )
+    assert session.plan.savings.recomputed and records.exists()
+    assert_same(session, plain, x, limit)
 
 
 def test_the_command_line_takes_a_limit(tmp_path, capsys):

@@ -15,7 +15,7 @@ def lift_products(graph: Graph) -> Graph:
     """What is left of a kernel becomes a pointwise op if it is one, and then fuses like any other."""
     maker, changed = Maker(graph), {}
     for tensor in graph:
-        if isinstance(tensor.op, Compute) and not getattr(tensor.op, "schedule", None):
+        if isinstance(tensor.op, Compute) and not tensor.op.schedule:
             with compiling(f"{tensor.op.kind} {tensor.name!r}"):
                 changed[tensor.id] = _taken_apart(Pieces(graph, maker, tensor, tensor.op))
     return graph.having(new for t in graph for new in changed.get(t.id, [t])) if changed else graph

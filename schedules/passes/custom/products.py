@@ -8,7 +8,7 @@ from tilery.dsl.filters.convolution import Conv
 from tilery.dsl.filters.dense import Dense
 from tilery.dsl.filters.matrices import Matmul
 from tilery.dsl.filters.window import Window
-from tilery.dsl.symbolic import dims
+from tilery.dsl.symbolic import dims, formulas
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.formulas import Formula
 from tilery.schedules.passes.custom import sums
@@ -79,9 +79,11 @@ def _recognized(factors: Sequence[Formula], column: int, rank: int, shape: Shape
     product = _Product(
         x,
         weight,
-        *map(sorted, (in_x & in_weight & own, (in_x - in_weight) & own, (in_weight - in_x) & own)),
-        sorted(in_x & in_weight & summed),
-        windows,
+        groups=sorted(in_x & in_weight & own),
+        rows=sorted((in_x - in_weight) & own),
+        columns=sorted((in_weight - in_x) & own),
+        depth=sorted(in_x & in_weight & summed),
+        windows=windows,
     )
     found = [*product.groups, *product.rows, *product.columns, *product.depth, *positions, *taps]
     is_each_once = sorted(found) == [axis for axis, size in enumerate(shape) if size != 1]
@@ -124,9 +126,9 @@ def lifted(pieces: Pieces, number: int) -> Tensor | None:
     if not found:
         return None
     product = min(found, key=lambda product: not _is_static(pieces, product.weight))
-    for part in sums.parts_of(term):  # both factors and the rest of the kernel may need an earlier sum
-        if part[0] == "load" and not pieces.is_inlined(part[1]):
-            pieces.tensor(part[1])
+    for earlier in sorted(pieces.needed_by(term)):  # both factors and the rest of the kernel may need it
+        if not pieces.is_inlined(earlier):
+            pieces.tensor(earlier)
     sums_, axes = (_convolution if product.windows else _matrix_product)(pieces, product, extents)
     result = pieces.reshaped(sums_, tuple(shape[axis] for axis in axes))
     return pieces.reshaped(
@@ -136,7 +138,7 @@ def lifted(pieces: Pieces, number: int) -> Tensor | None:
 
 def _read_by(pieces: Pieces, formula: Formula) -> list[Tensor | None]:
     """The kernel's inputs that it needs, with None for a stage that reduces."""
-    loads = (part for part in sums.parts_of(pieces.inlined(formula) or formula) if part[0] == "load")
+    loads = (part for part in formulas.parts_of(pieces.inlined(formula) or formula) if part[0] == "load")
     return [pieces.stored[load[1]] if load[1] not in pieces.stages else None for load in loads]
 
 
@@ -155,23 +157,7 @@ def _plain_sums(pieces: Pieces, product: _Product) -> str:
 
 def _operand(pieces: Pieces, factor: Formula, forms: Sequence[Form], extents: Sequence[Formula]) -> Tensor:
     """A factor as an array with an axis for each form."""
-
-    def clamped(part: Formula) -> Formula | None:
-        """A guard is no longer written as the index is, and so would not count."""
-        if part[0] != "load":
-            return None
-        axes = zip(
-            (sums.rewritten(index, clamped) for index in part[2:]), pieces.extents[part[1]], strict=True
-        )
-        last = (
-            (("cast", "int64", index), ("Sub", ("cast", "int64", size), sums.number(1)))
-            for index, size in axes
-        )
-        return (*part[:2], *(("Max", ("Min", *pair), sums.number(0)) for pair in last))
-
-    body = sums.over(factor, forms)
-    is_guarded = any(part[0] == "select" for part in sums.parts_of(body))
-    return pieces.computed(tuple(extents), sums.rewritten(body, clamped) if is_guarded else body)
+    return pieces.computed(tuple(extents), sums.over(factor, forms))
 
 
 def _plain(pieces: Pieces, factor: Formula, extents: Extents, *runs: Sequence[int]) -> Tensor:

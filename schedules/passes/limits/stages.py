@@ -39,6 +39,7 @@ class Stages:
     def __init__(self, tasks: Tasks) -> None:
         self._tasks, self._graph = tasks, tasks.graph
         self._links: dict[tuple[Id, int], Links] = {}
+        self._made: dict[tuple[Id, ...], Stage] = {}
 
     def links(self, tensor: Tensor, axis: int) -> Links:
         if (key := (tensor.id, axis)) not in self._links:
@@ -55,6 +56,11 @@ class Stages:
         return self._links[key]
 
     def stage(self, tasks: Sequence[Task]) -> Stage:
+        if (key := tuple(task.result for task in tasks)) not in self._made:
+            self._made[key] = self._stage(tasks)
+        return self._made[key]
+
+    def _stage(self, tasks: Sequence[Task]) -> Stage:
         *dropped, last = tasks
         inner = {task.result for task in dropped}
         reads = tuple(dict.fromkeys(id for task in tasks for id in task.reads if id not in inner))
@@ -68,6 +74,14 @@ class Stages:
             if not front or option.nbytes < front[-1].nbytes:
                 front.append(option)
         return Stage(tasks, whole, front)
+
+    def batch_axis(self, tasks: Sequence[Task], batch: int) -> Axis | None:
+        """The last result's first axis, if all the tasks can be split along it with no halo."""
+        subject = tasks[-1].result
+        if not (shape := self._tasks.shape(subject)) or shape[0] % batch:
+            return None
+        axis = self._axis(self.members(tasks, None), subject, 0)
+        return axis if axis and not any(axis.halos) and all(t.result in axis.tracks for t in tasks) else None
 
     def is_opaque(self, task: Task) -> bool:
         """Whether it needs its inputs whole along every axis."""

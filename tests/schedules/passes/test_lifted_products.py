@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from comparing import assert_close
 from depth import first_of
 from random_kernels import TE, bordered, evaluated
@@ -124,3 +125,35 @@ def test_a_pointwise_kernel_fuses_with_the_layer_before_it():
     )
     assert_close(session.run(x)["y"], evaluated(scaled, x.reshape(1, 4, 3, 2, 3, 2).mean((3, 5)), gain))
     assert len(session.kernels) == 1
+
+
+def test_metal_takes_a_lifted_convolution():
+    arrays = operands(np.random.default_rng(0), (1, 12, 9, 9), (10, 12, 3, 3))
+    result, session = compiled(convolution("edge"), *arrays, target="metal-emulated")
+    assert_close(result, evaluated(convolution("edge"), *arrays))
+    assert "= conv(" in session.stages["lift_products"]
+
+
+def test_the_derived_gradients_of_a_convolution():
+    def definition(x, weight):
+        wide = bordered(TE, x, "zero")
+        shape = x.shape[0], weight.shape[0], *x.shape[2:]
+        return TE.fold(
+            "sum",
+            shape,
+            weight.shape[1:],
+            lambda n, o, i, j, c, r, s: wide(n, c, i + r - 1, j + s - 1) * weight(o, c, r, s),
+        )
+
+    arrays = operands(np.random.default_rng(0), (2, 12, 19, 22), (10, 12, 3, 3))
+    nodes = ty.parameter("x", arrays[0]), ty.parameter("w", arrays[1])
+    loss = ty.loss(ty.compute(definition, *nodes), "mse", labels=0.0)
+    session = ty.compile(ty.training_graph(loss))
+    x, weight = (torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays)
+    torch.conv2d(x, weight, padding=1).square().mean().backward()
+    for found, wanted in zip(
+        map(session.run({}).get, ("x.grad", "w.grad")), (x.grad, weight.grad), strict=True
+    ):
+        assert_close(found, wanted)
+    print(session.stages["lift_products"], [k.schedule for k in session.kernels])
+    assert session.stages["lift_products"].count("= conv(") >= 2
