@@ -20,7 +20,6 @@ from tilery.views.markup import (
     table,
     tag,
 )
-from tilery.views.outline import chain
 
 
 def slowest_steps(profile: Profile) -> Markup:
@@ -33,7 +32,7 @@ def slowest_steps(profile: Profile) -> Markup:
             milliseconds(s.seconds),
             f"{s.gflops:.0f}",
             f"{s.share_of_peak:.0%} of {s.limit}" if s.peaks else "",
-            chain(s.nodes),
+            " → ".join(s.nodes),
             s.schedule,
         )
         for number, s in sorted(enumerate(profile.steps), key=lambda item: -item[1].seconds)
