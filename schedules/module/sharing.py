@@ -82,6 +82,7 @@ def share_bytes(
             producer
             and producer.is_as_written
             and producer.has_written_inputs
+            and not (producer.step and producer.step.code.schedule.stores_twice)
             and all(last_read.get(slot, 0) <= number for slot in families.of(old))
             and not any(slot.pinned for slot in families.of(new) if slot is not new)
         ):

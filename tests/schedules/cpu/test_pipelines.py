@@ -114,3 +114,16 @@ def test_a_minimum_is_found_again_by_its_value():
         )
 
     check(nearest, noise(200, 3), noise(90, 3, seed=1), tolerance=0)
+
+
+def test_overlapping_vectors_do_not_update_a_weight_twice():
+    def scaled_sum(lang, x, weight):
+        return lang.fold("sum", weight.shape, x.shape[:1], lambda i, j, k: x(k, i, j) * weight(i, j))
+
+    x, start = noise(30, 7, 37), noise(7, 37, seed=1)
+    y = ty.compute(partial(scaled_sum, TE), ty.tensor("x", x.shape), ty.parameter("w", start))
+    with ty.compile(
+        ty.training_graph(ty.loss(y, "mse", labels=0.0, reduction="sum"), ty.SGD(0.01))
+    ) as trainer:
+        trainer.run(x)
+        assert_close(trainer.parameters["w"], start - 0.02 * start * x.sum(0) ** 2)
