@@ -114,8 +114,8 @@ from tilery.dsl.filters.reduction import (
     softmax,
 )
 from tilery.dsl.filters.reshaping import concat, flatten, identity, reshape, squeeze, unsqueeze
-from tilery.dsl.filters.resizing import resize
 from tilery.dsl.filters.sampling import deform_conv, grid_sample
+from tilery.dsl.filters.scaling import resize
 from tilery.dsl.filters.scanning import cumprod, cumsum, log_cumsum_exp
 from tilery.dsl.filters.scattering import gather_elements, gather_nd, scatter, scatter_elements, scatter_nd
 from tilery.dsl.filters.selection import compress, nonzero, unique

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilery.dsl.filters.resizing import simplest_fraction
+from tilery.dsl.filters.scaling import simplest_fraction
 from tilery.dsl.symbolic import dims, float_sizes
 from tilery.dsl.symbolic.dims import Dim, Size, never_negative
 

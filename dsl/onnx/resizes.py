@@ -12,11 +12,10 @@ from tilery.dsl.filters.blocks import Upsample
 from tilery.dsl.filters.resizing import (
     COORDINATES,
     ROUNDINGS,
-    OnnxResize,
     Rational,
     Resize,
-    simplest_fraction,
 )
+from tilery.dsl.filters.scaling import OnnxResize, simplest_fraction
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx.call import Call, Operator
 from tilery.dsl.onnx.known import Known, Ratio

@@ -11,7 +11,7 @@ from filter_cases import CASES
 from tvm import te
 
 import tilery as ty
-from tilery.dsl.filters import bits, logic, neurons, pooling, quantization, resizing, sizes
+from tilery.dsl.filters import bits, logic, neurons, pooling, quantization, resizing, scaling, sizes
 from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.norms import group, instance, layer
 from tilery.dsl.filters.padding import Pad
@@ -119,7 +119,7 @@ def moves(chance):
             apply(resizing.Resize(size, (None,) * 4, mode, coordinates, rounding, antialias, **options), x),
             shape,
         )
-    yield apply(resizing.OnnxResize((None,) * 4, (None, None, (3, 2), (1, 2)), "linear"), x), shape
+    yield apply(scaling.OnnxResize((None,) * 4, (None, None, (3, 2), (1, 2)), "linear"), x), shape
 
 
 def extremes(v):
