@@ -1,5 +1,8 @@
 """Products of two computed matrices. Neither can be packed ahead, so each task stages its own blocks."""
 
+import operator
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 from tvm import tirx
@@ -10,22 +13,30 @@ from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Size, ceil_div
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
-from tilery.schedules.common.kernel import Declined, Schedule
+from tilery.schedules.common.kernel import Declined, Operand, Schedule
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.common.loops import Span
+from tilery.schedules.common.loops import Buffer, Span
+from tilery.schedules.common.packing import FLOAT32
 from tilery.schedules.common.stages import lies_along
-from tilery.schedules.cpu.blocking import block_of, skewed
+from tilery.schedules.cpu.blocking import LINE_FLOATS, block_of, skewed
 from tilery.schedules.cpu.instructions import microkernel_for
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.panels import Panels, Rows
+from tilery.schedules.cpu.panels import Element, Panels, Rows, StoredRows
+from tilery.schedules.cpu.rows import reduce_span
 from tilery.schedules.cpu.tile import Tile, choose_tile
 from tilery.schedules.definition import Definition
-from tilery.schedules.machine import Machine
+from tilery.schedules.machine import FLOAT_BYTES, Machine
 
 DEPTH = 160
 """The right operand's block, with this many rows, stays in the second cache."""
 SIDE = 400
 """The most rows and columns in a task. Each operand is staged again for each block of the other."""
+FEW_ROWS = 3
+"""If an open size turns out this small, reading the right operand for each row beats staging it."""
+STEPS = 8
+"""Of such a row's reduction, that are summed before its totals in memory are touched."""
+FEW_PANELS = 4
+"""Up to this many passes over the left operand do not repay staging it."""
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
@@ -70,8 +81,13 @@ def _emit(tile: Tile, block: tuple[int, int, int], total_depth: Size, kernel: Ke
     pitch, totals_pitch = skewed(deepest), skewed(width)
     # An open depth may be 0, and then one empty block sets the totals.
     rounds = dims.maximum(ceil_div(total_depth, deepest), 1)
+    writes_at_once = rounds == 1 and isinstance(total_columns, int)
+    # Otherwise whole rows are stored together, with no arithmetic to hide their cache misses behind.
+    is_small = dims.below(dims.volume(anchor.shape) * FLOAT_BYTES, kernel.machine.cache_bytes // 2)
+    is_transposed = lies_along(kernel, b, -2 if flip == 1 else -1)
     with kernel.parallel_loop(counts, kernel.definition.flops) as (*matrix, down, across):
-        left = Rows(tile, kernel.scratch(height * pitch, "left", microkernel.inputs.dtype), 0, pitch)
+        stored = _stored_rows(kernel, tile, total_columns)
+        copied = None if stored else kernel.scratch(height * pitch, "left", microkernel.inputs.dtype)
         staged = kernel.scratch(Panels.size(tile, deepest, width), "right", microkernel.weights.dtype)
         right, totals = (
             Panels(tile, staged, 0, deepest),
@@ -82,29 +98,113 @@ def _emit(tile: Tile, block: tuple[int, int, int], total_depth: Size, kernel: Ke
         def read(x: tensors.Tensor, i: Expr, j: Expr) -> Expr:
             return kernel.read(x, x.broadcast_index((*matrix, i, j)))
 
+        def read_right(k: Expr, column: Expr) -> Expr:
+            return read(b, *(k, column)[::flip])
+
+        def write(row: Expr, column: Expr, total: Expr) -> None:
+            kernel.finish((*matrix, rows.start + row, columns.start + column), total)
+
+        def write_row(row: Expr, start: Expr) -> None:
+            columns.each_lane(tile.lanes, lambda j: write(row, j, loops.load(totals, start + j)))
+
         def write_rows(first: Expr, start: Expr) -> None:
             with loops.serial(tirx.min(tensors.size(rows.count) - first, tile.rows), "row") as row:
+                write_row(first + row, start + row * totals_pitch)
 
-                def write(j: Expr) -> None:
-                    total = loops.load(totals, start + row * totals_pitch + j)
-                    kernel.finish((*matrix, rows.start + first + row, columns.start + j), total)
+        def left_block(depth: Span) -> Rows | StoredRows:
+            if stored:
 
-                columns.each_lane(tile.lanes, write)
+                def start_of(row: Expr) -> Expr:
+                    return stored.offset(a.broadcast_index((*matrix, rows.start + row, depth.start)))
 
-        with loops.serial(rounds, "round") as number:
-            depth = Span.of(number, deepest, total_depth)
+                return StoredRows(tile, stored.buffer, start_of, rows.count)
+            left = Rows(tile, copied, 0, pitch)
             left.fill(rows, depth, partial(read, a), lies_along(kernel, a, -2))
-            is_transposed = lies_along(kernel, b, -2 if flip == 1 else -1)
-            right.fill(depth, columns, lambda *at: read(b, *at[::flip]), is_transposed)
-            with loops.serial(loops.blocks_in(rows.count, tile.rows), "tile") as step:
-                first = step * tile.rows
-                start = first * totals_pitch if rounds != 1 else tensors.size(0)
+            return left
 
-                def multiply(column: Expr, channels: int) -> None:
-                    sums = right.product(left, first, depth.count, column, channels)
-                    keep = partial(sums.copy_to, totals, start + column, pitch=totals_pitch)
-                    loops.branch(number < 1, keep, partial(keep, adding=True))
+        def by_tiles() -> None:
+            with loops.serial(rounds, "round") as number:
+                depth = Span.of(number, deepest, total_depth)
+                left = left_block(depth)
+                right.fill(depth, columns, read_right, is_transposed)
+                with loops.serial(loops.blocks_in(rows.count, tile.rows), "tile") as step:
+                    first = step * tile.rows
+                    start = first * totals_pitch if rounds != 1 else tensors.size(0)
 
-                with loops.apart():
-                    right.each(columns, multiply)
-                loops.branch(number + 1 >= tensors.size(rounds), partial(write_rows, first, start))
+                    def multiply(column: Expr, channels: int) -> None:
+                        if not (writes_at_once or is_small):
+                            with loops.serial(tile.rows, "row") as row:
+                                for line in range(0, channels, LINE_FLOATS):
+                                    at = (rows.start + first + row, columns.start + column + line)
+                                    kernel.prefetch_result((*matrix, *at))
+                        sums = right.product(left, first, depth.count, column, channels)
+                        if writes_at_once:
+                            sums.finish(first, rows.count, deepest, lambda i, j, v: write(i, column + j, v))
+                            return
+                        keep = partial(sums.copy_to, totals, start + column, pitch=totals_pitch)
+                        loops.branch(number < 1, keep, partial(keep, adding=True))
+
+                    with nullcontext() if writes_at_once else loops.apart():
+                        right.each(columns, multiply)
+                    if not writes_at_once:
+                        loops.branch(number + 1 >= tensors.size(rounds), partial(write_rows, first, start))
+
+        def row_by_row() -> None:
+            with loops.serial(rows.count, "row") as row:
+                columns.each_lane(tile.lanes, lambda j: loops.store(totals, j, tensors.constant(0)))
+                with loops.serial(rounds, "round") as number:
+                    (_add_dots if is_transposed else _add_multiples)(
+                        totals,
+                        tile.lanes,
+                        Span.of(number, deepest, total_depth),
+                        columns,
+                        partial(read, a, rows.start + row),
+                        read_right,
+                    )
+                write_row(row, tensors.size(0))
+
+        is_open = not isinstance(total_rows, int) and microkernel.inputs == FLOAT32
+        loops.branch(is_open and rows.count <= FEW_ROWS, row_by_row, by_tiles)
+
+
+def _stored_rows(kernel: Kernel, tile: Tile, columns: Size) -> Operand | None:
+    """The left operand, if tiles can read it where it is, and too few would do so to repay a copy."""
+    a = kernel.source(0)
+    stored = kernel.operands.get(a.te.op)
+    if not stored or not stored.storage.encoding == tile.microkernel.inputs.name == "float32":
+        return None
+    is_thin = dims.below(columns, FEW_PANELS * tile.width + 1) or dims.below(a.shape[-1], DEPTH + 1)
+    return stored if is_thin and stored.storage.is_contiguous_along(len(a.shape) - 1) else None
+
+
+def _add_multiples(
+    totals: Buffer, lanes: int, depth: Span, columns: Span, left: Callable[[Expr], Expr], right: Element
+) -> None:
+    """Add one row's product to `totals`, with the lanes along the right operand's rows."""
+
+    def add(first: Expr, steps: int) -> None:
+        places = [depth.start + first + step for step in range(steps)]
+        factors = [loops.bind(left(k)) for k in places]
+
+        def add_column(j: Expr) -> None:
+            terms = [x * right(k, columns.start + j) for x, k in zip(factors, places, strict=True)]
+            loops.store(totals, j, sum(terms[1:], terms[0]) + loops.load(totals, j))
+
+        columns.each_lane(lanes, add_column)
+
+    depth.in_vectors(STEPS, add)
+
+
+def _add_dots(
+    totals: Buffer, lanes: int, depth: Span, columns: Span, left: Callable[[Expr], Expr], right: Element
+) -> None:
+    """The same with the lanes along its columns."""
+    with loops.serial(columns.count, "column") as j:
+        dot = reduce_span(
+            depth,
+            lanes,
+            operator.add,
+            0,
+            lambda k: left(depth.start + k) * right(depth.start + k, columns.start + j),
+        )
+        loops.store(totals, j, dot + loops.load(totals, j))

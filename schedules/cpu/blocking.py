@@ -11,6 +11,8 @@ from tilery.schedules.cpu.microkernel import Microkernel
 from tilery.schedules.cpu.tile import Tile, choose_splits, choose_tile
 from tilery.schedules.machine import FLOAT_BYTES, Machine
 
+LINE_FLOATS = LINE_BYTES // FLOAT_BYTES
+
 
 def even_block(total: Size, largest: int) -> int:
     """A block size up to `largest` that cuts `total` into nearly equal parts."""
@@ -25,7 +27,7 @@ def block_of(total: Size, largest: int, unit: int) -> int:
 
 def skewed(pitch: int) -> int:
     """A distance between rows of scratch that does not put them all in a few sets of the cache."""
-    return pitch + LINE_BYTES // FLOAT_BYTES * (pitch % 128 == 0)
+    return pitch + LINE_FLOATS * (pitch % 128 == 0)
 
 
 def choose_block(

@@ -10,7 +10,7 @@ from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.loops import Buffer, Span
 from tilery.schedules.cpu.squares import LARGEST_SIDE, copy_transposed
-from tilery.schedules.cpu.tile import Sums, Tile
+from tilery.schedules.cpu.tile import Sums, Tile, rows_from
 
 Element = Callable[[Expr, Expr], Expr]
 """A matrix's value at a row and a column."""
@@ -24,6 +24,11 @@ class Rows:
     buffer: Buffer
     start: Expr
     pitch: int
+
+    def origins(self, row: Expr) -> list[Expr]:
+        """Where each row of a tile begins. Rows past the end hold stale scratch."""
+        origin = loops.bind(self.start + row * self.pitch, "origin")
+        return [origin + number * self.pitch for number in range(self.tile.rows)]
 
     def store(self, row: Expr, k: Expr, value: Expr) -> None:
         self.tile.microkernel.inputs.store(self.buffer, self.start + row * self.pitch + k, value)
@@ -48,6 +53,19 @@ class Rows:
             if not is_transposed:
                 depth.each_lane(self.tile.lanes, lambda k: self.store(row, k, value(row, k)))
             self.pad(row, depth.count)
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    """The same, read where it is stored. `start_of` gives the offset of each of its `count` rows."""
+
+    tile: Tile
+    buffer: Buffer
+    start_of: Callable[[Expr], Expr]
+    count: int | Expr
+
+    def origins(self, row: Expr) -> list[Expr]:
+        return [loops.bind(self.start_of(own), "origin") for own in rows_from(self.tile, row, self.count)]
 
 
 @dataclass(frozen=True)
@@ -135,25 +153,18 @@ class Panels:
             self._pack_words(first, rows.count, columns, lambda k, j: loops.load(floats, k * pitch + j))
 
     def each(self, columns: Span, body: Callable[[Expr, int], None]) -> None:
-        """Call `body(first column, width)` for each panel. The last may be narrower, in whole vectors."""
-        width, lanes = self.tile.width, self.tile.lanes
-        is_known = isinstance(columns.total, int) and (
-            isinstance(columns.count, int) or not columns.block % width
-        )
-        rest = (
-            -(-(columns.total % width) // lanes) * lanes if isinstance(columns.total, int) and is_known else 0
-        )
-        with loops.serial(loops.blocks_in(columns.count, width), "panel") as number:
-            first = number * width
-            is_whole = rest in (0, width) or tirx.LE(first + width, tensors.size(columns.count))
-            loops.branch(is_whole, lambda: body(first, width), lambda: body(first, rest))
+        """Call `body(first column, width)` for each panel. An open length is rounded up to vectors."""
+        if isinstance(columns.total, int):
+            columns.in_vectors(self.tile.width, body)
+        else:
+            self.tile.across(columns.count, body)
 
-    def product(self, left: Rows, row: Expr, depth: int | Expr, column: Expr, width: int) -> Sums:
-        """One tile, from `row` of `left` on. Rows past the end hold stale scratch."""
-        tile, sums = self.tile, Sums(self.tile, width)
-        origin = loops.bind(left.start + row * left.pitch, "origin")
-        panel = loops.bind(self._panel(column), "panel")
+    def product(
+        self, left: Rows | StoredRows, row: Expr, depth: int | Expr, column: Expr, width: int
+    ) -> Sums:
+        """One tile, from `row` of `left` on."""
+        tile, sums, origins = self.tile, Sums(self.tile, width), left.origins(row)
+        panel = loops.bind(self._at(tensors.size(0), column), "panel")
         with tile.microkernel.each_step(depth) as k:
-            rows = [origin + k + number * left.pitch for number in range(tile.rows)]
-            sums.add(left.buffer, rows, self.buffer, panel + k * tile.width)
+            sums.add(left.buffer, [origin + k for origin in origins], self.buffer, panel + k * tile.width)
         return sums

@@ -140,5 +140,11 @@ def reduce_span(
         with loops.lanes(count) as lane:
             loops.store(totals, lane, combine(term(first + lane), loops.load(totals, lane)))
 
-    span.in_vectors(width, add)
+    if isinstance(span.count, int) or isinstance(span.total, int):
+        span.in_vectors(width, add)
+    else:  # what is left of an open length may hold a whole vector
+        with loops.serial(pairs := loops.bind(tensors.divide(span.count, width)[0], "whole"), "vector") as n:
+            add(n * width, width)
+        rest = loops.Span(pairs * width, span.count - pairs * width)
+        rest.in_vectors(lanes, lambda first, count: add(rest.start + first, count))
     return loops.bind(folded(totals, width, lanes, combine))

@@ -62,6 +62,21 @@ class Tile:
         whole, rest = divmod(ceil_div(channels, self.lanes), self.vectors)
         return ceil_div(pixels, self.rows) * (whole * step(self.vectors) + (step(rest) if rest else 0))
 
+    def across(self, count: int | Expr, body: Callable[[Expr, int], None]) -> None:
+        """Call `body(first, width)` over `count` columns: whole panels, and then what is left, in vectors."""
+        vectors = loops.blocks_in(count, self.lanes)
+        if isinstance(vectors, int):
+            loops.in_vectors(vectors * self.lanes, self.width, body)
+            return
+        # One vector of few rows would wait for its own sums, so those get a width between.
+        between = [self.vectors // 2 - 1] * (self.vectors > 5)
+        done = tensors.size(0)
+        for own in dict.fromkeys([self.vectors, *between, 1]):
+            panels = loops.bind(tensors.divide(vectors - done, own)[0], "panels")
+            with loops.serial(panels, "panel") as number:
+                body((done + number * own) * self.lanes, own * self.lanes)
+            done += panels * own
+
     def __str__(self) -> str:
         return f"tile {self.rows}×{self.width}{self.microkernel.note}"
 
@@ -80,14 +95,18 @@ def best_tiles(microkernel: Microkernel, pixels: int, channels: int, whole: bool
     Args:
         whole: Only those whose one panel holds all the channels.
     """
+    tiles = fitting_tiles(microkernel, channels, whole)
+    return sorted(tiles, key=lambda tile: tile.cycles(pixels, channels))[:TILES_OFFERED]
+
+
+def fitting_tiles(microkernel: Microkernel, channels: int, whole: bool = False) -> list[Tile]:
     widest = min(MAX_VECTORS, ceil_div(channels, microkernel.lanes))
-    tiles = [
+    return [
         Tile(rows, vectors, microkernel)
         for vectors in range(widest if whole else 1, widest + 1)
         for rows in range(1, MAX_ROWS + 1)
         if rows * vectors + (vectors if rows > 1 else 0) + 1 <= microkernel.registers
     ]
-    return sorted(tiles, key=lambda tile: tile.cycles(pixels, channels))[:TILES_OFFERED]
 
 
 def choose_splits(knobs: Knobs, machine: Machine, blocks: int, panels: int, setup: float) -> int:
