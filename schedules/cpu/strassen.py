@@ -8,7 +8,10 @@ therefore first scaled by a power of two to about 1. That also keeps a row of ze
 infinity or a NaN takes plain sums.
 """
 
+import itertools
+import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,26 +22,41 @@ from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, ceil_div
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 from tilery.schedules.common import loops
-from tilery.schedules.common.kernel import LINE_BYTES, Declined, Schedule
+from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.loops import Buffer, Span
 from tilery.schedules.common.packing import FLOAT32, PackPanels
-from tilery.schedules.cpu.blocking import even_block, skewed
+from tilery.schedules.cpu.blocking import LINE_FLOATS, even_block, skewed
 from tilery.schedules.cpu.generic import folded
 from tilery.schedules.cpu.kernel import Kernel
+from tilery.schedules.cpu.microkernel import Microkernel
 from tilery.schedules.cpu.product import Product
-from tilery.schedules.cpu.tile import INTERLEAVED, Sums, Tile, choose_splits, choose_tile, each_panel
+from tilery.schedules.cpu.tile import (
+    INTERLEAVED,
+    Sums,
+    Tile,
+    best_tiles,
+    choose_splits,
+    each_panel,
+    fitting_tiles,
+    rows_from,
+)
 from tilery.schedules.definition import Definition
-from tilery.schedules.machine import FLOAT_BYTES, Machine
+from tilery.schedules.machine import FLOAT_BYTES, KIB, Machine
 from tilery.schedules.precision.weights import STRASSEN_SIDE
 
 LEAST_PIXELS = 96
 """With fewer, adding up the weights takes what the eighth product would."""
 PAIRS = 108
-"""The pairs of rows that make deriving a panel's operands cheap. A block of short ones has twice that."""
+"""The pairs of rows that make deriving a panel's operands cheap."""
+SLAB_BYTES = 32 * KIB
+"""A right operand of this size stays in the first cache while all the pairs of rows pass it."""
+ROW_CYCLES = 0.3
+"""What each step of a product waits for one row's value."""
+FEW_PASSES = 4
+"""If an open size turns out small, this many passes that derive operands in registers beat storing them."""
 UNROLLED = 4
 """The steps of a product between its prefetches."""
-LINE_FLOATS = LINE_BYTES // FLOAT_BYTES
 
 Terms = dict[int, int]
 """A sum, as the sign of each term. A matrix's quarters are numbered 0 and 1 above, and 2 and 3 below."""
@@ -114,22 +132,39 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     if product.typical_pixels < LEAST_PIXELS and not knobs.insists:
         raise Declined("it has too few rows to repay adding up the weights")
     pairs = ceil_div(product.typical_pixels, 2)
-    tile = choose_tile(knobs, microkernel, pairs, ceil_div(product.channels, 2))
+    tile = _choose_tile(knobs, microkernel, pairs, ceil_div(product.channels, 2))
     tiles = ceil_div(pairs, tile.rows)
-    fitting = 4 * machine.cache_bytes // (len(LEFT) * product.depth // 2 * FLOAT_BYTES)
-    default = even_block(tiles, min(max(fitting, PAIRS), 2 * PAIRS) // tile.rows)
+    default = even_block(tiles, PAIRS // tile.rows)
     block = knobs.pick("block", default, (even_block(tiles, most) for most in (6, 9, 12, 18, 24, 36)))
     splits = choose_splits(
         knobs, machine, ceil_div(tiles, block), ceil_div(product.channels, 2 * tile.width), setup=1
     )
     return Schedule(
         f"Strassen product, {tile}, block {2 * block * tile.rows}",
-        partial(_emit, product, tile, block * tile.rows, splits),
+        partial(_emit, product, tile, block * tile.rows, splits, _slab(product.depth // 2, tile)),
         {definition.weight: (PackPanels(tile.width), PackOperands())},
     )
 
 
-def _emit(product: Product, tile: Tile, block: int, splits: int, kernel: Kernel) -> None:
+def _choose_tile(knobs: Knobs, microkernel: Microkernel, pairs: int, channels: int) -> Tile:
+    """Unlike in other products, a last panel is computed whole, and it is the rows that come from afar."""
+
+    def cycles(tile: Tile) -> float:
+        waiting = pairs * ROW_CYCLES
+        return tile.panels(channels) * (tile.cycles(pairs, tile.width) + waiting)
+
+    default = min((t for t in fitting_tiles(microkernel, channels) if t.rows >= t.vectors), key=cycles)
+    tiles = {f"{t.rows}x{t.vectors}": t for t in (default, *best_tiles(microkernel, pairs, channels))}
+    return tiles[knobs.pick("tile", next(iter(tiles)), tiles)]
+
+
+def _slab(half: int, tile: Tile) -> int:
+    """The equal part of half the depth that brings an operand nearest to `SLAB_BYTES`."""
+    parts = (steps for steps in range(1, half + 1) if half % steps == 0)
+    return min(parts, key=lambda steps: abs(math.log(steps * tile.width * FLOAT_BYTES / SLAB_BYTES)))
+
+
+def _emit(product: Product, tile: Tile, block: int, splits: int, slab: int, kernel: Kernel) -> None:
     pairs, half = ceil_div(dims.volume(product.pixels), 2), product.depth // 2
     with kernel.parallel_loop([splits, ceil_div(pairs, block)], kernel.definition.flops) as (split, number):
         task = _Task(
@@ -137,18 +172,23 @@ def _emit(product: Product, tile: Tile, block: int, splits: int, kernel: Kernel)
             product,
             tile,
             Span.of(number, block, pairs),
+            slab,
             rows=kernel.scratch(2 * product.depth, "rows"),
             scales=kernel.scratch(2 * block, "scales"),
-            left=kernel.scratch(len(LEFT) * block * skewed(half), "left"),
-            right=kernel.scratch(len(DERIVED) * half * tile.width, "right"),
+            left=kernel.scratch(len(LEFT) * block * (half // slab) * skewed(slab), "left"),
+            right=kernel.scratch(len(DERIVED) * slab * tile.width, "right"),
             products=kernel.scratch(block * len(LEFT) * tile.width, "products"),
         )
         with loops.serial(task.pairs.count, "pair") as pair:
             task.stage(pair)
 
         def multiply(panel: Expr) -> None:
-            with loops.apart():
-                task.multiply(panel)
+            def apart(method: Callable[[Expr], None]) -> None:
+                with loops.apart():
+                    method(panel)
+
+            is_few = not isinstance(pairs, int) and task.pairs.count <= FEW_PASSES * task.pairs_in_registers
+            loops.branch(is_few, partial(apart, task.multiply_few), partial(apart, task.multiply))
 
         def finish(panel: Expr, _: Expr, first_channel: Expr, channels: int) -> None:
             with loops.serial(task.pairs.count, "pair") as pair:
@@ -163,10 +203,11 @@ class _Task:
     """A block of pairs of rows, and its scratch.
 
     Attributes:
+        slab: The steps that the products take at a time.
         rows: One pair as it is read.
         scales: What each row was divided by. It is negative for a pair that takes plain sums.
-        left: For each product, its sum of quarters for every pair. A plain pair has just its quarters.
-        right: The derived operands, for the present panels.
+        left: For each slab and product, every pair's sum of quarters. A plain pair has just its quarters.
+        right: The derived operands, for the present panels and slab.
         products: For each pair, all seven, for the present panel.
     """
 
@@ -174,6 +215,7 @@ class _Task:
     product: Product
     tile: Tile
     pairs: Span
+    slab: int
     rows: Buffer
     scales: Buffer
     left: Buffer
@@ -184,8 +226,11 @@ class _Task:
     def _half(self) -> int:
         return self.product.depth // 2
 
-    def _left_at(self, number: Expr, pair: Expr) -> Expr:
-        return (number * self.pairs.block + pair) * skewed(self._half)
+    def _each_slab(self) -> AbstractContextManager[Expr]:
+        return loops.serial(self._half // self.slab, "slab")
+
+    def _left_at(self, part: Expr, number: Expr, pair: Expr) -> Expr:
+        return ((part * len(LEFT) + number) * self.pairs.block + pair) * skewed(self.slab)
 
     def _pixel(self, pair: Expr, row: Expr) -> Expr:
         return (self.pairs.start + pair) * 2 + row
@@ -215,16 +260,20 @@ class _Task:
         bits = [loops.bind(loops.load(exponents, row)) for row in range(2)]
 
         def write(sums: tuple[Terms, ...], scales: list[Expr], inverses: list[Expr]) -> None:
-            def add_up(k: Expr) -> None:
+            def add_up(part: Expr, k: Expr) -> None:
                 quarters = [
-                    loops.bind(loops.load(self.rows, n * half + k) * inverses[n // 2]) for n in range(4)
+                    loops.bind(loops.load(self.rows, n * half + part * self.slab + k) * inverses[n // 2])
+                    for n in range(4)
                 ]
                 for number, terms in enumerate(sums):
                     loops.store(
-                        self.left, self._left_at(number, pair) + k, _combined(terms, quarters.__getitem__)
+                        self.left,
+                        self._left_at(part, number, pair) + k,
+                        _combined(terms, quarters.__getitem__),
                     )
 
-            loops.each_lane(half, lanes, add_up)
+            with self._each_slab() as part:
+                loops.each_lane(self.slab, lanes, partial(add_up, part))
             for row, scale in enumerate(scales):
                 loops.store(self.scales, pair * 2 + row, scale)
 
@@ -246,33 +295,78 @@ class _Task:
 
     def multiply(self, panel: Expr) -> None:
         """The seven products for a pair of panels. Pairs of rows past the block's end hold stale scratch."""
-        tile, size = self.tile, self._half * self.tile.width
-        tiles = loops.blocks_in(self.pairs.count, tile.rows)
+        with self._each_slab() as part:
+            self._multiply_slab(panel, part)
+
+    def _multiply_slab(self, panel: Expr, part: Expr) -> None:
+        tile, size, whole = self.tile, self.slab * self.tile.width, self._half * self.tile.width
+        tiles, is_last = loops.blocks_in(self.pairs.count, tile.rows), part + 1 >= self._half // self.slab
+        ahead = loops.bind(
+            tensors.select(is_last, (len(PACKED) - 1) * whole, tensors.size(0)) + size, "ahead"
+        )
 
         def derive(i: Expr) -> None:
-            packed = [loops.bind(self._packed(panel, i)(number)) for number in range(len(PACKED))]
+            packed = [
+                loops.bind(self._packed(panel, part * size + i)(number)) for number in range(len(PACKED))
+            ]
             for number, terms in enumerate(DERIVED):
                 loops.store(self.right, number * size + i, _combined(terms, packed.__getitem__))
 
         loops.each_lane(size, tile.lanes, derive)
         with loops.serial(len(DERIVED), "product") as number, loops.serial(tiles, "tile") as step:
-            self._multiply_tile(number + len(PACKED), step, self.right, number * size, None)
+            self._multiply_tile(part, number + len(PACKED), step, self.right, number * size, None)
         with loops.serial(len(PACKED), "product") as number, loops.serial(tiles, "tile") as step:
             # The results are stored all at once, with no arithmetic to hide their cache misses behind.
-            with loops.serial(ceil_div(2 * tile.rows, len(PACKED)), "row") as row:
+            with loops.only_if(is_last), loops.serial(ceil_div(2 * tile.rows, len(PACKED)), "row") as row:
                 pixel = self._pixel(step * tile.rows, row * len(PACKED) + number)
                 for column in range(0, 2 * tile.width, LINE_FLOATS):
                     self.kernel.prefetch_result(
                         self.product.output_index(pixel, panel * 2 * tile.width + column)
                     )
-            start = (panel * len(PACKED) + number) * size
-            self._multiply_tile(number, step, self.kernel.weights, start, start + len(PACKED) * size)
+            start = (panel * len(PACKED) + number) * whole + part * size
+            self._multiply_tile(part, number, step, self.kernel.weights, start, start + ahead)
 
-    def _multiply_tile(self, number: Expr, step: Expr, right: Buffer, start: Expr, upcoming: Expr) -> None:
+    @property
+    def pairs_in_registers(self) -> int:
+        """Of how many pairs the seven sums fit in registers, beside the seven operands and a row's value."""
+        return (self.tile.microkernel.registers - 1) // len(LEFT) - 1
+
+    def multiply_few(self, panel: Expr) -> None:
+        """The same as `multiply`, with all seven products under way at once for one vector of a few pairs."""
+        tile, microkernel, most = self.tile, self.tile.microkernel, self.pairs_in_registers
+        size = self._half * tile.width
+        with (
+            loops.serial(loops.blocks_in(self.pairs.count, most), "pass") as step,
+            loops.serial(tile.vectors, "vector") as vector,
+        ):
+            own = rows_from(Tile(most, 1, microkernel), step * most, self.pairs.count)
+            pairs = [loops.bind(pair, "pair") for pair in own]
+            sums = [[microkernel.accumulator() for _ in LEFT] for _ in pairs]
+            with self._each_slab() as part, microkernel.each_step(self.slab) as own_k:
+                k = part * self.slab + own_k
+                start = panel * len(PACKED) * size + k * tile.width + vector * tile.lanes
+                right = [
+                    loops.bind(microkernel.load(self.kernel.weights, start + n * size))
+                    for n in range(len(PACKED))
+                ]
+                right += [loops.bind(_combined(terms, right.__getitem__)) for terms in DERIVED]
+                for (pair, totals), n in itertools.product(zip(pairs, sums, strict=True), range(len(LEFT))):
+                    x = microkernel.broadcast(self.left, self._left_at(part, n, pair) + own_k)
+                    microkernel.accumulate(totals[n], loops.bind(x), right[n])
+                upcoming = ((panel + 1) * size + (vector * self._half + k) * tile.lanes) * len(PACKED)
+                for line in range(0, len(PACKED) * tile.lanes, LINE_FLOATS):
+                    loops.prefetch(self.kernel.weights, upcoming + line)
+            for (pair, totals), n in itertools.product(zip(pairs, sums, strict=True), range(len(LEFT))):
+                at = (pair * len(LEFT) + n) * tile.width + vector * tile.lanes
+                loops.store(self.products, loops.vector(at, tile.lanes), totals[n].total())
+
+    def _multiply_tile(
+        self, part: Expr, number: Expr, step: Expr, right: Buffer, start: Expr, upcoming: Expr
+    ) -> None:
         """It prefetches the next tile's rows and, if there is one, its share of an `upcoming` operand."""
-        tile, half, pitch = self.tile, self._half, skewed(self._half)
+        tile, slab, pitch = self.tile, self.slab, skewed(self.slab)
         share, sums = ceil_div(tile.width * tile.rows, self.pairs.block), Sums(tile, tile.width)
-        origin = loops.bind(self._left_at(number, step * tile.rows), "origin")
+        origin = loops.bind(self._left_at(part, number, step * tile.rows), "origin")
 
         def add_steps(first: Expr, count: int) -> None:
             for k in (first + n for n in range(count)):
@@ -285,14 +379,17 @@ class _Task:
             for line in range(0, count * tile.rows, LINE_FLOATS):
                 loops.prefetch(self.left, origin + tile.rows * pitch + first * tile.rows + line)
             for line in range(0, count * share * (upcoming is not None), LINE_FLOATS):
-                loops.prefetch(right, upcoming + (step * half + first) * share + line)
+                loops.prefetch(right, upcoming + (step * slab + first) * share + line)
 
-        loops.in_vectors(half, UNROLLED, add_steps)
+        loops.in_vectors(slab, UNROLLED, add_steps)
         row_size = len(LEFT) * tile.width
-        sums.copy_to(self.products, step * tile.rows * row_size + number * tile.width, pitch=row_size)
+        keep = partial(
+            sums.copy_to, self.products, step * tile.rows * row_size + number * tile.width, pitch=row_size
+        )
+        loops.branch(part < 1, keep, partial(keep, adding=True))
 
     def finish(self, pair: Expr, panel: Expr, first_channel: Expr, channels: int) -> None:
-        lanes, width, half = self.tile.lanes, self.tile.width, self._half
+        lanes, width = self.tile.lanes, self.tile.width
         done = loops.allocate(4 * width, "done")
         scales = [loops.bind(loops.load(self.scales, pair * 2 + row)) for row in range(2)]
 
@@ -308,12 +405,13 @@ class _Task:
 
         def sum_plainly() -> None:
             loops.fill(done, 4 * width, lanes, 0)
-            with loops.serial(2, "row") as row, loops.serial(half, "k") as k:
+            with loops.serial(2, "row") as row, self._each_slab() as part, loops.serial(self.slab, "k") as k:
+                offset = (part * self.slab + k) * width
 
                 def add(j: Expr) -> None:
                     for quarter, terms in enumerate(UNPACKED):
-                        x = loops.load(self.left, self._left_at(row * 2 + quarter // 2, pair) + k)
-                        at, weight = (row * 2 + quarter % 2) * width + j, self._packed(panel, k * width + j)
+                        x = loops.load(self.left, self._left_at(part, row * 2 + quarter // 2, pair) + k)
+                        at, weight = (row * 2 + quarter % 2) * width + j, self._packed(panel, offset + j)
                         loops.store(done, at, x * _combined(terms, weight) + loops.load(done, at))
 
                 loops.each_lane(width, lanes, add)

@@ -28,7 +28,7 @@ def uses_strassen(session):
 def test_strassen_at_any_size(seed):
     random = np.random.default_rng(seed)
     rows, depth, features = (
-        int(random.choice(n)) for n in ([1, 7, 97, 250], [256, 258, 390], [256, 267, 300])
+        int(random.choice(n)) for n in ([1, 7, 97, 250], [256, 258, 390, 1536], [256, 267, 300])
     )
     x, skip = (random.standard_normal((1, rows, n), np.float32) for n in (depth, features))
     weight, node = random.standard_normal((features, depth), np.float32), ty.tensor("x", (1, None, depth))
@@ -115,6 +115,30 @@ def test_computed_matrices_of_any_size_and_order(seed):
     )
     assert [text.partition(",")[0] for text in schedules] == ["batched product"]
     assert_close(outputs[y.handle], left.astype(np.float64) @ right)
+
+
+@pytest.mark.parametrize("is_swapped", [False, True])
+def test_open_rows_that_turn_out_few(is_swapped):
+    a, b = ty.tensor("a", (2, None, 331)), ty.tensor("b", (2, None, 331) if is_swapped else (2, 331, None))
+    y = ty.matmul(a, ty.transpose(b, (0, 2, 1)) if is_swapped else b)
+    least = {"a": (2, 1, 331), "b": (2, 1, 331) if is_swapped else (2, 331, 1)}
+    session = ty.compile(ty.Graph(y), least, max_shapes={"a": (2, 9, 331), "b": (2, 331, 331)})
+    for rows, columns in [(1, 1), (1, 70), (3, 23), (4, 23), (9, 16)]:
+        left, right = (RANDOM.standard_normal(s, np.float32) for s in ((2, rows, 331), (2, 331, columns)))
+        found = session.run({"a": left, "b": right.mT.copy() if is_swapped else right})[y.handle]
+        assert_close(found, left.astype(np.float64) @ right)
+
+
+def test_strassen_on_open_rows_that_turn_out_few():
+    y = ty.dense(ty.tensor("x", (1, None, 256)), weight=WEIGHT, bias=False, name="y")
+    session = ty.compile(ty.Graph(y), (1, 1, 256), max_shapes={"x": X.shape})
+    assert uses_strassen(session)
+    x = X.copy()
+    x[0, 2], x[0, 4, 7] = x[0, 2] * 1e20, np.inf
+    for rows in (1, 2, 5, 8, 9, 24, 25):
+        found, wanted = session.run(x[:, :rows])["y"][0], x[0, :rows].astype(np.float64) @ WEIGHT.T
+        for own, right in zip(found, wanted, strict=True):
+            assert_close(own, right, 5e-6, nans=True)
 
 
 def test_an_open_depth_may_be_zero():
