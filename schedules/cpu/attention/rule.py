@@ -1,8 +1,9 @@
 """Attention with an online softmax, so that the matrix of scores is never stored whole.
 
-A first parallel loop packs each head's keys and values into panels. In the second, a task takes a block of
-queries past one block of keys after another. Each row keeps the largest score so far, and the sums of its
-exponentials and of the values weighted by them. When the largest grows, both sums are scaled down.
+A task takes a block of queries past one block of keys after another. Each row keeps the largest score so far,
+and the sums of its exponentials and of the values weighted by them. When the largest grows, both sums are
+scaled down. Keys and values are packed into panels: by the task, if it has many queries or all of a head's,
+and otherwise by a parallel loop before it.
 """
 
 import math
@@ -36,6 +37,8 @@ from tilery.schedules.machine import FLOAT_BYTES, Machine
 
 QUERIES = 96
 """In a task. They share each block of keys and values while that is in cache."""
+MANY_QUERIES = 384
+"""Enough that a task can afford to pack the keys and values for itself, which keeps them in cache."""
 MOST_KEYS = 512
 """In a block. One tile's scores then stay in the first cache."""
 LOWEST = float(np.finfo(np.float32).min)
@@ -75,10 +78,15 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     tiles = {f"{tile.rows}x{tile.vectors}": tile for tile in sorted(candidates, key=cycles)}
     tile = tiles[knobs.pick("tile", next(iter(tiles)), tiles)]
     fitting = knobs.share_of("keys", machine.cache_bytes, 8) // ((depth + width) * FLOAT_BYTES)
-    share = ceil_div(rows * dims.typical(dims.volume(tuple(batch)), 1), 2 * machine.threads)
+    matrices = dims.typical(dims.volume(tuple(batch)), 1)
+    is_even = matrices % machine.threads == 0 or matrices >= 4 * machine.threads
+    if is_even and dims.typical(queries, 0) <= MANY_QUERIES:
+        most = MANY_QUERIES
+    else:
+        most = min(QUERIES, ceil_div(rows * matrices, 2 * machine.threads))
     blocking = Blocking(
         tile,
-        block_of(queries, knobs.pick("queries", min(QUERIES, share), (24, 48, 96, 192)), tile.rows),
+        block_of(queries, knobs.pick("queries", most, (24, 48, QUERIES, 192, MANY_QUERIES)), tile.rows),
         block_of(keys, min(fitting, MOST_KEYS), math.lcm(tile.width, microkernel.depth)),
     )
     description = f"attention, {tile}, block {blocking.queries}×{blocking.keys}"
@@ -100,23 +108,31 @@ class _Attention:
         self.key_blocks = ceil_div(self.key_count, blocking.keys)
         self.key_size = Panels.size(self.tile, self.depth, blocking.keys)
         self.block_size = self.key_size + Panels.size(self.tile, blocking.keys, self.width)
+        self.packs_in_task = blocking.queries >= min(
+            dims.typical(self.query_count, MANY_QUERIES), MANY_QUERIES
+        )
         self.score_pitch = skewed(blocking.keys)
         self.result_pitch = self.tile.panels(self.width) * self.tile.width
 
     def emit(self) -> None:
         kernel, matrices = self.kernel, dims.volume(self.score_batch)
         size, dtype = matrices * self.key_blocks * self.block_size, self.tile.microkernel.weights.dtype
-        packed = kernel.shared(size, "packed", dtype)
-        with kernel.parallel_loop([matrices, self.key_blocks], size) as (matrix, number):
-            keys, values = self._panels(packed, matrix, number)
-            span = Span.of(number, self.blocking.keys, self.key_count)
-            read_key = partial(self._read, self.k, self._batch(matrix, self.score_batch))
-            keys.fill(Span.whole(self.depth), span, read_key, lies_along(kernel, self.k, -2))
-            read_value = partial(self._read, self.v, self._batch(matrix, self.result_batch))
-            values.fill(span, Span.whole(self.width), read_value, lies_along(kernel, self.v, -2))
+        if not self.packs_in_task:
+            packed = kernel.shared(size, "packed", dtype)
+            with kernel.parallel_loop([matrices, self.key_blocks], size) as (matrix, number):
+                self._pack(*self._panels(packed, matrix, number), matrix, number)
         tasks = [matrices, ceil_div(self.query_count, self.blocking.queries)]
         with kernel.parallel_loop(tasks, kernel.definition.flops) as (matrix, number):
+            if self.packs_in_task:
+                packed = kernel.scratch(self.block_size, "packed", dtype)
             self._attend(packed, matrix, Span.of(number, self.blocking.queries, self.query_count))
+
+    def _pack(self, keys: Panels, values: Panels, matrix: Expr, number: Expr) -> None:
+        span = Span.of(number, self.blocking.keys, self.key_count)
+        read_key = partial(self._read, self.k, self._batch(matrix, self.score_batch))
+        keys.fill(Span.whole(self.depth), span, read_key, lies_along(self.kernel, self.k, -2))
+        read_value = partial(self._read, self.v, self._batch(matrix, self.result_batch))
+        values.fill(span, Span.whole(self.width), read_value, lies_along(self.kernel, self.v, -2))
 
     @staticmethod
     def _batch(matrix: Expr, shape: Shape) -> Index:
@@ -127,7 +143,8 @@ class _Attention:
 
     def _panels(self, packed: Buffer, matrix: Expr, number: Expr) -> tuple[Panels, Panels]:
         """Those of one block's keys, and of its values."""
-        start = loops.bind((matrix * tensors.size(self.key_blocks) + number) * self.block_size, "block")
+        block = 0 if self.packs_in_task else matrix * tensors.size(self.key_blocks) + number
+        start = loops.bind(block * self.block_size, "block")
         return (
             Panels(self.tile, packed, start, self.depth),
             Panels(self.tile, packed, start + self.key_size, self.blocking.keys),
@@ -151,18 +168,14 @@ class _Attention:
             partial(self._read, self.q, batch),
             lies_along(kernel, self.q, -2),
         )
-        for buffer, count, value in zip(
-            vars(state).values(), (1, 1, self.result_pitch), (LOWEST, 0, 0), strict=True
-        ):
-            loops.fill(buffer, most * count, tile.lanes, value)
+        loops.fill(state.largest, most, tile.lanes, LOWEST)
+        loops.fill(state.totals, most, tile.lanes, 0)
+        tiles, zero = loops.blocks_in(queries.count, tile.rows), tensors.constant(0)
+        with loops.serial(tiles * tile.rows, "row") as row:
+            at = row * self.result_pitch
+            loops.each_lane(self.result_pitch, tile.lanes, lambda j: loops.store(state.sums, at + j, zero))
 
-        with (
-            loops.serial(self.key_blocks, "round") as number,
-            loops.serial(loops.blocks_in(queries.count, tile.rows), "tile") as step,
-        ):
-            span, first = Span.of(number, self.blocking.keys, self.key_count), step * tile.rows
-            keys, values = self._panels(packed, matrix, number)
-
+        def attend(keys: Panels, values: Panels, span: Span, first: Expr) -> None:
             def score(column: Expr, width: int) -> None:
                 sums = keys.product(staged, first, self.depth, column, width)
                 sums.copy_to(scores, column, pitch=self.score_pitch)
@@ -178,6 +191,13 @@ class _Attention:
                 self._exponentiate(scores, powers, row, index, span, state, first + row)
             with loops.apart():
                 values.each(Span.whole(self.width), weigh)
+
+        with loops.serial(self.key_blocks, "round") as number:
+            panels = self._panels(packed, matrix, number)
+            if self.packs_in_task:
+                self._pack(*panels, matrix, number)
+            with loops.serial(tiles, "tile") as step:
+                attend(*panels, Span.of(number, self.blocking.keys, self.key_count), step * tile.rows)
         batch = self._batch(matrix, self.result_batch)
         with loops.serial(queries.count, "row") as row:
             self._finish((*batch, queries.start + row), state, row)
