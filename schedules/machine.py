@@ -24,11 +24,14 @@ class Claims:
         readers: Predicates of a producer, its shape and a heavy op that reads it. If one holds, the
             reader becomes a second result of the producer's kernel.
         permutations: Whether an epilogue may reshape and transpose.
+        planar: Predicates of the typed graph and a spatial op's tensor. If one holds, that op is faster from
+            NCHW to NCHW than between two transpositions.
     """
 
     producers: tuple[Callable[[Any, Any], Sequence[Any]], ...] = ()
     readers: tuple[Callable[[Op, Shape, Op], bool], ...] = ()
     permutations: bool = False
+    planar: tuple[Callable[[Any, Any], bool], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ A task first reduces the rows under a run of outputs to one row, which overlappi
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial, reduce
 
 from tilery.dsl.filters.pooling import AvgPool, MaxPool
@@ -30,32 +31,41 @@ UNROLLED = 4
 """The most taps that are combined in registers, before the row in scratch is."""
 
 
+@dataclass(frozen=True)
+class Pooling:
+    """A pooling's windows, and its reduction. `start` is also what the padding holds."""
+
+    slides: list[Slide]
+    combine: Callable[[Expr, Expr], Expr]
+    start: float
+
+    @staticmethod
+    def of(definition: Definition) -> "Pooling":
+        anchor = definition.anchor
+        if anchor is None or not isinstance(anchor.op, MaxPool | AvgPool) or 0 in anchor.shape:
+            raise Declined("it is no max or average pooling, or is empty")
+        x, window = definition.shape_at(anchor.sources[0]), anchor.op.window
+        if max(window.kernel[-1], math.prod(window.kernel[:-1])) >= LONG_SUM:
+            raise Declined("its window is so long that its sums need float64")
+        slides = slides_of(window, window.pads(x[2:]), x, anchor.shape)
+        if isinstance(anchor.op, MaxPool):
+            return Pooling(slides, functions.larger, -math.inf)
+        return Pooling(slides, operator.add, 0.0)
+
+
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
-    anchor = definition.anchor
-    if anchor is None or not isinstance(anchor.op, MaxPool | AvgPool) or 0 in anchor.shape:
-        raise Declined("it is no max or average pooling, or is empty")
-    x, window, count = definition.shape_at(anchor.sources[0]), anchor.op.window, anchor.shape[1]
-    if dims.below(count, machine.lanes // 2) and math.prod(window.kernel) <= UNROLLED**2:
+    pooling, count = Pooling.of(definition), definition.shape_at(definition.heavy[-1])[1]
+    if dims.below(count, machine.lanes // 2) and math.prod(s.kernel for s in pooling.slides) <= UNROLLED**2:
         raise Declined("its few channels would leave most lanes empty")
-    if max(window.kernel[-1], math.prod(window.kernel[:-1])) >= LONG_SUM:
-        raise Declined("its window is so long that its sums need float64")
-    slides = slides_of(window, window.pads(x[2:]), x, anchor.shape)
-    channels = block_of(count, CHANNELS, machine.lanes)
-    columns = even_block(slides[-1].size, max(ROW_VALUES // channels // slides[-1].stride, window.span[-1]))
-    combine, start = (functions.larger, -math.inf) if isinstance(anchor.op, MaxPool) else (operator.add, 0.0)
-    return Schedule(
-        f"pooling, block {columns}×{channels}", partial(_emit, slides, (columns, channels), combine, start)
-    )
+    last, channels = pooling.slides[-1], block_of(count, CHANNELS, machine.lanes)
+    span = (last.kernel - 1) * last.dilation + 1
+    columns = even_block(last.size, max(ROW_VALUES // channels // last.stride, span))
+    return Schedule(f"pooling, block {columns}×{channels}", partial(_emit, pooling, (columns, channels)))
 
 
-def _emit(
-    slides: list[Slide],
-    block: tuple[int, int],
-    combine: Callable[[Expr, Expr], Expr],
-    start: float,
-    kernel: Kernel,
-) -> None:
-    (*outer, last), (width, pitch), x, lanes = slides, block, kernel.source(0), kernel.machine.lanes
+def _emit(pooling: Pooling, block: tuple[int, int], kernel: Kernel) -> None:
+    (*outer, last), (width, pitch), x, lanes = pooling.slides, block, kernel.source(0), kernel.machine.lanes
+    combine, start = pooling.combine, pooling.start
     room = (width - 1) * last.stride + (last.kernel - 1) * last.dilation + 1
     counts = [
         x.shape[0],

@@ -39,9 +39,11 @@ def _emit(kernel: Kernel) -> None:
         for tensor in dict.fromkeys([*reductions_under(table, kernel.operands), table]):
             store(tensor)
     # Resampling the axis that lies in memory is a gather. Its result is kept, and the rest is then vectors.
-    for source, stage in itertools.pairwise(stages[:-2]):
-        gathers = any(shape_of(stage)[axis] != shape_of(source)[axis] for axis in output.long_axes[-1:])
-        if gathers or is_reduction(stage):
+    # What it reads is kept too, or each tap would gather once for every tap before it.
+    lengths = ([shape_of(stage)[axis] for axis in output.long_axes[-1:]] for stage in stages)
+    gathers = [old != new for old, new in itertools.pairwise(lengths)]
+    for number, stage in enumerate(stages[1:-2]):
+        if any(gathers[number : number + 2]) or is_reduction(stage):
             store(stage, output.order)
     emit_stages(kernel, emit)
 

@@ -25,6 +25,9 @@ from tilery.schedules.cpu import (
 )
 from tilery.schedules.cpu.attention import rule as attention
 from tilery.schedules.cpu.depthwise import expansion, general, gradient, projection, small
+from tilery.schedules.cpu.planar import claim as planar_claim
+from tilery.schedules.cpu.planar import convolution as planar_convolution
+from tilery.schedules.cpu.planar import pooling as planar_pooling
 from tilery.schedules.cpu.sequential import rule as sequential
 from tilery.schedules.cpu.winograd import rule as winograd
 from tilery.schedules.definition import Definition
@@ -78,6 +81,7 @@ RULES: dict[str, Rule] = {
     "attention": one_result(attention.rule),
     "widening": along_channels(one_result(expansion.rule)),
     "separable": along_channels(one_result(projection.rule)),
+    "planar": one_result(alone(planar_convolution.rule)),
     "depthwise": convolution(alone(small.rule)),
     "thin groups": convolution(alone(general.rule)),
     "winograd": convolution(alone(winograd.rule)),
@@ -90,6 +94,7 @@ RULES: dict[str, Rule] = {
     "depthwise gradient": one_result(gradient.rule),
     "weight gradient": one_result(weight_gradient.rule),
     "batched": one_result(alone(batched.rule)),
+    "planar pooling": one_result(planar_pooling.rule),
     "pooling": along_channels(one_result(pooling.rule)),
     "resize": one_result(resizing.rule),
     "statistics": one_result(statistics.rule),
@@ -106,4 +111,5 @@ CLAIMS = Claims(
     producers=(attention_claim.claim, expansion.claim, projection.claim, product.claim_norm),
     readers=(statistics.claims,),
     permutations=True,
+    planar=(planar_claim.claim,),
 )

@@ -8,6 +8,7 @@ the channels in which too much cancelled.
 """
 
 import dataclasses
+import operator
 from collections.abc import Callable
 from functools import partial
 
@@ -22,6 +23,7 @@ from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Rule, Schedule
 from tilery.schedules.common.knobs import Knobs
+from tilery.schedules.cpu.generic import folded
 from tilery.schedules.cpu.kernel import Kernel, OutputReduction
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
@@ -55,6 +57,8 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     if anchor is None or not isinstance(anchor.op, InstanceStatistics):
         raise Declined("it is not the statistics of a norm")
     x = definition.input_behind(anchor.sources[0])
+    if x.is_row_major and 0 not in x.shape and not dims.below(dims.volume(x.shape[2:]), machine.lanes):
+        return Schedule("statistics of planes", partial(_emit_planes, anchor.op.across_batch))
     if not isinstance(x.shape[1], int) or 0 in x.shape or not x.is_contiguous_along(1):
         raise Declined("its channels do not lie side by side")
     return Schedule(f"statistics, {BANDS} bands", partial(_emit, x.shape[1], anchor.op.across_batch))
@@ -111,6 +115,32 @@ def _emit(channels: int, across_batch: bool, kernel: Kernel) -> None:
             _store_table(kernel, n, channel, value(n, channel, 0), mean, square - mean * mean)
 
         loops.each_lane(channels, width, finish)
+
+
+def _emit_planes(across_batch: bool, kernel: Kernel) -> None:
+    """For NCHW. A task is a channel, and lanes are its pixels."""
+    x, lanes = kernel.source(0), kernel.machine.lanes
+    (batch, channels), sizes = x.shape[:2], x.shape[2:]
+    batch, images = (1, batch) if across_batch else (batch, 1)
+    with kernel.parallel_loop([batch, channels], dims.volume(x.shape)) as (n, channel):
+        first = loops.bind(kernel.read(x, (n, channel, *(0,) * len(sizes))))
+        totals = [loops.allocate(lanes, "totals", "float64") for _ in range(2)]
+        for own in totals:
+            with loops.lanes(lanes) as lane:
+                loops.store(own, lane, tensors.constant(0, "float64"))
+        with loops.serial(images, "image") as image:
+
+            def add(start: Expr, count: int) -> None:
+                with loops.lanes(count) as lane:
+                    value = kernel.read(x, (n + image, channel, *tensors.unravel(start + lane, sizes)))
+                    moved = loops.bind((value - first).astype("float64"))
+                    for own, term in zip(totals, (moved, moved * moved), strict=True):
+                        loops.store(own, lane, term + loops.load(own, lane))
+
+            loops.Span.whole(dims.volume(sizes)).in_vectors(lanes, add)
+        pixels = tensors.size(images * dims.volume(sizes)).astype("float64")
+        mean, square = (loops.bind(folded(own, lanes, lanes, operator.add) / pixels) for own in totals)
+        _store_table(kernel, n, channel, first, mean, square - mean * mean)
 
 
 def _store_table(kernel: Kernel, n: Expr, channel: Expr, first: Expr, offset: Expr, variance: Expr) -> None:

@@ -1,8 +1,11 @@
 """Copies at the graph's boundary, where the user's arrays cannot serve the kernels as they are."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from tilery.dsl.filters.norms.batch import BatchNorm
 from tilery.dsl.nodes import TrainingPhase
+from tilery.dsl.operation import Access
 from tilery.dsl.symbolic import dims
 from tilery.schedules.passes.graph import Graph, Maker
 from tilery.schedules.passes.tensor import Id, Tensor
@@ -11,9 +14,17 @@ GATHER_CHANNELS = 8
 """Below this many channels, kernels read NCHW images directly. From it on, a copy to NHWC pays."""
 
 
-def copy_to_channels_last(graph: Graph) -> Graph:
-    """Inputs and outputs are NCHW. One that a spatial op reads gets a twin, which is free to be NHWC."""
-    read = {tensor.sources[0] for tensor in graph if tensor.op and tensor.op.spatial}
+def copy_to_channels_last(graph: Graph, planar: Sequence[Callable[[Graph, Tensor], bool]] = ()) -> Graph:
+    """Inputs and outputs are NCHW. One that a spatial op reads gets a twin, which is free to be NHWC.
+
+    A layer from an input to an output needs none, if the target claims it as `planar`.
+    """
+
+    def stays_planar(layer: Tensor) -> bool:
+        is_at_boundary = layer.sources[0] in graph.inputs.values() and _ends_in_an_output(graph, layer)
+        return is_at_boundary and any(claim(graph, layer) for claim in planar)
+
+    read = {t.sources[0] for t in graph if t.op and t.op.spatial and not stays_planar(t)}
     wanted = {id for id in read if _is_worth_transposing(graph[id])}
     maker, inputs, twins, tensors = Maker(graph), set(graph.inputs.values()), dict[Id, Id](), []
     for tensor in graph:
@@ -24,6 +35,22 @@ def copy_to_channels_last(graph: Graph) -> Graph:
             tensors.append(maker.copy(f"{tensor.name}.channels_last", tensor))
             twins[tensor.id] = tensors[-1].id
     return _with_outputs_copied(graph.having(tensors), wanted - inputs)
+
+
+def _ends_in_an_output(graph: Graph, layer: Tensor) -> bool:
+    """Whether just an epilogue reads it, and that gives one output which nothing reads."""
+    reached, waiting, ends = {layer.id}, [layer], list[Id]()
+    while waiting:
+        tensor = waiting.pop()
+        readers = graph.readers[tensor.id]
+        ends += [tensor.id] * (tensor.id in graph.visible or tensor.materialized or not readers)
+        for reader in readers:
+            is_pointwise = reader.op and reader.op.access is Access.POINTWISE
+            if not (is_pointwise or isinstance(reader.op, BatchNorm)) or reader.shape != layer.shape:
+                return False
+            waiting += [reader] * (reader.id not in reached)
+            reached.add(reader.id)
+    return len(ends) == 1 and ends[0] in graph.visible
 
 
 def _is_worth_transposing(tensor: Tensor) -> bool:

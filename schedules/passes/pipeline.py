@@ -39,7 +39,7 @@ def pipeline(
 ) -> dict[str, Pass]:
     """The passes by name. Without `fused`, the mode CODEGEN_DISABLE, each node stays a step of its own."""
     passes: list[tuple[str, Pass, bool]] = [
-        ("copy_to_channels_last", boundaries.copy_to_channels_last, fused),
+        ("copy_to_channels_last", partial(boundaries.copy_to_channels_last, planar=claims.planar), fused),
         ("decompose", partial(decompose, fused=fused), True),
         ("recompute", recompute, fused),
         ("copy_outputs", boundaries.copy_outputs, True),

@@ -132,8 +132,9 @@ def test_pooling(seed):
     )
     x.flat[random.integers(x.size, size=3)] = [np.nan, -np.inf, np.nan]
     y = getattr(ty, f"{how}_pool")(image_like("x", x), kernel, **window)
+    choice = (("algorithm", "pooling"),)
     outputs, schedules = run_guarded(
-        ty.Graph(y), {"x": x}, random_machine(seed, random), generic=seed % 5 == 1
+        ty.Graph(y), {"x": x}, random_machine(seed, random), generic=seed % 5 == 1, tuned=lambda _: choice
     )
     assert any(schedule.startswith("pooling") for schedule in schedules), schedules
     assert_close(

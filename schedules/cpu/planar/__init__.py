@@ -1,0 +1,1 @@
+"""Rules for layers that read and write NCHW. Their lanes are pixels, so nothing is transposed."""
