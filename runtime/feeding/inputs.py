@@ -33,6 +33,9 @@ class Fed(Protocol):
 
 def accept(engine: Fed, inputs: Any) -> tuple[Ports, dict[str, np.ndarray]]:
     """Check a run's inputs, and resize for them if need be."""
+    # The usual run needs nothing converted. The full checks would take longer than a small graph does.
+    if (ready := engine.execution) is not None and not engine.labels and ready.takes_as_they_are(inputs):
+        return engine.current(), dict(inputs)
     given = arrays.by_handle({} if inputs is None else inputs, engine.feeds, "input")
     labels, checked, resized = engine.labels, {}, False
     for handle, value in given.items():

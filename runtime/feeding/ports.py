@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from tilery.dsl.errors import ArgumentError, MemoryLimitError, SessionError
 from tilery.dsl.modes import SessionMode
@@ -18,6 +19,8 @@ from tilery.runtime.feeding.indices import IndexCheck
 from tilery.runtime.feeding.results import Results
 from tilery.runtime.memory.plan import Plan
 from tilery.runtime.system.native import address_of
+
+_RANGE_CHECKED = np.dtype(np.float64)
 
 
 @dataclass(slots=True)
@@ -63,6 +66,8 @@ class Ports(abc.ABC):
         self._inputs_inside = SessionMode.INPUT_INSIDE in modes
         self._outputs_inside = SessionMode.OUTPUT_INSIDE in modes
         self._own = [("the session's own memory", block) for block in own]
+        self._own_spans = [byte_bounds(block) for block in own]
+        self._has_allocators = any(port.allocator for port in outputs.values())
         self.filled: set[str] = set()
         """The inputs whose slots hold a value."""
         self.lent: set[str] = set()
@@ -83,6 +88,19 @@ class Ports(abc.ABC):
     @abc.abstractmethod
     def flops(self) -> int: ...
 
+    def takes_as_they_are(self, inputs: Any) -> bool:
+        """Whether it is a dict of plain arrays that have exactly the inputs' handles, types and shapes."""
+        if type(inputs) is not dict or inputs.keys() != self.inputs.keys():
+            return False
+        for handle, array in inputs.items():
+            port = self.inputs[handle]
+            if type(array) is not np.ndarray or array.dtype is not port.dtype or array.shape != port.shape:
+                return False
+            flags = array.flags
+            if not (flags.c_contiguous and flags.aligned) or array.dtype is _RANGE_CHECKED:
+                return False
+        return True
+
     def bind(self, inputs: Mapping[str, np.ndarray], out: Any, clear: bool = False) -> dict[str, np.ndarray]:
         """Point the table at a run's arrays, and return the destination of each output.
 
@@ -97,10 +115,12 @@ class Ports(abc.ABC):
         in_use = self._own
         if not self._inputs_inside:
             for handle, array in inputs.items():
-                if in_use:
-                    arrays.require_apart(f"input {handle!r}, under INPUT_USER,", array, in_use)
-                bases[self.inputs[handle].base] = address_of(array)
-            in_use = [*in_use, *((f"input {handle!r}", array) for handle, array in inputs.items())]
+                address = bases[self.inputs[handle].base] = address_of(array)
+                for start, stop in self._own_spans:
+                    if start - array.nbytes < address < stop:
+                        arrays.require_apart(f"input {handle!r}, under INPUT_USER,", array, in_use)
+            if given or self._has_allocators:
+                in_use = [*in_use, *((f"input {handle!r}", array) for handle, array in inputs.items())]
         for handle, port in self.outputs.items():
             if handle in given or port.allocator:
                 what, array = _callers_array(handle, port, given)

@@ -17,7 +17,10 @@ Argument = tuple[int, int]
 
 
 def address_of(array: np.ndarray) -> int:
-    return array.ctypes.data
+    try:  # which is several times quicker than `array.ctypes`
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError):  # it is read-only, empty or not contiguous
+        return array.ctypes.data
 
 
 def bytes_at(address: int, size: int) -> np.ndarray:
