@@ -89,7 +89,7 @@ class SessionConfig:
         key: Which of the tracker's servers.
         precision: "float32" is within 1e-4 of the largest output, and may use Winograd's algorithm. With
             "strict", each output is a plain sum of its own inputs, so zeros stay zeros. "16bit" is the
-            fastest arithmetic on this CPU whose error is no worse than bfloat16's, for inference.
+            fastest arithmetic on the target whose error is no worse than bfloat16's, for inference.
         passes: TVM passes, or functions from `IRModule` to `IRModule`. They run in order on the module that
             `session.ir` shows, and their result is what is built, run and exported.
         max_shapes: The largest input shapes. Every axis in which they differ from `shapes` is left open,

@@ -8,7 +8,10 @@ class Arithmetic(enum.Enum):
     HALF = "16bit"
     """They may be rounded to 16 bits, with no more error than bfloat16's."""
     CENTRED = "centred"
-    """Both are 8-bit codes less their zero points, and so are whole numbers from -255 to 255."""
+    """Both are 8-bit codes less their zero points, and so are whole numbers from -255 to 255.
+
+    The weights of one output channel share a zero point.
+    """
     BYTES = "bytes"
     """As `CENTRED`, but the input has one zero point for all its codes, and the weights fit int8."""
 

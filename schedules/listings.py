@@ -10,7 +10,6 @@ from tilery.schedules.gpu.machine import METAL
 from tilery.schedules.machine import Machine
 from tilery.schedules.program import Step
 from tilery.schedules.rules import schedule_kernel
-from tilery.schedules.tiles import TileOp
 
 SHOWN_FOR: dict[str, Callable[[], Machine]] = {"assembly": host, "Metal": lambda: METAL}
 """By language, the machine whose code is shown for the steps of a machine that has another language."""
@@ -24,7 +23,7 @@ def listing(step: Step, machine: Machine, updated: frozenset[int], language: str
         return f"// No {language}: a pass made or edited this kernel for the {machine.processor}."
     other = SHOWN_FOR[language]()
     if not other.follows_data and isinstance(
-        step.definition.stages[-1].op, (*NEED_A_CPU, Check, Gate, Repeat, TileOp)
+        step.definition.stages[-1].op, (*NEED_A_CPU, Check, Gate, Repeat)
     ):
         return f"// No {language}: this step needs a CPU."
     return other.listing(schedule_kernel(step.definition, other), frozenset())

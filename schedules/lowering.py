@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tilery.dsl.errors import UnsupportedError, compiling
+from tilery.dsl.filters.control import Enter
 from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Shape
@@ -89,7 +90,8 @@ def _require_runnable(graph: Graph, machine: Machine) -> None:
     for tensor in graph if machine.lacks or not machine.follows_data else ():
         if (encoding := graph.facts[tensor.id].encoding) in machine.lacks:
             raise UnsupportedError(f"node {tensor.handle!r} is {encoding}, which {machine.target_name} lacks")
-        if isinstance(tensor.op, NEED_A_CPU) and not machine.follows_data:
+        enters_tiles = isinstance(tensor.op, Enter) and tensor.record is None  # no node asked for that loop
+        if isinstance(tensor.op, NEED_A_CPU) and not machine.follows_data and not enters_tiles:
             raise UnsupportedError(
                 f"node {tensor.handle!r} is not supported on {machine.target_name}: loops, branches, "
                 "roi_align and sizes that depend on data need a CPU"

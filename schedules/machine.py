@@ -50,6 +50,7 @@ class Machine(abc.ABC):
         allows_aliasing: Whether a kernel may write its result over one of its inputs.
         vectorizes_loops: Whether its compiler turns a plain innermost loop into vector instructions.
         follows_data: Whether data may decide a size, or which steps run.
+        repeats_tiles: Whether it runs loops over tiles, whose turns follow from shapes, even without that.
         lacks: The encodings that it cannot store.
         processor: What people call it.
         language: The language that its kernels are translated to, unless they go straight to machine code.
@@ -69,6 +70,7 @@ class Machine(abc.ABC):
     allows_aliasing: ClassVar[bool] = True
     vectorizes_loops: ClassVar[bool] = True
     follows_data: ClassVar[bool] = False
+    repeats_tiles: ClassVar[bool] = False
     lacks: ClassVar[tuple[str, ...]] = ()
     processor: ClassVar[str] = "CPU"
     language: ClassVar[str | None] = None

@@ -143,7 +143,7 @@ class _Selection:
                 tensor = self._maker.apply(f"{source.name}.packed", op, source)
                 tensor = self._tensors[tensor.id] = replace(tensor, phase=self._facts[readers[-1].id].phase)
                 self._facts[tensor.id] = facts_of(tensor, [self._facts[id]])
-                self._storage[tensor.id] = Storage.dense(tensor.shape, tensor.dtype, tensor.dtype)
+                self._storage[tensor.id] = Storage.dense(tensor.shape, tensor.dtype, tensor.type.element)
                 self._packed[id, op, repeat] = tensor.id
                 self.add(Region.of(*self._taken_over(source, readers), tensor.id))
             id = self._packed[id, op, repeat]

@@ -107,8 +107,9 @@ def test_reload_and_export(tmp_path):
     assert np.array_equal(ty.load(tmp_path / "model.so").run(x)["y"], session.run(x)["y"])
     session.export(tmp_path / "older.so", target="x86-64-v3" if os.uname().machine == "x86_64" else None)
     assert relative_rms(ty.load(tmp_path / "older.so").run(x)["y"], plain.run(x)["y"]) < 1e-2
-    with pytest.raises(ty.UnsupportedError, match="'16bit' is not supported on metal"):
-        session.export(tmp_path / "model.metal")
+    session.export(tmp_path / "model.metal")
+    on_metal = ty.load(tmp_path / "model.metal", target="metal-emulated")
+    assert relative_rms(on_metal.run(x)["y"], plain.run(x)["y"]) < 1e-2
 
 
 def test_a_pass_sees_the_same_program():
@@ -129,12 +130,10 @@ def test_tuning_checks_narrow_kernels(tmp_path):
     assert relative_rms(found, ty.compile(network()).run(x)["y"]) < 1e-2
 
 
-def test_training_and_metal_are_refused_by_name():
+def test_training_is_refused_by_name():
     loss = ty.loss(ty.dense(ty.tensor("x", (4, 8)), 3), "mse", labels="target")
     with pytest.raises(ty.UnsupportedError, match="'16bit' is for inference"):
         ty.compile(ty.training_graph(loss, ty.SGD(0.1)), precision="16bit")
-    with pytest.raises(ty.UnsupportedError, match="'16bit' is not supported on metal"):
-        ty.compile(network(), (1, 32, 8, 8), target="metal-emulated", precision="16bit")
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("float16", np.float16), ("bfloat16", BFLOAT16)])

@@ -197,13 +197,12 @@ def branches():
     return ty.Graph(ty.concat([*sums, *late], name="y"))
 
 
-@pytest.mark.parametrize("keywords", [{"target": "metal-emulated"}, {"passes": [lambda module: module]}])
-def test_without_loops_it_recomputes_and_says_why_it_does_not_tile(keywords):
-    x = noise((1, 3, 24, 24))
+def test_without_loops_it_recomputes_and_says_why_it_does_not_tile():
+    x, keywords = noise((1, 3, 24, 24)), {"passes": [lambda module: module]}
     session, plain, limit = limited(branches(), x.shape, 0.7, modes=[], **keywords)
     assert session.plan.savings.postponed or session.plan.savings.recomputed
     assert_same(session, plain, x, limit)
-    with pytest.raises(ty.MemoryLimitError, match=r"nothing is tiled (on metal|with passes=)"):
+    with pytest.raises(ty.MemoryLimitError, match="nothing is tiled with passes="):
         ty.compile(branches(), x.shape, memory_limit=100, **keywords)
 
 

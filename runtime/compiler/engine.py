@@ -166,7 +166,8 @@ class Engine:
         if self.config.memory_limit is None:
             return lowered()
         why_no_tiles = "with passes=" if self.config.passes else ""
-        why_no_tiles = why_no_tiles if machine.follows_data else f"on {machine.target_name}"
+        if not machine.follows_data and not machine.repeats_tiles:
+            why_no_tiles = f"on {machine.target_name}"
         return within_limit(self.config.memory_limit, lowered, sizes, modes, manager, why_no_tiles)
 
     def weights_for(self, program: Program, here: Machine) -> list[np.ndarray]:

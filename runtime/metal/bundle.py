@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tilery.dsl.errors import ToolchainError
+from tilery.dsl.errors import ToolchainError, UnsupportedError
 from tilery.dsl.files import write_atomically
+from tilery.dsl.limits import MAX_HEADER_BYTES
 from tilery.dsl.symbolic import dims
 from tilery.runtime.building.layout import Layout
 from tilery.runtime.exported import payload
@@ -22,7 +23,7 @@ from tilery.runtime.metal.bundle_files import (
     manifest_checksum,
     source_checksum,
 )
-from tilery.runtime.metal.dispatches import step_dispatches
+from tilery.runtime.metal.dispatches import step_dispatches, unrolled
 from tilery.runtime.metal.library import translate_steps
 from tilery.runtime.system import cache
 from tilery.schedules.gpu.machine import METAL
@@ -70,11 +71,17 @@ def write_bundle(
     if any("simd" in texts[dispatch["function"]] for dispatch in basic_dispatches):
         del manifest["basic_dispatches"]  # a kernel that a pass edited exists in one form only
     manifest["checksum"] = manifest_checksum(manifest)
+    text = (json.dumps(manifest, indent=1) + "\n").encode()
+    if len(text) > MAX_HEADER_BYTES:  # ty.load would refuse it
+        raise UnsupportedError(
+            f"a run has {len(dispatches)} dispatches, which are too many for a manifest; "
+            "a larger memory_limit takes fewer tiles"
+        )
     write_atomically(
         {
             paths.weights: weights.getvalue(),
             paths.source: source.encode(),
-            paths.manifest: (json.dumps(manifest, indent=1) + "\n").encode(),
+            paths.manifest: text,
         }
     )
     if path.suffix.lower() == ".metallib":
@@ -93,13 +100,15 @@ def _dispatches(
 
     addresses = {buffer: place(*address) for buffer, address in layout.addresses.items()}
     phases = translate_steps(dataclasses.replace(layout.program, steps=tuple(steps)), on_compiled)
-    entries = []
+    entries: list[list[dict[str, Any]]] = []
     for step, arguments in zip(steps, layout.executable.arguments, strict=True):
         texts |= {phase["name"]: phase["text"] for phase in phases[step]}
+        entries.append([])
         for dispatch in step_dispatches(step, phases[step], arguments, layout.limits, addresses):
             bindings = [vars(binding) | {"buffer": _BUFFERS[binding.buffer]} for binding in dispatch.bindings]
-            entries.append({"step": step.output.name, **vars(dispatch), "bindings": bindings})
-    return entries
+            entries[-1].append({"step": step.output.name, **vars(dispatch), "bindings": bindings})
+    order = (number for stretch in unrolled(layout.program, layout.limits) for number in stretch)
+    return [entry for number in order for entry in entries[number]]
 
 
 def _commands(source: str, library: str, target: str) -> list[list[str]]:

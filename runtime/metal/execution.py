@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import itertools
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from tilery.runtime.feeding.results import Results
 from tilery.runtime.memory.blocks import aligned_empty
 from tilery.runtime.metal.device import Held, Memory, Queue
 from tilery.runtime.metal.device_array import DeviceArray
-from tilery.runtime.metal.dispatches import Phases, step_dispatches
+from tilery.runtime.metal.dispatches import Phases, step_dispatches, tile_loops, unrolled
 from tilery.runtime.metal.profile import DispatchProfile, describe_step
 from tilery.runtime.planning.executable import bytes_of
 from tilery.runtime.planning.planned import Planned
@@ -49,6 +50,8 @@ class GpuExecution(Execution):
         self._variables = [n for n, slot in enumerate(program.weights) if slot.name in snapshot.variables]
         self._lazy = [handle for handle in snapshot.exports if not snapshot.records[handle].synchronize]
         self._staying: list[str] = []
+        self._stretches = unrolled(program, planned.executable.sizes)
+        self._loops, self._turns = tile_loops(program, planned.executable.sizes), Counter[range]()
         numbers = itertools.count()
 
         def ports(slots: Mapping[str, Slot], inside: SessionMode) -> dict[str, Port]:
@@ -110,6 +113,7 @@ class GpuExecution(Execution):
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         program = self.planned.program
+        self._turns.clear()
         for handle, port in self.inputs.items():
             self._slot(program.inputs[handle]).write(self._host(port))
         yield
@@ -118,44 +122,53 @@ class GpuExecution(Execution):
             if handle not in self._staying:
                 self._host(port)[:] = self._slot(program.outputs[handle]).read(port.nbytes)
 
-    def run_steps(self, first: int, last: int) -> int:
+    def _launch(self, *stretches: range) -> None:
         self._trained = True
-        self.queue.launch(self._starts[first], self._starts[last])
+        for steps in stretches:
+            self.queue.launch(self._starts[steps.start], self._starts[steps.stop])
+
+    def run_steps(self, first: int, last: int) -> int:
+        self._launch(range(first, last))
+        for steps, turns in self._loops.items():
+            if last == steps.stop:
+                self._turns[steps] += 1
+                return steps.start if self._turns[steps] < turns else last
         return last
 
     def run(self) -> None:
         with self.running():
             if self._variables:  # a training step must be whole, or not taken
-                uninterrupted(lambda: self.run_steps(0, len(self._starts) - 1))
+                uninterrupted(lambda: self._launch(*self._stretches))
             else:
-                self.run_steps(0, len(self._starts) - 1)
+                self._launch(*self._stretches)
 
     def time_steps(self, seconds: np.ndarray) -> None:
         if self.device.emulated:  # whose times say nothing about a GPU
             seconds[:] = np.nan
             return
+        seconds[:] = 0
         with self.running():
-            for number in range(len(seconds)):
+            for number in itertools.chain(*self._stretches):
                 self.device.call("wait")
                 start = time.perf_counter()
-                self.run_steps(number, number + 1)
+                self._launch(range(number, number + 1))
                 self.device.call("wait")
-                seconds[number] = time.perf_counter() - start
+                seconds[number] += time.perf_counter() - start
 
     def describe_dispatches(self) -> list[DispatchProfile]:
-        """The emulator runs once for their counts."""
-        dispatches, executable = self.queue.dispatches, self.executable
+        """Those of a loop come once for each tile. The emulator runs once for their counts."""
+        order, executable = list(itertools.chain(*self._stretches)), self.executable
+        own = [self.queue.dispatches[self._starts[number] : self._starts[number + 1]] for number in order]
+        dispatches = list(itertools.chain(*own))
         counts = [None] * len(dispatches)
         if self.device.emulated:
             with self.running():
                 counts = self.device.call("count", self._module.number, dispatches)
-        described = []
-        for step, (first, last) in zip(
-            executable.program.steps, itertools.pairwise(self._starts), strict=True
-        ):
-            flops = dims.evaluate(step.flops, executable.sizes)
-            own = dispatches[first:last], counts[first:last]
-            described += describe_step(step.output.name, flops, self._phases[step], *own)
+        described, runs, counted = [], Counter(order), iter(counts)
+        for number, launched in zip(order, own, strict=True):
+            step, found = executable.program.steps[number], [next(counted) for _ in launched]
+            flops = dims.evaluate(step.flops, executable.sizes) // runs[number]
+            described += describe_step(step.output.name, flops, self._phases[step], launched, found)
         return described
 
     def results(self, destinations: dict[str, np.ndarray]) -> dict[str, Any]:

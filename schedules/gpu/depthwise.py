@@ -12,6 +12,7 @@ from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.kernel import Kernel, quad_width
 from tilery.schedules.gpu.limits import FEWEST_THREADS, as_gpu
+from tilery.schedules.gpu.weights import Form, Weight
 from tilery.schedules.machine import Machine
 
 MAX_WIDTH = 15
@@ -30,14 +31,18 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         strip //= 2
     strip = knobs.pick("strip", strip, (1, 2, 4, 8))
     threads = knobs.pick("threads", 128, (64, 128, 256))
+    # Its weights are few, so halves would save next to nothing. Bytes cost no accuracy.
+    form = Form.BYTES if definition.arithmetic.is_integer and not definition.repacks else Form.FLOATS
+    weight = Weight.packed(definition, (*layer.trimming, PackPanels(layer.groups)), (-1,), form)
     return Schedule(
-        f"depthwise, strip {strip}",
-        partial(_emit, layer, strip, threads),
-        {definition.weight: (*layer.trimming, PackPanels(layer.groups))},
+        f"depthwise, strip {strip}{weight.note}",
+        partial(_emit, layer, weight, strip, threads),
+        weight.packing,
+        weight.tables,
     )
 
 
-def _emit(layer: Layer, strip: int, threads: int, kernel: Kernel) -> None:
+def _emit(layer: Layer, weight: Weight, strip: int, threads: int, kernel: Kernel) -> None:
     window = layer.window
     width = quad_width((layer.groups,))
     height, span = layer.source
@@ -61,8 +66,8 @@ def _emit(layer: Layer, strip: int, threads: int, kernel: Kernel) -> None:
 
         def add_row(ky: Expr, row: Expr) -> None:
             with loops.unrolled(taps, "kx") as kx, loops.lanes(width) as lane:
-                weight = loops.load(kernel.weights, (ky * taps + kx) * layer.groups + quad * width + lane)
-                loops.store(weights, kx * width + lane, weight)
+                tap = tensors.unravel(ky * taps + kx, weight.shape[:-1])
+                loops.store(weights, kx * width + lane, weight.value(kernel, (*tap, quad * width + lane)))
             for column in sorted(readers):
                 loops.branch(tensors.within(left + column, span), partial(add_column, row, column))
 

@@ -11,17 +11,20 @@ from typing import NamedTuple
 
 from tvm import tirx
 
+from tilery.dsl.filters.convolution import Conv
+from tilery.dsl.filters.dense import Dense
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
 from tilery.schedules.common.expressions import TeTensor, axes_of
-from tilery.schedules.common.kernel import Operand, Schedule
+from tilery.schedules.common.kernel import Declined, Operand, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.stages import Reduction, emit_stages, ignores_axes, streaming_variables
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.kernel import THREADS, Kernel, barrier, shuffled
 from tilery.schedules.gpu.limits import FEWEST_THREADS, SIMD_WIDTH
+from tilery.schedules.gpu.weights import Form, Weight
 from tilery.schedules.machine import Machine
 
 FEWEST_TERMS = 2
@@ -42,6 +45,24 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     terms = knobs.pick("terms", Grain.terms, (2, 8, 32, 128)) if definition.anchor else Grain.terms
     grain = Grain(knobs.pick("threads", THREADS, (64, 128, 256)), terms)
     return Schedule("generic", lambda kernel: emit_stages(kernel, partial(emit_stage, kernel, grain)))
+
+
+def narrow_rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
+    """The same loops over a narrow weight, for a layer with too few rows for tiles."""
+    layer = definition.anchor
+    if layer is None or type(layer.op) not in (Conv, Dense) or dims.volume(layer.shape) == 0:
+        raise Declined("it is no convolution or dense layer")
+    weight = Weight.unmoved(definition, layer)
+    uses = sum(stage.sources.count(weight.position) for stage in definition.stages)
+    if weight.form is Form.FLOATS or uses > 1:
+        raise Declined("its weight stays in float32")
+    plain = rule(definition, machine, knobs)
+
+    def emit(kernel: Kernel) -> None:
+        weight.stand_in(kernel)
+        plain.emit(kernel)
+
+    return Schedule(f"reduction{weight.note}", emit, weight.packing, weight.tables)
 
 
 def emit_stage(kernel: Kernel, grain: Grain, tensor: TeTensor, out: Operand, reduce: TeTensor | None) -> None:

@@ -29,6 +29,8 @@ class Gpu(GpuLimits):
     claims = CLAIMS
     kernel_writer = Kernel
     vectorizes_loops = False
+    precisions = (*Machine.precisions, "16bit")
+    repeats_tiles = True
     lacks = ("float64", "int16", "uint16", "uint32", "uint64")
     reads_host_memory = False
     allows_aliasing = False  # Metal forbids two arguments of a kernel to overlap

@@ -10,17 +10,18 @@ import tvm
 from tilery.dsl.errors import UnsupportedError
 from tilery.schedules.common.kernel import KernelCode
 from tilery.schedules.gpu.limits import GpuLimits
-from tilery.schedules.gpu.phases import Phase, phases_of
+from tilery.schedules.gpu.phases import VECTORS, Phase, phases_of
 from tilery.schedules.gpu.scalars import FUNCTIONS, WRAPPING
 
-CONVENTION = 2
+CONVENTION = 3
 """Part of every kernel's name. Raise it when this package changes the source that a function becomes."""
 
 ALLOWED = frozenset(
     {
         *FUNCTIONS.values(),
         *WRAPPING.values(),
-        *("min", "max", "select", "as_type", "float4", "half4", "if", "for"),
+        *VECTORS.values(),
+        *("min", "max", "select", "as_type", "if", "for"),
         *("threadgroup_barrier", "simd_shuffle_xor", "make_filled_simdgroup_matrix"),
         *("simdgroup_load", "simdgroup_store", "simdgroup_multiply_accumulate"),
     }
@@ -102,4 +103,4 @@ def check(text: str, threads: int, gpu: GpuLimits) -> None:
 def threadgroup_bytes(text: str) -> int:
     """The threadgroup memory that a Metal function declares."""
     arrays = re.findall(r"^ *threadgroup (\w+) \w+\[(\d+)\];", text, re.MULTILINE)
-    return sum(int(count) * (8 if "long" in kind else 4) for kind, count in arrays)
+    return sum(int(count) * (8 if "long" in kind else 2 if kind == "half" else 4) for kind, count in arrays)

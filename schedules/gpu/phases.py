@@ -18,6 +18,9 @@ from tilery.schedules.gpu.kernel import QUAD
 from tilery.schedules.gpu.limits import MAX_OPEN_SIZE
 from tilery.schedules.gpu.scalars import Ranged, Scalars, cast, constant
 
+VECTORS = {"float32": "float4", "float16": "half4", "uint16": "ushort4", "uint8": "uchar4", "int8": "char4"}
+"""The types of which four load at once, and Metal's names for those."""
+
 
 @dataclass(frozen=True)
 class Phase:
@@ -142,7 +145,7 @@ class _Translator(Scalars):
 
     def _vector(self, buffer: Expr, index: Expr) -> _Quad | None:
         """The present quad, if it accesses `buffer` with one instruction."""
-        is_wide = buffer not in self._local and str(buffer.dtype) in ("float32", "float16")
+        is_wide = buffer not in self._local and str(buffer.dtype) in VECTORS
         return self._quad if self._quad and is_wide and self._quad.is_aligned(index) else None
 
     def _lanes(self, quad: _Quad, index: Expr) -> Expr:

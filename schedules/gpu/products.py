@@ -11,15 +11,14 @@ from tilery.dsl.filters.convolution import Conv, ConvTranspose, ConvWeightGradie
 from tilery.dsl.filters.dense import Dense
 from tilery.dsl.filters.matrices import GramMatrix, Matmul
 from tilery.dsl.filters.window import Window
-from tilery.dsl.operation import Op
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, ceil_div
 from tilery.dsl.symbolic.tensors import Expr, Index
-from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined
 from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.kernel import QUAD, Kernel
+from tilery.schedules.gpu.weights import Weight, form_for
 
 Place: TypeAlias = tuple[list[Expr], Index]
 """An index, and the conditions under which it exists. They never depend on a channel."""
@@ -44,7 +43,13 @@ class Factor:
 
 @dataclass(frozen=True)
 class Product:
-    """Each of its four sizes is a box. `place` takes a batch, a row and a column to the output."""
+    """Each of its four sizes is a box.
+
+    Attributes:
+        place: From a batch, a row and a column to the output.
+        weight: What the right factor reads, if that is packed.
+        weight_column: From a batch and a column to the column of that weight.
+    """
 
     batch: Shape
     columns: Shape
@@ -53,7 +58,11 @@ class Product:
     right: Factor
     place: Callable[[Index, Index, Index], Place]
     along_columns: bool
-    packing: tuple[Op, ...] = ()
+    weight: Weight | None = None
+    weight_column: Callable[[Index, Index], Index] = lambda batch, column: (
+        *(batch[:1] or (tensors.size(0),)),
+        *column,
+    )
 
     @property
     def rows(self) -> Shape:
@@ -77,23 +86,25 @@ def _source(number: int) -> Callable[[Kernel, Index], Expr]:
 
 
 def _packed(
-    weight: Shape, groups: int, locate: Callable[[Index, Index], Place], transposed: bool = False
-) -> tuple[Factor, tuple[Op, ...]]:
+    definition: Definition, groups: int, locate: Callable[[Index, Index], Place], transposed: bool = False
+) -> tuple[Factor, Weight]:
     """A weight as (groups, *taps, input channels, output channels). `locate` gives all but the last."""
+    weight, layer = definition.shape_at(definition.weight), definition.anchor
+    assert layer is not None
     if dims.fixed(weight) is None:
         raise Declined("its weight has an open size")
     channels = dims.typical(weight[1] if transposed else weight[0] // groups)
     packing = PackPanels(ceil_div(channels, QUAD) * QUAD, groups, transposed)
-    shape = (groups, *packing.shape(weight)[2:])
+    packed = Weight.packed(definition, (packing,), (0, -1), form_for(definition, layer))
 
     def place(batch: Index, column: Index, k: Index) -> Place:
         conditions, index = locate(batch, k)
         return conditions, (*index, *column)
 
     def read(kernel: Kernel, index: Index) -> Expr:
-        return loops.load(kernel.weights, tensors.ravel(index, shape))
+        return packed.operand(kernel, (index[0], tensors.size(0), *index[1:]))  # there is one panel
 
-    return Factor((packing.width,), place, read, along_depth=False), (packing,)
+    return Factor((packing.width,), place, read, along_depth=False), packed
 
 
 def _under_window(window: Window, x: Shape, n: Expr, channel: Expr, at: Index, taps: Index) -> Place:
@@ -107,7 +118,7 @@ def _under_window(window: Window, x: Shape, n: Expr, channel: Expr, at: Index, t
 
 def _convolution(definition: Definition, op: Conv, out: Shape, x: Shape, weight: Shape) -> Product:
     channels = out[1] // op.groups
-    right, packing = _packed(weight, op.groups, lambda batch, k: ([], (*batch, *k)))
+    right, packed = _packed(definition, op.groups, lambda batch, k: ([], (*batch, *k)))
 
     def locate(batch: Index, row: Index, k: Index) -> Place:
         return _under_window(
@@ -122,7 +133,7 @@ def _convolution(definition: Definition, op: Conv, out: Shape, x: Shape, weight:
         right,
         lambda batch, row, column: ([], (row[0], batch[0] * tensors.size(channels) + column[0], *row[1:])),
         definition.output.is_contiguous_along(1),
-        packing,
+        packed,
     )
 
 
@@ -158,7 +169,7 @@ def _transposed(definition: Definition, op: ConvTranspose, out: Shape, x: Shape,
         channel = batch[0] * tensors.size(channels) + column[0]
         return list(map(tensors.within, at, out[2:])), (row[0], channel, *at)
 
-    right, packing = _packed(weight, op.groups, taps, transposed=True)
+    right, packed = _packed(definition, op.groups, taps, transposed=True)
     return Product(
         (op.groups, *phases),
         (channels,),
@@ -167,7 +178,7 @@ def _transposed(definition: Definition, op: ConvTranspose, out: Shape, x: Shape,
         right,
         place,
         definition.output.is_contiguous_along(1),
-        packing,
+        packed,
     )
 
 
@@ -193,11 +204,11 @@ def _weight_gradient(_: Definition, op: ConvWeightGradient, out: Shape, x: Shape
     )
 
 
-def _dense(_: Definition, op: Dense, out: Shape, x: Shape, weight: Shape) -> Product:
-    right, packing = _packed(weight, 1, lambda batch, k: ([], (tensors.size(0), *k)))
+def _dense(definition: Definition, op: Dense, out: Shape, x: Shape, weight: Shape) -> Product:
+    right, packed = _packed(definition, 1, lambda batch, k: ([], (tensors.size(0), *k)))
     left = Factor(out[:-1], lambda batch, row, k: ([], (*row, *k)), _source(0), along_depth=True)
     return Product(
-        (), out[-1:], weight[1:], left, right, lambda _, row, column: ([], (*row, *column)), True, packing
+        (), out[-1:], weight[1:], left, right, lambda _, row, column: ([], (*row, *column)), True, packed
     )
 
 

@@ -4,7 +4,7 @@ from tilery.schedules.common.kernel import Declined, Rule, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.stages import concatenation
 from tilery.schedules.definition import Definition
-from tilery.schedules.gpu import attention, depthwise, generic, rows, statistics, tiled, winograd
+from tilery.schedules.gpu import attention, depthwise, generic, rows, statistics, tile_loops, tiled, winograd
 from tilery.schedules.machine import Claims, Machine
 
 
@@ -25,10 +25,12 @@ def _unclaimed(rule: Rule) -> Rule:
 
 
 RULES: dict[str, Rule] = {
+    "tile loop": tile_loops.rule,
     "attention": attention.rule,
     "depthwise": _unclaimed(depthwise.rule),
     "winograd": _unclaimed(winograd.rule),
     "tiled": _unclaimed(tiled.rule),
+    "narrow weights": _unclaimed(generic.narrow_rule),
     "statistics": statistics.rule,
     "rows": _unclaimed(rows.rule),
     "concat": lambda definition, *_: concatenation(definition, generic.emit_stage, generic.Grain()),

@@ -65,10 +65,12 @@ class Slabs:
     sums: Sums
 
     def stage_left(self, factor: Factor, tile: Expr, step: Expr) -> None:
-        self._stage(factor, tile, self.sums.tiling.rows, step, self.sums.tiling.left_slot)
+        self._stage(factor, tile, self.sums.tiling.rows, step, self.sums.memory, self.sums.tiling.left_slot)
 
     def stage_right(self, factor: Factor, tile: Expr, step: Expr) -> None:
-        self._stage(factor, tile, self.sums.tiling.columns, step, self.sums.tiling.right_slot)
+        self._stage(
+            factor, tile, self.sums.tiling.columns, step, self.sums.right, self.sums.tiling.right_slot
+        )
 
     def multiply(self) -> None:
         """Add the slabs' product to the sums. After that they may be overwritten."""
@@ -77,17 +79,23 @@ class Slabs:
         barrier()
 
     def _stage(
-        self, factor: Factor, tile: Expr, size: int, step: Expr, slot: Callable[[Expr, Expr], Expr]
+        self,
+        factor: Factor,
+        tile: Expr,
+        size: int,
+        step: Expr,
+        memory: loops.Buffer,
+        slot: Callable[[Expr, Expr], Expr],
     ) -> None:
         """Copy a slab to where `slot(row or column, position in the depth)` says."""
         order = slice(None, None, 1 if factor.along_depth else -1)
 
         def fill(line: Expr, start: Expr, width: int, value: Callable[[Expr], Expr]) -> None:
             with loops.lanes(width) as lane:
-                loops.store(self.sums.memory, slot(*(line, start + lane)[order]), value(lane))
+                loops.store(memory, slot(*(line, start + lane)[order]), value(lane))
 
         def clear(line: Expr, start: Expr, width: int) -> None:
-            fill(line, start, width, lambda _: tensors.constant(0))
+            fill(line, start, width, lambda _: tensors.constant(0).astype(str(memory.dtype)))
 
         def copy(first: Index, second: Callable[[Expr], Index], line: Expr, start: Expr, width: int) -> None:
             def locate(lane: Expr) -> tuple[list[Expr], Index]:

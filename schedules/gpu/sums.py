@@ -24,12 +24,17 @@ SKEW = 4
 
 @dataclass(frozen=True)
 class Tiling:
-    """A threadgroup's share of a product. Its memory holds the two slabs, and at the end the sums."""
+    """A threadgroup's share of a product. Its memory holds the two slabs, and at the end the sums.
+
+    Attributes:
+        halves: Whether the right slab holds halves. It then has an array of its own.
+    """
 
     rows: int
     columns: int
     depth: int
     splits: int
+    halves: bool = False
     threads: ClassVar[int] = SIMD_GROUPS * SIMD_WIDTH
 
     @property
@@ -43,13 +48,14 @@ class Tiling:
 
     @property
     def floats(self) -> int:
-        return max(self.rows * self.left_pitch + self.depth * self.pitch, self.rows * self.pitch)
+        right = 0 if self.halves else self.depth * self.pitch
+        return max(self.rows * self.left_pitch + right, self.rows * self.pitch)
 
     def left_slot(self, row: Expr, k: Expr) -> Expr:
         return row * self.left_pitch + k
 
     def right_slot(self, column: Expr, k: Expr) -> Expr:
-        return k * self.pitch + column + self.rows * self.left_pitch
+        return k * self.pitch + column + (0 if self.halves else self.rows * self.left_pitch)
 
     def sum_slot(self, row: Expr, column: Expr) -> Expr:
         return row * self.pitch + column
@@ -63,6 +69,9 @@ class Sums(abc.ABC):
     def __init__(self, tiling: Tiling, thread: Expr) -> None:
         self.tiling = tiling
         self.memory = loops.allocate(tiling.floats, "slabs", scope="shared")
+        self.right = self.memory
+        if tiling.halves:
+            self.right = loops.allocate(tiling.depth * tiling.pitch, "halves", "float16", scope="shared")
 
     @abc.abstractmethod
     def add_product(self) -> None:
@@ -90,8 +99,12 @@ class MatrixSums(Sums):
         self._columns = [left + n * SIDE for n in range(width)]
         self._parts = list(itertools.product(range(height), range(width)))
         self._sums, self._a, self._b = (
-            loops.allocate(count * SIDE * SIDE, name, scope="metal.simdgroup").data
-            for name, count in (("sums", height * width), ("a", height), ("b", width))
+            loops.allocate(count * SIDE * SIDE, name, dtype, scope="metal.simdgroup").data
+            for name, count, dtype in (
+                ("sums", height * width, "float32"),
+                ("a", height, "float32"),
+                ("b", width, str(self.right.dtype)),
+            )
         )
         for number in range(height * width):
             T.evaluate(metal.make_filled_simdgroup_matrix(self._sums, number, tensors.constant(0)))
@@ -106,7 +119,7 @@ class MatrixSums(Sums):
                 at = self._address(tiling.left_slot(row, k * SIDE))
                 T.evaluate(metal.simdgroup_load(a, y, at, tiling.left_pitch))
             for x, column in enumerate(self._columns):
-                at = self._address(tiling.right_slot(column, k * SIDE))
+                at = tirx.address_of(loops.load(self.right, tiling.right_slot(column, k * SIDE)))
                 T.evaluate(metal.simdgroup_load(b, x, at, tiling.pitch))
             for n, (y, x) in enumerate(self._parts):
                 T.evaluate(metal.simdgroup_multiply_accumulate(sums, n, a, y, b, x, sums, n))
@@ -139,7 +152,8 @@ class ThreadSums(Sums):
         tiling, memory = self.tiling, self.memory
         with loops.serial(tiling.depth, "k") as k:
             left = [loops.bind(loops.load(memory, tiling.left_slot(row, k)), "a") for row in self._rows]
-            right = [loops.bind(loops.load(memory, tiling.right_slot(at, k)), "b") for at in self._columns]
+            stored = (loops.load(self.right, tiling.right_slot(at, k)) for at in self._columns)
+            right = [loops.bind(value.astype("float32"), "b") for value in stored]
             for n, (a, b) in enumerate(itertools.product(left, right)):
                 loops.store(self._sums, n, a * b + loops.load(self._sums, n))
 

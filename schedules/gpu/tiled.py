@@ -5,7 +5,7 @@ Its threads multiply those, and keep float32 sums in registers.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Size, ceil_div
@@ -20,6 +20,7 @@ from tilery.schedules.gpu.products import Place, Product, product_of
 from tilery.schedules.gpu.slabs import Slabs, cover
 from tilery.schedules.gpu.sums import SIDE, Sums, Tiling, sums_for
 from tilery.schedules.gpu.tiles import Work, choose_tiling
+from tilery.schedules.gpu.weights import Form
 from tilery.schedules.machine import Machine
 
 OPEN_SIZE = 4096
@@ -38,10 +39,11 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     work = Work(dims.typical_volume(product.batch), rows, columns, depth)
     tiling, sums = choose_tiling(work, gpu, knobs), sums_for(gpu)
     split = f", {tiling.splits} splits" if tiling.splits > 1 else ""
+    weight = product.weight
     return Schedule(
-        f"{sums.method}, tile {tiling.rows}×{tiling.columns}×{tiling.depth}{split}",
+        f"{sums.method}, tile {tiling.rows}×{tiling.columns}×{tiling.depth}{split}{weight.note if weight else ''}",
         lambda kernel: emit_product(product, tiling, kernel, kernel.finish),
-        {definition.weight: product.packing} if product.packing else {},
+        *((weight.packing, weight.tables) if weight else ()),
     )
 
 
@@ -99,7 +101,8 @@ def emit_product(
     product: Product, tiling: Tiling, kernel: Kernel, finish: Callable[[Index, Expr], None]
 ) -> None:
     """`finish` is given each sum, at the index where the product places it."""
-    sums = sums_for(kernel.machine)
+    sums, weight = sums_for(kernel.machine), product.weight
+    tiling = replace(tiling, halves=weight is not None and weight.form is Form.HALVES)
     rows, columns = dims.volume(product.rows), dims.volume(product.columns)
     grid = (
         tiling.splits,
@@ -124,6 +127,8 @@ def emit_product(
             block.multiply(step * tiling.splits + split)
 
         def write(row: Index, column: Index, total: Expr) -> None:
+            if weight:
+                total = weight.scaled(kernel, product.weight_column(block.batch, column), total)
             if partial_sums is None:
                 finish(product.place(block.batch, row, column)[1], total)
             else:

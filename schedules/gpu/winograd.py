@@ -23,6 +23,7 @@ from tilery.schedules.gpu.products import Factor, Product
 from tilery.schedules.gpu.sums import Tiling, sums_for
 from tilery.schedules.gpu.tiled import emit_product
 from tilery.schedules.gpu.tiles import Work, choose_tiling
+from tilery.schedules.gpu.weights import Weight, form_for
 from tilery.schedules.machine import FLOAT_BYTES, Machine
 
 CELL, SPAN, POINTS = 2, 4, 16
@@ -96,31 +97,37 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     if (is_small or definition.repacks) and not knobs.insists:
         raise Declined("it is too small to repay the transforms, or its weight changes in each run")
     tiling = choose_tiling(work, gpu, knobs)
+    weight = Weight.packed(definition, (WeightPoints(),), (0, 1, 3), form_for(definition, anchor))
     return Schedule(
-        f"winograd, {sums_for(gpu).method}, tile {tiling.rows}×{tiling.columns}×{tiling.depth}",
-        partial(_emit, anchor.op, cells, work, tiling),
-        {definition.weight: (WeightPoints(),)},
+        f"winograd, {sums_for(gpu).method}, tile {tiling.rows}×{tiling.columns}×{tiling.depth}" + weight.note,
+        partial(_emit, anchor.op, cells, work, tiling, weight),
+        weight.packing,
+        weight.tables,
     )
 
 
-def _emit(op: Conv, cells: Shape, work: Work, tiling: Tiling, kernel: Kernel) -> None:
-    in_box, weight_box = (POINTS, work.rows, work.depth), (POINTS, work.depth, work.columns)
-    out_box = (POINTS, work.rows, work.columns)
+def _emit(op: Conv, cells: Shape, work: Work, tiling: Tiling, weight: Weight, kernel: Kernel) -> None:
+    in_box, out_box = (POINTS, work.rows, work.depth), (POINTS, work.rows, work.columns)
     points, sums = kernel.shared(dims.volume(in_box), "points"), kernel.shared(dims.volume(out_box), "sums")
 
-    def reader(buffer: loops.Buffer, box: Shape) -> Callable[[Kernel, Index], Expr]:
-        return lambda _, index: loops.load(buffer, tensors.ravel(index, box))
+    def read_point(_: Kernel, index: Index) -> Expr:
+        return loops.load(points, tensors.ravel(index, in_box))
 
     product = Product(
         (POINTS,),
         (work.columns,),
         (work.depth,),
-        Factor((work.rows,), lambda p, cell, k: ([], (*p, *cell, *k)), reader(points, in_box), True),
+        Factor((work.rows,), lambda p, cell, k: ([], (*p, *cell, *k)), read_point, True),
         Factor(
-            (work.columns,), lambda p, out, k: ([], (*p, *k, *out)), reader(kernel.weights, weight_box), False
+            (work.columns,),
+            lambda p, out, k: ([], (*tensors.divide(p[0], SPAN), *k, *out)),
+            weight.operand,
+            False,
         ),
         lambda p, cell, out: ([], (*p, *cell, *out)),
         along_columns=True,
+        weight=weight,
+        weight_column=lambda p, out: (*tensors.divide(p[0], SPAN), *out),
     )
     kernel.each(work.rows * work.depth // QUAD, partial(_transform_inputs, kernel, op, cells, points, in_box))
     emit_product(

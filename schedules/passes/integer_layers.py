@@ -141,6 +141,17 @@ def _centring(graph: Graph, operand: Tensor) -> Tensor | None:
     return operand if isinstance(operand.op, Centre) else None
 
 
+def _zero_point_varies(graph: Graph, layer: Tensor, centre: Tensor) -> bool:
+    """Whether it may differ between the weights of one output, which could then span more than a byte."""
+    zero, weight = graph.sources(centre)[1:], graph[layer.sources[1]]
+    if are_scalars(zero):
+        return False
+    is_swapped = weight.op == _SWAP and weight.sources[0] == centre.id
+    sizes = (1,) * (len(centre.shape) - len(zero[0].shape)) + zero[0].shape
+    axis = int(is_swapped != isinstance(layer.op, ConvTranspose))
+    return not (is_swapped or weight.id == centre.id) or dims.volume(sizes) != sizes[axis]
+
+
 def integer_arithmetic(graph: Graph, product: Tensor, fused: bool) -> Arithmetic | None:
     """What a layer or a matrix product allows, if both of its operands are centred codes."""
     x, weight = (_centring(graph, operand) for operand in graph.sources(product)[:2])
@@ -150,7 +161,7 @@ def integer_arithmetic(graph: Graph, product: Tensor, fused: bool) -> Arithmetic
         return Arithmetic.CENTRED
     shape = graph[product.sources[1]].shape
     terms = dims.volume((shape[0], *shape[2:]) if isinstance(product.op, ConvTranspose) else shape[1:])
-    if not dims.below(terms, MOST_TERMS + 1):
+    if not dims.below(terms, MOST_TERMS + 1) or _zero_point_varies(graph, product, weight):
         return Arithmetic.FLOAT32
     is_symmetric = len(weight.sources) == 1 and graph[weight.sources[0]].dtype == "int8"
     is_depthwise = isinstance(product.op, Conv) and product.op.groups > 1 and shape[1] == 1

@@ -1,0 +1,188 @@
+"""A layer's weight as it lies on a GPU: in floats, in halves at "16bit", or in bytes if it is quantized.
+
+A narrow weight comes with one byte for each *column*, the weights of one output channel. For halves that
+is the exponent of a power of two, which brings the column into their range. For bytes it is a zero point.
+"""
+
+import enum
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tilery.dsl.filters.reshaping import Identity
+from tilery.dsl.operation import Op
+from tilery.dsl.symbolic import tensors
+from tilery.dsl.symbolic.dims import Shape
+from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
+from tilery.schedules.arithmetic import Arithmetic
+from tilery.schedules.common import loops
+from tilery.schedules.common.kernel import Operand, Table
+from tilery.schedules.definition import Definition, Stage
+from tilery.schedules.gpu.kernel import Kernel
+from tilery.schedules.storage import Storage
+
+MANTISSA_BITS, EXPONENT_MASK, EXPONENT_BIAS = 23, 0x7F800000, 127
+TOP_EXPONENT = 14
+"""Of a column's largest half. At 15, rounding could take it to infinity."""
+
+
+class Form(enum.Enum):
+    """The value is the type of an element."""
+
+    FLOATS = "float32"
+    HALVES = "float16"
+    BYTES = "uint8"
+
+
+def form_for(definition: Definition, layer: Stage) -> Form:
+    """A weight that changes from run to run stays as it is, since narrowing it would move more bytes."""
+    if definition.repacks or layer.arithmetic is Arithmetic.FLOAT32:
+        return Form.FLOATS
+    return Form.BYTES if layer.arithmetic.is_integer else Form.HALVES
+
+
+def _power_of_two(exponent: Expr) -> Expr:
+    """From a float's biased exponent."""
+    return tirx.reinterpret("float32", exponent.astype("int32") << MANTISSA_BITS)
+
+
+@dataclass(frozen=True)
+class _OfColumns(Op, stored_as="gpu_of_columns"):
+    """`axes` are those that tell a weight's columns apart."""
+
+    axes: tuple[int, ...]
+    halves: bool
+
+    def keys(self, weight: Tensor) -> Tensor:
+        """Each column's byte, as an int32."""
+        others = [axis for axis in range(len(weight.shape)) if axis not in self.axes]
+
+        def term(column: Index, k: Index) -> Expr:
+            value = weight[tensors.replaced((*column, *k), [*self.axes, *others], (*column, *k))]
+            if not self.halves:
+                return -value
+            return tirx.reinterpret("float32", tirx.reinterpret("int32", value) & EXPONENT_MASK)
+
+        def key(column: Index) -> Expr:
+            if not self.halves:
+                return largest[column].astype("int32")
+            return tirx.max((tirx.reinterpret("int32", largest[column]) >> MANTISSA_BITS) - TOP_EXPONENT, 1)
+
+        depth = tuple(weight.shape[axis] for axis in others)
+        largest = tensors.compute(
+            tuple(weight.shape[axis] for axis in self.axes),
+            lambda column: tensors.fold(tirx.Max, 0, depth, lambda k: term(column, k)),
+        )
+        return tensors.compute(largest.shape, key)
+
+
+class ColumnKeys(_OfColumns, stored_as="gpu_column_keys"):
+    def shape(self, *shapes: Shape) -> Shape:
+        return tuple(shapes[0][axis] for axis in self.axes)
+
+    def dtype(self, *dtypes: str) -> str:
+        return "uint8"
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        keys = self.keys(inputs[0])
+        return tensors.compute(shape, lambda column: keys[column].astype("uint8"))
+
+
+class NarrowColumns(_OfColumns, stored_as="gpu_narrow_columns"):
+    def shape(self, *shapes: Shape) -> Shape:
+        return shapes[0]
+
+    def dtype(self, *dtypes: str) -> str:
+        return (Form.HALVES if self.halves else Form.BYTES).value
+
+    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
+        (weight,), keys = inputs, self.keys(inputs[0])
+
+        def element(index: Index) -> Expr:
+            key = keys[tuple(index[axis] for axis in self.axes)]
+            if self.halves:
+                return (weight[index] * _power_of_two(2 * EXPONENT_BIAS - key)).astype("float16")
+            return (weight[index].astype("int32") + key).astype("uint8")
+
+        return tensors.compute(shape, element)
+
+
+@dataclass(frozen=True)
+class Weight:
+    """The input at `position`, rearranged by `ops` to `shape`, of which `axes` tell the columns apart."""
+
+    position: int
+    ops: tuple[Op, ...]
+    shape: Shape
+    axes: tuple[int, ...]
+    form: Form
+
+    @staticmethod
+    def packed(definition: Definition, ops: tuple[Op, ...], axes: tuple[int, ...], form: Form) -> "Weight":
+        """The anchor's. Negative `axes` count from the last."""
+        shape = definition.shape_at(definition.weight)
+        for op in ops:
+            shape = op.shape(shape)
+        return Weight(definition.weight, ops, shape, tuple(axis % len(shape) for axis in axes), form)
+
+    @staticmethod
+    def unmoved(definition: Definition, layer: Stage) -> "Weight":
+        """That of a convolution or a dense layer, in the graph's layout."""
+        position = layer.sources[1]
+        return Weight(
+            position, (Identity(),), definition.shape_at(position), (0,), form_for(definition, layer)
+        )
+
+    @property
+    def packing(self) -> dict[int, tuple[Op, ...]]:
+        narrowing = () if self.form is Form.FLOATS else (NarrowColumns(self.axes, self.form is Form.HALVES),)
+        return {self.position: (*self.ops, *narrowing)}
+
+    @property
+    def tables(self) -> dict[str, Table]:
+        table = Table(self.position, (*self.ops, ColumnKeys(self.axes, self.form is Form.HALVES)))
+        return {} if self.form is Form.FLOATS else {self._table: table}
+
+    @property
+    def note(self) -> str:
+        """For the end of a schedule's description."""
+        return "" if self.form is Form.FLOATS else f", weights in {self.form.name.lower()}"
+
+    @property
+    def _table(self) -> str:
+        return f"columns{self.position}"
+
+    def _key(self, kernel: Kernel, column: Index) -> Expr:
+        at = tensors.ravel(column, [self.shape[axis] for axis in self.axes])
+        return loops.load(kernel.tables[self._table], at)
+
+    def operand(self, kernel: Kernel, index: Index) -> Expr:
+        """An element to multiply by. Halves stay as they are, and sums of them must then be `scaled`."""
+        stored = loops.load(kernel.packed[self.position], tensors.ravel(index, self.shape))
+        if self.form is not Form.BYTES:
+            return stored
+        zero = self._key(kernel, tuple(index[axis] for axis in self.axes))
+        return stored.astype("float32") - zero.astype("float32")
+
+    def scaled(self, kernel: Kernel, column: Index, total: Expr) -> Expr:
+        return total * _power_of_two(self._key(kernel, column)) if self.form is Form.HALVES else total
+
+    def value(self, kernel: Kernel, index: Index) -> Expr:
+        """An element as the float that it stands for."""
+        column = tuple(index[axis] for axis in self.axes)
+        return self.scaled(kernel, column, self.operand(kernel, index).astype("float32"))
+
+    def stand_in(self, kernel: Kernel) -> None:
+        """Have the definition read an `unmoved` weight in place of its input."""
+        storage = Storage.dense(self.shape, "float32", self.form.value)
+        widened = _Widened(kernel.packed[self.position], storage, self, kernel)
+        kernel.operands[kernel.tensors[self.position].te.op] = widened
+
+
+@dataclass(frozen=True)
+class _Widened(Operand):
+    weight: Weight
+    kernel: Kernel
+
+    def load(self, index: Index) -> Expr:
+        return self.weight.value(self.kernel, index)
