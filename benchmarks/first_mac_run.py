@@ -58,8 +58,15 @@ def onnx_runtime(model: Any, x: np.ndarray, provider: str) -> Run:
     return lambda: session.run(["y"], {"x": x})[0]
 
 
+def mlx(model: Any, x: np.ndarray) -> Run:
+    """On MLX's default device, which on a Mac is the GPU."""
+    from benchmarks.mlx_twin import Twin
+
+    return partial(Twin(model), x)
+
+
 def engines(name: str, x: np.ndarray, target: str) -> tuple[ty.Graph, dict[str, Callable[[], Run]]]:
-    """The network, and how to load it in each engine. Beside the emulator, the peers run on the CPU."""
+    """The network, and how to load it in each engine. Beside the emulator, the peers only give results."""
     peers: dict[str, Callable[[], Run]] = {}
     try:
         from benchmarks import networks
@@ -71,6 +78,7 @@ def engines(name: str, x: np.ndarray, target: str) -> tuple[ty.Graph, dict[str, 
         device, provider = ("mps", "CoreML") if target == "metal" else ("cpu", "CPU")
         peers[f"PyTorch, {device}"] = partial(pytorch, model, x, device)
         peers[f"ONNX Runtime, {provider}"] = partial(onnx_runtime, model, x, f"{provider}ExecutionProvider")
+        peers["MLX"] = partial(mlx, model, x)
     return graph, {f"Tilery, {target}": partial(session_run, graph, x, target), **peers}
 
 
@@ -114,7 +122,7 @@ def machine() -> Iterator[str]:
         asked = ["sysctl", "-n", "hw.model", "machdep.cpu.brand_string"]
         yield from subprocess.run(asked, capture_output=True, text=True, check=False).stdout.splitlines()
     yield platform.platform()
-    for package in ("torch", "onnxruntime"):
+    for package in ("torch", "onnxruntime", "mlx"):
         try:
             yield f"{package} {importlib.metadata.version(package)}"
         except importlib.metadata.PackageNotFoundError:

@@ -24,11 +24,14 @@ class Claims:
         readers: Predicates of a producer, its shape and a heavy op that reads it. If one holds, the
             reader becomes a second result of the producer's kernel.
         permutations: Whether an epilogue may reshape and transpose.
+        joins: Predicates of the typed graph and the members of two neighbouring regions, of which the second
+            alone reads the first. If one holds, they become one kernel.
     """
 
     producers: tuple[Callable[[Any, Any], Sequence[Any]], ...] = ()
     readers: tuple[Callable[[Op, Shape, Op], bool], ...] = ()
     permutations: bool = False
+    joins: tuple[Callable[[Any, Any, Any], bool], ...] = ()
 
 
 @dataclass(frozen=True)

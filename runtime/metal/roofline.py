@@ -26,3 +26,5 @@ class Roofline:
 
 ROOFLINES = {"M1": Roofline(8, 2.6e12, 68e9), "M1 Ultra": Roofline(64, 21e12, 800e9)}
 """A base GPU and a large one."""
+RANKED_FOR = "M1"
+"""The one whose estimates the tuner takes for times in the emulator. Launches are shaped for it too."""

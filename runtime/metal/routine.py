@@ -1,5 +1,6 @@
-"""A routine's calls on a Metal device, in the form that the tuner times."""
+"""A routine's calls on a Metal device, in the form that the tuner times. The emulator gives estimates."""
 
+import functools
 import json
 import time
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ import numpy as np
 from tilery.runtime.metal import modules
 from tilery.runtime.metal.device import Device, Held, Memory, Queue
 from tilery.runtime.metal.dispatches import Range, dispatches_of, functions_in
+from tilery.runtime.metal.roofline import RANKED_FOR, ROOFLINES
 from tilery.runtime.workers.jobs import Call, Routine
 
 REPEATS = 8
@@ -42,15 +44,31 @@ class GpuRoutine:
     def repeat(self, count: int) -> None:
         """It repeats each call by itself."""
 
+    @functools.cached_property
+    def _estimates(self) -> list[float]:
+        """For each call, from one run. Without matrices no multiply-adds are counted, and the loads decide."""
+        estimates, gpu = [], ROOFLINES[RANKED_FOR]
+        for queue in self._queues:
+            counts = self._device.call("count", self._module.number, queue.dispatches)
+            estimates.append(
+                sum(
+                    gpu.seconds(d.groups, d.threads, c.matrix_multiply_adds, c.bytes_read + c.bytes_written)
+                    for d, c in zip(queue.dispatches, counts, strict=True)
+                )
+            )
+        return estimates
+
     def run(self) -> np.ndarray:
-        seconds, repeats = [], 1 if self._device.emulated else REPEATS
+        if self._device.emulated:
+            return np.array([self._estimates], float)
+        seconds = []
         for queue in self._queues:
             self._device.call("wait")
             start = time.perf_counter()
-            for _ in range(repeats):
+            for _ in range(REPEATS):
                 queue.launch()
             self._device.call("wait")
-            seconds.append((time.perf_counter() - start) / repeats)
+            seconds.append((time.perf_counter() - start) / REPEATS)
         return np.array([seconds])
 
     def blocks(self) -> list[np.ndarray]:

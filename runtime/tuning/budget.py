@@ -87,6 +87,7 @@ def tune_within(
                 machine.threads,
                 config.records_path,
                 (*dict.fromkeys(tuner.notes), *lost, *notes),
+                machine.is_emulated,
             )
 
         crew.tick = tick

@@ -41,6 +41,7 @@ class TuningReport(Viewable):
         failures: How many trials failed, by reason.
         records: The file that the results were added to.
         notes: Why there are fewer results than there might be.
+        is_estimate: Whether its times are roofline estimates from the emulator, and not measurements.
     """
 
     kernels: tuple[KernelReport, ...]
@@ -50,6 +51,7 @@ class TuningReport(Viewable):
     threads: int
     records: Path
     notes: tuple[str, ...]
+    is_estimate: bool = False
 
     @property
     def trials(self) -> int:
@@ -71,6 +73,11 @@ class TuningReport(Viewable):
         """Of the whole network. It is 1 if nothing was confirmed."""
         return self.seconds_before / self.seconds_after if self.seconds_after else 1.0
 
+    @property
+    def outcome(self) -> str:
+        """The speedup and the target, in words."""
+        return f"{self.speedup:.2f}×{', estimated,' * self.is_estimate} on {self.target}"
+
     def plot(self) -> Any:
         """A matplotlib figure of the slowest kernels, before and after."""
         return views("figures").report(self)
@@ -91,6 +98,6 @@ class TuningReport(Viewable):
             )
             lines.append(f"{name:{width}}{k.trials:6}{times}  {schedule}")
         times = f"{self.seconds_before * 1e3:11.3f}{self.seconds_after * 1e3:10.3f}"
-        lines.append(f"{'total':{width}}{self.trials:6}{times}  {self.speedup:.2f}× on {self.target}")
+        lines.append(f"{'total':{width}}{self.trials:6}{times}  {self.outcome}")
         lines += [f"{count} trial(s) failed: {reason}" for reason, count in self.failures.items()]
         return "\n".join([*lines, *self.notes])

@@ -28,6 +28,8 @@ HOPELESS = 1.15
 FIRST, AGAIN = (3, 0.01), (6, 0.05)
 """The least rounds and seconds: for a candidate, and for one that seems to win."""
 BUILD_SECONDS = 20.0
+EMULATOR_SLOWDOWN = 20
+"""How much longer a trial may take there."""
 TRIAL_OVERHEAD = 0.2
 """About the seconds that a trial takes however short its kernel is."""
 
@@ -150,7 +152,9 @@ class Trials:
         # Time to load, for the reference at half a GFLOP/s, and for every round of a slow candidate.
         flops = dims.typical(task.definition.flops)
         each = task.seconds / len(task.use.names)
-        limit = self.seconds or 4 + flops / 5e8 + 100 * each
+        limit = self.seconds or (4 + flops / 5e8 + 100 * each) * (
+            EMULATOR_SLOWDOWN if self.machine.is_emulated else 1
+        )
 
         def race(job: Job) -> float:
             times = [np.sum(rounds, axis=1) for rounds in self.crew.measure(job, limit)]
@@ -160,7 +164,7 @@ class Trials:
         elements = dims.typical_volume(task.definition.output.shape)
         check = task.routines[None], elements
         job = Job((champion, candidate), self.machine.threads, *FIRST, *check, self.footprint, HOPELESS)
-        if (cost := race(job)) >= MARGIN:
+        if (cost := race(job)) >= MARGIN or self.machine.is_emulated:  # an estimate is never lucky
             return cost
         # The best of many trials is the luckiest too, so its first time does not count.
         return race(dataclasses.replace(job, rounds=AGAIN[0], seconds=AGAIN[1], hopeless=math.inf))

@@ -59,7 +59,8 @@ class Tuner:
         """Aim to finish by `end`. The crew's deadline, a little later, cuts short what overruns."""
         if self.machine.is_emulated:
             self.notes.append(
-                "These times are the emulator's, and say nothing about a GPU. Nothing is recorded."
+                "There is no device, so candidates are ranked by a roofline estimate for an M1, from the "
+                "emulator's counts. These times are estimates, not measurements. Nothing is recorded."
             )
         self._search(end)
         if self._tasks:
@@ -133,6 +134,8 @@ class Tuner:
             raise ToolchainError(f"cannot profile the network: {failure}") from None
         # The first load may also wait for the runner to start, which no later one does.
         loading = min(max(time.monotonic() - started - np.sum(times), 0), 1) / 2
+        if self.machine.is_emulated:  # each load compiles and runs it, which the estimates do not show
+            loading = time.monotonic() - started
         profile, experience = Timed(network, times), Experience()
         chosen = records.chooser(self._choices)
         for number, (definition, use) in enumerate(network.uses.items()):

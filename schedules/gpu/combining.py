@@ -11,17 +11,24 @@ from tilery.schedules.gpu.limits import SIMD_WIDTH, GpuLimits
 
 
 class Team:
-    """Each run of `size` threads in a threadgroup, where `size` is a power of two."""
+    """Each run of `size` threads in a threadgroup, where `size` is a power of two.
 
-    def __init__(self, gpu: GpuLimits, thread: Expr, threads: int, size: int) -> None:
+    If teams are `interleaved`, neighbouring threads belong to neighbouring teams instead.
+    """
+
+    def __init__(
+        self, gpu: GpuLimits, thread: Expr, threads: int, size: int, interleaved: bool = False
+    ) -> None:
         self._gpu, self._thread, self._threads, self.size = gpu, thread, threads, size
-        self.number, self.member = (loops.bind(at, "team") for at in tensors.divide(thread, size))
+        self._apart = threads // size if interleaved else 1
+        place = tensors.divide(thread, self._apart)[::-1] if interleaved else tensors.divide(thread, size)
+        self.number, self.member = (loops.bind(at, "team") for at in place)
 
     def combined(self, value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
         """A butterfly, in the same order with shuffles as without. Every thread of the group must call it."""
-        value, apart = loops.bind(value), 1
+        value, apart = loops.bind(value), self._apart
         memory = _Exchange(self._thread, self._threads)
-        while apart < self.size:
+        while apart < self.size * self._apart:
             is_near = self._gpu.has_simdgroup_matrix and apart < SIMD_WIDTH
             other = shuffled(value, apart) if is_near else memory.swap(value, apart)
             value, apart = loops.bind(combine(value, other)), apart * 2

@@ -14,10 +14,9 @@ from tvm import tirx
 from tilery.dsl.filters.convolution import Conv
 from tilery.dsl.filters.dense import Dense
 from tilery.dsl.symbolic import dims, tensors
-from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
-from tilery.schedules.common.expressions import TeTensor, axes_of
+from tilery.schedules.common.expressions import TeTensor, axes_of, shape_of
 from tilery.schedules.common.kernel import Declined, Operand, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.stages import Reduction, emit_stages, ignores_axes, streaming_variables
@@ -26,9 +25,12 @@ from tilery.schedules.gpu.kernel import THREADS, Kernel, barrier, shuffled
 from tilery.schedules.gpu.limits import FEWEST_THREADS, SIMD_WIDTH
 from tilery.schedules.gpu.weights import Form, Weight
 from tilery.schedules.machine import Machine
+from tilery.schedules.storage import Storage
 
 FEWEST_TERMS = 2
 """With fewer to add up, a thread would only fetch a value for another."""
+MOST_PARTS = 16
+"""Of a sum that its readers add up."""
 
 
 @dataclass(frozen=True)
@@ -66,27 +68,18 @@ def narrow_rule(definition: Definition, machine: Machine, knobs: Knobs) -> Sched
 
 
 def emit_stage(kernel: Kernel, grain: Grain, tensor: TeTensor, out: Operand, reduce: TeTensor | None) -> None:
-    shape = out.storage.shape
-    axes = [axis for axis in out.storage.order if shape[axis] != 1]
-    streaming = streaming_variables(kernel, tensor if reduce is None else reduce)
-    streamed = [] if reduce is None else [axis for axis in axes if axes_of(reduce)[axis] in streaming]
-    if streamed:  # a reduction follows its input, which is the larger
-        axes.append(axes.pop(axes.index(streamed[-1])))
+    def finish(index: Index, total: Expr = None) -> None:
+        out.store(index, kernel.evaluator({} if reduce is None else {reduce: total}).element(tensor, index))
+
+    if reduce is not None:
+        _Reducer(kernel, grain, reduce, out.storage, finish).emit()
+        return
+    shape, axes = out.storage.shape, [axis for axis in out.storage.order if out.storage.shape[axis] != 1]
     sizes = tuple(shape[axis] for axis in axes)
 
     def placed(at: Index) -> Index:
         return tensors.replaced((tensors.size(0),) * len(shape), axes, at)
 
-    def finish(index: Index, total: Expr = None) -> None:
-        out.store(index, kernel.evaluator({} if reduce is None else {reduce: total}).element(tensor, index))
-
-    if reduce is not None:
-        reduction = Reduction(kernel, reduce)
-        along = (
-            [] if streamed else [n for n, variable in enumerate(reduction.variables) if variable in streaming]
-        )
-        _Reducer(kernel, grain, reduction, sizes, along, placed, finish).emit()
-        return
     is_flat = tensor.same_as(kernel.result) and ignores_axes(kernel.definition)
     looped = (dims.volume(sizes),) if is_flat and dims.fixed(sizes) is not None else sizes
 
@@ -96,7 +89,12 @@ def emit_stage(kernel: Kernel, grain: Grain, tensor: TeTensor, out: Operand, red
     kernel.each_element(looped, compute, grain.threads)
 
 
-def _power_of_two_within(limit: int) -> int:
+def emit_parts(kernel: Kernel, total: TeTensor) -> None:
+    """One dispatch for a sum. If that splits it, the later ones add up its parts wherever they read it."""
+    _Reducer(kernel, Grain(), total, Storage.dense(shape_of(total), "float32", "float32"), None).emit()
+
+
+def power_of_two_within(limit: int) -> int:
     return 1 << (max(limit, 1).bit_length() - 1)
 
 
@@ -118,18 +116,25 @@ class _Reducer:
     """Writes one reduction, dealt to the threads of a group and to several groups.
 
     Attributes:
-        along: The reduced axes whose terms lie side by side in memory. If none does, the outputs do.
+        finish: Is given each total. With none, they stay in scratch as their parts.
     """
 
     kernel: Kernel
     grain: Grain
-    reduction: Reduction
-    sizes: Shape
-    along: list[int]
-    placed: Callable[[Index], Index]
-    finish: Callable[[Index, Expr], None]
+    tensor: TeTensor
+    storage: Storage
+    finish: Callable[[Index, Expr], None] | None
 
     def __post_init__(self) -> None:
+        shape, streaming = self.storage.shape, streaming_variables(self.kernel, self.tensor)
+        self.reduction = Reduction(self.kernel, self.tensor)
+        self.axes = [axis for axis in self.storage.order if shape[axis] != 1]
+        streamed = [axis for axis in self.axes if axes_of(self.tensor)[axis] in streaming]
+        if streamed:  # a reduction follows its input, which is the larger
+            self.axes.append(self.axes.pop(self.axes.index(streamed[-1])))
+        self.sizes = tuple(shape[axis] for axis in self.axes)
+        # The reduced axes whose terms lie side by side in memory. If none does, the outputs do.
+        self.along = [n for n, v in enumerate(self.reduction.variables) if v in streaming and not streamed]
         self.outputs = dims.volume(self.sizes)
         self.order = sorted(range(len(self.reduction.extents)), key=self.along.__contains__)
         deals = [
@@ -140,7 +145,7 @@ class _Reducer:
         busy = self.kernel.machine.busy_groups
         # A split costs a second dispatch, so a finer grain that fills the GPU without one comes first.
         deal = min(deals, key=lambda deal: (-min(deal.groups, busy), deal.splits > 1))
-        if deal.groups < busy and deals[0].splits == 1:
+        if deal.groups < busy and deals[0].splits == 1 and self.finish:
             deal = max((deal for deal in deals if deal.splits == 1), key=lambda deal: deal.groups)
         self.threads, self.parts, self.splits, _ = deal
 
@@ -150,23 +155,25 @@ class _Reducer:
             return _Deal(threads, 1, 1, dims.ceil_div(outputs, threads))
         runs = dims.typical_volume(tuple(self.reduction.extents)) // terms
         # Neighbouring threads must read neighbouring values: terms, or else at least eight outputs.
-        most = threads if self.along else threads // _power_of_two_within(min(outputs, 8))
+        most = threads if self.along else threads // power_of_two_within(min(outputs, 8))
         wanted = max(self.kernel.machine.busy_groups * THREADS // outputs, SIMD_WIDTH if self.along else 1)
-        parts = _power_of_two_within(min(most, wanted, runs))
+        parts = power_of_two_within(min(most, wanted, runs))
         blocks = dims.ceil_div(outputs, threads // parts)
         splits = dims.ceil_div(self.kernel.machine.busy_groups, blocks)
-        splits = max(min(splits, runs // parts // 4), 1)
+        most = runs // parts // 4 if self.finish else min(dims.ceil_div(runs, parts), MOST_PARTS)
+        splits = max(min(splits, most), 1)
         return _Deal(threads, parts, splits, blocks * splits)
 
     def index(self, output: Expr) -> Index:
-        return self.placed(tensors.unravel(output, self.sizes))
+        zeros = (tensors.size(0),) * len(self.storage.shape)
+        return tensors.replaced(zeros, self.axes, tensors.unravel(output, self.sizes))
 
     def emit(self) -> None:
         kernel, reduction, threads = self.kernel, self.reduction, self.threads
         columns, count = threads // self.parts, tensors.size(self.outputs)
-        partial_sums = (
-            kernel.shared(self.outputs * self.splits, "partial", reduction.dtype) if self.splits > 1 else None
-        )
+        finish, partial_sums = self.finish, None
+        if self.splits > 1 or finish is None:
+            partial_sums = kernel.shared(self.outputs * self.splits, "partial", reduction.dtype)
         blocks = dims.ceil_div(self.outputs, columns)
         with kernel.launch(self.splits * blocks, threads) as (group, thread):
             split, block = tensors.unravel(group, (self.splits, blocks))
@@ -180,18 +187,29 @@ class _Reducer:
             self._combine(total, thread, 1 if self.along else columns)
 
             def write() -> None:
-                if partial_sums is None:
-                    self.finish(self.index(output), loops.load(total, 0))
+                if finish and partial_sums is None:
+                    finish(self.index(output), loops.load(total, 0))
                 else:
                     loops.store(partial_sums, split * count + output, loops.load(total, 0))
 
             loops.branch(tirx.all(output < count, part == 0), write)
 
+        def added_up(index: Index) -> Expr:
+            output = tensors.ravel([index[axis] for axis in self.axes], self.sizes)
+            first, *others = (
+                loops.load(partial_sums, split * count + output) for split in range(self.splits)
+            )
+            return sum(others, first)
+
+        if finish is None:
+            kernel.read_as(self.tensor, added_up)
+            return
+
         def gather(output: Expr) -> None:
             total = self._started()
             with loops.serial(self.splits, "split") as split:
                 self._add(total, loops.load(partial_sums, split * count + output))
-            self.finish(self.index(output), loops.load(total, 0))
+            finish(self.index(output), loops.load(total, 0))
 
         if partial_sums is not None:
             kernel.each(self.outputs, gather, threads)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import tvm.script.ir_builder.tirx as T
@@ -13,8 +14,10 @@ from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
-from tilery.schedules.common.kernel import BaseKernel
+from tilery.schedules.common.expressions import TeTensor, shape_of
+from tilery.schedules.common.kernel import BaseKernel, Operand
 from tilery.schedules.gpu.limits import FEWEST_THREADS, GpuLimits
+from tilery.schedules.storage import Storage
 
 THREADS = 256
 """In a threadgroup, unless a schedule needs otherwise. Any kernel can have this many."""
@@ -22,8 +25,22 @@ QUAD = 4
 """The floats in one load."""
 
 
+@dataclass(frozen=True)
+class _Computed(Operand):
+    element: Callable[[Index], Expr]
+
+    def load(self, index: Index) -> Expr:
+        return self.element(index)
+
+
 class Kernel(BaseKernel):
     machine: GpuLimits
+
+    def read_as(self, tensor: TeTensor, element: Callable[[Index], Expr]) -> None:
+        """From here on, the definition gets a float tensor's elements from `element`. It counts as row-major."""
+        self.operands[tensor] = _Computed(
+            None, Storage.dense(shape_of(tensor), "float32", "float32"), element
+        )
 
     @contextmanager
     def launch(self, groups: Size, threads: int = THREADS) -> Iterator[tuple[Expr, Expr]]:

@@ -4,7 +4,18 @@ from tilery.schedules.common.kernel import Declined, Rule, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.stages import concatenation
 from tilery.schedules.definition import Definition
-from tilery.schedules.gpu import attention, depthwise, generic, rows, statistics, tile_loops, tiled, winograd
+from tilery.schedules.gpu import (
+    attention,
+    bottleneck,
+    depthwise,
+    generic,
+    group_norm,
+    rows,
+    statistics,
+    tile_loops,
+    tiled,
+    winograd,
+)
 from tilery.schedules.machine import Claims, Machine
 
 
@@ -27,6 +38,8 @@ def _unclaimed(rule: Rule) -> Rule:
 RULES: dict[str, Rule] = {
     "tile loop": tile_loops.rule,
     "attention": attention.rule,
+    "bottleneck": bottleneck.rule,
+    "group norm": group_norm.rule,
     "depthwise": _unclaimed(depthwise.rule),
     "winograd": _unclaimed(winograd.rule),
     "tiled": _unclaimed(tiled.rule),
@@ -36,4 +49,4 @@ RULES: dict[str, Rule] = {
     "concat": lambda definition, *_: concatenation(definition, generic.emit_stage, generic.Grain()),
     "generic": generic.rule,
 }
-CLAIMS = Claims(producers=(attention.claim, statistics.claim))
+CLAIMS = Claims(producers=(attention.claim, statistics.claim), joins=(bottleneck.join, group_norm.join))

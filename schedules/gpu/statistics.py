@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from tilery.dsl.filters.norms.group import PooledStatistics
+from tilery.dsl.filters.norms.group import GroupNorm, PooledStatistics
 from tilery.dsl.filters.norms.instance import InstanceStatistics
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.tensors import Expr
@@ -45,7 +45,8 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         raise Declined("it is not the statistics of a norm")
     is_pooled = all(stage and isinstance(stage.op, PooledStatistics) for stage in others)
     shape = definition.shape_at(first.sources[0])
-    if 0 in shape or not is_pooled or len(definition.results) > 1:
+    is_applied = any(isinstance(stage.op, GroupNorm) for stage in definition.stages)
+    if 0 in shape or not is_pooled or len(definition.results) > 1 or is_applied:
         raise Declined("it is empty, or computes more than statistics")
     is_channels_last = 1 in definition.input_behind(first.sources[0]).long_axes[-1:]
     pixels = dims.typical_volume((shape[0] if first.op.across_batch else 1, *shape[2:]))

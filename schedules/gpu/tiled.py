@@ -19,7 +19,7 @@ from tilery.schedules.gpu.limits import as_gpu
 from tilery.schedules.gpu.products import Place, Product, product_of
 from tilery.schedules.gpu.slabs import Slabs, cover
 from tilery.schedules.gpu.sums import SIDE, Sums, Tiling, sums_for
-from tilery.schedules.gpu.tiles import Work, choose_tiling
+from tilery.schedules.gpu.tiles import FEWEST_ROWS, Work, choose_tiling
 from tilery.schedules.gpu.weights import Form
 from tilery.schedules.machine import Machine
 
@@ -32,7 +32,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     rows, columns, depth = (
         dims.typical(dims.volume(box), OPEN_SIZE) for box in (product.rows, product.columns, product.depth)
     )
-    if (rows < SIDE // 2 or rows * columns < 2 * SIDE) and not knobs.insists:
+    if (rows < FEWEST_ROWS or rows * columns < 2 * SIDE) and not knobs.insists:
         raise Declined("it has too few rows or columns for 8×8 matrices, and a reduction serves it better")
 
     gpu = as_gpu(machine)

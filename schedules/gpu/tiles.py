@@ -13,6 +13,8 @@ TILES = (
     *((32, 16), (16, 32), (16, 16), (8, 32)),
 )
 """Rows and columns."""
+FEWEST_ROWS = SIDE // 2
+"""With fewer, most of each 8×8 matrix would be wasted."""
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 SHORTEST_SHARE = 64
 """Of the depth. With less, a threadgroup would spend more on its partial sums than on its products."""

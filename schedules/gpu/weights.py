@@ -16,10 +16,9 @@ from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 from tilery.schedules.arithmetic import Arithmetic
 from tilery.schedules.common import loops
-from tilery.schedules.common.kernel import Operand, Table
+from tilery.schedules.common.kernel import Table
 from tilery.schedules.definition import Definition, Stage
 from tilery.schedules.gpu.kernel import Kernel
-from tilery.schedules.storage import Storage
 
 MANTISSA_BITS, EXPONENT_MASK, EXPONENT_BIAS = 23, 0x7F800000, 127
 TOP_EXPONENT = 14
@@ -174,15 +173,4 @@ class Weight:
 
     def stand_in(self, kernel: Kernel) -> None:
         """Have the definition read an `unmoved` weight in place of its input."""
-        storage = Storage.dense(self.shape, "float32", self.form.value)
-        widened = _Widened(kernel.packed[self.position], storage, self, kernel)
-        kernel.operands[kernel.tensors[self.position].te.op] = widened
-
-
-@dataclass(frozen=True)
-class _Widened(Operand):
-    weight: Weight
-    kernel: Kernel
-
-    def load(self, index: Index) -> Expr:
-        return self.weight.value(self.kernel, index)
+        kernel.read_as(kernel.tensors[self.position].te.op, lambda index: self.value(kernel, index))

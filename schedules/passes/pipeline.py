@@ -21,6 +21,7 @@ from tilery.schedules.passes import (
 from tilery.schedules.passes.building import remove_dead
 from tilery.schedules.passes.decomposition import decompose
 from tilery.schedules.passes.graph import Graph
+from tilery.schedules.passes.joining import join_regions
 from tilery.schedules.passes.limits import fit_to_budget
 from tilery.schedules.passes.ordering import order_for_training
 from tilery.schedules.passes.patterns import Rewrite, rewrite
@@ -66,6 +67,7 @@ def pipeline(
         ("concatenate_in_place", layout.concatenate_in_place, fused),
         ("reshape_in_place", views.reshape_in_place, fused),
         ("read_through_strides", views.read_through_strides, fused),
+        ("join_regions", partial(join_regions, joins=claims.joins), fused and bool(claims.joins)),
     ]
     return {name: run for name, run, applies in passes if applies}
 

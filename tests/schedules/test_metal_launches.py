@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from comparing import assert_close
-from depth import first_of
+from depth import first_of, thorough
 from guarded import as_choices
 from networks import noise
 
@@ -156,6 +156,67 @@ def test_a_group_norms_statistics_are_one_kernel(shape, groups, open_sizes):
     assert_close(found, F.group_norm(double(values), groups))
     assert len(launches(ty.Graph(ty.group_norm(ty.image("x", shape[1]), groups)), shape)) <= 5
     assert sum(text.startswith("statistics") for text in schedules) == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups", "target", "open_sizes"),
+    first_of(
+        [
+            ((2, 16, 19, 23), 4, EMULATED, False),
+            ((1, 30, 9, 11), 6, BASIC, True),
+            ((2, 8, 3, 2), 8, EMULATED, True),
+            ((1, 64, 2, 2), 2, BASIC, False),
+            ((1, 4, 150, 131), 4, EMULATED, False),
+        ],
+        1,
+    ),
+)
+def test_a_group_norm_merges_its_statistics_as_it_normalizes(shape, groups, target, open_sizes):
+    values, gamma = noise(*shape) + noise(1, shape[1], 1, 1, seed=1) + 30, noise(shape[1], seed=2)
+    y = ty.max_pool(ty.silu(ty.group_norm(ty.max_pool(ty.image("x", shape[1]), 1), groups, gamma)), 2)
+    (found,), schedules = run([y], values, target, open_sizes)
+    assert_close(found, F.max_pool2d(F.silu(F.group_norm(double(values), groups, double(gamma))), 2))
+    assert sum(text.startswith("group norm") for text in schedules) == 1
+    assert not any(text.startswith("statistics") for text in schedules)
+
+
+def gate(channels, hidden):
+    """A squeeze-and-excite block, and its two weights."""
+    x = ty.max_pool(ty.image("x", channels), 1)
+    a, b = noise(hidden, channels, 1, 1, seed=1) / 4, noise(channels, hidden, 1, 1, seed=2) / 4
+    squeezed = ty.silu(ty.conv(ty.global_avg_pool(x), weight=a, bias=np.ones(hidden)))
+    return ty.Graph(x * ty.sigmoid(ty.conv(squeezed, weight=b, bias=False))), a, b
+
+
+@pytest.mark.parametrize(
+    ("shape", "hidden", "target", "precision"),
+    first_of(
+        [
+            ((2, 20, 17, 19), 6, EMULATED, "float32"),
+            ((1, 490, 5, 5), 21, EMULATED, "16bit"),
+            ((3, 300, 9, 9), 3, BASIC, "16bit"),
+            ((1, 490, 14, 14), 21, BASIC, "float32"),
+        ],
+        1,
+    ),
+)
+def test_a_gate_is_one_kernel(shape, hidden, target, precision):
+    (graph, a, b), x = gate(shape[1], hidden), noise(*shape) + noise(*shape[:2], 1, 1, seed=3)
+    session = ty.compile(graph, shape, target=target, precision=precision)
+    squeezed = F.silu(F.conv2d(double(x).mean((2, 3), keepdim=True), double(a)) + 1)
+    wanted = double(x) * F.conv2d(squeezed, double(b)).sigmoid()
+    assert_close(*session.run(x).values(), wanted, 1e-2 if precision == "16bit" else 1e-5)
+    (step,) = (step for step in session.kernels if step.schedule.startswith("bottleneck"))
+    assert step.metal_source.count("kernel void") == (3 if hidden > 20 else 2)
+    assert ("halves" in step.schedule) == (precision == "16bit")
+
+
+@thorough
+def test_joined_kernels_can_be_shown_for_a_cpu():
+    norm = ty.Graph(ty.max_pool(ty.group_norm(ty.max_pool(ty.image("x", 64), 1), 4), 2))
+    for graph in (gate(64, 16)[0], norm):
+        session = ty.compile(graph, (1, 64, 8, 8), target=EMULATED)
+        assert all("ret" in step.assembly for step in session.kernels)
 
 
 @pytest.mark.parametrize(

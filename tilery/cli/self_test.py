@@ -44,6 +44,17 @@ def _attention(x: Node) -> Node:
     return ty.softmax(tokens @ ty.transpose(tokens, (0, 1, 3, 2)) * 0.05, 3) @ tokens
 
 
+def _quantized(x: Node) -> Node:
+    codes = ty.constant(np.random.default_rng(0).integers(0, 256, (8, SHAPE[1], 3, 3), np.uint8))
+    values = ty.dequantize_linear(ty.quantize_linear(x, 1 / 32, 128), 1 / 32, 128)
+    return ty.conv(values, weight=ty.dequantize_linear(codes, 0.01, 100))
+
+
+def _gate(x: Node) -> Node:
+    h = ty.silu(ty.group_norm(ty.conv(x, 32, 1), 8))
+    return ty.sigmoid(ty.conv(ty.silu(ty.conv(ty.global_avg_pool(h), 8, 1)), 32, 1))
+
+
 _FAMILIES: dict[str, Maker] = {
     "elementwise": lambda x: ty.clip(x * x - x, 0, 3),
     "mathematics": _mathematics,
@@ -61,6 +72,8 @@ _FAMILIES: dict[str, Maker] = {
     "resizing": lambda x: ty.resize(x, (31, 17)),
     "float16 storage": partial(_stored_as, "float16"),
     "unorm8 storage": partial(_stored_as, "unorm8"),
+    "8-bit weights": _quantized,
+    "group norm and gate": _gate,
     "a network in one arena": _network,
 }
 
@@ -111,6 +124,24 @@ def _basic_kernels(options: dict[str, Any]) -> float:
     return _family(_network, options | {"target": {"kind": options["target"], "thread_warp_size": 1}})
 
 
+def _halves(options: dict[str, Any]) -> float:
+    """A float matrix times one of halves. The values are whole numbers that 16 bits hold exactly."""
+
+    def layers(x: Node) -> Node:
+        signs = ty.conv(ty.sign(x), weight=np.sign(_noise((24, SHAPE[1], 3, 3))), bias=False)
+        return ty.conv(signs, weight=np.rint(_noise((8, 24, 1, 1)) * 9) * 2.0**40, bias=False)
+
+    found = ty.compile(_graph(layers), precision="16bit", **options).run(_noise())
+    return _error(found, ty.compile(_graph(layers)).run(_noise()))
+
+
+def _tiles(options: dict[str, Any]) -> float:
+    graph = _graph(lambda x: ty.conv(ty.relu(ty.conv(x, 256, 1)), 4, 3))
+    limit = ty.compile(graph, SHAPE, **options).plan.total_bytes // 2
+    found = ty.compile(graph, SHAPE, memory_limit=limit, **options).run(_noise())
+    return _error(found, ty.compile(graph).run(_noise()))
+
+
 def _open_sizes(options: dict[str, Any]) -> float:
     session = ty.compile(_graph(_network), {"x": SHAPE}, modes=["RESIZE_CHECK"], **options)
     session.resize({"x": (1, 16, 4, 6)})
@@ -147,6 +178,8 @@ def examine(options: dict[str, Any]) -> Iterator[tuple[str, str, bool]]:
         "integer overflow": _overflow,
         "repeatable sums": _repeatable,
         "basic kernels": _basic_kernels,
+        "16 bits": _halves,
+        "tiles": _tiles,
         "open sizes": _open_sizes,
         "training": _training,
         "exported source": partial(_export, ".metal"),

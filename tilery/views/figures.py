@@ -99,7 +99,7 @@ def report(report: TuningReport) -> Figure:
         "before": ([k.seconds_before for k in kernels], "0.7"),
         "after": ([k.seconds_after for k in kernels], GREEN),
     }
-    return _bars([kernel.names[0] for kernel in kernels], series, f"{report.speedup:.2f}× on {report.target}")
+    return _bars([kernel.names[0] for kernel in kernels], series, report.outcome)
 
 
 def roofline(profile: Profile) -> Figure:

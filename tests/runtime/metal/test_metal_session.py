@@ -203,6 +203,19 @@ def test_records_serve_only_their_own_target(tmp_path):
 
 
 @thorough
+@pytest.mark.parametrize("precision", ["float32", "16bit"])
+def test_with_no_device_the_tuner_ranks_by_the_estimate(precision, tmp_path):
+    graph, x = ty.Graph(ty.dense(ty.tensor("x", (32, 256)), 64)), noise(32, 256)
+    options = {"target": EMULATED, "precision": precision, "records": tmp_path / "r"}
+    report = ty.tune(graph, budget_s=200, max_trials=8, **options)
+    estimate = ty.compile(graph, **options).profile(x).estimated_seconds["M1"]
+    assert report.trials and not report.failures and report.seconds_before == pytest.approx(estimate)
+    assert report.seconds_after < report.seconds_before and report.as_dict()["is_estimate"]
+    assert all("estimated" in text for text in (str(report), report._repr_html_()))
+    assert (tmp_path / "r").read_text() == ""
+
+
+@thorough
 def test_running_and_tuning_on_another_machine(tmp_path, unused_port):
     with contextlib.ExitStack() as stack:
         _, tracker = stack.enter_context(serving("tracker", "--port", str(unused_port)))

@@ -1,0 +1,42 @@
+"""Joining neighbouring regions into one kernel, for a target on which a small step costs a whole launch.
+
+It comes after the memory limit's pass and the layouts, which so see only the usual regions.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from tilery.schedules.passes.chains import is_private
+from tilery.schedules.passes.fusion import MAX_MEMBERS
+from tilery.schedules.passes.graph import Graph, Region, Role
+from tilery.schedules.passes.tensor import Tensor
+
+Join: TypeAlias = Callable[[Graph, Sequence[Tensor], Sequence[Tensor]], bool]
+"""Whether a rule takes the members of one region together with those of the next, which reads its result."""
+
+
+def join_regions(graph: Graph, joins: Sequence[Join]) -> Graph:
+    regions: list[Region] = []  # from the last on
+    following = None  # the place among those of the next one that is part of a run
+    for region in reversed(graph.regions):
+        if graph.facts[region.results[0]].static:
+            regions.append(region)
+        elif following is not None and _can_join(graph, region, reader := regions[following], joins):
+            regions[following] = replace(reader, members=(*region.members, *reader.members))
+        else:
+            following = len(regions)
+            regions.append(region)
+    return replace(graph, regions=tuple(reversed(regions)))
+
+
+def _can_join(graph: Graph, first: Region, second: Region, joins: Sequence[Join]) -> bool:
+    if any(region.role is not Role.KERNEL or len(region.results) > 1 for region in (first, second)):
+        return False
+    result, inputs = graph[first.results[0]], {*graph.inputs_of(first), *graph.inputs_of(second)}
+    readers = graph.readers.get(result.id, ())
+    if not readers or not is_private(graph, result) or readers[0].id not in second.members:
+        return False
+    members = [[graph[id] for id in region.members] for region in (first, second)]
+    is_small = max(len(inputs), sum(map(len, members))) <= MAX_MEMBERS
+    return is_small and any(join(graph, *members) for join in joins)
