@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from tilery.schedules.passes.chains import is_private
 from tilery.schedules.passes.fusion import MAX_MEMBERS
 from tilery.schedules.passes.graph import Graph, Region, Role
 from tilery.schedules.passes.tensor import Tensor
@@ -35,7 +34,9 @@ def _can_join(graph: Graph, first: Region, second: Region, joins: Sequence[Join]
         return False
     result, inputs = graph[first.results[0]], {*graph.inputs_of(first), *graph.inputs_of(second)}
     readers = graph.readers.get(result.id, ())
-    if not readers or not is_private(graph, result) or readers[0].id not in second.members:
+    if result.materialized or len(readers) != 1 or readers[0].id not in second.members:
+        return False
+    if graph.facts[result.id].phase is not graph.facts[second.results[0]].phase:
         return False
     members = [[graph[id] for id in region.members] for region in (first, second)]
     is_small = max(len(inputs), sum(map(len, members))) <= MAX_MEMBERS

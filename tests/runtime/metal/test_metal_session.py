@@ -205,9 +205,9 @@ def test_records_serve_only_their_own_target(tmp_path):
 @thorough
 @pytest.mark.parametrize("precision", ["float32", "16bit"])
 def test_with_no_device_the_tuner_ranks_by_the_estimate(precision, tmp_path):
-    graph, x = ty.Graph(ty.dense(ty.tensor("x", (32, 256)), 64)), noise(32, 256)
+    graph, x = ty.Graph(ty.conv(ty.image("x", 8), 8, 3, groups=8)), noise(1, 8, 34, 34)
     options = {"target": EMULATED, "precision": precision, "records": tmp_path / "r"}
-    report = ty.tune(graph, budget_s=200, max_trials=8, **options)
+    report = ty.tune(graph, x.shape, budget_s=200, max_trials=6, **options)
     estimate = ty.compile(graph, **options).profile(x).estimated_seconds["M1"]
     assert report.trials and not report.failures and report.seconds_before == pytest.approx(estimate)
     assert report.seconds_after < report.seconds_before and report.as_dict()["is_estimate"]
