@@ -14,6 +14,12 @@ class Arithmetic(enum.Enum):
     """
     BYTES = "bytes"
     """As `CENTRED`, but the input has one zero point for all its codes, and the weights fit int8."""
+    CODED_WEIGHT = "coded weight"
+    """The weight is as in `CENTRED`, and the input is any float."""
+
+    @property
+    def has_whole_weights(self) -> bool:
+        return self.is_integer or self is Arithmetic.CODED_WEIGHT
 
     @property
     def is_integer(self) -> bool:

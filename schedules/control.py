@@ -9,13 +9,13 @@ from typing import TypeAlias
 from tilery.dsl.errors import GraphError
 from tilery.dsl.filters.control import Carried, Choose, Enter, Repeat, Rows
 from tilery.dsl.filters.counting import Check, Measure
-from tilery.dsl.filters.detection import RoiAlign, RoiAlignGradient, Suppression
+from tilery.dsl.filters.detection import Suppression
 from tilery.dsl.operation import Op
 from tilery.dsl.symbolic import dims
 from tilery.schedules.calls import Call, Listing
 from tilery.schedules.program import Control, Slot
 
-NEED_A_CPU = (Choose, Enter, Measure, RoiAlign, RoiAlignGradient, Suppression)
+NEED_A_CPU = (Choose, Measure, Suppression)
 
 Guard: TypeAlias = tuple[Slot, bool]
 """A flag, and the value that it must have."""

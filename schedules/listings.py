@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tilery.dsl.filters.control import Gate, Repeat
+from tilery.dsl.filters.control import Gate
 from tilery.dsl.filters.counting import Check
 from tilery.schedules.control import NEED_A_CPU
 from tilery.schedules.cpu.machine import host
@@ -22,8 +22,8 @@ def listing(step: Step, machine: Machine, updated: frozenset[int], language: str
     if not step.definition.stages:
         return f"// No {language}: a pass made or edited this kernel for the {machine.processor}."
     other = SHOWN_FOR[language]()
-    if not other.follows_data and isinstance(
-        step.definition.stages[-1].op, (*NEED_A_CPU, Check, Gate, Repeat)
-    ):
+    last = step.definition.stages[-1]
+    has_condition = isinstance(last.op, Gate) and len(last.sources) > 2
+    if not other.follows_data and (has_condition or isinstance(last.op, (*NEED_A_CPU, Check))):
         return f"// No {language}: this step needs a CPU."
     return other.listing(schedule_kernel(step.definition, other), frozenset())

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tilery.dsl.errors import UnsupportedError, compiling
-from tilery.dsl.filters.control import Enter
+from tilery.dsl.filters.control import Gate
+from tilery.dsl.filters.sizes import Sizes
 from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Shape
@@ -20,6 +21,7 @@ from tilery.schedules.passes.building import typed_graph
 from tilery.schedules.passes.graph import Graph
 from tilery.schedules.passes.pipeline import Pass, after_all, after_each, pipeline
 from tilery.schedules.passes.printing import show
+from tilery.schedules.passes.tensor import Tensor
 from tilery.schedules.program import Program
 from tilery.schedules.rules import schedule_kernel
 from tilery.schedules.savings import Budget
@@ -90,12 +92,18 @@ def _require_runnable(graph: Graph, machine: Machine) -> None:
     for tensor in graph if machine.lacks or not machine.follows_data else ():
         if (encoding := graph.facts[tensor.id].encoding) in machine.lacks:
             raise UnsupportedError(f"node {tensor.handle!r} is {encoding}, which {machine.target_name} lacks")
-        enters_tiles = isinstance(tensor.op, Enter) and tensor.record is None  # no node asked for that loop
-        if isinstance(tensor.op, NEED_A_CPU) and not machine.follows_data and not enters_tiles:
+        is_loop = isinstance(tensor.op, Gate) and not (machine.counts_turns and _is_counted(graph, tensor))
+        if (isinstance(tensor.op, NEED_A_CPU) or is_loop) and not machine.follows_data:
             raise UnsupportedError(
-                f"node {tensor.handle!r} is not supported on {machine.target_name}: loops, branches, "
-                "roi_align and sizes that depend on data need a CPU"
+                f"node {tensor.handle!r} is not supported on {machine.target_name}: loops, branches "
+                "and sizes that depend on data need a CPU"
             )
+
+
+def _is_counted(graph: Graph, gate: Tensor) -> bool:
+    """Whether the turns of its loop follow from shapes."""
+    _, turns, *conditions = graph.sources(gate)
+    return isinstance(turns.op, Sizes) and not conditions
 
 
 def _pipeline(machine: Machine, fused: bool, budget: Budget | None) -> dict[str, Pass]:

@@ -24,6 +24,7 @@ class Claims:
         readers: Predicates of a producer, its shape and a heavy op that reads it. If one holds, the
             reader becomes a second result of the producer's kernel.
         permutations: Whether an epilogue may reshape and transpose.
+        coded_weights: Whether a layer reads a quantized weight as codes even if its input is not quantized.
         joins: Predicates of the typed graph and the members of two neighbouring regions, of which the second
             alone reads the first. If one holds, they become one kernel.
     """
@@ -31,6 +32,7 @@ class Claims:
     producers: tuple[Callable[[Any, Any], Sequence[Any]], ...] = ()
     readers: tuple[Callable[[Op, Shape, Op], bool], ...] = ()
     permutations: bool = False
+    coded_weights: bool = False
     joins: tuple[Callable[[Any, Any, Any], bool], ...] = ()
 
 
@@ -53,7 +55,7 @@ class Machine(abc.ABC):
         allows_aliasing: Whether a kernel may write its result over one of its inputs.
         vectorizes_loops: Whether its compiler turns a plain innermost loop into vector instructions.
         follows_data: Whether data may decide a size, or which steps run.
-        repeats_tiles: Whether it runs loops over tiles, whose turns follow from shapes, even without that.
+        counts_turns: Whether, even without that, it runs loops whose turns follow from shapes.
         lacks: The encodings that it cannot store.
         processor: What people call it.
         language: The language that its kernels are translated to, unless they go straight to machine code.
@@ -73,7 +75,7 @@ class Machine(abc.ABC):
     allows_aliasing: ClassVar[bool] = True
     vectorizes_loops: ClassVar[bool] = True
     follows_data: ClassVar[bool] = False
-    repeats_tiles: ClassVar[bool] = False
+    counts_turns: ClassVar[bool] = False
     lacks: ClassVar[tuple[str, ...]] = ()
     processor: ClassVar[str] = "CPU"
     language: ClassVar[str | None] = None

@@ -1,4 +1,4 @@
-"""Filters for boxes: non-maximum suppression, and sampling each box's features. Only a CPU has kernels."""
+"""Filters for boxes: non-maximum suppression, and sampling each box's features."""
 
 import math
 from collections.abc import Sequence

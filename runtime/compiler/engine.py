@@ -166,7 +166,7 @@ class Engine:
         if self.config.memory_limit is None:
             return lowered()
         why_no_tiles = "with passes=" if self.config.passes else ""
-        if not machine.follows_data and not machine.repeats_tiles:
+        if not machine.follows_data and not machine.counts_turns:
             why_no_tiles = f"on {machine.target_name}"
         return within_limit(self.config.memory_limit, lowered, sizes, modes, manager, why_no_tiles)
 

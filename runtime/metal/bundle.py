@@ -23,8 +23,9 @@ from tilery.runtime.metal.bundle_files import (
     manifest_checksum,
     source_checksum,
 )
-from tilery.runtime.metal.dispatches import step_dispatches, unrolled
+from tilery.runtime.metal.dispatches import step_dispatches
 from tilery.runtime.metal.library import translate_steps
+from tilery.runtime.metal.unrolling import unrolled
 from tilery.runtime.system import cache
 from tilery.schedules.gpu.machine import METAL
 from tilery.schedules.program import Step
@@ -75,7 +76,7 @@ def write_bundle(
     if len(text) > MAX_HEADER_BYTES:  # ty.load would refuse it
         raise UnsupportedError(
             f"a run has {len(dispatches)} dispatches, which are too many for a manifest; "
-            "a larger memory_limit takes fewer tiles"
+            "export shorter sequences, or fewer tiles under a larger memory_limit"
         )
     write_atomically(
         {

@@ -10,8 +10,7 @@ from tilery.runtime.metal import modules
 from tilery.runtime.metal.driver import Binding, Dispatch
 from tilery.runtime.planning.executable import Arguments, Count, OpenSize, Place
 from tilery.schedules.gpu.limits import INFINITY_BITS, MAX_OPEN_SIZE
-from tilery.schedules.program import Program, Step
-from tilery.schedules.tiles import PlaceTile
+from tilery.schedules.program import Step
 
 Phases: TypeAlias = Sequence[Mapping[str, Any]]
 """As the translation to Metal gives them."""
@@ -46,25 +45,6 @@ def dispatches_of(
         if groups:
             dispatches.append(Dispatch(phase["name"], groups, threads, bindings, constants))
     return dispatches
-
-
-def tile_loops(program: Program, sizes: Mapping[Symbol, int]) -> dict[range, int]:
-    """The steps of each loop over tiles, which are the only loops on a GPU, and its turns."""
-    turns = {}
-    for first, last in sorted(program.loops):
-        ops = (step.definition.stages[-1].op for step in program.steps[first:last])
-        tiles = next(op.tiles for op in ops if isinstance(op, PlaceTile))
-        turns[range(first, last + 1)] = dims.evaluate(tiles, sizes)
-    return turns
-
-
-def unrolled(program: Program, sizes: Mapping[Symbol, int]) -> list[range]:
-    """The steps of one run, in stretches. A loop's stretch comes once for each tile."""
-    stretches, start = [], 0
-    for steps, turns in tile_loops(program, sizes).items():
-        stretches += [range(start, steps.start), *[steps] * turns]
-        start = steps.stop
-    return [*stretches, range(start, len(program.steps))]
 
 
 def step_dispatches(

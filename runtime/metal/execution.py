@@ -20,12 +20,14 @@ from tilery.runtime.feeding.results import Results
 from tilery.runtime.memory.blocks import aligned_empty
 from tilery.runtime.metal.device import Held, Memory, Queue
 from tilery.runtime.metal.device_array import DeviceArray
-from tilery.runtime.metal.dispatches import Phases, step_dispatches, tile_loops, unrolled
+from tilery.runtime.metal.dispatches import Phases, step_dispatches
 from tilery.runtime.metal.profile import DispatchProfile, describe_step
+from tilery.runtime.metal.unrolling import Walk, unrolled
 from tilery.runtime.planning.executable import bytes_of
 from tilery.runtime.planning.planned import Planned
 from tilery.runtime.system.native import bytes_at
 from tilery.schedules.program import Slot, Step
+from tilery.schedules.tiles import PlaceTile
 
 Uploads = dict[int, tuple[np.ndarray, Memory]]
 """By the id of each weight: it, and its copy on the device."""
@@ -51,7 +53,7 @@ class GpuExecution(Execution):
         self._lazy = [handle for handle in snapshot.exports if not snapshot.records[handle].synchronize]
         self._staying: list[str] = []
         self._stretches = unrolled(program, planned.executable.sizes)
-        self._loops, self._turns = tile_loops(program, planned.executable.sizes), Counter[range]()
+        self._walk = Walk(program, planned.executable.sizes)
         numbers = itertools.count()
 
         def ports(slots: Mapping[str, Slot], inside: SessionMode) -> dict[str, Port]:
@@ -113,7 +115,7 @@ class GpuExecution(Execution):
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         program = self.planned.program
-        self._turns.clear()
+        self._walk.restart()
         for handle, port in self.inputs.items():
             self._slot(program.inputs[handle]).write(self._host(port))
         yield
@@ -128,12 +130,11 @@ class GpuExecution(Execution):
             self.queue.launch(self._starts[steps.start], self._starts[steps.stop])
 
     def run_steps(self, first: int, last: int) -> int:
-        self._launch(range(first, last))
-        for steps, turns in self._loops.items():
-            if last == steps.stop:
-                self._turns[steps] += 1
-                return steps.start if self._turns[steps] < turns else last
-        return last
+        while (number := first) < last:
+            self._launch(range(number, number + 1))
+            if (first := self._walk.after(number)) != number + 1:
+                break
+        return first
 
     def run(self) -> None:
         with self.running():
@@ -156,7 +157,7 @@ class GpuExecution(Execution):
                 seconds[number] += time.perf_counter() - start
 
     def describe_dispatches(self) -> list[DispatchProfile]:
-        """Those of a loop come once for each tile. The emulator runs once for their counts."""
+        """Those of a loop come once for each turn. The emulator runs once for their counts."""
         order, executable = list(itertools.chain(*self._stretches)), self.executable
         own = [self.queue.dispatches[self._starts[number] : self._starts[number + 1]] for number in order]
         dispatches = list(itertools.chain(*own))
@@ -164,10 +165,16 @@ class GpuExecution(Execution):
         if self.device.emulated:
             with self.running():
                 counts = self.device.call("count", self._module.number, dispatches)
-        described, runs, counted = [], Counter(order), iter(counts)
+        described, runs, counted, steps = [], Counter(order), iter(counts), executable.program.steps
+        tiled = {  # whose flops are those of all their tiles
+            number
+            for first, last in executable.program.loops
+            if any(isinstance(step.definition.stages[-1].op, PlaceTile) for step in steps[first:last])
+            for number in range(first, last)
+        }
         for number, launched in zip(order, own, strict=True):
-            step, found = executable.program.steps[number], [next(counted) for _ in launched]
-            flops = dims.evaluate(step.flops, executable.sizes) // runs[number]
+            step, found = steps[number], [next(counted) for _ in launched]
+            flops = dims.evaluate(step.flops, executable.sizes) // (runs[number] if number in tiled else 1)
             described += describe_step(step.output.name, flops, self._phases[step], launched, found)
         return described
 

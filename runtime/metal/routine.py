@@ -46,7 +46,7 @@ class GpuRoutine:
 
     @functools.cached_property
     def _estimates(self) -> list[float]:
-        """For each call, from one run. Without matrices no multiply-adds are counted, and the loads decide."""
+        """For each call, from one run. Only matrices count their multiply-adds. Elsewhere loads decide."""
         estimates, gpu = [], ROOFLINES[RANKED_FOR]
         for queue in self._queues:
             counts = self._device.call("count", self._module.number, queue.dispatches)

@@ -88,7 +88,7 @@ def build_kernel(
         scales[anchor.sources[1]] = 1 / math.sqrt(max(terms, 1))
     buffers = [_buffer(s, n, scales.get(n, 1), n in weights) for n, s in enumerate(definition.inputs)]
     for stage in definition.stages:
-        if stage.arithmetic.is_integer and (weight := stage.sources[1]) < len(buffers):
+        if stage.arithmetic.has_whole_weights and (weight := stage.sources[1]) < len(buffers):
             buffers[weight] = dataclasses.replace(buffers[weight], scale=1, whole=True)
     is_narrow = any(stage.arithmetic is not Arithmetic.FLOAT32 for stage in definition.stages)
     sources: list[KernelCode] = []

@@ -142,6 +142,7 @@ def scaled_float16(machine: Machine) -> Microkernel | None:
 
 OFFERS: dict[Arithmetic, tuple[Offer, ...]] = {
     Arithmetic.FLOAT32: (),
+    Arithmetic.CODED_WEIGHT: (),
     Arithmetic.HALF: (bfloat16, scaled_int16, scaled_float16),
     Arithmetic.CENTRED: (int16,),
     Arithmetic.BYTES: (int8, int16),

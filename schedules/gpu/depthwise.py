@@ -32,7 +32,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     strip = knobs.pick("strip", strip, (1, 2, 4, 8))
     threads = knobs.pick("threads", 128, (64, 128, 256))
     # Its weights are few, so halves would save next to nothing. Bytes cost no accuracy.
-    form = Form.BYTES if definition.arithmetic.is_integer and not definition.repacks else Form.FLOATS
+    form = Form.BYTES if definition.arithmetic.has_whole_weights and not definition.repacks else Form.FLOATS
     weight = Weight.packed(definition, (*layer.trimming, PackPanels(layer.groups)), (-1,), form)
     return Schedule(
         f"depthwise, strip {strip}{weight.note}",

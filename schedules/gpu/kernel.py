@@ -37,7 +37,7 @@ class Kernel(BaseKernel):
     machine: GpuLimits
 
     def read_as(self, tensor: TeTensor, element: Callable[[Index], Expr]) -> None:
-        """From here on, the definition gets a float tensor's elements from `element`. It counts as row-major."""
+        """From here on a float tensor's elements come from `element`. It counts as row-major."""
         self.operands[tensor] = _Computed(
             None, Storage.dense(shape_of(tensor), "float32", "float32"), element
         )

@@ -30,7 +30,7 @@ class Gpu(GpuLimits):
     kernel_writer = Kernel
     vectorizes_loops = False
     precisions = (*Machine.precisions, "16bit")
-    repeats_tiles = True
+    counts_turns = True
     lacks = ("float64", "int16", "uint16", "uint32", "uint64")
     reads_host_memory = False
     allows_aliasing = False  # Metal forbids two arguments of a kernel to overlap
@@ -39,7 +39,8 @@ class Gpu(GpuLimits):
         return host()
 
     def listing(self, code: KernelCode, updated: frozenset[int]) -> str:
-        return "\n".join(phase["text"] for phase in metal.translate(code, updated, METAL))
+        texts = [phase["text"] for phase in metal.translate(code, updated, METAL)]
+        return "\n".join(texts) or "// This step has no dispatch."
 
     def foreign_phase(self, statement: Any) -> tuple[list[Any], Any]:
         return foreign.as_phase(statement)

@@ -10,10 +10,11 @@ from tilery.schedules.gpu import (
     depthwise,
     generic,
     group_norm,
+    regions,
     rows,
     statistics,
-    tile_loops,
     tiled,
+    turns,
     winograd,
 )
 from tilery.schedules.machine import Claims, Machine
@@ -36,7 +37,8 @@ def _unclaimed(rule: Rule) -> Rule:
 
 
 RULES: dict[str, Rule] = {
-    "tile loop": tile_loops.rule,
+    "loop": turns.rule,
+    "regions": regions.rule,
     "attention": attention.rule,
     "bottleneck": bottleneck.rule,
     "group norm": group_norm.rule,
@@ -49,4 +51,8 @@ RULES: dict[str, Rule] = {
     "concat": lambda definition, *_: concatenation(definition, generic.emit_stage, generic.Grain()),
     "generic": generic.rule,
 }
-CLAIMS = Claims(producers=(attention.claim, statistics.claim), joins=(bottleneck.join, group_norm.join))
+CLAIMS = Claims(
+    producers=(attention.claim, statistics.claim),
+    coded_weights=True,
+    joins=(bottleneck.join, group_norm.join),
+)

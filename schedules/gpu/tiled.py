@@ -40,8 +40,9 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     tiling, sums = choose_tiling(work, gpu, knobs), sums_for(gpu)
     split = f", {tiling.splits} splits" if tiling.splits > 1 else ""
     weight = product.weight
+    note = weight.note if weight else ""
     return Schedule(
-        f"{sums.method}, tile {tiling.rows}×{tiling.columns}×{tiling.depth}{split}{weight.note if weight else ''}",
+        f"{sums.method}, tile {tiling.rows}×{tiling.columns}×{tiling.depth}{split}{note}",
         lambda kernel: emit_product(product, tiling, kernel, kernel.finish),
         *((weight.packing, weight.tables) if weight else ()),
     )

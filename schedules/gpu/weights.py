@@ -37,7 +37,7 @@ def form_for(definition: Definition, layer: Stage) -> Form:
     """A weight that changes from run to run stays as it is, since narrowing it would move more bytes."""
     if definition.repacks or layer.arithmetic is Arithmetic.FLOAT32:
         return Form.FLOATS
-    return Form.BYTES if layer.arithmetic.is_integer else Form.HALVES
+    return Form.BYTES if layer.arithmetic.has_whole_weights else Form.HALVES
 
 
 def _power_of_two(exponent: Expr) -> Expr:

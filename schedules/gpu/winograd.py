@@ -82,7 +82,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     window = anchor.op.window
     if (window.kernel, window.stride, window.dilation) != ((3, 3), (1, 1), (1, 1)):
         raise Declined("its window is not 3×3, dense and of stride 1")
-    if definition.plain_sums or definition.arithmetic.is_integer:
+    if definition.plain_sums or definition.arithmetic.has_whole_weights:
         raise Declined("it must be plain sums")
     x, out = dims.fixed(definition.shape_at(anchor.sources[0])), dims.fixed(anchor.shape)
     if x is None or out is None or 0 in (*x, *out) or x[1] % QUAD or out[1] % QUAD:

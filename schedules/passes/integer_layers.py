@@ -62,7 +62,8 @@ class Snap(Pointwise, stored_as="snap"):
         return tirx.round(clamped(value, self.to, *values[1 + self.divides :]))
 
 
-def scale_after_summing(graph: Graph) -> Graph:
+def scale_after_summing(graph: Graph, any_input: bool = False) -> Graph:
+    """With `any_input`, also where only a layer's weight is dequantized."""
     if not has_codes(graph):
         return graph
     new = Rebuilder(graph)
@@ -85,7 +86,8 @@ def scale_after_summing(graph: Graph) -> Graph:
         x, weight, *bias = new.sources(tensor)
         is_swapped = weight.op == _SWAP
         inputs, weights = decoded(x), decoded(new.sources(weight)[0] if is_swapped else weight)
-        if not inputs or not weights or not are_scalars(inputs[1:]):
+        inputs = inputs if inputs and are_scalars(inputs[1:]) else None
+        if not weights or not (inputs or (any_input and graph.facts[tensor.sources[1]].static)):
             return tensor
         rank, channels = len(weight.shape), tensor.shape[op.channel_axis]
         axis = int(is_swapped != isinstance(op, ConvTranspose))
@@ -94,10 +96,10 @@ def scale_after_summing(graph: Graph) -> Graph:
             return tensor
         matrix = new.share(f"{weight.name}.centred", Centre(), weights[0], *weights[2:])
         matrix = new.share(f"{weight.name}.centred", _SWAP, matrix) if is_swapped else matrix
-        sums = new.add(f"{tensor.name}.sums", op, centred(inputs[0], inputs[2:]), matrix)
+        sums = new.add(f"{tensor.name}.sums", op, centred(inputs[0], inputs[2:]) if inputs else x, matrix)
         new.tensors[sums.id] = replace(sums, plain_sums=tensor.plain_sums, varies=tensor.varies)
         along_channels = Reshape((-1, *(1,) * (len(tensor.shape[op.channel_axis :]) - 1)))
-        scale = new.add(f"{tensor.name}.scale", Multiply(), weights[1], inputs[1])
+        scale = new.add(f"{tensor.name}.scale", Multiply(), weights[1], inputs[1]) if inputs else weights[1]
         factors = (new.add(factor.name, along_channels, factor) for factor in (scale, *bias))
         return becoming(tensor, Rescale(), sums, *factors)
 
@@ -152,9 +154,11 @@ def _zero_point_varies(graph: Graph, layer: Tensor, centre: Tensor) -> bool:
     return not (is_swapped or weight.id == centre.id) or dims.volume(sizes) != sizes[axis]
 
 
-def integer_arithmetic(graph: Graph, product: Tensor, fused: bool) -> Arithmetic | None:
-    """What a layer or a matrix product allows, if both of its operands are centred codes."""
+def integer_arithmetic(graph: Graph, product: Tensor, fused: bool, any_input: bool) -> Arithmetic | None:
+    """What a layer or a matrix product allows if both operands are centred codes, or with `any_input` one."""
     x, weight = (_centring(graph, operand) for operand in graph.sources(product)[:2])
+    if any_input and x is None and weight and isinstance(product.op, Weighted):
+        return None if _zero_point_varies(graph, product, weight) else Arithmetic.CODED_WEIGHT
     if x is None or weight is None:
         return None
     if isinstance(product.op, Matmul):  # its rule adds up short runs as floats

@@ -26,9 +26,13 @@ def _is_product(graph: Graph, tensor: Tensor) -> bool:
     return is_float and not graph.facts[tensor.id].static
 
 
-def choose_arithmetic(graph: Graph, fused: bool) -> Graph:
+def choose_arithmetic(graph: Graph, fused: bool, any_input: bool = False) -> Graph:
     default = Arithmetic.HALF if graph.precision == Arithmetic.HALF.value else Arithmetic.FLOAT32
-    chosen = {t.id: integer_arithmetic(graph, t, fused) or default for t in graph if _is_product(graph, t)}
+    chosen = {
+        t.id: integer_arithmetic(graph, t, fused, any_input) or default
+        for t in graph
+        if _is_product(graph, t)
+    }
     if set(chosen.values()) <= {Arithmetic.FLOAT32}:
         return graph
     return graph.having(replace(t, arithmetic=chosen[t.id]) if t.id in chosen else t for t in graph)

@@ -329,4 +329,4 @@ def check_gradients(row, target):
         assert_close(found[f"{name}.grad"], torch.zeros_like(leaf) if leaf.grad is None else leaf.grad, 1e-4)
 
 
-NEED_A_CPU = {ty.compress, ty.gru, ty.lstm, ty.nms, ty.nonzero, ty.rnn, ty.roi_align, ty.unique}
+NEED_A_CPU = {ty.compress, ty.nms, ty.nonzero, ty.unique}

@@ -99,7 +99,7 @@ def test_open_sizes_reloads_and_what_is_not_finite():
     np.testing.assert_array_equal(np.isfinite(half.run(x)["y"]), wanted)
 
 
-def quantized(kind, dtype, zero):
+def quantized(kind, dtype, zero, weight_only=False):
     """The session, its input, and the exact result."""
     shape, weight_shape, ours, theirs, options = LAYERS[kind]
     random, limits = np.random.default_rng(0), np.iinfo(dtype)
@@ -108,6 +108,7 @@ def quantized(kind, dtype, zero):
     scale = along_outputs(kind, np.float32([0.5, 0.25, 2]))
     weight = ty.dequantize_linear(ty.constant(w.astype(dtype)), scale, np.asarray(zero, dtype))
     values = ty.dequantize_linear(ty.tensor("x", shape, "uint8"), 0.125, 100)
+    values = (ty.cast(ty.tensor("x", shape, "uint8"), "float32") - 100) / 8 if weight_only else values
     session = ty.compile(
         ty.Graph(ours(values, weight=weight, bias=False, name="y", **options)), target=EMULATED
     )
@@ -124,6 +125,14 @@ def test_quantized_weights_stay_bytes(kind, dtype, tmp_path):
     session.export(tmp_path / "m.metal")
     assert (tmp_path / "m.weights").stat().st_size < 1.2 * np.prod(LAYERS[kind][1]) + 2048
     assert_close(ty.load(tmp_path / "m.metal", target=EMULATED).run(x)["y"], wanted, 1e-6)
+
+
+@pytest.mark.parametrize("kind", first_of(LAYERS, 1))
+def test_so_do_those_of_a_layer_whose_input_is_floats(kind):
+    session, x, wanted = quantized(kind, "uint8", along_outputs(kind, [0, 255, 77]), weight_only=True)
+    assert any("weights in bytes" in step.schedule for step in session.kernels)
+    assert_close(session.run(x)["y"], wanted, 1e-6)
+    assert all(step.assembly for step in session.kernels)
 
 
 def test_zero_points_that_vary_along_the_sum_do_not_fit_a_byte():

@@ -1,4 +1,4 @@
-"""`memory_limit=` on Metal, whose loops over tiles the host unrolls."""
+"""The loops that the host unrolls on Metal: those over tiles, and those of recurrent layers."""
 
 import json
 
@@ -8,6 +8,7 @@ from comparing import assert_close
 from depth import first_of, thorough
 from local_graphs import LAYERS, around
 from networks import noise
+from onnx_models import model
 
 import tilery as ty
 from tilery.runtime.metal import bundle
@@ -77,3 +78,47 @@ def test_tiles_in_16_bits():
 def test_tiles_pass_through_each_local_layer(name):
     graph, x = around(LAYERS[name]), noise(1, 3, 67, 75)
     assert_close(limited(graph, x.shape, 0.5).run(x)["y"], ty.compile(graph).run(x)["y"], 2e-4)
+
+
+@thorough
+def test_a_recurrent_layer_takes_any_length_and_exports(tmp_path):
+    graph = ty.Graph(*ty.lstm(ty.tensor("x", (None, 2, 5)), 6, reverse=True, name="y"))
+    session, plain = ty.compile(graph, (3, 2, 5), max_shapes=(9, 2, 5), target=EMULATED), ty.compile(graph)
+    for x in (noise(1, 2, 5), noise(7, 2, 5)):
+        found, watched, wanted = session.run(x), session.run(x, after=lambda *_: None), plain.run(x)
+        for handle in wanted:
+            assert_close(found[handle], wanted[handle])
+            np.testing.assert_array_equal(watched[handle], found[handle])
+    session.export(tmp_path / "m.metal")
+    assert_close(ty.load(tmp_path / "m.metal", target=EMULATED).run(x)["y"], wanted["y"])
+
+
+@thorough
+def test_a_scan_within_a_scan_swaps_its_states():
+    text = """(float[3,4,2] x, float[2] a, float[2] b) => (float[2] p, float[2] q, float[3,4,2] y) {
+        p, q, y = Scan<num_scan_inputs=1, body=outer(float[2] a1, float[2] b1, float[4,2] rows)
+                => (float[2] a2, float[2] b2, float[4,2] outs) {
+            a2, b2, outs = Scan<num_scan_inputs=1, body=inner(float[2] u, float[2] v, float[2] row)
+                    => (float[2] u2, float[2] v2, float[2] out) {
+                u2 = Identity(v)  v2 = Add(u, row)  out = Mul(u, row)
+            }>(a1, b1, rows)
+        }>(a, b, x)
+    }"""
+    inputs = {"x": noise(3, 4, 2), "a": noise(2, seed=1), "b": noise(2, seed=2)}
+    u, v, outs = inputs["a"], inputs["b"], []
+    for row in inputs["x"].reshape(-1, 2):
+        outs.append(u * row)
+        u, v = v, u + row
+    found = ty.compile(ty.from_onnx(model(text)), target=EMULATED).run(inputs)
+    for handle, wanted in zip("pqy", (u, v, np.reshape(outs, (3, 4, 2))), strict=True):
+        assert_close(found[handle], wanted)
+
+
+def test_a_loop_whose_turns_depend_on_data_is_refused():
+    text = """(int64 n, float[2] a) => (float[2] y) {
+        y = Loop<body=turn(int64 i, bool c, float[2] u) => (bool d, float[2] v) {
+            d = Identity(c)  v = Add(u, u)
+        }>(n, , a)
+    }"""
+    with pytest.raises(ty.UnsupportedError, match=r"node '.*' is not supported on metal.*need a CPU"):
+        ty.compile(ty.from_onnx(model(text)), target=EMULATED)
