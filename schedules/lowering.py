@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tilery.dsl.errors import UnsupportedError, compiling
-from tilery.dsl.filters.control import Gate
+from tilery.dsl.filters.control import Enter, Gate
 from tilery.dsl.filters.sizes import Sizes
 from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.symbolic import dims
@@ -94,8 +94,10 @@ def _require_runnable(graph: Graph, machine: Machine) -> None:
             raise UnsupportedError(f"node {tensor.handle!r} is {encoding}, which {machine.target_name} lacks")
         is_loop = isinstance(tensor.op, Gate) and not (machine.counts_turns and _is_counted(graph, tensor))
         if (isinstance(tensor.op, NEED_A_CPU) or is_loop) and not machine.follows_data:
+            first = graph[tensor.sources[0]].op if is_loop else None
+            subject = f"the loop {first.tag!r}" if isinstance(first, Enter) else f"node {tensor.handle!r}"
             raise UnsupportedError(
-                f"node {tensor.handle!r} is not supported on {machine.target_name}: loops, branches "
+                f"{subject} is not supported on {machine.target_name}: loops, branches "
                 "and sizes that depend on data need a CPU"
             )
 

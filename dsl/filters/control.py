@@ -187,7 +187,7 @@ def loop(
     reads: Sequence[ImageNode],
     rows_for: Callable[[ImageNode], Shape],
     *,
-    is_conditional: bool = False,
+    is_conditional: Callable[[], bool] = lambda: False,
     backwards: bool = False,
 ) -> tuple[ImageNode, list[ImageNode]]:
     """The turns that were taken, and the last carried values followed by the rows.
@@ -196,11 +196,12 @@ def loop(
         reads: Every other node that `body` reads.
         rows_for: The shape of the rows for one turn's value.
         is_conditional: Whether the loop also ends once its first carried value is false.
+            It is asked after `body` has run.
     """
     turn = apply(Enter(tag), turns, *firsts, *reads)
     olds = [apply(Carried(number), turn, first) for number, first in enumerate(firsts)]
-    gate = apply(Gate(), turn, turns, *olds[:is_conditional])
     news = body(turn, list(olds))
+    gate = apply(Gate(), turn, turns, *olds[: is_conditional()])
     for new in news[len(firsts) :]:
         olds.append(apply(Rows(len(olds), rows_for(new), new.dtype), turn))
     pairs = (node for pair in zip(olds, news, strict=True) for node in pair)

@@ -122,7 +122,7 @@ def _rolled(call: Call, turns: Size | ImageNode, firsts: list[Value], turn: Turn
     nodes = [value for value in outer if isinstance(value, ImageNode)]
     tag = scope.new_prefix(call.output_name)
     try:
-        taken, lasts = loop(tag, limit, starts, body, nodes, rows_for, is_conditional=True)
+        taken, lasts = loop(tag, limit, starts, body, nodes, rows_for, is_conditional=lambda: not all(always))
     except ShapeError as error:
         raise UnsupportedError(
             f"its turns are not known from shapes, and its shapes change ({error})"

@@ -303,7 +303,7 @@ class _Walk:
             body,
             reads,
             lambda row: row.shape,
-            is_conditional=True,
+            is_conditional=lambda: True,
         )[1][1:]
 
     def name_nodes(self, results: Sequence[ImageNode], taken: set[str]) -> None:

@@ -120,5 +120,5 @@ def test_a_loop_whose_turns_depend_on_data_is_refused():
             d = Identity(c)  v = Add(u, u)
         }>(n, , a)
     }"""
-    with pytest.raises(ty.UnsupportedError, match=r"node '.*' is not supported on metal.*need a CPU"):
+    with pytest.raises(ty.UnsupportedError, match=r"the loop 'y.*' is not supported on metal.*need a CPU"):
         ty.compile(ty.from_onnx(model(text)), target=EMULATED)
