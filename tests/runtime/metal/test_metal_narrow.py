@@ -52,6 +52,7 @@ def test_a_layer_in_halves_beats_bfloat16_far_outside_their_range(kind, target):
         assert 1e-5 < min(errors) <= max(errors) < 1e-3
 
 
+@thorough
 def test_winograd_takes_halves(monkeypatch):
     monkeypatch.setattr(records, "chooser", lambda _: as_choices(lambda _: (("algorithm", "winograd"),)))
     x, w = noise(1, 12, 7, 10), noise(20, 12, 3, 3, seed=1) * 1e6
