@@ -62,8 +62,8 @@ def _repeat(op: Repeat, kernel: Kernel) -> None:
         loops.branch(position == 0, lambda: turn.store((), turn.load(()) + 1))
 
     for copied, body in ((changed, set_aside), (carried, carry))[0 if changed else 1 :]:
-        sizes = (dims.volume(new.storage.shape) for _, new in copied)
-        kernel.each(reduce(dims.maximum, sizes, 1), body)
+        sizes = [1, *(dims.volume(new.storage.shape) for _, new in copied)]
+        kernel.each(reduce(dims.maximum, sizes), body)
 
 
 def _scratch_like(kernel: Kernel, storage: Storage) -> Operand:

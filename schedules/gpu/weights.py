@@ -92,7 +92,7 @@ class NarrowColumns(_OfColumns, stored_as="gpu_narrow_columns"):
         return shapes[0]
 
     def dtype(self, *dtypes: str) -> str:
-        return (Form.HALVES if self.halves else Form.BYTES).value
+        return Form.HALVES.value if self.halves else Form.BYTES.value
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (weight,), keys = inputs, self.keys(inputs[0])
