@@ -15,6 +15,21 @@ FLOAT_BYTES = 4
 
 
 @dataclass(frozen=True)
+class OptionalClaim:
+    """A claim that may or may not pay, so that tuning decides it site by site.
+
+    Attributes:
+        name: Part of the records' keys.
+        default: One of the `producers` or `readers`.
+        eager: The same, wherever a rule can take the region.
+    """
+
+    name: str
+    default: Callable[..., Any]
+    eager: Callable[..., Any]
+
+
+@dataclass(frozen=True)
 class Claims:
     """What a target's rules can compute in one kernel, beyond a heavy op with its prologue and epilogue.
 
@@ -32,6 +47,7 @@ class Claims:
     producers: tuple[Callable[[Any, Any], Sequence[Any]], ...] = ()
     readers: tuple[Callable[[Op, Shape, Op], bool], ...] = ()
     permutations: bool = False
+    optional: tuple[OptionalClaim, ...] = ()
     coded_weights: bool = False
     joins: tuple[Callable[[Any, Any, Any], bool], ...] = ()
 
@@ -48,6 +64,7 @@ class Machine(abc.ABC):
         threads: How many to plan for.
         rules: By name, in order. Each takes a `Definition`, the machine and `Knobs`, and returns a
             `Schedule` or raises `Declined`. The last, "generic", takes every kernel.
+        last_resorts: The rules that take time to ask, and so are asked only if all before them decline.
         kernel_writer: The subclass of `BaseKernel` that its schedules emit into.
         claims: The larger regions that its rules take.
         precisions: The values of `precision=` that it takes.
@@ -68,6 +85,7 @@ class Machine(abc.ABC):
     threads: int = 1
 
     rules: ClassVar[Mapping[str, Callable[..., Any]]]
+    last_resorts: ClassVar[tuple[str, ...]] = ()
     kernel_writer: ClassVar[type[Any]]
     claims: ClassVar[Claims] = Claims()
     precisions: ClassVar[tuple[str, ...]] = ("float32", "strict")

@@ -87,7 +87,8 @@ def tune_within(
                 machine.threads,
                 config.records_path,
                 (*dict.fromkeys(tuner.notes), *lost, *notes),
-                machine.is_emulated,
+                uncertainty=tuner.uncertainty,
+                is_estimate=machine.is_emulated,
             )
 
         crew.tick = tick

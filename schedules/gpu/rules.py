@@ -13,6 +13,7 @@ from tilery.schedules.gpu import (
     regions,
     rows,
     statistics,
+    sweeps,
     tiled,
     turns,
     winograd,
@@ -37,6 +38,7 @@ def _unclaimed(rule: Rule) -> Rule:
 
 
 RULES: dict[str, Rule] = {
+    "sequential": sweeps.rule,
     "loop": turns.rule,
     "regions": regions.rule,
     "attention": attention.rule,

@@ -18,8 +18,18 @@ from tilery.cli.replies import Reply, fields_of
 
 _RECORD = re.compile(rb'^(\xef\xbb\xbf)?\s*\{.*"workload"', re.MULTILINE)
 _TIMES = ("trials", "seconds_before", "seconds_after")
-_REPORT = ("target", "threads", "records", "elapsed_s", *_TIMES, "speedup", "failures", "notes")
-_KERNEL = ("names", "changed", "schedule_before", "schedule_after", *_TIMES)
+_REPORT = (
+    "target",
+    "threads",
+    "records",
+    "elapsed_s",
+    *_TIMES,
+    "speedup",
+    "uncertainty",
+    "failures",
+    "notes",
+)
+_KERNEL = ("names", "changed", "schedule_before", "schedule_after", *_TIMES, "speedup", "uncertainty")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> Reply:
-    models.note_idle_modes(arguments)
+    models.note_unused_modes(arguments)
     model = models.open_graph(arguments)
     if arguments.records:
         _require_records(arguments.records)
