@@ -223,7 +223,6 @@ def _report(report: TuningReport) -> Markup:
             )
         )
     times = f"{milliseconds(report.seconds_before)} → {milliseconds(report.seconds_after)} ms"
-    times += ", estimated" if report.is_estimate else ""
     effort = f"{report.trials} trials in {report.elapsed_s:.0f} s"
     notes = [
         *(f"{count} trial(s) failed: {reason}" for reason, count in report.failures.items()),
