@@ -41,6 +41,9 @@ class Claims:
         permutations: Whether an epilogue may reshape and transpose.
         planar: Predicates of the typed graph and a spatial op's tensor. If one holds, that op is faster from
             NCHW to NCHW than between two transpositions.
+        coded_weights: Whether a layer reads a quantized weight as codes even if its input is not quantized.
+        joins: Predicates of the typed graph and the members of two neighbouring regions, of which the second
+            alone reads the first. If one holds, they become one kernel.
     """
 
     producers: tuple[Callable[[Any, Any], Sequence[Any]], ...] = ()
@@ -48,6 +51,8 @@ class Claims:
     permutations: bool = False
     optional: tuple[OptionalClaim, ...] = ()
     planar: tuple[Callable[[Any, Any], bool], ...] = ()
+    coded_weights: bool = False
+    joins: tuple[Callable[[Any, Any, Any], bool], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,7 @@ class Machine(abc.ABC):
         allows_aliasing: Whether a kernel may write its result over one of its inputs.
         vectorizes_loops: Whether its compiler turns a plain innermost loop into vector instructions.
         follows_data: Whether data may decide a size, or which steps run.
+        counts_turns: Whether, even without that, it runs loops whose turns follow from shapes.
         lacks: The encodings that it cannot store.
         processor: What people call it.
         language: The language that its kernels are translated to, unless they go straight to machine code.
@@ -90,6 +96,7 @@ class Machine(abc.ABC):
     allows_aliasing: ClassVar[bool] = True
     vectorizes_loops: ClassVar[bool] = True
     follows_data: ClassVar[bool] = False
+    counts_turns: ClassVar[bool] = False
     lacks: ClassVar[tuple[str, ...]] = ()
     processor: ClassVar[str] = "CPU"
     language: ClassVar[str | None] = None

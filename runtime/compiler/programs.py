@@ -53,7 +53,8 @@ class Lowering:
             return fastest
         whole = self.lowered() if fastest.savings.for_cache else fastest
         why_no_tiles = "with passes=" if self.config.passes else ""
-        why_no_tiles = why_no_tiles if self.machine.follows_data else f"on {self.machine.target_name}"
+        if not self.machine.follows_data and not self.machine.counts_turns:
+            why_no_tiles = f"on {self.machine.target_name}"
         return within_limit(
             self.config.memory_limit, whole, self.lowered, sizes, self.modes, manager, why_no_tiles
         )

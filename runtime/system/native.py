@@ -18,7 +18,7 @@ Argument = tuple[int, int]
 
 def address_of(array: np.ndarray) -> int:
     try:  # which is several times quicker than `array.ctypes`
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
     except (TypeError, ValueError):  # it is read-only, empty or not contiguous
         return array.ctypes.data
 

@@ -88,6 +88,7 @@ def tune_within(
                 config.records_path,
                 (*dict.fromkeys(tuner.notes), *lost, *notes),
                 uncertainty=tuner.uncertainty,
+                is_estimate=machine.is_emulated,
             )
 
         crew.tick = tick

@@ -60,6 +60,7 @@ class TuningReport(Viewable):
         uncertainty: Half the 95% interval of `speedup`, from the rounds that confirmed it. 0 with no gain.
         records: The file that the results were added to.
         notes: Why there are fewer results than there might be.
+        is_estimate: Whether its times are roofline estimates from the emulator, and not measurements.
     """
 
     kernels: tuple[KernelReport, ...]
@@ -70,6 +71,7 @@ class TuningReport(Viewable):
     records: Path
     notes: tuple[str, ...]
     uncertainty: float = 0.0
+    is_estimate: bool = False
 
     @property
     def trials(self) -> int:
@@ -94,7 +96,8 @@ class TuningReport(Viewable):
     @property
     def gain(self) -> str:
         """The speed-up with its uncertainty, as text, or "no gain"."""
-        return _gain(self.speedup, self.uncertainty) if any(k.changed for k in self.kernels) else "no gain"
+        gain = _gain(self.speedup, self.uncertainty) if any(k.changed for k in self.kernels) else "no gain"
+        return f"{gain}, estimated" if self.is_estimate else gain
 
     def plot(self) -> Any:
         """A matplotlib figure of the slowest kernels, before and after."""

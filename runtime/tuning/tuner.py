@@ -69,7 +69,8 @@ class Tuner:
         """Aim to finish by `end`. The crew's deadline, a little later, cuts short what overruns."""
         if self.machine.is_emulated:
             self.notes.append(
-                "These times are the emulator's, and say nothing about a GPU. Nothing is recorded."
+                "There is no device, so candidates are ranked by a roofline estimate for an M1, from the "
+                "emulator's counts. These times are estimates, not measurements. Nothing is recorded."
             )
         self._search(end)
         if self._tasks:
@@ -153,6 +154,8 @@ class Tuner:
             raise ToolchainError(f"cannot profile the network: {failure}") from None
         # The first load may also wait for the runner to start, which no later one does.
         loading = min(max(time.monotonic() - started - np.sum(times), 0), 1) / 2
+        if self.machine.is_emulated:  # each load compiles and runs it, which the estimates do not show
+            loading = time.monotonic() - started
         run_seconds = float(np.median(np.sum(times, axis=1)))
         overhead = LOWERING_SECONDS * len(network.uses) + float(loading)
         self._confirmation = Confirmation(crew, threads, self._build_network, run_seconds, overhead)

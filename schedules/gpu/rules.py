@@ -4,7 +4,20 @@ from tilery.schedules.common.kernel import Declined, Rule, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.stages import concatenation
 from tilery.schedules.definition import Definition
-from tilery.schedules.gpu import attention, depthwise, generic, rows, statistics, sweeps, tiled, winograd
+from tilery.schedules.gpu import (
+    attention,
+    bottleneck,
+    depthwise,
+    generic,
+    group_norm,
+    regions,
+    rows,
+    statistics,
+    sweeps,
+    tiled,
+    turns,
+    winograd,
+)
 from tilery.schedules.machine import Claims, Machine
 
 
@@ -26,13 +39,22 @@ def _unclaimed(rule: Rule) -> Rule:
 
 RULES: dict[str, Rule] = {
     "sequential": sweeps.rule,
+    "loop": turns.rule,
+    "regions": regions.rule,
     "attention": attention.rule,
+    "bottleneck": bottleneck.rule,
+    "group norm": group_norm.rule,
     "depthwise": _unclaimed(depthwise.rule),
     "winograd": _unclaimed(winograd.rule),
     "tiled": _unclaimed(tiled.rule),
+    "narrow weights": _unclaimed(generic.narrow_rule),
     "statistics": statistics.rule,
     "rows": _unclaimed(rows.rule),
     "concat": lambda definition, *_: concatenation(definition, generic.emit_stage, generic.Grain()),
     "generic": generic.rule,
 }
-CLAIMS = Claims(producers=(attention.claim, statistics.claim))
+CLAIMS = Claims(
+    producers=(attention.claim, statistics.claim),
+    coded_weights=True,
+    joins=(bottleneck.join, group_norm.join),
+)

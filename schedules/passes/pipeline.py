@@ -22,6 +22,7 @@ from tilery.schedules.passes.building import remove_dead
 from tilery.schedules.passes.custom import lift_products
 from tilery.schedules.passes.decomposition import decompose
 from tilery.schedules.passes.graph import Graph
+from tilery.schedules.passes.joining import join_regions
 from tilery.schedules.passes.limits import fit_to_budget
 from tilery.schedules.passes.limits.caching import tile_for_cache
 from tilery.schedules.passes.ordering import order_for_training
@@ -54,10 +55,18 @@ def pipeline(
         ("bypass_empty_reshapes", moves.bypass_empty_reshapes, fused),
         ("unify_signs", partial(codes.unify_signs, dtype=code_type), fused),
         ("move_codes", codes.move_codes, fused),
-        ("scale_after_summing", integer_layers.scale_after_summing, fused),
+        (
+            "scale_after_summing",
+            partial(integer_layers.scale_after_summing, any_input=claims.coded_weights),
+            fused,
+        ),
         ("decode_for_each_reader", codes.decode_for_each_reader, fused),
         ("merge_projections", partial(merge_projections, claims=claims.producers), fused),
-        ("choose_arithmetic", partial(narrowing.choose_arithmetic, fused=fused), True),
+        (
+            "choose_arithmetic",
+            partial(narrowing.choose_arithmetic, fused=fused, any_input=claims.coded_weights),
+            True,
+        ),
         ("store_in_16_bits", narrowing.store_in_16_bits, True),
         ("fuse", partial(fusion.fuse, claims=claims.producers) if fused else fusion.separate, True),
         ("claim_readers", partial(fusion.claim_readers, claims=claims.readers), fused),
@@ -69,6 +78,7 @@ def pipeline(
         ("concatenate_in_place", layout.concatenate_in_place, fused),
         ("reshape_in_place", views.reshape_in_place, fused),
         ("read_through_strides", views.read_through_strides, fused),
+        ("join_regions", partial(join_regions, joins=claims.joins), fused and bool(claims.joins)),
     ]
     return {name: run for name, run, applies in passes if applies}
 

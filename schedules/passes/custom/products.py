@@ -77,7 +77,7 @@ def _recognized(factors: Sequence[Formula], column: int, rank: int, shape: Shape
         return None
     x, weight = (functools.reduce(lambda a, b: ("Mul", a, b), side) for side in sides)
     theirs, ours = sums.forms_in(x), sums.forms_in(weight)
-    windows = sorted(
+    windows: list[Form] = sorted(
         form for form in theirs if len(form) == 2 and form[0][0] < rank <= form[1][0] and form[1][1] > 0
     )
     if any(len(form) != 1 or form[0][1] != 1 for form in (theirs - {*windows}) | ours):
