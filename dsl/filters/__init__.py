@@ -14,7 +14,7 @@ from tilery.dsl.filters.bits import bitwise_and, bitwise_or, bitwise_xor, shift_
 from tilery.dsl.filters.blocks import depth_to_space, space_to_depth, upsample
 from tilery.dsl.filters.contraction import einsum
 from tilery.dsl.filters.convolution import conv, conv_transpose
-from tilery.dsl.filters.custom import compute, elementwise
+from tilery.dsl.filters.defining import compute, elementwise
 from tilery.dsl.filters.dense import dense
 from tilery.dsl.filters.detection import nms, roi_align
 from tilery.dsl.filters.indexing import expand, gather, split, strided_slice, tile, transpose

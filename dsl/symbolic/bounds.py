@@ -96,7 +96,10 @@ def _arithmetic(kind: str, a: Range, b: Range) -> Range:
         pick = dims.minimum if kind == "Min" else dims.maximum
         return pick(a[0], b[0]), pick(a[1], b[1])
     # An open size may be zero, and then gives zero.
-    is_size = isinstance(b[0], dims.Dim) and b[0] == b[1] and dims.never_negative(b[0])
+    is_size = isinstance(b[0], dims.Dim) and b[0] == b[1]
+    is_size = is_size and (
+        dims.never_negative(b[0]) or (kind == "FloorMod" and not dims.falls_short(b[0], 0))
+    )
     is_positive = is_size or dims.below(0, b[0])
     if kind != "Mul" and not (is_positive and (kind.startswith("Floor") or dims.below(-1, a[0]))):
         return _ANY

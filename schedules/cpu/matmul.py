@@ -42,6 +42,8 @@ from tilery.schedules.machine import Machine
 
 STREAMED_PIXELS = 200
 """Rows stream from the last cache faster than weights do from memory, so a block may outgrow the second."""
+LEAST_STREAMED = 32768
+"""Bytes. Weights that few pixels use are read about once, and so come from memory however well they fit."""
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
@@ -50,7 +52,10 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layout = PixelLayout.of(microkernel, product.depth, product.groups)
     tile = choose_tile(knobs, microkernel, pixels, product.channels)
     tiles = ceil_div(pixels, tile.rows)
-    is_cold = machine.outgrows_cache(microkernel.packed_bytes(product.weight_bytes))
+    weight_bytes = microkernel.packed_bytes(product.weight_bytes)
+    is_cold = machine.outgrows_cache(weight_bytes) or (
+        pixels <= STREAMED_PIXELS and weight_bytes >= LEAST_STREAMED
+    )
     fitting = machine.cache_bytes // 2 // (product.taps * layout.pitch * layout.type.bytes * tile.rows)
     # If the weights stay in cache, small blocks are best: the output is then written in order.
     options = [even_block(tiles, most) for most in (1, 2, 4, 8, 16, 32, 64)]

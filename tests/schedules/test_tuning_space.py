@@ -88,7 +88,7 @@ def test_the_model_learns_how_a_knob_depends_on_sizes():
 
 def test_an_earlier_runs_trials_lead_the_search_of_another_kernel(tmp_path):
     def definition(channels):
-        graph = ty.Graph(ty.conv(ty.image("x", channels), channels, 1))
+        graph = ty.Graph(ty.avg_pool(ty.conv(ty.image("x", channels), channels, 1), 2))
         steps = lower(take_snapshot(graph)[0], {"x": (1, channels, 24, 24)}, host(1), True).steps
         return max((step.definition for step in steps), key=lambda d: d.flops)
 

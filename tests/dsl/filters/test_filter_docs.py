@@ -9,6 +9,8 @@ from tilery.dsl.onnx.operators import OPERATORS
 
 PAGE = Path(__file__).parents[3] / "docs" / "filters.md"
 MARKER = "<!-- Everything below is written by `python tests/dsl/filters/test_filter_docs.py`. -->\n"
+FAMILY_OF = {"scaling": "resizing", "defining": "custom"}
+"""Modules whose functions make the ops of another."""
 
 
 def call(function):
@@ -32,7 +34,8 @@ def tables():
     families = defaultdict(list)
     for function in (getattr(filters, name) for name in filters.__all__):
         if inspect.isfunction(function):
-            families[function.__module__.split(".")[3]].append(function)
+            module = function.__module__.split(".")[3]
+            families[FAMILY_OF.get(module, module)].append(function)
     lines = []
     for family, functions in sorted(families.items()):
         lines += ["", f"## {family.replace('_', ' ').capitalize()}", "", "| Function | Result |", "|---|---|"]

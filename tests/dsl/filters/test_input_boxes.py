@@ -15,6 +15,7 @@ from tilery.dsl.filters import bits, logic, neurons, pooling, quantization, resi
 from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.norms import group, instance, layer
 from tilery.dsl.filters.padding import Pad
+from tilery.dsl.filters.reshaping import matching_runs
 from tilery.dsl.filters.window import window_of
 from tilery.dsl.operation import Op
 from tilery.dsl.saving.attributes import built_in_ops
@@ -31,8 +32,6 @@ BASES = {
 }
 """Abstract classes."""
 ALL = range(8)
-MIXED = {(6, 4), (2, 3, 140)}
-"""Shapes of the reshapes that both split an axis and merge a piece of it with another."""
 LOOSE = {
     # Which rows of a table, or which channels of labels, a box has decides whether an input is read at all.
     "Slopes": {0: ALL, 1: ALL},
@@ -53,6 +52,12 @@ LOOSE = {
 """By input, the axes on which a box may be larger than it must. Elsewhere an override is exact."""
 
 
+def is_mixed(old, new):
+    """Whether a reshape both splits an axis and merges a piece of it with another."""
+    runs = ((old[a], new[b]) for a, b in matching_runs(old, new))
+    return any(all(sum(size > 1 for size in side) > 1 for side in run) for run in runs)
+
+
 def loose_axes(op, source, shapes):
     """The axes on which the box of an input need not be the smallest."""
     window = getattr(getattr(op, "forward", op), "window", None)
@@ -68,7 +73,7 @@ def loose_axes(op, source, shapes):
             return [axis for axis, border in enumerate(op.borders) if border != (0, 0)]
         case "BorderGradient" | "ResizeGradient" | "Cumulative":  # the last runs along whole lines
             return [op.axis]
-        case "Reshape" if MIXED & {shapes[0], op.shape(*shapes)}:
+        case "Reshape" if is_mixed(shapes[0], op.shape(*shapes)):
             return ALL
         case "FixedPower" if op.exponent == 0:
             return ALL

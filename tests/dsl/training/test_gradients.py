@@ -288,7 +288,7 @@ def test_a_filter_with_no_gradient_may_prepare_the_inputs():
     ("make", "error", "message"),
     [
         (lambda y: ty.training_graph(y), ty.ShapeError, "'y' has shape .* a loss is one number"),
-        (lambda y: ty.training_graph(ty.Graph(y)), ty.DTypeError, "expected an image node"),
+        (lambda y: ty.training_graph(ty.Graph(y)), ty.DTypeError, "takes a loss, .* and got a Graph"),
         (lambda y: ty.training_graph(ty.argmax(y)), ty.DTypeError, "is int64, and has no gradient"),
         (lambda y: ty.training_graph(y, source_gradient=X[0]), ty.ShapeError, "source gradient must have"),
         (lambda y: ty.training_graph(ty.reduce_sum(y), "adam"), ty.DTypeError, "such as ty.Adam"),
