@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 import socket
@@ -20,9 +21,18 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--thorough"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
-        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+    if config.getoption("--thorough"):
+        return
+    quick, left_out, seen = [], [], collections.Counter()
+    for item in items:
+        if item.get_closest_marker("thorough"):
+            left_out.append(item)
+            continue
+        sample, test = item.get_closest_marker("one_in"), item.nodeid.partition("[")[0]
+        (left_out if sample and seen[test] % sample.args[0] else quick).append(item)
+        seen[test] += 1
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = quick
 
 
 def pytest_collection_finish():

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import pytest
 from comparing import assert_close
-from depth import thorough
+from depth import one_in, thorough
 from filter_cases import check_gradients, check_values
 from guarded import run_guarded
 from onnx_models import model, random
@@ -76,6 +76,7 @@ def run_python(page):
 
 
 @pages_with("python")
+@one_in(4)
 def test_python_samples(page):
     assert "ty" in (names := run_python(page)) or "row" in names
 

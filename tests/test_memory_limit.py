@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 from comparing import assert_close
-from depth import first_of, thorough
+from depth import first_of, one_in, thorough
 from local_graphs import LAYERS, WHOLE, around, draw_local_graph
 from random_graphs import pick
 
@@ -105,6 +105,7 @@ def test_a_layer_that_needs_an_axis_whole_gets_it(name):
 
 
 @pytest.mark.parametrize("seed", first_of(SEEDS, 2))
+@one_in(2)
 def test_random_graphs_under_random_limits(seed):
     random = np.random.default_rng(seed)
     graph = draw_local_graph(random)
@@ -182,6 +183,7 @@ def test_the_limit_holds_through_resizes_modes_reloads_and_clones():
     assert session.shapes == {"x": (1, 3, 9, 9)}
 
 
+@thorough
 def test_an_export_with_open_sizes_keeps_the_limit(tmp_path):
     graph, largest = around(lambda a: ty.instance_norm(ty.conv(a, 16, 3, stride=2))), (2, 3, 201, 180)
     plain = ty.compile(graph, (1, 3, 32, 32), modes=OWN, max_shapes=largest)
@@ -211,6 +213,7 @@ def trainer(norm):
 
 
 @pytest.mark.parametrize("norm", first_of([ty.batch_norm, ty.instance_norm, ty.identity], 1))
+@thorough
 def test_training_recomputes_and_learns_the_same(norm):
     x = noise((4, 3, 40, 40))
     session, plain, limit = limited(trainer(norm), x.shape, 0.6)

@@ -54,6 +54,7 @@ def kernel(tmp_path, own_jupyter):
     kernel.manager.shutdown_kernel(now=True)
 
 
+@thorough
 def test_a_cell_run_again_compiles_nothing_and_leaks_nothing(kernel):
     cell = "session = ty.compile(network(), photo.shape)\nsession.run(photo)\nty.explore(session, photo)"
     count = """gc.collect(); me = psutil.Process()

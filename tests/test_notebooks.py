@@ -5,7 +5,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from depth import first_of
+from depth import first_of, one_in
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
@@ -26,6 +26,7 @@ def test_saved_notebook_is_clean(path):
 
 
 @pytest.mark.parametrize("path", first_of(NOTEBOOKS, 2), ids=lambda path: path.stem)
+@one_in(2)
 def test_notebook_runs(path, tmp_path, monkeypatch, own_jupyter):
     monkeypatch.setenv("TILERY_QUICK", "1")  # notebooks that train or tune do less of it
     notebook = nbformat.read(path, as_version=4)

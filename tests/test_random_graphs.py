@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 from comparing import assert_close
-from depth import first_of
+from depth import first_of, one_in
 from random_graphs import draw_graph, pick
 
 import tilery as ty
@@ -47,6 +47,7 @@ def poisoner(session):
     first_of([(n, "llvm") for n in range(SEEDS)], SEEDS // 3)
     + first_of([(n, "metal-emulated") for n in range(SEEDS // 6)], SEEDS // 12),
 )
+@one_in(2)
 def test_every_configuration_gives_the_same_values(seed, target):
     random = np.random.default_rng(seed)
     graph = draw_graph(random)

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import program_trials
 import pytest
-from depth import first_of
+from depth import first_of, one_in
 from program_trials import Trial, judge, random_trial
 from random_programs import Program
 
@@ -15,6 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")  # the exporters warn of much
 
 
 @pytest.mark.parametrize("seed", first_of(range(60), 6))
+@one_in(2)
 def test_a_random_program_agrees_with_pytorch(seed):
     trial = random_trial(seed)
     verdict = judge(trial)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from depth import thorough
+from depth import one_in, thorough
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from matplotlib import cbook
 from PIL import Image
@@ -45,10 +45,12 @@ def assert_matches(graph, model, x):
     return got, wanted
 
 
+@one_in(2)
 def test_graph_matches_its_twin(name, twin):
     assert_matches(networks.zoo_graph(name, twin), twin, random_input(SMALL))
 
 
+@one_in(2)
 def test_imported_twin_matches(twin, tmp_path):
     graph = ty.from_onnx(networks.export(twin, SMALL, tmp_path / "twin.onnx"))
     assert_matches(graph, twin, random_input(SMALL))

@@ -86,6 +86,7 @@ except KeyboardInterrupt:
     finish(start(code, tmp_path))
 
 
+@thorough
 def test_a_full_disk(empty_cache, tmp_path):
     """A limit on the size of files fails a write half way, as a full disk does, in child processes too."""
     code = """

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from depth import one_in
 
 import tilery as ty
 
@@ -31,6 +32,7 @@ def column(x, number):
         ("int64", lambda i: ty.split(ty.unsqueeze(i, 0), 2, axis=2)[0], [[2, 99]], [[3, 0]]),
     ],
 )
+@one_in(3)
 def test_in_sessions_and_libraries(dtype, path, right, wrong, tmp_path):
     session = ty.compile(
         ty.Graph(lookup(path(ty.tensor("i", (None, 2), dtype)))), (5, 2), modes=["RESIZE_CHECK"]

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from comparing import assert_close
 from convolutions import draw_case, draw_layer, random_knobs
-from depth import first_of, thorough
+from depth import first_of, one_in, thorough
 from guarded import as_choices
 from networks import noise, too_many_buffers
 
@@ -56,6 +56,7 @@ def test_convolutions_match_float64(kind, seed, any_knobs):
 
 @pytest.mark.parametrize("seed", first_of(range(4), 2))
 @pytest.mark.parametrize("kind", ["direct", "depthwise", "transposed"])
+@one_in(3)
 def test_convolution_gradients_match_the_cpus(kind, seed, any_knobs):
     random = np.random.default_rng([seed, 7])
     layer, depth, channels = draw_layer(kind, random)

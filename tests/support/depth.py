@@ -3,6 +3,8 @@
 import pytest
 
 thorough = pytest.mark.thorough
+one_in = pytest.mark.one_in
+"""`@one_in(3)`: a quick run takes every third case of the test."""
 
 
 def first_of(cases, count):

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 import pytest
+from depth import one_in
 from filter_cases import CASES, NEED_A_CPU, G, W, check_gradients, check_values
 from onnx_models import run
 
@@ -37,6 +38,7 @@ def has_gradient(row):
 
 
 @pytest.mark.parametrize("row", [*filter(has_gradient, CASES)], ids=lambda row: row.filter.__name__)
+@one_in(3)
 def test_gradients(row, target):
     with expectation(row, target):
         check_gradients(row, target)

@@ -7,6 +7,7 @@ import random
 import dependencies
 import numpy as np
 import pytest
+from depth import one_in
 from filter_cases import CASES
 from tvm import te
 
@@ -255,6 +256,7 @@ NAMES = sorted({op.stored_name for op in built_in_ops()} - BASES - STEERING)
 
 
 @pytest.mark.parametrize("name", NAMES)
+@one_in(2)
 def test_a_box_holds_what_the_definition_needs_and_no_more(name, uses):
     assert name in uses, "no graph here has this op: add a row to CASES, or a node to `others`"
     for op, types, output_boxes in samples(uses, name):

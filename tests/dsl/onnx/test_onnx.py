@@ -10,7 +10,7 @@ import onnx
 import pytest
 import torch
 from comparing import assert_close
-from depth import first_of
+from depth import first_of, one_in
 from onnx_models import assert_matches_onnxruntime, model, random, reference, run, sample_file
 from torch import nn
 from torch.nn import functional as F
@@ -245,6 +245,7 @@ def exported(module, dynamo, **options):
 
 @pytest.mark.parametrize("dynamo", [False, True])
 @pytest.mark.parametrize("network", [Style, Shapely])
+@one_in(3)
 def test_both_pytorch_exporters_follow_a_resize(network, dynamo):
     torch.manual_seed(0)
     module = network()

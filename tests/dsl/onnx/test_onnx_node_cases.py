@@ -8,7 +8,7 @@ from collections import defaultdict
 import numpy as np
 import onnx
 import pytest
-from depth import thorough
+from depth import one_in, thorough
 from onnx import TensorProto, numpy_helper
 from onnx_models import run
 
@@ -123,6 +123,7 @@ def imported_or_refused(case):
 
 
 @pytest.mark.parametrize("operator", sorted(OPERATORS))
+@one_in(2)
 def test_last_case(operator):
     for case in by_operator()[operator][-1:]:
         if imported := imported_or_refused(case):

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from comparing import relative_rms
-from depth import first_of
+from depth import first_of, one_in
 from onnx_models import model, random, run
 
 import tilery as ty
@@ -48,6 +48,7 @@ def by_definition(path, inputs):
         3,
     ),
 )
+@one_in(3)
 def test_files_from_onnx_runtimes_quantizer(form, activations, weights, per_channel, tmp_path):
     from onnxruntime import quantization as q
 

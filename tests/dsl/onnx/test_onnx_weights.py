@@ -9,6 +9,7 @@ import onnx
 import pytest
 import torch
 from comparing import assert_close
+from depth import one_in
 from onnx_models import model, random, run
 from torch import nn
 from torch.nn import functional as F
@@ -120,6 +121,7 @@ def assert_trains_alike(module, source):
 
 @both_exporters
 @pytest.mark.parametrize("network", [NewNorms, Copies, Tied, Scalars, Tokens])
+@one_in(3)
 def test_an_exported_model_trains_as_in_pytorch(network, dynamo):
     before = exported(network, dynamo)[1].SerializeToString()
     assert_trains_alike(*exported(network, dynamo))

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from depth import thorough
+from depth import one_in, thorough
 from networks import leaf
 from onnx_models import model
 from torch import nn
@@ -98,6 +98,7 @@ REDUCING = {
 
 
 @pytest.mark.parametrize("name", POINTWISE | REDUCING)
+@one_in(2)
 def test_filters(name, target):
     ours, theirs = (POINTWISE | REDUCING)[name]
     check(ours(ty.tensor("x", X.shape)), theirs, target)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from comparing import assert_close
 from convolutions import random_knobs, random_machine
-from depth import first_of
+from depth import first_of, one_in
 from guarded import run_guarded
 
 import tilery as ty
@@ -67,6 +67,7 @@ def double(values):
 
 @pytest.mark.parametrize("seed", first_of(range(9), 3))
 @pytest.mark.parametrize("kind", RULES)
+@one_in(2)
 def test_convolution(kind, seed):
     random, rank = np.random.default_rng([seed, list(RULES).index(kind)]), 3 - seed % 3
     (layer, x, weight), machine = draw(kind, rank, random), random_machine(seed, random)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from c_programs import QEMU_ARM, needs_arm
 from comparing import assert_close
 from convolutions import VECTOR_UNITS, draw_case, draw_layer, random_knobs, random_machine
-from depth import first_of
+from depth import first_of, one_in
 from guarded import run_guarded
 
 import tilery as ty
@@ -44,6 +44,7 @@ RULES = {
 
 @pytest.mark.parametrize("seed", first_of(range(12), len(VECTOR_UNITS)))
 @pytest.mark.parametrize("kind", RULES)
+@one_in(2)
 def test_schedule_matches_float64(kind, seed):
     random = np.random.default_rng([seed, list(RULES).index(kind)])
     machine = random_machine(seed, random)
@@ -129,6 +130,7 @@ def test_batched_product(left, right):
 
 @pytest.mark.parametrize("seed", first_of(range(6), 3))
 @pytest.mark.parametrize("kind", ["direct", "winograd4", "matmul", "depthwise", "transposed"])
+@one_in(2)
 def test_convolution_gradients_match_float64(kind, seed):
     random = np.random.default_rng([seed, len(kind)])
     layer, depth, channels = draw_layer(kind, random)

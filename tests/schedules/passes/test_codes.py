@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from depth import first_of, thorough
+from depth import first_of, one_in, thorough
 from random_graphs import pick
 
 import tilery as ty
@@ -100,6 +100,7 @@ def draw_graph(seed):
     first_of([(n, "llvm") for n in range(SEEDS)], 4)
     + first_of([(n, "metal-emulated") for n in range(SEEDS // 6)], 1),
 )
+@one_in(4)
 def test_random_graphs_give_what_their_definitions_do(seed, target, tmp_path):
     graph = draw_graph(seed)
     plain = ty.compile(graph, modes=[Mode.CODEGEN_DISABLE], precision="strict")
