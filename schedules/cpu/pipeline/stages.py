@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import tvm
 from tvm import tirx
 
-from tilery.dsl.symbolic import dims, tensors
+from tilery.dsl.symbolic import dims, indices, tensors
 from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import expressions
@@ -27,7 +27,7 @@ MOST_TERMS = 4000
 
 
 def likely(size: Size) -> int:
-    return max(dims.typical(dims.substitute(size, lambda _: LIKELY_SIZE)), 1)
+    return max(indices.typical(size, LIKELY_SIZE), 1)
 
 
 @dataclass(eq=False)
