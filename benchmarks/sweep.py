@@ -1,6 +1,7 @@
 """Import the smallest member of every timm family and every torchvision model, and compare with PyTorch."""
 
 import argparse
+import copy
 import io
 import sys
 import warnings
@@ -87,6 +88,12 @@ def size_for(name: str) -> int:
     return int(config.input_size[-1]) if config else usual
 
 
+def rounding_error(model: Any, x: np.ndarray, in_float32: np.ndarray) -> float:
+    """PyTorch's own, which tells a fault from an untrained network that amplifies every rounding."""
+    with torch.no_grad():
+        return relative_error(in_float32, copy.deepcopy(model).double()(torch.from_numpy(x).double()).numpy())
+
+
 def verdict(route: str, model: Any, x: np.ndarray, wanted: np.ndarray) -> tuple[str, str]:
     def error_with(**options: Any) -> float:
         with ty.compile(graph, **options) as session:
@@ -101,7 +108,11 @@ def verdict(route: str, model: Any, x: np.ndarray, wanted: np.ndarray) -> tuple[
         return "REFUSED", str(refusal)[:300]
     if error <= TOLERANCE:
         return "matches", f"{error:.1e}"
-    return "DIFFERS", f"{error:.1e}; with precision='strict', {error_with(precision='strict'):.1e}"
+    strict, own = error_with(precision="strict"), rounding_error(model, x, wanted)
+    return (
+        "DIFFERS",
+        f"{error:.1e}; with precision='strict', {strict:.1e}; PyTorch from its float64, {own:.1e}",
+    )
 
 
 def main() -> int:
