@@ -4,7 +4,7 @@ A task copies the input under a block of outputs into a patch that stays in cach
 padding and any fused ops on the way. Register tiles then run over the block's pixels in row-major order.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tilery.dsl.symbolic import dims, tensors
@@ -12,16 +12,17 @@ from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.common.layer import Layer, Plane
+from tilery.schedules.common.layer import Layer
 from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.cpu.blocking import choose_patch_tiling
-from tilery.schedules.cpu.image import Image, each_live_plane
+from tilery.schedules.cpu.image import Image
 from tilery.schedules.cpu.instructions import microkernel_for
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.microkernel import Operands
 from tilery.schedules.cpu.staging import PixelLayout
 from tilery.schedules.cpu.tile import (
     COLD_PIXELS,
+    Sums,
     Tile,
     each_panel,
     prefetch_next,
@@ -30,6 +31,24 @@ from tilery.schedules.cpu.tile import (
 from tilery.schedules.cpu.weights import Weights, packing
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a layer is cut.
+
+    Attributes:
+        block: The rows and columns of a task's outputs.
+        splits: The tasks that share a block's panels.
+        slabs: The parts of a panel, each some rows of the window. All of a block's tiles take one slab
+            before any takes the next, so that it stays in cache.
+    """
+
+    tile: Tile
+    block: tuple[int, int]
+    splits: int
+    slabs: int
+    prefetch: bool
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
@@ -48,34 +67,40 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         return is_small or layer.planes * height * width * layout.pitch * layout.type.bytes <= budget
 
     block, tile, splits = choose_patch_tiling(knobs, machine, microkernel, layer, layer.size, fits)
+    slabs = _choose_slabs(knobs, machine, layer, tile.width * layout.padded * microkernel.weights.bytes)
+    tiling = Tiling(tile, block, splits, slabs, knobs.flag("prefetch", is_cold))
     return Schedule(
-        f"direct, {tile}, block {block[0]}×{block[1]}",
-        partial(_emit, layer, layout, tile, block, splits, knobs.flag("prefetch", is_cold)),
+        f"direct, {tile}, block {block[0]}×{block[1]}{f', {slabs} slabs' * (slabs > 1)}",
+        partial(_emit, layer, layout, tiling),
         *packing(microkernel, definition.weight, *layer.trimming, PackPanels(tile.width, layer.groups)),
     )
 
 
-def _emit(
-    layer: Layer,
-    layout: PixelLayout,
-    tile: Tile,
-    block: tuple[int, int],
-    splits: int,
-    is_cold: bool,
-    kernel: Kernel,
-) -> None:
+def _choose_slabs(knobs: Knobs, machine: Machine, layer: Layer, tap_bytes: int) -> int:
+    """The fewest with which a slab, and the next as it is prefetched, leave half the cache to the patch."""
+    rows = layer.planes * layer.window.kernel[0]
+    options = [count for count in range(1, rows + 1) if rows % count == 0]
+    panel_bytes = layer.planes * layer.taps * tap_bytes
+    fitting = (count for count in options if panel_bytes // count <= machine.cache_bytes // 4)
+    return knobs.pick("slabs", next(fitting, rows), options)
+
+
+def _emit(layer: Layer, layout: PixelLayout, tiling: Tiling, kernel: Kernel) -> None:
+    tile, block, slabs = tiling.tile, tiling.block, tiling.slabs
     window, pitch, microkernel = layer.window, layout.pitch, tile.microkernel
     packed = Weights(kernel, microkernel)
-    panels = packed.panels
     room = patch_height, patch_width = layer.patch_size(*block)
     depth = layer.planes * layer.taps * layout.padded
+    slab_rows, slab_depth = layer.planes * window.kernel[0] // slabs, depth // slabs
     # Where a window's row is contiguous in the patch, one loop covers its taps and channels.
     is_contiguous = layer.groups == 1 and window.dilation[1] == 1
     taps_across, run = (1, window.kernel[1] * pitch) if is_contiguous else (window.kernel[1], layout.padded)
-    counts = [splits, layer.batch, *map(dims.ceil_div, layer.size, block)]
+    counts = [tiling.splits, layer.batch, *map(dims.ceil_div, layer.size, block)]
+    tiles, tile_size = dims.ceil_div(block[0] * block[1], tile.rows), tile.rows * tile.width
 
     with kernel.parallel_loop(counts, layer.flops) as (split, n, band, column):
         patch = kernel.scratch(layer.planes * patch_height * patch_width * pitch, "patch", layout.type.dtype)
+        paused = kernel.scratch(tiles * tile_size, "paused", microkernel.sum_type) if slabs > 1 else None
         top, left = band * block[0], column * block[1]
         rows, columns = map(loops.block_extent, (top, left), block, layer.size)
         needed = (rows - 1) * window.stride[0] + window.span[0]
@@ -84,42 +109,44 @@ def _emit(
         )
         pixels = rows * columns
 
+        def origin(pixel: Expr, group: Expr) -> Expr:
+            y, x = tensors.divide(pixel, columns)
+            at = y * window.stride[0] * patch_width + x * window.stride[1]
+            return loops.bind(at * pitch + group * layout.padded, "origin")
+
+        def add_slab(sums: Sums, origins: list[Expr], weights: Expr, slab: Expr, number: Expr) -> None:
+            with loops.serial(slab_rows, "ky") as row:
+                kz, ky = tensors.unravel(slab * slab_rows + row, (layer.planes, window.kernel[0]))
+
+                def add_row() -> None:
+                    with loops.serial(taps_across, "kx") as kx, microkernel.each_step(run) as k:
+                        step = (row * taps_across + kx) * run + k
+                        y, x = kz * patch_height + ky * window.dilation[0], kx * window.dilation[1]
+                        inputs = [origin + ((y * patch_width + x) * pitch + k) for origin in origins]
+                        sums.add(patch, inputs, packed.panels, weights + step * tile.width)
+                        if tiling.prefetch:
+                            following = weights + slab_depth * tile.width
+                            prefetch_next(tile, packed.panels, following, number * slab_depth + step, tiles)
+
+                loops.branch(layer.plane(n, kz).is_live, add_row)
+
         def multiply(panel: Expr, group: Expr, first_channel: Expr, channels: int) -> None:
-            weights = panel * depth * tile.width
-            with loops.serial(loops.blocks_in(pixels, tile.rows), "tile") as number:
-                origins = []
-                for pixel in rows_from(tile, number * tile.rows, pixels):
-                    y, x = tensors.divide(pixel, columns)
-                    at = y * window.stride[0] * patch_width + x * window.stride[1]
-                    origins.append(loops.bind(at * pitch + group * layout.padded, "origin"))
+            def write(pixel: Expr, channel: Expr, total: Expr) -> None:
+                y, x = tensors.divide(pixel, columns)
+                kernel.finish(layer.output_index(n, first_channel + channel, top + y, left + x), total)
+
+            with (
+                loops.serial(slabs, "slab") as slab,
+                loops.serial(loops.blocks_in(pixels, tile.rows), "tile") as number,
+            ):
+                origins = [origin(pixel, group) for pixel in rows_from(tile, number * tile.rows, pixels)]
                 sums = packed.sums(tile, channels, panel)
+                loops.branch(slab > 0, partial(sums.resume, paused, number * tile_size))
+                add_slab(sums, origins, (panel * depth + slab * slab_depth) * tile.width, slab, number)
+                loops.branch(
+                    slab < slabs - 1,
+                    partial(sums.pause, paused, number * tile_size),
+                    partial(sums.finish, number * tile.rows, pixels, depth, write),
+                )
 
-                def add_plane(kz: Expr, _: Plane) -> None:
-                    with (
-                        loops.serial(window.kernel[0], "ky") as ky,
-                        loops.serial(taps_across, "kx") as kx,
-                        microkernel.each_step(run) as k,
-                    ):
-                        row = ((kz * window.kernel[0] + ky) * taps_across + kx) * run + k
-                        offset = (
-                            (kz * patch_height + ky * window.dilation[0]) * patch_width
-                            + kx * window.dilation[1]
-                        ) * pitch + k
-                        sums.add(
-                            patch, [origin + offset for origin in origins], panels, weights + row * tile.width
-                        )
-                        if is_cold:
-                            passes = -(-block[0] * block[1] // tile.rows)
-                            prefetch_next(
-                                tile, panels, weights + depth * tile.width, number * depth + row, passes
-                            )
-
-                each_live_plane(layer, n, add_plane)
-
-                def write(pixel: Expr, channel: Expr, total: Expr) -> None:
-                    y, x = tensors.divide(pixel, columns)
-                    kernel.finish(layer.output_index(n, first_channel + channel, top + y, left + x), total)
-
-                sums.finish(number * tile.rows, pixels, depth, write)
-
-        each_panel(tile, layer.channels, layer.groups, split, splits, multiply)
+        each_panel(tile, layer.channels, layer.groups, split, tiling.splits, multiply)

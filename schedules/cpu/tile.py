@@ -6,7 +6,8 @@ instruction to every pair. A *panel* is the slice of the weights that one tile's
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -25,6 +26,8 @@ MAX_ROWS = 8
 """Each row needs a general register for its address."""
 MAX_VECTORS = 8
 TILES_OFFERED = 6
+LOOP_CYCLES = 0.5
+"""What a step costs beyond its arithmetic, whatever the tile, so that one with more sums wins."""
 COLD_PIXELS = 48
 """The fewest pixels whose arithmetic takes longer than fetching its weights from main memory."""
 INTERLEAVED = 2
@@ -57,7 +60,7 @@ class Tile:
         def step(vectors: int) -> float:
             busiest = max(self.rows * vectors, self.rows + vectors + 1) / self.microkernel.issue_width
             # Weights come from further away than inputs do, so of two equal tiles the taller wins.
-            return max(busiest, self.microkernel.latency) + vectors / 8 + self.rows / 64
+            return max(busiest, self.microkernel.latency) + LOOP_CYCLES + vectors / 8 + self.rows / 64
 
         whole, rest = divmod(ceil_div(channels, self.lanes), self.vectors)
         return ceil_div(pixels, self.rows) * (whole * step(self.vectors) + (step(rest) if rest else 0))
@@ -155,6 +158,19 @@ class Sums:
             x = loops.bind(microkernel.broadcast(inputs, offset), "x")
             for w, total in zip(panel, sums, strict=True):
                 microkernel.accumulate(total, x, w)
+
+    def pause(self, paused: Buffer, start: Expr) -> None:
+        """Store the sums as they are, in their own type, for `resume` to go on from."""
+        for at, total in self._places(start):
+            loops.store(paused, at, total.total())
+
+    def resume(self, paused: Buffer, start: Expr) -> None:
+        for at, total in self._places(start):
+            total.set(loops.load(paused, at))
+
+    def _places(self, start: Expr) -> Iterator[tuple[Expr, loops.Register]]:
+        for number, total in enumerate(itertools.chain.from_iterable(self._sums)):
+            yield loops.vector(start + number * self.tile.lanes, self.tile.lanes), total
 
     def copy_to(self, buffer: Buffer, start: Expr, adding: bool = False, pitch: int = 0) -> None:
         """Write the rows as float32, `pitch` apart: by default, the tile's width."""
