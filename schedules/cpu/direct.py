@@ -59,7 +59,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layout = PixelLayout.of(microkernel, layer.depth, layer.groups)
     # Weights that outgrow the cache are read again for each block, so larger blocks then pay.
     is_cold = machine.outgrows_cache(microkernel.packed_bytes(layer.weight_bytes))
-    budget = knobs.share_of("patch", machine.cache_bytes, 32 if is_cold else 4 if layer.groups == 1 else 8)
+    budget = knobs.share_of("patch", machine.cache_bytes, 16 if is_cold else 4 if layer.groups == 1 else 8)
 
     def fits(rows: int, columns: int) -> bool:
         height, width = layer.patch_size(rows, columns)

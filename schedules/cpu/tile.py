@@ -28,6 +28,8 @@ MAX_VECTORS = 8
 TILES_OFFERED = 6
 LOOP_CYCLES = 0.5
 """What a step costs beyond its arithmetic, whatever the tile, so that one with more sums wins."""
+PADDING_CYCLES = 1.0
+"""What a step pays for each unused vector of the last panel, which is stored and fetched with the others."""
 COLD_PIXELS = 48
 """The fewest pixels whose arithmetic takes longer than fetching its weights from main memory."""
 INTERLEAVED = 2
@@ -60,7 +62,7 @@ class Tile:
         def step(vectors: int) -> float:
             busiest = max(self.rows * vectors, self.rows + vectors + 1) / self.microkernel.issue_width
             # Weights come from further away than inputs do, so of two equal tiles the taller wins.
-            return max(busiest, self.microkernel.latency) + LOOP_CYCLES + vectors / 8 + self.rows / 64
+            return max(busiest, self.microkernel.latency) + vectors / 8 + self.rows / 64
 
         whole, rest = divmod(ceil_div(channels, self.lanes), self.vectors)
         return ceil_div(pixels, self.rows) * (whole * step(self.vectors) + (step(rest) if rest else 0))
@@ -98,8 +100,13 @@ def best_tiles(microkernel: Microkernel, pixels: int, channels: int, whole: bool
     Args:
         whole: Only those whose one panel holds all the channels.
     """
-    tiles = fitting_tiles(microkernel, channels, whole)
-    return sorted(tiles, key=lambda tile: tile.cycles(pixels, channels))[:TILES_OFFERED]
+
+    def cost(tile: Tile) -> float:
+        unused = -ceil_div(channels, tile.lanes) % tile.vectors
+        overhead = tile.panels(channels) * LOOP_CYCLES + unused * PADDING_CYCLES
+        return tile.cycles(pixels, channels) + ceil_div(pixels, tile.rows) * overhead
+
+    return sorted(fitting_tiles(microkernel, channels, whole), key=cost)[:TILES_OFFERED]
 
 
 def fitting_tiles(microkernel: Microkernel, channels: int, whole: bool = False) -> list[Tile]:
