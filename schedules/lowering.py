@@ -120,7 +120,7 @@ def _pipeline(
 def fusion_sites(
     snapshot: Snapshot, input_shapes: Mapping[str, Shape], machine: Machine, fused: bool, tuned: Choices
 ) -> tuple[Site, ...]:
-    """Where tuning may choose whether neighbours share a kernel."""
+    """Where tuning may choose whether neighbours share a kernel or a layout."""
     sites: list[Site] = []
     claims = tuned_claims(machine.claims, tuned.by_workload, sites.append)
     with compiling(), interruptible(), dims.assumptions():

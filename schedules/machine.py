@@ -14,13 +14,17 @@ KIB = 1024
 FLOAT_BYTES = 4
 
 
+def everywhere(graph: Any, tensor: Any) -> bool:
+    return True
+
+
 @dataclass(frozen=True)
 class OptionalClaim:
     """A claim that may or may not pay, so that tuning decides it site by site.
 
     Attributes:
         name: Part of the records' keys.
-        default: One of the `producers` or `readers`.
+        default: One of the `producers` or `readers`, or `avoids_copy`.
         eager: The same, wherever a rule can take the region.
     """
 
@@ -39,6 +43,8 @@ class Claims:
         readers: Predicates of a producer, its shape and a heavy op that reads it. If one holds, the
             reader becomes a second result of the producer's kernel.
         permutations: Whether an epilogue may reshape and transpose.
+        avoids_copy: A predicate of the typed graph and a slice, transposition or concatenation whose
+            neighbours could read or write its layout themselves. If it fails, a kernel copies instead.
         planar: Predicates of the typed graph and a spatial op's tensor. If one holds, that op is faster from
             NCHW to NCHW than between two transpositions.
         coded_weights: Whether a layer reads a quantized weight as codes even if its input is not quantized.
@@ -49,6 +55,7 @@ class Claims:
     producers: tuple[Callable[[Any, Any], Sequence[Any]], ...] = ()
     readers: tuple[Callable[[Op, Shape, Op], bool], ...] = ()
     permutations: bool = False
+    avoids_copy: Callable[[Any, Any], bool] = everywhere
     optional: tuple[OptionalClaim, ...] = ()
     planar: tuple[Callable[[Any, Any], bool], ...] = ()
     coded_weights: bool = False

@@ -1,7 +1,8 @@
-"""Trying the other choice at each site of fusion, within the whole network."""
+"""Trying the other choice at each site of fusion or layout, within the whole network."""
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -20,6 +21,8 @@ from tilery.schedules.tuning.fusions import Site
 
 MARGIN = 0.97
 """The new kernels must cost less than this share of the old. A smaller gain may turn once they are tuned."""
+PATIENCE = 3
+"""After so many flips of one claim in one direction fail in a row, its smaller sites are left."""
 CONFIRMING_SEARCH = 10.0
 """A site's confirmation is timed for as long as that of a search of these seconds."""
 
@@ -43,13 +46,19 @@ class FusionSearch:
     regrouped: dict[Definition, Regrouped] = field(default_factory=dict)
     tried: set[str] = field(default_factory=set)
     failures: list[str] = field(default_factory=list)
+    _misses: Counter[tuple[str, Choice]] = field(default_factory=Counter)
 
     def try_one(self, end: float) -> bool:
         """False if no site is left, or no time before `end`."""
-        sites = [site for site in self.network.sites if site.key not in self.tried]
+        sites = [
+            site
+            for site in self.network.sites
+            if site.key not in self.tried and self._misses[site.claim, site.choice] < PATIENCE
+        ]
         if not sites or time.monotonic() + self.confirmation.seconds(0) > end:
             return False
         site = max(sites, key=lambda site: math.prod(site.shape))
+        self._misses[site.claim, site.choice] += 1
         try:
             self._try(site)
         except TimedOut:
@@ -77,6 +86,7 @@ class FusionSearch:
         self._note(old, new, before, cost, comparison.spread_of(*times) / cost)
         self.confirmation.spreads.append(comparison.whole_error(before, after))
         self.network = other
+        del self._misses[site.claim, site.choice]
         self.keep(site, cost, after)
 
     def _check(self, kernel: Definition) -> None:

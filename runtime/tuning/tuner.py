@@ -192,7 +192,7 @@ class Tuner:
         self._trials.failures += search.failures
         if search.tried:
             self.notes.append(
-                f"Fusion was tried the other way at {len(search.tried)} site(s); {len(kept)} gained."
+                f"Another fusion or layout was tried at {len(search.tried)} site(s); {len(kept)} gained."
             )
 
     def _try_some(self) -> bool:

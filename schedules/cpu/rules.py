@@ -33,7 +33,7 @@ from tilery.schedules.cpu.planar import pooling as planar_pooling
 from tilery.schedules.cpu.sequential import rule as sequential
 from tilery.schedules.cpu.winograd import rule as winograd
 from tilery.schedules.definition import Definition
-from tilery.schedules.machine import Claims, Machine, OptionalClaim
+from tilery.schedules.machine import Claims, Machine, OptionalClaim, everywhere
 from tilery.schedules.passes import attention as attention_claim
 
 
@@ -120,6 +120,7 @@ CLAIMS = Claims(
         OptionalClaim("separable", projection.claim, partial(projection.claim, insists=True)),
         OptionalClaim("norm", product.claim_norm, product.claim_norm),
         OptionalClaim("statistics", statistics.claims, partial(statistics.claims, insists=True)),
+        OptionalClaim("layout", everywhere, everywhere),
     ),
     planar=(planar_claim.claim,),
 )

@@ -1,6 +1,7 @@
 """Extending epilogues through reshapes and transpositions, so that a kernel writes where its readers read."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 
 from tilery.dsl.filters.matrices import Matmul
@@ -10,13 +11,13 @@ from tilery.dsl.filters.weighted import Weighted
 from tilery.dsl.operation import Access
 from tilery.schedules.passes.fusion import MAX_MEMBERS
 from tilery.schedules.passes.graph import Graph, Region
-from tilery.schedules.passes.tensor import Id
+from tilery.schedules.passes.tensor import Id, Tensor
 from tilery.schedules.passes.views import order_after
 from tilery.schedules.permutations import follow_axis, is_permutation
 from tilery.schedules.storage import channels_last
 
 
-def fuse_permutations(graph: Graph) -> Graph:
+def fuse_permutations(graph: Graph, pays: Callable[[Graph, Tensor], bool]) -> Graph:
     """A kernel writes vectors along one axis. It takes in the light regions after it that keep them."""
     readers: dict[Id, list[Region]] = defaultdict(list)
     for region in graph.regions:
@@ -36,7 +37,7 @@ def fuse_permutations(graph: Graph) -> Graph:
             if axis == rank - 1 or (axis == 1 and rank > 3):
                 kept = len(chain)
         members = sorted((id for part in chain[:kept] for id in part.members), key=position.__getitem__)
-        if kept > 1 and not _is_view(graph, chain[:kept]):
+        if kept > 1 and not _is_view(graph, chain[:kept]) and pays(graph, graph[members[-1]]):
             merged |= dict.fromkeys(chain[:kept]) | {chain[kept - 1]: Region.of(*members)}
     return replace(graph, regions=tuple(filter(None, (merged.get(r, r) for r in graph.regions))))
 

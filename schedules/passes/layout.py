@@ -1,7 +1,7 @@
 """Choosing the storage of each tensor that reaches memory."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from tilery.dsl.filters.dense import Dense
@@ -98,7 +98,7 @@ def _natural_order(graph: Graph, tensor: Tensor, orders: Mapping[Id, Order], lea
     return orders[peers[0].id]
 
 
-def concatenate_in_place(graph: Graph) -> Graph:
+def concatenate_in_place(graph: Graph, pays: Callable[[Graph, Tensor], bool]) -> Graph:
     """Place the inputs of each concatenation inside its result. An input that cannot move is copied there."""
     maker, storage, regions = Maker(graph), dict(graph.storage), list[Region]()
     placed: set[Id] = set()
@@ -119,6 +119,7 @@ def concatenate_in_place(graph: Graph) -> Graph:
             or graph.is_pinned(joined.id)
             or any(storage[piece].encoding not in (outer.encoding, "float32") for piece in joined.sources)
             or not any(can_move(piece, joined.id) for piece in joined.sources)
+            or not pays(graph, joined)
         ):
             regions.append(region)
             continue

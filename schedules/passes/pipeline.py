@@ -70,14 +70,20 @@ def pipeline(
         ("store_in_16_bits", narrowing.store_in_16_bits, True),
         ("fuse", partial(fusion.fuse, claims=claims.producers) if fused else fusion.separate, True),
         ("claim_readers", partial(fusion.claim_readers, claims=claims.readers), fused),
-        ("fuse_permutations", epilogues.fuse_permutations if claims.permutations else _unchanged, fused),
+        (
+            "fuse_permutations",
+            partial(epilogues.fuse_permutations, pays=claims.avoids_copy)
+            if claims.permutations
+            else _unchanged,
+            fused,
+        ),
         ("skip_unstored_codes", integer_layers.skip_unstored_codes, fused),
         ("order_for_training", order_for_training, True),
         _fitting(budget),
         ("choose_layouts", layout.choose_layouts, True),
-        ("concatenate_in_place", layout.concatenate_in_place, fused),
+        ("concatenate_in_place", partial(layout.concatenate_in_place, pays=claims.avoids_copy), fused),
         ("reshape_in_place", views.reshape_in_place, fused),
-        ("read_through_strides", views.read_through_strides, fused),
+        ("read_through_strides", partial(views.read_through_strides, pays=claims.avoids_copy), fused),
         ("join_regions", partial(join_regions, joins=claims.joins), fused and bool(claims.joins)),
     ]
     return {name: run for name, run, applies in passes if applies}

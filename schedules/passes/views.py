@@ -1,7 +1,7 @@
 """Views: reshapes, slices and transpositions that copy nothing."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilery.dsl.filters.dense import Dense
@@ -74,7 +74,7 @@ def _is_reshapable(old: Storage, new: Storage) -> bool:
     return old.is_row_major and new.is_row_major and old.encoding == new.encoding and 0 not in new.shape
 
 
-def read_through_strides(graph: Graph) -> Graph:
+def read_through_strides(graph: Graph, pays: Callable[[Graph, Tensor], bool]) -> Graph:
     """A slice, split or transposition becomes an offset and strides, where every reader can follow those."""
     storage, taken, regions = dict(graph.storage), _sharing_bytes(graph), list[Region]()
     readers: dict[Id, list[Region]] = defaultdict(list)
@@ -85,7 +85,11 @@ def read_through_strides(graph: Graph) -> Graph:
     for region in graph.regions:
         result = region.results[0]
         chain = region.role is Role.KERNEL and _as_views(graph, region, storage, strided, taken)
-        if chain and all(_can_follow(graph, reader, result, chain[-1][1]) for reader in readers[result]):
+        if (
+            chain
+            and all(_can_follow(graph, reader, result, chain[-1][1]) for reader in readers[result])
+            and pays(graph, graph[result])
+        ):
             for view, own in chain:
                 regions.append(view)
                 storage[view.results[0]] = own

@@ -1,4 +1,4 @@
-"""Fusion as a knob: at each site, records may take a claim that the default leaves, or leave one it takes."""
+"""Fusion and layout as knobs: at each site, records may overrule what a target claims by default."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ APART: Choice = (("fused", 0),)
 
 @dataclass(frozen=True)
 class Site:
-    """Neighbours that one kernel could compute. Equal ones, in any network, are one site.
+    """Neighbours that could share a kernel or a layout. Equal ones, in any network, are one site.
 
     Attributes:
         shape: Of the tensor between them.
@@ -62,9 +62,15 @@ def tuned_claims(
         facts = producer, shape, op
         return bool(claim.eager(*facts)) and is_taken(claim, claim.default(*facts), shape, facts)
 
-    optional = {claim.default: claim for claim in claims.optional}
+    def avoids_copy(claim: OptionalClaim, graph: Graph, move: Tensor) -> bool:
+        around = (move, *graph.sources(move), *graph.readers[move.id])
+        facts = [[t.op, t.arithmetic.value, t.shape] for t in around]
+        return is_taken(claim, claim.default(graph, move), move.shape, facts)
+
+    optional, layout = {claim.default: claim for claim in claims.optional}, claims.avoids_copy
     return replace(
         claims,
         producers=tuple(partial(producers, optional[c]) if c in optional else c for c in claims.producers),
         readers=tuple(partial(reader, optional[c]) if c in optional else c for c in claims.readers),
+        avoids_copy=partial(avoids_copy, optional[layout]) if layout in optional else layout,
     )

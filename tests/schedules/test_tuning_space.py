@@ -1,4 +1,4 @@
-"""What tuning chooses from and how: sites of fusion, the cost model, and the uncertainty of a gain."""
+"""What tuning chooses from and how: fusion and layout, the cost model, and a gain's uncertainty."""
 
 import dataclasses
 
@@ -49,6 +49,26 @@ def test_a_record_flips_a_site_of_fusion(claim, tmp_path):
     assert len(tuned.kernels) - len(plain.kernels) == (1 if claim == "norm" else -1)
     assert tuned.stages["claim_readers"] != plain.stages["claim_readers"]
     assert dataclasses.replace(site, choice=site.flipped) in sites(graph, records.read(path))
+    assert_close(tuned.run(noise(*SHAPE))["y"], plain.run(noise(*SHAPE))["y"], 1e-5)
+
+
+LAYOUTS = {
+    "concatenation": lambda h: ty.concat([h, ty.conv(h, 12, 3, padding=1)]),
+    "slice": lambda h: ty.split(h, 2)[1],
+    "permutation": lambda h: ty.transpose(h, (0, 1, 3, 2)),
+}
+
+
+@pytest.mark.parametrize("move", LAYOUTS)
+def test_a_record_makes_a_kernel_copy_between_layouts(move, tmp_path):
+    moved = LAYOUTS[move](ty.relu(ty.conv(ty.tensor("x", SHAPE), 16, 1)))
+    graph, path = ty.Graph(ty.max_pool(ty.conv(moved, 8, 3), 2, name="y")), tmp_path / "r"
+    path.touch()
+    plain = ty.compile(graph, threads=1, records=path)
+    (site,) = (site for site in sites(graph) if site.claim == "layout")
+    records.append(path, [records.of_flip(site, host(1), 0.5)])
+    tuned = ty.compile(graph, threads=1, records=path)
+    assert len(tuned.kernels) == len(plain.kernels) + 1
     assert_close(tuned.run(noise(*SHAPE))["y"], plain.run(noise(*SHAPE))["y"], 1e-5)
 
 

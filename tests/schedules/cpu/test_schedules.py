@@ -58,6 +58,18 @@ def test_schedule_matches_float64(kind, seed):
     assert_close(outputs[result.handle], wanted, TOLERANCE)
 
 
+@pytest.mark.parametrize("rank", [2, 3])
+def test_slabs_of_deep_weights_give_the_same_bits(rank):
+    values = np.random.default_rng(0).standard_normal((2, 38, 4, 5, 9)[: 2 + rank]).astype(np.float32)
+    graph = ty.Graph(ty.relu(ty.conv(ty.tensor("x", values.shape), 70, 3, padding=1, groups=2), name="y"))
+    machine, results = dataclasses.replace(host(2), cache_bytes=4096), {}
+    for knobs in ((), (("slabs", 1),)):
+        choice = (("algorithm", "direct"), *knobs)
+        outputs, schedules = run_guarded(graph, {"x": values}, machine, tuned=lambda _, own=choice: own)
+        results[any(f"{3 ** (rank - 1)} slabs" in schedule for schedule in schedules)] = outputs["y"]
+    np.testing.assert_array_equal(results[True], results[False])
+
+
 @pytest.mark.parametrize(
     ("mode", "scale", "side", "depth", "channels"),
     [
