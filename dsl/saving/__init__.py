@@ -1,1 +1,1 @@
-"""The graph file, and what it may hold."""
+"""The graph file: writing it, reading it, and validating the ops that it holds."""

@@ -61,6 +61,7 @@ def encode(value: Any, allowed: Container[type] | None = None) -> Any:
 
 
 def decode(value: Any, classes: dict[str, type]) -> Any:
+    """The inverse of `encode`. It instantiates only `classes`, which are by stored name."""
     if isinstance(value, list):
         return tuple(decode(item, classes) for item in value)
     if not isinstance(value, dict):

@@ -39,9 +39,10 @@ from tilery.dsl.snapshot import take_snapshot
 from tilery.dsl.symbolic import dims
 
 Renamed = dict[dims.Symbol, dims.Size]
-"""For each size in a file that depends on data, the one that it becomes."""
+"""For each data-dependent symbol in a file, the one that replaces it in the loaded graph."""
 
 FORMAT_VERSION = 1
+_MOST_VERSION_DIGITS = 9
 
 _NODE_FLAGS = ("export", "synchronize")
 _IMAGE_FLAGS = (*_NODE_FLAGS, "stop_gradient", "format", "allocator")
@@ -49,53 +50,58 @@ _FILTERS = {kind.stored_name: kind for kind in (Filter, NormalizationFilter, Bat
 
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
-    write(path, describe(graph), take_snapshot(graph)[1] | _other_entries(graph))
+    write(path, describe(graph), _arrays(graph))
 
 
 def copied(graph: Graph) -> Graph:
     """What saving and loading would give: the same graph, sharing no node with it."""
-    arrays = {
-        _key(handle): array for handle, array in (take_snapshot(graph)[1] | _other_entries(graph)).items()
-    }
-    return _build(json.loads(describe(graph)), arrays)
+    arrays = {_array_key(handle): array for handle, array in _arrays(graph).items()}
+    return _build_graph(json.loads(describe(graph)), arrays)
 
 
-def _other_entries(graph: Graph) -> dict[str, np.ndarray]:
-    """What its PyTorch modules hold besides its parameters."""
+def _arrays(graph: Graph) -> dict[str, np.ndarray]:
+    return take_snapshot(graph)[1] | _module_arrays(graph)
+
+
+def _module_arrays(graph: Graph) -> dict[str, np.ndarray]:
+    """The entries of its PyTorch modules' `state_dict`s that are not parameters of the graph."""
     return {
-        _entry_key(number, name): array
+        _module_key(number, name): array
         for number, state in enumerate(graph.module_states())
         for name, array in state.arrays.items()
         if name not in state.handles
     }
 
 
-def _entry_key(module: int, name: str) -> str:
+def _module_key(module: int, name: str) -> str:
     return f"tilery.module{module}:{name}"
 
 
-def _restore_entries(
+def _restore_module(
     number: int, described: dict[str, Any], nodes: dict[str, Any], arrays: dict[str, np.ndarray]
 ) -> None:
+    """Link the nodes to the `state_dict` of one PyTorch module again."""
     state = ModuleState()
     for handle in (*described["unlisted"], *filter(None, described["handles"].values())):
         nodes[handle].entry = Entry(
             state, [name for name, own in described["handles"].items() if own == handle]
         )
     for name, handle in described["handles"].items():
-        state.arrays[name] = nodes[handle].value if handle else arrays[_entry_key(number, name)]
+        state.arrays[name] = nodes[handle].value if handle else arrays[_module_key(number, name)]
 
 
 def describe(graph: Graph) -> str:
-    """All but its arrays, as JSON."""
+    """The graph without its arrays, as JSON."""
     images = [node for node in graph.by_handle().values() if isinstance(node, ImageNode)]
     allowed = set(stored_classes().values())
-    classes = {node.handle for node in graph.nodes() if isinstance(node, LabelsNode) and node.takes_classes}
+    class_labels = {
+        node.handle for node in graph.nodes() if isinstance(node, LabelsNode) and node.takes_classes
+    }
     description: dict[str, Any] = {
         "format": graph.format,
         "inputs": [node.handle for node in graph.inputs],
         "results": [node.handle for node in graph.results],
-        "nodes": [_describe(node, allowed, classes) for node in images],
+        "nodes": [_describe_node(node, allowed, class_labels) for node in images],
     }
     if states := graph.module_states():
         description["modules"] = [
@@ -109,19 +115,22 @@ def describe(graph: Graph) -> str:
 
 def write(path: str | os.PathLike[str], description: str, values: Mapping[str, np.ndarray]) -> None:
     metadata = {"tilery.version": str(FORMAT_VERSION), "tilery.graph": description}
-    arrays = {_key(handle): array for handle, array in values.items()}
+    arrays = {_array_key(handle): array for handle, array in values.items()}
     write_atomically({checked_path(path): safetensors.numpy.save(arrays, metadata)})
     mapped.evict(arrays.values())
 
 
 def saver(graph: Graph) -> Callable[[str | os.PathLike[str], Mapping[str, np.ndarray]], None]:
-    """What writes the graph as it is now, with any values. If it cannot be stored, only a call says so."""
+    """A function that writes the graph's present structure to a path, with the values that it is given.
+
+    If the graph cannot be stored, it is that function that raises the error.
+    """
     try:
         description, problem = describe(graph), None
     except UnsupportedError as error:
         description, problem = "", str(error)
 
-    others = _other_entries(graph)
+    others = _module_arrays(graph)
 
     def save_with(path: str | os.PathLike[str], values: Mapping[str, np.ndarray]) -> None:
         if problem:
@@ -144,6 +153,7 @@ def _describe_training(training: Training, allowed: set[type]) -> dict[str, Any]
 def _op_and_sources(
     entry: dict[str, Any], nodes: dict[str, Any], renamed: Renamed
 ) -> tuple[Op, list[ImageNode]]:
+    """Decode and validate the op of a filter's entry, and look up its source nodes."""
     op = decode(entry["op"], stored_classes())
     if isinstance(op, Op) and dims.counted_in(op.open_sizes()):
         op = op.with_sizes(renamed.get)
@@ -152,7 +162,7 @@ def _op_and_sources(
     return op, sources
 
 
-def _training(entry: dict[str, Any], nodes: dict[str, Any], renamed: Renamed) -> Training:
+def _build_training(entry: dict[str, Any], nodes: dict[str, Any], renamed: Renamed) -> Training:
     variants, order = {}, {handle: number for number, handle in enumerate(nodes)}
     for handle, variant in entry["variants"].items():
         node, maker = nodes[handle], Filter(*_op_and_sources(variant, nodes, renamed))
@@ -162,16 +172,15 @@ def _training(entry: dict[str, Any], nodes: dict[str, Any], renamed: Renamed) ->
         variants[node] = node.filter.variant(maker.op, maker.sources)
     updates = {nodes[old]: nodes[new] for old, new in entry["updates"].items()}
     for old, new in updates.items():
-        if not (isinstance(old, ParameterNode) or is_listed(old)) or (old.shape, old.dtype) != (
-            new.shape,
-            new.dtype,
-        ):
+        is_variable = isinstance(old, ParameterNode) or is_listed(old)
+        if not is_variable or (old.shape, old.dtype) != (new.shape, new.dtype):
             raise GraphError(f"{new.handle!r} cannot be the next value of {old.handle!r}")
     return Training(tuple(node for node in nodes.values() if isinstance(node, ImageNode)), updates, variants)
 
 
-def _key(handle: str) -> str:
-    return f"_{handle}" if handle.lstrip("_") == "metadata__" else handle  # safetensors keeps "__metadata__"
+def _array_key(handle: str) -> str:
+    """An array's key in the file: its handle, escaped if it could clash with safetensors' "__metadata__"."""
+    return f"_{handle}" if handle.lstrip("_") == "metadata__" else handle
 
 
 def _flags(node: Node) -> dict[str, Any]:
@@ -180,12 +189,13 @@ def _flags(node: Node) -> dict[str, Any]:
     }
 
 
-def _describe(node: ImageNode, allowed: set[type], classes: set[str]) -> dict[str, Any]:
+def _describe_node(node: ImageNode, allowed: set[type], class_labels: set[str]) -> dict[str, Any]:
     if callable(node.allocator):
         raise UnsupportedError(f"node {node.handle!r}: an allocator that is a function cannot be stored")
     entry: dict[str, Any] = {"handle": node.handle, "flags": _flags(node)}
     if isinstance(node, LabelsNode):
-        return {**entry, "kind": "labels", "like": node.like.handle, "takes_classes": node.handle in classes}
+        takes_classes = node.handle in class_labels
+        return {**entry, "kind": "labels", "like": node.like.handle, "takes_classes": takes_classes}
     if isinstance(node, ParameterNode | ConstantNode):
         entry["trainable"] = bool(node.trainable)
     if isinstance(node, InputNode):
@@ -217,7 +227,7 @@ def load(path: str | os.PathLike[str]) -> Graph:
     except (safetensors.SafetensorError, TypeError, AttributeError) as error:
         raise GraphError(f"{path} is truncated, or is not a Tilery graph file: {error}") from None
     try:
-        return _build(json.loads(metadata["tilery.graph"]), arrays)
+        return _build_graph(json.loads(metadata["tilery.graph"]), arrays)
     except UnsupportedError:
         raise
     except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
@@ -226,17 +236,17 @@ def load(path: str | os.PathLike[str]) -> Graph:
 
 def _check_version(path: object, metadata: dict[str, str]) -> None:
     version = metadata.get("tilery.version", "")
-    if not version.isdecimal() or len(version) > 9:
+    if not version.isdecimal() or len(version) > _MOST_VERSION_DIGITS:
         raise GraphError(f"{path} is a safetensors file, but holds no Tilery graph")
     require_known_version(path, int(version), FORMAT_VERSION)
 
 
-def _build(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Graph:
+def _build_graph(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Graph:
     nodes: dict[str, Any] = {}
     renamed: Renamed = {}
     require_at_most(len(description["nodes"]), MAX_NODES, "nodes in a graph")
     for entry in description["nodes"]:
-        node = nodes[entry["handle"]] = _node(entry, nodes, arrays, renamed)
+        node = nodes[entry["handle"]] = _build_node(entry, nodes, arrays, renamed)
         _set_flags(node, entry)
         if isinstance(node, ParameterNode | ConstantNode) and "trainable" in entry:
             node.trainable = bool(entry["trainable"])
@@ -253,8 +263,8 @@ def _build(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Graph:
             node.handle = handle
         _recognize_automatic_name(node)
     for number, module in enumerate(description.get("modules", ())):
-        _restore_entries(number, module, nodes, arrays)
-    training = _training(description["training"], nodes, renamed) if "training" in description else None
+        _restore_module(number, module, nodes, arrays)
+    training = _build_training(description["training"], nodes, renamed) if "training" in description else None
     results = [nodes[handle] for handle in description["results"]]
     graph = Graph.assembled(results, description["format"], training)
     inputs = tuple(nodes[handle] for handle in description["inputs"])
@@ -265,7 +275,7 @@ def _build(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Graph:
 
 
 def _recognize_automatic_name(node: Node) -> None:
-    """So that `reload` does not trust it. No graph will change it."""
+    """Mark a name that has the form of an automatic one as such, so that `reload` does not match by it."""
     maker = node.filter
     name = AutomaticName.parse(maker.name if maker else node.handle)
     if name and maker and node is maker.result and name.stem == f"{maker.kind}_{maker.depth}":
@@ -279,7 +289,7 @@ def _set_flags(node: Node, entry: dict[str, Any]) -> None:
         setattr(node, flag, entry["flags"][flag])
 
 
-def _node(
+def _build_node(
     entry: dict[str, Any], nodes: dict[str, Any], arrays: dict[str, np.ndarray], renamed: Renamed
 ) -> ImageNode:
     handle, kind = entry["handle"], entry["kind"]
@@ -295,10 +305,10 @@ def _node(
     if kind == "labels":
         return LabelsNode.shaped_like(nodes[entry["like"]], handle, bool(entry["takes_classes"]))
     if kind == "constant":
-        array = arrays[_key(handle)]
+        array = arrays[_array_key(handle)]
         return ConstantNode(formats.frozen_array(array, formats.checked_dtype(array.dtype)), handle)
     if kind == "parameter":
-        value = formats.frozen_array(arrays[_key(handle)], "float32")
+        value = formats.frozen_array(arrays[_array_key(handle)], "float32")
         parameter = ParameterNode(value, value.shape, entry["role"], None if entry["role"] else handle)
         parameter.listed = entry["listed"]
         return parameter

@@ -1,4 +1,4 @@
-"""What a graph file may ask of each op.
+"""Validation of the ops in a graph file.
 
 An op trusts its attributes, since a filter function has checked them, and kernels check no index. A
 file goes through no filter function, so its ops are held to the same conditions here.
@@ -51,7 +51,9 @@ from tilery.dsl.operation import Op, Traced
 from tilery.dsl.symbolic import dims, formulas
 from tilery.dsl.symbolic.dims import Shape
 
-PARTS: tuple[type[Op], ...] = (
+_QUOTED_LETTERS = 300
+
+INTERNAL_OPS: tuple[type[Op], ...] = (
     arithmetic.Slopes,
     reshaping.Crop,
     reshaping.Row,
@@ -90,39 +92,43 @@ PARTS: tuple[type[Op], ...] = (
     sweeps.Sweep,
     sweeps.Unpack,
 )
-"""Lowering makes these from other ops. They are never nodes, so no file holds one."""
+"""The ops that only lowering makes, from other ops. They are never nodes, so no file may hold one."""
 
 
-def _steps(values: Iterable[Any], least: int = 1) -> bool:
+def _bounded(values: Iterable[Any], least: int = 1) -> bool:
+    """Whether all are integers from `least` to `MAX_STEP`."""
     return all(isinstance(value, int) and least <= value <= MAX_STEP for value in values)
 
 
-def _axes(axes: Sequence[int], rank: int) -> bool:
+def _valid_axes(axes: Sequence[int], rank: int) -> bool:
     return len(set(axes)) == len(axes) and all(0 <= axis < rank for axis in axes)
 
 
-def _window(window: Window, x: Shape) -> bool:
+def _valid_window(window: Window, x: Shape) -> bool:
     pads = window.padding
     if isinstance(pads, str):
         pads = ((0, 0),) * (len(x) - 2) if pads in ("same_upper", "same_lower") else ()
     per_axis = window.kernel, window.stride, window.dilation
     fits = len(x) > 2 and all(len(values) == len(x) - 2 for values in (*per_axis, pads))
-    return fits and all(map(_steps, per_axis)) and all(_steps(pad, 0) for pad in pads)
+    return fits and all(map(_bounded, per_axis)) and all(_bounded(pad, 0) for pad in pads)
 
 
-def _convolution(op: Any, x: Shape, *_: Shape) -> bool:
-    return _window(op.window, x) and _steps([op.groups]) and not op.window.ceil_mode
+def _valid_convolution(op: Any, x: Shape, *_: Shape) -> bool:
+    return _valid_window(op.window, x) and _bounded([op.groups]) and not op.window.ceil_mode
 
 
-def _resize(op: resizing.Resize, x: Shape) -> bool:
+def _valid_resize(op: resizing.Resize, x: Shape) -> bool:
     scales = [n for scale in op.scales for n in scale or ()]
     ends = [end for pair in op.region for end in pair]
     is_positive = not any(dims.below(n, 1) for n in (*scales, *(below for _, below in ends)))
     return is_positive and len(op.region) in (0, len(x)) and op.mode in (*resizing.RADII, "nearest")
 
 
-def _definition(op: custom.Compute, *_: Shape) -> bool:
-    """Each stage reads only earlier ones, but for states and the links within a tuple."""
+def _valid_kernel(op: custom.Compute, *_: Shape) -> bool:
+    """Whether a custom kernel is well formed.
+
+    Each stage may read only earlier ones, but for a scan's state and the members of one tuple reduction.
+    """
     first, is_staged = len(op.inputs), isinstance(op, custom.Staged)
     ranks = [*map(len, op.inputs), *(len(shape) for shape, _ in op.stages)]
     for number, (shape, body) in enumerate(op.stages, first):
@@ -143,91 +149,97 @@ def _definition(op: custom.Compute, *_: Shape) -> bool:
         0 <= op.position < len(op.results) and all(first <= result < len(ranks) for result in op.results)
     ):
         return False
-    return all(not isinstance(each, PARTS) and _definition(each) for each in filter(None, op.gradients))
+    return all(
+        not isinstance(each, INTERNAL_OPS) and _valid_kernel(each) for each in filter(None, op.gradients)
+    )
 
 
-def _gradient_of(op: Op, *shapes: Shape) -> bool:
+def _is_valid_forward(op: Op, *shapes: Shape) -> bool:
+    """Validate the forward op that a gradient op holds. It raises rather than return False."""
     vet(op, shapes)
     return True
 
 
 _CONDITIONS: dict[type[Op], Callable[..., bool]] = {
-    backward.Backward: lambda op, _, __, *xs: 0 <= op.source < len(xs) and _gradient_of(op.forward, *xs),
-    blocks.Blocks: lambda op, _: _steps([op.block]),
-    blocks.Upsample: lambda op, _: _steps(op.factors),
+    backward.Backward: lambda op, _, __, *xs: 0 <= op.source < len(xs) and _is_valid_forward(op.forward, *xs),
+    blocks.Blocks: lambda op, _: _bounded([op.block]),
+    blocks.Upsample: lambda op, _: _bounded(op.factors),
     classes.OneHotIgnoring: lambda op, *_: abs(op.ignore_index) < 2**63,
-    convolution.Conv: _convolution,
-    convolution.ConvGradient: lambda op, _, weight, x: _gradient_of(op.forward, x, weight),
-    convolution.ConvTranspose: lambda op, x, *_: _convolution(op, x) and _steps(op.output_padding, 0),
+    convolution.Conv: _valid_convolution,
+    convolution.ConvGradient: lambda op, _, weight, x: _is_valid_forward(op.forward, x, weight),
+    convolution.ConvTranspose: lambda op, x, *_: _valid_convolution(op, x) and _bounded(op.output_padding, 0),
     convolution.ConvTransposeGradient: lambda op, _, *xs: (
-        op.source in (0, 1) and _gradient_of(op.forward, *xs)
+        op.source in (0, 1) and _is_valid_forward(op.forward, *xs)
     ),
-    convolution.ConvWeightGradient: _convolution,
-    group.GroupStatistics: lambda op, _: _steps([op.groups]),
-    indexing.Gather: lambda op, x, _: _axes([op.axis], len(x)),
+    convolution.ConvWeightGradient: _valid_convolution,
+    group.GroupStatistics: lambda op, _: _bounded([op.groups]),
+    indexing.Gather: lambda op, x, _: _valid_axes([op.axis], len(x)),
     indexing.Slice: lambda op, x: len(op.ranges) == len(x) and all(step for *_, step in op.ranges),
     indexing.Split: lambda op, x: (
-        _axes([op.axis], len(x)) and op.piece >= 0 and (isinstance(op.shares, tuple) or _steps([op.shares]))
+        _valid_axes([op.axis], len(x))
+        and op.piece >= 0
+        and (isinstance(op.shares, tuple) or _bounded([op.shares]))
     ),
     indexing.Transpose: lambda op, x: sorted(op.order) == list(range(len(x))),
-    layer.LayerNorm: lambda op, x, *_: _axes(op.axes, len(x)),
-    local.LocalResponseNorm: lambda op, _: _steps([op.before, op.after], 0),
-    local.PadChannels: lambda op, _: _steps([op.before, op.after], 0),
+    layer.LayerNorm: lambda op, x, *_: _valid_axes(op.axes, len(x)),
+    local.LocalResponseNorm: lambda op, _: _bounded([op.before, op.after], 0),
+    local.PadChannels: lambda op, _: _bounded([op.before, op.after], 0),
     losses.ClassLoss: lambda op, *xs: (
         len(xs) in (3, 4)
         and op.labels in ("classes", "probabilities", "either")
         and abs(op.ignore_index or 0) < 2**63
     ),
     padding.Pad: lambda op, _: op.mode in ("constant", "reflect", "edge", "wrap"),
-    pooling.Pool: lambda op, x, *_: _window(op.window, x),
+    pooling.Pool: lambda op, x, *_: _valid_window(op.window, x),
     randomness.TrainingDropout: lambda _, __, step: step == (),
     reduction.FirstExtreme: lambda op, _: op.how in ("max", "min"),
-    reduction.Position: lambda op, x: _axes([op.axis], len(x)),
-    reduction.Reduce: lambda op, x: _axes(op.axes, len(x)),
-    reduction.Softmax: lambda op, x: _axes(op.axes, len(x)),
-    reshaping.Concat: lambda op, x, *_: _axes([op.axis], len(x)),
-    reshaping.Flatten: lambda op, x: _steps(op.runs, 0) and sum(op.runs) == len(x),
-    reshaping.Squeeze: lambda op, x: _axes(op.axes, len(x)),
-    reshaping.Unsqueeze: lambda op, x: _axes(op.axes, len(x) + len(op.axes)),
-    resizing.Resize: _resize,
-    sizes.Sizes: lambda op: _steps(op.layout) and dims.volume(op.layout) == len(op.values),
+    reduction.Position: lambda op, x: _valid_axes([op.axis], len(x)),
+    reduction.Reduce: lambda op, x: _valid_axes(op.axes, len(x)),
+    reduction.Softmax: lambda op, x: _valid_axes(op.axes, len(x)),
+    reshaping.Concat: lambda op, x, *_: _valid_axes([op.axis], len(x)),
+    reshaping.Flatten: lambda op, x: _bounded(op.runs, 0) and sum(op.runs) == len(x),
+    reshaping.Squeeze: lambda op, x: _valid_axes(op.axes, len(x)),
+    reshaping.Unsqueeze: lambda op, x: _valid_axes(op.axes, len(x) + len(op.axes)),
+    resizing.Resize: _valid_resize,
+    sizes.Sizes: lambda op: _bounded(op.layout) and dims.volume(op.layout) == len(op.values),
     contraction.Einsum: lambda op, *_: len(set(op.result)) == len(op.result),
     control.Repeat: lambda _, __, turn, *pairs: turn == () and len(pairs) % 2 == 0,
     counting.Measure: lambda op, _, *xs: (
         op.size == dims.Dim.of(op.symbol)
         and op.symbol.most is None
-        and all(_axes([op.axis], len(x)) for x in xs)
+        and all(_valid_axes([op.axis], len(x)) for x in xs)
     ),
-    counting.SizeOf: lambda op, x: _axes([op.axis], len(x)),
+    counting.SizeOf: lambda op, x: _valid_axes([op.axis], len(x)),
     counting.Trim: lambda op, x: (
-        _axes([op.axis], len(x)) and op.length == dims.Dim.of(*dims.counted_in([op.length]))
+        _valid_axes([op.axis], len(x)) and op.length == dims.Dim.of(*dims.counted_in([op.length]))
     ),
-    custom.Compute: _definition,
-    detection.RoiAlign: lambda op, *_: len(op.bins) == 2 and _steps(op.bins) and _steps([op.samples], 0),
-    patches.Fold: lambda op, _: _window(op.window, (1, 1, *op.sizes)),
-    patches.Unfold: lambda op, x: _window(op.window, x),
-    patterns.OneOf: lambda op, x: _axes([op.axis], len(x) + 1),
+    custom.Compute: _valid_kernel,
+    detection.RoiAlign: lambda op, *_: len(op.bins) == 2 and _bounded(op.bins) and _bounded([op.samples], 0),
+    patches.Fold: lambda op, _: _valid_window(op.window, (1, 1, *op.sizes)),
+    patches.Unfold: lambda op, x: _valid_window(op.window, x),
+    patterns.OneOf: lambda op, x: _valid_axes([op.axis], len(x) + 1),
     recurrent.Recurrence: lambda op, *_: sorted(op.gates) == sorted(recurrent.GATES[op.cell]),
-    sampling.DeformConv: _convolution,
+    sampling.DeformConv: _valid_convolution,
     sampling.GridSample: lambda op, x, _: (
         len(x) > 2 and op.mode in sampling.MODES and op.border in sampling.BORDERS
     ),
-    scanning.Cumulative: lambda op, x: _axes([op.axis], len(x)) and op.how in scanning.STARTS,
+    scanning.Cumulative: lambda op, x: _valid_axes([op.axis], len(x)) and op.how in scanning.STARTS,
     scattering.GatherNd: lambda op, *_: op.batch >= 0,
-    scattering.Scatter: lambda op, x, *_: _axes([op.axis], len(x)) and op.how in scattering.REDUCTIONS,
-    scattering.ScatterElements: lambda op, x, *_: _axes([op.axis], len(x)),
-    scattering.TakeAlong: lambda op, x, _: _axes([op.axis], len(x)),
-    selection.Kept: lambda op, x, *_: _axes([op.axis], len(x)),
-    sorting.Order: lambda op, x: _axes([op.axis], len(x)),
+    scattering.Scatter: lambda op, x, *_: _valid_axes([op.axis], len(x)) and op.how in scattering.REDUCTIONS,
+    scattering.ScatterElements: lambda op, x, *_: _valid_axes([op.axis], len(x)),
+    scattering.TakeAlong: lambda op, x, _: _valid_axes([op.axis], len(x)),
+    selection.Kept: lambda op, x, *_: _valid_axes([op.axis], len(x)),
+    sorting.Order: lambda op, x: _valid_axes([op.axis], len(x)),
     tying.Tied: lambda _, __, flat: len(flat) == 1,
     weighted.Weighted: lambda _, *xs: len(xs) in (2, 3),
 }
-"""Given an op and its sources' shapes. What depends on sizes is left to the op's shape rule."""
+"""For each class, a predicate of an op and its sources' shapes. Sizes are left to the op's shape rule."""
 
 _hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
 def _conforms(value: Any, hint: Any) -> bool:
+    """Whether a decoded value has the type of an annotation, down through tuples and dataclasses."""
     origin, options = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         return any(_conforms(value, option) for option in options)
@@ -247,6 +259,13 @@ def _conforms(value: Any, hint: Any) -> bool:
 
 
 def vet(op: Op, shapes: Sequence[Shape]) -> None:
+    """Raise `GraphError` unless a filter function could have applied this op to sources of these shapes."""
     conditions = (_CONDITIONS[kind] for kind in type(op).__mro__ if kind in _CONDITIONS)
-    if isinstance(op, PARTS) or not _conforms(op, Op) or not all(holds(op, *shapes) for holds in conditions):
-        raise GraphError(f"no filter gives {str(op)[:300]} on {', '.join(map(dims.show, shapes))}")
+    if (
+        isinstance(op, INTERNAL_OPS)
+        or not _conforms(op, Op)
+        or not all(holds(op, *shapes) for holds in conditions)
+    ):
+        raise GraphError(
+            f"no filter gives {str(op)[:_QUOTED_LETTERS]} on {', '.join(map(dims.show, shapes))}"
+        )

@@ -1,8 +1,8 @@
-"""Reverse-mode differentiation of a custom kernel, into further stages.
+"""Reverse-mode differentiation of a custom kernel. The gradients are further stages of the kernel.
 
-The gradient of a read is written as a gather: each element sums over the points that read it. So that of a
-product is a product, that of a stencil is a stencil, and that of a scan is a scan the other way. Only a read
-whose index cannot be inverted is scattered.
+The adjoint of a load is written as a gather: each element sums over the points that read it. So the gradient
+of a product is a product, that of a stencil is a stencil, and that of a scan is a scan in the other
+direction. Only a load whose index cannot be inverted gives a scatter.
 """
 
 import functools
@@ -11,13 +11,24 @@ from collections.abc import Callable, Iterator, Sequence
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.symbolic import bounds, derivatives, dims, formulas, indices, inversion
 from tilery.dsl.symbolic.dims import Shape, Size
-from tilery.dsl.symbolic.formulas import Builder, Formula, Recorder, rewritten, substituted
+from tilery.dsl.symbolic.formulas import (
+    ONE,
+    ZERO,
+    Builder,
+    Formula,
+    Recorder,
+    rewritten,
+    substituted,
+    with_axes,
+)
 from tilery.dsl.symbolic.indices import TRUE, axes, formula_of, polynomial
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.stages import REDUCTIONS, Stages
 
-ZERO: Formula = ("constant", "float32", "0.0")
-ONE: Formula = ("constant", "float32", "1.0")
+__all__ = ["ZERO", "differentiate"]
+
+_MOST_PADDED_FACTOR, _MOST_PADDED_EXTRA = 4, 64
+"""An axis is padded to at most this multiple of its size plus this. Beyond, it is nearly all border."""
 _A, _B = ("value", 0), ("value", 1)
 _COMBINERS: dict[Formula, str] = {
     form: kind
@@ -25,11 +36,13 @@ _COMBINERS: dict[Formula, str] = {
     for a, b in ((_A, _B), (_B, _A))
     for form in ((kind, a, b), ("select", ("call", "isnan", a), a, (kind, a, b)))
 }
-"""The second form is how `ty.maximum` and `ty.minimum` are written."""
+"""The operator of each combiner that has a rule of its own. The second form is that of `ty.maximum` and
+`ty.minimum`, which keep a NaN.
+"""
 
 
 def differentiate(stages: Stages, result: int, incoming: int, inputs: Sequence[int]) -> list[int]:
-    """Add the stages that compute the gradients of `inputs`, given that of `result`, and return those."""
+    """Add stages for the gradients of `inputs`, and return their numbers. `incoming` is that of `result`."""
     return _Adjoint(stages, result).walk(incoming, inputs)
 
 
@@ -38,37 +51,46 @@ def _where(condition: Formula, value: Formula) -> Formula:
 
 
 def _total(terms: Sequence[Formula]) -> Formula:
+    """The sum of the terms, as a balanced tree."""
     if len(terms) < 2:
         return terms[0] if terms else ZERO
     return ("Add", _total(terms[: len(terms) // 2]), _total(terms[len(terms) // 2 :]))
 
 
-def _at(formula: Formula, point: Sequence[Formula]) -> Formula:
-    return substituted(formula, dict(zip(axes(len(point)), point, strict=True)))
-
-
 class _Adjoint:
+    """One reverse walk over the stages. Tensors are known by their numbers.
+
+    Attributes:
+        gradients: For each tensor that the walk has reached, the stage that is its gradient.
+        contributions: For each of those tensors, the terms whose sum is its gradient.
+        worklist: Those tensors, in the order in which they were reached.
+        in_scans: The stages that are part of a step of a scan.
+    """
+
     def __init__(self, stages: Stages, result: int) -> None:
         self.stages, self.result = stages, result
         self.gradients: dict[int, int] = {}
-        self.shares: dict[int, list[Formula]] = {}
-        self.waiting: list[int] = []
+        self.contributions: dict[int, list[Formula]] = {}
+        self.worklist: list[int] = []
         self.in_scans = {n for group in stages.groups([result]) if stages.is_scan(group) for n in group}
         self._unrolled: dict[int, Formula] = {}
         self._borders: set[int] = set()
         self._padded: set[int] = set()
 
     def walk(self, incoming: int, inputs: Sequence[int]) -> list[int]:
-        """Stages refer to gradients by number, so they can be visited in any order, cycles included."""
+        """Give every gradient its body, and return those of `inputs`.
+
+        Contributions refer to gradients by number, so stages can be visited in any order, cycles included.
+        """
         stages, first = self.stages, len(self.stages.shapes)
-        self._share(self.result, stages.element(incoming))
-        for number in self.waiting:
+        self._contribute(self.result, stages.element(incoming))
+        for number in self.worklist:
             if number in stages.bodies and 0 not in stages.loops(number)[0]:
-                self._pass_back(number)
+                self._backpropagate(number)
         wanted = [self._gradient(number) for number in inputs]
-        same: dict[int, int] = {}
+        same: dict[int, int] = {}  # for a gradient that only copies another tensor, that tensor
         for number, gradient in self.gradients.items():
-            body = _total(self.shares[number])
+            body = _total(self.contributions[number])
             if stages.kind(number) == "state":
                 body = ("state", "float32", body)
             elif body[0] == "load" and body == stages.element(body[1]):
@@ -77,7 +99,8 @@ class _Adjoint:
                 elif stages.shapes[body[1]] == stages.shapes[number] and stages.kind(body[1]) == "reduce":
                     wanted[wanted.index(gradient)] = body[1]
             stages.bodies[gradient] = body
-            stages.stored |= {gradient} if number in self._padded else set()
+            if number in self._padded:
+                stages.stored.add(gradient)
 
         def original(tensor: int) -> int:
             while tensor in same:
@@ -95,23 +118,25 @@ class _Adjoint:
         return wanted
 
     def _gradient(self, number: int) -> int:
+        """The stage for a tensor's gradient, which is declared on first use."""
         if number not in self.gradients:
             self.gradients[number] = self.stages.declare(self.stages.shapes[number])
-            self.shares[number] = []
-            self.waiting.append(number)
+            self.contributions[number] = []
+            self.worklist.append(number)
         return self.gradients[number]
 
-    def _share(self, number: int, term: Formula) -> None:
+    def _contribute(self, number: int, term: Formula) -> None:
         self._gradient(number)
-        self.shares[number].append(term)
+        self.contributions[number].append(term)
 
     def _reduced(self, shape: Shape, box: Shape, term: Formula, like: Formula = ()) -> Formula:
-        """The element of a new stage: a sum, or a reduction with the combiner of `like`."""
+        """A load of a new stage that reduces `term` over `box`: by summing, or as the body `like` does."""
         how = like[:3] or ("reduce", ("Add", _A, _B), ZERO)
         body = (*how, tuple(map(formula_of, box)), term) if box else term
         return self.stages.element(self.stages.add(shape, body))
 
-    def _without_parts(self, formula: Formula, domain: Shape) -> Formula:
+    def _parts_as_stages(self, formula: Formula, domain: Shape) -> Formula:
+        """The formula with a new stage for each part that its "let" binds."""
         if formula[0] != "let":
             return formula
         known: dict[Formula, Formula] = {}
@@ -119,13 +144,14 @@ class _Adjoint:
             known["part", number] = self.stages.element(self.stages.add(domain, substituted(part, known)))
         return substituted(formula[-1], known)
 
-    def _pass_back(self, number: int) -> None:
+    def _backpropagate(self, number: int) -> None:
+        """Contribute to the gradient of each tensor that a stage reads."""
         stages, body = self.stages, self.stages.bodies[number]
         domain, term = stages.loops(number)
         how = _COMBINERS.get(body[1]) if body[0] == "reduce" else None
         if body[0] in REDUCTIONS and how is None:
             domain, term = stages.shapes[number], self._as_scan(number)
-        term = self._without_parts(term, domain)
+        term = self._parts_as_stages(term, domain)
         seed, condition = stages.element(self.gradients[number]), TRUE
         if how in ("Max", "Min"):
             seed, condition = self._among_ties(number, seed, domain, term)
@@ -133,35 +159,42 @@ class _Adjoint:
             seed = ("Mul", seed, self._product_of_others(number, domain, term))
         if number not in self._borders:
             term = self._with_borders_padded(term, domain, len(domain) > len(stages.shapes[number]))
-        for load, slope in self._slopes(term, seed, domain):
+        for load, partial in self._partials(term, seed, domain):
             if number == self.result and body == term and term[0] != "load":
-                slope = substituted(slope, {term: stages.element(number)})  # the forward pass has stored it
-            self._gather(load, _where(condition, slope), domain)
+                partial = substituted(
+                    partial, {term: stages.element(number)}
+                )  # the forward pass has stored it
+            self._gather(load, _where(condition, partial), domain)
 
-    def _slopes(self, term: Formula, seed: Formula, domain: Shape) -> Iterator[tuple[Formula, Formula]]:
-        """Each load that the term varies with, and `seed` times the derivative by it."""
+    def _partials(self, term: Formula, seed: Formula, domain: Shape) -> Iterator[tuple[Formula, Formula]]:
+        """Each float32 load in the term, and `seed` times the partial derivative by it, unless that is 0."""
         leaves, dtypes = {seed: 0}, self.stages.dtypes
 
-        def hidden(part: Formula) -> Formula | None:
+        def as_operand(part: Formula) -> Formula | None:
             if part[0] in ("load", "cast") or formulas.dtype_of(part, dtypes) != "float32":
                 return ("value", leaves.setdefault(part, len(leaves)))
             return None
 
-        scalar = rewritten(term, hidden)
+        scalar = rewritten(term, as_operand)
         values = [tirx.Var(f"x{n}", formulas.dtype_of(leaf, dtypes)) for leaf, n in leaves.items()]
         expression = Builder(values)(scalar)
         recorder = Recorder([(value, ("value", n)) for n, value in enumerate(values)])
-        shown = {("value", n): leaf for leaf, n in leaves.items()}
+        restored = {("value", n): leaf for leaf, n in leaves.items()}
         for leaf, n in leaves.items():
             if n and leaf[0] == "load" and dtypes[leaf[1]] == "float32":
-                slope = substituted(recorder(derivatives.tangent(expression, values[n], values[0])), shown)
-                if slope != ZERO:
-                    yield leaf, self._without_parts(slope, domain)
+                partial = substituted(
+                    recorder(derivatives.tangent(expression, values[n], values[0])), restored
+                )
+                if partial != ZERO:
+                    yield leaf, self._parts_as_stages(partial, domain)
 
     def _among_ties(
         self, number: int, seed: Formula, domain: Shape, term: Formula
     ) -> tuple[Formula, Formula]:
-        """The terms that equal the extreme share its gradient. It is found again, from the very same bits."""
+        """For a Max or a Min: its gradient divided among the terms that tie, and whether a term is one.
+
+        The extreme is computed again, so that it is compared with terms that were rounded alike.
+        """
         stages, shape = self.stages, self.stages.shapes[number]
         if self._may_be_contracted(term):
             term = stages.element(stages.add(domain, term))
@@ -172,7 +205,7 @@ class _Adjoint:
         return self._reduced(shape, (), ("Div", seed, ties)), wins
 
     def _may_be_contracted(self, term: Formula) -> bool:
-        """Whether one kernel might round it otherwise than the next, by fusing a product with a sum."""
+        """Whether the term has a product and a sum, which one kernel may fuse to an FMA and another not."""
         kinds, waiting, seen = set(), [term], set()
         for part in waiting:
             if part[0] != "load":
@@ -184,6 +217,7 @@ class _Adjoint:
         return "Mul" in kinds and not kinds.isdisjoint(("Add", "Sub"))
 
     def _product_of_others(self, number: int, domain: Shape, term: Formula) -> Formula:
+        """For a product: the derivative by one factor. It stays right if some factors are zero."""
         shape, is_zero = self.stages.shapes[number], ("EQ", term, ZERO)
         box, lifted = domain[len(shape) :], ("select", is_zero, ONE, term)
         zeros = self._reduced(shape, box, _where(is_zero, ONE))
@@ -191,7 +225,7 @@ class _Adjoint:
         return _where(("EQ", zeros, _where(is_zero, ONE)), ("Div", product, lifted))
 
     def _as_scan(self, number: int) -> Formula:
-        """A reduction with any combiner is the last step of a scan, which keeps every partial total."""
+        """Rewrite a reduction with any combiner as a scan of its partial totals, and load the last one."""
         stages, body = self.stages, self.stages.bodies[number]
         if number in self.in_scans:
             raise UnsupportedError(
@@ -209,19 +243,21 @@ class _Adjoint:
             *own,
             *(formula_of(digit - digits[n - 1] * box[n] if n else digit) for n, digit in enumerate(digits)),
         )
-        terms = [stages.add((count, *shape), _at(stages.bodies[member][4], point)) for member in members]
+        terms = [
+            stages.add((count, *shape), with_axes(stages.bodies[member][4], point)) for member in members
+        ]
         states = [stages.declare((count + 1, *shape), stages.dtypes[member]) for member in members]
         values = {("value", n): ("load", t, formula_of(step - 1), *own) for n, t in enumerate(states + terms)}
         for member, state in zip(members, states, strict=True):
             _, combiner, start, *_ = stages.bodies[member]
-            merged = self._without_parts(substituted(combiner, values), stages.shapes[state])
+            merged = self._parts_as_stages(substituted(combiner, values), stages.shapes[state])
             element = ("select", ("GE", ("axis", 0), formula_of(1)), merged, start)
             stages.bodies[state] = ("state", stages.dtypes[state], element)
             self._unrolled[member] = ("load", state, formula_of(count), *axes(len(shape)))
         return self._unrolled[number]
 
     def _with_borders_padded(self, term: Formula, domain: Shape, reduces: bool) -> Formula:
-        """Read a padded stage in place of clamped indices, so that a stencil's taps share one border."""
+        """The term with its clamped loads reading a padded copy, so a stencil's taps share one border."""
         reads: dict[int, list[Formula]] = {}
         for load in dict.fromkeys(formulas.loads(term)):
             reads.setdefault(load[1], []).append(load)
@@ -235,6 +271,7 @@ class _Adjoint:
         return term
 
     def _padded_along(self, axis: int, loads: list[Formula], domain: Shape) -> list[Formula]:
+        """The loads of one tensor, from a copy that is edge-padded on `axis` if some of them clamp there."""
         extents, tensor = indices.extents_of(domain), loads[0][1]
         shape = self.stages.shapes[tensor]
         size = shape[axis]
@@ -247,7 +284,7 @@ class _Adjoint:
             functools.reduce(dims.minimum, (0, *lows)),
             functools.reduce(dims.maximum, highs, size - 1),
         )
-        if indices.typical(high - low) > 4 * indices.typical(size) + 64:  # it would be nearly all border
+        if indices.typical(high - low) > _MOST_PADDED_FACTOR * indices.typical(size) + _MOST_PADDED_EXTRA:
             return loads
 
         def along(whole: Sequence[object], own: object) -> Formula:
@@ -259,7 +296,8 @@ class _Adjoint:
         pairs = zip(loads, places, strict=True)
         return [("load", padded, *along(load[2:], formula_of(place - low))) for load, place in pairs]
 
-    def _gather(self, load: Formula, slope: Formula, domain: Shape) -> None:
+    def _gather(self, load: Formula, partial: Formula, domain: Shape) -> None:
+        """Contribute `partial` to the gradient of what `load` reads, summed over each element's preimage."""
         tensor, shape = load[1], self.stages.shapes[load[1]]
         # Kernels clamp an index that follows from data, even if it only chooses between invertible ones.
         pairs = zip(load[2:], shape, strict=True)
@@ -269,23 +307,25 @@ class _Adjoint:
         ]
         found = inversion.preimages(index, domain, shape)
         if found is None:
-            self._scatter(load, slope, domain)
+            self._scatter(load, partial, domain)
         for preimage in found or ():
-            term = _where(preimage.condition, _at(slope, preimage.point))
+            term = _where(preimage.condition, with_axes(partial, preimage.point))
             term = indices.simplified(term, indices.extents_of((*shape, *preimage.loops)))
             if term == ZERO:
                 continue
             if preimage.loops:
                 thin = tuple(1 if axis in preimage.fixed else size for axis, size in enumerate(shape))
                 term = self._reduced(thin, preimage.loops, term)
-                term = substituted(
-                    term, {("axis", a): formula_of(0) for a in preimage.fixed if shape[a] != 1}
-                )
+                term = with_axes(term, {a: formula_of(0) for a in preimage.fixed if shape[a] != 1})
             hits = indices.all_of([("EQ", ("axis", a), formula_of(at)) for a, at in preimage.fixed.items()])
-            self._share(tensor, _where(indices.simplified(hits, indices.extents_of(shape)), term))
+            self._contribute(tensor, _where(indices.simplified(hits, indices.extents_of(shape)), term))
 
-    def _scatter(self, load: Formula, slope: Formula, domain: Shape) -> None:
-        """Axes at either end that a loop simply runs along stay whole, and the others are flattened."""
+    def _scatter(self, load: Formula, partial: Formula, domain: Shape) -> None:
+        """As `_gather`, by a scatter-add, for an index that cannot be inverted.
+
+        Leading and trailing axes that are indexed by a bare loop variable stay as they are. Those between are
+        flattened into the one axis that is scattered along.
+        """
         stages, index, shape = self.stages, load[2:], self.stages.shapes[load[1]]
         used = [{p[1] for p in formulas.parts_of(at) if p[0] == "axis"} for at in index]
 
@@ -293,7 +333,8 @@ class _Adjoint:
             own = index[axis]
             return own[0] == "axis" and domain[own[1]] == shape[axis] and sum(own[1] in u for u in used) == 1
 
-        first, *_, last = [axis for axis in range(len(shape)) if not is_plain(axis)] * 2
+        irregular = [axis for axis in range(len(shape)) if not is_plain(axis)]
+        first, last = irregular[0], irregular[-1]
         middle = range(first, last + 1)
         varying = sorted(set().union(*(used[axis] for axis in middle)))
         kept = [*(at[1] for at in index[:first]), *varying, *(at[1] for at in index[last + 1 :])]
@@ -305,15 +346,15 @@ class _Adjoint:
             )
 
         def over(order: list[int], formula: Formula) -> Formula:
-            return substituted(formula, {("axis", old): ("axis", new) for new, old in enumerate(order)})
+            return with_axes(formula, {old: ("axis", new) for new, old in enumerate(order)})
 
         sizes = [tuple(domain[axis] for axis in some) for some in (kept, summed, varying)]
-        updates = self._reduced(sizes[0], sizes[1], over(kept + summed, slope))[1]
+        updates = self._reduced(sizes[0], sizes[1], over(kept + summed, partial))[1]
         places = over(varying, position(lambda a: _clamped(("cast", "int64", index[a]), shape[a])))
         flat = stages.declare((*shape[:first], dims.volume(shape[first : last + 1]), *shape[last + 1 :]))
         stages.bodies[flat] = ("scatter", first, ("load", updates), ("load", stages.add(sizes[2], places)))
         own = axes(len(shape))
-        self._share(load[1], ("load", flat, *own[:first], position(own.__getitem__), *own[last + 1 :]))
+        self._contribute(load[1], ("load", flat, *own[:first], position(own.__getitem__), *own[last + 1 :]))
 
 
 def _clamped(index: Formula, size: Size) -> Formula:

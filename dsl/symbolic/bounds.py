@@ -9,8 +9,9 @@ from tilery.dsl.symbolic.dims import Size
 from tilery.dsl.symbolic.formulas import COMPARISONS, Formula, parts_of
 
 Range: TypeAlias = tuple[Size, Size]
-"""The lowest and the highest value."""
+"""The lowest and the highest value, both included."""
 Facts: TypeAlias = Mapping[Formula, Range]
+"""The ranges that are known of some subformulas."""
 
 _ANY: Range = (-(2**63), 2**63 - 1)
 _LIMITS: dict[str, Range] = {
@@ -24,7 +25,7 @@ _OPPOSITE = {"LT": "GE", "LE": "GT", "GT": "LE", "GE": "LT", "EQ": "NE", "NE": "
 
 
 def facts_of(extents: Sequence[Size], sizes: Sequence[Size]) -> Facts:
-    """What is known about a stage's axes and its inputs' sizes."""
+    """The ranges of a stage's axes, which have these extents, and of its ("size", n) leaves."""
     facts: dict[Formula, Range] = {("axis", n): (0, extent - 1) for n, extent in enumerate(extents)}
     return facts | {("size", n): (size, size) for n, size in enumerate(sizes)}
 
@@ -35,19 +36,21 @@ def is_within(found: Range, extent: Size) -> bool:
 
 
 def range_of(formula: Formula, facts: Facts) -> Range:
+    """A range that holds every value of an integer formula."""
     low, high = _computed(formula, facts)
     if isinstance(low, int) and isinstance(high, int) and (low < _ANY[0] or high > _ANY[1]):  # type: ignore[operator]
         low, high = _ANY  # it may wrap around
     if formula not in facts:
         return low, high
-    return facts[formula] if (low, high) == _ANY else _meet((low, high), facts[formula])
+    return facts[formula] if (low, high) == _ANY else _intersection((low, high), facts[formula])
 
 
-def _meet(a: Range, b: Range) -> Range:
+def _intersection(a: Range, b: Range) -> Range:
     return dims.maximum(a[0], b[0]), dims.minimum(a[1], b[1])
 
 
 def _computed(formula: Formula, facts: Facts) -> Range:
+    """The formula's range from those of its operands."""
     match formula:
         case ("constant", "int64" | "int32" | "uint8" | "int8", text):
             return int(text), int(text)
@@ -73,7 +76,7 @@ def _computed(formula: Formula, facts: Facts) -> Range:
 
 
 def _cancelled_sum(x: Formula, y: Formula, facts: Facts) -> Range | None:
-    """The range of `x + y`, if one adds a term that the other subtracts."""
+    """The range of `x + y` once opposite terms have cancelled, or None if none do."""
     terms, signs = [(x, 1), (y, 1)], list[tuple[Formula, int]]()
     for term, sign in terms:
         if term[0] in ("Add", "Sub"):
@@ -90,6 +93,7 @@ def _cancelled_sum(x: Formula, y: Formula, facts: Facts) -> Range | None:
 
 
 def _arithmetic(kind: str, a: Range, b: Range) -> Range:
+    """The range of a binary operator's result."""
     if kind in ("Add", "Sub"):
         return (a[0] + b[0], a[1] + b[1]) if kind == "Add" else (a[0] - b[1], a[1] - b[0])
     if kind in ("Min", "Max"):
@@ -113,7 +117,7 @@ def _arithmetic(kind: str, a: Range, b: Range) -> Range:
 
 
 def _given(condition: Formula, holds: bool, facts: Facts) -> Facts:
-    """The facts on one side of a condition."""
+    """The facts, narrowed by knowing that the condition `holds`, or that it does not."""
     kind, *operands = condition
     if kind == "Not":
         return _given(operands[0], not holds, facts)
@@ -124,24 +128,24 @@ def _given(condition: Formula, holds: bool, facts: Facts) -> Facts:
     kind = kind if holds else _OPPOSITE[kind]
     x, y = operands[::-1] if kind in ("GT", "GE") else operands
     a, b, gap = range_of(x, facts), range_of(y, facts), int(kind in ("LT", "GT"))
-    if kind == "NE" or _is_real(x) or _is_real(y):
+    if kind == "NE" or _may_be_float(x) or _may_be_float(y):
         return facts
     if kind == "EQ":
-        return {**facts, x: _meet(a, b), y: _meet(a, b)}
-    return {**facts, x: _meet(a, (a[0], b[1] - gap)), y: _meet(b, (a[0] + gap, b[1]))}
+        return {**facts, x: _intersection(a, b), y: _intersection(a, b)}
+    return {**facts, x: _intersection(a, (a[0], b[1] - gap)), y: _intersection(b, (a[0] + gap, b[1]))}
 
 
-def _is_real(formula: Formula) -> bool:
-    """Whether it may be floating-point, which has no gap between neighbours."""
+def _may_be_float(formula: Formula) -> bool:
+    """Whether it may be floating-point. If so, `x < y` does not imply `x <= y - 1`."""
     if formula[0] in ("constant", "cast"):
         return bool(formula[1] == "float32")
     return formula[0] in ("load", "call", "part") or any(
-        _is_real(p) for p in formula[1:] if isinstance(p, tuple)
+        _may_be_float(p) for p in formula[1:] if isinstance(p, tuple)
     )
 
 
 def follows_from_data(index: Formula) -> bool:
-    """Or from floats. Intervals follow neither, nor how arithmetic on them wraps around."""
+    """Whether an index depends on a load or on floating point, so that only a run can tell its range."""
     return any(part[0] in ("load", "part") or part[1:2] == ("float32",) for part in parts_of(index))
 
 
@@ -159,7 +163,7 @@ def reads(formula: Formula, facts: Facts) -> Iterator[tuple[int, list[Range | No
 
 
 def with_parts(formula: Formula, facts: Facts) -> Facts:
-    """The facts, and the range of each of the formula's parts."""
+    """The facts, with the range of each part that a "let" binds."""
     known = dict(facts)
     for number, part in enumerate(formula[1:-1] if formula[0] == "let" else ()):
         known["part", number] = range_of(part, known)
@@ -167,7 +171,7 @@ def with_parts(formula: Formula, facts: Facts) -> Facts:
 
 
 def _leaves(formula: Formula, facts: Facts) -> Iterator[tuple[Formula, Facts]]:
-    """Each load and each use of a part, with what is known where it is reached."""
+    """Each load and each use of a part, with the facts that the enclosing selects give there."""
     if any(dims.below(high, low) for low, high in facts.values()):  # it is never reached
         return
     if formula[0] == "select":

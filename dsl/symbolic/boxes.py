@@ -36,7 +36,7 @@ def shifted(interval: Interval, offset: Size) -> Interval:
 
 
 def scaled(interval: Interval, factor: Size) -> Interval:
-    """The elements of those blocks, if each block has `factor` of them."""
+    """The elements that an interval of blocks covers, if each block has `factor` of them."""
     return interval[0] * factor, interval[1] * factor
 
 
@@ -47,13 +47,13 @@ def clipped(interval: Interval, size: Size) -> Interval:
 
 
 def clamped(interval: Interval, size: Size) -> Interval:
-    """The values of `tensors.clamp(i, size)`. It is never empty."""
+    """The interval of `tensors.clamp(i, size)` for `i` in `interval`. It is never empty."""
     start, stop = interval
     return dims.minimum(dims.maximum(start, 0), size - 1), dims.minimum(dims.maximum(stop, 1), size)
 
 
 def quotients(interval: Interval, divisor: Size) -> Interval:
-    """The values of `i // divisor`."""
+    """The interval of `i // divisor` for `i` in `interval`."""
     return interval[0] // divisor, -(-interval[1] // divisor)
 
 

@@ -12,9 +12,9 @@ from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.symbolic.lazy_tvm import tirx
 
 ONE = 2**36
-"""A float32 of at least 2**-13 is a whole number of 1 / ONE."""
+"""The fixed-point form of 1. Every float32 of at least 2**-13 is a whole multiple of 1 / ONE."""
 EXACT_DIVISORS = (1, 2, 4, 8, 16)
-"""Float32 holds any number below a million exactly, if it is a whole number over one of these."""
+"""Denominators for which float32 holds every fraction below a million exactly, so nothing is rounded."""
 
 
 def _int64(n: int) -> int:
@@ -24,7 +24,7 @@ def _int64(n: int) -> int:
 
 
 def rounded(a: int, b: int, divides: bool | None) -> int:
-    """`a * b`, `a / b` or with None the root of `a`, as float32 rounds it. All are counts of 1 / ONE."""
+    """One float32 operation on fixed-point numbers: `a / b`, `a * b`, or if `divides` is None `sqrt(a)`."""
     x, y = np.array([_int64(a), _int64(b)]).astype(np.float32)
     if divides is None:
         return int(np.sqrt(abs(x)) * np.float32(ONE**0.5))
@@ -32,9 +32,9 @@ def rounded(a: int, b: int, divides: bool | None) -> int:
 
 
 def expression(a: Any, b: Any, divides: bool | None) -> Any:
-    """`rounded` of two int64 expressions."""
+    """`rounded` in TIR, of two int64 expressions."""
     x, y = a.astype("float32"), b.astype("float32")
-    if divides is None:  # a GPU's own root of a square need not be whole
+    if divides is None:  # a GPU's square root may be inexact even for a perfect square
         root = tirx.sqrt(tirx.abs(x) * (1 / ONE))
         whole = tirx.round(root)
         return (tirx.Select(tirx.EQ(whole * whole * float(ONE), x), whole, root) * float(ONE)).astype("int64")
@@ -43,15 +43,16 @@ def expression(a: Any, b: Any, divides: bool | None) -> Any:
 
 
 def _quotient(x: Any, y: Any) -> Any:
-    """`x / y` from their mantissas as integers, since a GPU's own division is not rounded correctly."""
+    """`x / y`, correctly rounded, by integer division of the mantissas. A GPU's own division is not exact."""
     x, y = tirx.reinterpret("uint32", x), tirx.reinterpret("uint32", y)
-    fraction, hidden, scale, inverse = (
+    # The exponent's mask includes the sign.
+    fraction, implicit_bit, exponent, inverse = (
         tirx.const(bits, "uint32") for bits in (0x007FFFFF, 0x00800000, 0xFF800000, 0x7F000000)
     )
-    above, below = (((bits & fraction) | hidden).astype("int64") for bits in (x, y))
-    # The floor plus the ceiling is odd where they differ, so that rounding it again is right.
-    twice = tirx.truncdiv(above * 2**26, below) + tirx.truncdiv(above * 2**26 + below - 1, below)
-    power = tirx.reinterpret("float32", x & scale) * tirx.reinterpret("float32", inverse - (y & scale))
+    dividend, divisor = (((bits & fraction) | implicit_bit).astype("int64") for bits in (x, y))
+    # Floor plus ceiling is odd if the division is inexact. That sticky bit prevents double rounding.
+    twice = tirx.truncdiv(dividend * 2**26, divisor) + tirx.truncdiv(dividend * 2**26 + divisor - 1, divisor)
+    power = tirx.reinterpret("float32", x & exponent) * tirx.reinterpret("float32", inverse - (y & exponent))
     return twice.astype("float32") * 2.0**-27 * power
 
 

@@ -6,12 +6,14 @@ A formula is a tuple that starts with what it is:
     ("load", tensor, *index)      ("cast", dtype, x) ("select", condition, a, b)
     ("call", function, *operands) (operator, *operands), such as ("Add", a, b)
     ("reduce", combiner, start, extents, term)
-    ("let", *parts, result), in which ("part", n) stands for an earlier part
+    ("let", *parts, result), in which ("part", n) is the value of the n-th of those bindings
 
-Axes are a stage's own, followed by those of its reduction. Values are the operands of an elementwise
-function or of a combiner. Integer indices are always int64.
+Axes are the loop variables: a stage's own, followed by those of its reduction. Sizes are those of the
+kernel's inputs. Values are the operands of an elementwise function or of a reduction's combiner. Integer
+indices are always int64.
 """
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -35,13 +37,25 @@ FUNCTIONS = (
     *("atanh", "fabs", "floor", "ceil", "trunc", "round", "nearbyint", "copysign", "isnan"),
 )
 
+ZERO: Formula = ("constant", "float32", "0.0")
+ONE: Formula = ("constant", "float32", "1.0")
+
+_ON_SIZES: dict[str, Callable[[Size, Size], Size]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Min": dims.minimum,
+    "Max": dims.maximum,
+}
 _ON_TRUTH_VALUES = {"BitwiseAnd": "And", "BitwiseOr": "Or", "BitwiseXor": "NE", "BitwiseNot": "Not"}
 LARGEST_TREE = 500
-"""Operations. A larger formula is cut into parts, since a tree would double with each value used twice."""
+"""The most nodes in a subformula that is kept inline. A larger one is bound by a "let", since as a tree a
+formula would double with each value that is used twice.
+"""
 
 
 def parts_of(formula: Formula) -> Iterator[Formula]:
-    """A formula and every tuple that is nested in it."""
+    """The formula and all its subformulas, in preorder. These are not just the parts that a "let" binds."""
     waiting = [formula]
     while waiting:
         if part := waiting.pop():
@@ -54,21 +68,28 @@ def loads(formula: Formula) -> Iterator[Formula]:
 
 
 def rewritten(formula: Formula, rule: Callable[[Formula], Formula | None]) -> Formula:
-    """With the outermost parts replaced for which `rule` gives a replacement."""
+    """The formula, rewritten from the top down. A subformula that `rule` replaces is not entered."""
     if formula and (new := rule(formula)) is not None:
         return new
     return tuple([rewritten(part, rule) if isinstance(part, tuple) else part for part in formula])
 
 
 def substituted(formula: Formula, replacements: Mapping[Any, Formula]) -> Formula:
+    """The formula with each subformula that is a key of `replacements` replaced."""
     kinds = {old[0] for old in replacements}
     return rewritten(
         formula, lambda p: replacements.get(p) if isinstance(p[0], str) and p[0] in kinds else None
     )
 
 
+def with_axes(formula: Formula, indices: Mapping[int, Formula] | Sequence[Formula]) -> Formula:
+    """The formula with these indices substituted for its axes: for the first few, or by number."""
+    pairs = indices.items() if isinstance(indices, Mapping) else enumerate(indices)
+    return substituted(formula, {("axis", axis): index for axis, index in pairs})
+
+
 def renumbered(formula: Formula, number_of: Callable[[int], int]) -> Formula:
-    """With other numbers for the tensors that it reads."""
+    """The formula with each load reading the tensor `number_of(n)` in place of `n`."""
     return rewritten(
         formula,
         lambda p: ("load", number_of(p[1]), *renumbered(p[2:], number_of)) if p[0] == "load" else None,
@@ -76,7 +97,7 @@ def renumbered(formula: Formula, number_of: Callable[[int], int]) -> Formula:
 
 
 def dtype_of(formula: Formula, dtypes: Sequence[str], parts: Sequence[str] = ()) -> str:
-    """Its element type, given those of the tensors. It must have no values."""
+    """The formula's element type, given those of the tensors. It must have no ("value", n) leaves."""
     while True:
         match formula:
             case ("constant" | "cast" | "state", dtype, _):
@@ -99,13 +120,15 @@ def dtype_of(formula: Formula, dtypes: Sequence[str], parts: Sequence[str] = ())
 
 @dataclass
 class Recorder:
-    """Turns expressions into formulas, and refuses whatever else they refer to."""
+    """Turns TIR expressions into formulas. It refuses a variable or a tensor that it was not told of."""
 
     variables: list[tuple[Expr, Formula]] = field(default_factory=list)
+    """Each TIR variable that may occur, and the leaf that it becomes."""
     number_of: Callable[[Any], int] | None = None
     """The number by which formulas read a tensor."""
 
     def knowing(self, variables: Sequence[tuple[Expr, Formula]]) -> "Recorder":
+        """A recorder that also knows these variables."""
         return Recorder([*variables, *self.variables], self.number_of)
 
     def __call__(self, expression: Expr) -> Formula:
@@ -118,6 +141,7 @@ class Recorder:
 
 
 def _operations(formula: Formula) -> int:
+    """The number of nodes in the formula as a tree."""
     return 1 + sum(_operations(part) for part in formula if isinstance(part, tuple))
 
 
@@ -237,7 +261,10 @@ class Builder:
 def in_stages(
     formula: Formula, shape: Shape, builder_at: Callable[[Index], Builder]
 ) -> Callable[[Index], Expr]:
-    """The formula at each index of `shape`, with a tensor for each part. TE walks an expression as a tree."""
+    """A function from an index of `shape` to the formula's expression there.
+
+    Each part that a "let" binds becomes a tensor of its own, since TE walks an expression as a tree.
+    """
     *parts, result = formula[1:] if formula[0] == "let" else (formula,)
     stages: list[tensors.Tensor] = []
 
@@ -250,6 +277,7 @@ def in_stages(
 
 
 def _binary(kind: str, a: Expr, b: Expr) -> Expr:
+    """A binary operator's expression. It is total, so an integer division never traps."""
     dtype = tensors.dtype_of(a)
     if kind == "NE":
         return tensors.differ(a, b)
@@ -265,7 +293,7 @@ def _binary(kind: str, a: Expr, b: Expr) -> Expr:
 
 
 def size_of(formula: Formula, sizes: Sequence[Size]) -> Size:
-    """A formula over sizes alone, as a size."""
+    """The value of a formula whose only leaves are sizes and constants."""
     match formula:
         case ("constant", "int64" | "int32", text):
             return int(text)
@@ -278,11 +306,5 @@ def size_of(formula: Formula, sizes: Sequence[Size]) -> Size:
             if kind in DIVISIONS:
                 whole = 0 if b == 0 else a // b
                 return whole if kind.endswith("Div") else a - whole * b
-            return {
-                "Add": a + b,
-                "Sub": a - b,
-                "Mul": a * b,
-                "Min": dims.minimum(a, b),
-                "Max": dims.maximum(a, b),
-            }[kind]
+            return _ON_SIZES[kind](a, b)
     raise UnsupportedError("a size must be integer arithmetic on the sizes of the inputs")

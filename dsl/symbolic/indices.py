@@ -1,6 +1,7 @@
-"""Algebra on the integer formulas of a stage, by way of polynomials in its axes and sizes.
+"""Algebra on the index formulas of a stage, by way of polynomials in its axes and sizes.
 
-A leaf such as ("axis", 2) becomes a symbol of `dims`, so that sums cancel and quotients simplify.
+A leaf such as ("axis", 2) becomes a symbol of `dims`, so that sums cancel and quotients simplify. A
+*variable* is any such symbol but a size.
 """
 
 import functools
@@ -13,7 +14,7 @@ from tilery.dsl.symbolic.dims import Atom, Dim, Quotient, Shape, Size, Symbol
 from tilery.dsl.symbolic.formulas import COMPARISONS, DIVISIONS, Formula, dtype_of, rewritten
 
 Extents: TypeAlias = Mapping[Dim, Size]
-"""Each variable runs from 0 up to its extent."""
+"""The extent of each variable, which runs from 0 up to that."""
 
 TRUE: Formula = ("constant", "bool", "1")
 FALSE: Formula = ("constant", "bool", "0")
@@ -22,19 +23,22 @@ _LARGE_SIZE = 2**15
 
 
 def symbol(kind: str, number: int) -> Dim:
+    """The symbol for the leaf `(kind, number)`."""
     return Dim.of(Symbol(f"{kind} {number}"))
 
 
 def extents_of(shape: Shape) -> dict[Dim, Size]:
+    """The extents of the axes of a loop nest of that shape."""
     return {symbol("axis", axis): extent for axis, extent in enumerate(shape)}
 
 
 def axes(count: int) -> tuple[Formula, ...]:
+    """The leaves for the first `count` axes."""
     return tuple(("axis", axis) for axis in range(count))
 
 
 def variables(size: Size) -> set[Dim]:
-    """The symbols in it that are not sizes."""
+    """The variables that occur in a polynomial."""
     found: set[Dim] = set()
     for atom in (atom for product, _ in (size.terms if isinstance(size, Dim) else ()) for atom in product):
         if not isinstance(atom, Symbol):
@@ -45,10 +49,11 @@ def variables(size: Size) -> set[Dim]:
 
 
 def replaced(size: Size, values: Mapping[Dim, Size]) -> Size:
+    """The polynomial with these values substituted for symbols."""
     return dims.substitute(size, lambda atom: values.get(Dim.of(atom)))
 
 
-def typical(size: Size, stand_in: int = 64) -> int:
+def typical(size: Size, stand_in: int = dims.TYPICAL_SIZE) -> int:
     """Its value if every open size is `stand_in`."""
     return dims.typical(dims.substitute(size, lambda _: stand_in))
 
@@ -84,7 +89,13 @@ def _atom(atom: Atom) -> Formula:
 def polynomial(
     formula: Formula, extents: Extents, divide: Callable[[Size, Size], Size] = operator.floordiv
 ) -> Size | None:
-    """None if it reads data, branches on an axis, multiplies two axes or may overflow."""
+    """An integer formula as a quasi-affine polynomial in the axes, whose coefficients may be open sizes.
+
+    It is None if the formula reads data, branches on an axis, multiplies two axes or may overflow.
+
+    Args:
+        divide: Gives the floor of a quotient.
+    """
     match formula:
         case ("constant", "int64" | "int32", text):
             return int(text)
@@ -98,7 +109,7 @@ def polynomial(
             if kind in ("Add", "Sub"):
                 return a + b if kind == "Add" else a - b
             if kind == "Mul":
-                return None if variables(a) and variables(b) else _unless_huge(a * b, formula, extents)
+                return None if variables(a) and variables(b) else _unless_overflowing(a * b, formula, extents)
             if variables(b) or (kind not in DIVISIONS and variables(a)):
                 return None
             if kind not in DIVISIONS:
@@ -111,7 +122,7 @@ def polynomial(
     return None
 
 
-def _unless_huge(product: Size, formula: Formula, extents: Extents) -> Size | None:
+def _unless_overflowing(product: Size, formula: Formula, extents: Extents) -> Size | None:
     limit = 2**31 if dtype_of(formula, ()) == "int32" else 2**63
     return (
         product if all(abs(typical(end, _LARGE_SIZE)) < limit for end in interval(product, extents)) else None
@@ -142,7 +153,7 @@ def interval(size: Size, extents: Extents) -> tuple[Size, Size]:
 
 
 def _decided(kind: str, difference: Size, extents: Extents) -> Formula | None:
-    """How `difference` compares with zero, if that is the same everywhere."""
+    """TRUE or FALSE if comparing `difference` with zero by `kind` gives that everywhere, and else None."""
     low, high = interval(difference, extents)
     signs = {-1, 0, 1}
     for sign, margin in ((-1, low), (1, -high)):
@@ -153,7 +164,7 @@ def _decided(kind: str, difference: Size, extents: Extents) -> Formula | None:
 
 
 def simplified(formula: Formula, extents: Extents) -> Formula:
-    """With its indices in normal form, and without the conditions that the extents decide."""
+    """The formula with its indices in normal form, and without the conditions that the extents decide."""
 
     def normal(part: Formula) -> Formula | None:
         if (found := polynomial(part, extents)) is not None:

@@ -30,13 +30,13 @@ def require_tvm() -> None:
 
 
 def hide_pytorch() -> None:
-    """For a process of Tilery's own, where tvm_ffi would spend seconds importing it for nothing."""
+    """Make `import torch` fail, so that tvm_ffi spends no seconds on it. Only for Tilery's own processes."""
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """An interrupt that comes while TVM is calling Python returns from it as an error with no message."""
+    """Restore a `KeyboardInterrupt` that came in a callback from TVM, which makes it an empty error."""
     try:
         yield
     except RuntimeError as error:

@@ -27,11 +27,13 @@ REDUCTIONS = ("reduce", "tuple")
 
 @dataclass
 class Stages:
-    """Tensors by number. Shapes are polynomials in the symbols of `indices`.
+    """A kernel's tensors, which are its inputs and its stages, by number.
+
+    Shapes are polynomials in the symbols of `indices`.
 
     Attributes:
         sizes: The value of each ("size", n), in the graph's own symbols.
-        bodies: The inputs have none.
+        bodies: The formula of each stage. The inputs have none.
         stored: Stages that must not be inlined.
     """
 
@@ -48,7 +50,7 @@ class Stages:
         stages: Sequence[Stage],
         sizes: list[Size],
     ) -> "Stages":
-        """Sizes that are known become constants, and equal ones become one."""
+        """A recorded kernel's stages at these sizes. Known sizes become constants, and equal ones merge."""
         made = Stages(sizes)
         own = [size if isinstance(size, int) else indices.symbol("size", sizes.index(size)) for size in sizes]
         known = {("size", number): indices.formula_of(size) for number, size in enumerate(own)}
@@ -63,27 +65,28 @@ class Stages:
         return made
 
     def declare(self, shape: Shape, dtype: str = "float32") -> int:
-        """A tensor with no body yet."""
+        """Add a tensor that has no body yet, and return its number."""
         self.shapes.append(shape)
         self.dtypes.append(dtype)
         return len(self.shapes) - 1
 
     def add(self, shape: Shape, body: Formula) -> int:
+        """Add a stage, and return its number."""
         number = self.declare(shape, formulas.dtype_of(body, self.dtypes))
         self.bodies[number] = body
         return number
 
     def element(self, tensor: int) -> Formula:
-        """Its element at the first axes of the stage that reads it."""
+        """A load of the tensor at the first axes of the stage that reads it."""
         return ("load", tensor, *indices.axes(len(self.shapes[tensor])))
 
     def actual(self, shape: Shape) -> Shape:
-        """In the graph's symbols."""
+        """A stage's shape in the graph's own symbols."""
         values = {indices.symbol("size", number): size for number, size in enumerate(self.sizes)}
         return tuple(indices.replaced(size, values) for size in shape)
 
     def loops(self, number: int) -> tuple[Shape, Formula]:
-        """A stage's shape followed by the extents that it reduces over, and the term at each such point."""
+        """A stage's iteration domain, with the reduced axes last, and the term at each of its points."""
         body, shape = self.bodies[number], self.shapes[number]
         if body[0] not in REDUCTIONS:
             return shape, body[2] if body[0] == "state" else body
@@ -95,7 +98,7 @@ class Stages:
         return self.bodies[number][0] if number in self.bodies else "input"
 
     def is_light(self, number: int) -> bool:
-        """Whether it can be inlined."""
+        """Whether a stage can be inlined into its readers."""
         return (
             self.kind(number) not in (*REDUCTIONS, "input", "state", "scatter") and number not in self.stored
         )
@@ -150,8 +153,10 @@ class Stages:
                 raise UnsupportedError("a step of a scan can hold only stages whose first axis is the step")
             for load in (load for load in formulas.loads(self.bodies[number]) if load[1] in group):
                 lag = self.lag(number, load)
-                same_step[number] += [load[1]] * (lag == 0)
-                directions |= {1 if lag > 0 else -1} if lag else set()
+                if lag == 0:
+                    same_step[number].append(load[1])
+                else:
+                    directions.add(1 if lag > 0 else -1)
         try:
             order = list(graphlib.TopologicalSorter(same_step).static_order())
         except graphlib.CycleError:
@@ -161,7 +166,7 @@ class Stages:
         return order, max(directions, default=1)
 
     def lag(self, number: int, load: Formula) -> int:
-        """How many steps back a stage of a scan reads."""
+        """The dependence distance of a load in a scan: how many steps back the stage `number` reads."""
         step, domain = indices.symbol("axis", 0), self.loops(number)[0]
         at = indices.polynomial(load[2], indices.extents_of(domain)) if load[2:] else None
         lag = None if at is None else indices.replaced(step - at, {step: 0} if domain[0] == 1 else {})
@@ -172,4 +177,5 @@ class Stages:
         return lag
 
     def volume(self, number: int) -> int:
+        """A stage's number of elements, with a guess at open sizes."""
         return indices.typical(dims.volume(self.shapes[number]))

@@ -26,11 +26,12 @@ _rounded: ContextVar[dict[Rounded, Expr]] = ContextVar("rounded")
 
 ROUNDER = 1.5 * 2**23
 """Adding this leaves the nearest integer in the low bits of a float."""
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 @contextmanager
 def size_variables() -> Iterator[dict[Symbol, Expr]]:
-    """Open a function's scope. The dict gains a variable for each symbol that is used inside."""
+    """Open the scope of one TIR function. The dict gains a variable for each symbol that is used in it."""
     token, other = _variables.set({}), _rounded.set({})
     try:
         yield _variables.get()
@@ -68,7 +69,7 @@ def _atom(atom: Atom) -> Expr:
 
 
 def rounded_size(value: Expr) -> Dim | None:
-    """The size that `size` turned into `value`, if that is one float32 operation."""
+    """The inverse of `size` for an expression that is one `Rounded` atom. None for any other."""
     return next((Dim.of(atom) for atom, made in _rounded.get().items() if identical(made, value)), None)
 
 
@@ -108,7 +109,7 @@ def dtype_of(value: Expr) -> str:
 
 def constant(value: float, dtype: str = "float32") -> Expr:
     if dtype.startswith("float"):
-        largest = 3.4028234663852886e38 if dtype == "float32" else math.inf
+        largest = _LARGEST_FLOAT32 if dtype == "float32" else math.inf
         return tirx.FloatImm(dtype, math.copysign(math.inf, value) if abs(value) > largest else value)
     return tirx.const(int(value), dtype)
 
@@ -119,7 +120,10 @@ def real(value: Size | Expr) -> Expr:
 
 
 def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
-    """Both sides are evaluated, so both must read within bounds. One may be a number."""
+    """`then if condition else otherwise`, of which one may be a Python number.
+
+    Both sides are evaluated, so both must read within bounds.
+    """
     if isinstance(then, int | float):
         then = constant(then, dtype_of(otherwise))
     elif isinstance(otherwise, int | float):
@@ -165,7 +169,7 @@ def divide(index: Expr, extent: Size | Expr) -> tuple[Expr, Expr]:
 
 
 def _divisor(extent: Expr) -> Expr:
-    """An empty axis has no index to divide, but TVM refuses any divisor that it can prove to be zero."""
+    """`max(extent, 1)`. An empty axis has no index to divide, but TVM refuses a divisor that is zero."""
     return tirx.max(extent, size(1))
 
 
@@ -181,7 +185,7 @@ def unravel(position: Expr, shape: Sequence[Size | Expr]) -> Index:
 
 
 def identity(e: Expr) -> int:
-    """A key for this very expression, while it lives. As keys, TVM's constants ignore their types."""
+    """The expression's address, as a key while it lives. TVM's own hash confuses constants of two types."""
     return int(e.__chandle__())
 
 
@@ -227,7 +231,7 @@ def fold(
 
 
 def identity_of(how: str, dtype: str) -> float:
-    """What a sum, a prod, a max or a min starts from."""
+    """The identity element of the reduction "sum", "prod", "max" or "min"."""
     limits: Any = (-math.inf, math.inf) if dtype == "float32" else (0, 1) if dtype == "bool" else None
     lowest, highest = limits or (np.iinfo(dtype).min, np.iinfo(dtype).max)
     start: float = {"prod": 1, "max": lowest, "min": highest}.get(how, 0)
@@ -266,7 +270,7 @@ def log1p(x: Expr) -> Expr:
 
 
 def differ(a: Expr, b: Expr) -> Expr:
-    """`a != b`. TVM's own is false for NaN, and it rewrites `not a == b` to that."""
+    """`a != b` as in IEEE. TVM's own is false for NaN, and it rewrites `not a == b` to that."""
     return (
         tirx.any(tirx.NE(a, b), tirx.isnan(a), tirx.isnan(b)) if dtype_of(a) == "float32" else tirx.NE(a, b)
     )
@@ -278,11 +282,6 @@ def converted(x: Expr, dtype: str) -> Expr:
     found = dtype_of(x)
     if found != dtype and "bool" in (found, dtype):  # TVM's own cast fails on vectors of bool
         return select(x, constant(1, dtype), 0) if found == "bool" else differ(x, constant(0, found))
-    if found == "float32" and dtype in (
-        "uint8",
-        "int8",
-        "uint16",
-        "int16",
-    ):  # wraps, instead of being undefined
-        x = x.astype("int32")
+    if found == "float32" and dtype in ("uint8", "int8", "uint16", "int16"):
+        x = x.astype("int32")  # so that it wraps around, where a direct cast is undefined
     return x.astype(dtype)

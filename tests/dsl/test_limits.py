@@ -60,7 +60,9 @@ def test_an_op_with_integer_attributes_is_vetted():
     by_shape_rule = {"Reshape", "Compute", "Expand", "Tile", "Count", "Require"}
     by_shape_rule |= {"Choose", "Carried", "Final", "Rows", "Suppression"}
     for name, kind in stored_classes().items():
-        if issubclass(kind, Op) and not issubclass(kind, (Pointwise, *vetting.PARTS, *vetting._CONDITIONS)):
+        if issubclass(kind, Op) and not issubclass(
+            kind, (Pointwise, *vetting.INTERNAL_OPS, *vetting._CONDITIONS)
+        ):
             hints = [str(vetting._hints(kind)[field.name]) for field in kind.__dataclass_fields__.values()]
             assert name in by_shape_rule or not any("int" in hint or "Window" in hint for hint in hints), name
 

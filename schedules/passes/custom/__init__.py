@@ -12,7 +12,10 @@ from tilery.schedules.passes.tensor import Tensor
 
 
 def lift_products(graph: Graph) -> Graph:
-    """What is left of a kernel becomes a pointwise op if it is one, and then fuses like any other."""
+    """Replace the matrix products and convolutions in custom kernels with the built-in ops.
+
+    What is left of a kernel becomes a pointwise op if it is one, and then fuses like any other.
+    """
     maker, changed = Maker(graph), {}
     for tensor in graph:
         if isinstance(tensor.op, Compute) and not tensor.op.schedule:
@@ -22,6 +25,7 @@ def lift_products(graph: Graph) -> Graph:
 
 
 def _taken_apart(pieces: Pieces) -> list[Tensor]:
+    """The tensors that replace a kernel's. The last one keeps its identity."""
     node, last = pieces.node, max(pieces.stages)
     for number in pieces.stages:
         if product := lifted(pieces, number):

@@ -1,4 +1,4 @@
-"""Making ops of a custom kernel's stages, or of formulas over them."""
+"""Turning a custom kernel's stages, or formulas that read them, into ops of the graph."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,21 +10,26 @@ from tilery.dsl.operation import Op
 from tilery.dsl.symbolic import formulas
 from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.formulas import Formula
-from tilery.schedules.passes.custom import sums
+from tilery.dsl.symbolic.indices import formula_of
+from tilery.schedules.passes.custom import affine
 from tilery.schedules.passes.graph import Graph, Maker
 from tilery.schedules.passes.tensor import Tensor
 
 Extents = tuple[Formula, ...]
 LARGEST_INLINED = 400
-"""Parts of a formula."""
+"""The most subformulas that a formula may grow to by inlining."""
 
 
 class Pieces:
-    """One kernel as it is taken apart. Its arrays are numbered as in `Compute`.
+    """One custom kernel, while it is being split into ops.
+
+    Its *arrays* are its inputs and then its stages, numbered as in `Compute`.
 
     Attributes:
-        stored: The arrays that are tensors of the graph: the inputs, and the stages that have been made.
-        made: The new tensors.
+        stored: The arrays that are tensors of the graph: the inputs, and the stages that have become ops.
+        stages: The extents and the body of each stage.
+        extents: Those of every array, as formulas.
+        made: The new tensors, in order.
     """
 
     def __init__(self, graph: Graph, maker: Maker, node: Tensor, op: Compute) -> None:
@@ -53,6 +58,7 @@ class Pieces:
         return x if list(axes) == sorted(axes) else self.emit(Transpose(tuple(axes)), x)
 
     def tensor(self, number: int) -> Tensor:
+        """The graph's tensor for an array. A stage is made into ops on first use."""
         if number not in self.stored:
             self.stored[number] = self.computed(*self.stages[number])
         return self.stored[number]
@@ -61,23 +67,28 @@ class Pieces:
         return number not in self.stored and self.stages[number][1][0] not in ("reduce", "let")
 
     def inlined(self, formula: Formula) -> Formula | None:
-        """With the stages that it reads and that do not reduce written out. None if that is too long."""
+        """The formula with every stage inlined that can be, or None if that makes it too large."""
         while sum(1 for _ in formulas.parts_of(formula)) <= LARGEST_INLINED:
-            read = [p[1] for p in formulas.parts_of(formula) if p[0] == "load" and self.is_inlined(p[1])]
+            read = [number for number in _loaded_by(formula) if self.is_inlined(number)]
             if not read:
                 return formula
 
             def expand(part: Formula, last: int = max(read)) -> Formula | None:
                 index = [("cast", "int64", i) for i in part[2:]]
-                return sums.at(self.stages[last][1], index) if part[:2] == ("load", last) else None
+                return formulas.with_axes(self.stages[last][1], index) if part[:2] == ("load", last) else None
 
             formula = formulas.rewritten(formula, expand)
         return None
 
     def _axes_read(self, load: Formula, shape: Shape) -> list[int | None] | None:
-        """The axis that a load takes whole on each of its array's, and None for those of size 1."""
+        """For each axis of a load's array, the axis of `shape` that indexes it, or None if its size is 1.
+
+        The result is None unless the load only transposes and broadcasts the whole array.
+        """
         axes: list[int | None] = []
-        for index, size in zip(map(sums.sum_in, load[2:]), self.shape(self.extents[load[1]]), strict=True):
+        for index, size in zip(
+            map(affine.affine_of, load[2:]), self.shape(self.extents[load[1]]), strict=True
+        ):
             if not index or self.shape([index.offset]) != (0,):
                 return None
             if size != 1 and (
@@ -91,11 +102,14 @@ class Pieces:
         return axes if len(long) == len({*long}) else None
 
     def as_pointwise(self, extents: Extents, body: Formula) -> tuple[Formula, list[Formula]] | None:
-        """A formula over values, and the loads that give those, if the loads only broadcast and transpose."""
+        """A stage as an elementwise formula and the loads that are its operands, or None if it is not one.
+
+        The loads may transpose and broadcast.
+        """
         shape, whole = self.shape(extents), self.inlined(body) if body[0] not in ("reduce", "let") else None
         if whole is None or 0 in shape:
             return None
-        loads = list(dict.fromkeys(part for part in formulas.parts_of(whole) if part[0] == "load"))
+        loads = list(dict.fromkeys(formulas.loads(whole)))
         formula = formulas.rewritten(
             whole, lambda part: ("value", loads.index(part)) if part[0] == "load" else None
         )
@@ -107,6 +121,7 @@ class Pieces:
         return (formula, loads) if is_whole and all(load[1] in self.stored for load in loads) else None
 
     def _broadcastable(self, load: Formula, shape: Shape) -> Tensor:
+        """The array that a pointwise load reads, transposed and reshaped so that it broadcasts to `shape`."""
         axes = self._axes_read(load, shape) or []
         long = [axis for axis in axes if axis is not None]
         order = iter(
@@ -118,11 +133,10 @@ class Pieces:
         return self.reshaped(x, tuple(n if axis in long else 1 for axis, n in enumerate(shape)))
 
     def computed(self, extents: Extents, body: Formula) -> Tensor:
+        """The tensor of a stage: an elementwise op if it is one, and otherwise a smaller custom kernel."""
         if pointwise := self.as_pointwise(extents, body):
-            formula, values = (
-                pointwise[0],
-                [self._broadcastable(x, self.shape(extents)) for x in pointwise[1]],
-            )
+            formula, loads = pointwise
+            values = [self._broadcastable(load, self.shape(extents)) for load in loads]
             if formula[0] == "value":
                 return values[0]
             dtypes = (*(value.dtype for value in values), formulas.dtype_of(body, self._dtypes))
@@ -130,7 +144,7 @@ class Pieces:
         return self._as_kernel(extents, body)
 
     def needed_by(self, formula: Formula) -> set[int]:
-        """The arrays that it reads, and those that they read in turn unless they are stored."""
+        """The arrays that a formula reads, directly or through stages that are not stored."""
         read = _loaded_by(formula)
         for number in sorted(self.stages, reverse=True):
             if number in read and number not in self.stored:
@@ -138,7 +152,7 @@ class Pieces:
         return read
 
     def _as_kernel(self, extents: Extents, body: Formula) -> Tensor:
-        """A kernel with only the inputs that it needs. One of weights alone then runs only once."""
+        """A stage as a custom kernel with only the inputs that it needs. If all are weights, it is static."""
         read = self.needed_by(body)
         inner, inputs = sorted(read - {*self.stored}), sorted(read & {*self.stored})
         stages = (*(self.stages[number] for number in inner), (extents, body))
@@ -151,7 +165,7 @@ class Pieces:
         def renumbered(part: Formula) -> Formula | None:
             if part[0] == "size":
                 size = self.sizes[part[1]]
-                return sums.number(size) if isinstance(size, int) else ("size", open_sizes.index(part))
+                return formula_of(size) if isinstance(size, int) else ("size", open_sizes.index(part))
             if part[0] == "load":
                 return ("load", numbers.index(part[1]), *formulas.rewritten(part[2:], renumbered))
             return None
@@ -167,4 +181,4 @@ class Pieces:
 
 
 def _loaded_by(formula: Formula) -> set[int]:
-    return {part[1] for part in formulas.parts_of(formula) if part[0] == "load"}
+    return {load[1] for load in formulas.loads(formula)}
