@@ -96,7 +96,7 @@ def search_exhaustively(name: str, machine: Machine, seconds: float, model: Cost
     def cost(choice: Choice) -> float:
         if choice not in costs:
             routines[choice] = build_kernel(definition, machine, choice, weights, True)
-            costs[choice] = _race(routines[first], routines[choice], threads, trials.AGAIN)
+            costs[choice] = _race(routines[first], routines[choice], threads, trials.SECOND_RACE)
         return costs[choice]
 
     search, reached = Search(definition, machine, (), 0, model), {}
@@ -118,7 +118,7 @@ def search_exhaustively(name: str, machine: Machine, seconds: float, model: Cost
         dict.fromkeys([first, reached[LONG], *sorted(costs, key=costs.__getitem__)[:RETIMED]]), key=gain
     )
     gains = {choice: gain(choice) for choice in {best, reached[SHORT], reached[LONG]}}
-    controls = [_race(routines[first], routines[first], threads, trials.FIRST) for _ in range(CONTROLS)]
+    controls = [_race(routines[first], routines[first], threads, trials.FIRST_RACE) for _ in range(CONTROLS)]
     noise = 2 * math.sqrt(statistics.fmean((control - 1) ** 2 for control in controls))
     if gains[best] < WORTHWHILE:
         verdict = "space: no choice that was timed is much better"

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.symbolic.dims import Symbol
-from tilery.runtime.building.layout import Layout
+from tilery.runtime.building.layout import ExportLayout
 from tilery.runtime.execution import Execution
 from tilery.runtime.inspection.profile import Peaks, Profile
 from tilery.runtime.planning.planned import Kernels, Planned
@@ -49,7 +49,7 @@ class Export:
         prefix: What its C names start with.
     """
 
-    layout: Layout
+    layout: ExportLayout
     manifest: Mapping[str, Any]
     first_sizes: Mapping[Symbol, int]
     path: Path

@@ -43,7 +43,7 @@ class PackedArrays:
         return self._offsets[key]
 
 
-class Layout:
+class ExportLayout:
     """An executable for the largest sizes, and the address of each of its buffers.
 
     Inputs and outputs are the caller's arrays if kernels can reach those, and otherwise are in the arena.

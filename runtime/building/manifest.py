@@ -9,13 +9,13 @@ from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.snapshot import Role
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Symbol
-from tilery.runtime.building.layout import Layout
+from tilery.runtime.building.layout import ExportLayout
 from tilery.runtime.exported.manifest import STATES
 from tilery.schedules.program import Slot
 
 
 def describe(
-    layout: Layout,
+    layout: ExportLayout,
     first: Mapping[Symbol, int],
     frozen: Mapping[str, int],
     fused: bool,

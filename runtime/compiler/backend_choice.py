@@ -19,13 +19,14 @@ def choose_backend(
     modes: frozenset[SessionMode],
     shapes: Shapes,
 ) -> Selection:
-    is_free = SessionMode.BACKEND_AUTO in modes
-    selection = select(config.target, threads, is_free, config.remote)
-    if is_free and not selection.is_host and len(shapes) == len(snapshot.inputs):
+    """The target's backend. Under BACKEND_AUTO, the faster of it and the CPU if tuning has timed both."""
+    is_automatic = SessionMode.BACKEND_AUTO in modes
+    selection = select(config.target, threads, is_automatic, config.remote)
+    if is_automatic and not selection.is_host and len(shapes) == len(snapshot.inputs):
         asked, cpu = selection.backend, host_backend(threads)
-        there, here = (records.run_seconds(tuning, snapshot, shapes, b.machine) for b in (asked, cpu))
-        if there and here:
+        on_device, on_cpu = (records.run_seconds(tuning, snapshot, shapes, b.machine) for b in (asked, cpu))
+        if on_device and on_cpu:
             title = backends.for_target(config.target).title
-            times = f"{there * 1e3:.3g} ms on {title}, and {here * 1e3:.3g} ms on the CPU"
-            return Selection(asked if there <= here else cpu, f"tuning timed a run at {times}")
+            times = f"{on_device * 1e3:.3g} ms on {title}, and {on_cpu * 1e3:.3g} ms on the CPU"
+            return Selection(asked if on_device <= on_cpu else cpu, f"tuning timed a run at {times}")
     return selection

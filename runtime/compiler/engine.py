@@ -21,7 +21,7 @@ from tilery.dsl.symbolic.dims import Shape
 from tilery.runtime.building.backend import Backend, Resources
 from tilery.runtime.compiler.backend_choice import choose_backend
 from tilery.runtime.compiler.programs import Lowering
-from tilery.runtime.compiler.state import Known, State, StateHolder
+from tilery.runtime.compiler.state import CachedPlan, State, StateHolder
 from tilery.runtime.config import SessionConfig
 from tilery.runtime.cpu.library import preparing_library
 from tilery.runtime.execution import Execution
@@ -45,7 +45,11 @@ _PORT_MODES = frozenset({SessionMode.INPUT_USER, SessionMode.OUTPUT_USER})
 
 
 class Engine(StateHolder):
-    """`save_with` writes the graph, as it was at `compile`, with given values."""
+    """The state machine behind a `Session`: it lowers, builds, plans and binds a graph as its state changes.
+
+    Attributes:
+        save_with: Writes the graph, as it was at `compile`, with the values that it is given.
+    """
 
     def __init__(
         self,
@@ -63,7 +67,7 @@ class Engine(StateHolder):
         self.save_with, self.layers, self.config, self.threads = save_with, layers, config, threads
         self.tuning = records.read(config.records_path)
         """The records as of `compile`, so that a session goes on repeating its results."""
-        self._known_slow: set[str] = set()
+        self._warned_steps: set[str] = set()
         """The steps that have been warned of. Clones share it."""
         self._start(snapshot, manager)
         selection = choose_backend(config, threads, self.tuning, snapshot, modes, shapes)
@@ -71,7 +75,7 @@ class Engine(StateHolder):
         self.state = State(snapshot, parameters, modes, sizing, shapes, selection, memory)
 
     def _start(self, snapshot: Snapshot, manager: WorkspaceManager) -> None:
-        """Set what a copy of the engine has for itself."""
+        """Set the attributes that copies of an engine do not share."""
         self.manager, self.kernels_compiled = manager, 0
         self.inputs, self.labels = snapshot.inputs, snapshot.labels
         fed = {r.handle: r.encoding for r in snapshot.needed() if r.role is Role.INPUT}
@@ -85,19 +89,19 @@ class Engine(StateHolder):
     def lowering(
         self, snapshot: Snapshot, shapes: Mapping[str, Shape], machine: Machine, modes: frozenset[SessionMode]
     ) -> Lowering:
-        """With the session's settings, records and present weights."""
+        """A `Lowering` with the session's settings, tuning records and present weights."""
         weights = partial(self.weights_for, here=host(self.threads)) if self._passes_see_weights else None
         return Lowering(snapshot, shapes, machine, modes, self.config, self.tuning, weights)
 
     def weights_for(self, program: Program, here: Machine) -> list[np.ndarray]:
-        """Packed as the kernels of a program for any target want them, by code built for this CPU."""
+        """A program's weights, packed for its kernels. For any target, the packing runs on the CPU `here`."""
         return self.parameters.weights(
             program, preparing_library(program, here, self.count_kernel), self.pool
         )
 
     @property
     def _passes_see_weights(self) -> bool:
-        """Not in training, where a pass that took them for constants would be wrong after one step."""
+        """Whether the user's passes get the weights. Not in training, where each step changes them."""
         return bool(self.config.passes) and not self.snapshot.variables
 
     @property
@@ -106,12 +110,13 @@ class Engine(StateHolder):
         return self.machine if self.state.selection.is_host else host(self.threads)
 
     def release(self) -> None:
+        """Give up the memory, the plans and the kernels."""
         empty = self._memory_on(self.backend)
-        self.state = replace(self.state, memory=empty, execution=None, libraries={}, known={})
+        self.state = replace(self.state, memory=empty, execution=None, libraries={}, plans={})
         self.backend.collect()
 
     def settle(self) -> Parameters:
-        """The parameters, with what training on a GPU has made of them."""
+        """Copy back the variables that training has changed on a GPU, and return the parameters."""
         if self.execution:
             self.execution.settle()
         return self.parameters
@@ -123,17 +128,18 @@ class Engine(StateHolder):
         return self.parameters.setting(name)
 
     def reload(self, changes: Mapping[str, Any] | None) -> None:
+        """Take new values for parameters, and compile again if the kernels relied on the old ones."""
         parameters = self.settle().reloaded(changes)
         changed = parameters.changed_since(self.parameters)
         snapshot = revised(
             self.snapshot, changed, parameters.having(Role.PARAMETER, Role.SETTING, Role.CONSTANT)
         )
         if snapshot is self.snapshot and not self._passes_see_weights:
-            self.state = self._having(parameters)
+            self.state = self._with_parameters(parameters)
             return
         # The kernels, or the user's passes, may have assumed something of a weight that no longer holds.
         draft = copy.copy(self)
-        draft.state = replace(self._having(parameters), snapshot=snapshot, libraries={}, known={})
+        draft.state = replace(self._with_parameters(parameters), snapshot=snapshot, libraries={}, plans={})
         if draft.execution and draft._is_stale(draft.execution.planned.program, self.snapshot):
             draft.resize(self.shapes)
         self.state, self.kernels_compiled = draft.state, draft.kernels_compiled
@@ -153,9 +159,9 @@ class Engine(StateHolder):
         if mode is SessionMode.RESIZE_CHECK:
             self.sizing = self.sizing.checking(self.shapes if self.execution else None)
         elif mode is SessionMode.RESIZE_FIX:
-            self.switch(self.modes, self.sizing.fixed())
+            self._switch_modes(self.modes, self.sizing.fixed())
         elif mode not in self.modes:
-            self.switch(switched(self.modes, mode), self.sizing)
+            self._switch_modes(switched(self.modes, mode), self.sizing)
 
     @property
     def pool(self) -> Pool:
@@ -163,7 +169,7 @@ class Engine(StateHolder):
         return self._pool
 
     def current(self) -> Execution:
-        """The present plan, made again first if the workspaces have changed."""
+        """The present execution, planned again first if the workspaces have changed."""
         execution = self.state.execution
         if execution is None:
             deferred = SessionMode.RESIZE_DEFER in self.modes
@@ -176,7 +182,7 @@ class Engine(StateHolder):
         return execution
 
     def require_tunable(self) -> None:
-        """The tuner measures whole layers, and chooses their blocks with no regard to a memory limit."""
+        """Refuse a memory limit that needs tiles or smaller blocks, both of which the tuner would ignore."""
         self.check_shapes()
         lowering = self.lowering(self.snapshot, self.shapes, self.machine, self.modes)
         savings = lowering.program(self.manager, {}).savings
@@ -197,7 +203,7 @@ class Engine(StateHolder):
         sizing: Sizing,
         selection: Selection | None = None,
     ) -> Execution:
-        """Become ready to run at `shapes`."""
+        """Compile, plan and bind for `shapes`. Under BACKEND_AUTO, it falls back from a GPU to the CPU."""
         sizing.require_allowed(shapes)
         shapes = {handle: shapes[handle] for handle in self.snapshot.inputs}
         selection = selection or self.state.selection
@@ -214,19 +220,20 @@ class Engine(StateHolder):
     def _arrange_on(
         self, selection: Selection, shapes: Shapes, modes: frozenset[SessionMode], sizing: Sizing
     ) -> Execution:
+        """As `arrange`, on one backend. It reuses the kernels and the plan if the state has them."""
         kernel_shapes = sizing.kernel_shapes(shapes)
         fused = SessionMode.CODEGEN_ENABLE in modes
         backend, limit = selection.backend, self.config.memory_limit
-        # What the plan holds decides how much must be saved.
+        # Under a limit the code also depends on what the plan must hold, which decides how much is tiled.
         held = None if limit is None else (modes & _PORT_MODES, self.manager.revision)
-        code = (tuple(kernel_shapes.values()), fused, backend, held)
-        key = (code, tuple(shapes.values()), modes, self.manager.revision)
+        code_key = (tuple(kernel_shapes.values()), fused, backend, held)
+        plan_key = (code_key, tuple(shapes.values()), modes, self.manager.revision)
         old = self.state
-        known, stays = old.known.get(key), backend == old.selection.backend
-        memory = copy.copy(old.memory) if stays else self._memory_on(backend)
-        if known is None:
+        cached, same_backend = old.plans.get(plan_key), backend == old.selection.backend
+        memory = copy.copy(old.memory) if same_backend else self._memory_on(backend)
+        if cached is None:
             require_sane(self.snapshot, shapes)
-            program, library = old.libraries.get(code) or (None, None)
+            program, library = old.libraries.get(code_key) or (None, None)
             lowering = self.lowering(self.snapshot, kernel_shapes, backend.machine, modes)
             # With open sizes, one program serves up to the largest that have been seen.
             for planned_for in (sizing.largest_shapes(shapes), shapes):
@@ -248,17 +255,17 @@ class Engine(StateHolder):
             if library is None:
                 self._warn_of_slow_paths(program)
             weights = self._weights(planned, self.parameters)
-            known = Known(planned, self.parameters, weights, self.index_checks(shapes))
-        elif known.parameters is not self.parameters:
-            weights = self._weights(known.planned, self.parameters)
-            known = replace(known, parameters=self.parameters, weights=weights)
-        planned, caching = known.planned, SessionMode.MEMORY_CACHE in modes
+            cached = CachedPlan(planned, self.parameters, weights, self.index_checks(shapes))
+        elif cached.parameters is not self.parameters:
+            weights = self._weights(cached.planned, self.parameters)
+            cached = replace(cached, parameters=self.parameters, weights=weights)
+        planned, caching = cached.planned, SessionMode.MEMORY_CACHE in modes
         input_arrays = allocated_inputs(self.snapshot, shapes) if SessionMode.INPUT_INSIDE in modes else {}
         views = memory.reserve(planned.plan, keep_largest=caching, limit=limit)
-        previous = old.execution if stays else None
-        resources = Resources(views, known.weights, self.pool, self.snapshot, input_arrays, previous)
+        previous = old.execution if same_backend else None
+        resources = Resources(views, cached.weights, self.pool, self.snapshot, input_arrays, previous)
         execution = backend.bind(planned, resources)
-        execution.index_checks = known.index_checks
+        execution.index_checks = cached.index_checks
         self.state = State(
             old.snapshot,
             old.parameters,
@@ -268,15 +275,15 @@ class Engine(StateHolder):
             selection,
             memory,
             execution,
-            libraries={**(old.libraries if caching else {}), code: (planned.program, planned.library)},
-            known={**(old.known if caching else {}), key: known},
+            libraries={**(old.libraries if caching else {}), code_key: (planned.program, planned.library)},
+            plans={**(old.plans if caching else {}), plan_key: cached},
         )
         return execution
 
     def _warn_of_slow_paths(self, program: Program) -> None:
         for name, message in slow_paths(program):
-            if name not in self._known_slow:
-                self._known_slow.add(name)
+            if name not in self._warned_steps:
+                self._warned_steps.add(name)
                 warn(SlowPathWarning(message))
 
     def count_kernel(self) -> None:
@@ -285,8 +292,8 @@ class Engine(StateHolder):
     def _weights(self, planned: Planned, parameters: Parameters) -> list[np.ndarray]:
         return parameters.weights(planned.program, planned.library.host, self.pool)
 
-    def switch(self, modes: frozenset[SessionMode], sizing: Sizing) -> None:
-        """Take other modes, and plan again if they call for it."""
+    def _switch_modes(self, modes: frozenset[SessionMode], sizing: Sizing) -> None:
+        """Change the modes and the sizing, and plan again if they call for it."""
         is_changed = (SessionMode.BACKEND_AUTO in modes) != (SessionMode.BACKEND_AUTO in self.modes)
         selection = self.state.selection
         if is_changed:
@@ -299,31 +306,33 @@ class Engine(StateHolder):
             memory = self._memory_on(selection.backend)
             self.state = replace(self.state, modes=modes, sizing=sizing, selection=selection, memory=memory)
 
-    def _having(self, parameters: Parameters) -> State:
+    def _with_parameters(self, parameters: Parameters) -> State:
         """The present state with other parameters. It shares the plan's memory, and so its inputs."""
         state = self.state
         if state.execution is None:
             return replace(state, parameters=parameters)
         planned = state.execution.planned
-        current = Known(planned, parameters, self._weights(planned, parameters), state.execution.index_checks)
+        current = CachedPlan(
+            planned, parameters, self._weights(planned, parameters), state.execution.index_checks
+        )
         return replace(
             state,
             parameters=parameters,
             execution=state.execution.with_weights(current.weights),
-            known={key: current if k.planned is planned else k for key, k in state.known.items()},
+            plans={key: current if k.planned is planned else k for key, k in state.plans.items()},
         )
 
     def detached(self) -> State:
-        """The present state with a copy of the variables, for a step that may not count."""
-        return self._having(self.settle().detached()) if self.snapshot.updates else self.state
+        """The present state with a copy of the variables, for a training step that may be discarded."""
+        return self._with_parameters(self.settle().detached()) if self.snapshot.updates else self.state
 
     def _copy(self, snapshot: Snapshot, manager: WorkspaceManager, **changes: Any) -> "Engine":
-        """With memory and threads of its own, no plan yet, and `changes` to its state."""
+        """A copy with memory and threads of its own, no plan yet, and `changes` to its state."""
         other = copy.copy(self)
         other._start(snapshot, manager)
         memory = other._memory_on(self.backend)
         other.state = replace(
-            self.state, snapshot=snapshot, memory=memory, execution=None, known={}, **changes
+            self.state, snapshot=snapshot, memory=memory, execution=None, plans={}, **changes
         )
         return other
 

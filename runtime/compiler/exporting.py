@@ -15,16 +15,16 @@ from tilery.dsl.snapshot import Role, Snapshot
 from tilery.runtime import backends
 from tilery.runtime.building import manifest
 from tilery.runtime.building.backend import Export
-from tilery.runtime.building.layout import Layout, library_modes
+from tilery.runtime.building.layout import ExportLayout, library_modes
 from tilery.runtime.compiler.engine import Engine
 from tilery.runtime.planning.planned import require_assumed, require_sane
 from tilery.runtime.resizing import Shapes, checked_shapes
 from tilery.runtime.workspaces.manager import WorkspaceManager
 
 MAX_WEIGHT_BYTES = 2**31 - 2**26
-"""Code reaches its constants, across the weights, by offsets of 32 bits."""
+"""The most bytes of weights in a library. Its code reaches past them to its constants by 32-bit offsets."""
 _RESERVED_PREFIXES = ("tilery_pool",)
-"""The core has functions that would get the same names."""
+"""Prefixes with which an exported function would get the name of one of the core's."""
 
 
 def export(
@@ -52,14 +52,14 @@ def export(
     lowered = dataclasses.replace(snapshot, outputs=tuple(dict.fromkeys([*snapshot.outputs, *laid_out])))
     kernel_shapes = engine.sizing.kernel_shapes(first) if backend.exports_open_sizes else first
     modes = library_modes(fused)
-    if engine.execution and engine.execution.planned.program.savings.for_cache:  # the library runs alike
-        modes = switched(modes, SessionMode.RELEASE)
+    if engine.execution and engine.execution.planned.program.savings.for_cache:
+        modes = switched(modes, SessionMode.RELEASE)  # so that the library is tiled as the session is
     program = engine.lowering(lowered, kernel_shapes, machine, modes).program(WorkspaceManager(), limits)
     with about("max_shapes"):
         require_assumed(program, limits, largest)
 
     weights, checks = engine.weights_for(program, engine.host_machine), engine.index_checks(kernel_shapes)
-    layout = Layout(program, snapshot, list(engine.feeds), limits, fused, weights, checks)
+    layout = ExportLayout(program, snapshot, list(engine.feeds), limits, fused, weights, checks)
     frozen = {}
     if any(record.phase is not TrainingPhase.FORWARD for record in snapshot.records.values()):
         kept = {h: a for h, a in engine.values(Role.PARAMETER).items() if h not in layout.variable_offsets}
@@ -77,7 +77,7 @@ def export(
 def _shapes(engine: Engine, max_shapes: Any) -> tuple[Shapes, Shapes]:
     """The shapes that the library starts at, and the largest that it takes."""
     if not engine.is_sized:
-        engine.current()  # which says how to give the shapes
+        engine.current()  # raises an error that says how to give the shapes
     present = {handle: engine.shapes[handle] for handle in engine.inputs}
     with about("max_shapes"):
         largest = engine.sizing.largest_shapes(present) | checked_shapes(max_shapes, engine)
@@ -93,7 +93,10 @@ def _shapes(engine: Engine, max_shapes: Any) -> tuple[Shapes, Shapes]:
 
 
 def _without_allocators(snapshot: Snapshot) -> Snapshot:
-    """The caller owns a library's inputs and outputs. Other nodes keep blocks of their own."""
+    """The snapshot with no allocator functions, which a library cannot call.
+
+    Inputs and outputs are then the caller's arrays, and any other node that had one keeps a block of its own.
+    """
     ports = {*snapshot.inputs, *snapshot.labels, *snapshot.outputs}
     return snapshot.having(
         dataclasses.replace(record, allocator="temporary" if handle in ports else "persistent")

@@ -1,7 +1,7 @@
 """Finding a program whose plan is within `memory_limit`.
 
-The graph passes only estimate the bytes, since scratch and gaps are known last. So each program is
-planned, and the passes are asked again with the budget corrected by what it was off.
+The graph passes only estimate the bytes, since scratch and fragmentation are known only after planning. So
+each program is planned, and the passes run again with the budget corrected by the estimate's error.
 """
 
 from collections.abc import Callable, Mapping
@@ -19,12 +19,13 @@ from tilery.schedules.program import Program
 from tilery.schedules.savings import Budget, Scratch
 
 ATTEMPTS = 6
+"""The most lowerings in one search. If none has fitted, the last asks for the smallest program."""
 SCRATCH_SHARE = 0.25
 """If the threads' scratch takes more of the limit than this, kernels work in smaller blocks."""
 WELL_USED = 0.85
 """A plan below this share of the limit may have been estimated too large, and a faster one may fit."""
-SLIGHT = 1.15
-"""A slowdown that is not worth lowering the graph again for."""
+NEGLIGIBLE_SLOWDOWN = 1.15
+"""An estimated slowdown below this is not worth another lowering."""
 
 
 def plan_bytes(
@@ -42,7 +43,13 @@ def within_limit(
     manager: WorkspaceManager,
     why_no_tiles: str = "",
 ) -> Program:
-    """The program with no limit, if that fits. A refusal names a limit that is sure to be met."""
+    """A program whose plan is within `limit`: `unlimited` if that fits, or else one from `lower`.
+
+    If none fits, the `MemoryLimitError` names a limit that is sure to be met.
+
+    Args:
+        why_no_tiles: If the program may have no loops, the end of the sentence "nothing is tiled ...".
+    """
     measure = cache(partial(plan_bytes, sizes=sizes, modes=modes, manager=manager))
     if (least := measure(unlimited)) <= limit:
         return unlimited
@@ -58,8 +65,8 @@ def within_limit(
     scratch = (
         max((step.code.worker_scratch for step in unlimited.steps), default=0) * unlimited.machine.threads
     )
-    is_crowded = is_host and scratch > SCRATCH_SHARE * limit
-    program = unlimited if is_crowded else _fastest(limit, budget, lower, measure)
+    has_large_scratch = is_host and scratch > SCRATCH_SHARE * limit
+    program = unlimited if has_large_scratch else _fastest(limit, budget, lower, measure)
     if measure(program) > limit and is_host and scratch:
         program = lower(replace(budget, nbytes=2 * least, small_blocks=True))
         if measure(program) > limit:
@@ -80,7 +87,7 @@ def within_limit(
 def _fastest(
     limit: int, budget: Budget, lower: Callable[[Budget], Program], measure: Callable[[Program], int]
 ) -> Program:
-    """The fastest that is found to fit, or else the smallest that there is."""
+    """Search over budgets for the fastest program that fits. If none does, return the smallest."""
     fastest: Program | None = None
     for attempt in range(1, ATTEMPTS + 1):
         program = lower(budget if fastest or attempt < ATTEMPTS else replace(budget, nbytes=0))
@@ -89,10 +96,10 @@ def _fastest(
             break
         if total <= limit:
             fastest = program
-            if total > WELL_USED * limit or savings.slowdown < SLIGHT:
+            if total > WELL_USED * limit or savings.slowdown < NEGLIGIBLE_SLOWDOWN:
                 break
             budget = replace(budget, nbytes=savings.peak_bytes + int(WELL_USED * (limit - total)))
-        elif savings.peak_bytes > budget.nbytes:  # it is the smallest
+        elif savings.peak_bytes > budget.nbytes:  # the passes can save no more
             break
         else:
             budget = replace(budget, nbytes=savings.peak_bytes - attempt * (total - limit))
@@ -100,7 +107,7 @@ def _fastest(
 
 
 def _scratch_of(program: Program, sizes: Mapping[Symbol, int]) -> dict[str, Scratch]:
-    """A weight that is packed within the run counts as scratch of the kernel that reads it."""
+    """Each step's scratch, by the name of its result. It includes weights that are packed within the run."""
     found, weights = {}, set(program.weights)
     for step in program.steps:
         *shared, own = scratch_sizes(step.code, sizes, program.machine.threads)
@@ -110,6 +117,7 @@ def _scratch_of(program: Program, sizes: Mapping[Symbol, int]) -> dict[str, Scra
 
 
 def _remedy(program: Program, budget: Budget, why_no_tiles: str) -> str:
+    """The end of a refusal's message: what would let the plan be smaller."""
     remedies = [f"nothing is tiled {why_no_tiles}"] if why_no_tiles else []
     if budget.holds_inputs and program.machine.reads_host_memory:
         remedies.append("the mode INPUT_USER would keep the inputs out of the plan")

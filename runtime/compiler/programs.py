@@ -28,10 +28,10 @@ from tilery.schedules.tuning.choices import Choices
 
 @dataclass(frozen=True)
 class Lowering:
-    """A graph at some shapes, for one machine and one set of modes.
+    """Everything needed to lower a graph: its shapes, the machine, the modes and the settings.
 
     Attributes:
-        weights: Gives a program's packed weights, if the user's passes may see them.
+        weights: Gives a program's packed weights. None if the user's passes may not see them.
     """
 
     snapshot: Snapshot
@@ -43,10 +43,10 @@ class Lowering:
     weights: Callable[[Program], list[np.ndarray]] | None
 
     def program(self, manager: WorkspaceManager, sizes: Mapping[Symbol, int]) -> Program:
-        """With a plan that is within any `memory_limit` when the open sizes are `sizes`."""
+        """The fastest program whose plan is within any `memory_limit` when the open sizes are `sizes`."""
         fastest, tuned = self.lowered(self._cache()), self._tuned
         if fastest.savings.for_cache and tuned.by_workload:
-            # Records are for whole layers, and a measurement outweighs an estimate.
+            # Tuning records are for untiled layers, and a measured gain outweighs an estimated one.
             whole = self.lowered()
             fastest = whole if any(tuned(step.definition) for step in whole.steps) else fastest
         if self.config.memory_limit is None or self.accepts(fastest, manager, sizes):
@@ -60,7 +60,7 @@ class Lowering:
         )
 
     def lowered(self, budget: Budget | Cache | None = None) -> Program:
-        """With the tuned knobs, and then put through the user's passes."""
+        """One lowering under `budget`, with the tuned knobs and then the user's passes."""
         fused = SessionMode.CODEGEN_ENABLE in self.modes
         check_schedules(self.snapshot, self.shapes)
         program = lower(self.snapshot, self.shapes, self.machine, fused, self._tuned, budget)
@@ -75,14 +75,14 @@ class Lowering:
         return replace(changed, budget=budget, savings=program.savings)
 
     def accepts(self, program: Program, manager: WorkspaceManager, sizes: Mapping[Symbol, int]) -> bool:
-        """Whether a program for these shapes, perhaps from other modes or open sizes, can serve."""
+        """Whether a program, perhaps from other modes or open sizes, suits these modes and the limit."""
         if program.savings.for_cache and SessionMode.DEBUG in self.modes:
             return False
         limit = self.config.memory_limit
         return limit is None or plan_bytes(program, sizes, self.modes, manager) <= limit
 
     def outdates(self, program: Program, before: Snapshot) -> bool:
-        """Whether the present weights need another program than this, which was lowered from `before`."""
+        """Whether the present weights invalidate a program that was lowered from the snapshot `before`."""
         if self.weights:
             return not same_module(program, self.lowered(program.budget))
         mixes = any(mixes_values(step.code.schedule.choice) for step in program.steps)
@@ -93,9 +93,12 @@ class Lowering:
         return records.chooser(records.choices(self.tuning, self.machine))
 
     def _cache(self) -> Cache | None:
-        """None unless loops may be added unasked. Callbacks, profiles and passes expect whole layers."""
-        is_free = {SessionMode.RELEASE, SessionMode.CODEGEN_ENABLE} <= self.modes and not self.config.passes
+        """The cache to tile for, or None if layers must stay whole for callbacks, profiles or passes."""
+        is_allowed = {
+            SessionMode.RELEASE,
+            SessionMode.CODEGEN_ENABLE,
+        } <= self.modes and not self.config.passes
         is_fixed = all(dims.fixed(shape) is not None for shape in self.shapes.values())
-        if not (is_free and is_fixed and self.machine.follows_data) or self.snapshot.updates:
+        if not (is_allowed and is_fixed and self.machine.follows_data) or self.snapshot.updates:
             return None
         return Cache(self.machine.cache_bytes, self.machine.threads)

@@ -20,8 +20,8 @@ from tilery.schedules.program import Program
 
 
 @dataclass(frozen=True)
-class Known:
-    """A plan that was made, and its weights as of some parameters."""
+class CachedPlan:
+    """A memory plan for one set of shapes and modes, and its packed weights as of `parameters`."""
 
     planned: Planned
     parameters: Parameters
@@ -31,7 +31,7 @@ class Known:
 
 @dataclass(frozen=True)
 class State:
-    """All that a resize, a change of mode or a reload replaces."""
+    """Everything that a resize, a change of mode or a reload replaces."""
 
     snapshot: Snapshot
     parameters: Parameters
@@ -42,12 +42,15 @@ class State:
     selection: Selection
     memory: SessionMemory
     execution: Execution | None = None
+    """The present plan, bound to its memory. None before the first plan and after a release."""
     libraries: Mapping[Hashable, tuple[Program, Kernels]] = field(default_factory=dict)
-    known: Mapping[Hashable, Known] = field(default_factory=dict)
+    """Programs and their kernels, by all that decides the code. Only MEMORY_CACHE keeps earlier ones."""
+    plans: Mapping[Hashable, CachedPlan] = field(default_factory=dict)
+    """Likewise the plans, by the code and all else that decides a plan."""
 
 
 class StateHolder:
-    """Gives the parts of its present state by name."""
+    """A base class that exposes the fields of its `state` as properties."""
 
     state: State
 

@@ -4,9 +4,10 @@
 
 #include <stdint.h>
 
-/* Runs the tasks of one phase from first up to last. If first is negative it runs none, and
-   writes the phase's task count to tasks if there is such a phase. A count of TILERY_JUMP ends the
-   step, and takes its jump. */
+/* A kernel is a sequence of parallel loops, its phases, and a task is one iteration of such a loop.
+   A call runs the tasks of one phase from `first` up to `last`, on the thread numbered `worker`. If
+   `first` is negative it runs none, and writes the phase's task count to `tasks` if there is such a
+   phase. A count of TILERY_JUMP ends the step, and takes its jump. */
 #define TILERY_JUMP (-(INT64_C(1) << 62))
 typedef int (*tilery_kernel)(const int64_t *args, int64_t phase, int64_t first, int64_t last,
                              int64_t worker, int64_t *tasks);
@@ -22,7 +23,8 @@ void tilery_pool_destroy(tilery_pool *pool);
 void tilery_pool_run(tilery_pool *pool, tilery_kernel kernel, const int64_t *args, int64_t phase,
                      int64_t tasks);
 
-/* Denormals would slow arithmetic a hundredfold. Returns the state to restore. */
+/* Makes this thread flush denormals to zero, since they slow arithmetic a hundredfold, and round to
+   nearest. Returns the floating-point state to restore. */
 uint64_t tilery_flush_denormals(void);
 void tilery_restore_denormals(uint64_t state);
 
@@ -32,8 +34,9 @@ typedef struct {
   int64_t base, offset;
 } tilery_argument;
 
-/* The last arguments are flags, which the kernel does not read. The step runs only if the first only_if
-   of them are set, and the other unless are clear. A jump to -1 refuses the run. */
+/* One kernel call, with `arguments` entries of the table from `first_argument` on. The last of those are
+   guards, which the kernel does not read: `only_if` flags that must be set for the step to run, and then
+   `unless` flags that must be clear. `jump` is the step that it may branch to, or -1 to fail the run. */
 typedef struct {
   tilery_kernel kernel;
   int64_t first_argument, arguments;
@@ -52,6 +55,7 @@ typedef struct {
 int64_t tilery_walk(tilery_pool *pool, const tilery_table *table, int64_t first, int64_t last,
                     double *seconds);
 
+/* Seconds on the monotonic clock. */
 double tilery_now(void);
 
 #endif

@@ -21,10 +21,13 @@
 #define SPINS_PER_YIELD 256
 /* A claim takes this fraction of what is left: few claims, and small ones at the end. */
 #define CLAIM_FRACTION 8
+/* The most tasks that are handed out at once, so that both ends of a share fit in one atomic word. */
 #define MAX_ROUND ((int64_t)1 << 30)
+/* Against false sharing. Apple's lines are this long, and x86 fetches its own in pairs. */
+#define CACHE_LINE 128
 
 typedef struct {
-  _Alignas(128) _Atomic uint64_t share; /* unclaimed tasks: the first, and the end in the high half */
+  _Alignas(CACHE_LINE) _Atomic uint64_t share; /* unclaimed tasks: the first, and the end in the high half */
   tilery_pool *pool;
   pthread_t thread;
 } worker;
@@ -34,8 +37,8 @@ struct tilery_pool {
   tilery_kernel kernel;
   const int64_t *args;
   int64_t phase, base;
-  _Alignas(128) _Atomic int64_t unfinished;
-  _Alignas(128) _Atomic uint64_t round;
+  _Alignas(CACHE_LINE) _Atomic int64_t unfinished;
+  _Alignas(CACHE_LINE) _Atomic uint64_t round;
   _Atomic int sleepers;
   _Atomic bool stopping;
   pthread_mutex_t mutex;
@@ -45,6 +48,7 @@ struct tilery_pool {
   worker workers[];
 };
 
+/* One turn of a spin loop. */
 static void relax(unsigned *spins) {
   if (++*spins % SPINS_PER_YIELD == 0) sched_yield();
 #if defined(__x86_64__)
@@ -54,6 +58,7 @@ static void relax(unsigned *spins) {
 #endif
 }
 
+/* Takes tasks from the front of the thread's own share, or steals them from the back of another's. */
 static bool claim(worker *from, bool own, int64_t *first, int64_t *last) {
   uint64_t share = atomic_load(&from->share);
   for (;;) {
@@ -79,6 +84,7 @@ static void work(tilery_pool *pool, int id) {
   if (done) atomic_fetch_sub(&pool->unfinished, done);
 }
 
+/* Spins and then sleeps, until a round of tasks after `seen` is announced. */
 static void await_round(tilery_pool *pool, uint64_t seen) {
   double deadline = tilery_now() + SPIN_SECONDS;
   for (unsigned spins = 1; spins % SPINS_PER_YIELD != 0 || tilery_now() < deadline; relax(&spins))

@@ -6,7 +6,7 @@
 #include "core.h"
 
 #if defined(__x86_64__)
-static const uint64_t FAST_BITS = 0x9fc0; /* flush both ways, and mask every exception */
+static const uint64_t FLUSH_BITS = 0x9fc0; /* MXCSR: FTZ, DAZ, and every exception masked */
 static const uint64_t ROUNDING_BITS = 0x6000;
 
 static uint64_t read_state(void) {
@@ -20,7 +20,7 @@ void tilery_restore_denormals(uint64_t state) {
   __asm__ volatile("ldmxcsr %0" : : "m"(narrow) : "memory");
 }
 #elif defined(__aarch64__)
-static const uint64_t FAST_BITS = 1 << 24;
+static const uint64_t FLUSH_BITS = 1 << 24; /* FPCR.FZ */
 static const uint64_t ROUNDING_BITS = 3 << 22;
 
 static uint64_t read_state(void) {
@@ -38,7 +38,7 @@ void tilery_restore_denormals(uint64_t state) {
 
 uint64_t tilery_flush_denormals(void) {
   uint64_t state = read_state();
-  tilery_restore_denormals((state | FAST_BITS) & ~ROUNDING_BITS);
+  tilery_restore_denormals((state | FLUSH_BITS) & ~ROUNDING_BITS);
   return state;
 }
 
@@ -50,7 +50,7 @@ double tilery_now(void) {
 
 static const double SECONDS_BETWEEN_PAUSES = 0.05;
 
-/* Returns whether it jumps. */
+/* Runs a step's phases, unless its guards skip it. Returns whether it takes its jump. */
 static bool run_step(tilery_pool *pool, const tilery_table *table, const tilery_step *step) {
   int64_t args[step->arguments];
   for (int64_t i = 0; i < step->arguments; i++) {
@@ -81,7 +81,7 @@ int64_t tilery_walk(tilery_pool *pool, const tilery_table *table, int64_t first,
     double start = seconds ? tilery_now() : 0;
     if (run_step(pool, table, &table->steps[i])) next = table->steps[i].jump < 0 ? -1 - i : table->steps[i].jump;
     if (seconds) seconds[i] += tilery_now() - start;
-    if (next <= i && table->pauses) {
+    if (next <= i && table->pauses) { /* a backward jump */
       if (!pause) pause = tilery_now() + SECONDS_BETWEEN_PAUSES;
       if (tilery_now() > pause) break;
     }

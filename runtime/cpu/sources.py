@@ -8,10 +8,10 @@ from typing import Any
 from tilery.dsl import formats
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Size
-from tilery.runtime.building.layout import Address, Layout
+from tilery.runtime.building.layout import Address, ExportLayout
 from tilery.runtime.cpu.shape_rules import Rule, c_string, node_rules, size_functions
 from tilery.runtime.exported import payload
-from tilery.runtime.planning.executable import Access, Count, OpenSize, Place
+from tilery.runtime.planning.executable import ArgumentKind, Count, OpenSize, Place
 from tilery.runtime.system import toolchain
 from tilery.schedules.cpu.features import PROBES
 
@@ -48,7 +48,7 @@ def _array(kind: str, name: str, rows: Iterable[Sequence[object]]) -> str:
     return f"static const {kind} {name}[] = {{\n{body}}};"
 
 
-def _rules(layout: Layout) -> list[Rule]:
+def _rules(layout: ExportLayout) -> list[Rule]:
     shapes = {handle: layout.inputs[handle].storage.shape for handle in layout.snapshot.inputs}
     rules = list(node_rules(layout.snapshot, shapes))
     for a, b in sorted(layout.program.assumptions, key=str):
@@ -60,7 +60,7 @@ def _rules(layout: Layout) -> list[Rule]:
     return rules
 
 
-def _address(layout: Layout, argument: Place | OpenSize | Count) -> Address:
+def _address(layout: ExportLayout, argument: Place | OpenSize | Count) -> Address:
     if isinstance(argument, Count):
         base, start = layout.addresses[argument.buffer]
         return f"-({base})", start
@@ -72,12 +72,14 @@ def _address(layout: Layout, argument: Place | OpenSize | Count) -> Address:
     base, start = layout.addresses[argument.buffer]
     # The threads' scratch moves if a session has more threads than were planned for.
     return (
-        "BASE_WORKER_SCRATCH" if argument.access is Access.WORKER_SCRATCH else base,
+        "BASE_WORKER_SCRATCH" if argument.kind is ArgumentKind.WORKER_SCRATCH else base,
         start + argument.offset,
     )
 
 
-def model(layout: Layout, symbols: Sequence[str], first: Mapping[dims.Symbol, int], weights_at: int) -> str:
+def model(
+    layout: ExportLayout, symbols: Sequence[str], first: Mapping[dims.Symbol, int], weights_at: int
+) -> str:
     """The definition of `model`. `symbols` names each step's kernel, and `first` gives the first sizes."""
     program = layout.program
     machine = layout.program.machine

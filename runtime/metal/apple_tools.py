@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 _COMPILE_SECONDS, _ANSWER_SECONDS = 1800, 60
+_ERROR_LETTERS = 2000
 
 
 def xcrun(
@@ -20,11 +21,12 @@ def xcrun(
         return str(error)
     if not done.returncode:
         return None
-    return done.stderr.decode(errors="replace").strip()[-2000:] or f"it exited with status {done.returncode}"
+    message = done.stderr.decode(errors="replace").strip()
+    return message[-_ERROR_LETTERS:] or f"it exited with status {done.returncode}"
 
 
 def why_no_compiler(sdk: str = "macosx") -> str | None:
-    """Every Mac has xcrun, with or without a Metal compiler."""
+    """Why Apple's Metal compiler cannot be run, or None if it can. Even a Mac without it has xcrun."""
     if not shutil.which("xcrun"):
         return "xcrun was not found"
     if xcrun(["-sdk", sdk, "metal", "--version"], seconds=_ANSWER_SECONDS):

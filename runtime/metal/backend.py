@@ -12,7 +12,7 @@ from tilery.runtime.building.backend import Backend, Export, Resources
 from tilery.runtime.execution import Execution
 from tilery.runtime.inspection.profile import Profile
 from tilery.runtime.metal import bundle
-from tilery.runtime.metal.device import Device, Memory
+from tilery.runtime.metal.device import Device, DeviceMemory
 from tilery.runtime.metal.discovery import EMULATED, find_device
 from tilery.runtime.metal.execution import GpuExecution
 from tilery.runtime.metal.library import GpuLibrary, translated
@@ -59,7 +59,7 @@ class MetalBackend(Backend):
     def build(self, program: Program, on_compiled: Callable[[], None]) -> GpuLibrary:
         return GpuLibrary(program, self.device, on_compiled)
 
-    def allocate(self, nbytes: int, what: str) -> Memory:
+    def allocate(self, nbytes: int, what: str) -> DeviceMemory:
         return self.device.allocate(nbytes, what)
 
     def collect(self) -> None:
@@ -98,7 +98,7 @@ class MetalBackend(Backend):
 
     @staticmethod
     def routine_objects(kernels: Mapping[str, KernelCode], machine: Machine) -> dict[str, bytes]:
-        """As JSON: a kernel's phases and their grids."""
+        """In place of object code, the JSON of each kernel's Metal functions and their grids."""
         return {
             symbol: json.dumps(
                 {"phases": translated(code, frozenset(), lambda: None), "launches": code.launches}

@@ -1,4 +1,7 @@
-"""A Metal export: one source file, a launch manifest and the weights, and from those a `.metallib`."""
+"""Writing a *bundle*, which is a Metal export: a source file, a manifest of dispatches, and the weights.
+
+Apple's tools can then compile the source to a `.metallib`.
+"""
 
 import dataclasses
 import io
@@ -13,7 +16,7 @@ from tilery.dsl.errors import ToolchainError, UnsupportedError
 from tilery.dsl.files import write_atomically
 from tilery.dsl.limits import MAX_HEADER_BYTES
 from tilery.dsl.symbolic import dims
-from tilery.runtime.building.layout import Layout
+from tilery.runtime.building.layout import ExportLayout
 from tilery.runtime.exported import payload
 from tilery.runtime.metal import apple_tools
 from tilery.runtime.metal.bundle_files import (
@@ -37,7 +40,11 @@ _BUFFERS = ("arena", "weights")
 
 
 def write_bundle(
-    layout: Layout, described: Mapping[str, Any], path: Path, target: str, on_compiled: Callable[[], None]
+    layout: ExportLayout,
+    described: Mapping[str, Any],
+    path: Path,
+    target: str,
+    on_compiled: Callable[[], None],
 ) -> None:
     paths, weights = BundlePaths.beside(path), io.BytesIO()
     texts: dict[str, str] = {}
@@ -90,7 +97,7 @@ def write_bundle(
 
 
 def _dispatches(
-    layout: Layout, steps: Sequence[Step], texts: dict[str, str], on_compiled: Callable[[], None]
+    layout: ExportLayout, steps: Sequence[Step], texts: dict[str, str], on_compiled: Callable[[], None]
 ) -> list[dict[str, Any]]:
     """The manifest's entries for one form of the layout's steps. `texts` gains their functions."""
 
@@ -122,7 +129,7 @@ def _commands(source: str, library: str, target: str) -> list[list[str]]:
 
 
 def _compile(source: Path, library: Path, target: str) -> None:
-    """Only Apple's tools can make a `.metallib`."""
+    """Compile the source to a `.metallib` with Apple's tools. A failure gives the commands to run by hand."""
     by_hand = "\n".join(
         f"  {shlex.join(line)}" for line in _commands(f"./{source.name}", f"./{library.name}", target)
     )

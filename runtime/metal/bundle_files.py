@@ -19,6 +19,8 @@ SUFFIXES = (".metal", ".metallib")
 
 @dataclass(frozen=True)
 class BundlePaths:
+    """The three files of a Metal export, which differ only in their suffixes."""
+
     source: Path
     manifest: Path
     weights: Path
@@ -35,18 +37,21 @@ def joined_source(texts: Mapping[str, str]) -> str:
 
 
 def function_sources(source: bytes) -> dict[str, bytes]:
-    """Each function of `joined_source` alone, after the prelude. Older exports have no headings."""
+    """For each function of a `joined_source`, a source of just it and the prelude.
+
+    It is empty for older exports, which have no headings.
+    """
     prelude, *parts = re.split(rb"// Function (\w+)", source)
     return {name.decode(): prelude + text for name, text in zip(parts[::2], parts[1::2], strict=True)}
 
 
 def source_checksum(source: str) -> int:
-    """The same whatever an editor or git does to line ends."""
+    """A checksum that stays the same whatever an editor or git does to line ends."""
     return zlib.crc32("\n".join(source.removeprefix("\ufeff").splitlines()).strip().encode())
 
 
 def manifest_checksum(manifest: Mapping[str, Any]) -> int:
-    """Of its values, so that it may be laid out in any way."""
+    """A checksum of the manifest's values, so that its JSON may be formatted in any way."""
     return zlib.crc32(json.dumps({**manifest, "checksum": None}, sort_keys=True).encode())
 
 

@@ -1,4 +1,4 @@
-"""A Metal export on a device."""
+"""A Metal export, loaded on a device."""
 
 import ctypes
 import math
@@ -11,13 +11,14 @@ import numpy as np
 from tilery.dsl.errors import ShapeError, UnsupportedError
 from tilery.dsl.interrupts import uninterrupted
 from tilery.runtime.metal import bundle_files, modules
-from tilery.runtime.metal.device import Device, Held, Memory, Queue
+from tilery.runtime.metal.device import Device, DeviceMemory, DeviceObject, DispatchList
 from tilery.runtime.metal.driver import Binding, Dispatch
 from tilery.runtime.metal.probe import has_simd_groups
 from tilery.runtime.resizing import Shapes
 from tilery.runtime.system.native import bytes_at
 
 Entry = Mapping[str, Any]
+"""One item of a list in the manifest, such as an input or a dispatch."""
 
 
 class Bundle:
@@ -33,12 +34,10 @@ class Bundle:
             code, is_compiled = bundle_files.read_source(paths.source, self.manifest), False
         self._code, self._is_compiled = code, is_compiled
 
-    @property
-    def serialized(self) -> bytes:
-        return self.module_for(self.manifest["dispatches"])
-
     def dispatches_for(self, device: Device) -> Sequence[Entry]:
-        """Those that the device can run."""
+        """The manifest's dispatches, in the form that the device can run: with SIMD-group matrices or
+        without.
+        """
         key = "dispatches" if has_simd_groups(device) else "basic_dispatches"
         if key not in self.manifest and (self._is_compiled or b"simd" in self._code):
             raise UnsupportedError(
@@ -48,7 +47,7 @@ class Bundle:
         return list(self.manifest.get(key, self.manifest["dispatches"]))
 
     def module_for(self, dispatches: Sequence[Entry]) -> bytes:
-        """Each function gets only its own source, which is all that TVM then compiles for it."""
+        """The serialized module of their functions. Each has only its own source, which compiles faster."""
         own = {} if self._is_compiled else bundle_files.function_sources(self._code)
         functions = {
             entry["function"]: modules.Function(
@@ -61,22 +60,22 @@ class Bundle:
         return modules.serialize(functions, self._is_compiled)
 
 
-def _size(entry: Entry, dtype: str = "float32") -> int:
-    return math.prod(entry["shape"]) * np.dtype(entry.get("dtype", dtype)).itemsize
+def _nbytes(entry: Entry) -> int:
+    return math.prod(entry["shape"]) * np.dtype(entry.get("dtype", "float32")).itemsize
 
 
 class BundleInstance:
-    """One session's buffers. Its shapes are those that it was exported with."""
+    """A bundle as an `Instance`, with one session's buffers. Its shapes are fixed at those of the export."""
 
     extra_bytes = 0
 
-    def __init__(self, bundle: Bundle, device: Device, module: Held | None = None) -> None:
+    def __init__(self, bundle: Bundle, device: Device, module: DeviceObject | None = None) -> None:
         self._bundle = bundle
         self._device = device
         self.manifest = bundle.manifest
         self.target = str(device)
         entries = bundle.dispatches_for(device)
-        self._module = module or Held(device, "load", bundle.module_for(entries))
+        self._module = module or DeviceObject(device, "load", bundle.module_for(entries))
         self._arena = device.allocate(self.manifest["arena_bytes"], "the arena")
         self._weights = device.upload(bundle.weights, "the weights")
         buffers = {"arena": self._arena.buffer.number, "weights": self._weights.buffer.number}
@@ -93,7 +92,7 @@ class BundleInstance:
             )
             for entry in entries
         ]
-        self._queue = Queue(self._module, dispatches, (self._arena, self._weights))
+        self._dispatches = DispatchList(self._module, dispatches, (self._arena, self._weights))
 
     def another(self) -> "BundleInstance":
         return BundleInstance(self._bundle, self._device, self._module)
@@ -115,20 +114,20 @@ class BundleInstance:
     def run(self, addresses: "ctypes.Array[ctypes.c_int64]") -> None:
         inputs, outputs = self.manifest["inputs"], self.manifest["outputs"]
         for entry, address in zip(inputs, addresses, strict=False):
-            self._arena[entry["offset"] :].write(bytes_at(address, _size(entry)))
+            self._arena[entry["offset"] :].write(bytes_at(address, _nbytes(entry)))
         if self.manifest["variables"]:  # a training step must be whole, or not taken
-            uninterrupted(self._queue.launch)
+            uninterrupted(self._dispatches.launch)
         else:
-            self._queue.launch()
+            self._dispatches.launch()
         self._device.call("wait")
         for entry, address in zip(outputs, addresses[len(inputs) :], strict=True):
-            bytes_at(address, _size(entry))[:] = self._arena[entry["offset"] :].read(_size(entry))
+            bytes_at(address, _nbytes(entry))[:] = self._arena[entry["offset"] :].read(_nbytes(entry))
 
-    def _stored(self, entry: Entry) -> Memory:
+    def _stored(self, entry: Entry) -> DeviceMemory:
         return self._weights[entry["offset"] :]
 
     def frozen(self, entry: Entry) -> np.ndarray:
-        return self._stored(entry).read(_size(entry)).view(np.float32).reshape(entry["shape"])
+        return self._stored(entry).read(_nbytes(entry)).view(np.float32).reshape(entry["shape"])
 
     def variable(self, number: int) -> np.ndarray:
         return self.frozen(self.manifest["variables"][number])

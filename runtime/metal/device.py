@@ -1,4 +1,4 @@
-"""A Metal device, and the things on it, each freed when it is dropped."""
+"""A Metal device, and handles to its buffers, modules and dispatches, each freed when it is dropped."""
 
 import functools
 import os
@@ -15,19 +15,25 @@ from tilery.dsl.symbolic.lazy_tvm import tvm
 from tilery.runtime.metal.driver import Dispatch, Driver
 
 MAX_BUFFER_BYTES = 2**31 - 1
-"""Kernels take offsets of 32 bits."""
+"""The largest buffer, since kernels take offsets of 32 bits."""
+_ERROR_LETTERS = 2000
 
 
-def failure(error: RuntimeError) -> SessionError:
-    """For what TVM's runtime raised."""
-    return SessionError(f"Metal failed: {str(error).strip()[-2000:]}")
+def _tail(error: RuntimeError) -> str:
+    return str(error).strip()[-_ERROR_LETTERS:]
+
+
+def session_error(error: RuntimeError) -> SessionError:
+    """Tilery's error for one that TVM's runtime raised."""
+    return SessionError(f"Metal failed: {_tail(error)}")
 
 
 class Device:
-    """A GPU, here or elsewhere, which threads take turns on.
+    """A GPU, here or on another machine. A lock lets one thread at a time use it.
 
     Args:
         call: Calls a method of a `Driver` by name, wherever that is.
+        where: The server that has it, if it is remote.
     """
 
     def __init__(self, call: Callable[..., Any], emulated: bool, where: str = "") -> None:
@@ -48,24 +54,24 @@ class Device:
             except TileryError:
                 raise
             except RuntimeError as error:
-                raise failure(error) from error
+                raise session_error(error) from error
 
     def drop(self, number: int) -> None:
-        """For a finalizer, which may come at any moment, and so must not wait for anything."""
+        """Have the next call free an object. Finalizers call this at any moment, so it takes no lock."""
         self._dropped.append(number)
 
     def collect(self) -> None:
-        """Give back now what has been dropped."""
+        """Free the dropped objects now."""
         self.call("free", [])
 
-    def allocate(self, size: int, what: str) -> "Memory":
+    def allocate(self, size: int, what: str) -> "DeviceMemory":
         if size > MAX_BUFFER_BYTES:
             raise MemoryLimitError(
                 f"{what} needs {exact_bytes(size)}, and a Metal buffer must be under 2 GiB"
             )
-        return Memory(Held(self, "allocate", size), 0, size)
+        return DeviceMemory(DeviceObject(self, "allocate", size), 0, size)
 
-    def upload(self, array: np.ndarray, what: str) -> "Memory":
+    def upload(self, array: np.ndarray, what: str) -> "DeviceMemory":
         memory = self.allocate(array.nbytes, what)
         memory.write(array)
         return memory
@@ -75,8 +81,8 @@ class Device:
         return f"{name} through {self._where}" if self._where else name
 
 
-class Held:
-    """A buffer, a module or a list of dispatches."""
+class DeviceObject:
+    """A handle to a buffer, a module or a list of dispatches, which the driver's `method` creates."""
 
     def __init__(self, device: Device, method: str, *arguments: Any) -> None:
         self.device = device
@@ -84,17 +90,17 @@ class Held:
         weakref.finalize(self, device.drop, self.number).atexit = False
 
 
-class Memory:
+class DeviceMemory:
     """A range of a buffer. Like an array of bytes, it can be sliced and assigned to."""
 
-    def __init__(self, buffer: Held, offset: int, size: int) -> None:
+    def __init__(self, buffer: DeviceObject, offset: int, size: int) -> None:
         self.buffer, self.offset, self.size = buffer, offset, size
 
-    def __getitem__(self, part: slice) -> "Memory":
+    def __getitem__(self, part: slice) -> "DeviceMemory":
         start, stop, _ = part.indices(self.size)
-        return Memory(self.buffer, self.offset + start, stop - start)
+        return DeviceMemory(self.buffer, self.offset + start, stop - start)
 
-    def __setitem__(self, part: slice, source: "Memory") -> None:
+    def __setitem__(self, part: slice, source: "DeviceMemory") -> None:
         target = self[part]
         if target.size:
             ends = source.buffer.number, source.offset, target.buffer.number, target.offset
@@ -106,19 +112,19 @@ class Memory:
             self.buffer.device.call("write", self.buffer.number, self.offset, content)
 
     def read(self, size: int) -> np.ndarray:
-        """Its first bytes, once the queue has run."""
+        """Its first `size` bytes, once everything that was launched has run."""
         if not size:
             return np.empty(0, np.uint8)
         content: np.ndarray = self.buffer.device.call("read", self.buffer.number, self.offset, size)
         return content
 
 
-class Queue:
-    """Dispatches that are ready to launch. It keeps their module and memory."""
+class DispatchList:
+    """Dispatches that are ready to launch. It keeps their module and their memory alive."""
 
-    def __init__(self, module: Held, dispatches: Sequence[Dispatch], memory: object) -> None:
+    def __init__(self, module: DeviceObject, dispatches: Sequence[Dispatch], memory: object) -> None:
         self._kept, self.dispatches = (module, memory), dispatches
-        self._prepared = Held(module.device, "prepare", module.number, dispatches)
+        self._prepared = DeviceObject(module.device, "prepare", module.number, dispatches)
 
     def launch(self, first: int = 0, last: int | None = None) -> None:
         self._prepared.device.call(
@@ -135,7 +141,7 @@ def open_driver(emulated: bool) -> Driver:
     try:
         exists = load is not None and tvm.metal().exist
     except RuntimeError as error:  # TVM compiles a kernel on each GPU that it finds
-        raise UnsupportedError(f"Metal does not start: {str(error).strip()[-2000:]}") from None
+        raise UnsupportedError(f"Metal does not start: {_tail(error)}") from None
     if not exists:
         raise UnsupportedError("this machine has no Metal device")
     return Driver(tvm.metal(), load)

@@ -1,4 +1,4 @@
-"""An export that stays on the GPU until it is read."""
+"""A result that stays on the GPU until it is read."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilery.runtime.metal.device import Memory
+from tilery.runtime.metal.device import DeviceMemory
 
 
 class DeviceArray:
@@ -14,7 +14,7 @@ class DeviceArray:
 
     def __init__(
         self,
-        memory: Memory,
+        memory: DeviceMemory,
         shape: tuple[int, ...],
         dtype: np.dtype[Any],
         unpack: Callable[[np.ndarray], object] | None = None,

@@ -13,12 +13,13 @@ from tilery.schedules.gpu.limits import INFINITY_BITS, MAX_OPEN_SIZE
 from tilery.schedules.program import Step
 
 Phases: TypeAlias = Sequence[Mapping[str, Any]]
-"""As the translation to Metal gives them."""
-Range: TypeAlias = tuple[int, int, int]
+"""A kernel in Metal: one function for each of its parallel loops, as `gpu.metal.translate` describes it."""
+BufferRange: TypeAlias = tuple[int, int, int]
 """A buffer's number, an offset in it, and a size."""
 
 
 def functions_in(kernels: Sequence[Phases]) -> dict[str, modules.Function]:
+    """The functions of these kernels, by name."""
     return {
         phase["name"]: modules.Function(
             len(phase["buffers"]),
@@ -31,9 +32,14 @@ def functions_in(kernels: Sequence[Phases]) -> dict[str, modules.Function]:
 
 
 def dispatches_of(
-    phases: Phases, launches: Sequence[tuple[int, int]], arguments: Sequence[Range | int]
+    phases: Phases, launches: Sequence[tuple[int, int]], arguments: Sequence[BufferRange | int]
 ) -> list[Dispatch]:
-    """`arguments` are a kernel's inputs, sizes, output and scratch. An empty grid is left out."""
+    """The dispatches of one call of a kernel. One whose grid is empty is left out.
+
+    Args:
+        launches: For each function, its threadgroups and the threads in each.
+        arguments: The kernel's inputs, sizes, outputs and scratch.
+    """
     dispatches = []
     for phase, (groups, threads) in zip(phases, launches, strict=True):
         ranges = {n: given for n in phase["buffers"] if isinstance(given := arguments[n], tuple)}
@@ -54,11 +60,15 @@ def step_dispatches(
     sizes: Mapping[Symbol, int],
     addresses: Mapping[int, tuple[int, int]],
 ) -> list[Dispatch]:
-    """`addresses` has, for each of the executable's buffers, a device buffer's number and an offset."""
+    """The dispatches of one step of an executable.
+
+    Args:
+        addresses: For each of the executable's buffers, a device buffer's number and an offset in it.
+    """
     buffers = (place.buffer for place in arguments if isinstance(place, Place))
     spare = next(buffer for buffer in buffers if buffer is not None)  # even empty scratch must be bound
 
-    def located(argument: Place | OpenSize | Count) -> Range | int:
+    def located(argument: Place | OpenSize | Count) -> BufferRange | int:
         assert not isinstance(argument, Count)
         if isinstance(argument, OpenSize):
             return argument.value

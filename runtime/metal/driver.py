@@ -12,6 +12,9 @@ import numpy as np
 from tilery.dsl.errors import MemoryLimitError
 from tilery.dsl.symbolic.lazy_tvm import tvm
 
+_SMALLEST_BUFFER = 4
+"""In bytes. An empty tensor still needs a buffer to bind."""
+
 
 @dataclass(frozen=True)
 class Binding:
@@ -25,7 +28,10 @@ class Binding:
 
 @dataclass(frozen=True)
 class Dispatch:
-    """One launch. Its scalars are the bindings' offsets, and then its constants."""
+    """One launch of a function, over `groups` threadgroups of `threads` each.
+
+    Its scalar arguments are the bindings' offsets, and then its constants.
+    """
 
     function: str
     groups: int
@@ -51,7 +57,7 @@ class Counts:
 
 
 class Driver:
-    """Holds buffers, modules and lists of dispatches, each under a number."""
+    """The operations on one GPU. It holds buffers, modules and lists of dispatches, each under a number."""
 
     def __init__(self, device: Any, load_module: Callable[[bytes], Any]) -> None:
         self._device, self._load_module = device, load_module
@@ -69,7 +75,7 @@ class Driver:
 
     def allocate(self, size: int) -> int:
         try:
-            return self._hold(tvm.runtime.empty((max(size, 4),), "uint8", self._device))
+            return self._hold(tvm.runtime.empty((max(size, _SMALLEST_BUFFER),), "uint8", self._device))
         except (RuntimeError, MemoryError):
             raise MemoryLimitError(f"the GPU refused a buffer of {size} bytes") from None
 
@@ -90,10 +96,10 @@ class Driver:
         return self._hold(functools.cache(self._load_module(serialized).get_function))
 
     def prepare(self, module: int, dispatches: Sequence[Dispatch]) -> int:
-        """The caller keeps the module and the buffers."""
-        return self._hold([self._call(self._held[module](d.function), d) for d in dispatches])
+        """Bind the dispatches' arguments for `launch`. The caller keeps the module and the buffers alive."""
+        return self._hold([self._bound_call(self._held[module](d.function), d) for d in dispatches])
 
-    def _call(self, function: Callable[..., Any], dispatch: Dispatch) -> Callable[[], Any]:
+    def _bound_call(self, function: Callable[..., Any], dispatch: Dispatch) -> Callable[[], Any]:
         buffers = (ctypes.c_void_p(self._held[binding.buffer].data_ptr()) for binding in dispatch.bindings)
         offsets = (binding.offset for binding in dispatch.bindings)
         return functools.partial(

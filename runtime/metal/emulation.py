@@ -21,18 +21,12 @@ from tilery.runtime.system import cache, native, toolchain
 
 FOLDER = Path(__file__).with_name("emulator")
 MAX_THREADS, STACK_BYTES = 1024, 2**15 + 2**10
-"""A stack is not a power of two, so that the threads' frames do not share cache sets."""
+"""Each thread is a fiber. Its stack's size is no power of two, so that frames do not share cache sets."""
 LINE_BYTES, MATRIX_MULTIPLY_ADDS = 64, 8**3
 
 _KERNEL_OPTIONS = (
-    *(
-        "-x",
-        "clcpp",
-        "-cl-std=clc++2021",
-        "-cl-no-stdinc",
-        "-Xclang",
-        "-cl-ext=+all,-cl_khr_fp64,-__opencl_c_fp64",
-    ),
+    *("-x", "clcpp", "-cl-std=clc++2021", "-cl-no-stdinc"),
+    *("-Xclang", "-cl-ext=+all,-cl_khr_fp64,-__opencl_c_fp64"),
     *("-Wno-unknown-attributes", "-Werror", f"-Wframe-larger-than={STACK_BYTES // 2}", "-fPIC"),
     # As on a GPU, the compiler may assume that no float is a NaN or infinite, and that no integer overflows.
     "-ffinite-math-only",
@@ -47,11 +41,14 @@ class KernelFault(SessionError):
     """A kernel did what Metal leaves undefined."""
 
 
-class _Job(ctypes.Structure):
+class _Launch(ctypes.Structure):
+    """The struct `dispatch` of emulator/threads.c."""
+
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("entry", "buffers", "scalars", "extents", "stacks")),
-        *((name, ctypes.c_uint64) for name in ("count", "stack_bytes", "groups", "threads", "reversed")),
-        *((name, ctypes.c_uint64) for name in ("traces", "read", "written", "products", "lines", "used")),
+        *((name, ctypes.c_uint64) for name in ("extent_count", "stack_bytes", "groups", "threads")),
+        *((name, ctypes.c_uint64) for name in ("reversed", "traces", "bytes_read", "bytes_written")),
+        *((name, ctypes.c_uint64) for name in ("matrix_products", "lines_fetched", "bytes_used")),
         ("fault", ctypes.c_char * 256),
     )
 
@@ -77,7 +74,7 @@ def build(functions: Mapping[str, modules.Function], architecture: str) -> bytes
         with cache.working_folder() as folder:
             (folder / "kernels.metal").write_text(text)
             toolchain.clang([*options, "-c", "kernels.metal", "-o", "kernels.o"], folder, target)
-            (folder / "threads.o").write_bytes(_threads(target))
+            (folder / "threads.o").write_bytes(_scheduler_object(target))
             return toolchain.link(["kernels.o", "threads.o", "-ldl"], folder, target)
 
     emulator = [path.read_text("utf-8") for path in sorted(FOLDER.iterdir())]
@@ -86,8 +83,8 @@ def build(functions: Mapping[str, modules.Function], architecture: str) -> bytes
     )
 
 
-def _threads(target: str) -> bytes:
-    """The same object goes into every library, and takes longer to compile than most kernels."""
+def _scheduler_object(target: str) -> bytes:
+    """The object file of threads.c. It is cached apart, since it compiles more slowly than most kernels."""
 
     def compile_once() -> bytes:
         with cache.working_folder() as folder:
@@ -101,7 +98,7 @@ def _threads(target: str) -> bytes:
 
 
 class EmulatedModule:
-    """Stands where TVM's Metal module does, and is loaded from the same bytes."""
+    """A replacement for TVM's Metal module, which is loaded from the same bytes."""
 
     _lock = threading.Lock()
 
@@ -121,9 +118,11 @@ class EmulatedModule:
     def _launch(
         self, name: str, *arguments: Any, extents: Sequence[tuple[int, int, bool]], traces: bool = False
     ) -> Counts:
-        """Takes what TVM's function does, and each buffer's first address, end and whether it is written.
+        """Run one dispatch, with the arguments that TVM's function takes.
 
-        Coalescing is measured only if it `traces` its loads, which takes longer.
+        Args:
+            extents: For each buffer, its first address, its end and whether it may be written.
+            traces: Whether to measure the coalescing of loads, which takes longer.
         """
         function, (*given, groups, threads) = self._functions[name], arguments
         if len(given) != function.buffers + function.scalars or not 0 < threads <= MAX_THREADS:
@@ -139,20 +138,21 @@ class EmulatedModule:
                 for output, content in zip(outputs, before, strict=True):
                     output[:] = content
                 arrays = [array.ctypes.data for array in (buffers, scalars, table, _stacks())]
-                job = _Job(
+                launch = _Launch(
                     self._address(f"enter_{name}"), *arrays, len(table), STACK_BYTES, groups, threads, reverse
                 )
-                job.traces = traces and reverse
-                self._run(ctypes.addressof(job), function.scalars)
-                if job.fault:
-                    raise KernelFault(f"the Metal function {name} is at fault: {job.fault.decode()}")
+                launch.traces = traces and reverse
+                self._run(ctypes.addressof(launch), function.scalars)
+                if launch.fault:
+                    raise KernelFault(f"the Metal function {name} is at fault: {launch.fault.decode()}")
                 results.append([output.tobytes() for output in outputs])
         if results[0] != results[1]:
             raise KernelFault(
                 f"the Metal function {name} is at fault: its result depends on the order of threads"
             )
-        coalescing = job.used / (job.lines * LINE_BYTES) if job.lines else None
-        return Counts(job.read, job.written, job.products * MATRIX_MULTIPLY_ADDS, coalescing)
+        coalescing = launch.bytes_used / (launch.lines_fetched * LINE_BYTES) if launch.lines_fetched else None
+        multiply_adds = launch.matrix_products * MATRIX_MULTIPLY_ADDS
+        return Counts(launch.bytes_read, launch.bytes_written, multiply_adds, coalescing)
 
 
 @functools.cache
@@ -173,7 +173,7 @@ class EmulatedDriver(Driver):
         self.bytes_read: dict[str, int] = {}
 
     def allocate(self, size: int) -> int:
-        """As NaN, so that reading what was never written shows."""
+        """A buffer full of NaN, so that a read of what was never written shows."""
         buffer = super().allocate(size)
         native.bytes_at(self._held[buffer].data_ptr(), size)[:] = 0xFF
         return buffer
@@ -184,7 +184,7 @@ class EmulatedDriver(Driver):
         for dispatch in dispatches:
             function = self._held[module](dispatch.function)
             traced = functools.partial(function, extents=self._extents(dispatch), traces=True)
-            counts.append(super()._call(traced, dispatch)())
+            counts.append(super()._bound_call(traced, dispatch)())
         return counts
 
     def _extents(self, dispatch: Dispatch) -> list[tuple[int, int, bool]]:
@@ -194,10 +194,10 @@ class EmulatedDriver(Driver):
             extents.append((start, start + binding.size, binding.written))
         return extents
 
-    def _call(self, function: Callable[..., Any], dispatch: Dispatch) -> Callable[[], Any]:
+    def _bound_call(self, function: Callable[..., Any], dispatch: Dispatch) -> Callable[[], Any]:
         extents = self._extents(dispatch)
 
         def counted(*arguments: Any) -> None:
             self.bytes_read[dispatch.function] = function(*arguments, extents=extents).bytes_read
 
-        return super()._call(counted, dispatch)
+        return super()._bound_call(counted, dispatch)

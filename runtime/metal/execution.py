@@ -18,42 +18,47 @@ from tilery.runtime.execution import Execution
 from tilery.runtime.feeding.ports import Port
 from tilery.runtime.feeding.results import Results
 from tilery.runtime.memory.blocks import aligned_empty
-from tilery.runtime.metal.device import Held, Memory, Queue
+from tilery.runtime.metal.device import DeviceMemory, DeviceObject, DispatchList
 from tilery.runtime.metal.device_array import DeviceArray
 from tilery.runtime.metal.dispatches import Phases, step_dispatches
 from tilery.runtime.metal.profile import DispatchProfile, describe_step
-from tilery.runtime.metal.unrolling import Walk, unrolled
+from tilery.runtime.metal.unrolling import StepCursor, unrolled
 from tilery.runtime.planning.executable import bytes_of
 from tilery.runtime.planning.planned import Planned
 from tilery.runtime.system.native import bytes_at
 from tilery.schedules.program import Slot, Step
 from tilery.schedules.tiles import PlaceTile
 
-Uploads = dict[int, tuple[np.ndarray, Memory]]
-"""By the id of each weight: it, and its copy on the device."""
+Uploads = dict[int, tuple[np.ndarray, DeviceMemory]]
+"""Each weight and its copy on the device, by the weight's `id`."""
 
 
 class GpuExecution(Execution):
-    """Inputs and outputs have slots on the device in every mode, and on the host if INSIDE."""
+    """An `Execution` on a Metal device.
+
+    Inputs and outputs have buffers on the device in every mode. The INSIDE modes add arrays on the host.
+    """
 
     def __init__(
         self,
         planned: Planned,
-        module: Held,
+        module: DeviceObject,
         phases: Mapping[Step, Phases],
-        views: Sequence[Memory],
+        views: Sequence[DeviceMemory],
         weights: list[np.ndarray],
         snapshot: Snapshot,
         input_arrays: Mapping[str, np.ndarray],
         uploads: Uploads,
     ) -> None:
         self._module, self._phases, self.device, self.uploads = module, phases, module.device, uploads
-        program, self._buffers, self._trained = planned.program, views, False
+        program, self._buffers, self._is_host_stale = planned.program, views, False
         self._variables = [n for n, slot in enumerate(program.weights) if slot.name in snapshot.variables]
-        self._lazy = [handle for handle in snapshot.exports if not snapshot.records[handle].synchronize]
-        self._staying: list[str] = []
+        self._unsynchronized = [
+            handle for handle in snapshot.exports if not snapshot.records[handle].synchronize
+        ]
+        self._left_on_device: list[str] = []
         self._stretches = unrolled(program, planned.executable.sizes)
-        self._walk = Walk(program, planned.executable.sizes)
+        self._cursor = StepCursor(program, planned.executable.sizes)
         numbers = itertools.count()
 
         def ports(slots: Mapping[str, Slot], inside: SessionMode) -> dict[str, Port]:
@@ -76,7 +81,7 @@ class GpuExecution(Execution):
         self._use_weights(weights)
 
     def _use_weights(self, weights: list[np.ndarray]) -> None:
-        """Only arrays that are new to the device go there. So a variable keeps what training made of it."""
+        """Prepare the dispatches. Only new weights are uploaded, so a trained variable keeps its value."""
         executable, uploads = self.executable, {}
         memory = dict(enumerate(self._buffers))
         for slot, array in zip(executable.program.weights, weights, strict=True):
@@ -88,19 +93,20 @@ class GpuExecution(Execution):
             step_dispatches(step, self._phases[step], arguments, executable.sizes, addresses)
             for step, arguments in executable.calls()
         ]
-        self.queue = Queue(self._module, [*itertools.chain(*steps)], memory)
+        self.queue = DispatchList(self._module, [*itertools.chain(*steps)], memory)
         self._starts = [0, *itertools.accumulate(map(len, steps))]
         self.weights, self.uploads = weights, uploads
 
     def settle(self) -> None:
-        if self._trained:
+        """Copy the variables back to the host, if a run may have changed them."""
+        if self._is_host_stale:
             for array in (self.weights[number] for number in self._variables):
                 array[...] = (
                     self.uploads[id(array)][1].read(array.nbytes).view(array.dtype).reshape(array.shape)
                 )
-            self._trained = False
+            self._is_host_stale = False
 
-    def _slot(self, slot: Slot) -> Memory:
+    def _slot(self, slot: Slot) -> DeviceMemory:
         return self._buffers[self.executable.buffer_of[slot]]
 
     def _host(self, port: Port) -> np.ndarray:
@@ -109,30 +115,32 @@ class GpuExecution(Execution):
     def bind(self, inputs: Mapping[str, np.ndarray], out: Any, clear: bool = False) -> dict[str, np.ndarray]:
         destinations = super().bind(inputs, out, clear)
         asked_for = () if out is None else self._checked_out(out)
-        self._staying = [h for h in self._lazy if h not in asked_for and self.outputs[h].allocator is None]
+        self._left_on_device = [
+            h for h in self._unsynchronized if h not in asked_for and self.outputs[h].allocator is None
+        ]
         return destinations
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         program = self.planned.program
-        self._walk.restart()
+        self._cursor.restart()
         for handle, port in self.inputs.items():
             self._slot(program.inputs[handle]).write(self._host(port))
         yield
         self.device.call("wait")
         for handle, port in self.outputs.items():
-            if handle not in self._staying:
+            if handle not in self._left_on_device:
                 self._host(port)[:] = self._slot(program.outputs[handle]).read(port.nbytes)
 
     def _launch(self, *stretches: range) -> None:
-        self._trained = True
+        self._is_host_stale = True
         for steps in stretches:
             self.queue.launch(self._starts[steps.start], self._starts[steps.stop])
 
     def run_steps(self, first: int, last: int) -> int:
         while (number := first) < last:
             self._launch(range(number, number + 1))
-            if (first := self._walk.after(number)) != number + 1:
+            if (first := self._cursor.after(number)) != number + 1:
                 break
         return first
 
@@ -157,7 +165,7 @@ class GpuExecution(Execution):
                 seconds[number] += time.perf_counter() - start
 
     def describe_dispatches(self) -> list[DispatchProfile]:
-        """Those of a loop come once for each turn. The emulator runs once for their counts."""
+        """A profile of each dispatch, repeated for each turn of its loop. The emulator runs once to count."""
         order, executable = list(itertools.chain(*self._stretches)), self.executable
         own = [self.queue.dispatches[self._starts[number] : self._starts[number + 1]] for number in order]
         dispatches = list(itertools.chain(*own))
@@ -179,8 +187,10 @@ class GpuExecution(Execution):
         return described
 
     def results(self, destinations: dict[str, np.ndarray]) -> dict[str, Any]:
-        results = super().results({h: array for h, array in destinations.items() if h not in self._staying})
-        for handle in self._staying:
+        results = super().results(
+            {h: array for h, array in destinations.items() if h not in self._left_on_device}
+        )
+        for handle in self._left_on_device:
             port = self.outputs[handle]
             memory = self._slot(self.planned.program.outputs[handle])
             if port.inside is None:  # the caller's own, which the next run must not change

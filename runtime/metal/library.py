@@ -7,7 +7,7 @@ from tilery.dsl.errors import compiling
 from tilery.dsl.symbolic.lazy_tvm import interruptible
 from tilery.runtime.cpu.library import preparing_library
 from tilery.runtime.metal import modules
-from tilery.runtime.metal.device import Device, Held
+from tilery.runtime.metal.device import Device, DeviceObject
 from tilery.runtime.metal.dispatches import Phases, functions_in
 from tilery.runtime.system import cache
 from tilery.schedules.common.kernel import KernelCode
@@ -18,6 +18,8 @@ from tilery.schedules.program import Program, Step
 
 
 def translated(source: KernelCode, in_place: frozenset[int], on_compiled: Callable[[], None]) -> Phases:
+    """A kernel's Metal functions. `in_place` has the inputs that it updates."""
+
     def translate() -> bytes:
         content = json.dumps(metal.translate(source, in_place, METAL)).encode()
         on_compiled()
@@ -43,5 +45,7 @@ class GpuLibrary:
 
     def __init__(self, program: Program, device: Device, on_compiled: Callable[[], None]) -> None:
         self.phases = translate_steps(program, on_compiled)
-        self.module = Held(device, "load", modules.serialize(functions_in(list(self.phases.values()))))
+        self.module = DeviceObject(
+            device, "load", modules.serialize(functions_in(list(self.phases.values())))
+        )
         self.host = preparing_library(program, host(), on_compiled)

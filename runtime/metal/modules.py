@@ -83,6 +83,7 @@ inline float tilery_pow(float x, float y, int infinity) {
 """
 
 _HANDLE, _INT32 = struct.pack("<BBH", 3, 64, 1), struct.pack("<BBH", 0, 32, 1)
+"""DLPack's data types: a code, the bits and the lanes."""
 _LAUNCH_TAGS = b"blockIdx.x", b"threadIdx.x"
 
 
@@ -100,7 +101,7 @@ def source_with(texts: Iterable[str]) -> str:
     return "\n".join([PRELUDE, *texts])
 
 
-def _counted(parts: Iterable[bytes]) -> bytes:
+def _vector(parts: Iterable[bytes]) -> bytes:
     listed = list(parts)
     return struct.pack("<Q", len(listed)) + b"".join(listed)
 
@@ -110,15 +111,17 @@ def _string(content: bytes) -> bytes:
 
 
 def serialize(functions: Mapping[str, Function], compiled: bool = False) -> bytes:
+    """The bytes that TVM's Metal runtime loads as a module: its form, the signatures, and then the code."""
+
     def signature(name: str, function: Function) -> bytes:
-        types = _counted([_HANDLE] * function.buffers + [_INT32] * function.scalars)
-        untagged = _counted([bytes(4)] * (function.buffers + function.scalars))
-        return _string(name.encode()) * 2 + types + _counted(map(_string, _LAUNCH_TAGS)) + untagged
+        types = _vector([_HANDLE] * function.buffers + [_INT32] * function.scalars)
+        untagged = _vector([bytes(4)] * (function.buffers + function.scalars))
+        return _string(name.encode()) * 2 + types + _vector(map(_string, _LAUNCH_TAGS)) + untagged
 
     return (
         _string(b"metallib" if compiled else b"metal")
-        + _counted(signature(name, function) for name, function in functions.items())
-        + _counted(_string(name.encode()) + _string(function.code) for name, function in functions.items())
+        + _vector(signature(name, function) for name, function in functions.items())
+        + _vector(_string(name.encode()) + _string(function.code) for name, function in functions.items())
     )
 
 

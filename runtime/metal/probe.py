@@ -7,7 +7,7 @@ import numpy as np
 
 from tilery.dsl.errors import SessionError, ToolchainError, UnsupportedError
 from tilery.runtime.metal import modules
-from tilery.runtime.metal.device import Device, Held, Queue
+from tilery.runtime.metal.device import Device, DeviceObject, DispatchList
 from tilery.runtime.metal.driver import Binding, Dispatch
 
 _THREADS = 64
@@ -35,15 +35,16 @@ simdgroup_float8x8 matrix, square = make_filled_simdgroup_matrix<float, 8, 8>(0.
   values[t + 64] = tile[t + 64];"""
 """Its result is right only if a SIMD group has 32 threads."""
 
-_known = weakref.WeakKeyDictionary[Device, bool]()
+_answers = weakref.WeakKeyDictionary[Device, bool]()
 
 
 def _result(device: Device, body: str, values: np.ndarray) -> np.ndarray:
+    """The values after the probe kernel has run on them with this body."""
     function = modules.Function(1, 1, modules.source_with([_KERNEL % body]).encode())
-    module = Held(device, "load", modules.serialize({"probe": function}))
+    module = DeviceObject(device, "load", modules.serialize({"probe": function}))
     memory = device.upload(values, "a probe")
     binding = Binding(memory.buffer.number, 0, memory.size, True)
-    Queue(module, [Dispatch("probe", 1, _THREADS, (binding,), ())], memory).launch()
+    DispatchList(module, [Dispatch("probe", 1, _THREADS, (binding,), ())], memory).launch()
     return memory.read(memory.size).view(np.float32)
 
 
@@ -52,7 +53,7 @@ def _probe(device: Device) -> bool:
     matrices = values.reshape(2, 8, 8).astype(np.int64)
     wanted = (matrices @ matrices).ravel()
     wanted[:_THREADS] = wanted[np.arange(_THREADS) ^ 16]
-    with contextlib.suppress(SessionError, ToolchainError):  # it lacks them, unless the next fails too
+    with contextlib.suppress(SessionError, ToolchainError):  # a GPU without them may refuse the kernel
         if np.array_equal(_result(device, _SQUARE_AND_SHUFFLE, values), wanted):
             return True
     try:
@@ -66,6 +67,6 @@ def _probe(device: Device) -> bool:
 
 def has_simd_groups(device: Device) -> bool:
     """Whether it has SIMD-group matrices and shuffles, 32 threads wide. It is asked only once."""
-    if device not in _known:
-        _known[device] = _probe(device)
-    return _known[device]
+    if device not in _answers:
+        _answers[device] = _probe(device)
+    return _answers[device]

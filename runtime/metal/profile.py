@@ -54,6 +54,7 @@ class DispatchProfile:
 def describe_step(
     name: str, flops: int, phases: Phases, dispatches: Sequence[Dispatch], counts: Sequence[Counts | None]
 ) -> list[DispatchProfile]:
+    """The profiles of one step's dispatches. `counts` are the emulator's, and None on a real GPU."""
     memory = {phase["name"]: threadgroup_bytes(phase["text"]) for phase in phases}
     launches = [(name, d.groups, d.threads, memory[d.function]) for d in dispatches]
     known = [count for count in counts if count]

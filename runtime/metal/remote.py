@@ -3,6 +3,7 @@
 TVM's client has no time limits and cannot be interrupted, so the connection lives in a worker.
 """
 
+import contextlib
 import functools
 import math
 import pickle
@@ -10,7 +11,7 @@ import weakref
 from typing import Any
 
 from tilery.dsl.errors import SessionError, TileryError, UnsupportedError
-from tilery.runtime.metal.device import Device, failure, open_driver
+from tilery.runtime.metal.device import Device, open_driver, session_error
 from tilery.runtime.workers.farm import Farm
 from tilery.runtime.workers.jobs import JOB_VERSION
 from tilery.runtime.workers.worker import Deadline, Failed, Worker
@@ -31,7 +32,7 @@ def serve(request: bytes) -> bytes:
     except TileryError as error:
         return pickle.dumps((None, error))
     except RuntimeError as error:  # such as a kernel that the GPU refuses, after which it is still of use
-        return pickle.dumps((None, failure(error)))
+        return pickle.dumps((None, session_error(error)))
 
 
 @functools.cache
@@ -45,6 +46,8 @@ def _forward(farm: Farm, request: bytes) -> bytes:
 
 
 class _Connection:
+    """Calls the methods of a `Driver` on a server. After one failure of the connection, every call fails."""
+
     def __init__(self, farm: Farm, emulated: bool) -> None:
         self._farm = farm
         self._emulated = emulated
@@ -73,16 +76,16 @@ _devices = weakref.WeakValueDictionary[tuple[Farm, bool], Device]()
 
 
 def remote_device(address: tuple[str, int], key: str, emulated: bool) -> Device:
-    """Sessions share one connection, which holds its server until the last of them is gone."""
+    """A server's device. Sessions share one connection, which holds the server until the last is gone."""
     farm = Farm(address, key, "")
-    for device in (_devices.get((farm, emulated)), None):
-        fresh = device or Device(_Connection(farm, emulated), emulated, str(farm))
-        try:
-            fresh.collect()
-        except SessionError as error:
-            if device is None:
-                raise UnsupportedError(str(error)) from None
-        else:
-            break
-    _devices[farm, emulated] = fresh
-    return fresh
+    if (device := _devices.get((farm, emulated))) is not None:
+        with contextlib.suppress(SessionError):  # its connection is lost, so another is made
+            device.collect()
+            return device
+    device = Device(_Connection(farm, emulated), emulated, str(farm))
+    try:
+        device.collect()  # the first call connects
+    except SessionError as error:
+        raise UnsupportedError(str(error)) from None
+    _devices[farm, emulated] = device
+    return device

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tilery.schedules.gpu.limits import FEWEST_THREADS, GpuLimits
 
 DISPATCH_SECONDS = 3e-6
-"""Assumed of each dispatch, whatever it does."""
+"""The assumed overhead of each dispatch."""
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Roofline:
     bytes_per_second: float
 
     def seconds(self, groups: int, threads: int, multiply_adds: int, nbytes: float) -> float:
-        """A launch that is too small for the cores gets only its share of both peaks."""
+        """A dispatch's estimated time. One that is too small to fill the cores gets a share of both peaks."""
         busy_threads = self.cores * GpuLimits.groups_per_core * FEWEST_THREADS
         share = min(groups / self.cores, groups * threads / busy_threads, 1)
         at_peak = max(2 * multiply_adds / self.flops_per_second, nbytes / self.bytes_per_second)

@@ -9,8 +9,8 @@ from tilery.dsl.symbolic.dims import Symbol
 from tilery.schedules.program import Program
 
 
-class Walk:
-    """One run's way through the steps."""
+class StepCursor:
+    """The control flow of one run: which step follows which, given each loop's trip count."""
 
     def __init__(self, program: Program, sizes: Mapping[Symbol, int]) -> None:
         self._jumps, self._taken, self._turns = program.jumps, Counter[int](), dict[int, int]()
@@ -35,10 +35,10 @@ class Walk:
 
 
 def unrolled(program: Program, sizes: Mapping[Symbol, int]) -> list[range]:
-    """The steps of one run, in stretches that have no jump."""
-    walk, stretches, start, number = Walk(program, sizes), [], 0, 0
+    """The steps of one run with its loops unrolled, as ranges of consecutive steps."""
+    cursor, stretches, start, number = StepCursor(program, sizes), [], 0, 0
     while number < len(program.steps):
-        if (following := walk.after(number)) != number + 1:
+        if (following := cursor.after(number)) != number + 1:
             stretches.append(range(start, number + 1))
             start = following
         number = following

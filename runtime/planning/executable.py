@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from tilery.schedules.common.kernel import KernelCode
 
 
-class Access(enum.Enum):
+class ArgumentKind(enum.Enum):
+    """What a kernel does with the bytes of an argument."""
+
     READ = enum.auto()
     WRITE = enum.auto()
     SHARED_SCRATCH = enum.auto()
@@ -31,7 +33,7 @@ class Access(enum.Enum):
 class Place(NamedTuple):
     """The bytes that a kernel takes as one argument. `buffer` is None if the step needs no scratch."""
 
-    access: Access
+    kind: ArgumentKind
     buffer: int | None
     offset: int
     nbytes: int
@@ -70,11 +72,11 @@ def arguments_of(
         counts: The buffer of each size that depends on data.
     """
     return (
-        *(Place(Access.READ, *span) for span in inputs),
+        *(Place(ArgumentKind.READ, *span) for span in inputs),
         *(Count(counts[s]) if counts and s in counts else OpenSize(s, sizes[s]) for s in code.symbols),
-        *(Place(Access.WRITE, *span) for span in outputs),
-        *(Place(Access.SHARED_SCRATCH, *span) for span in scratch[:-1]),
-        Place(Access.WORKER_SCRATCH, *scratch[-1]),
+        *(Place(ArgumentKind.WRITE, *span) for span in outputs),
+        *(Place(ArgumentKind.SHARED_SCRATCH, *span) for span in scratch[:-1]),
+        Place(ArgumentKind.WORKER_SCRATCH, *scratch[-1]),
     )
 
 

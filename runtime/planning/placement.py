@@ -59,29 +59,29 @@ def make_plan(
     """
     workspaces = {array_type: manager.get_configuration(array_type) for array_type in ArrayType}
     has_helper = manager.helper_workspace(CONVOLUTION_WORKSPACE_KEY) is not None
-    layout = _Layout(requests, {workspace.name for workspace in workspaces.values() if workspace})
+    builder = _PlanBuilder(requests, {workspace.name for workspace in workspaces.values() if workspace})
     arenas: defaultdict[Workspace, list[int]] = defaultdict(list)
     in_helper = []
     for index, request in enumerate(requests):
         if request.persistent:
-            layout.add_alone("persistent", index)
+            builder.add_alone("persistent", index)
         elif request.convolution_scratch and has_helper:
             in_helper.append(index)
         elif workspace := workspaces[request.array_type]:
             arenas[workspace].append(index)
         else:
-            layout.add_alone("scoped out", index)
+            builder.add_alone("scoped out", index)
     for workspace, indices in arenas.items():
-        layout.add_arena(workspace, indices)
+        builder.add_arena(workspace, indices)
     if in_helper:
-        layout.add_helper(in_helper)
+        builder.add_helper(in_helper)
 
     plan = Plan(
-        total_bytes=sum(block.size for block in layout.blocks),
-        lower_bound_bytes=layout.bound,
+        total_bytes=sum(block.size for block in builder.blocks),
+        lower_bound_bytes=builder.bound,
         parameter_bytes=parameter_bytes,
-        buffers=tuple(layout.buffers[index] for index in range(len(requests))),
-        blocks=tuple(sorted(layout.blocks, key=lambda block: not block.shared)),
+        buffers=tuple(builder.buffers[index] for index in range(len(requests))),
+        blocks=tuple(sorted(builder.blocks, key=lambda block: not block.shared)),
         step_names=tuple(step_names),
         exports=dict(exports),
         natural_last_step=dict(natural_last_step or {}),
@@ -90,7 +90,7 @@ def make_plan(
     return plan
 
 
-class _Layout:
+class _PlanBuilder:
     """The blocks and buffers of a plan in the making. Requests are known by their index."""
 
     def __init__(self, requests: Sequence[Request], workspace_names: set[str]) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from tilery.runtime.memory.offsets import InvalidPlan
-from tilery.runtime.planning.executable import Access, Executable, Place
+from tilery.runtime.planning.executable import ArgumentKind, Executable, Place
 from tilery.schedules.program import Program, Slot
 
 
@@ -78,13 +78,13 @@ def _lives(executable: Executable) -> dict[Slot, _Life]:
     updated = {new: old for old, new in program.aliases if old in weights}
     stale: set[Slot] = set()
     for number, (step, arguments) in enumerate(executable.calls()):
-        for access, slots in ((Access.READ, step.inputs), (Access.WRITE, step.outputs)):
-            places = [place for place in arguments if isinstance(place, Place) and place.access is access]
+        for kind, slots in ((ArgumentKind.READ, step.inputs), (ArgumentKind.WRITE, step.outputs)):
+            places = [place for place in arguments if isinstance(place, Place) and place.kind is kind]
             if [place.buffer for place in places] != [buffer_of[slot] for slot in slots]:
                 raise InvalidPlan(f"the arguments of step {number} are not the buffers of its tensors")
             for slot, place in zip(slots, places, strict=True):
                 is_absent = slot in stale or roots.get(slot, slot) not in lives
-                if access is Access.READ and place.nbytes and is_absent:
+                if kind is ArgumentKind.READ and place.nbytes and is_absent:
                     raise InvalidPlan(f"step {number} reads {slot.name!r}, which no buffer holds then")
                 life = life_of(slot, number)
                 life.last = max(life.last, number)

@@ -1,4 +1,4 @@
-"""A tuning run from start to end, within its budget."""
+"""The entry to tuning: it starts the workers, runs the tuner within a time budget, and reports."""
 
 import contextlib
 import math
@@ -18,9 +18,9 @@ from tilery.runtime.tuning.runners import LocalRunner
 from tilery.runtime.workers.worker import Deadline
 
 GRACE_SHARE, GRACE_SECONDS = 0.08, 3.5
-"""Work that overruns the budget by this much is cut off. The rest of 10% plus 5 s is for closing down."""
+"""Work is cut off this far past the budget. Tuning may overrun by 10% plus 5 s, and must also close down."""
 SECONDS_PER_BUILDER, MOST_BUILDERS = 10, 8
-"""A builder takes seconds to start, and holds a copy of TVM."""
+"""One builder is started for each such part of the budget, since each takes seconds and loads TVM."""
 
 
 @dataclass(frozen=True)

@@ -25,9 +25,11 @@ from tilery.schedules.storage import Storage
 
 THREADS = 2
 BUILD_SECONDS, SLOWEST_FLOPS = 120.0, 1e8
+"""A check's time limit is this long for the builds, plus its arithmetic at this rate."""
 SIDES = 7, 19, 67, 263, 1031
-"""For open sizes. They are primes, so that no split divides them."""
+"""The values to try for open sizes. They are primes, so that no split divides them."""
 MOST_ELEMENTS, MOST_FLOPS = 2**20, 2**28
+"""The largest of `SIDES` is taken that keeps each tensor and the arithmetic within these."""
 
 
 def check_schedules(snapshot: Snapshot, shapes: Mapping[str, Shape]) -> None:
@@ -41,7 +43,7 @@ def check_schedules(snapshot: Snapshot, shapes: Mapping[str, Shape]) -> None:
         workers[:] = workers or [Worker(__name__, Deadline())]
         seconds = BUILD_SECONDS + dims.typical(definition.flops) / SLOWEST_FLOPS
         try:
-            refusal = workers[0].call(seconds, _compare, definition)
+            refusal = workers[0].call(seconds, _check_in_worker, definition)
         except Failed as failure:
             raise GraphError(f"its schedule failed a check on random inputs: {failure}") from None
         if refusal:
@@ -51,7 +53,9 @@ def check_schedules(snapshot: Snapshot, shapes: Mapping[str, Shape]) -> None:
     try:
         for record, op in scheduled:
             with about(f"node {record.handle!r}"):
-                definition = _alone(op, _sample_shapes(op, [inferred[source] for source in record.sources]))
+                definition = _definition_of(
+                    op, _sample_shapes(op, [inferred[source] for source in record.sources])
+                )
                 facts = json.dumps([encode(op), [s.shape for s in definition.inputs]])
                 cache.remembered(
                     "checked", [tvm.__version__, host().target, facts], partial(check, definition)
@@ -61,14 +65,15 @@ def check_schedules(snapshot: Snapshot, shapes: Mapping[str, Shape]) -> None:
             worker.close()
 
 
-def _alone(op: Compute, shapes: Sequence[Shape]) -> Definition:
+def _definition_of(op: Compute, shapes: Sequence[Shape]) -> Definition:
+    """A kernel that is just this op, on dense inputs."""
     inputs = tuple(Storage.dense(s, dtype, dtype) for s, dtype in zip(shapes, op.dtypes, strict=False))
     stage, dtype = Stage(op, tuple(range(len(inputs))), op.shape(*shapes)), op.dtypes[-1]
     return Definition(inputs, (stage,), (Storage.dense(stage.shape, dtype, dtype),), (len(inputs),))
 
 
 def _sample_shapes(op: Compute, actual: Sequence[Shape]) -> Sequence[Shape]:
-    """The same whatever the session's sizes are, if possible, so that a resize needs no new check."""
+    """Input shapes to check a schedule at. If they can ignore `actual`, a resize needs no new check."""
     found: list[Sequence[Shape]] = []
     for side in SIDES:
         for step in (2, 0):  # a definition may need its sizes equal
@@ -91,8 +96,8 @@ def _nth_size(side: int, step: int, number: int) -> int:
     return side + step * number
 
 
-def _compare(definition: Definition) -> str:
-    """Runs in the worker. It returns why the schedule is not supported, if it is not."""
+def _check_in_worker(definition: Definition) -> str:
+    """Compare the schedule with the generic rule. Return why it is not supported, or "" if it passes."""
     machine = host(THREADS)
     try:
         own, reference = (build_kernel(definition, machine, c, frozenset(), True) for c in ((), None))

@@ -14,20 +14,24 @@ from tilery.runtime.workers.jobs import Job
 from tilery.schedules.common.knobs import Choice
 
 FINALISTS = 2
-"""For each kernel. Timed alone, close candidates often come out in the wrong order."""
+"""How many of each kernel's best candidates are timed in the network. Alone, close ones often swap places."""
 MARGIN = 0.99
 """A finalist must cost less than this share of the kernel that it would replace."""
 CHOOSING_ROUNDS, CONFIRMING_ROUNDS = 3, 6
-"""The least. With fewer, nothing could be told from noise."""
+"""The fewest rounds of each pass. With fewer, nothing could be told from noise."""
 LEAST_SECONDS, AMPLE_SECONDS, AMPLE_ROUNDS = 0.3, 2.0, 30
 PASS_SHARE = 0.07
 """Each pass goes on until it has ample rounds and seconds, or has taken this share of the search's time."""
+_DEADLINE_PARTS = 3
+"""A pass aims to take at most one such part of the time that is left."""
 
 Changes = Mapping[Task, Choice]
 
 
 @dataclass(frozen=True)
 class Gain:
+    """A confirmed improvement of one kernel."""
+
     choice: Choice
     schedule: str
     cost: float
@@ -38,10 +42,10 @@ class Gain:
 
 @dataclass
 class Confirmation:
-    """Decides which winners sessions get.
+    """The timing of whole networks, which decides which of the search's winners sessions get.
 
     Attributes:
-        build: Gives the network as sessions have it now, but for some changes.
+        build: Builds the network with the choices that are kept so far, and some changes.
         run_seconds: The time of one run.
         overhead: The time to build and load one network whose kernels are cached.
     """
@@ -52,17 +56,18 @@ class Confirmation:
     run_seconds: float
     overhead: float
     spreads: list[float] = dataclasses.field(default_factory=list)
-    """For each change that was kept, the uncertainty of the network's gain, as a share of that."""
+    """For each set of changes that was kept, the relative uncertainty of the network's gain."""
     rejected: tuple[float, float] | None = None
-    """For the last one that was not, the network's time after over before, and that share."""
+    """For the last set that was not: the network's time after over before, and its relative uncertainty."""
 
     def seconds(self, searched: float) -> float:
-        """About how long it takes after a search of that length."""
+        """About how long a confirmation takes after a search of `searched` seconds."""
         passes = (1 + FINALISTS, CHOOSING_ROUNDS), (2, CONFIRMING_ROUNDS)
         loading = self.overhead + self.run_seconds
         return sum(count * loading + self._timing(count, rounds, searched) for count, rounds in passes)
 
     def _timing(self, networks: int, least_rounds: int, searched: float) -> float:
+        """The seconds to spend on one pass over that many networks."""
         one_round = networks * self.run_seconds
         ample = max(AMPLE_ROUNDS * one_round, AMPLE_SECONDS)
         return max(least_rounds * one_round, LEAST_SECONDS, min(ample, PASS_SHARE * searched))
@@ -82,6 +87,7 @@ class Confirmation:
         return gains
 
     def _choose(self, finalists: Mapping[Task, Sequence[Choice]], searched: float) -> dict[Task, Choice]:
+        """The first pass: each kernel's fastest finalist within the network, if it beats what is kept."""
         variants = [
             {task: choices[rank] for task, choices in finalists.items() if rank < len(choices)}
             for rank in range(max(map(len, finalists.values())))
@@ -97,7 +103,7 @@ class Confirmation:
         return chosen
 
     def _confirm(self, changes: Changes, searched: float) -> dict[Task, Gain]:
-        """On new times, since those that chose the winners flatter them."""
+        """The second pass: the changes that hold on fresh times, which have no selection bias."""
         before, after = self._time([{}, changes], CONFIRMING_ROUNDS, searched)
         error = comparison.whole_error(before, after)
         if not comparison.is_faster([task.definition for task in changes], before, after):
@@ -119,10 +125,13 @@ class Confirmation:
         return self.time(self.crew.all(self.build, variants), rounds, searched)
 
     def time(self, networks: Sequence[Network], rounds: int, searched: float) -> list[Timed]:
+        """Time the networks in alternation, for at least `rounds`."""
         # With one arena for all, where it happens to lie in memory favours none.
         arena = max((network.routine.buffers[0] for network in networks), key=lambda buffer: buffer.nbytes)
         routines = [dataclasses.replace(n.routine, buffers=(arena, *n.routine.buffers[1:])) for n in networks]
-        seconds = min(self._timing(len(networks), rounds, searched), self.crew.deadline.left / 3)
+        seconds = min(
+            self._timing(len(networks), rounds, searched), self.crew.deadline.left / _DEADLINE_PARTS
+        )
         job = Job(tuple(routines), self.threads, rounds, seconds)
         (times,) = self.crew.all(lambda job: self.crew.measure(job, math.inf), [job])
         return [Timed(network, own) for network, own in zip(networks, times, strict=True)]

@@ -16,7 +16,10 @@ TICK_SECONDS = 0.25
 
 
 class Crew:
-    """Builders and runners, which threads borrow. Nothing that they do outlasts `deadline`."""
+    """The pools of worker processes: builders compile candidates, and runners time them.
+
+    A thread borrows one for each call. Nothing that they do outlasts `deadline`.
+    """
 
     def __init__(self, builders: int, deadline: Deadline) -> None:
         self.deadline, self.lost = deadline, list[Runner]()
@@ -47,6 +50,7 @@ class Crew:
         return len(self.lost) < len(self._runners)
 
     def build(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Call `function` in the next idle builder, with a time limit."""
         builder = self._idle_builders.get()
         try:
             return builder.call(seconds, function, *arguments)
@@ -54,7 +58,7 @@ class Crew:
             self._idle_builders.put(builder)
 
     def measure(self, job: Job, seconds: float) -> Times:
-        """If a machine is lost, another takes the job."""
+        """Run a job on the next idle runner. If its machine is lost, another takes the job."""
         while runner := self._idle_runners.get():
             idle: Runner | None = runner
             try:
@@ -70,7 +74,7 @@ class Crew:
         raise Lost("no server is left")
 
     def each(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result | Failed]:
-        """The function's result or its failure for each item, side by side."""
+        """The function's result or its failure for each item, with a thread for each."""
 
         def attempt(item: Item) -> Result | Failed:
             try:
@@ -90,7 +94,7 @@ class Crew:
                 raise
 
     def all(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        """Like `each`, and a failure is raised."""
+        """As `each`, but it raises the first failure."""
         results = []
         for outcome in self.each(function, items):
             if isinstance(outcome, Failed):

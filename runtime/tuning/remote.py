@@ -19,14 +19,14 @@ from tilery.runtime.workers.worker import Deadline, Failed, TimedOut, Worker
 from tilery.schedules.machine import Machine
 
 SILENT_SECONDS = 20.0
-"""A server that is this late with a reply is lost. It may have had to start a worker first."""
+"""A server that is this late with a reply is lost. It allows for starting a worker there."""
 
 
 _sessions: dict[Farm, tuple[Any, dict[str, Any]]] = {}
 
 
 def _attach(farm: Farm) -> dict[str, Any]:
-    """Hold a server for as long as this worker lives, and return what it says of itself."""
+    """In a worker: hold a server for as long as the worker lives, and return its machine's description."""
     if farm not in _sessions:
         session = farm.request_server()
         _sessions[farm] = session, json.loads(session.get_function("tilery.describe")(farm.request))
@@ -41,6 +41,8 @@ def _measure(farm: Farm, description: dict[str, Any], job: Job, seconds: float) 
 
 
 class RemoteRunner:
+    """A `Runner` that measures on one server of a farm."""
+
     def __init__(self, farm: Farm, deadline: Deadline) -> None:
         self.farm, self.worker = farm, Worker(__name__, deadline)
         self.description: dict[str, Any] = {}
@@ -62,7 +64,7 @@ class RemoteRunner:
 
 
 def enlist(crew: Crew, address: tuple[str, int], key: str, config: SessionConfig) -> Machine:
-    """Give the crew a runner for each free server, and return the machine that they all are."""
+    """Give the crew a runner for each free server, and return their `Machine`, on which all must agree."""
     request = {"version": JOB_VERSION, "target": config.target, "threads": config.threads}
     farm = Farm(address, key, json.dumps(request))
     runners = [RemoteRunner(farm, crew.deadline)]
@@ -79,8 +81,9 @@ def enlist(crew: Crew, address: tuple[str, int], key: str, config: SessionConfig
             runners.append(RemoteRunner(farm, crew.deadline))
             crew.add(runners[-1])
         outcomes = crew.each(attach, runners)
-        if isinstance(outcomes[0], Failed) and all(outcomes):
-            raise outcomes[0]
+        failures = [outcome for outcome in outcomes if isinstance(outcome, Failed)]
+        if len(failures) == len(runners):
+            raise failures[0]
     except Failed as failure:
         raise ToolchainError(
             f"cannot tune with {farm}: {failure}. `tilery tracker` starts a tracker, "

@@ -15,7 +15,7 @@ from tilery.runtime.building.backend import Backend
 from tilery.runtime.planning.assembly import make_executable
 from tilery.runtime.planning.executable import Span, arguments_of, core_arguments, scratch_sizes
 from tilery.runtime.resizing import Shapes
-from tilery.runtime.workers.jobs import Buffer, Call, Routine
+from tilery.runtime.workers.jobs import Call, Routine, RoutineBuffer
 from tilery.runtime.workspaces.manager import WorkspaceManager
 from tilery.schedules.arithmetic import Arithmetic
 from tilery.schedules.common.kernel import KernelCode
@@ -31,16 +31,18 @@ from tilery.schedules.tuning import records
 from tilery.schedules.tuning.fusions import Site
 
 NETWORK_NOISE = 0.02
-"""The deviation of the weights that a network is timed with. Its own parameters are never touched."""
+"""The standard deviation of the noise that stands in for a network's weights while it is timed."""
 
 
 @dataclass(frozen=True)
 class Use:
-    """A kernel's part in a network.
+    """How a network uses one kernel.
 
     Attributes:
-        names: What it writes, once for each step that calls it.
-        calls: For each of those, its call and the ones that pack its weight within a run.
+        names: The result of each step that calls it.
+        schedule: The description of its schedule.
+        calls: For each of those steps, the numbers of its call and of those that pack its weight within a
+            run.
         weights: Which of its inputs are weights.
     """
 
@@ -52,36 +54,37 @@ class Use:
 
 @dataclass(frozen=True)
 class Network:
+    """A whole run as a routine, with its kernels and the sites at which fusion could go the other way."""
+
     routine: Routine
     uses: dict[Definition, Use]
     sites: tuple[Site, ...] = ()
 
 
-def _buffer(storage: Storage, seed: int | None = None, scale: float = 1, cold: bool = False) -> Buffer:
-    return Buffer(dims.evaluate(storage.nbytes, {}), storage.encoding, seed, scale, cold)
+def _buffer(storage: Storage, seed: int | None = None, scale: float = 1, cold: bool = False) -> RoutineBuffer:
+    return RoutineBuffer(dims.evaluate(storage.nbytes, {}), storage.encoding, seed, scale, cold)
 
 
 def _backend(machine: Machine) -> type[Backend]:
     return backends.for_target(machine.target_name).backend()
 
 
-def _objects(sources: Iterable[KernelCode], machine: Machine) -> dict[str, bytes]:
-    unique = {symbol_for(source.function, machine): source for source in sources}
+def _objects(kernels: Iterable[KernelCode], machine: Machine) -> dict[str, bytes]:
+    unique = {symbol_for(code.function, machine): code for code in kernels}
     return _backend(machine).routine_objects(unique, machine)
 
 
 def build_kernel(
     definition: Definition, machine: Machine, choice: Choice | None, weights: frozenset[int], links: bool
 ) -> Routine:
-    """One kernel on noise, with the packing of its weight. With no choice, it is the generic rule's.
+    """A routine that packs one kernel's weights and runs it on noise.
 
     Args:
-        links: Whether it is to run on this system. Builders are many, so they then spare the runner the link.
+        choice: The knobs of its schedule. None gives the generic rule's kernel, which is the reference.
+        weights: Which of its inputs are weights.
+        links: Whether it will run on this system. The builders, which are many, then link it for the runner.
     """
-    if choice is None:
-        source = schedule_kernel(definition, machine, (("algorithm", "generic"),))
-    else:
-        source = schedule_kernel(definition, machine, choice)
+    code = schedule_kernel(definition, machine, (("algorithm", "generic"),) if choice is None else choice)
     anchor, scales = definition.anchor, {}
     if anchor and len(anchor.sources) > 1:
         # Sums stay near 1, so that a fused sigmoid does not saturate and hide a wrong one.
@@ -93,27 +96,27 @@ def build_kernel(
         if stage.arithmetic.has_whole_weights and (weight := stage.sources[1]) < len(buffers):
             buffers[weight] = dataclasses.replace(buffers[weight], scale=1, whole=True)
     is_narrow = any(stage.arithmetic is not Arithmetic.FLOAT32 for stage in definition.stages)
-    sources: list[KernelCode] = []
+    kernels: list[KernelCode] = []
     calls: list[Call] = []
 
     def span(number: int) -> Span:
         return number, 0, buffers[number].nbytes
 
-    def new(buffer: Buffer) -> Span:
+    def new(buffer: RoutineBuffer) -> Span:
         buffers.append(buffer)
         return span(len(buffers) - 1)
 
-    def add(kernel: KernelCode, inputs: list[int], *outputs: Buffer) -> int:
-        """The first output becomes the last buffer, which is the one that a trial checks."""
-        scratch = [new(Buffer(size)) for size in scratch_sizes(kernel, {}, machine.threads)]
+    def add(kernel: KernelCode, inputs: list[int], *outputs: RoutineBuffer) -> int:
+        """Append a call, and return its first output. That is the last buffer, which a trial checks."""
+        scratch = [new(RoutineBuffer(size)) for size in scratch_sizes(kernel, {}, machine.threads)]
         written = [new(output) for output in reversed(outputs)][::-1]
         arguments = arguments_of(kernel, map(span, inputs), written, scratch, {})
-        sources.append(kernel)
+        kernels.append(kernel)
         calls.append((symbol_for(kernel.function, machine), core_arguments(arguments)))
         return len(buffers) - 1
 
-    inputs = list(source.inputs)
-    for weight, ops in source.schedule.packed:
+    inputs = list(code.inputs)
+    for weight, ops in code.schedule.packed:
         storage = definition.inputs[weight]
         if not definition.repacks and weight not in inputs:
             buffers[weight] = dataclasses.replace(buffers[weight], cold=False)  # no run reads it
@@ -126,24 +129,29 @@ def build_kernel(
             weight = add(packer, [weight], _buffer(packed, cold=not definition.repacks))
             storage = packed
         inputs.append(weight)
-    add(source, inputs, *(dataclasses.replace(_buffer(s), narrow=is_narrow) for s in definition.outputs))
-    once = 0 if definition.repacks else len(calls) - 1
-    objects = _objects(sources, machine)
+    add(code, inputs, *(dataclasses.replace(_buffer(s), narrow=is_narrow) for s in definition.outputs))
+    setup_count = 0 if definition.repacks else len(calls) - 1
+    objects = _objects(kernels, machine)
     library = _backend(machine).link_routine(objects) if links else None
     return Routine(
-        objects, tuple(buffers), tuple(calls[:once]), tuple(calls[once:]), library, machine.target_name
+        objects,
+        tuple(buffers),
+        tuple(calls[:setup_count]),
+        tuple(calls[setup_count:]),
+        library,
+        machine.target_name,
     )
 
 
 def build_network(
     snapshot: Snapshot, shapes: Shapes, machine: Machine, fused: bool, choices: dict[str, Choice]
 ) -> Network:
-    """A run as a session would plan it, on noise. The first buffer is the arena."""
+    """One run of the graph as a routine on noise, planned as in a session. The first buffer is the arena."""
     program = lower(snapshot, shapes, machine, fused, records.chooser(choices))
     modes = switched(DEFAULT_MODES, fusion_mode(fused))
     executable = make_executable(program, {}, modes, WorkspaceManager())
     planned = executable.plan.buffers
-    buffers = [Buffer(max((b.offset + b.size for b in planned), default=0), seed=0)]
+    buffers = [RoutineBuffer(max((b.offset + b.size for b in planned), default=0), seed=0)]
     given = {executable.buffer_of[slot] for slot in program.inputs.values()}
     starts = [(0, 0)]  # where each of the executable's bases is in the routine
     for number, slots in enumerate(executable.tensors):
@@ -163,7 +171,7 @@ def build_network(
 
 
 def _can_be_tuned(step: Step) -> bool:
-    """The time of the others depends on data, which noise would not stand for."""
+    """Whether a step's time is independent of its data, so that noise can stand in for that."""
     shapes = (size for slot in (*step.inputs, *step.outputs) for size in slot.storage.whole)
     is_counted = dims.counted_in(shapes) or any(isinstance(s, dims.Counted) for s in step.code.symbols)
     return not is_counted and not any(stage.op.sequential for stage in step.definition.stages)

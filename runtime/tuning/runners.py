@@ -12,6 +12,8 @@ class Lost(Failed):
 
 
 class Runner(Protocol):
+    """Where jobs are measured: in a worker here, or through one on a server."""
+
     worker: Worker
 
     def measure(self, job: Job, seconds: float) -> Times:

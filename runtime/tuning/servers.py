@@ -23,11 +23,12 @@ from tilery.runtime.workers.worker import Deadline, Failed, TimedOut
 
 @functools.cache
 def _runner() -> LocalRunner:
-    """Each session is a process with a worker of its own, so no candidate can take the server down."""
+    """This RPC session's worker. Candidates run there, so that none can take the server down."""
     return LocalRunner(Deadline())
 
 
 def _describe(text: str) -> str:
+    """The JSON of the machine that a tuner's request selects here, or of why it is refused."""
     request = json.loads(text)
     if request["version"] != JOB_VERSION:
         return json.dumps({"error": "it has another version of Tilery"})
@@ -36,7 +37,7 @@ def _describe(text: str) -> str:
         backend = backends.for_target(request["target"]).backend()
     except TileryError as error:
         return json.dumps({"error": str(error)})
-    # A server forks for each session, so this process is a forked one.
+    # The server forks for each session, so a backend that cannot open after a fork opens in the worker.
     return _machine(request) if backend.opens_after_fork else worker.call(math.inf, _machine, request)
 
 

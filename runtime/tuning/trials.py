@@ -24,12 +24,14 @@ from tilery.schedules.tuning.search import NEW_TRACE, Search
 MARGIN = 0.985
 """A candidate must cost less than this share of the best so far. Smaller gains are mostly noise."""
 HOPELESS = 1.15
-"""A candidate that costs this much in its first round gets no second."""
-FIRST, AGAIN = (3, 0.01), (6, 0.05)
-"""The least rounds and seconds: for a candidate, and for one that seems to win."""
+"""A candidate that takes this many times the best one's time in its first round gets no second."""
+FIRST_RACE, SECOND_RACE = (3, 0.01), (6, 0.05)
+"""The fewest rounds and seconds of a race: for any candidate, and again for one that seems to win."""
 BUILD_SECONDS = 20.0
+LOAD_SECONDS, REFERENCE_FLOPS, MOST_RUNS = 4.0, 5e8, 100
+"""A trial has time to load, to run the reference at this rate, and for this many runs of the kernel."""
 EMULATOR_SLOWDOWN = 20
-"""How much longer a trial may take there."""
+"""How many times longer a trial may take in the emulator."""
 TRIAL_OVERHEAD = 0.2
 """About the seconds that a trial takes however short its kernel is."""
 
@@ -40,12 +42,12 @@ class _NothingNew(Failed):
 
 @dataclass(frozen=True)
 class Regrouped:
-    """What a change of fusion gained for the kernels that it made.
+    """What a change of fusion gained, as noted for each of the kernels that it made.
 
     Attributes:
-        schedule: Those of the kernels that they replace.
-        cost: Their time over that of those.
-        error: Its uncertainty, as a share of it.
+        schedule: The schedules of the kernels that were replaced.
+        cost: The new kernels' time over that of those.
+        error: The relative uncertainty of `cost`.
     """
 
     schedule: str
@@ -55,40 +57,44 @@ class Regrouped:
 
 @dataclass(eq=False)
 class Task:
-    """One kernel's tuning."""
+    """The state of one kernel's tuning.
+
+    Attributes:
+        seconds: The time of all its steps in one run of the network, before the search.
+        kept: The choice that sessions use, which is the last one that was confirmed.
+        routines: Those of the choices that have been the best, and under None the reference.
+        seen: The symbols of each routine that was built, by which a repeated candidate is known.
+        spent: The seconds for which its candidates have been timed.
+        exhausted: Whether the search has no more candidates for it.
+        error: The relative uncertainty of its gain.
+    """
 
     definition: Definition
     use: Use
     seconds: float
     search: Search
     kept: Choice
-    """What sessions use."""
     kept_schedule: str
     kept_seconds: float
     routines: dict[Choice | None, Routine] = field(default_factory=dict)
-    """Those of the choices that have been the best, and under None that of the definition."""
     seen: set[tuple[str, ...]] = field(default_factory=set)
-    """The symbols of each routine that was built."""
     trials: int = 0
     proposals: int = 0
     spent: float = 0.0
     exhausted: bool = False
     error: float = 0.0
-    """The uncertainty of its gain, as a share of that."""
     regrouped: Regrouped | None = None
 
     @property
     def priority(self) -> float:
-        """Effort goes to each kernel in proportion to its time."""
+        """Its present time over the effort spent on it. So effort goes to kernels in proportion to time."""
         effort = self.spent + TRIAL_OVERHEAD * (self.proposals + 1)
         return self.seconds * self.search.costs[self.search.best] / effort
 
     def report(self) -> KernelReport:
         first = self.regrouped or Regrouped(self.use.schedule, 1, 0)
-        schedules, times = (
-            (first.schedule, self.kept_schedule),
-            (self.seconds / first.cost, self.kept_seconds),
-        )
+        schedules = first.schedule, self.kept_schedule
+        times = self.seconds / first.cost, self.kept_seconds
         is_changed = self.kept != self.search.start or self.regrouped is not None
         uncertainty = math.hypot(self.error, first.error) / ratio(*times)
         return KernelReport(self.use.names, self.trials, is_changed, *schedules, *times, uncertainty)
@@ -134,6 +140,7 @@ class Trials:
         self.crew.each(judge_all, list(by_task))
 
     def _was_cut_off(self, failure: Failed) -> bool:
+        """Whether a failure is only the end of the budget, and so no fault of the candidate."""
         return isinstance(failure, TimedOut) and self.crew.deadline.left <= 0
 
     def _build(self, task: Task, choice: Choice | None) -> tuple[Choice | None, Routine]:
@@ -148,6 +155,7 @@ class Trials:
         return choice, self.crew.build(BUILD_SECONDS, build_kernel, *arguments)
 
     def _judge(self, task: Task, built: tuple[Choice | None, Routine] | Failed) -> None:
+        """Race a candidate, and tell the search its cost. One that fails counts as a trial too."""
         search, champion = task.search, task.routines[task.search.best]
         task.seen.add(tuple(champion.objects))
         try:
@@ -171,14 +179,14 @@ class Trials:
                 self.on_winner(task)
         task.trials += 1
 
+    def _time_limit(self, task: Task) -> float:
+        reference = dims.typical(task.definition.flops) / REFERENCE_FLOPS
+        seconds = LOAD_SECONDS + reference + MOST_RUNS * task.seconds / len(task.use.names)
+        return seconds * (EMULATOR_SLOWDOWN if self.machine.is_emulated else 1)
+
     def _race(self, task: Task, champion: Routine, candidate: Routine) -> float:
         """Check a candidate, and return its time over the champion's."""
-        # Time to load, for the reference at half a GFLOP/s, and for every round of a slow candidate.
-        flops = dims.typical(task.definition.flops)
-        each = task.seconds / len(task.use.names)
-        limit = self.seconds or (4 + flops / 5e8 + 100 * each) * (
-            EMULATOR_SLOWDOWN if self.machine.is_emulated else 1
-        )
+        limit = self.seconds or self._time_limit(task)
 
         def race(job: Job) -> float:
             times = [np.sum(rounds, axis=1) for rounds in self.crew.measure(job, limit)]
@@ -187,11 +195,12 @@ class Trials:
 
         elements = dims.typical_volume(task.definition.output.shape)
         check = task.routines[None], elements
-        job = Job((champion, candidate), self.machine.threads, *FIRST, *check, self.footprint, HOPELESS)
-        if (cost := race(job)) >= MARGIN or self.machine.is_emulated:  # an estimate is never lucky
+        job = Job((champion, candidate), self.machine.threads, *FIRST_RACE, *check, self.footprint, HOPELESS)
+        if (cost := race(job)) >= MARGIN or self.machine.is_emulated:  # an estimate has no noise
             return cost
-        # The best of many trials is the luckiest too, so its first time does not count.
-        return race(dataclasses.replace(job, rounds=AGAIN[0], seconds=AGAIN[1], hopeless=math.inf))
+        # A winner of many trials is partly a lucky one, so only a fresh measurement counts.
+        rounds, seconds = SECOND_RACE
+        return race(dataclasses.replace(job, rounds=rounds, seconds=seconds, hopeless=math.inf))
 
 
 def _reason(failure: Failed) -> str:

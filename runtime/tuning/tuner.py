@@ -29,22 +29,32 @@ from tilery.schedules.tuning.model import CostModel
 from tilery.schedules.tuning.search import Search
 
 PROFILE = 3, 0.3
-"""The least rounds and seconds."""
+"""The fewest rounds and seconds for which the network is profiled."""
 TRIALS_PER_BUILDER = 3
-"""In one batch. Builds differ in length, and with one each the builders would wait for the slowest."""
+"""A batch's candidates for each builder. With only one, the builders would all wait for the slowest."""
 LOWERING_SECONDS = 0.02
-"""For each kernel of a network."""
+"""About how long lowering a network takes, for each of its kernels."""
 FIRST_STAGE_SECONDS, LONGEST_STAGE_SECONDS = 30.0, 240.0
 """A run confirms its winners after stages that double, so that an interrupt or a kill loses little."""
+STAGE_STRETCH = 1.5
+"""The last stage may be this many times its length, rather than leave too little time for another."""
+SEARCH_RESERVE, TRIAL_RESERVE = 1.25, 1.1
+"""Before the deadline, in multiples of a confirmation's time: when trials stop starting, and are cut off."""
 FUSION_SHARE = 0.3
-"""Of the budget, at most. Fusion comes first, since it decides which kernels there are."""
+"""The most of the budget that goes to fusion. That comes first, since it decides which kernels there are."""
 _NOT_FASTER = "The network was not clearly faster with the winners"
 MOST_TRIALS_KEPT = 4000
-"""For one machine. Every process that compiles reads the records, and the cost model needs no more."""
+"""The most trials that the records keep for one machine. Every compile reads them, and the cost model needs
+no more.
+"""
 
 
 @dataclass
 class Tuner:
+    """The search over one network's fusions and schedules, which appends what it finds to the records at
+    `path`.
+    """
+
     snapshot: Snapshot
     shapes: Shapes
     machine: Machine
@@ -79,22 +89,22 @@ class Tuner:
             self._record([records.of_run(self.snapshot, self.shapes, self.machine, seconds)])
 
     def _search(self, end: float) -> None:
+        """Profile the network, and then alternate stages of trials with confirmations of their winners."""
         deadline, latest = self.crew.deadline, self.crew.deadline.at
         if (confirmation := self._profile(end)) is None:
             return
         stage = FIRST_STAGE_SECONDS
         while True:
             started = time.monotonic()
-            # A stage takes in what would be too short for another.
-            stage = end - started if end - started < 1.5 * stage else stage
+            stage = end - started if end - started < STAGE_STRETCH * stage else stage
             reserve = confirmation.seconds(stage)
             # A short search may leave its confirmation to the time between the end and the deadline.
-            last = min(max(end - reserve, (started + end) / 2), latest - 1.25 * reserve)
+            last = min(max(end - reserve, (started + end) / 2), latest - SEARCH_RESERVE * reserve)
             if last <= started:
                 if not self.trials:
                     self.notes.append("The budget ended before there was time to try and confirm candidates.")
                 return
-            stop, deadline.at = min(last, started + stage), latest - 1.1 * reserve
+            stop, deadline.at = min(last, started + stage), latest - TRIAL_RESERVE * reserve
             while (more := not self._stopped and self._try_some()) and time.monotonic() < stop:
                 pass
             deadline.at = latest
@@ -120,7 +130,7 @@ class Tuner:
 
     @property
     def uncertainty(self) -> float:
-        """Of the network's speed-up."""
+        """Half the 95% interval of the network's speed-up."""
         kernels = self.kernels()
         before, after = sum(k.seconds_before for k in kernels), sum(k.seconds_after for k in kernels)
         return math.hypot(*self._confirmation.spreads) * ratio(after, before) if self._confirmation else 0.0
@@ -139,6 +149,7 @@ class Tuner:
         return self.crew.build(math.inf, build_network, *arguments)
 
     def _profile(self, end: float) -> Confirmation | None:
+        """Time the network, make a task of each kernel and try the fusions. None if nothing can be tuned."""
         crew, threads = self.crew, self.machine.threads
         try:
             (network,) = crew.all(self._build_network, [{}])
@@ -210,13 +221,13 @@ class Tuner:
         return bool(batch) and self.crew.has_runners
 
     def _note_winner(self, task: Task) -> None:
-        """Similar kernels try it next, and so does a later run if this one is killed."""
+        """Record an unconfirmed winner. Similar kernels try it next, and so does a run after a kill."""
         task.exhausted = False  # it has new neighbours
         best = task.search.best
         self._record([records.Record.of(task.definition, self.machine, best, task.search.costs[best], False)])
 
     def _record_trials(self) -> None:
-        """For the cost model of later runs."""
+        """Record the candidates' costs, for the cost model of later runs."""
         room = MOST_TRIALS_KEPT - sum(len(group) for _, group in records.trial_groups(self._records))
         new: list[records.Record] = []
         for task in self._tasks:
@@ -230,7 +241,12 @@ class Tuner:
             records.append(self.path, new)
         self._records.extend(new)
 
+    def _retract_not_faster(self) -> None:
+        """Drop an earlier stage's note that nothing gained."""
+        self.notes[:] = [note for note in self.notes if not note.startswith(_NOT_FASTER)]
+
     def _confirm(self, confirmation: Confirmation, searched: float) -> None:
+        """Time the winners within the network, and keep and record those that make it faster."""
         try:
             gains = confirmation.run(self._tasks, searched)
         except Failed as failure:
@@ -238,12 +254,12 @@ class Tuner:
             return
         if not gains:
             if gains is not None and all(task.kept == task.search.start for task in self._tasks):
-                self.notes[:] = [note for note in self.notes if not note.startswith(_NOT_FASTER)]
+                self._retract_not_faster()
                 cost, error = confirmation.rejected or (0, 0)
                 figure = f" ({1 / cost:.3f} ± {error / cost:.3f}×)" if cost else ""
                 self.notes.append(f"{_NOT_FASTER}{figure}, so none is used.")
             return
-        self.notes[:] = [note for note in self.notes if not note.startswith(_NOT_FASTER)]
+        self._retract_not_faster()
         new = [
             records.Record.of(t.definition, self.machine, g.choice, g.cost, True) for t, g in gains.items()
         ]

@@ -10,12 +10,17 @@ from tvm import rpc
 from tilery.runtime.workers.worker import Failed
 
 CONNECT_SECONDS = 3.0
-"""A server needs a moment to report back to the tracker after a session."""
+"""How long to wait for the tracker, or for a server, which takes a moment to come free after a session."""
+_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
 class Farm:
-    """The servers that a tracker lists under one key. `request` asks each for its machine."""
+    """The servers that a tracker lists under one key.
+
+    Attributes:
+        request: The JSON with which a tuner asks a server to describe its machine.
+    """
 
     address: tuple[str, int]
     key: str
@@ -25,7 +30,7 @@ class Farm:
         return f"the key {self.key!r} at the tracker {self.address[0]}:{self.address[1]}"
 
     def free_servers(self) -> int:
-        """Waits briefly for one."""
+        """How many servers are free, after waiting up to `CONNECT_SECONDS` for the first."""
         try:
             socket.create_connection(self.address, CONNECT_SECONDS).close()  # TVM would retry for a minute
         except OSError as error:
@@ -36,7 +41,7 @@ class Farm:
             free = int(tracker.summary()["queue_info"].get(self.key, {}).get("free", 0))
             if free or time.monotonic() > end:
                 return free
-            time.sleep(0.1)
+            time.sleep(_POLL_SECONDS)
 
     def request_server(self) -> Any:
         """An RPC session, which holds its server for as long as it lives."""

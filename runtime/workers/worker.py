@@ -26,7 +26,8 @@ Result = TypeVar("Result")
 _BOOT = (
     "import sys; sys.modules.update(torch=None, ml_dtypes=None); from {} import serve; serve(*sys.argv[1:])"
 )
-_POLL_SECONDS = 0.1
+_POLL_SECONDS, _PARENT_POLL_SECONDS = 0.1, 0.5
+_ERROR_LETTERS = 500
 
 
 class Failed(Exception):
@@ -49,7 +50,8 @@ class Deadline:
 
 
 class Worker:
-    """One caller at a time, and no call outlasts `deadline`.
+    """The parent's handle on one such process. It takes one caller at a time, and no call outlasts
+    `deadline`.
 
     `preload` names a module to import, or a `module:function` to call, while the caller does other things.
     """
@@ -76,7 +78,7 @@ class Worker:
         self._is_ready = self._is_closed = False
 
     def call(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
-        """`seconds` count from when the process is ready, so that a restart costs no second trial."""
+        """`function(*arguments)` in the process, or `Failed`. The time limit excludes any restart."""
         if self.deadline.left <= 0:
             raise TimedOut("no time was left")
         if self._is_closed or self._process.poll() is not None:
@@ -124,6 +126,7 @@ class Worker:
 
 
 def serve(descriptor: str, parent: str, preload: str) -> None:
+    """The worker process's main loop: it answers calls on the socket `descriptor`."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash leaves no file
     threading.Thread(target=_exit_with, args=[int(parent)], daemon=True).start()
     connection = Connection(int(descriptor))
@@ -140,12 +143,12 @@ def serve(descriptor: str, parent: str, preload: str) -> None:
         except Failed as error:
             reply = None, str(error)
         except Exception as error:  # whatever TVM raises for a candidate
-            reply = None, f"{type(error).__name__}: {str(error).strip()[:500]}"
+            reply = None, f"{type(error).__name__}: {str(error).strip()[:_ERROR_LETTERS]}"
         connection.send(reply)
 
 
 def _exit_with(parent: int) -> None:
-    """A candidate that hangs must not outlive a tuner that was killed."""
+    """Kill this process group once the parent is gone, so that a candidate which hangs is not orphaned."""
     while os.getppid() == parent:
-        time.sleep(0.5)
+        time.sleep(_PARENT_POLL_SECONDS)
     os.killpg(0, signal.SIGKILL)

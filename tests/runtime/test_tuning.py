@@ -11,6 +11,7 @@ import time
 
 import nbclient
 import nbformat
+import numpy as np
 import psutil
 import pytest
 from comparing import assert_close
@@ -21,7 +22,8 @@ from servers import serving
 import tilery as ty
 from tilery.dsl.symbolic.lazy_tvm import te
 from tilery.runtime.system import cache, toolchain
-from tilery.runtime.tuning import trials
+from tilery.runtime.tuning import measurement, trials
+from tilery.runtime.workers.jobs import RoutineBuffer
 from tilery.schedules.tuning import records
 
 SHAPES = {"x": (1, 32, 40, 40)}
@@ -93,6 +95,14 @@ FAULTS = {
     'for (;;) __asm__ volatile("");': "time limit",
     "": "differs from the definition",
 }
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32", "int64"])
+def test_an_integer_result_is_wrong_even_if_its_error_overflows(dtype):
+    wanted = np.array([3, np.iinfo(dtype).max], dtype)
+    unwritten, output = np.array([3, -1], dtype), RoutineBuffer(wanted.nbytes, dtype)
+    assert measurement.agrees(wanted.copy(), wanted, output)
+    assert not measurement.agrees(unwritten, wanted, output)
 
 
 @thorough

@@ -5,6 +5,9 @@
 #include <cpuid.h>
 #include <string.h>
 
+/* Bits of XCR0: the register state that the operating system saves. */
+enum { SAVES_AVX = 0x6, SAVES_AVX512 = 0xe6, SAVES_APX = 1 << 19 };
+
 /* An instruction faults unless the system also saves its registers. */
 static bool system_saves(uint32_t wanted) {
   uint32_t a, b, c, d;
@@ -19,9 +22,9 @@ static bool has(const model_feature *feature) {
   if (!__get_cpuid_count(feature->leaf, feature->subleaf, &words[0], &words[1], &words[2], &words[3]))
     return false;
   if (!(words[feature->word] >> feature->bit & 1)) return false;
-  if (!strcmp(feature->name, "avx")) return system_saves(0x6);
-  if (!strcmp(feature->name, "avx512f")) return system_saves(0xe6);
-  return strcmp(feature->name, "egpr") || system_saves(1 << 19);
+  if (!strcmp(feature->name, "avx")) return system_saves(SAVES_AVX);
+  if (!strcmp(feature->name, "avx512f")) return system_saves(SAVES_AVX512);
+  return strcmp(feature->name, "egpr") || system_saves(SAVES_APX);
 }
 #elif defined(__APPLE__)
 #include <sys/sysctl.h>

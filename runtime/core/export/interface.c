@@ -17,7 +17,9 @@ struct tilery_session {
   tilery_pool *pool;
   char *memory; /* the arena, the variables, and the scratch of threads beyond the plan */
   tilery_argument *arguments;
-  int64_t *sizes, *proposed, *found; /* all within bases */
+  /* Three tables of sizes at the end of `bases`: as of the last resize, as a resize is trying them, and
+     as the last run found those that depend on data. */
+  int64_t *sizes, *proposed, *found;
   const char *refusal;
   atomic_bool busy, stopped;
   int64_t bases[];
@@ -25,8 +27,10 @@ struct tilery_session {
 
 static int port_count(void) { return model.inputs + model.labels + model.outputs; }
 
+/* The ports that the caller fills, which come first. */
 static int fed_count(void) { return model.inputs + model.labels; }
 
+/* Of one table of sizes, with the operation count at its end. */
 static size_t sizes_bytes(void) { return (size_t)(model.size_count + 1) * sizeof(int64_t); }
 
 static int64_t bytes_of(const tilery_session *session, int port) {
@@ -110,6 +114,7 @@ void tilery_destroy(tilery_session *session) {
   free(session);
 }
 
+/* Writes the caller's addresses into the bases, unless one is null or an output overlaps another port. */
 static int bind(tilery_session *session, const void *const *inputs, void *const *outputs) {
   int64_t *addresses = session->bases + BASE_PORTS;
   for (int port = 0; port < port_count(); port++) {
@@ -127,7 +132,7 @@ static int bind(tilery_session *session, const void *const *inputs, void *const 
   return TILERY_OK;
 }
 
-/* Inputs may have any alignment. A double holds every index that is in range exactly. */
+/* One index of an input, which may have any alignment. A double holds every valid index exactly. */
 static double index_at(const model_indices *check, const char *input, int64_t position) {
   union { int64_t int64; int32_t int32; uint8_t uint8; int8_t int8; float float32; } item;
   int64_t bytes = model.ports[check->port].item_bytes;

@@ -1,4 +1,4 @@
-/* What an export generates, and interface.c runs. */
+/* The description of a model, which an export generates as C and interface.c runs. */
 #ifndef TILERY_MODEL_H
 #define TILERY_MODEL_H
 
@@ -9,7 +9,7 @@
 /* The table's bases. After these come one address for each port, and then every port's sizes. */
 enum { BASE_ZERO, BASE_ARENA, BASE_WORKER_SCRATCH, BASE_WEIGHTS, BASE_VARIABLES, BASE_PORTS };
 
-/* An input or an output. Its shape starts at first_size among the sizes. */
+/* A port is an input or an output. Its shape starts at first_size among the sizes. */
 typedef struct {
   int64_t first_size, rank, item_bytes;
 } model_port;
@@ -43,27 +43,27 @@ typedef struct {
   int inputs, labels, outputs;
   const int64_t *first_sizes; /* and after the sizes, the operation count */
   int64_t size_count;
-  /* Fills in the sizes that follow from the inputs'. Returns why they will not do, or NULL. */
+  /* Fills in the sizes that follow from the inputs'. Returns why those are refused, or NULL. */
   const char *(*measure)(int64_t *sizes);
   /* After a run, writes the outputs' sizes that depend on data. */
   void (*settle)(int64_t *sizes, const char *arena);
-  const char *const *refusals; /* by step */
+  const char *const *refusals; /* for each step, the message if it fails the run */
   int64_t arena_bytes;
   /* The arena has room for the scratch of this many threads. */
   int64_t planned_threads, worker_scratch_bytes;
   const char *manifest, *weights;
-  const char *first_variables;
+  const char *first_variables; /* the variables' initial values */
   const model_array *variables;
   int64_t variable_count, variable_bytes;
-  const model_indices *indices;  /* up to one with no refusal */
-  const model_feature *features; /* up to one with no name */
+  const model_indices *indices;  /* ends with an entry whose refusal is NULL */
+  const model_feature *features; /* ends with an entry whose name is NULL */
 } model_description;
 
 extern const model_description model;
 
 bool model_fits_cpu(void);
 
-/* As in Python. Only the sizes of an empty tensor divide by zero. */
+/* Floor division, as in Python. Only the sizes of an empty tensor divide by zero. */
 static inline int64_t quotient(int64_t a, int64_t b) {
   return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));
 }

@@ -18,7 +18,7 @@ typedef struct {
   uint64_t start, end, writable;
 } extent;
 
-/* Python fills it in, and reads what follows `traces`. */
+/* One launch, which is `_Launch` in emulation.py. The fields after `traces` are its results. */
 typedef struct {
   kernel_entry entry;
   const uint64_t *buffers;
@@ -68,6 +68,7 @@ __attribute__((naked, noinline)) static void switch_stacks(void **from, void *to
 /* Called through a pointer, so that the compiler assumes nothing about what it changes. */
 static void (*volatile const switch_to)(void **, void *) = switch_stacks;
 
+/* Yields from the current fiber to the scheduler. */
 static void stop(state state, int line) {
   fibers[current].state = state, fibers[current].line = line;
   switch_to(&fibers[current].stack_pointer, scheduler);
@@ -85,7 +86,8 @@ static void report(const char *format, ...) {
 
 void emulator_barrier(int line) { stop(AT_BARRIER, line); }
 
-/* Two slots in turn, since a lane may offer its next value before its partner has taken this one. */
+/* Exchanges a value with another lane. It uses two slots in turn,
+   since a lane may offer its next value before its partner has taken this one. */
 uint32_t emulator_shuffle(uint32_t bits, uint32_t mask, int line) {
   if (mask >= LANES || (current ^ mask) >= job->threads) FAIL("a shuffle at line %d leaves its SIMD group", line);
   uint32_t slot = fibers[current].shuffles++ % 2;
@@ -94,6 +96,8 @@ uint32_t emulator_shuffle(uint32_t bits, uint32_t mask, int line) {
   return fibers[current ^ mask].offered[slot];
 }
 
+/* Whether this lane does a matrix operation for its SIMD group. Every lane hashes its operands into
+   `matrix_trace`, so that divergence shows. */
 bool emulator_leads(uint64_t operands, int line) {
   if (line < 0) FAIL("a matrix has an origin or is transposed, which is not emulated");
   fibers[current].matrix_trace = fibers[current].matrix_trace * 1000003 + operands * 31 + (uint64_t)line;
@@ -111,7 +115,7 @@ void emulator_multiply(float *d, const float *a, const float *b, const float *c)
   job->matrix_products++;
 }
 
-/* Threadgroup arrays are this library's static data. */
+/* Whether an address is in this library's static data, where threadgroup arrays are. */
 static bool is_own(uint64_t address) {
   Dl_info theirs, ours;
   if (!dladdr((void *)address, &theirs) || !dladdr(fibers, &ours) || theirs.dli_fbase != ours.dli_fbase) return false;
@@ -152,6 +156,7 @@ static void trace_load(uint64_t place, uint64_t address, uint64_t bytes) {
   line->value |= touched;
 }
 
+/* Validates and counts one load or store, which the code at `place` makes. */
 static inline void check(uint64_t address, uint64_t bytes, bool writes, uint64_t place) {
   if (address - stacks_start < stacks_bytes || (address >= own_start && address <= own_end)) return;
   for (const extent *e = job->extents; e < job->extents + job->extent_count; e++) {
@@ -183,6 +188,7 @@ static uint32_t in_order(uint64_t position, uint64_t count) {
   return (uint32_t)(job->reversed ? count - 1 - position : position);
 }
 
+/* Whether these threads have all stopped at the same point. If not, it reports the divergence. */
 static bool agree(uint32_t first, uint32_t count, bool on_matrices) {
   for (current = first; current < first + count; current++) {
     const fiber *a = &fibers[first], *b = &fibers[current];
@@ -196,7 +202,7 @@ static bool agree(uint32_t first, uint32_t count, bool on_matrices) {
   return true;
 }
 
-/* Up to the next barrier, or to the end. */
+/* Runs the lanes of one SIMD group up to the next barrier, or to the end. False on a fault. */
 static bool advance_simd_group(uint32_t first, uint32_t count) {
   do {
     simd_stamp++;

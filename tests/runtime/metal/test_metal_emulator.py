@@ -11,7 +11,7 @@ from depth import thorough
 import tilery as ty
 from tilery.dsl.snapshot import take_snapshot
 from tilery.runtime.metal import dispatches, emulation, modules
-from tilery.runtime.metal.device import Held, Queue, local_device
+from tilery.runtime.metal.device import DeviceObject, DispatchList, local_device
 from tilery.runtime.metal.driver import Binding, Dispatch
 from tilery.schedules.gpu import metal
 from tilery.schedules.gpu.machine import METAL
@@ -43,8 +43,8 @@ def launch(body):
     device = local_device(True)
     arena = device.upload(np.arange(-128, 384, dtype=np.float32), "an arena")
     bindings = Binding(arena.buffer.number, 512, 512, False), Binding(arena.buffer.number, 1024, 512, True)
-    module = Held(device, "load", modules.serialize(functions(body)))
-    Queue(module, [Dispatch("k", 2, 64, bindings, ())], arena).launch()
+    module = DeviceObject(device, "load", modules.serialize(functions(body)))
+    DispatchList(module, [Dispatch("k", 2, 64, bindings, ())], arena).launch()
     return arena[1024:].read(512).view(np.float32)
 
 

@@ -126,7 +126,8 @@ def test_a_metallib_comes_from_xcrun(target, sdk, session, xcrun, tmp_path):
         ["-sdk", sdk, "metal"],
         ["-sdk", sdk, "metallib"],
     ]
-    form, functions = modules.parse(Bundle(tmp_path / "m.metallib", emulated=False).serialized)
+    bundle = Bundle(tmp_path / "m.metallib", emulated=False)
+    form, functions = modules.parse(bundle.module_for(bundle.manifest["dispatches"]))
     assert (form, {f.code for f in functions.values()}) == (
         "metallib",
         {(tmp_path / "m.metallib").read_bytes()},
