@@ -88,6 +88,8 @@ class UnknownNameError(TileryError, KeyError):
     @classmethod
     def among(cls, what: str, name: object, known: Iterable[str]) -> "UnknownNameError":
         """An error that lists the known names, or the closest if there are many."""
+        if isinstance(handle := getattr(name, "handle", None), str):
+            return cls(f"{name!r} is a node; give its handle, {handle!r}")
         names = list(known)
         if len(names) > 8:
             close = difflib.get_close_matches(str(name), names, n=4, cutoff=0.4) or names[:4]

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NoReturn
 
-from tilery.dsl import formats, readers
+from tilery.dsl import formats, habits, readers
 from tilery.dsl.display import Viewable, views
 from tilery.dsl.errors import DTypeError, GraphError, UnknownNameError, UnsupportedError
 from tilery.dsl.hooks import Hook
@@ -41,7 +42,7 @@ class Training:
     """By node, the training-mode filter that replaces its own in this graph only, as for dropout."""
 
 
-class Graph(Viewable):
+class Graph(Viewable, habits.Advising):
     """The network that computes `results`. `graph[handle]` is any of its nodes.
 
     Args:
@@ -53,6 +54,8 @@ class Graph(Viewable):
         >>> graph = ty.Graph(ty.relu(ty.conv(x, 8, kernel=3, name="c1"), name="y"))
         >>> graph["c1"].export = True
     """
+
+    _advice = habits.GRAPH
 
     def __init__(self, *results: Node, format: str = "float32") -> None:
         self._assemble(results, format, None)
@@ -69,7 +72,8 @@ class Graph(Viewable):
             raise GraphError("a graph needs at least one result node")
         for result in results:
             if not isinstance(result, Node):
-                raise DTypeError(f"Graph takes nodes, as in Graph(a, b), and got {type(result).__name__}")
+                found = type(result).__name__ + readers.hint_for(result)
+                raise DTypeError(f"Graph takes nodes, as in Graph(a, b), and got {found}")
         self._results = tuple(dict.fromkeys(results))
         self.training = training or _implied_training(results)
         for node in self.training.nodes:
@@ -188,6 +192,11 @@ class Graph(Viewable):
             if (twin := owners[renamed]) and (holder := owners.get(kept)):
                 for role in twin.parameters.keys() & holder.parameters.keys():
                     holder.parameters[role].differ_from(twin.parameters[role])
+
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        raise DTypeError(
+            "a graph only describes a network; write session = ty.compile(graph), then session(x)"
+        )
 
     def __getitem__(self, handle: str) -> Node:
         if handle not in self:

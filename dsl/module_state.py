@@ -1,10 +1,12 @@
-"""What a PyTorch module's `state_dict` holds, so that a session can give all of it back."""
+"""What a PyTorch module's `state_dict` holds, so that a session can take it and give all of it back."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from tilery.dsl.errors import ArgumentError
 
 BATCHES_TRACKED = "batch_norm.step"
 """The setting that counts a trainer's steps."""
@@ -53,3 +55,55 @@ class Entry(NamedTuple):
 
     state: ModuleState
     names: list[str]
+
+
+def state_dict(
+    states: Sequence[ModuleState],
+    parameters: Mapping[str, np.ndarray],
+    values: Mapping[str, np.ndarray],
+    trained: Container[str],
+) -> dict[str, np.ndarray]:
+    """Copies of the modules' entries at a session's `values`, and then of its other `parameters`."""
+    own = {name: array for state in states for name, array in state.updated(values, trained).items()}
+    known = {*own, *(handle for state in states for handle in (*state.unlisted, *state.handles.values()))}
+    own |= {name: array for name, array in parameters.items() if name not in known}
+    return {name: np.array(array).view(StateArray) for name, array in own.items()}
+
+
+def entries_of(module: Any) -> dict[str, Any]:
+    """A module's `state_dict`, with its floats as float32, since NumPy has no bfloat16."""
+    tensors = {name: t for name, t in module.state_dict().items() if hasattr(t, "is_floating_point")}
+    return {name: t.float() if t.is_floating_point() else t for name, t in tensors.items()}
+
+
+def parameters_among(entries: Mapping[str, Any], states: Sequence[ModuleState]) -> dict[str, Any]:
+    """`entries` by handle, without those of a `state_dict` that the graph does not use. Other keys stay."""
+    handles = {handle for state in states for handle in state.handles.values()}
+    found: dict[str, Any] = {}
+    for name, value in entries.items():
+        owners = [] if name in handles else [state for state in states if name in state.arrays]
+        if len(owners) != 1:
+            handle = name
+        elif name in owners[0].handles:
+            handle = owners[0].handles[name]
+        else:
+            _require_not_built_in(name, owners[0].arrays[name], value)
+            continue
+        if handle in found and not np.array_equal(_plain(found[handle]), _plain(value), equal_nan=True):
+            raise ArgumentError(f"{name!r} is tied to another entry, and their new values differ")
+        found[handle] = value
+    return found
+
+
+def _require_not_built_in(name: str, imported: np.ndarray, value: Any) -> None:
+    """A float that is no parameter is unused. Any other buffer may be a constant of the graph."""
+    may_be_constant = imported.dtype.kind != "f" and not name.endswith("num_batches_tracked")
+    if may_be_constant and not np.array_equal(imported, _plain(value)):
+        raise ArgumentError(
+            f"the buffer {name!r} has changed, and as it is {imported.dtype} it is built into the graph; "
+            "import the module again"
+        )
+
+
+def _plain(value: Any) -> np.ndarray:
+    return np.asarray(value.detach() if hasattr(value, "detach") else value)

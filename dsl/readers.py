@@ -14,6 +14,11 @@ _BY_SUFFIX = {
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors")
 
 
+def is_torch_module(given: object) -> bool:
+    """Asking does not import PyTorch."""
+    return any(kind.__module__ == "torch.nn.modules.module" for kind in type(given).__mro__)
+
+
 def hint_for(given: object, caller: str = "") -> str:
     """The end of an error's message. It is empty if `caller` is the right function, or if none is."""
     if isinstance(given, str | os.PathLike):
@@ -23,7 +28,7 @@ def hint_for(given: object, caller: str = "") -> str:
             return "; load the weights into their PyTorch module, and call ty.from_torch(module, example)"
         reader = _BY_SUFFIX.get(suffix, caller)
         return "" if reader == caller else f"; open it with {reader}({path!r})"
-    if any(kind.__module__ == "torch.nn.modules.module" for kind in type(given).__mro__):
+    if is_torch_module(given):
         return "; import a module with ty.from_torch(module, example)"
     return "; import it with ty.from_onnx(model)" if type(given).__name__ == "ModelProto" else ""
 

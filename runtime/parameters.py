@@ -115,7 +115,8 @@ class Parameters:
         """With `changes`, or with every data source read again. A failure changes nothing."""
         if changes is not None and not isinstance(changes, Mapping):
             raise DTypeError(
-                f"reload takes a dict by parameter or filter name, and got {type(changes).__name__}"
+                "reload takes a dict by parameter or filter name, a session or a PyTorch module, "
+                f"and got {type(changes).__name__}"
             )
         arrays, sources = dict(self._arrays), dict(self._sources)
         if changes is None:

@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from tilery.dsl import habits, module_state
 from tilery.dsl.checks import integer
 from tilery.dsl.display import Viewable
 from tilery.dsl.errors import DTypeError, RunStopped, SessionError, UnknownNameError, brief_when_interrupted
 from tilery.dsl.modes import DEFAULT_MODES, SessionMode, checked_mode, fusion_mode, switched
-from tilery.dsl.module_state import StateArray
+from tilery.dsl.readers import is_torch_module
 from tilery.dsl.snapshot import Role
 from tilery.dsl.training.optimizers import LEARNING_RATE
 from tilery.runtime.execution import Callback, Execution
 from tilery.runtime.exported.loaded import LoadedEngine
-from tilery.runtime.feeding.inputs import accept
+from tilery.runtime.feeding.inputs import accept, called_with
 from tilery.runtime.feeding.ports import Ports
 from tilery.runtime.inspection.profile import Profile, StepProfile, noise_for
 from tilery.runtime.inspection.steps import StepInfo, describe_steps
@@ -30,8 +31,10 @@ if TYPE_CHECKING:
     from tilery.runtime.compiler.engine import Engine
 
 
-class Session(Viewable):
+class Session(Viewable, habits.Advising):
     """What `ty.compile` and `ty.load` return. It is a context manager, and calling threads take turns."""
+
+    _advice = habits.SESSION
 
     def __init__(self, engine: "Engine | LoadedEngine") -> None:
         self._open: Engine | LoadedEngine | None = engine
@@ -98,6 +101,11 @@ class Session(Viewable):
         destinations = execution.bind(checked, out)
         execution.run()
         return execution.results(destinations)
+
+    def __call__(self, /, *lone: Any, **inputs: Any) -> Any:
+        """`run` as a PyTorch module is called. It returns the lone output, or else a tuple of them all."""
+        outputs = tuple(self.run(called_with(lone, inputs, self.feeds)).values())
+        return outputs[0] if len(outputs) == 1 else outputs
 
     def _run_watched(
         self, inputs: Any, out: Any, before: Callback | None, after: Callback | None
@@ -188,21 +196,25 @@ class Session(Viewable):
         del destinations  # the table pointed at them until here
         return profile
 
-    def reload(self, mapping: "Mapping[str, Any] | Session | None" = None) -> None:
+    def reload(self, mapping: Any = None) -> None:
         """Replace parameters without compiling. If any is refused, none changes.
 
         Args:
             mapping: Arrays by parameter name; or, by filter name, a new data source, a `GammaAndBeta`
                 or an `InstanceNormState`. With None, every data source is read again. Another session,
                 such as a trainer, gives the parameters that both have. Unnamed layers are matched by
-                their nodes or their place in the graph, and refused where that leaves a doubt.
+                their nodes or their place in the graph, and refused where that leaves a doubt. For a graph
+                from `from_torch`, the module or its `state_dict` serves too.
         """
         if isinstance(mapping, Session):
             mapping = in_common(
                 self.parameters, self._engine.layers, mapping.parameters, mapping._engine.layers
             )
-        elif isinstance(mapping, Mapping):
-            mapping = under_our_names(mapping, self._engine.layers)
+        elif isinstance(mapping, Mapping) or is_torch_module(mapping):
+            engine = self._engine
+            entries = mapping if isinstance(mapping, Mapping) else module_state.entries_of(mapping)
+            states = () if isinstance(engine, LoadedEngine) else engine.snapshot.module_states
+            mapping = under_our_names(module_state.parameters_among(entries, states), engine.layers)
         self._reload(mapping)
 
     @in_turn
@@ -294,10 +306,7 @@ class Session(Viewable):
             engine = self._compiled("state_dict")
             arrays, values = engine.values(Role.PARAMETER), engine.values(Role.PARAMETER, Role.SETTING)
             states, trained = engine.snapshot.module_states, engine.snapshot.updates
-        own = {name: array for state in states for name, array in state.updated(values, trained).items()}
-        known = {*own, *(handle for state in states for handle in (*state.unlisted, *state.handles.values()))}
-        own |= {name: array for name, array in arrays.items() if name not in known}
-        return {name: np.array(array).view(StateArray) for name, array in own.items()}
+        return module_state.state_dict(states, arrays, values, trained)
 
     @property
     def learning_rate(self) -> float:

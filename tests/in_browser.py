@@ -29,6 +29,10 @@ graph""",
 ]
 KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
 IS_IDLE = f"{KERNEL}?.status == 'idle'"
+IS_ANY_IN_VIEW = """cells => cells.some(cell => {
+    const {x, y, height} = cell.getBoundingClientRect();
+    return document.elementFromPoint(x + 2, y + height / 2) == cell;
+})"""
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
@@ -99,6 +103,10 @@ def test_an_untrusted_notebook_folds_from_the_keyboard_and_fits_a_narrow_page(pa
         page.locator("summary", has=page.get_by_text(block, exact=True)).press("Space")
     expect(layer).to_be_visible()
 
+    page.get_by_text("Parameters", exact=True).click()
+    page.get_by_role("cell", name="layer4.0.conv1.weight").scroll_into_view_if_needed()
+    assert page.get_by_role("columnheader", name="shape").evaluate_all(IS_ANY_IN_VIEW)
+
     page.evaluate("jupyterapp.shell.collapseLeft()")
     page.set_viewport_size({"width": 600, "height": 2000})
     plan = page.get_by_role("img", name="memory plan")
@@ -166,6 +174,7 @@ def test_a_tuning_that_is_interrupted_after_a_reload_gives_its_report(page):
     page.evaluate("jupyterapp.shell.currentWidget.context.save()")
     page.reload()
     page.wait_for_function(f"!!{KERNEL}")
+    expect(page.get_by_text("as after a reload of the page, interrupt the kernel")).to_be_visible()
     page.evaluate(f"{KERNEL}.interrupt()")
     page.wait_for_function(IS_IDLE)
     expect(run_cell(page, 3)).to_contain_text("It was interrupted")

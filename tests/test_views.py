@@ -301,6 +301,15 @@ def test_a_long_profile_has_the_slowest_first_and_hides_nothing():
     assert f"{timing.kind_of(first)}\n{total}" in shown(long).text
 
 
+def test_a_fused_layer_is_found_wherever_steps_are_listed():
+    profile = ty.compile(small_graph(), SHAPE).profile(noise(*SHAPE))
+    step = next(step for step in profile.steps if "c1" in step.nodes[:-1])
+    kernel = KernelReport((step.name,), 7, True, "direct", "Winograd", 2e-3, 1e-3, captions=(step.caption,))
+    for thing in (profile, dataclasses.replace(report_on(""), kernels=(kernel,))):
+        ticks = " ".join(tick.get_text() for tick in thing.plot().axes[0].get_yticklabels())
+        assert all("c1 → " in text for text in (ticks, repr(thing), shown(thing).text))
+
+
 def test_a_timed_step_shows_its_place_on_the_roofline():
     step = ty.compile(small_graph(), SHAPE).profile(noise(*SHAPE)).steps[0]
     page = shown(step)
@@ -367,5 +376,7 @@ def test_there_is_no_stop_button_where_its_click_would_not_be_heard(monkeypatch)
     alive = set(ipywidgets.widgets.widget._instances)
     view = live.LiveView(Work("Tuning", 10, "s", stoppable=True))
     view.update(1)
+    assert "interrupt the kernel" in view._html()
     assert set(ipywidgets.widgets.widget._instances) <= alive
     view.close()
+    assert "interrupt the kernel" not in view._html()

@@ -1,9 +1,12 @@
 """Tilery: describe a network as nodes, and get a fast session in which every byte is planned."""
 
+import typing as _typing
+
 from tilery.checking import check
 from tilery.comparing import compare
 from tilery.compiler import compile
 from tilery.dsl import filters as _filters
+from tilery.dsl import habits as _habits
 from tilery.dsl.errors import (
     ArgumentError,
     DivergenceError,
@@ -112,3 +115,8 @@ __all__ = [
     "tune",
 ]
 __all__ += _filters.__all__
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> _typing.NoReturn:
+        raise _habits.absent("module 'tilery'", name, _habits.PACKAGE)

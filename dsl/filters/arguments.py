@@ -31,6 +31,8 @@ R = TypeVar("R")
 def filter_function(function: Callable[P, R]) -> Callable[P, R]:
     """Make the errors of a public filter function name the node that it was making."""
     parameters = inspect.signature(function).parameters
+    positional = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    takes_any = any(p.kind is p.VAR_POSITIONAL for p in parameters.values())
 
     @functools.wraps(function)
     def named(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -38,6 +40,11 @@ def filter_function(function: Callable[P, R]) -> Callable[P, R]:
         with about(f"{function.__name__} {name!r}" if name else function.__name__):
             if unknown := kwargs.keys() - parameters.keys():  # such as PyTorch's `kernel_size` or `dim`
                 raise DTypeError(f"has no argument {min(unknown)!r}; it takes {', '.join(parameters)}")
+            if len(args) > len(positional) and not takes_any:  # such as `reshape(x, 1, -1)`
+                raise DTypeError(
+                    f"got {len(args)} arguments by position, and takes only {', '.join(positional)}; "
+                    "several sizes or axes go in one tuple, and other arguments by keyword"
+                )
             return function(*args, **kwargs)
 
     return named

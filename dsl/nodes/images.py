@@ -3,15 +3,16 @@
 import sys
 import types
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
 
-from tilery.dsl import formats
+from tilery.dsl import formats, habits
 from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, about
 from tilery.dsl.hooks import Hook
 from tilery.dsl.limits import MAX_RANK
 from tilery.dsl.nodes.base import Node, checked_name
+from tilery.dsl.nodes.subscripts import subscripted
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Shape, Symbol
 
@@ -42,7 +43,7 @@ def _comparison(relation: str) -> Callable[["ImageNode", Any], Any]:
     return method
 
 
-class ImageNode(Node):
+class ImageNode(Node, habits.Advising):
     """A tensor with one producer and any number of readers. Images are laid out as NCHW.
 
     Attributes:
@@ -51,6 +52,8 @@ class ImageNode(Node):
 
     __slots__ = ("_allocator", "_dtype", "_format", "_shape", "stop_gradient")
     __array_ufunc__ = None  # so that `array * node` asks the node
+    __iter__ = None  # or Python would iterate by `__getitem__`, without end on an open axis
+    _advice = habits.NODE
 
     def __init__(self, producer: "Filter | None", shape: Shape, dtype: str, handle: str | None = None):
         if len(shape) > MAX_RANK:
@@ -126,6 +129,21 @@ class ImageNode(Node):
 
     def __abs__(self) -> "ImageNode":
         return find_filter("absolute")(self)
+
+    def __getitem__(self, key: object) -> "ImageNode":
+        with about(f"indexing {self.handle!r}"):
+            return subscripted(self, self.shape, key, find_filter)
+
+    def __setitem__(self, key: object, value: object) -> NoReturn:
+        raise DTypeError(
+            "a node cannot be changed in place; make another with ty.where, ty.concat or ty.scatter"
+        )
+
+    def __len__(self) -> NoReturn:
+        raise DTypeError("a node has no len(), since its sizes may be open; write node.shape[0]")
+
+    def __bool__(self) -> bool:
+        return True  # or Python would ask `__len__`
 
     def __repr__(self) -> str:
         origin = self.filter.kind if self.filter else type(self).__name__.removesuffix("Node").lower()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
 
-from tilery.dsl import checks
+from tilery.dsl import checks, habits
 from tilery.dsl.checks import checked_epsilon
 from tilery.dsl.errors import ArgumentError, UnsupportedError, about
 from tilery.dsl.filters.arguments import apply
@@ -111,7 +111,7 @@ def _check_fraction(what: str, value: float) -> None:
 
 
 @dataclass(frozen=True)
-class Optimizer:
+class Optimizer(habits.Advising):
     """What all optimizers take.
 
     Attributes:
@@ -120,6 +120,8 @@ class Optimizer:
         clip_value: Limits each element of each gradient.
         clip_norm: Then scales all gradients together, so that their L2 norm is at most this.
     """
+
+    _advice = habits.OPTIMIZER
 
     lr: float = 1e-3
     _: KW_ONLY

@@ -8,6 +8,7 @@ import numpy as np
 
 from tilery.dsl import formats
 from tilery.dsl.errors import ArgumentError, DTypeError, ShapeError, UnknownNameError, about
+from tilery.dsl.nodes import Node
 
 
 def by_handle(given: Any, handles: Mapping[str, object], what: str) -> Mapping[str, Any]:
@@ -32,6 +33,11 @@ def as_array(handle: str, value: Any) -> np.ndarray:
         only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
         return np.from_dlpack(value) if only_dlpack else np.asarray(value)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        if isinstance(value, list | tuple) and len({getattr(item, "shape", None) for item in value}) > 1:
+            raise DTypeError(
+                f"input {handle!r} is not an array, as its items differ in shape; "
+                "resize them to one shape, or run each alone"
+            ) from None
         raise DTypeError(f"input {handle!r} is not an array: {error}") from error
 
 
@@ -45,13 +51,18 @@ def castable(handle: str, array: np.ndarray, encoding: str) -> np.ndarray:
     accepted = {"f": "fiu", "b": "b"}.get(dtype.kind, "iu")
     if kind not in accepted:
         wanted = {"f": "floats or integers", "b": "booleans"}.get(dtype.kind, "integers")
-        is_path = not array.ndim and isinstance(array.item(), str | os.PathLike)
-        hint = "; ty.load_image(path) reads a picture" if is_path else ""
+        hint = _hint_for_item(array.flat[0]) if array.size else ""
         raise DTypeError(f"input {handle!r} is {encoding} and takes {wanted}, but got {array.dtype}{hint}")
     if accepted == "iu":
         with about(f"input {handle!r}"):
             formats.require_within(array, dtype)
     return array
+
+
+def _hint_for_item(item: object) -> str:
+    if isinstance(item, str | os.PathLike):
+        return "; ty.load_image(path) reads a picture"
+    return "; a node has no values, so pass a NumPy array" if isinstance(item, Node) else ""
 
 
 def require_float32_range(handle: str, array: np.ndarray) -> None:

@@ -15,6 +15,8 @@ def _is_channels_last(declared: Sequence[int | None]) -> bool:
 
 
 def for_rank(shape: tuple[int, ...], declared: Sequence[int | None]) -> str:
+    if len(declared) == 4 and len(shape) == 5:
+        return "; if it is a list of batches, join them with np.concatenate(batches)"
     if len(declared) != 4 or len(shape) not in (2, 3):
         return ""
     is_picture = len(shape) == 2 or (shape[2] in COLOURS and shape[0] not in COLOURS)

@@ -31,6 +31,14 @@ class Fed(Protocol):
     def resize(self, shapes: Mapping[str, tuple[int, ...]]) -> Ports: ...
 
 
+def called_with(positional: tuple[Any, ...], keywords: dict[str, Any], handles: tuple[str, ...]) -> Any:
+    """What `run` takes, for `session(...)`. Several inputs need names, as an order is easily mistaken."""
+    if len(positional) > 1 or (positional and keywords):
+        named = ", ".join(f"{handle}=..." for handle in handles)
+        raise ArgumentError(f"a session takes a lone input, or all by handle: write session({named})")
+    return positional[0] if positional else keywords or None
+
+
 def accept(engine: Fed, inputs: Any) -> tuple[Ports, dict[str, np.ndarray]]:
     """Check a run's inputs, and resize for them if need be."""
     # The usual run needs nothing converted. The full checks would take longer than a small graph does.

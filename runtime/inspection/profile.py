@@ -135,6 +135,7 @@ class Profile(Viewable):
         lines += [
             f"{s.name:{width}}{s.seconds * 1e3:9.3f}{s.gflops:9.1f}{show_bytes(s.bytes):>11}"
             f"{f'{s.share_of_peak:.0%}' if s.peaks else '':>7} {s.limit:<7}  {s.schedule}"
+            + (f"  [{s.caption}]" if s.caption != s.name else "")
             for s in self.steps
         ]
         rate = self.flops / self.seconds / 1e9 if self.seconds else 0

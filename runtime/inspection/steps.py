@@ -1,6 +1,6 @@
 """What a session tells about each of its steps, and about its kernel."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -13,6 +13,11 @@ if TYPE_CHECKING:
     from tilery.runtime.planning.executable import Executable
     from tilery.schedules.machine import Machine
     from tilery.schedules.program import Step
+
+
+def caption_of(name: str, nodes: Sequence[str]) -> str:
+    """A step that computes no node, such as a copy, goes by what it writes."""
+    return " → ".join(nodes) or name
 
 
 class Measured(Protocol):
@@ -52,6 +57,11 @@ class StepInfo(Viewable):
     _updates: frozenset[int] = field(repr=False, compare=False)
     _sizes: Mapping[dims.Symbol, int] = field(repr=False, compare=False)
     _timer: Callable[[str], Measured] | None = field(repr=False, compare=False)
+
+    @property
+    def caption(self) -> str:
+        """Its nodes as one line, by which every view lists it."""
+        return caption_of(self.name, self.nodes)
 
     @property
     def rule(self) -> str:

@@ -23,6 +23,7 @@ class KernelReport:
         names: The steps that call it. Its times are the sum over those.
         changed: Whether later sessions use another schedule than before.
         uncertainty: Half the 95% interval of `speedup`. It is 0 if nothing changed.
+        captions: For each of those steps, the nodes that it computes, as one line.
     """
 
     names: tuple[str, ...]
@@ -33,6 +34,12 @@ class KernelReport:
     seconds_before: float
     seconds_after: float
     uncertainty: float = 0.0
+    captions: tuple[str, ...] = ()
+
+    @property
+    def multiplicity(self) -> str:
+        """What follows its name in a view: " ×3" if three steps call it, and nothing if one does."""
+        return f" ×{len(self.names)}" if len(self.names) > 1 else ""
 
     @property
     def speedup(self) -> float:
@@ -109,7 +116,7 @@ class TuningReport(Viewable):
         return {**totals, **dataclasses.asdict(self), "records": str(self.records)}
 
     def __repr__(self) -> str:
-        names = [k.names[0] + (f" ×{len(k.names)}" if len(k.names) > 1 else "") for k in self.kernels]
+        names = [k.names[0] + k.multiplicity for k in self.kernels]
         width = max(map(len, [*names, "kernel"])) + 2
         lines = [f"{'kernel':{width}}{'trials':>6}{'ms before':>11}{'ms after':>10}  {'gain':<14}  schedule"]
         for name, k in zip(names, self.kernels, strict=True):
@@ -117,7 +124,8 @@ class TuningReport(Viewable):
             schedule = (
                 k.outcome if k.schedule_after == k.schedule_before else f"{k.schedule_before} → {k.outcome}"
             )
-            lines.append(f"{name:{width}}{k.trials:6}{times}  {k.gain:<14}  {schedule}")
+            nodes = "".join(f"  [{caption}]" for caption in k.captions if caption != name)
+            lines.append(f"{name:{width}}{k.trials:6}{times}  {k.gain:<14}  {schedule}{nodes}")
         times = f"{self.seconds_before * 1e3:11.3f}{self.seconds_after * 1e3:10.3f}"
         lines.append(f"{'total':{width}}{self.trials:6}{times}  {self.gain} on {self.target}")
         lines += [f"{count} trial(s) failed: {reason}" for reason, count in self.failures.items()]

@@ -12,6 +12,7 @@ from tilery.dsl.snapshot import Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.runtime import backends
 from tilery.runtime.building.backend import Backend
+from tilery.runtime.inspection.steps import caption_of
 from tilery.runtime.planning.assembly import make_executable
 from tilery.runtime.planning.executable import Span, arguments_of, core_arguments, scratch_sizes
 from tilery.runtime.resizing import Shapes
@@ -42,12 +43,14 @@ class Use:
         names: What it writes, once for each step that calls it.
         calls: For each of those, its call and the ones that pack its weight within a run.
         weights: Which of its inputs are weights.
+        captions: For each step, the nodes that it computes, as one line.
     """
 
     names: tuple[str, ...]
     schedule: str
     calls: tuple[tuple[int, ...], ...]
     weights: frozenset[int]
+    captions: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -190,5 +193,6 @@ def _uses(steps: tuple[Step, ...], weights: set[str]) -> dict[Definition, Use]:
             step.code.schedule.description,
             (tuple(own), *later.calls),
             frozenset(cold),
+            (caption_of(step.output.name, step.nodes), *later.captions),
         )
     return dict(reversed(uses.items()))

@@ -91,7 +91,8 @@ class Task:
         )
         is_changed = self.kept != self.search.start or self.regrouped is not None
         uncertainty = math.hypot(self.error, first.error) / ratio(*times)
-        return KernelReport(self.use.names, self.trials, is_changed, *schedules, *times, uncertainty)
+        use = self.use
+        return KernelReport(use.names, self.trials, is_changed, *schedules, *times, uncertainty, use.captions)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Python's comparisons and truth values, on nodes and on the symbolic values of a custom kernel."""
+"""Python's comparisons, subscripts and truth values, on nodes and on a custom kernel's symbolic values."""
 
 import operator
 from functools import partial
@@ -24,6 +24,47 @@ def test_comparisons_and_logic_build_nodes(target, tmp_path):
     ty.Graph(*(formula(*nodes) for formula in formulas)).save(tmp_path / "g.tilery")
     found = ty.compile(ty.Graph.load(tmp_path / "g.tilery"), target=target).run({"a": a, "b": b})
     assert [array.tolist() for array in found.values()] == [formula(a, b).tolist() for formula in formulas]
+
+
+@pytest.mark.parametrize("shape", [(3, 4, 5), (None, 4, None)])
+def test_subscripts_follow_numpy(shape, tmp_path):
+    s = np.s_
+    keys = [
+        s[-1],
+        s[1, -2, np.int64(3)],
+        s[:, 1:],
+        s[..., ::-2],
+        s[None, 0, ..., None, 1:-1],
+        s[2, :, None, -5],
+    ]
+    x, node = np.arange(60, dtype=np.float32).reshape(3, 4, 5), ty.tensor("x", shape)
+    ty.Graph(*(node[key] for key in keys)).save(tmp_path / "g.tilery")
+    session = ty.compile(ty.Graph.load(tmp_path / "g.tilery"))
+    assert [found.tolist() for found in session(x)] == [x[key].tolist() for key in keys]
+    if None in shape:
+        with pytest.raises(ty.ShapeError, match="out of range"):
+            session(x[:2])
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        (np.s_[:, 4], "index 4 is out of range for axis 1"),
+        (np.s_[0, 0, 0], "too many"),
+        (np.s_[..., ...], "only one"),
+        (np.s_[::0], "step cannot be 0"),
+        ([0, 1], "ty.gather"),
+        (True, "ty.compress"),
+    ],
+)
+def test_subscripts_that_are_refused(key, message):
+    with pytest.raises(ty.TileryError, match=message):
+        ty.tensor("x", (None, 4))[key]
+
+
+def test_a_node_is_not_iterable():
+    with pytest.raises(TypeError, match="not iterable"):
+        iter(ty.tensor("x", (None,)))
 
 
 def test_nodes_are_found_by_identity_in_containers():

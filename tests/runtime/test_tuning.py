@@ -63,6 +63,7 @@ def test_tuning_finds_a_faster_kernel_and_leaves_no_trace(handicap, tmp_path, mo
     assert schedule(handicap) == "generic"
     report = ty.tune(layer(), SHAPES, budget_s=120, max_trials=8, threads=1, records=handicap)
     (changed,) = (kernel for kernel in report.kernels if kernel.names == ("y",))
+    assert all(line.endswith(name) for name, line in zip(changed.names, changed.captions, strict=True))
     assert (changed.changed, changed.schedule_before, report.trials) == (True, "generic", 8)
     assert changed.schedule_after == schedule(handicap) != "generic"
     assert changed.schedule_after in str(report) and json.dumps(report.as_dict())

@@ -205,7 +205,7 @@ def _report(report: TuningReport) -> Markup:
                 bar(saved, FAINT) if k.changed else "",
             ]
         )
-        name = shortened(k.names[0], 36) + (f" ×{len(k.names)}" if len(k.names) > 1 else "")
+        name = shortened(k.names[0], 36) + k.multiplicity
         schedule = (
             joined([tag("s", k.schedule_before, style="opacity:.6;display:block"), k.schedule_after])
             if k.schedule_after != k.schedule_before
@@ -220,9 +220,11 @@ def _report(report: TuningReport) -> Markup:
                 k.gain,
                 k.trials,
                 schedule,
+                "; ".join(k.captions),
             )
         )
     times = f"{milliseconds(report.seconds_before)} → {milliseconds(report.seconds_after)} ms"
+    heads = ["kernel", "", "ms before", "ms after", "gain", "trials", "schedule", "nodes"]
     effort = f"{report.trials} trials in {report.elapsed_s:.0f} s"
     notes = [
         *(f"{count} trial(s) failed: {reason}" for reason, count in report.failures.items()),
@@ -231,10 +233,8 @@ def _report(report: TuningReport) -> Markup:
     return card(
         "Tuning",
         f"{report.gain}, {times}; {effort} on {report.target}",
-        scrolling(
-            table(["kernel", "", "ms before", "ms after", "gain", "trials", "schedule"], rows, [2, 3, 4, 5])
-        ),
-        *(tag("div", note) for note in notes),
+        scrolling(table(heads, rows, [2, 3, 4, 5])),
+        *(tag("div", line) for line in notes),
     )
 
 

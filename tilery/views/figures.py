@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 import warnings
 
 import numpy as np
@@ -17,6 +18,8 @@ from tilery.views.markup import ARRAY_COLOURS, BLUE, GREEN, ORANGE, RED, shorten
 from tilery.views.plan_picture import Geometry
 
 MOST_BARS, MOST_MAPS = 25, 32
+LABEL_LETTERS, LABEL_LINES = 56, 3
+"""Of a bar's label, which lists a step's nodes."""
 
 
 class _Figure(Figure):
@@ -40,7 +43,7 @@ def png(figure: Figure) -> bytes:
 
 def _literal(name: str) -> str:
     """Matplotlib would take what lies between dollars for mathematics."""
-    return "".join(c if c.isprintable() else " " for c in shortened(name, 36)).replace("$", r"\$")
+    return "".join(c if c.isprintable() else " " for c in name).replace("$", r"\$")
 
 
 def plan(plan: Plan) -> Figure:
@@ -59,7 +62,7 @@ def plan(plan: Plan) -> Figure:
         ).set(**edge)
     for start, name in geometry.borders:
         axes.axhline(start, color="0.3", linewidth=0.6)
-        axes.text(geometry.steps, start, _literal(name), ha="right", va="bottom", fontsize=8)
+        axes.text(geometry.steps, start, _literal(shortened(name, 36)), ha="right", va="bottom", fontsize=8)
     marks = [
         axes.axhline(
             plan.lower_bound_bytes / geometry.unit, color="black", linestyle="--", label="lower bound"
@@ -74,13 +77,22 @@ def plan(plan: Plan) -> Figure:
     return figure
 
 
+def _wrapped(label: str) -> list[str]:
+    lines = textwrap.wrap(
+        label, LABEL_LETTERS, max_lines=LABEL_LINES, placeholder=" …", break_on_hyphens=False
+    )
+    return [_literal(line) for line in lines]
+
+
 def _bars(names: list[str], series: dict[str, tuple[list[float], str]], title: str) -> Figure:
-    figure = _Figure(8, 1.2 + 0.2 * len(names) * len(series) ** 0.5)
+    labels = [_wrapped(name) for name in names]
+    row_inches = max(0.2 * len(series) ** 0.5, 0.05 + 0.14 * max(map(len, labels), default=0))
+    figure = _Figure(9, 1.2 + row_inches * len(names))
     axes, thickness = figure.subplots(), 0.8 / len(series)
     for number, (label, (seconds, colour)) in enumerate(series.items()):
         rows = np.arange(len(names)) + (number + 0.5) * thickness - 0.4
         axes.barh(rows, np.array(seconds) * 1e3, thickness, color=colour, label=label)
-    axes.set_yticks(range(len(names)), [_literal(name) for name in names], fontsize=8)
+    axes.set_yticks(range(len(names)), ["\n".join(lines) for lines in labels], fontsize=8)
     axes.set(xlabel="ms", title=title, ylim=(max(len(names), 1) - 0.4, -0.6))
     if len(series) > 1:
         axes.legend(frameon=False, loc="lower right")
@@ -90,7 +102,7 @@ def _bars(names: list[str], series: dict[str, tuple[list[float], str]], title: s
 def profile(profile: Profile) -> Figure:
     steps = sorted(profile.steps, key=lambda step: -step.seconds)[:MOST_BARS]
     title = f"The slowest {len(steps)} of {len(profile.steps)} steps; {profile.seconds * 1e3:.3g} ms in all"
-    return _bars([step.name for step in steps], {"time": ([step.seconds for step in steps], BLUE)}, title)
+    return _bars([step.caption for step in steps], {"time": ([step.seconds for step in steps], BLUE)}, title)
 
 
 def report(report: TuningReport) -> Figure:
@@ -99,7 +111,8 @@ def report(report: TuningReport) -> Figure:
         "before": ([k.seconds_before for k in kernels], "0.7"),
         "after": ([k.seconds_after for k in kernels], GREEN),
     }
-    return _bars([kernel.names[0] for kernel in kernels], series, f"{report.gain} on {report.target}")
+    names = [(kernel.captions or kernel.names)[0] + kernel.multiplicity for kernel in kernels]
+    return _bars(names, series, f"{report.gain} on {report.target}")
 
 
 def roofline(profile: Profile) -> Figure:

@@ -9,10 +9,15 @@ from tilery.runtime.system.progress import Progress, Work
 from tilery.views import charts
 from tilery.views.cells import after_a_reload, after_cell
 from tilery.views.clicks import EarlyClicks
-from tilery.views.markup import BLUE, TINT, Markup, bar, card, tag
+from tilery.views.markup import BLUE, TINT, Markup, bar, card, note, tag
 
 REDRAW_SECONDS = 0.25
 BAR_WIDTH = 560
+HOW_TO_STOP = (
+    "With no Stop button, as after a reload of the page, interrupt the kernel (■). "
+    "That gives the report so far; after a reload, in the next cell that you run."
+)
+"""It is part of the static view, since a reloaded page cannot fetch a widget from a busy kernel."""
 NOTHING = {"text/html": "", "text/plain": ""}
 
 
@@ -23,6 +28,7 @@ class LiveView(Progress):
         self._points: tuple[list[float], list[float]] = [], []
         self._output: Any = None
         self._button: Any = None
+        self._advice = note(HOW_TO_STOP) if work.stoppable else ""
         if work.stoppable and EarlyClicks.are_heard():
             self._show_button()
         self.update(0)
@@ -59,7 +65,9 @@ class LiveView(Progress):
         track = f"max-width:{BAR_WIDTH}px;line-height:0;overflow:hidden;background:{TINT}"
         share = [tag("div", bar(self._done / work.total, BLUE, BAR_WIDTH), style=track)] if work.total else []
         curve = charts.curve(*self._points, work.unit, work.curve, work.total) if work.curve else ""
-        return card(work.title, f"{count}; {self._note}" if self._note else count, *share, curve)
+        return card(
+            work.title, f"{count}; {self._note}" if self._note else count, *share, curve, self._advice
+        )
 
     def _draw(self) -> None:
         content = {"text/html": str(self._html()), "text/plain": f"{self._work.title}: {self._note}"}
@@ -76,6 +84,7 @@ class LiveView(Progress):
             for widget in (self._button.layout, self._button.style, self._button):
                 widget.close()
         if self._work.stays:
+            self._advice = ""
             self._draw()
         elif self._output is not None:
             self._output.update(NOTHING, raw=True)

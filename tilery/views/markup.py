@@ -4,6 +4,7 @@ import base64
 import html
 from collections.abc import Iterable, Sequence
 
+from tilery.dsl.display import aligned_lines
 from tilery.dsl.workspaces import ArrayType
 
 BLUE, ORANGE, GREEN, PINK = "#3b82c4", "#e08a1e", "#2fa17a", "#c46fa6"
@@ -20,6 +21,10 @@ ARRAY_COLOURS = {
 }
 MOST_ROWS = 300
 """Of a table. The rest follow as plain text, so that a view of any network stays quick."""
+ROWS_PER_HEADER = 12
+"""An untrusted notebook strips `position:sticky`, so headers repeat there, at least once in `scrolling`."""
+ONLY_IF_UNTRUSTED = "display:var(--tilery-unset,none)"
+"""A style that hides, and that the same sanitizer strips for its `var`."""
 PICTURE_STYLE = (
     "svg{color:#222;font-family:system-ui,sans-serif}.paper{background:#fff}rect.paper{fill:#fff}"
     "@media(prefers-color-scheme:dark){svg{color:#ddd}.paper{background:#111}rect.paper{fill:#111}}"
@@ -124,21 +129,30 @@ def table(heads: Sequence[str], rows: Sequence[Sequence[object]], numeric: Itera
     right = set(numeric)
     sticky = ";position:sticky;top:0;background:var(--jp-layout-color0,Canvas)"
 
-    def line(kind: str, cells: Sequence[object]) -> Markup:
+    def line(kind: str, cells: Sequence[object], style: str | None = None) -> Markup:
         styles = [
             f"text-align:{'right' if n in right else 'left'};padding:1px 8px;white-space:nowrap"
             + (sticky if kind == "th" else "")
             for n in range(len(cells))
         ]
-        return tag("tr", *(tag(kind, cell, style=style) for cell, style in zip(cells, styles, strict=True)))
+        tags = (tag(kind, cell, style=own) for cell, own in zip(cells, styles, strict=True))
+        return tag("tr", *tags, style=style)
 
-    body = tag("tbody", *(line("td", row) for row in rows[:MOST_ROWS]))
+    lines = []
+    for number, row in enumerate(rows[:MOST_ROWS]):
+        if heads and number and number % ROWS_PER_HEADER == 0:
+            lines.append(line("th", heads, ONLY_IF_UNTRUSTED))
+        lines.append(line("td", row))
+    body = tag("tbody", *lines)
     head = tag("thead", line("th", heads)) if heads else ""
     first = tag(
         "table", head, body, style="margin:0;border-collapse:collapse;table-layout:auto;font-size:12px"
     )
-    rest = [[str(cell) for cell in row if not isinstance(cell, Markup)] for row in rows[MOST_ROWS:]]
-    return joined([first, fold(f"{len(rest)} more", plain_lines(map("  ".join, rest))) if rest else ""])
+    rest = [["" if isinstance(cell, Markup) else str(cell) for cell in row] for row in rows[MOST_ROWS:]]
+    if not rest:
+        return first
+    listing = plain_lines(aligned_lines([heads, *rest] if heads else rest))
+    return joined([first, fold(f"{len(rest)} more", listing)])
 
 
 def bar(share: float, colour: str = BLUE, width: int = 90) -> Markup:

@@ -32,7 +32,7 @@ def slowest_steps(profile: Profile) -> Markup:
             milliseconds(s.seconds),
             f"{s.gflops:.0f}",
             f"{s.share_of_peak:.0%} of {s.limit}" if s.peaks else "",
-            " → ".join(s.nodes),
+            s.caption,
             s.schedule,
         )
         for number, s in sorted(enumerate(profile.steps), key=lambda item: -item[1].seconds)

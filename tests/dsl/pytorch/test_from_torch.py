@@ -253,6 +253,31 @@ def test_fine_tuning_equals_pytorchs_and_goes_back(tmp_path):
             assert_close(ours.state_dict()[name], wanted, 1e-4)
 
 
+def test_reload_takes_a_module_or_its_state_dict():
+    def make():
+        layers = nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3), nn.Linear(3, 3)
+        layers[2].weight = layers[0].weight
+        layers[1].register_buffer("order", torch.tensor([2, 0, 1]))
+        module = Function(lambda x, first, norm, tied, unused: tied(norm(first(x)))[:, norm.order], *layers)
+        module(torch.randn(8, 3))  # which moves the running statistics
+        return module.eval()
+
+    x = tensor(2, 3)
+    session = ty.compile(ty.from_torch(make(), x))
+    for given in (lambda module: module, nn.Module.state_dict, lambda module: module.bfloat16()):
+        module = make()
+        session.reload(given(module))
+        assert_agrees(session, module.float(), x)
+    session.reload(session.state_dict())
+    for name, message in (("layers.1.order", "built into the graph"), ("layers.2.weight", "is tied")):
+        entries = make().state_dict()
+        with pytest.raises(ty.ArgumentError, match=message):
+            session.reload(entries | {name: entries[name] * 0})
+    with pytest.raises(ty.UnknownNameError, match="'weight'"):
+        session.reload(nn.Linear(3, 3))
+    assert_agrees(session, module, x)
+
+
 def test_dropout_detach_and_no_grad_train_as_in_pytorch():
     def forward(x, first, second, dropout):
         with torch.no_grad():
