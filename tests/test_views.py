@@ -295,7 +295,8 @@ def test_a_long_profile_has_the_slowest_first_and_hides_nothing():
         dataclasses.replace(first, name=f"s{n}", nodes=("c.grad",), seconds=n / 1e3) for n in range(count)
     ]
     long = ty.Profile(tuple(steps), profile.peaks)
-    assert re.findall(r"\bs(\d+)\b", shown(long).text) == [str(n) for n in reversed(range(count))]
+    names = dict.fromkeys(re.findall(r"\bs(\d+)\b", shown(long).text))
+    assert list(names) == [str(n) for n in reversed(range(count))]
     total = f"{sum(range(count)):.3f}\n100.0%\n{count}\n"
     assert f"c\n{total}" in shown(long).text
     assert f"{timing.kind_of(first)}\n{total}" in shown(long).text
@@ -303,11 +304,17 @@ def test_a_long_profile_has_the_slowest_first_and_hides_nothing():
 
 def test_a_fused_layer_is_found_wherever_steps_are_listed():
     profile = ty.compile(small_graph(), SHAPE).profile(noise(*SHAPE))
-    step = next(step for step in profile.steps if "c1" in step.nodes[:-1])
+    step = next(step for step in profile.steps if len(step.nodes) > 1)
     kernel = KernelReport((step.name,), 7, True, "direct", "Winograd", 2e-3, 1e-3, captions=(step.caption,))
     for thing in (profile, dataclasses.replace(report_on(""), kernels=(kernel,))):
         ticks = " ".join(tick.get_text() for tick in thing.plot().axes[0].get_yticklabels())
-        assert all("c1 → " in text for text in (ticks, repr(thing), shown(thing).text))
+        assert all(f"{step.nodes[0]} → " in text for text in (ticks, repr(thing), shown(thing).text))
+
+
+def test_a_layer_keeps_its_time_when_the_norm_before_it_is_fused():
+    node = ty.relu(ty.instance_norm(ty.conv(ty.image("x", channels=3), 8, kernel=1), name="norm"))
+    step = ty.compile(ty.Graph(ty.conv(node, 8, kernel=1, name="last")), SHAPE).kernels[-1]
+    assert (step.nodes[0], timing.layer_of(step)) == ("norm", "last")
 
 
 def test_a_timed_step_shows_its_place_on_the_roofline():

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 
 def caption_of(name: str, nodes: Sequence[str]) -> str:
-    """A step that computes no node, such as a copy, goes by what it writes."""
-    return " → ".join(nodes) or name
+    """A step's nodes, and its name if what it writes is no node, such as a packed weight."""
+    return " → ".join(nodes if name in nodes else [*nodes, name])
 
 
 class Measured(Protocol):
@@ -62,6 +62,14 @@ class StepInfo(Viewable):
     def caption(self) -> str:
         """Its nodes as one line, by which every view lists it."""
         return caption_of(self.name, self.nodes)
+
+    @property
+    def main_node(self) -> str:
+        """The handle of its heavy node, such as a convolution after a fused norm, or else of its first."""
+        stage = self._step.definition.anchor
+        kinds = zip(self.nodes, self.filters, strict=False)
+        heavy = [node for node, kind in kinds if stage and kind == stage.op.kind]
+        return (*heavy, *self.nodes, self.name)[0]
 
     @property
     def rule(self) -> str:

@@ -83,8 +83,8 @@ class LiveView(Progress):
             self._button_output.update(NOTHING, raw=True)
             for widget in (self._button.layout, self._button.style, self._button):
                 widget.close()
+        self._advice = ""
         if self._work.stays:
-            self._advice = ""
             self._draw()
         elif self._output is not None:
             self._output.update(NOTHING, raw=True)

@@ -41,8 +41,8 @@ def slowest_steps(profile: Profile) -> Markup:
 
 
 def layer_of(step: StepProfile) -> str:
-    """The first node that it computes. Gradients and updates count for the layer in their names."""
-    return re.split(r"\.(?:grad|weight|bias|gamma|beta|state)\b", (*step.nodes, step.name)[0])[0]
+    """That of its main node. Gradients and updates count for the layer in their names."""
+    return re.split(r"\.(?:grad|weight|bias|gamma|beta|state)\b", step.main_node)[0]
 
 
 def kind_of(step: StepProfile) -> str:
