@@ -31,7 +31,7 @@ R = TypeVar("R")
 def filter_function(function: Callable[P, R]) -> Callable[P, R]:
     """Make the errors of a public filter function name the node that it was making."""
     parameters = inspect.signature(function).parameters
-    positional = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    positional = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     takes_any = any(p.kind is p.VAR_POSITIONAL for p in parameters.values())
 
     @functools.wraps(function)
