@@ -295,10 +295,26 @@ def test_a_long_profile_has_the_slowest_first_and_hides_nothing():
         dataclasses.replace(first, name=f"s{n}", nodes=("c.grad",), seconds=n / 1e3) for n in range(count)
     ]
     long = ty.Profile(tuple(steps), profile.peaks)
-    assert re.findall(r"\bs(\d+)\b", shown(long).text) == [str(n) for n in reversed(range(count))]
+    names = dict.fromkeys(re.findall(r"\bs(\d+)\b", shown(long).text))
+    assert list(names) == [str(n) for n in reversed(range(count))]
     total = f"{sum(range(count)):.3f}\n100.0%\n{count}\n"
     assert f"c\n{total}" in shown(long).text
     assert f"{timing.kind_of(first)}\n{total}" in shown(long).text
+
+
+def test_a_fused_layer_is_found_wherever_steps_are_listed():
+    profile = ty.compile(small_graph(), SHAPE).profile(noise(*SHAPE))
+    step = next(step for step in profile.steps if len(step.nodes) > 1)
+    kernel = KernelReport((step.name,), 7, True, "direct", "Winograd", 2e-3, 1e-3, captions=(step.caption,))
+    for thing in (profile, dataclasses.replace(report_on(""), kernels=(kernel,))):
+        ticks = " ".join(tick.get_text() for tick in thing.plot().axes[0].get_yticklabels())
+        assert all(f"{step.nodes[0]} → " in text for text in (ticks, repr(thing), shown(thing).text))
+
+
+def test_a_layer_keeps_its_time_when_the_norm_before_it_is_fused():
+    node = ty.relu(ty.instance_norm(ty.conv(ty.image("x", channels=3), 8, kernel=1), name="norm"))
+    step = ty.compile(ty.Graph(ty.conv(node, 8, kernel=1, name="last")), SHAPE).kernels[-1]
+    assert (step.nodes[0], timing.layer_of(step)) == ("norm", "last")
 
 
 def test_a_timed_step_shows_its_place_on_the_roofline():
@@ -367,5 +383,7 @@ def test_there_is_no_stop_button_where_its_click_would_not_be_heard(monkeypatch)
     alive = set(ipywidgets.widgets.widget._instances)
     view = live.LiveView(Work("Tuning", 10, "s", stoppable=True))
     view.update(1)
+    assert "interrupt the kernel" in view._html()
     assert set(ipywidgets.widgets.widget._instances) <= alive
     view.close()
+    assert "interrupt the kernel" not in view._html()

@@ -1,6 +1,6 @@
 """What a session tells about each of its steps, and about its kernel."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -13,6 +13,11 @@ if TYPE_CHECKING:
     from tilery.runtime.planning.executable import Executable
     from tilery.schedules.machine import Machine
     from tilery.schedules.program import Step
+
+
+def caption_of(name: str, nodes: Sequence[str]) -> str:
+    """A step's nodes, and its name if what it writes is no node, such as a packed weight."""
+    return " → ".join(nodes if name in nodes else [*nodes, name])
 
 
 class Measured(Protocol):
@@ -52,6 +57,19 @@ class StepInfo(Viewable):
     _updates: frozenset[int] = field(repr=False, compare=False)
     _sizes: Mapping[dims.Symbol, int] = field(repr=False, compare=False)
     _timer: Callable[[str], Measured] | None = field(repr=False, compare=False)
+
+    @property
+    def caption(self) -> str:
+        """Its nodes as one line, by which every view lists it."""
+        return caption_of(self.name, self.nodes)
+
+    @property
+    def main_node(self) -> str:
+        """The handle of its heavy node, such as a convolution after a fused norm, or else of its first."""
+        stage = self._step.definition.anchor
+        kinds = zip(self.nodes, self.filters, strict=False)
+        heavy = [node for node, kind in kinds if stage and kind == stage.op.kind]
+        return (*heavy, *self.nodes, self.name)[0]
 
     @property
     def rule(self) -> str:

@@ -32,7 +32,7 @@ def slowest_steps(profile: Profile) -> Markup:
             milliseconds(s.seconds),
             f"{s.gflops:.0f}",
             f"{s.share_of_peak:.0%} of {s.limit}" if s.peaks else "",
-            " → ".join(s.nodes),
+            s.caption,
             s.schedule,
         )
         for number, s in sorted(enumerate(profile.steps), key=lambda item: -item[1].seconds)
@@ -41,8 +41,8 @@ def slowest_steps(profile: Profile) -> Markup:
 
 
 def layer_of(step: StepProfile) -> str:
-    """The first node that it computes. Gradients and updates count for the layer in their names."""
-    return re.split(r"\.(?:grad|weight|bias|gamma|beta|state)\b", (*step.nodes, step.name)[0])[0]
+    """That of its main node. Gradients and updates count for the layer in their names."""
+    return re.split(r"\.(?:grad|weight|bias|gamma|beta|state)\b", step.main_node)[0]
 
 
 def kind_of(step: StepProfile) -> str:
