@@ -1,10 +1,11 @@
 """ONNX's If, Loop and Scan."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
+import onnx
 
 from tilery.dsl import filters
 from tilery.dsl.errors import GraphError, ShapeError, TileryError, UnsupportedError
@@ -13,7 +14,9 @@ from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.composite import number
 from tilery.dsl.filters.control import Choose, Flag, loop
 from tilery.dsl.filters.counting import measured, trimmed
+from tilery.dsl.filters.reshaping import Crop
 from tilery.dsl.nodes import ImageNode
+from tilery.dsl.onnx.appending import appending_axis, joined
 from tilery.dsl.onnx.call import Call, Operator
 from tilery.dsl.onnx.known import Known
 from tilery.dsl.onnx.scope import TensorSequence, Value, declared
@@ -136,16 +139,41 @@ def _rolled(call: Call, turns: Size | ImageNode, firsts: list[Value], turn: Turn
     return [*lasts[: len(firsts)], *(rows if all(always) else (trimmed(own, taken) for own in rows))]
 
 
+def _rolled_with_appends(
+    call: Call, turns: Size | ImageNode, firsts: list[Value], turn: Turn, appends: Mapping[int, int]
+) -> list[Value]:
+    """Each turn appends to an empty value, and so gives a row. `appends` has the axes, by position."""
+    starts = {position: call.scope.node_of(firsts[position]) for position in appends}
+    axes = {position: arguments.axis_of(starts[position], axis) for position, axis in appends.items()}
+    empties = {position: apply(Crop(axis, 0, 0), starts[position]) for position, axis in axes.items()}
+    kept = [position for position in range(len(firsts)) if position not in appends]
+
+    def own_turn(count: Known | ImageNode, carried: list[Value]) -> list[Value]:
+        given = {**empties, **dict(zip(kept, carried, strict=True))}
+        results = turn(count, [given[position] for position in range(len(firsts))])
+        return [*(results[position] for position in (*kept, *appends)), *results[len(firsts) :]]
+
+    results = _rolled(call, turns, [firsts[position] for position in kept], own_turn)
+    lasts = dict(zip((*kept, *appends), results, strict=False))
+    for position, axis in axes.items():
+        first, added = starts[position], joined(call.scope.node_of(lasts[position]), axis)
+        is_empty = call.scope.open_shape(first)[axis] == 0
+        lasts[position] = added if is_empty else filters.concat([first, added], axis)
+    return [*(lasts[position] for position in range(len(firsts))), *results[len(firsts) :]]
+
+
 def _is_true(value: Value) -> bool:
     return isinstance(value, Known) and not value.is_open and bool(value.array.all())
 
 
-def _looped(call: Call, turns: Size | ImageNode, firsts: list[Value], turn: Turn) -> list[Value]:
+def _looped(
+    call: Call, turns: Size | ImageNode, firsts: list[Value], turn: Turn, appends: Mapping[int, int]
+) -> list[Value]:
     if isinstance(turns, int) and 0 < turns <= FEW_TURNS:
         with contextlib.suppress(UnsupportedError):
             return _written_out(call, turns, firsts, turn)
     try:
-        return _rolled(call, turns, firsts, turn)
+        return _rolled_with_appends(call, turns, firsts, turn, appends)
     except UnsupportedError as obstacle:
         fixed = None if isinstance(turns, ImageNode) else declared(turns)
         if isinstance(fixed, int) and not isinstance(turns, ImageNode):
@@ -176,9 +204,14 @@ def _loop(call: Call) -> list[Value]:
         goes_on, *others = run_graph(call, graph, [count, *carried])
         return [goes_on if call.has(1) else Known.of(True), *others]
 
-    return _looped(
-        call, turns, [call.value(1) if call.has(1) else Known.of(True), *_own_inputs(call, 2)], turn
-    )[1:]
+    firsts = [call.value(1) if call.has(1) else Known.of(True), *_own_inputs(call, 2)]
+    appends = {}
+    for position, first in enumerate(firsts[1 : len(graph.input) - 1], 1):
+        if not isinstance(first, TensorSequence):
+            element = onnx.helper.np_dtype_to_tensor_dtype(call.scope.type_of(call.proto.input[position + 1]))
+            if (axis := appending_axis(graph, position, element)) is not None:
+                appends[position] = axis
+    return _looped(call, turns, firsts, turn, appends)[1:]
 
 
 def _scan(call: Call) -> list[Value]:
@@ -206,7 +239,7 @@ def _scan(call: Call) -> list[Value]:
         )
         return [carried[0], *run_graph(call, graph, [*carried[1:], *rows])]
 
-    results = _looped(call, lengths[0], [Known.of(True), *states], turn)[1:]
+    results = _looped(call, lengths[0], [Known.of(True), *states], turn, {})[1:]
     rows = list(map(call.scope.node_of, results[len(states) :]))
     places = zip(
         rows,

@@ -17,6 +17,7 @@ from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx import files
 from tilery.dsl.onnx.call import Call, Operator, Outputs
 from tilery.dsl.onnx.known import Known, Ratio
+from tilery.dsl.onnx.lengths import lengths
 from tilery.dsl.onnx.scope import declared
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Size
@@ -38,7 +39,7 @@ def _constant(call: Call) -> Known:
 def _filled(call: Call) -> ImageNode:
     value = call.attribute("value", None)
     array = np.zeros((), np.float32) if value is None else files.array_of(value).reshape(())
-    return filters.expand(call.scope.node_of(Known.of(array)), call.sizes(0))
+    return filters.expand(call.scope.node_of(Known.of(array)), lengths(call, 0))
 
 
 def _range(call: Call) -> ImageNode:

@@ -19,6 +19,7 @@ from tilery.dsl.filters.scaling import OnnxResize, simplest_fraction
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx.call import Call, Operator
 from tilery.dsl.onnx.known import Known, Ratio
+from tilery.dsl.onnx.lengths import lengths
 from tilery.dsl.onnx.scope import declared
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Size
@@ -54,7 +55,7 @@ def _by_scales(call: Call, axes: tuple[int, ...], scales: list[Any]) -> Target:
 
 def _by_sizes(call: Call, axes: tuple[int, ...], policy: str) -> Target:
     if policy == "stretch":
-        sizes = list(arguments.sizes("sizes", call.sizes(3)))
+        sizes = list(arguments.sizes("sizes", lengths(call, 3)))
         return _spread(call, "sizes", axes, sizes), (None,) * len(call[0].shape)
     present = Known.of(np.array([call.shape(0)[axis] for axis in axes], dtype=object), np.int64)
     old = call.scope.pinned(present, call.title).tolist()
@@ -113,7 +114,7 @@ def _resize(call: Call) -> ImageNode:
     axes = arguments.axes_of(call[0], call.attribute("axes", None))
     policy = call.option("keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"))
     scales = call.sizes(2, default=[])
-    if bool(scales) == bool(call.sizes(3, default=[])):
+    if bool(scales) == (call.has(3) and 0 not in call.shape(3)):
         raise GraphError("needs either scales or sizes")
     coordinates = call.option("coordinate_transformation_mode", COORDINATES)
     region = ()

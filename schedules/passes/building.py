@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tilery.dsl.filters.control import Enter
+from tilery.dsl.filters.control import Enter, Repeat
 from tilery.dsl.filters.counting import Check
 from tilery.dsl.nodes import TrainingPhase
 from tilery.dsl.snapshot import Role, Snapshot
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Shape
 from tilery.schedules.passes.graph import Graph, Maker
-from tilery.schedules.passes.tensor import Tensor
+from tilery.schedules.passes.tensor import Id, Tensor
 from tilery.schedules.tensor_type import TensorType
 
 
@@ -51,14 +51,17 @@ def _with_checks(graph: Graph) -> Graph:
     """What a shape rule assumes of a count is checked in each run, as one of the op's inputs is copied."""
     if not graph.counts:
         return graph
-    maker, tensors = Maker(graph), []
+    maker, tensors, loops = Maker(graph), [], _loops_around(graph)
     for tensor in graph:
         sources = graph.sources(tensor)
         with dims.assumptions() as pairs:
             _ = tensor.op and tensor.op.shape(*(source.shape for source in sources))
         doubts = {a - b for a, b in pairs if dims.counted_in((a, b)) and dims.extremes(a - b) != (0, 0)}
         if tensor.op and doubts:
-            checked = min(sources, key=lambda t: (not dims.counted_in(t.shape), len(t.shape)))
+            # A copy of what no turn changes would go ahead of the loop, and be checked even with no turn.
+            checked = min(
+                sources, key=lambda t: (-len(loops[t.id]), not dims.counted_in(t.shape), len(t.shape))
+            )
             refusal = f"{tensor.op.kind} {tensor.name!r} does not fit the sizes that this run has counted"
             check = maker.apply(
                 f"{tensor.name}.check", Check(tuple(sorted(doubts, key=str)), refusal), checked
@@ -69,6 +72,19 @@ def _with_checks(graph: Graph) -> Graph:
             )
         tensors.append(tensor)
     return graph.having(tensors)
+
+
+def _loops_around(graph: Graph) -> dict[Id, set[Id]]:
+    """For each tensor, the `Enter` of each loop with whose turns it changes."""
+    loops: dict[Id, set[Id]] = {}
+    for tensor in graph:
+        counts = (graph.counts[symbol] for symbol in dims.counted_in(tensor.shape))
+        loops[tensor.id] = {loop for id in (*tensor.sources, *counts) for loop in loops[id]}
+        if isinstance(tensor.op, Enter):
+            loops[tensor.id].add(tensor.id)
+        elif isinstance(tensor.op, Repeat):
+            loops[tensor.id].discard(tensor.sources[1])
+    return loops
 
 
 def remove_dead(graph: Graph) -> Graph:
