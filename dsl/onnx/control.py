@@ -14,7 +14,6 @@ from tilery.dsl.filters.arguments import apply
 from tilery.dsl.filters.composite import number
 from tilery.dsl.filters.control import Choose, Flag, loop
 from tilery.dsl.filters.counting import measured, trimmed
-from tilery.dsl.filters.reshaping import Crop
 from tilery.dsl.nodes import ImageNode
 from tilery.dsl.onnx.appending import appending_axis, joined
 from tilery.dsl.onnx.call import Call, Operator
@@ -145,7 +144,7 @@ def _rolled_with_appends(
     """Each turn appends to an empty value, and so gives a row. `appends` has the axes, by position."""
     starts = {position: call.scope.node_of(firsts[position]) for position in appends}
     axes = {position: arguments.axis_of(starts[position], axis) for position, axis in appends.items()}
-    empties = {position: apply(Crop(axis, 0, 0), starts[position]) for position, axis in axes.items()}
+    empties = {position: _emptied(call, starts[position], axis) for position, axis in axes.items()}
     kept = [position for position in range(len(firsts)) if position not in appends]
 
     def own_turn(count: Known | ImageNode, carried: list[Value]) -> list[Value]:
@@ -160,6 +159,11 @@ def _rolled_with_appends(
         is_empty = call.scope.open_shape(first)[axis] == 0
         lasts[position] = added if is_empty else filters.concat([first, added], axis)
     return [*(lasts[position] for position in range(len(firsts))), *results[len(firsts) :]]
+
+
+def _emptied(call: Call, x: ImageNode, axis: int) -> ImageNode:
+    shape = call.scope.open_shape(x)
+    return filters.expand(filters.cast(number(0), x.dtype), (*shape[:axis], 0, *shape[axis + 1 :]))
 
 
 def _is_true(value: Value) -> bool:

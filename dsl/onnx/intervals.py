@@ -20,6 +20,7 @@ from tilery.dsl.filters.neurons import Bound, Clip, Relu, Sigmoid
 from tilery.dsl.filters.reduction import Reduce
 from tilery.dsl.filters.reshaping import Concat, Identity, Reshaping
 from tilery.dsl.filters.scattering import TakeAlong
+from tilery.dsl.filters.selection import Kept
 from tilery.dsl.filters.sizes import Sizes
 from tilery.dsl.nodes import ConstantNode, ImageNode, ParameterNode
 from tilery.dsl.onnx.known import Ratio
@@ -34,7 +35,7 @@ FARTHEST = 2**31
 
 
 class Interval(NamedTuple):
-    """From `-below` to `above`. It always holds zero, so no formula must be compared with zero for its sign."""
+    """From `-below` to `above`. It always holds zero, so the signs of its ends are known."""
 
     below: Extent = None
     above: Extent = None
@@ -66,22 +67,12 @@ def _operands(node: ImageNode) -> Sequence[ImageNode]:
             return node.filter.sources
         case Where() | Choose():
             return node.filter.sources[1:]
-        case (
-            Gather()
-            | TakeAlong()
-            | Slice()
-            | Split()
-            | Trim()
-            | Transpose()
-            | Reshaping()
-            | Expand()
-            | Tile()
-        ):
+        case Gather() | TakeAlong() | Kept() | Slice() | Split() | Trim() | Divide() | Clip() | Relu():
             return node.filter.sources[:1]
+        case Transpose() | Reshaping() | Expand() | Tile():
+            return node.filter.sources
         case Identity() | Cast(to="float32" | "int64" | "int32") | Reduce(how="max" | "min" | "mean"):
             return node.filter.sources
-        case Divide() | Clip() | Relu():
-            return node.filter.sources[:1]
         case Function() if node.filter.kind in ("ceil", "floor", "round"):  # the ends are whole numbers
             return node.filter.sources
     return ()

@@ -43,8 +43,8 @@ def _counted(call: Call, position: int, value: ImageNode) -> Size:
     most = interval_of(value).above
     if most is None:
         raise UnsupportedError(
-            f"the input {call.proto.input[position]!r} is a shape that is computed in each run, and has no "
-            "bound. Clip the values that it comes from"
+            f"the input {call.proto.input[position]!r} must be a constant, follow from shapes or have a "
+            "bound, and is computed in each run with none. Clip the values that it comes from"
         )
     # A count is clamped to its bound, which here would change the result.
     is_outside = filters.logical_or(value < 0, value > number(most))

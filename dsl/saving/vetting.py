@@ -83,7 +83,6 @@ PARTS: tuple[type[Op], ...] = (
     resizing.ResizeGradient,
     sizes.Filled,
     sizes.Along,
-    counting.Check,
     detection.RoiAlignGradient,
     sampling.WeightedRows,
     custom.Piece,
@@ -193,6 +192,7 @@ _CONDITIONS: dict[type[Op], Callable[..., bool]] = {
     sizes.Sizes: lambda op: _steps(op.layout) and dims.volume(op.layout) == len(op.values),
     contraction.Einsum: lambda op, *_: len(set(op.result)) == len(op.result),
     control.Repeat: lambda _, __, turn, *pairs: turn == () and len(pairs) % 2 == 0,
+    counting.Check: lambda op, _: bool(dims.counted_in(op.excesses)),
     counting.Measure: lambda op, _, *xs: (
         op.size == dims.Dim.of(op.symbol)
         and op.symbol.most is None
