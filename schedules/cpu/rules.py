@@ -18,7 +18,6 @@ from tilery.schedules.cpu import (
     resizing,
     rows,
     statistics,
-    strassen,
     taps,
     transposed,
     transposition,
@@ -31,6 +30,7 @@ from tilery.schedules.cpu.planar import claim as planar_claim
 from tilery.schedules.cpu.planar import convolution as planar_convolution
 from tilery.schedules.cpu.planar import pooling as planar_pooling
 from tilery.schedules.cpu.sequential import rule as sequential
+from tilery.schedules.cpu.strassen import rule as strassen
 from tilery.schedules.cpu.winograd import rule as winograd
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Claims, Machine, OptionalClaim

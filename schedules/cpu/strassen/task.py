@@ -1,7 +1,4 @@
-"""One level of Strassen's algorithm, which takes seven products of half the size in place of eight.
-
-The halves are a pair of neighbouring rows, the two halves of the depth, and a pair of neighbouring panels.
-Four of the seven sums of weights are packed, and the rest derived from them, so they take no more room.
+"""One task of a Strassen product: it stages a block of rows, multiplies it and combines the seven products.
 
 The algorithm adds one row to another, so a large row would drown a small one in rounding errors. Each row is
 therefore first scaled by a power of two to about 1. That also keeps a row of zeros exact. A pair with an
@@ -9,7 +6,6 @@ infinity or a NaN takes plain sums.
 """
 
 import itertools
-import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -17,189 +13,41 @@ from functools import partial
 
 from tvm import tirx
 
-from tilery.dsl.operation import Move
 from tilery.dsl.symbolic import dims, tensors
-from tilery.dsl.symbolic.dims import Shape, ceil_div
-from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
+from tilery.dsl.symbolic.dims import ceil_div
+from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
-from tilery.schedules.common.kernel import Declined, Schedule
-from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.loops import Buffer, Span
-from tilery.schedules.common.packing import FLOAT32, PackPanels
-from tilery.schedules.cpu.blocking import LINE_FLOATS, even_block, skewed
+from tilery.schedules.cpu.blocking import LINE_FLOATS, skewed
 from tilery.schedules.cpu.generic import folded
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.microkernel import Microkernel
 from tilery.schedules.cpu.product import Product
+from tilery.schedules.cpu.strassen.formulas import (
+    DERIVED,
+    LEFT,
+    PACKED,
+    RESULT,
+    UNPACKED,
+    Terms,
+    signed_sum,
+)
 from tilery.schedules.cpu.tile import (
     INTERLEAVED,
     Sums,
     Tile,
-    best_tiles,
-    choose_splits,
-    each_panel,
-    fitting_tiles,
     rows_from,
 )
-from tilery.schedules.definition import Definition
-from tilery.schedules.machine import FLOAT_BYTES, KIB, Machine
-from tilery.schedules.precision.weights import STRASSEN_SIDE
 
-LEAST_PIXELS = 96
-"""With fewer, adding up the weights takes what the eighth product would."""
-PAIRS = 108
-"""The pairs of rows that make deriving a panel's operands cheap."""
-SLAB_BYTES = 32 * KIB
-"""A right operand of this size stays in the first cache while all the pairs of rows pass it."""
-ROW_CYCLES = 0.3
-"""What each step of a product waits for one row's value."""
-FEW_PASSES = 4
-"""If an open size turns out small, this many passes that derive operands in registers beat storing them."""
 UNROLLED = 4
-"""The steps of a product between its prefetches."""
+"""The steps of a product's reduction that are unrolled between two prefetches."""
 
-Terms = dict[int, int]
-"""A sum, as the sign of each term. A matrix's quarters are numbered 0 and 1 above, and 2 and 3 below."""
-LEFT: tuple[Terms, ...] = (
-    {2: 1, 3: 1},
-    {0: 1, 1: 1},
-    {0: 1},
-    {3: 1},
-    {0: 1, 3: 1},
-    {2: 1, 0: -1},
-    {1: 1, 3: -1},
-)
-"""The left operand of each product, from the input's quarters."""
-PACKED: tuple[Terms, ...] = ({0: 1}, {3: 1}, {1: 1, 3: -1}, {2: 1, 0: -1})
-"""The right operands of the first four, from the weight's quarters."""
-DERIVED: tuple[Terms, ...] = ({0: 1, 1: 1}, {0: 1, 1: 1, 2: 1}, {0: 1, 1: 1, 3: 1})
-"""Those of the other three, from the first four."""
-UNPACKED: tuple[Terms, ...] = ({0: 1}, {2: 1, 1: 1}, {3: 1, 0: 1}, {1: 1})
-"""The weight's quarters again, from the first four."""
-RESULT: tuple[Terms, ...] = ({4: 1, 3: 1, 1: -1, 6: 1}, {2: 1, 1: 1}, {0: 1, 3: 1}, {4: 1, 0: -1, 2: 1, 5: 1})
-"""Each quarter of the result, from the seven products."""
 
 _EXPONENT, _HUGE = 0x7F800000, 0x7F000000
 """The bits of a float's exponent, and of the least power of two whose inverse is no normal float."""
 
 
-def _combined(terms: Terms, value: Callable[[int], Expr]) -> Expr:
-    first, *others = terms
-    total = value(first)
-    for number in others:
-        total = total + value(number) if terms[number] > 0 else total - value(number)
-    return total
-
-
 @dataclass(frozen=True)
-class PackOperands(Move, stored_as="PackOperands"):
-    """From panels to (pairs of panels, `PACKED`, half the depth, width). A last panel's partner is zero."""
-
-    def shape(self, *shapes: Shape) -> Shape:
-        _, panels, *_, depth, width = shapes[0]
-        return ceil_div(panels, 2), len(PACKED), depth // 2, width
-
-    def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
-        (panels,), count = inputs, inputs[0].shape[1]
-
-        def element(index: Index) -> Expr:
-            pair, operand, k, column = index
-
-            def quarter(number: int) -> Expr:
-                panel, row = pair * 2 + number % 2, k + tensors.size(number // 2 * shape[2])
-                value = panels[(0, tensors.clamp(panel, count), *[0] * (len(panels.shape) - 4), row, column)]
-                return tensors.select(panel < tensors.size(count), value, 0)
-
-            value, *others = (_combined(terms, quarter) for terms in PACKED)
-            for number, other in enumerate(others, start=1):
-                value = tensors.select(operand == number, other, value)
-            return value
-
-        return tensors.compute(shape, element)
-
-
-def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
-    product = Product.of(definition, False)
-    microkernel = product.microkernel(definition, machine, Knobs())
-    if definition.plain_sums:
-        raise Declined(definition.plain_sums)
-    if product.unfolded or product.groups > 1 or product.depth % 2 or product.trimming:
-        raise Declined("it is no plain product of an even depth")
-    if min(product.depth, product.channels) < STRASSEN_SIDE or definition.repacks:
-        raise Declined("its weights are small, or change in each run")
-    if microkernel.weights != FLOAT32 or definition.arithmetic.is_integer:
-        raise Declined("sums of its operands would be rounded to a narrower type")
-    if product.typical_pixels < LEAST_PIXELS and not knobs.insists:
-        raise Declined("it has too few rows to repay adding up the weights")
-    pairs = ceil_div(product.typical_pixels, 2)
-    tile = _choose_tile(knobs, microkernel, pairs, ceil_div(product.channels, 2))
-    tiles = ceil_div(pairs, tile.rows)
-    default = even_block(tiles, PAIRS // tile.rows)
-    block = knobs.pick("block", default, (even_block(tiles, most) for most in (6, 9, 12, 18, 24, 36)))
-    splits = choose_splits(
-        knobs, machine, ceil_div(tiles, block), ceil_div(product.channels, 2 * tile.width), setup=1
-    )
-    return Schedule(
-        f"Strassen product, {tile}, block {2 * block * tile.rows}",
-        partial(_emit, product, tile, block * tile.rows, splits, _slab(product.depth // 2, tile)),
-        {definition.weight: (PackPanels(tile.width), PackOperands())},
-    )
-
-
-def _choose_tile(knobs: Knobs, microkernel: Microkernel, pairs: int, channels: int) -> Tile:
-    """Unlike in other products, a last panel is computed whole, and it is the rows that come from afar."""
-
-    def cycles(tile: Tile) -> float:
-        waiting = pairs * ROW_CYCLES
-        return tile.panels(channels) * (tile.cycles(pairs, tile.width) + waiting)
-
-    default = min((t for t in fitting_tiles(microkernel, channels) if t.rows >= t.vectors), key=cycles)
-    tiles = {f"{t.rows}x{t.vectors}": t for t in (default, *best_tiles(microkernel, pairs, channels))}
-    return tiles[knobs.pick("tile", next(iter(tiles)), tiles)]
-
-
-def _slab(half: int, tile: Tile) -> int:
-    """The equal part of half the depth that brings an operand nearest to `SLAB_BYTES`."""
-    parts = (steps for steps in range(1, half + 1) if half % steps == 0)
-    return min(parts, key=lambda steps: abs(math.log(steps * tile.width * FLOAT_BYTES / SLAB_BYTES)))
-
-
-def _emit(product: Product, tile: Tile, block: int, splits: int, slab: int, kernel: Kernel) -> None:
-    pairs, half = ceil_div(dims.volume(product.pixels), 2), product.depth // 2
-    with kernel.parallel_loop([splits, ceil_div(pairs, block)], kernel.definition.flops) as (split, number):
-        task = _Task(
-            kernel,
-            product,
-            tile,
-            Span.of(number, block, pairs),
-            slab,
-            rows=kernel.scratch(2 * product.depth, "rows"),
-            scales=kernel.scratch(2 * block, "scales"),
-            left=kernel.scratch(len(LEFT) * block * (half // slab) * skewed(slab), "left"),
-            right=kernel.scratch(len(DERIVED) * slab * tile.width, "right"),
-            products=kernel.scratch(block * len(LEFT) * tile.width, "products"),
-        )
-        with loops.serial(task.pairs.count, "pair") as pair:
-            task.stage(pair)
-
-        def multiply(panel: Expr) -> None:
-            def apart(method: Callable[[Expr], None]) -> None:
-                with loops.apart():
-                    method(panel)
-
-            is_few = not isinstance(pairs, int) and task.pairs.count <= FEW_PASSES * task.pairs_in_registers
-            loops.branch(is_few, partial(apart, task.multiply_few), partial(apart, task.multiply))
-
-        def finish(panel: Expr, _: Expr, first_channel: Expr, channels: int) -> None:
-            with loops.serial(task.pairs.count, "pair") as pair:
-                task.finish(pair, panel, first_channel, channels)
-
-        double = Tile(tile.rows, 2 * tile.vectors, tile.microkernel)
-        each_panel(double, product.channels, 1, split, splits, finish, before=multiply)
-
-
-@dataclass(frozen=True)
-class _Task:
+class Task:
     """A block of pairs of rows, and its scratch.
 
     Attributes:
@@ -236,6 +84,7 @@ class _Task:
         return (self.pairs.start + pair) * 2 + row
 
     def stage(self, pair: Expr) -> None:
+        """Read a pair of rows, scale each by a power of two, and store the seven left operands."""
         lanes, depth, half = self.tile.lanes, self.product.depth, self._half
         exponents = loops.allocate(2, "exponents", "int32")
         with loops.serial(2, "row") as row:
@@ -269,7 +118,7 @@ class _Task:
                     loops.store(
                         self.left,
                         self._left_at(part, number, pair) + k,
-                        _combined(terms, quarters.__getitem__),
+                        signed_sum(terms, quarters.__getitem__),
                     )
 
             with self._each_slab() as part:
@@ -289,7 +138,7 @@ class _Task:
         )
 
     def _packed(self, panel: Expr, offset: Expr) -> Callable[[int], Expr]:
-        """Loads the same element of each packed operand."""
+        """A function that loads the element at `offset` of a packed operand, given the operand's number."""
         size = self._half * self.tile.width
         return lambda number: loops.load(self.kernel.weights, (panel * len(PACKED) + number) * size + offset)
 
@@ -310,7 +159,7 @@ class _Task:
                 loops.bind(self._packed(panel, part * size + i)(number)) for number in range(len(PACKED))
             ]
             for number, terms in enumerate(DERIVED):
-                loops.store(self.right, number * size + i, _combined(terms, packed.__getitem__))
+                loops.store(self.right, number * size + i, signed_sum(terms, packed.__getitem__))
 
         loops.each_lane(size, tile.lanes, derive)
         with loops.serial(len(DERIVED), "product") as number, loops.serial(tiles, "tile") as step:
@@ -328,7 +177,7 @@ class _Task:
 
     @property
     def pairs_in_registers(self) -> int:
-        """Of how many pairs the seven sums fit in registers, beside the seven operands and a row's value."""
+        """How many pairs' seven sums fit in registers, beside the seven operands and a row's value."""
         return (self.tile.microkernel.registers - 1) // len(LEFT) - 1
 
     def multiply_few(self, panel: Expr) -> None:
@@ -349,7 +198,7 @@ class _Task:
                     loops.bind(microkernel.load(self.kernel.weights, start + n * size))
                     for n in range(len(PACKED))
                 ]
-                right += [loops.bind(_combined(terms, right.__getitem__)) for terms in DERIVED]
+                right += [loops.bind(signed_sum(terms, right.__getitem__)) for terms in DERIVED]
                 for (pair, totals), n in itertools.product(zip(pairs, sums, strict=True), range(len(LEFT))):
                     x = microkernel.broadcast(self.left, self._left_at(part, n, pair) + own_k)
                     microkernel.accumulate(totals[n], loops.bind(x), right[n])
@@ -363,7 +212,11 @@ class _Task:
     def _multiply_tile(
         self, part: Expr, number: Expr, step: Expr, right: Buffer, start: Expr, upcoming: Expr
     ) -> None:
-        """It prefetches the next tile's rows and, if there is one, its share of an `upcoming` operand."""
+        """One register tile of the product `number`, over the slab `part`.
+
+        It prefetches the next tile's rows and, unless `upcoming` is None, its share of the right operand that
+        starts there.
+        """
         tile, slab, pitch = self.tile, self.slab, skewed(self.slab)
         share, sums = ceil_div(tile.width * tile.rows, self.pairs.block), Sums(tile, tile.width)
         origin = loops.bind(self._left_at(part, number, step * tile.rows), "origin")
@@ -389,6 +242,7 @@ class _Task:
         loops.branch(part < 1, keep, partial(keep, adding=True))
 
     def finish(self, pair: Expr, panel: Expr, first_channel: Expr, channels: int) -> None:
+        """Combine a pair's seven products into its two rows of the result, scale those back and store them."""
         lanes, width = self.tile.lanes, self.tile.width
         done = loops.allocate(4 * width, "done")
         scales = [loops.bind(loops.load(self.scales, pair * 2 + row)) for row in range(2)]
@@ -400,7 +254,7 @@ class _Task:
             ]
             for quarter, terms in enumerate(RESULT):
                 loops.store(
-                    done, quarter * width + j, _combined(terms, products.__getitem__) * scales[quarter // 2]
+                    done, quarter * width + j, signed_sum(terms, products.__getitem__) * scales[quarter // 2]
                 )
 
         def sum_plainly() -> None:
@@ -412,7 +266,7 @@ class _Task:
                     for quarter, terms in enumerate(UNPACKED):
                         x = loops.load(self.left, self._left_at(part, row * 2 + quarter // 2, pair) + k)
                         at, weight = (row * 2 + quarter % 2) * width + j, self._packed(panel, offset + j)
-                        loops.store(done, at, x * _combined(terms, weight) + loops.load(done, at))
+                        loops.store(done, at, x * signed_sum(terms, weight) + loops.load(done, at))
 
                 loops.each_lane(width, lanes, add)
 
