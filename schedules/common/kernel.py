@@ -27,7 +27,8 @@ from tilery.schedules.common.evaluator import Evaluator, Forms
 from tilery.schedules.common.expressions import TeTensor, is_reduction
 from tilery.schedules.common.knobs import Choice, Knobs
 from tilery.schedules.common.loops import Buffer
-from tilery.schedules.definition import Definition, decode, element_type, encode
+from tilery.schedules.definition import Definition
+from tilery.schedules.encodings import decode, element_type, encode
 from tilery.schedules.machine import Machine
 from tilery.schedules.permutations import Permutation
 from tilery.schedules.storage import Storage

@@ -13,7 +13,7 @@ from tilery.dsl.symbolic.dims import Shape
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 from tilery.schedules.common import loops
 from tilery.schedules.common.loops import Buffer
-from tilery.schedules.definition import encode
+from tilery.schedules.encodings import encode
 
 WORD_BYTES = 4
 

@@ -18,9 +18,9 @@ from tilery.dsl.symbolic.dims import Shape, Size
 from tilery.dsl.symbolic.formulas import Builder
 from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
+from tilery.schedules.common.contiguity import streaming_variables
 from tilery.schedules.common.expressions import axes_of
 from tilery.schedules.common.kernel import BaseKernel, Operand
-from tilery.schedules.common.stages import streaming_variables
 from tilery.schedules.storage import Storage
 
 EachTask: TypeAlias = Callable[[Shape, Callable[[Index], None]], None]

@@ -13,11 +13,11 @@ from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Size, ceil_div
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
+from tilery.schedules.common.contiguity import lies_along
 from tilery.schedules.common.kernel import Declined, Operand, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.loops import Buffer, Span
 from tilery.schedules.common.packing import FLOAT32
-from tilery.schedules.common.stages import lies_along
 from tilery.schedules.cpu.blocking import LINE_FLOATS, block_of, skewed
 from tilery.schedules.cpu.instructions import microkernel_for
 from tilery.schedules.cpu.kernel import Kernel

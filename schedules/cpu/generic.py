@@ -14,17 +14,11 @@ from tilery.dsl.operation import Pointwise
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
+from tilery.schedules.common.contiguity import ignores_axes, lie_together, streaming_variables, walks_as_one
 from tilery.schedules.common.expressions import TeTensor, axes_of, body_of, dtype_of, size_of
 from tilery.schedules.common.kernel import Operand, Schedule
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.common.stages import (
-    Reduction,
-    emit_stages,
-    ignores_axes,
-    lie_together,
-    streaming_variables,
-    walks_as_one,
-)
+from tilery.schedules.common.stages import Reduction, emit_stages
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine

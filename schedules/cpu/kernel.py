@@ -24,7 +24,7 @@ from tilery.schedules.common.kernel import BaseKernel, line_bytes
 from tilery.schedules.common.loops import Buffer
 from tilery.schedules.common.packing import WORD_BYTES, OperandType
 from tilery.schedules.cpu.functions import FORMS
-from tilery.schedules.definition import decode, encode
+from tilery.schedules.encodings import decode, encode
 
 PARALLEL_WORK = 20_000
 """With fewer operations than this, a loop is over before another thread could join in."""

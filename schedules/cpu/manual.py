@@ -15,7 +15,8 @@ from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.cpu import generic
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.rewriting import Array, Rewriter, without_blocks
-from tilery.schedules.definition import Definition, element_type
+from tilery.schedules.definition import Definition
+from tilery.schedules.encodings import element_type
 from tilery.schedules.machine import Machine
 from tilery.schedules.storage import Storage
 

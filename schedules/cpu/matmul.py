@@ -14,11 +14,11 @@ from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import ceil_div
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
+from tilery.schedules.common.contiguity import lies_along
 from tilery.schedules.common.kernel import Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.loops import Span
 from tilery.schedules.common.packing import FLOAT32, PackPanels
-from tilery.schedules.common.stages import lies_along
 from tilery.schedules.cpu import scaling
 from tilery.schedules.cpu.blocking import even_block, skewed
 from tilery.schedules.cpu.image import Image

@@ -30,7 +30,8 @@ from tilery.schedules.cpu import generic
 from tilery.schedules.cpu.functions import INTEGER_FORMS
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.rewriting import Array, Rewriter, without_blocks
-from tilery.schedules.definition import Definition, decode, element_type
+from tilery.schedules.definition import Definition
+from tilery.schedules.encodings import decode, element_type
 from tilery.schedules.storage import Storage
 
 MOST_INLINED = 20_000

@@ -21,7 +21,7 @@ from tilery.schedules.common.expressions import size_of
 from tilery.schedules.common.foreign import PARALLEL, SERIAL, find_all, substituted
 from tilery.schedules.common.kernel import Operand
 from tilery.schedules.cpu.kernel import PARALLEL_WORK, Kernel
-from tilery.schedules.definition import element_type
+from tilery.schedules.encodings import element_type
 from tilery.schedules.storage import Storage
 
 STACK_ELEMENTS = 512

@@ -19,9 +19,9 @@ from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import ceil_div
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 from tilery.schedules.common import loops
+from tilery.schedules.common.contiguity import lies_along
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.common.stages import lies_along
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.combining import Team
 from tilery.schedules.gpu.kernel import Kernel, barrier

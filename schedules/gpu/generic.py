@@ -16,10 +16,11 @@ from tilery.dsl.filters.dense import Dense
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
+from tilery.schedules.common.contiguity import ignores_axes, streaming_variables
 from tilery.schedules.common.expressions import TeTensor, axes_of, shape_of
 from tilery.schedules.common.kernel import Declined, Operand, Schedule
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.common.stages import Reduction, emit_stages, ignores_axes, streaming_variables
+from tilery.schedules.common.stages import Reduction, emit_stages
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.kernel import THREADS, Kernel, barrier, shuffled
 from tilery.schedules.gpu.limits import FEWEST_THREADS, SIMD_WIDTH

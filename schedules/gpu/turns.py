@@ -13,7 +13,8 @@ from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Operand, Schedule
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.definition import Definition, element_type
+from tilery.schedules.definition import Definition
+from tilery.schedules.encodings import element_type
 from tilery.schedules.gpu.kernel import Kernel, quad_width, spread
 from tilery.schedules.machine import Machine
 from tilery.schedules.storage import Storage

@@ -13,7 +13,8 @@ from tilery.dsl.errors import GraphError, UnsupportedError, about
 from tilery.dsl.nodes import TrainingPhase
 from tilery.dsl.snapshot import Record
 from tilery.dsl.symbolic import dims
-from tilery.schedules.definition import Definition, element_type
+from tilery.schedules.definition import Definition
+from tilery.schedules.encodings import element_type
 from tilery.schedules.machine import Machine
 from tilery.schedules.module.dataflow import ArrayType, Dataflow, Operation, Value
 from tilery.schedules.module.kernels import Kernel, Kernels

@@ -9,7 +9,7 @@ from tvm import relax
 from tilery.dsl.symbolic import dims, tensors
 from tilery.schedules.calls import Call, Listing
 from tilery.schedules.common.kernel import KernelCode
-from tilery.schedules.definition import element_type
+from tilery.schedules.encodings import element_type
 from tilery.schedules.module.kernels import fingerprint
 from tilery.schedules.module.notes import ATTRIBUTE, CallNote, ControlNote, KernelNote, Notes, TensorNote
 from tilery.schedules.program import NO_CONTROL, Control, Slot

@@ -1,20 +1,19 @@
 """Keeping quantized activations in 8 bits: moves and concatenations take the codes, and not their values."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tilery.dsl.filters.blocks import Blocks, Upsample
 from tilery.dsl.filters.indexing import Expand, Gather, Slice, Split, Tile, Transpose
 from tilery.dsl.filters.padding import Pad
 from tilery.dsl.filters.quantization import CODE_RANGES, Centre, Dequantize, Quantize
-from tilery.dsl.filters.reshaping import Concat, Crop, Identity, Reshaping
+from tilery.dsl.filters.reshaping import Concat, Crop, Reshaping
 from tilery.dsl.filters.sizes import Filled
 from tilery.dsl.operation import Op, Pointwise
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.tensors import Expr
-from tilery.schedules.passes.building import remove_dead
-from tilery.schedules.passes.graph import Graph, Maker
-from tilery.schedules.passes.tensor import Id, Tensor
+from tilery.schedules.passes.graph import Graph
+from tilery.schedules.passes.rebuilding import Rebuilder, becoming
+from tilery.schedules.passes.tensor import Tensor
 
 DECODERS = (Dequantize, Centre)
 _MOVES = (Reshaping, Transpose, Slice, Split, Crop, Gather, Expand, Tile, Upsample, Blocks)
@@ -40,48 +39,6 @@ class FlippedZero(FlipSign, stored_as="flipped_zero"):
 
     def scalar(self, *values: Expr) -> Expr:
         return tensors.constant(128 if self.to == "uint8" else -128, self.to)
-
-
-class Rebuilder:
-    """Copies a graph tensor by tensor. A rule may add tensors ahead of one, and change or replace it."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self._maker = graph, Maker(graph)
-        self.tensors: dict[Id, Tensor] = {}
-        self._shared: dict[tuple[Op, tuple[Id, ...]], Tensor] = {}
-
-    def sources(self, tensor: Tensor) -> list[Tensor]:
-        return [self.tensors[id] for id in tensor.sources]
-
-    def add(self, name: str, op: Op, *sources: Tensor) -> Tensor:
-        """A new tensor, for one reader."""
-        tensor = self._maker.apply(name, op, *sources)
-        self.tensors[tensor.id] = tensor
-        return tensor
-
-    def share(self, name: str, op: Op, *sources: Tensor) -> Tensor:
-        """The same, but equal ones are made once."""
-        key = op, tuple(source.id for source in sources)
-        if key not in self._shared:
-            self._shared[key] = self.add(name, op, *sources)
-        return self._shared[key]
-
-    def run(self, rule: Callable[[Tensor], Tensor]) -> Graph:
-        """`rule` returns the tensor, perhaps changed, or else another that holds the same values."""
-        replaced: dict[Id, Id] = {}
-        for tensor in self.graph:
-            if replaced.keys() & tensor.sources:
-                tensor = replace(tensor, sources=tuple(replaced.get(id, id) for id in tensor.sources))
-            new = rule(tensor) if tensor.op else tensor
-            if new.id != tensor.id and tensor.can_be_elided:
-                replaced[tensor.id] = new.id
-            else:
-                self.tensors[tensor.id] = new if new.id == tensor.id else becoming(tensor, Identity(), new)
-        return remove_dead(replace(self.graph, tensors=self.tensors))
-
-
-def becoming(tensor: Tensor, op: Op, *sources: Tensor) -> Tensor:
-    return replace(tensor, op=op, sources=tuple(source.id for source in sources))
 
 
 def has_codes(graph: Graph) -> bool:

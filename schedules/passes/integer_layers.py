@@ -16,9 +16,10 @@ from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.arithmetic import Arithmetic
-from tilery.schedules.passes.codes import DECODERS, Rebuilder, are_scalars, becoming, has_codes, only_moves
+from tilery.schedules.passes.codes import DECODERS, are_scalars, has_codes, only_moves
 from tilery.schedules.passes.fusion import decoders
 from tilery.schedules.passes.graph import Graph
+from tilery.schedules.passes.rebuilding import Rebuilder, becoming
 from tilery.schedules.passes.tensor import Id, Tensor
 from tilery.schedules.tensor_type import TensorType
 

@@ -75,7 +75,7 @@ def pipeline(
         ("order_for_training", order_for_training, True),
         _fitting(budget),
         ("choose_layouts", layout.choose_layouts, True),
-        ("concatenate_in_place", layout.concatenate_in_place, fused),
+        ("concatenate_in_place", views.concatenate_in_place, fused),
         ("reshape_in_place", views.reshape_in_place, fused),
         ("read_through_strides", views.read_through_strides, fused),
         ("join_regions", partial(join_regions, joins=claims.joins), fused and bool(claims.joins)),

@@ -7,13 +7,54 @@ from dataclasses import replace
 from tilery.dsl.filters.dense import Dense
 from tilery.dsl.filters.indexing import Slice, Split, Transpose
 from tilery.dsl.filters.matrices import Matmul
-from tilery.dsl.filters.reshaping import Crop, Identity, Reshaping
+from tilery.dsl.filters.reshaping import Concat, Crop, Identity, Reshaping
 from tilery.dsl.operation import Op
 from tilery.dsl.symbolic.dims import Shape
-from tilery.schedules.passes.graph import Graph, Region, Role
+from tilery.schedules.passes.graph import Graph, Maker, Region, Role
 from tilery.schedules.passes.tensor import Id, Tensor
 from tilery.schedules.permutations import Order, follow_order, is_permutation
 from tilery.schedules.storage import Storage
+
+
+def concatenate_in_place(graph: Graph) -> Graph:
+    """Place the inputs of each concatenation inside its result. An input that cannot move is copied there."""
+    maker, storage, regions = Maker(graph), dict(graph.storage), list[Region]()
+    placed: set[Id] = set()
+    changed: dict[Id, list[Tensor]] = {}
+
+    def can_move(piece: Id, joined: Id) -> bool:
+        is_alike = (storage[piece].encoding, storage[piece].order) == (
+            storage[joined].encoding,
+            storage[joined].order,
+        )
+        return is_alike and piece not in placed and not graph.is_pinned(piece)
+
+    for region in reversed(graph.regions):  # outer concatenations first, so that inner ones nest in them
+        joined = graph[region.results[0]]
+        outer = storage[joined.id]
+        if (
+            not isinstance(joined.op, Concat)
+            or graph.is_pinned(joined.id)
+            or any(storage[piece].encoding not in (outer.encoding, "float32") for piece in joined.sources)
+            or not any(can_move(piece, joined.id) for piece in joined.sources)
+        ):
+            regions.append(region)
+            continue
+        regions.append(replace(region, role=Role.IN_PLACE_CONCAT))
+        sources, pieces, copies = graph.sources(joined), list[Id](), list[Tensor]()
+        for piece, start in zip(sources, joined.op.starts(*(piece.shape for piece in sources)), strict=True):
+            if not can_move(piece.id, joined.id):
+                piece = maker.copy(f"{joined.name}.part{len(pieces)}", piece, outer.encoding)
+                copies.append(piece)
+                regions.append(Region.of(piece.id))
+            storage[piece.id] = outer.part(joined.op.axis, start, piece.shape)
+            placed.add(piece.id)
+            pieces.append(piece.id)
+        changed[joined.id] = [*copies, replace(joined, sources=tuple(pieces))]
+    if not changed:
+        return graph
+    tensors = (new for tensor in graph for new in changed.get(tensor.id, [tensor]))
+    return replace(graph.having(tensors), regions=tuple(reversed(regions)), storage=storage)
 
 
 def _sharing_bytes(graph: Graph) -> set[Id]:

@@ -21,10 +21,10 @@ from tilery.dsl.symbolic.dims import Shape, ceil_div
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 from tilery.schedules.arithmetic import Arithmetic
 from tilery.schedules.common import loops
+from tilery.schedules.common.contiguity import lies_along
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.loops import Buffer, Span
-from tilery.schedules.common.stages import lies_along
 from tilery.schedules.cpu import functions
 from tilery.schedules.cpu.blocking import block_of, skewed
 from tilery.schedules.cpu.instructions import microkernel_for

@@ -18,7 +18,7 @@ from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.pipeline import costs, terms
 from tilery.schedules.cpu.pipeline.stages import Stage
 from tilery.schedules.cpu.pipeline.terms import Term
-from tilery.schedules.definition import decode
+from tilery.schedules.encodings import decode
 
 Position = Mapping[Term, Expr]
 """The value of each axis."""

@@ -10,7 +10,8 @@ from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.cpu.pipeline import costs, inlining
 from tilery.schedules.cpu.pipeline.groups import Group, Limits, group_stages
-from tilery.schedules.cpu.pipeline.stages import Stage, likely, read_stages
+from tilery.schedules.cpu.pipeline.reading import read_stages
+from tilery.schedules.cpu.pipeline.stages import Stage, likely
 from tilery.schedules.cpu.pipeline.writing import write_groups
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine

@@ -21,7 +21,7 @@ from tilery.schedules.cpu.pipeline.nests import CHAINS, Nest
 from tilery.schedules.cpu.pipeline.packing import CONFLICTING_STRIDE
 from tilery.schedules.cpu.pipeline.stages import Stage
 from tilery.schedules.cpu.pipeline.terms import Term
-from tilery.schedules.definition import element_type
+from tilery.schedules.encodings import element_type
 from tilery.schedules.storage import Storage
 
 Box = Mapping[Term, tuple[Expr, Expr]]

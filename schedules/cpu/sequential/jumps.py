@@ -12,7 +12,7 @@ from tilery.schedules.common.kernel import Operand
 from tilery.schedules.common.stages import emit_stages
 from tilery.schedules.cpu.generic import Grain, emit_stage
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.definition import element_type
+from tilery.schedules.encodings import element_type
 from tilery.schedules.storage import Storage
 
 

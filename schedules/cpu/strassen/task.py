@@ -177,7 +177,7 @@ class Task:
 
     @property
     def pairs_in_registers(self) -> int:
-        """How many pairs' seven sums fit in registers, beside the seven operands and a row's value."""
+        """How many pairs' seven sums fit in registers, beside seven operands and a row's value."""
         return (self.tile.microkernel.registers - 1) // len(LEFT) - 1
 
     def multiply_few(self, panel: Expr) -> None:
@@ -242,7 +242,7 @@ class Task:
         loops.branch(part < 1, keep, partial(keep, adding=True))
 
     def finish(self, pair: Expr, panel: Expr, first_channel: Expr, channels: int) -> None:
-        """Combine a pair's seven products into its two rows of the result, scale those back and store them."""
+        """Combine a pair's seven products into two rows of the result, and store them with their scales."""
         lanes, width = self.tile.lanes, self.tile.width
         done = loops.allocate(4 * width, "done")
         scales = [loops.bind(loops.load(self.scales, pair * 2 + row)) for row in range(2)]
