@@ -13,6 +13,7 @@ from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Dim, Symbol
 from tilery.dsl.symbolic.formulas import FUNCTIONS
 from tilery.schedules.common import loops
+from tilery.schedules.common.expressions import DIVISIONS
 from tilery.schedules.common.foreign import PARALLEL, find_all, substituted
 from tilery.schedules.common.kernel import KernelCode
 from tilery.schedules.cpu.kernel import PARALLEL_WORK, is_scalar_call
@@ -33,7 +34,6 @@ _KINDS = {
     tirx.ForKind.UNROLLED: "unrolled",
     tirx.ForKind.THREAD_BINDING: "threads",
 }
-_DIVISIONS = tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod
 
 
 def rule_of(step: Step) -> str:
@@ -181,7 +181,7 @@ class _Census:
         for call in find_all(statement, tvm.ir.Call):
             if is_scalar_call(call.op.name) and (name := call.op.name.rpartition(".")[2]) in FUNCTIONS:
                 self.calls[name] += times
-        for division in find_all(statement, _DIVISIONS):
+        for division in find_all(statement, DIVISIONS):
             is_constant = isinstance(getattr(division.b, "value", division.b), int | tirx.IntImm)
             if "int" in str(division.ty.dtype) and not is_constant:
                 self.counts["divisions"] += times * _lanes(division)

@@ -97,14 +97,8 @@ class Storage:
 
     def __str__(self) -> str:
         order = "".join(map(str, self.order))
-        layout = (
-            "NHWC"
-            if self.order == channels_last(4)
-            else "row-major"
-            if sorted(order) == [*order]
-            else f"axes {order}"
-        )
+        names = {channels_last(4): "NHWC", tuple(sorted(self.order)): "row-major"}
+        layout = names.get(self.order, f"axes {order}")
         place = "" if self.is_whole else f", from {self.start} of {self.whole}"
-        return f"{self.encoding}, {layout}{place}" + (
-            "" if set(self.step) <= {1} else f" in steps of {self.step}"
-        )
+        steps = "" if set(self.step) <= {1} else f" in steps of {self.step}"
+        return f"{self.encoding}, {layout}{place}{steps}"

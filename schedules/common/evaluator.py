@@ -10,7 +10,17 @@ from tvm import tirx
 
 from tilery.dsl.symbolic import tensors
 from tilery.dsl.symbolic.tensors import Expr, Index
-from tilery.schedules.common.expressions import TeTensor, axes_of, body_of, children, is_load, parts_of
+from tilery.schedules.common.expressions import (
+    COMPARISONS,
+    DIVISIONS,
+    LARGEST_INDEX,
+    TeTensor,
+    axes_of,
+    body_of,
+    children,
+    is_load,
+    parts_of,
+)
 from tilery.schedules.common.loops import bind, split_off_lane
 
 Readers: TypeAlias = Mapping[TeTensor, Callable[[Index], Expr]]
@@ -33,8 +43,6 @@ _FOLDING: dict[type, Callable[[Expr, Expr], Expr]] = {
 """Operators that fold constants. They are for integers: on floats they ignore NaN and signed zero."""
 
 
-_COMPARISONS = tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE
-_DIVISIONS = tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod
 _OVERFLOWING: dict[type, str] = {tirx.Add: "add", tirx.Sub: "subtract", tirx.Mul: "multiply"}
 
 
@@ -107,8 +115,7 @@ class Evaluator:
 
     def _operation(self, e: Expr, operands: list[_Term]) -> _Term:
         if not operands and not is_load(e):
-            # No index is made with so large a constant, and a hash of one is.
-            return _Term(e, isinstance(e, tirx.IntImm) and abs(e.value) >= 2**31)
+            return _Term(e, isinstance(e, tirx.IntImm) and abs(e.value) >= LARGEST_INDEX)
         parts = [operand.expr for operand in operands]
         if is_load(e):
             return _Term(self.element(e.args[0].op, tuple(part.astype("int64") for part in parts)), True)
@@ -127,9 +134,9 @@ class Evaluator:
             return tirx.call_intrin(e.ty, e.op, *parts)
         if isinstance(e, tirx.Cast):
             return parts[0].astype(tensors.dtype_of(e))
-        if dtype == "bool" and isinstance(e, _COMPARISONS):  # TVM would compare them as floats
+        if dtype == "bool" and isinstance(e, COMPARISONS):  # TVM would compare them as floats
             parts, dtype = [tensors.converted(part, "int32") for part in parts], "int32"
-        is_by_constant = type(e) in _DIVISIONS and dtype == "int64" and isinstance(parts[1], tirx.IntImm)
+        is_by_constant = type(e) in DIVISIONS and dtype == "int64" and isinstance(parts[1], tirx.IntImm)
         if is_by_constant and parts[1].value > 1 and (split := split_off_lane(parts[0], parts[1].value)):
             divided = type(e)(split[0], parts[1])
             return divided + split[1] if isinstance(e, tirx.Mod | tirx.FloorMod) else divided

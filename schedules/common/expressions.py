@@ -15,6 +15,11 @@ from tilery.dsl.symbolic.tensors import Expr
 TeTensor: TypeAlias = Any
 """A TE tensor, known by its operation: the tensors themselves overload `==`."""
 
+COMPARISONS = tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE
+DIVISIONS = tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod
+LARGEST_INDEX = 2**31
+"""No index is made with so large a constant. One that is this large is data, such as part of a hash."""
+
 _ON_SIZES: dict[type, Callable[[Size, Size], Size]] = {
     tirx.Add: operator.add,
     tirx.Sub: operator.sub,

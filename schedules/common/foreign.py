@@ -7,6 +7,7 @@ from tvm import tirx
 
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.symbolic import tensors
+from tilery.schedules.common.loops import is_scratch
 
 MOST_STACK_ELEMENTS = 16384
 """A larger allocation outside the global scope could overflow a thread's stack."""
@@ -23,10 +24,6 @@ def find_all(root: Any, kind: Any) -> list[Any]:
 def substituted(root: Any, values: dict[int, Any]) -> Any:
     """`root` with other values for some variables, which are given by address."""
     return tvm_ffi.structural_map(root, (tirx.Var, lambda v: values.get(v.id_, v))) if values else root
-
-
-def is_scratch(statement: Any) -> bool:
-    return isinstance(statement, tirx.AllocBuffer) and statement.buffer.scope() == "global"
 
 
 def is_launch(statement: Any) -> bool:

@@ -39,6 +39,11 @@ class Slide:
     size: Size = 1
     is_transposed: bool = False
 
+    @property
+    def span(self) -> int:
+        """The inputs from a window's first tap to its last."""
+        return (self.kernel - 1) * self.dilation + 1
+
     def position(self, output: Expr, tap: Expr) -> tuple[Expr, list[Expr]]:
         """The input that a tap of an output reads, and the conditions for that to exist."""
         before, conditions = tensors.size(self.before), []
@@ -51,7 +56,7 @@ class Slide:
     @property
     def is_inside(self) -> bool:
         """Whether it is certain that no tap falls in the padding."""
-        reach = (self.size - 1) * self.stride + (self.kernel - 1) * self.dilation - self.before
+        reach = (self.size - 1) * self.stride + self.span - 1 - self.before
         is_one_to_one = (self.kernel, self.before, self.size) == (1, 0, (self.source - 1) // self.stride + 1)
         if self.is_transposed:
             return is_one_to_one and self.stride == 1

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import tvm
 import tvm.script.ir_builder.tirx as T
 import tvm_ffi
 from tvm import tirx
@@ -127,6 +128,17 @@ def load(buffer: Buffer, index: Expr) -> Expr:
 def vector(start: Expr, count: int) -> Expr:
     """An index for `count` elements side by side."""
     return tirx.Ramp(size(start), size(1), count)
+
+
+def strided_shuffle(stride: int, count: int) -> tuple[list[int], list[int]]:
+    """How to load `count` elements that lie `stride` apart with whole vectors of `count` lanes.
+
+    Returns the offset of each vector, and the position of each element in their concatenation. The last
+    vector is moved back, so that nothing beyond the last element is loaded.
+    """
+    span = (count - 1) * stride + 1
+    starts = [min(start, span - count) for start in range(0, span, count)]
+    return starts, [at // count * count + at - starts[at // count] for at in range(0, span, stride)]
 
 
 def allocate(count: Size, name: str, dtype: str = "float32", scope: str = "local") -> Buffer:
@@ -312,3 +324,17 @@ def sequence_of(statements: list[Any]) -> Any:
     if len(statements) > 1:
         return tirx.SeqStmt(statements)
     return statements[0] if statements else tirx.Evaluate(0)
+
+
+def is_scratch(statement: Any) -> bool:
+    return isinstance(statement, tirx.AllocBuffer) and statement.buffer.scope() == "global"
+
+
+def pointer_to(dtype: object) -> Any:
+    """The type of a pointer to global memory."""
+    return tvm.ir.PointerType(tvm.ir.PrimType(str(dtype)), "global")
+
+
+def dummy_store() -> None:
+    """A store that nothing reads, for the body of a loop that TVM would drop if it were empty."""
+    store(allocate(1, "unused"), 0, constant(0))

@@ -21,6 +21,7 @@ from tvm import tirx
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.tensors import Expr, dtype_of, size
 from tilery.schedules.common import loops
+from tilery.schedules.common.expressions import DIVISIONS
 from tilery.schedules.common.kernel import line_bytes
 from tilery.schedules.machine import Machine
 
@@ -35,16 +36,8 @@ def symbol_for(function: Any, machine: Machine) -> str:
     return "k" + hashlib.sha256(facts.encode()).hexdigest()
 
 
-def _pointer(dtype: object) -> Any:
-    return tvm.ir.PointerType(tvm.ir.PrimType(str(dtype)), "global")
-
-
 def _declared_at(buffer: Any, address: Expr) -> Any:
-    return tirx.DeclBuffer(buffer, data=tirx.reinterpret(_pointer(buffer.dtype), address))
-
-
-def _is_scratch(statement: Any) -> bool:
-    return isinstance(statement, tirx.AllocBuffer) and statement.buffer.scope() == "global"
+    return tirx.DeclBuffer(buffer, data=tirx.reinterpret(loops.pointer_to(buffer.dtype), address))
 
 
 def _through_memory(variable: Any, value: Expr) -> list[Any]:
@@ -87,11 +80,11 @@ def _with_float_sizes_hoisted(statements: list[Any], parameters: list[Any]) -> t
 
 
 def as_c_function(function: Any, worker_scratch: int) -> Any:
-    address = tirx.Var("args", _pointer("int64"))
-    reply = tirx.Var("tasks", _pointer("int64"))
+    address = tirx.Var("args", loops.pointer_to("int64"))
+    reply = tirx.Var("tasks", loops.pointer_to("int64"))
     phase, first, last, worker = (tirx.Var(name, "int64") for name in ("phase", "first", "last", "worker"))
     statements = loops.statements_of(function.body.block.body)
-    given = [*function.params, *(statement.buffer for statement in statements if _is_scratch(statement))]
+    given = [*function.params, *(statement.buffer for statement in statements if loops.is_scratch(statement))]
     args = tirx.decl_buffer((len(given) + 1,), "int64", "args", layout=None)
     answer = tirx.decl_buffer((1,), "int64", "answer", layout=None)
     body = [tirx.DeclBuffer(args, data=address), tirx.DeclBuffer(answer, data=reply)]
@@ -103,7 +96,7 @@ def as_c_function(function: Any, worker_scratch: int) -> Any:
     for number, loop in enumerate(statement for statement in statements if isinstance(statement, tirx.For)):
         task, offset = [], 0
         for statement in loops.statements_of(loop.body):
-            if _is_scratch(statement):
+            if loops.is_scratch(statement):
                 buffer = statement.buffer
                 statement = _declared_at(buffer, args[len(given)] + worker * worker_scratch + offset)
                 offset += dims.typical(line_bytes(int(buffer.shape[0]), str(buffer.dtype)))
@@ -144,12 +137,11 @@ def _with_dividing_branches_scalar(function: Any) -> Any:
     LLVM 22 vectorizes a loop around such a branch wrongly: it divides only if the first lane takes the
     branch. It leaves a loop alone that prefetches, as it does one that already has vectors.
     """
-    divisions = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
     prefetch = tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", function.params[0], 0, 3, 1))
 
     def marked(arm: Any) -> Any:
         found: list[Any] = []
-        tvm_ffi.structural_walk(arm, ((*divisions, tirx.Ramp), found.append))
+        tvm_ffi.structural_walk(arm, ((*DIVISIONS, tirx.Ramp), found.append))
         if any(isinstance(e, tirx.Ramp) for e in found):
             return arm
         divides = any(dtype_of(e) == "int64" and not isinstance(e.b, tirx.IntImm) for e in found)

@@ -50,7 +50,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 
 def _emit_nothing(kernel: Kernel) -> None:
     with kernel.parallel_loop([1], 0):
-        loops.store(loops.allocate(1, "unused"), 0, tensors.constant(0))
+        loops.dummy_store()
 
 
 def total_type(reduction: TeTensor) -> str:
@@ -127,12 +127,8 @@ def folded(totals: loops.Buffer, count: int, lanes: int, combine: Callable[[Expr
 
 def _in_strips(start: Expr, extent: dims.Size | Expr, width: int, body: Callable[[Expr, int], None]) -> None:
     """Call `body(position, count)` over a range: strips of `width`, and then what is left."""
-    if isinstance(extent, int):
-        loops.in_vectors(extent, width, lambda offset, count: body(start + offset, count))
-        return
-    loops.Span(start, tensors.size(extent)).in_vectors(
-        width, lambda offset, count: body(start + offset, count)
-    )
+    span = loops.Span(start, extent if isinstance(extent, int) else tensors.size(extent))
+    span.in_vectors(width, lambda offset, count: body(start + offset, count))
 
 
 def _lying_together(kernel: Kernel, axis: int) -> list[int]:

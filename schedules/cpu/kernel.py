@@ -82,7 +82,7 @@ class Kernel(BaseKernel):
     def jump_if(self, condition: Expr) -> None:
         """End the step and take its jump. Ask outside any loop."""
         with loops.parallel(tensors.select(condition, tensors.size(JUMP), 0), "jump"):
-            loops.store(loops.allocate(1, "unused"), 0, tensors.constant(0))
+            loops.dummy_store()
 
     @contextmanager
     def _with_scalars_loaded(self) -> Iterator[None]:
@@ -131,7 +131,7 @@ class Kernel(BaseKernel):
         words = self.weights if position is None else self.packed[position]
         if str(words.dtype) == type_.dtype:
             return words
-        pointer = tvm.ir.PointerType(tvm.ir.PrimType(type_.dtype), "global")
+        pointer = loops.pointer_to(type_.dtype)
         count = words.shape[0] * (WORD_BYTES // type_.bytes)
         return T.decl_buffer((count,), type_.dtype, data=tirx.reinterpret(pointer, words.data), layout=None)
 
@@ -147,8 +147,7 @@ class Kernel(BaseKernel):
         *start, tasks = loops.statements_of(loop.body)
         scratch, rest = list[Any](), list[Any]()
         for statement in loops.statements_of(tasks.body):
-            is_scratch = isinstance(statement, tirx.AllocBuffer) and statement.buffer.scope() == "global"
-            (scratch if is_scratch else rest).append(statement)
+            (scratch if loops.is_scratch(statement) else rest).append(statement)
         return _with_body(loop, [*scratch, *start, _with_body(tasks, rest)])
 
 

@@ -58,15 +58,14 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     if dims.below(count, machine.lanes // 2) and math.prod(s.kernel for s in pooling.slides) <= UNROLLED**2:
         raise Declined("its few channels would leave most lanes empty")
     last, channels = pooling.slides[-1], block_of(count, CHANNELS, machine.lanes)
-    span = (last.kernel - 1) * last.dilation + 1
-    columns = even_block(last.size, max(ROW_VALUES // channels // last.stride, span))
+    columns = even_block(last.size, max(ROW_VALUES // channels // last.stride, last.span))
     return Schedule(f"pooling, block {columns}×{channels}", partial(_emit, pooling, (columns, channels)))
 
 
 def _emit(pooling: Pooling, block: tuple[int, int], kernel: Kernel) -> None:
     (*outer, last), (width, pitch), x, lanes = pooling.slides, block, kernel.source(0), kernel.machine.lanes
     combine, start = pooling.combine, pooling.start
-    room = (width - 1) * last.stride + (last.kernel - 1) * last.dilation + 1
+    room = (width - 1) * last.stride + last.span
     counts = [
         x.shape[0],
         *(slide.size for slide in outer),

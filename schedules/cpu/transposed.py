@@ -31,12 +31,12 @@ from tilery.schedules.machine import Machine
 
 def halo(slide: Slide) -> int:
     """The extra inputs that a block of one phase's outputs reads."""
-    return ceil_div((slide.kernel - 1) * slide.dilation, slide.stride)
+    return ceil_div(slide.span - 1, slide.stride)
 
 
 def phase_origin(slide: Slide) -> Size:
     """The first input that output `q` of any phase reads, counted from `q`."""
-    return ceil_div(slide.before - (slide.kernel - 1) * slide.dilation, slide.stride)
+    return ceil_div(slide.before - (slide.span - 1), slide.stride)
 
 
 def phase_tap(slide: Slide, phase: Expr, tap: Expr) -> tuple[Expr, Expr]:

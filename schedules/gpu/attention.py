@@ -10,15 +10,13 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 from tvm import tirx
 
-from tilery.dsl.filters.matrices import Matmul
-from tilery.dsl.filters.reduction import Softmax
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import ceil_div
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 from tilery.schedules.common import loops
+from tilery.schedules.common.attention import LOWEST, Attention, attention_stages
 from tilery.schedules.common.contiguity import lies_along
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
@@ -36,8 +34,6 @@ from tilery.schedules.passes import tensor as typed
 
 KEYS = 32
 """In a block."""
-LOWEST = float(np.finfo(np.float32).min)
-"""Where a row's largest score starts. Minus infinity would give NaN for a block that is all masked."""
 WIDEST_HEAD = 128
 """Of the values. A block of them and the slabs of the scores then just fit in threadgroup memory."""
 
@@ -49,9 +45,7 @@ def claim(graph: graphs.Graph, last: typed.Tensor) -> list[typed.Tensor]:
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
-    stages = [stage for position in definition.heavy if (stage := definition.stage_at(position))]
-    if [type(stage.op) for stage in stages] != [Matmul, Softmax, Matmul] or len(definition.results) > 1:
-        raise Declined("it is no attention")
+    stages = attention_stages(definition)
     if not dims.below(stages[2].shape[-1], WIDEST_HEAD + 1):
         raise Declined("its heads are too wide for threadgroup memory")
     *batch, queries, _ = stages[0].shape
@@ -68,36 +62,30 @@ def _emit(rows: int, kernel: Kernel) -> None:
         _Queries(kernel, rows, thread, matrix, block).attend()
 
 
-class _Queries:
+class _Queries(Attention):
     """One threadgroup's work, and what each of its threads keeps of its own query's row."""
 
     def __init__(self, kernel: Kernel, rows: int, thread: Expr, matrix: Expr, block: Expr) -> None:
+        super().__init__(kernel)
         self.kernel, self.thread, self.block = kernel, thread, block
-        definition = kernel.definition
-        self.scores_at, self.softmax_at, _ = definition.heavy
-        first, softmax, second = (definition.stages[n - len(definition.inputs)] for n in definition.heavy)
-        self.logits_at, self.weights_at = softmax.sources[0], second.sources[0]
-        self.q, self.k, self.v = (kernel.tensors[n] for n in (*first.sources, second.sources[1]))
         # Reshapes may lie between the products, so a matrix is known by its number.
         self.score_batch, self.result_batch = (
-            tuple(loops.bind(at, "matrix") for at in tensors.unravel(matrix, stage.shape[:-2]))
-            for stage in (first, second)
+            tuple(loops.bind(at, "matrix") for at in tensors.unravel(matrix, shape[:-2]))
+            for shape in (self.score_shape, self.result_shape)
         )
-        self.queries, self.keys = first.shape[-2:]
-        self.depth, self.width = dims.typical(self.q.shape[-1]), dims.typical(self.v.shape[-1])
         self.scoring = Tiling(rows, KEYS, 2 * SIDE, 1)
         self.weighing = Tiling(rows, max(1 << (self.width - 1).bit_length(), 2 * SIDE), KEYS, 1)
         self.team = Team(kernel.machine, thread, Tiling.threads, Tiling.threads // rows)
         self.query = loops.bind(block * rows + self.team.number, "query")
-        self.exists = self.query < tensors.size(self.queries)
+        self.exists = self.query < tensors.size(self.query_count)
         self.largest, self.total = (loops.Variable(tensors.constant(start)) for start in (LOWEST, 0))
         self.sums = loops.allocate(ceil_div(self.width, self.team.size), "weighted")
 
     def attend(self) -> None:
         self._each_column(lambda slot, _: loops.store(self.sums, slot, tensors.constant(0)))
-        with loops.serial(ceil_div(self.keys, KEYS), "round") as number:
+        with loops.serial(ceil_div(self.key_count, KEYS), "round") as number:
             logits = self._logits(number)
-            values = self._slabs(self.weighing, self.result_batch, self.keys)
+            values = self._slabs(self.weighing, self.result_batch, self.key_count)
             decay = self._exponentiate(logits, values)
             values.stage_right(self._factor(self.v, -1), tensors.size(0), number)
             values.multiply()
@@ -149,10 +137,10 @@ class _Queries:
             column = loops.bind(slot * team.size + team.member, "column")
             key = loops.bind(number * KEYS + column, "key")
             loops.store(logits, slot, tensors.constant(-math.inf))
-            with loops.only_if(tirx.all(self.exists, key < tensors.size(self.keys))):
+            with loops.only_if(tirx.all(self.exists, key < tensors.size(self.key_count))):
                 score = loops.load(scores.sums.memory, self.scoring.sum_slot(team.number, column))
                 index = (*self.score_batch, self.query, key)
-                loops.store(logits, slot, self.kernel.carry(self.scores_at, self.logits_at, index, score)[1])
+                loops.store(logits, slot, self.logit(index, score))
         return logits
 
     def _exponentiate(self, logits: loops.Buffer, values: Slabs) -> Expr:
@@ -178,10 +166,8 @@ class _Queries:
         def weigh_undefined() -> None:
             """A softmax with no positive total is NaN throughout, which a guard after it may replace."""
             self._each_column(lambda slot, _: loops.store(self.sums, slot, tensors.constant(0)))
-            with loops.serial(self.keys, "key") as key:
-                undefined = {kernel.unrounded(self.softmax_at): tensors.constant(math.nan)}
-                weights = kernel.tensors[self.weights_at].te.op
-                weight = loops.bind(kernel.evaluator(undefined).element(weights, (*index, key)))
+            with loops.serial(self.key_count, "key") as key:
+                weight = self.undefined_weight((*index, key))
 
                 def add(slot: Expr, column: Expr) -> None:
                     term = weight * self._read(self.v, (*self.result_batch, key, column))

@@ -14,7 +14,6 @@ from tvm import tirx
 
 from tilery.dsl.filters.norms.group import GroupNorm, PooledStatistics
 from tilery.dsl.filters.norms.instance import InstanceStatistics
-from tilery.dsl.operation import Access
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
@@ -42,7 +41,7 @@ def join(graph: Graph, statistics: Sequence[Tensor], readers: Sequence[Tensor]) 
     return (
         isinstance(norm.op, GroupNorm)
         and norm.sources[0] == x.id
-        and all(t.op and t.op.access is Access.POINTWISE and t.shape == x.shape for t in readers)
+        and all(t.is_pointwise and t.shape == x.shape for t in readers)
         and result.long_axes == graph.storage[x.id].long_axes
         and 0 not in x.shape
     )

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import tvm
 from tvm import tirx
 
 from tilery.dsl.symbolic.tensors import Expr, dtype_of
@@ -104,7 +103,7 @@ class _Translator(Scalars):
         statements = self._block(inner.body)
         bases, offsets, declared = [], [], []
         for _, buffer in sorted(self._device.items()):
-            pointer = tvm.ir.PointerType(tvm.ir.PrimType(str(buffer.dtype)), "global")
+            pointer = loops.pointer_to(buffer.dtype)
             bases.append(tirx.Var(f"{buffer.name}_buffer", pointer))
             offsets.append(tirx.Var(f"{buffer.name}_offset", "int32"))
             start = tirx.call_intrin(pointer, "tirx.handle_add_byte_offset", bases[-1], offsets[-1])

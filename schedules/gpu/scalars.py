@@ -14,6 +14,7 @@ from tvm import tirx
 
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.symbolic.tensors import Expr, dtype_of, identical
+from tilery.schedules.common.expressions import COMPARISONS, DIVISIONS
 
 PRECISE = (
     *("exp", "log", "sqrt", "sin", "cos", "tan", "asin", "acos", "atan"),
@@ -39,7 +40,6 @@ WRAPPING = {tirx.Add: "tilery_add", tirx.Sub: "tilery_subtract", tirx.Mul: "tile
 
 _INT32, _ANY = (-(2**31), 2**31 - 1), (-(2**63), 2**63 - 1)
 _RANGES = {"bool": (0, 1), "uint8": (0, 255), "int8": (-128, 127), "uint16": (0, 65535), "int32": _INT32}
-_COMPARISONS = tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE
 _MODULAR: dict[type, Callable[[Expr, Expr], Expr]] = {
     tirx.Add: operator.add,
     tirx.Sub: operator.sub,
@@ -55,7 +55,6 @@ _AS_CALLS = {
     tirx.EQ: "equal",
 }
 _MIRRORED = {tirx.GT: tirx.LT, tirx.GE: tirx.LE}
-_DIVISIONS = tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod
 _SAME_IN_METAL = (
     "if_then_else",
     "reinterpret",
@@ -99,7 +98,7 @@ def _bounds(kind: type, a: Ranged, b: Ranged) -> tuple[int, int]:
     if kind in _MODULAR:
         corners = [_MODULAR[kind](x, y) for x in (a.low, a.high) for y in (b.low, b.high)]
         return (min(corners), max(corners)) if _ANY[0] <= min(corners) and max(corners) <= _ANY[1] else _ANY
-    if kind not in _DIVISIONS or b.low < 0 or a.low == _ANY[0]:
+    if kind not in DIVISIONS or b.low < 0 or a.low == _ANY[0]:
         return _ANY
     if kind in (tirx.Div, tirx.FloorDiv):
         return min(a.low, 0) // max(b.low, 1), max(a.high, 0) // max(b.low, 1)
@@ -110,7 +109,7 @@ def _arithmetic(kind: type, a: Expr, b: Expr, natural: bool = False, may_overflo
     """Of two integers. With `natural`, neither is negative."""
     if kind in WRAPPING and may_overflow:
         return tirx.call_pure_extern(dtype_of(a), WRAPPING[kind], a, b)
-    if kind not in _DIVISIONS:
+    if kind not in DIVISIONS:
         return {**_MODULAR, tirx.Min: tirx.min, tirx.Max: tirx.max}.get(kind, kind)(a, b)
     is_quotient = kind in (tirx.Div, tirx.FloorDiv)
     folds = isinstance(b, tirx.IntImm) and b.value > 0
@@ -218,7 +217,7 @@ class Scalars:
         return self._binary(e, dtype) if hasattr(e, "b") else self.load(e)
 
     def _binary(self, e: Expr, dtype: str) -> Expr:
-        if isinstance(e, _COMPARISONS) and dtype_of(e.a) == "int64":
+        if isinstance(e, COMPARISONS) and dtype_of(e.a) == "int64":
             return type(e)(*self._alike(self.integer(e.a), self.integer(e.b)))
         a, b = self.value(e.a), self.value(e.b)
         if dtype in ("uint8", "int8", "uint16"):  # C++ would widen the result, and not wrap it
@@ -226,7 +225,7 @@ class Scalars:
         if dtype_of(e.a) == "float32":
             return self._of_reals(type(e), dtype, a, b)
         is_signed_arithmetic = dtype == "int32" and type(e) in WRAPPING
-        is_division = "int" in dtype and isinstance(e, _DIVISIONS)
+        is_division = "int" in dtype and isinstance(e, DIVISIONS)
         return _arithmetic(type(e), a, b) if is_signed_arithmetic or is_division else type(e)(a, b)
 
     def _of_reals(self, kind: type, dtype: str, a: Expr, b: Expr) -> Expr:

@@ -16,7 +16,8 @@ from tilery.dsl.errors import GraphError, UnsupportedError
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Symbol
 from tilery.schedules.common import loops
-from tilery.schedules.common.foreign import SERIAL, find_all, is_scratch, substituted
+from tilery.schedules.common.foreign import SERIAL, find_all, substituted
+from tilery.schedules.common.loops import is_scratch
 from tilery.schedules.machine import Machine
 from tilery.schedules.module.dataflow import ArrayType
 

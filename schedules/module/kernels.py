@@ -14,8 +14,8 @@ from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Dim, Size
 from tilery.schedules.common import loops
 from tilery.schedules.common.expressions import size_of
-from tilery.schedules.common.foreign import is_scratch
 from tilery.schedules.common.kernel import KernelCode, Schedule, line_bytes
+from tilery.schedules.common.loops import is_scratch
 from tilery.schedules.machine import Machine
 from tilery.schedules.module import foreign
 from tilery.schedules.module.dataflow import ArrayType, Operation, Value

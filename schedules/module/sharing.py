@@ -87,6 +87,7 @@ def share_bytes(
             and not any(slot.pinned for slot in families.of(new) if slot is not new)
         ):
             # The old value may still be needed, so the new one is copied over it at the end.
-            steps.append(copy(new, new := dataclasses.replace(new)))
+            computed, new = new, dataclasses.replace(new)
+            steps.append(copy(computed, new))
         families.aliases.append((old, new))
     return steps, families.aliases

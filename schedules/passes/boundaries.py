@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from tilery.dsl.filters.norms.batch import BatchNorm
 from tilery.dsl.nodes import TrainingPhase
-from tilery.dsl.operation import Access
 from tilery.dsl.symbolic import dims
 from tilery.schedules.passes.graph import Graph, Maker
 from tilery.schedules.passes.tensor import Id, Tensor
@@ -28,8 +27,7 @@ def copy_to_channels_last(graph: Graph, planar: Sequence[Callable[[Graph, Tensor
     wanted = {id for id in read if _is_worth_transposing(graph[id])}
     maker, inputs, twins, tensors = Maker(graph), set(graph.inputs.values()), dict[Id, Id](), []
     for tensor in graph:
-        if twins.keys() & tensor.sources:
-            tensor = replace(tensor, sources=tuple(twins.get(id, id) for id in tensor.sources))
+        tensor = tensor.reading(twins)
         tensors.append(tensor)
         if tensor.id in wanted and tensor.id in inputs:
             tensors.append(maker.copy(f"{tensor.name}.channels_last", tensor))
@@ -45,8 +43,7 @@ def _ends_in_an_output(graph: Graph, layer: Tensor) -> bool:
         readers = graph.readers[tensor.id]
         ends += [tensor.id] * (tensor.id in graph.visible or tensor.materialized or not readers)
         for reader in readers:
-            is_pointwise = reader.op and reader.op.access is Access.POINTWISE
-            if not (is_pointwise or isinstance(reader.op, BatchNorm)) or reader.shape != layer.shape:
+            if not (reader.is_pointwise or isinstance(reader.op, BatchNorm)) or reader.shape != layer.shape:
                 return False
             waiting += [reader] * (reader.id not in reached)
             reached.add(reader.id)

@@ -55,18 +55,17 @@ def _with_checks(graph: Graph) -> Graph:
     for tensor in graph:
         sources = graph.sources(tensor)
         with dims.assumptions() as pairs:
-            _ = tensor.op and tensor.op.shape(*(source.shape for source in sources))
-        doubts = {a - b for a, b in pairs if dims.counted_in((a, b)) and dims.extremes(a - b) != (0, 0)}
-        if tensor.op and doubts:
+            if tensor.op:
+                tensor.op.shape(*(source.shape for source in sources))
+        differences = {a - b for a, b in pairs if dims.counted_in((a, b)) and dims.extremes(a - b) != (0, 0)}
+        if tensor.op and differences:
             checked = min(sources, key=lambda t: (not dims.counted_in(t.shape), len(t.shape)))
             refusal = f"{tensor.op.kind} {tensor.name!r} does not fit the sizes that this run has counted"
             check = maker.apply(
-                f"{tensor.name}.check", Check(tuple(sorted(doubts, key=str)), refusal), checked
+                f"{tensor.name}.check", Check(tuple(sorted(differences, key=str)), refusal), checked
             )
             tensors.append(replace(check, origin=checked.handle, phase=tensor.phase))
-            tensor = replace(
-                tensor, sources=tuple(check.id if id == checked.id else id for id in tensor.sources)
-            )
+            tensor = tensor.reading({checked.id: check.id})
         tensors.append(tensor)
     return graph.having(tensors)
 

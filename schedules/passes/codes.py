@@ -1,6 +1,6 @@
 """Keeping quantized activations in 8 bits: moves and concatenations take the codes, and not their values."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tilery.dsl.filters.blocks import Blocks, Upsample
 from tilery.dsl.filters.indexing import Expand, Gather, Slice, Split, Tile, Transpose
@@ -78,9 +78,9 @@ def unify_signs(graph: Graph, dtype: str) -> Graph:
         codes, *settings = new.sources(tensor)
         if codes.dtype == dtype or codes.dtype not in CODE_RANGES:
             return tensor
-        count = isinstance(tensor.op, Dequantize)
-        zero = zero_point(f"{tensor.name}.zero", settings[count:])
-        return becoming(tensor, tensor.op, flipped(codes), *settings[:count], zero)
+        scales = int(isinstance(tensor.op, Dequantize))  # its settings are any scale, then any zero point
+        zero = zero_point(f"{tensor.name}.zero", settings[scales:])
+        return becoming(tensor, tensor.op, flipped(codes), *settings[:scales], zero)
 
     return new.run(rule)
 
@@ -92,7 +92,7 @@ def move_codes(graph: Graph) -> Graph:
     new = Rebuilder(graph)
 
     def codes_of(op: Quantize, values: Tensor, settings: list[Tensor]) -> Tensor | None:
-        if not are_scalars(settings) or (values.record and values.record.rounds):
+        if not are_scalars(settings) or values.rounds:
             return None
         sources = new.sources(values)
         if isinstance(values.op, Dequantize) and sources[0].dtype == op.to and sources[1:] == settings:
@@ -111,7 +111,7 @@ def move_codes(graph: Graph) -> Graph:
         op, (first, *others) = tensor.op, new.sources(tensor)
         if isinstance(op, Quantize):
             return codes_of(op, first, others) or tensor
-        is_decoded = isinstance(first.op, Dequantize) and not (first.record and first.record.rounds)
+        is_decoded = isinstance(first.op, Dequantize) and not first.rounds
         if op and only_moves(op) and is_decoded and dims.volume(tensor.shape) != 0:
             codes, *settings = new.sources(first)
             if are_scalars(settings):
@@ -136,6 +136,6 @@ def decode_for_each_reader(graph: Graph) -> Graph:
 
     def rule(tensor: Tensor) -> Tensor:
         copies = {source.id: own(source).id for source in dict.fromkeys(new.sources(tensor))}
-        return replace(tensor, sources=tuple(copies[id] for id in tensor.sources))
+        return tensor.reading(copies)
 
     return new.run(rule)

@@ -1,6 +1,5 @@
 """Extending epilogues through reshapes and transpositions, so that a kernel writes where its readers read."""
 
-from collections import defaultdict
 from dataclasses import replace
 
 from tilery.dsl.filters.matrices import Matmul
@@ -18,11 +17,7 @@ from tilery.schedules.storage import channels_last
 
 def fuse_permutations(graph: Graph) -> Graph:
     """A kernel writes vectors along one axis. It takes in the light regions after it that keep them."""
-    readers: dict[Id, list[Region]] = defaultdict(list)
-    for region in graph.regions:
-        for id in graph.inputs_of(region):
-            readers[id].append(region)
-    position = {tensor.id: number for number, tensor in enumerate(graph)}
+    readers, position = graph.reading_regions, graph.positions
     merged: dict[Region, Region | None] = {}
     for region in graph.regions:
         axis, chain, kept = _vector_axis(graph, region), [region], 1

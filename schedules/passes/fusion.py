@@ -64,7 +64,7 @@ def fuse(graph: Graph, claims: Sequence[ProducerClaim] = ()) -> Graph:
     decoded: set[Id] = set()
     anchors: dict[Id, int] = {}  # the position of the last heavy op from which only pointwise ones lead to it
     for tensor in computed:
-        inherited = (anchors.get(id, -1) for id in tensor.sources if _is_pointwise(tensor))
+        inherited = (anchors.get(id, -1) for id in tensor.sources if tensor.is_pointwise)
         anchors[tensor.id] = position[tensor.id] if tensor.is_heavy else max(inherited, default=-1)
 
     def is_stored_as_codes(tensor: Tensor, members: list[Id]) -> bool:
@@ -120,19 +120,15 @@ def decoders(graph: Graph, heavy: Tensor) -> list[Tensor]:
     return found
 
 
-def _is_pointwise(tensor: Tensor) -> bool:
-    return tensor.op is not None and tensor.op.access is Access.POINTWISE
-
-
 def _joins_epilogue(graph: Graph, tensor: Tensor, members: list[Id]) -> bool:
-    if tensor.shape != graph[members[-1]].shape or not all(map(_is_pointwise, graph.readers[tensor.id])):
+    if tensor.shape != graph[members[-1]].shape or not all(t.is_pointwise for t in graph.readers[tensor.id]):
         return False
     if tensor.is_heavy:
         if tensor.op and tensor.op.sequential:
             return False
         # A weight's gradient is written out of order, which is no way to stream an update.
         return not graph.anchor(members) and not isinstance(tensor.op, Concat | StateOp | ConvWeightGradient)
-    return _is_pointwise(tensor)
+    return tensor.is_pointwise
 
 
 def _joins_prologue(graph: Graph, own: list[Id], reader: list[Id]) -> bool:
@@ -155,7 +151,7 @@ def _joins_prologue(graph: Graph, own: list[Id], reader: list[Id]) -> bool:
         return False  # a reshape alone is usually a view, which is free
     if all(op.cheap or isinstance(op, Reshaping) for op in ops):
         return True
-    read_once = all(_is_pointwise(graph[id]) or isinstance(graph[id].op, Reshaping) for id in reader)
+    read_once = all(graph[id].is_pointwise or isinstance(graph[id].op, Reshaping) for id in reader)
     return read_once and dims.volume(graph[own[-1]].shape) == dims.volume(graph[reader[-1]].shape)
 
 
@@ -172,30 +168,26 @@ def claim_readers(graph: Graph, claims: Sequence[ReaderClaim]) -> Graph:
     """Move each heavy op that a rule claims into the region that writes its first input."""
     if not claims:
         return graph
-    facts, regions = graph.facts, dict[Id, Region]()
+    regions: dict[Id, Region] = {}  # by their first result
     for region in graph.regions:
         reader = graph[region.members[0]]
-        source, *others = reader.sources or (None,)
-        producer = regions.get(source) if source is not None and len(region.members) == 1 else None
-        is_plain = producer and sum(graph[id].is_heavy for id in producer.members) == 1
-        anchor = producer and is_plain and graph.anchor(producer.members)
-        if (
-            producer
-            and anchor
-            and anchor.op
-            and reader.op
-            and source is not None
-            and source not in graph.visible
-        ):
-            # It moves up to the producer, so all else that it reads must be there from the start.
-            is_ready = all(graph[id].op is None or facts[id].static for id in others)
-            is_alike = facts[source].phase is facts[reader.id].phase and not facts[source].static
-            if (
-                is_ready
-                and is_alike
-                and any(claim(anchor.op, graph[source].shape, reader.op) for claim in claims)
-            ):
-                regions[source] = Region((*producer.members, reader.id), (*producer.results, reader.id))
-                continue
-        regions[region.results[0]] = region
+        producer = regions.get(reader.sources[0]) if reader.sources and len(region.members) == 1 else None
+        if producer and _takes_reader(graph, producer, reader, claims):
+            regions[reader.sources[0]] = Region(
+                (*producer.members, reader.id), (*producer.results, reader.id)
+            )
+        else:
+            regions[region.results[0]] = region
     return replace(graph, regions=tuple(regions.values()))
+
+
+def _takes_reader(graph: Graph, producer: Region, reader: Tensor, claims: Sequence[ReaderClaim]) -> bool:
+    """Whether `reader`, whose first input is the producer's result, can be a second result of its kernel."""
+    facts, (source, *others) = graph.facts, reader.sources
+    heavy = [op for id in producer.members if graph[id].is_heavy and (op := graph[id].op)]
+    if len(heavy) != 1 or reader.op is None or source in graph.visible:
+        return False
+    # It moves up to the producer, so all else that it reads must be there from the start.
+    is_ready = all(graph[id].op is None or facts[id].static for id in others)
+    is_alike = facts[source].phase is facts[reader.id].phase and not facts[source].static
+    return is_ready and is_alike and any(claim(heavy[0], graph[source].shape, reader.op) for claim in claims)

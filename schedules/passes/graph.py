@@ -9,7 +9,7 @@ from functools import cached_property
 from tilery.dsl.filters.control import Enter
 from tilery.dsl.filters.counting import Measure
 from tilery.dsl.filters.reshaping import Identity
-from tilery.dsl.operation import Access, Op
+from tilery.dsl.operation import Op
 from tilery.dsl.symbolic import dims
 from tilery.schedules.passes.tensor import Facts, Id, Tensor, facts_of
 from tilery.schedules.savings import NO_SAVINGS, Savings
@@ -92,6 +92,20 @@ class Graph:
         return readers
 
     @cached_property
+    def reading_regions(self) -> Mapping[Id, list[Region]]:
+        """The regions that have each tensor as an input."""
+        readers: dict[Id, list[Region]] = {id: [] for id in self.tensors}
+        for region in self.regions:
+            for id in self.inputs_of(region):
+                readers[id].append(region)
+        return readers
+
+    @cached_property
+    def positions(self) -> Mapping[Id, int]:
+        """Each tensor's place in the graph's topological order."""
+        return {id: number for number, id in enumerate(self.tensors)}
+
+    @cached_property
     def facts(self) -> Mapping[Id, Facts]:
         facts: dict[Id, Facts] = {}
         for tensor in self:
@@ -130,8 +144,7 @@ class Graph:
         for id in reversed([*inputs, *region.members]):
             readers = [reader for reader in members if id in reader.sources]
             if self[id].shape == result.shape and all(
-                reader.id in aligned and reader.op and reader.op.access is Access.POINTWISE
-                for reader in readers
+                reader.id in aligned and reader.is_pointwise for reader in readers
             ):
                 aligned.add(id)
         return [id for id in inputs if id in aligned]

@@ -71,7 +71,7 @@ def scale_after_summing(graph: Graph, any_input: bool = False) -> Graph:
 
     def decoded(values: Tensor) -> list[Tensor] | None:
         """The codes, the scale and any zero point."""
-        if not isinstance(values.op, Dequantize) or (values.record and values.record.rounds):
+        if not isinstance(values.op, Dequantize) or values.rounds:
             return None
         found = new.sources(values)
         return found if found[0].dtype in CODE_RANGES and found[0].shape == values.shape else None

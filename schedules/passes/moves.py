@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.filters.indexing import Expand, Slice, Transpose
@@ -179,8 +179,7 @@ def bypass_empty_reshapes(graph: Graph) -> Graph:
     origins: dict[Id, Id] = {}
     tensors = []
     for tensor in graph:
-        if origins.keys() & tensor.sources:
-            tensor = replace(tensor, sources=tuple(origins.get(id, id) for id in tensor.sources))
+        tensor = tensor.reading(origins)
         is_empty = isinstance(tensor.op, Reshaping) and tensor.shape == graph[tensor.sources[0]].shape
         if is_empty and tensor.can_be_elided and tensor.id not in graph.visible:
             origins[tensor.id] = tensor.sources[0]

@@ -65,7 +65,7 @@ def store_in_16_bits(graph: Graph) -> Graph:
     wide = {*_read_by_row_norms(graph), *carried}
 
     def is_narrowed(tensor: Tensor) -> bool:
-        is_free = not graph.is_pinned(tensor.id) and not (tensor.record and tensor.record.rounds)
+        is_free = not graph.is_pinned(tensor.id) and not tensor.rounds
         is_between = tensor.id in after and tensor.id in before and tensor.id not in wide
         return is_between and is_free and graph.facts[tensor.id].encoding == "float32"
 

@@ -7,9 +7,10 @@ from typing import TypeAlias
 
 from tilery.dsl.nodes import TrainingPhase
 from tilery.schedules.passes.graph import Graph, Maker, Region
-from tilery.schedules.passes.tensor import Id
 
 Dependencies: TypeAlias = dict[Region, list[Region]]
+JUST_AFTER = 1e-3
+"""Added to a position in the order, it gives a place between that region and the next."""
 
 
 def order_for_training(graph: Graph) -> Graph:
@@ -25,7 +26,9 @@ def order_for_training(graph: Graph) -> Graph:
     for number, region in enumerate(graph.regions):
         if graph.facts[region.results[0]].phase is TrainingPhase.FORWARD:
             latest = max((forward.get(needed, number) for needed in needs[region]), default=number)
-            forward[region] = min(number, latest + 1e-3) if graph[region.results[0]].is_state else number
+            forward[region] = (
+                min(number, latest + JUST_AFTER) if graph[region.results[0]].is_state else number
+            )
     needed_by_some = {needed for region in needs for needed in needs[region]}
     last = sorted((region for region in needs if region not in needed_by_some), key=depth.__getitem__)
 
@@ -38,10 +41,10 @@ def order_for_training(graph: Graph) -> Graph:
         elif region not in ordered:
             stack.append((region, True))
             # Shallow needs go first, except that a weight is rearranged just before its use.
-            turns = sorted(
+            pending = sorted(
                 needs[region], key=lambda r: (_rearranges_weight(graph, r), depth[r]), reverse=True
             )
-            stack += [(needed, False) for needed in turns]
+            stack += [(needed, False) for needed in pending]
     return replace(graph, regions=tuple(ordered))
 
 
@@ -57,13 +60,10 @@ def _with_safe_updates(graph: Graph) -> tuple[Graph, Dependencies]:
     """
     writers = {id: region for region in graph.regions for id in region.results}
     needs: Dependencies = {}
-    readers: dict[Id, list[Region]] = defaultdict(list)
+    readers = graph.reading_regions
     followers: Dependencies = defaultdict(list)
     for region in graph.regions:
-        inputs = graph.inputs_of(region)
-        needs[region] = [writers[id] for id in inputs if id in writers]
-        for id in inputs:
-            readers[id].append(region)
+        needs[region] = [writers[id] for id in graph.inputs_of(region) if id in writers]
         for earlier in needs[region]:
             followers[earlier].append(region)
     maker, tensors, updates = Maker(graph), dict(graph.tensors), dict(graph.updates)

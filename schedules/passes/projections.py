@@ -20,12 +20,11 @@ def merge_projections(graph: Graph, claims: Sequence[ProducerClaim]) -> Graph:
     The region reads the slices in place, and the weights are joined ahead of the runs.
     """
     maker, changed = Maker(graph), dict[Id, list[Tensor]]()
-    position = {tensor.id: number for number, tensor in enumerate(graph)}
     for last in graph:
         claimed = claimed_by(graph, last, claims) if isinstance(last.op, Matmul) else ()
         siblings: dict[Id, list[Tensor]] = defaultdict(list)
         read = {id for tensor in (*claimed, last) for id in tensor.sources} if claimed else set()
-        for layer in map(graph.__getitem__, sorted(read, key=position.__getitem__)):
+        for layer in map(graph.__getitem__, sorted(read, key=graph.positions.__getitem__)):
             if _is_projection(graph, layer):
                 siblings[layer.sources[0]].append(layer)
         for layers in siblings.values():

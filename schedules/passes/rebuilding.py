@@ -38,8 +38,7 @@ class Rebuilder:
         """`rule` returns the tensor, perhaps changed, or else another that holds the same values."""
         replaced: dict[Id, Id] = {}
         for tensor in self.graph:
-            if replaced.keys() & tensor.sources:
-                tensor = replace(tensor, sources=tuple(replaced.get(id, id) for id in tensor.sources))
+            tensor = tensor.reading(replaced)
             new = rule(tensor) if tensor.op else tensor
             if new.id != tensor.id and tensor.can_be_elided:
                 replaced[tensor.id] = new.id

@@ -1,7 +1,7 @@
 """A tensor of the typed graph, and what follows about it from its sources."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from tilery.dsl.filters.convolution import ConvWeightGradient
@@ -63,13 +63,28 @@ class Tensor:
         return self.op is not None and self.op.access is Access.HEAVY
 
     @property
+    def is_pointwise(self) -> bool:
+        return self.op is not None and self.op.access is Access.POINTWISE
+
+    @property
+    def rounds(self) -> bool:
+        """Whether its node was given a format, to which its values are rounded even if never stored."""
+        return self.record is not None and self.record.rounds
+
+    @property
     def is_state(self) -> bool:
         return isinstance(self.op, StateOp)
 
     @property
     def can_be_elided(self) -> bool:
         """Whether a pass may compute its readers without it: it is neither kept nor given a format."""
-        return not self.materialized and not (self.record and self.record.rounds)
+        return not self.materialized and not self.rounds
+
+    def reading(self, replacements: Mapping[Id, Id]) -> "Tensor":
+        """The same tensor, with its sources replaced as the mapping says."""
+        if replacements.keys().isdisjoint(self.sources):
+            return self
+        return replace(self, sources=tuple(replacements.get(id, id) for id in self.sources))
 
 
 class Facts(NamedTuple):

@@ -1,6 +1,5 @@
 """Views: reshapes, slices and transpositions that copy nothing."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -118,10 +117,7 @@ def _is_reshapable(old: Storage, new: Storage) -> bool:
 def read_through_strides(graph: Graph) -> Graph:
     """A slice, split or transposition becomes an offset and strides, where every reader can follow those."""
     storage, taken, regions = dict(graph.storage), _sharing_bytes(graph), list[Region]()
-    readers: dict[Id, list[Region]] = defaultdict(list)
-    for region in graph.regions:
-        for id in graph.inputs_of(region):
-            readers[id].append(region)
+    readers = graph.reading_regions
     strided: set[Id] = set()
     for region in graph.regions:
         result = region.results[0]

@@ -11,18 +11,16 @@ import operator
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 from tvm import tirx
 
-from tilery.dsl.filters.matrices import Matmul
-from tilery.dsl.filters.reduction import Softmax
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, ceil_div
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 from tilery.schedules.arithmetic import Arithmetic
 from tilery.schedules.common import loops
+from tilery.schedules.common.attention import LOWEST, Attention, attention_stages
 from tilery.schedules.common.contiguity import lies_along
-from tilery.schedules.common.kernel import Declined, Schedule
+from tilery.schedules.common.kernel import Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.loops import Buffer, Span
 from tilery.schedules.cpu import functions
@@ -41,8 +39,8 @@ MANY_QUERIES = 384
 """Enough that a task can afford to pack the keys and values for itself, which keeps them in cache."""
 MOST_KEYS = 512
 """In a block. One tile's scores then stay in the first cache."""
-LOWEST = float(np.finfo(np.float32).min)
-"""Where a row's largest score starts. Minus infinity would give NaN for a block that is all masked."""
+USUAL_TOKENS = 192
+"""What an open number of queries or keys is taken to be, to choose the tile."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +53,7 @@ class Blocking:
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
-    stages = [stage for position in definition.heavy if (stage := definition.stage_at(position))]
-    if [type(stage.op) for stage in stages] != [Matmul, Softmax, Matmul]:
-        raise Declined("it is no attention")
+    stages = attention_stages(definition)
     # The exponentials are no whole numbers, whatever the keys are.
     is_narrow = all(stage.arithmetic is Arithmetic.HALF for stage in stages[::2])
     microkernel = microkernel_for(Arithmetic.HALF if is_narrow else Arithmetic.FLOAT32, machine)
@@ -65,8 +61,8 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     depth = dims.typical(definition.shape_at(stages[0].sources[0])[-1])
     width, rows, columns = (
         dims.typical(stages[2].shape[-1]),
-        dims.typical(queries, 192),
-        dims.typical(keys, 192),
+        dims.typical(queries, USUAL_TOKENS),
+        dims.typical(keys, USUAL_TOKENS),
     )
 
     def cycles(tile: Tile) -> float:
@@ -90,21 +86,15 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         block_of(keys, min(fitting, MOST_KEYS), math.lcm(tile.width, microkernel.depth)),
     )
     description = f"attention, {tile}, block {blocking.queries}×{blocking.keys}"
-    return Schedule(description, lambda kernel: _Attention(kernel, blocking).emit())
+    return Schedule(description, lambda kernel: _Writer(kernel, blocking).emit())
 
 
-class _Attention:
+class _Writer(Attention):
     def __init__(self, kernel: Kernel, blocking: Blocking) -> None:
+        super().__init__(kernel)
         self.kernel, self.blocking, self.tile = kernel, blocking, blocking.tile
-        definition = kernel.definition
-        self.scores_at, self.softmax_at, last = definition.heavy
-        first, softmax, second = (definition.stages[n - len(definition.inputs)] for n in definition.heavy)
-        self.logits_at, self.weights_at = softmax.sources[0], second.sources[0]
-        self.q, self.k, self.v = (kernel.tensors[n] for n in (*first.sources, second.sources[1]))
         # Reshapes may lie between the products, so a matrix is known by its number.
-        self.score_batch, self.result_batch = first.shape[:-2], definition.shape_at(last)[:-2]
-        self.query_count, self.key_count = first.shape[-2:]
-        self.depth, self.width = dims.typical(self.q.shape[-1]), dims.typical(self.v.shape[-1])
+        self.score_batch, self.result_batch = self.score_shape[:-2], self.result_shape[:-2]
         self.key_blocks = ceil_div(self.key_count, blocking.keys)
         self.key_size = Panels.size(self.tile, self.depth, blocking.keys)
         self.block_size = self.key_size + Panels.size(self.tile, blocking.keys, self.width)
@@ -208,11 +198,9 @@ class _Attention:
         """Turn one row of a tile's scores into exponentials, and update its row `own` of `state`."""
         lanes, start = self.tile.lanes, row * self.score_pitch
 
-        def logit(j: Expr) -> Expr:
+        def stored_logit(j: Expr) -> Expr:
             score = loops.load(scores, start + j)
-            value = loops.bind(
-                self.kernel.carry(self.scores_at, self.logits_at, (*index, keys.start + j), score)[1]
-            )
+            value = loops.bind(self.logit((*index, keys.start + j), score))
             loops.store(scores, start + j, value)
             return value
 
@@ -223,7 +211,7 @@ class _Attention:
 
         # A NaN that the maximum drops still reaches the total.
         before = loops.bind(loops.load(state.largest, own))
-        largest = loops.bind(tirx.Max(reduce_span(keys, lanes, tirx.Max, LOWEST, logit), before))
+        largest = loops.bind(tirx.Max(reduce_span(keys, lanes, tirx.Max, LOWEST, stored_logit), before))
         total = reduce_span(keys, lanes, operator.add, 0, power)
         powers.pad(row, keys.count)
         if self.key_blocks != 1:
@@ -245,9 +233,7 @@ class _Attention:
             """A softmax with no positive total is NaN throughout, which a guard after it may replace."""
             loops.each_lane(self.width, lanes, lambda j: loops.store(state.sums, at + j, tensors.constant(0)))
             with loops.serial(self.key_count, "key") as key:
-                undefined = {kernel.unrounded(self.softmax_at): tensors.constant(math.nan)}
-                weights = kernel.tensors[self.weights_at].te.op
-                weight = loops.bind(kernel.evaluator(undefined).element(weights, (*index, key)))
+                weight = self.undefined_weight((*index, key))
 
                 def add(j: Expr) -> None:
                     term = weight * self._read(self.v, index[:-1], key, j)

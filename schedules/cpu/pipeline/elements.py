@@ -94,12 +94,10 @@ class Elements:
             period, width = pitch.denominator, count // pitch.denominator
             pieces = list(map(offset, range(period)))
             picks = [lane % period * width + lane // period for lane in range(count)]
-        else:  # the last piece is moved back, so that nothing is read beyond the last lane
-            last, lowest, width = abs(pitch) * (count - 1), offset(0 if pitch > 0 else count - 1), count
-            starts = [min(start, last + 1 - count) for start in range(0, last + 1, count)]
-            wanted = range(0, last + 1, abs(pitch))[:: 1 if pitch > 0 else -1]
-            pieces = [lowest + start for start in starts]
-            picks = [n // count * count + n - starts[n // count] for n in wanted]
+        else:
+            lowest, width = offset(0 if pitch > 0 else count - 1), count
+            starts, picks = loops.strided_shuffle(abs(pitch), count)
+            pieces, picks = [lowest + start for start in starts], picks if pitch > 0 else picks[::-1]
         vectors = [loops.load(place.buffer, loops.vector(piece, width)) for piece in pieces]
         buffer = loops.allocate(count, "lanes", str(place.buffer.dtype))
         loops.store(buffer, loops.vector(0, count), tirx.Shuffle(vectors, picks))

@@ -31,10 +31,10 @@ class _Options(NamedTuple):
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     anchor = definition.anchor
-    if anchor is None or any(
-        stage.op.access is Access.HEAVY and stage.op.sequential for stage in definition.stages
-    ):
+    if anchor is None:
         raise Declined("it has no heavy op")
+    if any(stage.op.access is Access.HEAVY and stage.op.sequential for stage in definition.stages):
+        raise Declined("it has an op whose steps must run in order")
     is_custom = isinstance(anchor.op, Compute)
     if not is_custom and likely(definition.flops) < LEAST_OPERATIONS:
         raise Declined("it is too small to gain")

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.dims import Size
+from tilery.schedules.common.expressions import LARGEST_INDEX
 
 Bounds: TypeAlias = tuple[Size, Size]
 """The least and the greatest value."""
 
-LARGEST_INDEX = 2**31
-"""No index is made with so large a number. A hash of one is, and that must wrap around like data."""
 COMPARISONS = ("LT", "LE", "GT", "GE", "EQ", "NE")
 _BINARY = ("Add", "Sub", "Mul", "Min", "Max", "Div", "Mod", "FloorDiv", "FloorMod", *COMPARISONS)
 

@@ -59,7 +59,7 @@ def phases_of(slide: Slide) -> int:
 
 
 def _halo(slide: Slide) -> int:
-    return (slide.kernel - 1) * slide.dilation // slide.stride
+    return (slide.span - 1) // slide.stride
 
 
 def usual_sizes(window: Window, sizes: Shape) -> list[int]:
@@ -292,8 +292,6 @@ def _every(buffer: Buffer, start: Expr, stride: int, count: int) -> Expr:
     """`count` values that lie `stride` apart, from whole vectors. Nothing beyond the last is loaded."""
     if count == 1 or stride == 1:
         return loops.load(buffer, loops.vector(start, count) if count > 1 else start)
-    span = (count - 1) * stride + 1
-    firsts = [min(first, span - count) for first in range(0, span, count)]
+    firsts, picks = loops.strided_shuffle(stride, count)
     vectors = [loops.bind(loops.load(buffer, loops.vector(start + first, count))) for first in firsts]
-    places = range(0, span, stride)
-    return tirx.Shuffle(vectors, [at // count * count + at - firsts[at // count] for at in places])
+    return tirx.Shuffle(vectors, picks)

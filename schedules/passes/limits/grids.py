@@ -46,11 +46,11 @@ class Axis(NamedTuple):
 
     def cut(self, length: int) -> "Cut | None":
         """With the longest stride at which tiles still cover the axis, if that is worth the halos."""
+        if length == 0:
+            return Cut(0, 1)
         slack = OPEN_SLACK * self.is_open
         stride = (self.size - sum(self.halos)) // self.unit - slack - length
         is_worthwhile = stride * self.unit >= max(HALOS_IN_STRIDE * sum(self.halos), 1)
-        if length == 0:
-            return Cut(0, 1)
         return Cut(length, stride) if is_worthwhile and 0 < length <= self.most_cut - slack else None
 
     def cuts(self) -> list["Cut"]:

@@ -183,6 +183,6 @@ def _regions(graph: Graph, order: Sequence[Task], maker: Maker) -> list[tuple[li
             members = [replace(t, id=ids[t.id], encoding=graph.facts[t.id].encoding) for t in members]
             if firsts[task.region] is not task:
                 members = [replace(t, origin=t.handle, phase=phase) for t in members]
-        members = [replace(t, sources=tuple(ids.get(id, id) for id in t.sources)) for t in members]
+        members = [t.reading(ids) for t in members]
         made.append((members, task.rides))
     return made[::-1]
