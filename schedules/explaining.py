@@ -26,7 +26,7 @@ NOTABLE = 0.1
 """The share of a kernel's statements or accesses from which something slow about them matters."""
 BUSY = 0.8
 """The share of the threads' time that a loop's tasks should fill."""
-UNKNOWN_TURNS = 8
+UNKNOWN_TRIP_COUNT = 8
 """For a loop whose length depends on data, or on another loop."""
 _KINDS = {
     PARALLEL: "parallel",
@@ -51,7 +51,7 @@ def declined(step: Step, machine: Machine) -> dict[str, str]:
     return {name: reasons.get(name, otherwise) for name in machine.rules if name != taken}
 
 
-class _Lengths:
+class _TripCounts:
     """The turns of each loop at some sizes. A block that is cut short at an edge counts as whole."""
 
     def __init__(self, code: KernelCode, sizes: Mapping[Symbol, int]) -> None:
@@ -108,7 +108,7 @@ def _lanes(value: Any) -> int:
     return int(value.ty.dtype.lanes)
 
 
-def _lines(body: Any, lengths: _Lengths) -> list[str]:
+def _lines(body: Any, lengths: _TripCounts) -> list[str]:
     parts: list[list[str]] = []
     for has_loops, group in itertools.groupby(
         loops.statements_of(body), lambda statement: bool(find_all(statement, (tirx.For, tirx.While)))
@@ -122,7 +122,7 @@ def _lines(body: Any, lengths: _Lengths) -> list[str]:
     return lines
 
 
-def _nest(statement: Any, lengths: _Lengths) -> list[str]:
+def _nest(statement: Any, lengths: _TripCounts) -> list[str]:
     arms = [_lines(arm, lengths) for arm in _inside(statement)]
     if isinstance(statement, tirx.For):
         turns = lengths(statement)
@@ -142,16 +142,16 @@ def _nest(statement: Any, lengths: _Lengths) -> list[str]:
 
 
 def loop_nest(code: KernelCode, sizes: Mapping[Symbol, int]) -> str:
-    lines = _lines(code.function.body, _Lengths(code, sizes))
+    lines = _lines(code.function.body, _TripCounts(code, sizes))
     cut = [f"… and {len(lines) - MOST_LINES} more lines"] * (len(lines) > MOST_LINES)
     return "\n".join(lines[:MOST_LINES] + cut)
 
 
 @dataclass
-class _Census:
+class _Counts:
     """How often a run does each kind of thing, roughly. A vector counts once."""
 
-    lengths: _Lengths
+    lengths: _TripCounts
     counts: collections.Counter[str] = field(default_factory=collections.Counter)
     gathered: collections.Counter[str] = field(default_factory=collections.Counter)
     calls: collections.Counter[str] = field(default_factory=collections.Counter)
@@ -163,7 +163,7 @@ class _Census:
                 self.add(statement.then_case, times)
             elif inner := _inside(statement):
                 turns = self.lengths(statement) if isinstance(statement, tirx.For) else 1
-                self.add(inner[0], times * (UNKNOWN_TURNS if turns is None else turns))
+                self.add(inner[0], times * (UNKNOWN_TRIP_COUNT if turns is None else turns))
             elif isinstance(statement, tirx.BufferStore | tirx.Bind):
                 self._statement(statement, times)
 
@@ -191,28 +191,28 @@ def findings(step: Step, machine: Machine, sizes: Mapping[Symbol, int]) -> list[
     """What is likely to slow a CPU's kernel down, the worst first. It is read off the loops."""
     if machine.processor != "CPU":
         return []
-    function, lengths = step.code.function, _Lengths(step.code, sizes)
+    function, lengths = step.code.function, _TripCounts(step.code, sizes)
     body = function.body.block.body
-    census = _Census(lengths)
-    census.add(_vectorized(tirx.PrimFunc(function.params, body)), 1)
-    stores = sum(census.by_lanes.values())
+    tally = _Counts(lengths)
+    tally.add(_vectorized(tirx.PrimFunc(function.params, body)), 1)
+    stores = sum(tally.by_lanes.values())
     if not stores:
         return []
     found = []
-    if census.calls.total() >= NOTABLE**2 * stores:
-        found.append(f"it calls libm for {' and '.join(census.calls)}, one value at a time")
-    elif census.by_lanes[1] > stores / 2:
+    if tally.calls.total() >= NOTABLE**2 * stores:
+        found.append(f"it calls libm for {' and '.join(tally.calls)}, one value at a time")
+    elif tally.by_lanes[1] > stores / 2:
         found.append("most of its work has no vectors, unless LLVM finds some")
-    if census.gathered.total() >= max(NOTABLE * census.counts["accesses"], 1) * 2:
-        names = " and ".join(name for name, _ in census.gathered.most_common(2))
+    if tally.gathered.total() >= max(NOTABLE * tally.counts["accesses"], 1) * 2:
+        names = " and ".join(name for name, _ in tally.gathered.most_common(2))
         found.append(f"it gathers: a vector's lanes do not lie side by side in {names}")
-    if census.counts["divisions"] >= NOTABLE * stores:
+    if tally.counts["divisions"] >= NOTABLE * stores:
         found.append("its inner loops divide by a size that is not constant")
     found += _idle_threads(step, machine, sizes, lengths)
-    lanes = census.by_lanes.most_common(1)[0][0]
+    lanes = tally.by_lanes.most_common(1)[0][0]
     if 1 < lanes <= machine.lanes // 2:
         found.append(f"its vectors fill {lanes} of {machine.lanes} lanes")
-    if census.counts["float64"] > stores / 2:
+    if tally.counts["float64"] > stores / 2:
         found.append("it sums in float64, at half the rate, to keep a long sum accurate")
     return found
 
@@ -221,13 +221,15 @@ def _vectorized(function: Any) -> Any:
     return tirx.transform.VectorizeLoop()(tvm.IRModule({"kernel": function}))["kernel"].body
 
 
-def _idle_threads(step: Step, machine: Machine, sizes: Mapping[Symbol, int], lengths: _Lengths) -> list[str]:
+def _idle_threads(
+    step: Step, machine: Machine, sizes: Mapping[Symbol, int], lengths: _TripCounts
+) -> list[str]:
     """Judged by the loop that does the most."""
 
     def work(phase: Any) -> int:
-        census = _Census(lengths)
-        census.add(phase, 1)
-        return census.counts["accesses"]
+        tally = _Counts(lengths)
+        tally.add(phase, 1)
+        return tally.counts["accesses"]
 
     phases = [s for s in loops.statements_of(step.code.function.body.block.body) if isinstance(s, tirx.For)]
     if not phases or dims.evaluate(step.flops, sizes) < PARALLEL_WORK:

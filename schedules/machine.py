@@ -12,6 +12,8 @@ from tilery.dsl.symbolic.lazy_tvm import tvm
 
 KIB = 1024
 FLOAT_BYTES = 4
+USUAL_CACHE_BYTES = 512 * KIB
+"""The L2 cache of one core that is assumed when the real size is unknown."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class Machine(abc.ABC):
     target: str
     lanes: int
     registers: int
-    cache_bytes: int = 512 * KIB
+    cache_bytes: int = USUAL_CACHE_BYTES
     threads: int = 1
 
     rules: ClassVar[Mapping[str, Callable[..., Any]]]

@@ -11,6 +11,8 @@ LEAST_OPERATIONS = 50_000
 """Fewer take microseconds on any schedule."""
 LEAST_INTENSITY = 16
 """With fewer operations for each value read or written, memory sets the pace, and plain loops keep up."""
+USUAL_SIZE = 64
+"""What each open size is taken to be."""
 
 
 def slow_paths(program: Program) -> Iterator[tuple[str, str]]:
@@ -34,5 +36,7 @@ def _is_arithmetic(definition: Definition) -> bool:
     heavy = [stage for stage in map(definition.stage_at, definition.heavy) if stage]
     operations = sum(stage.op.flops(stage.shape, *map(definition.shape_at, stage.sources)) for stage in heavy)
     values = sum(dims.volume(storage.shape) for storage in (*definition.inputs, *definition.outputs))
-    typical, moved = (dims.typical(dims.substitute(size, lambda _: 64)) for size in (operations, values))
+    typical, moved = (
+        dims.typical(dims.substitute(size, lambda _: USUAL_SIZE)) for size in (operations, values)
+    )
     return typical >= max(LEAST_OPERATIONS, LEAST_INTENSITY * moved)

@@ -22,7 +22,7 @@ from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.tensors import Expr, Index, Tensor
 
 
-class Slide(NamedTuple):
+class TileAxis(NamedTuple):
     """How tiles move along one axis of a tensor.
 
     Attributes:
@@ -54,7 +54,7 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True)
 class TileOp(Op, stored_as="TileOp"):
-    slides: tuple[Slide, ...]
+    slides: tuple[TileAxis, ...]
     sequential = True
 
     @property

@@ -220,7 +220,7 @@ class BaseKernel:
         """The same for an element of the anchor's own result."""
         anchor = self.definition.heavy[-1]
         self.store_result(
-            *self._onward(anchor, self.definition.results[0], index, self.unrounded(anchor), value)
+            *self._through_epilogue(anchor, self.definition.results[0], index, self.unrounded(anchor), value)
         )
 
     def carry(self, first: int, last: int, index: Index, total: Expr) -> tuple[Index, Expr]:
@@ -228,9 +228,9 @@ class BaseKernel:
         core = self.unrounded(first)
         while not is_reduction(core):
             core = core.input_tensors[0].op
-        return self._onward(first, last, index, core, total)
+        return self._through_epilogue(first, last, index, core, total)
 
-    def _onward(
+    def _through_epilogue(
         self, first: int, last: int, index: Index, tensor: TeTensor, value: Expr
     ) -> tuple[Index, Expr]:
         for position, op, old, new in self.permutations(first, last):

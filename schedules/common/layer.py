@@ -22,6 +22,9 @@ from tilery.schedules.common.kernel import Declined
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import FLOAT_BYTES
 
+SMALL_BLOCK = 32
+"""The outputs in the block by which a window is judged to be sparse: a few register tiles."""
+
 
 @dataclass(frozen=True)
 class Slide:
@@ -210,7 +213,7 @@ class Layer:
     def is_sparse(self) -> bool:
         """Whether a patch under a small block would be mostly pixels that no tap reads."""
         rows = 1 if self.size[0] == 1 else 2
-        return math.prod(self.patch_size(rows, 32 // rows)) > 32 * self.taps
+        return math.prod(self.patch_size(rows, SMALL_BLOCK // rows)) > SMALL_BLOCK * self.taps
 
     @property
     def taps(self) -> int:

@@ -69,7 +69,7 @@ def split_off_lane(index: Expr, divisor: int) -> tuple[Expr, Expr] | None:
     lane, count = current
     terms = _terms(index)
     others = [term for term in terms if not term.same_as(lane)]
-    if len(others) != len(terms) - 1 or math.gcd(divisor, *map(_factor, others)) < count:
+    if len(others) != len(terms) - 1 or math.gcd(divisor, *map(_known_divisor, others)) < count:
         return None
     used: set[Expr] = set()
     tvm_ffi.structural_walk(start := sum(others, size(0)), (tirx.Var, used.add))
@@ -80,13 +80,17 @@ def _terms(e: Expr) -> list[Expr]:
     return [*_terms(e.a), *_terms(e.b)] if isinstance(e, tirx.Add) else [e]
 
 
-def _factor(e: Expr) -> int:
+def _known_divisor(e: Expr) -> int:
     """A number that certainly divides `e`."""
     if isinstance(e, tirx.IntImm):
         return int(e.value)
     if isinstance(e, tirx.Mul):
-        return _factor(e.a) * _factor(e.b)
-    return math.gcd(_factor(e.a), _factor(e.b)) if isinstance(e, tirx.Add | tirx.Sub | tirx.Mod) else 1
+        return _known_divisor(e.a) * _known_divisor(e.b)
+    return (
+        math.gcd(_known_divisor(e.a), _known_divisor(e.b))
+        if isinstance(e, tirx.Add | tirx.Sub | tirx.Mod)
+        else 1
+    )
 
 
 @contextmanager

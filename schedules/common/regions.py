@@ -19,7 +19,7 @@ Tap = tuple[Index, Expr]
 MOST_SAMPLES = 2**24
 
 
-def _whole(value: Expr, most: Size | Expr) -> Expr:
+def _as_index(value: Expr, most: Size | Expr) -> Expr:
     """A float as an index from 0 to `most`. NaN becomes 0."""
     safe = tensors.select(value > 0, tensors.at_most(value, MOST_SAMPLES), 0)
     return loops.bind(tirx.min(safe.astype("int64"), tensors.size(most)))
@@ -33,20 +33,22 @@ class _Axis:
         self._start = loops.bind(low * op.scale - 0.5 * op.aligned)
         length = high * op.scale - 0.5 * op.aligned - self._start
         self._bin = loops.bind((length if op.aligned else tensors.at_least(length, 1)) / bins)
-        self.samples = tensors.size(op.samples) if op.samples else _whole(tirx.ceil(self._bin), MOST_SAMPLES)
+        self.samples = (
+            tensors.size(op.samples) if op.samples else _as_index(tirx.ceil(self._bin), MOST_SAMPLES)
+        )
 
     @contextmanager
     def each_sample(self, number: Expr) -> Iterator[list[tuple[Expr, Expr]]]:
         start = loops.bind(self._start + tensors.real(number) * self._bin)
         first, count = tensors.size(0), self.samples
         if self._is_adaptive:  # they are over half a pixel apart, so only so many can meet the image
-            first = _whole((-1 - start) / self._bin * tensors.real(count) - 2, count - 1)
+            first = _as_index((-1 - start) / self._bin * tensors.real(count) - 2, count - 1)
             first = tirx.max(first, tensors.size(0))
             count = loops.bind(tirx.min(count - first, tensors.size(2 * self._size + 12)))
         with loops.sequential(count, "sample") as k:
             at = loops.bind(start + (tensors.real(first + k) + 0.5) * self._bin / tensors.real(self.samples))
             inside = tensors.converted(tirx.all(at >= -1, at <= tensors.real(self._size)), "float32")
-            low = _whole(at, self._size - 1)
+            low = _as_index(at, self._size - 1)
             high = loops.bind(tirx.min(low + 1, tensors.size(self._size - 1)))
             beyond = loops.bind(tensors.select(tirx.all(at > 0, low < high), at - tensors.real(low), 0))
             yield [(low, loops.bind((1 - beyond) * inside)), (high, loops.bind(beyond * inside))]

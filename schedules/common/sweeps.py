@@ -28,7 +28,7 @@ EachTask: TypeAlias = Callable[[Shape, Callable[[Index], None]], None]
 
 
 @dataclass(frozen=True)
-class _Packed(Operand):
+class _PackedMember(Operand):
     """One member among the words of the output."""
 
     start: Size
@@ -46,7 +46,7 @@ class _Packed(Operand):
 
 
 @dataclass(frozen=True)
-class _Copied(Operand):
+class _MirroredState(Operand):
     """A state in scratch, whose values also go to an output that rounds them."""
 
     output: Operand
@@ -56,13 +56,13 @@ class _Copied(Operand):
         self.output.store(index, value)
 
 
-def _exact(kernel: BaseKernel) -> Operand:
+def _unrounded_state(kernel: BaseKernel) -> Operand:
     """The output, as a state: its format must not round what later steps read."""
     out = kernel.output.storage
     if out.encoding == out.dtype:
         return kernel.output
     scratch = kernel.shared(dims.volume(out.shape), "state")
-    return _Copied(scratch, Storage.dense(out.shape, out.dtype, out.dtype, out.order), kernel.output)
+    return _MirroredState(scratch, Storage.dense(out.shape, out.dtype, out.dtype, out.order), kernel.output)
 
 
 class SweepWriter:
@@ -74,8 +74,8 @@ class SweepWriter:
         given = [kernel.tensors[position] for position in anchor.sources]
         self.outputs: list[Operand] = []
         for shape, dtype, start in zip(op.targets, op.dtypes, op.starts, strict=False):
-            packed = _Packed(kernel.output.buffer, Storage.dense(shape, dtype, dtype), start)
-            self.outputs.append(packed if op.is_packed else _exact(kernel))
+            packed = _PackedMember(kernel.output.buffer, Storage.dense(shape, dtype, dtype), start)
+            self.outputs.append(packed if op.is_packed else _unrounded_state(kernel))
             given.append(tensors.placeholder(shape, dtype, "member"))
             kernel.operands[given[-1].te.op] = self.outputs[-1]
         shapes = [x.shape for x in given]

@@ -33,7 +33,7 @@ SIDE = 400
 """The most rows and columns in a task. Each operand is staged again for each block of the other."""
 FEW_ROWS = 3
 """If an open size turns out this small, reading the right operand for each row beats staging it."""
-STEPS = 8
+UNROLLED_STEPS = 8
 """Of such a row's reduction, that are summed before its totals in memory are touched."""
 FEW_PANELS = 4
 """Up to this many passes over the left operand do not repay staging it."""
@@ -192,7 +192,7 @@ def _add_multiples(
 
         columns.each_lane(lanes, add_column)
 
-    depth.in_vectors(STEPS, add)
+    depth.in_vectors(UNROLLED_STEPS, add)
 
 
 def _add_dots(

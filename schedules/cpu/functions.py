@@ -19,6 +19,8 @@ from tilery.schedules.common.loops import bind
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
 """The high part has so few bits that its product with an exponent is exact."""
 _ROUNDER_BITS = 0x4B400000
+_DOUBLE_ROUNDER = 1.5 * 2**52
+"""As `ROUNDER` for float64: adding it leaves the nearest integer in the sum's low bits."""
 _SQRT_HALF_BITS, _ONE_BITS, _INFINITY_BITS = 0x3F3504F3, 0x3F800000, 0x7F800000
 
 
@@ -28,7 +30,9 @@ def _fitted(function: Callable[[Any], Any], degree: int, domain: tuple[float, fl
 
 _EXP_SERIES = (1.0, *_fitted(lambda r: np.expm1(r) / r, 5, (-0.35, 0.35)))
 """For `exp` within half of log 2 of zero. At zero it is exactly 1."""
-_ERF_ABOVE = (
+_EXP_RANGE = -104, 89
+"""Outside it, `exp` rounds to 0 or to infinity in float32."""
+_ERF_NUMERATOR = (
     1.12837911,
     0.207125112,
     0.0515248664,
@@ -37,10 +41,10 @@ _ERF_ABOVE = (
     -1.94232052e-6,
     1.91110221e-8,
 )
-_ERF_BELOW = (1.0, 0.516891122, 0.11797069, 0.0149580603, 0.0010211129)
+_ERF_DENOMINATOR = (1.0, 0.516891122, 0.11797069, 0.0149580603, 0.0010211129)
 """`erf(x) / x` as a ratio of polynomials in x², fitted for the least relative error up to 4."""
-_TANH_ABOVE = (1.0, 0.133775009, 0.00349129185, 2.05341186e-5, 1.32429016e-8)
-_TANH_BELOW = (1.0, 0.467108212, 0.0258609196, 3.27842344e-4, 7.73247997e-7)
+_TANH_NUMERATOR = (1.0, 0.133775009, 0.00349129185, 2.05341186e-5, 1.32429016e-8)
+_TANH_DENOMINATOR = (1.0, 0.467108212, 0.0258609196, 3.27842344e-4, 7.73247997e-7)
 """The same for `tanh(x) / x`, up to 9.1."""
 _LOG2_SERIES = [2 / k / math.log(2) for k in range(1, 15, 2)]
 _ATAN_SERIES = (1.0, *_fitted(lambda s: (np.arctan(s**0.5) / s**0.5 - 1) / s, 8, (0, 1)))
@@ -70,7 +74,7 @@ def _power_of_two(exponent: Expr) -> Expr:
     return tirx.reinterpret("float32", (exponent << 23) + _ONE_BITS)
 
 
-def _split(x: Expr, ln2_parts: Sequence[float] = (math.log(2),)) -> tuple[Expr, Expr]:
+def _range_reduced(x: Expr, ln2_parts: Sequence[float] = (math.log(2),)) -> tuple[Expr, Expr]:
     """`exp(x)` as a number near 1, and the bits of `ROUNDER + n` for the power of two that it lacks."""
     bits = bind(tirx.reinterpret("int32", x * (1 / math.log(2)) + ROUNDER))
     n = bind((bits - _ROUNDER_BITS).astype("float32"))  # as floats, TVM would cancel the rounding
@@ -80,21 +84,23 @@ def _split(x: Expr, ln2_parts: Sequence[float] = (math.log(2),)) -> tuple[Expr, 
 
 
 def exp(x: Expr) -> Expr:
-    near_one, bits = _split(bind(at_most(at_least(x, -104), 89)), (_LN2_HIGH, _LN2_LOW))
+    near_one, bits = _range_reduced(
+        bind(at_most(at_least(x, _EXP_RANGE[0]), _EXP_RANGE[1])), (_LN2_HIGH, _LN2_LOW)
+    )
     # Two factors reach both overflow and underflow, which one exponent field cannot.
     half = bind(bits >> 1)
     return near_one * _power_of_two(half) * _power_of_two(bits - half)
 
 
-def _modest_exp(x: Expr) -> Expr:
+def _clamped_exp(x: Expr) -> Expr:
     """Cheaper, for callers to whom 1e-38 is as good as 0, and 1e38 as infinity."""
-    near_one, bits = _split(bind(at_most(at_least(x, -87), 88)))
+    near_one, bits = _range_reduced(bind(at_most(at_least(x, -87), 88)))
     return near_one * _power_of_two(bits)
 
 
 def exp_of_negative(x: Expr) -> Expr:
     """Cheaper still, for `x <= 0`. Below -87.7 it is exactly 0."""
-    near_one, bits = _split(bind(at_least(x, -88)))
+    near_one, bits = _range_reduced(bind(at_least(x, -88)))
     return near_one * _power_of_two(bits)
 
 
@@ -142,7 +148,7 @@ def power(x: Expr, y: Expr) -> Expr:
     series = ratio * _polynomial(bind(ratio * ratio), _LOG2_SERIES)
     logarithm = select(size > 0, select(size < constant(math.inf), n + series, math.inf), -math.inf)
     exponent = bind(at_most(at_least(bind(logarithm * y.astype("float64")), -200), 200))
-    whole = bind(tirx.reinterpret("int64", exponent + _double(1.5 * 2**52)).astype("int32"))
+    whole = bind(tirx.reinterpret("int64", exponent + _double(_DOUBLE_ROUNDER)).astype("int32"))
     rest = bind(exponent - whole.astype("float64"))
     near_one = _polynomial(rest, [math.log(2) ** k / math.factorial(k) for k in range(10)])
     scale = tirx.reinterpret("float64", ((whole & 2047) + 1023).astype("int64") << 52)
@@ -158,7 +164,7 @@ def _sine(x: Expr, turns: float) -> Expr:
     wide = bind(x.astype("float64"))
     parts = (bind(wide * _double(piece)) for piece in _INVERSE_TURN)
     halves = bind(sum((part - tirx.trunc(part) for part in parts), _double(turns)) * 2)
-    whole = bind(tirx.reinterpret("int64", halves + _double(1.5 * 2**52)).astype("int32"))
+    whole = bind(tirx.reinterpret("int64", halves + _double(_DOUBLE_ROUNDER)).astype("int32"))
     angle = bind((halves - whole.astype("float64")) * _double(math.pi))
     series = _polynomial(bind(angle * angle), [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)])
     return _with_sign((angle * series).astype("float32"), whole << 31)
@@ -197,11 +203,11 @@ def larger(a: Expr, b: Expr) -> Expr:
 
 
 def sigmoid(x: Expr) -> Expr:
-    return 1 / (1 + _modest_exp(x * -1))
+    return 1 / (1 + _clamped_exp(x * -1))
 
 
 def tanh(x: Expr) -> Expr:
-    return _saturating(x, 10, _TANH_ABOVE, _TANH_BELOW)
+    return _saturating(x, 10, _TANH_NUMERATOR, _TANH_DENOMINATOR)
 
 
 def atanh(x: Expr) -> Expr:
@@ -211,14 +217,14 @@ def atanh(x: Expr) -> Expr:
 
 
 def erf(x: Expr) -> Expr:
-    return _saturating(x, 5, _ERF_ABOVE, _ERF_BELOW)
+    return _saturating(x, 5, _ERF_NUMERATOR, _ERF_DENOMINATOR)
 
 
-def _saturating(x: Expr, limit: float, above: Sequence[float], below: Sequence[float]) -> Expr:
+def _saturating(x: Expr, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Expr:
     """An odd function from -1 to 1, as a ratio that passes 1 soon after the true value rounds to it."""
     near = bind(at_most(at_least(x, -limit), limit))
     square = bind(near * near)
-    ratio = bind(near * _polynomial(square, above) / _polynomial(square, below))
+    ratio = bind(near * _polynomial(square, numerator) / _polynomial(square, denominator))
     return at_most(at_least(ratio, -1), 1)
 
 

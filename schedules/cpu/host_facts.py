@@ -6,13 +6,15 @@ from pathlib import Path
 import tvm
 
 from tilery.schedules.cpu.features import PROBES, listed_by_linux
-from tilery.schedules.machine import KIB
+from tilery.schedules.machine import KIB, USUAL_CACHE_BYTES
 
 _ONLY_BY_MODEL = (
     *("avx10.1", "avxneconvert", "avxifma"),
     *("egpr", "push2pop2", "ppx", "ndd", "ccmp", "nf", "cf", "zu"),  # the parts of APX
 )
 """They add no vector width, so they are only ever removed from what the model is said to have."""
+LEAST_CACHE_BYTES, MOST_CACHE_BYTES = 256 * KIB, 2048 * KIB
+"""The range of L2 sizes that the blocking rules were made for."""
 
 
 def sysctl(name: str) -> int | None:
@@ -62,5 +64,5 @@ def cache_bytes() -> int:
     except (OSError, ValueError):
         # Apple's cores share one in a cluster. Level 0 has the fast cores.
         shared, cores = sysctl("hw.perflevel0.l2cachesize"), sysctl("hw.perflevel0.cpusperl2")
-        size = shared // cores if shared and cores else 512 * KIB
-    return min(max(size, 256 * KIB), 2048 * KIB)
+        size = shared // cores if shared and cores else USUAL_CACHE_BYTES
+    return min(max(size, LEAST_CACHE_BYTES), MOST_CACHE_BYTES)

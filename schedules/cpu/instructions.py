@@ -56,7 +56,17 @@ define {sums} @dot_bfloat16({sums} %sums, {bits} %x, {bits} %w) alwaysinline {{
 @functools.cache
 def float32(machine: Machine) -> Microkernel:
     """The multiply-add that every CPU has. LLVM fuses it where the target can."""
-    return Microkernel(FLOAT32, FLOAT32, "float32", 1, machine.lanes, machine.registers, 2, 4, _multiply_add)
+    return Microkernel(
+        inputs=FLOAT32,
+        weights=FLOAT32,
+        sum_type="float32",
+        depth=1,
+        lanes=machine.lanes,
+        registers=machine.registers,
+        issue_width=2,
+        latency=4,
+        multiply_add=_multiply_add,
+    )
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from tilery.schedules.cpu.features import PROBES
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.rules import CLAIMS, RULES
 from tilery.schedules.definition import Definition
-from tilery.schedules.machine import KIB, Machine, architecture_of
+from tilery.schedules.machine import USUAL_CACHE_BYTES, Machine, architecture_of
 
 _DIRECTIVES = (".loc", ".cfi", ".Ltmp", ".file", ".p2align")
 """Lines of assembly that tell a reader nothing."""
@@ -103,7 +103,7 @@ def _why_unusable(name: str, triple: str) -> str | None:
     return None
 
 
-def describe(target: Mapping[str, Any], threads: int = 1, cache_bytes: int = 512 * KIB) -> Cpu:
+def describe(target: Mapping[str, Any], threads: int = 1, cache_bytes: int = USUAL_CACHE_BYTES) -> Cpu:
     """The machine for a TVM target dict of kind "llvm"."""
     triple = _supported_triple(target)
     try:

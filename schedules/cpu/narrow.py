@@ -24,16 +24,21 @@ from tilery.schedules.cpu.tile import MAX_ROWS
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 
+MOST_CHANNELS = 7
+"""The most output channels. Each needs registers for its weights and for a strip's sums."""
+HORIZONTAL_STEPS = 4
+"""The cost of summing a vector's lanes, in multiply-add instructions."""
+
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer, microkernel = Layer.of(definition), microkernel_for(definition.arithmetic, machine)
     lanes, span = microkernel.lanes, microkernel.lanes * microkernel.depth
-    if layer.groups != 1 or layer.channels > min(lanes * 3 // 4, 7):
+    if layer.groups != 1 or layer.channels > min(lanes * 3 // 4, MOST_CHANNELS):
         raise Declined("its output channels fill most of a vector")
     if layer.is_sparse and not knobs.insists:
         raise Declined("its taps lie too far apart for a patch")
     pitch = ceil_div(layer.depth, span) * span
-    steps = layer.taps * pitch * layer.channels / span + 4 * layer.channels
+    steps = layer.taps * pitch * layer.channels / span + HORIZONTAL_STEPS * layer.channels
     if steps > layer.taps * microkernel.steps(layer.depth) and not knobs.insists:
         raise Declined("it has too few input channels to fill the lanes")
     widest = min((microkernel.registers - 1) // layer.channels - 1, MAX_ROWS)
@@ -54,7 +59,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     )
 
 
-def _total(vector: Expr, lanes: int) -> Expr:
+def _horizontal_sum(vector: Expr, lanes: int) -> Expr:
     """The sum of a vector's lanes, by halving."""
     while lanes > 1:
         lanes //= 2
@@ -106,7 +111,9 @@ def _emit(
             each_live_plane(layer, n, add_plane)
             done = loops.allocate(strip * channels, "done")
             for position, total in enumerate(sums):
-                loops.store(done, position, _total(loops.bind(microkernel.to_float(total.total())), lanes))
+                loops.store(
+                    done, position, _horizontal_sum(loops.bind(microkernel.to_float(total.total())), lanes)
+                )
             first = number * strip
             count = (
                 strip

@@ -27,6 +27,10 @@ LONGEST_ROW = 8192
 """It fits the first cache, and a lane's sum stays short enough for float32."""
 TASK_VALUES = 4096
 """Enough to hide a task's index arithmetic."""
+USUAL_ROW = 256
+"""What an open row length is taken to be, to size the tasks."""
+VALUE_WORK = 8
+"""About the operations for each value over all passes, to decide whether threads pay."""
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
@@ -62,9 +66,9 @@ def _each_row(axis: int, emit_row: Callable[[Kernel, int, Index], None], kernel:
     x = kernel.definition.input_behind(kernel.definition.anchor.sources[0])
     outer = [other for other in x.order if other != axis]
     sizes = tuple(x.shape[other] for other in outer)
-    rows, block = dims.volume(sizes), ceil_div(TASK_VALUES, dims.typical(x.shape[axis], 256))
+    rows, block = dims.volume(sizes), ceil_div(TASK_VALUES, dims.typical(x.shape[axis], USUAL_ROW))
     with (
-        kernel.parallel_loop([ceil_div(rows, block)], 8 * dims.volume(x.shape)) as (task,),
+        kernel.parallel_loop([ceil_div(rows, block)], VALUE_WORK * dims.volume(x.shape)) as (task,),
         loops.serial(loops.block_extent(task * block, block, rows), "row") as row,
     ):
         at = tensors.unravel(task * block + row, sizes)

@@ -86,10 +86,10 @@ def _emit(channels: int, across_batch: bool, kernel: Kernel) -> None:
 
         def add(start: Expr, run: int, channel: Expr) -> None:
             origin = value(n, channel, 0)
-            moved = [
+            shifted = [
                 loops.bind((value(n, channel, start + i) - origin).astype("float64")) for i in range(run)
             ]
-            for power, terms in enumerate((moved, [d * d for d in moved])):
+            for power, terms in enumerate((shifted, [d * d for d in shifted])):
                 at = slot(n, band, power, channel)
                 loops.store(partial_sums, at, sum(terms[1:], terms[0]) + loops.load(partial_sums, at))
 
@@ -133,8 +133,8 @@ def _emit_planes(across_batch: bool, kernel: Kernel) -> None:
             def add(start: Expr, count: int) -> None:
                 with loops.lanes(count) as lane:
                     value = kernel.read(x, (n + image, channel, *tensors.unravel(start + lane, sizes)))
-                    moved = loops.bind((value - first).astype("float64"))
-                    for own, term in zip(totals, (moved, moved * moved), strict=True):
+                    shifted = loops.bind((value - first).astype("float64"))
+                    for own, term in zip(totals, (shifted, shifted * shifted), strict=True):
                         loops.store(own, lane, term + loops.load(own, lane))
 
             loops.Span.whole(dims.volume(sizes)).in_vectors(lanes, add)

@@ -21,7 +21,7 @@ from tilery.schedules.machine import Machine
 from tilery.schedules.permutations import Order, follow_order
 from tilery.schedules.storage import Storage, channels_last
 
-LONG, SHORT = 256, 32
+LONG_SIDE, SHORT_SIDE = 256, 32
 """The sides of a task. The shorter axis has the larger stride, and many such rows would evict each other."""
 LEAST_VALUES = 4096
 """A smaller result stays in the first cache, where storing it value by value costs little."""
@@ -76,10 +76,10 @@ def _emit(kernel: Kernel, order: Order, read: Callable[[Index], Expr]) -> None:
     outer = [axis for axis in output.storage.order if axis not in (*runs[0], *runs[1])]
     sizes = [tuple(shape[axis] for axis in run) for run in runs]
     totals = [dims.volume(run) for run in sizes]
-    way = 1 if dims.typical(totals[0], LONG**2) >= dims.typical(totals[1], LONG**2) else -1
+    way = 1 if dims.typical(totals[0], LONG_SIDE**2) >= dims.typical(totals[1], LONG_SIDE**2) else -1
     blocks = [
         block_of(total, most, 2 * LARGEST_SIDE)
-        for total, most in zip(totals, (LONG, SHORT)[::way], strict=True)
+        for total, most in zip(totals, (LONG_SIDE, SHORT_SIDE)[::way], strict=True)
     ]
     counts = [*(shape[axis] for axis in outer), *list(map(ceil_div, totals, blocks))[::way]]
     with kernel.parallel_loop(counts, dims.volume(shape)) as (*position, first, second):

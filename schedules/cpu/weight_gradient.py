@@ -35,12 +35,12 @@ WINOGRAD_CHANNELS = 8
 """Fewer do not repay the transforms."""
 WINOGRAD_CELLS = 24
 """With fewer cells, transforming the totals back costs more than the products save."""
-BLOCKS = (64, 256)
+BLOCK_RANGE = (64, 256)
 """The fewest cells that repay adding a tile to the totals, and the most that stay in the first cache."""
 
 
 @dataclass(frozen=True)
-class Tiling:
+class _Blocking:
     """`m` is 1 for the direct algorithm. Threads take `parts` of the cells, or `splits` of the panels."""
 
     m: int
@@ -75,7 +75,7 @@ def _suits_winograd(layer: Layer) -> bool:
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer = Layer.of_weight_gradient(definition)
-    many = dims.typical(dims.volume(_cells(layer, WINOGRAD_M).grid), 1024) >= WINOGRAD_CELLS
+    many = dims.typical(dims.volume(_cells(layer, WINOGRAD_M).grid), WINOGRAD_CELLS) >= WINOGRAD_CELLS
     sizes = (1, 2, WINOGRAD_M) if _suits_winograd(layer) and not definition.plain_sums else (1,)
     m = knobs.pick("m", sizes[-1] if many else 1, sizes)
     rows, points = (layer.taps * layer.depth, 1) if m == 1 else (layer.depth, (m + 2) ** 2)
@@ -84,35 +84,35 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     tile = choose_tile(knobs, microkernel, rows, layer.channels)
     cell_bytes = (rows * layer.groups + tile.width) * FLOAT_BYTES
     fitting = machine.cache_bytes // (points * cell_bytes)
-    most = knobs.pick("block", min(max(fitting, BLOCKS[0]), BLOCKS[1]), (16, 32, 64, 128, 256))
+    most = knobs.pick("block", min(max(fitting, BLOCK_RANGE[0]), BLOCK_RANGE[1]), (16, 32, 64, 128, 256))
     block = even_block(dims.volume(_cells(layer, m).grid), most)
     is_small = points * rows * layer.channels * layer.groups * FLOAT_BYTES <= 2 * machine.cache_bytes
     panels = tile.panels(layer.channels) * layer.groups
     spread = min(machine.threads, panels)
     splits = knobs.pick("splits", 1 if is_small else spread, (1, spread))
-    tiling = Tiling(m, rows, tile, block, machine.threads // splits, splits)
+    blocking = _Blocking(m, rows, tile, block, machine.threads // splits, splits)
     algorithm = "direct" if m == 1 else f"Winograd F({m},3)"
-    return Schedule(f"weight gradient, {algorithm}, {tile}, block {block}", partial(_emit, layer, tiling))
+    return Schedule(f"weight gradient, {algorithm}, {tile}, block {block}", partial(_emit, layer, blocking))
 
 
-def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
-    m, tile, block = tiling.m, tiling.tile, tiling.block
+def _emit(layer: Layer, blocking: _Blocking, kernel: Kernel) -> None:
+    m, tile, block = blocking.m, blocking.tile, blocking.block
     geometry, channels_in = _cells(layer, m), layer.depth * layer.groups
     cells = dims.volume(geometry.grid)
     panels = tile.panels(layer.channels) * layer.groups
     # A part with no cells still runs one empty block, which sets its totals to zero.
-    rounds = dims.maximum(ceil_div(ceil_div(cells, block), tiling.parts), 1)
-    pitch = tiling.rows * layer.groups + SKEW
+    rounds = dims.maximum(ceil_div(ceil_div(cells, block), blocking.parts), 1)
+    pitch = blocking.rows * layer.groups + SKEW
     layout = PixelLayout.of(tile.microkernel, channels_in)
     data_step, incoming_step = (block * width + SKEW for width in (pitch, tile.width))
-    totals = kernel.shared(tiling.parts * panels * tiling.points * tiling.point_size, "totals")
+    totals = kernel.shared(blocking.parts * panels * blocking.points * blocking.point_size, "totals")
 
     def totals_at(part: Expr, panel: Expr, point: Expr) -> Expr:
-        return ((part * panels + panel) * tiling.points + point) * tiling.point_size
+        return ((part * panels + panel) * blocking.points + point) * blocking.point_size
 
-    with kernel.parallel_loop([tiling.parts, tiling.splits], layer.flops) as (part, split):
-        data = kernel.scratch(tiling.points * data_step, "data")
-        incoming = kernel.scratch(tiling.points * incoming_step, "incoming")
+    with kernel.parallel_loop([blocking.parts, blocking.splits], layer.flops) as (part, split):
+        data = kernel.scratch(blocking.points * data_step, "data")
+        incoming = kernel.scratch(blocking.points * incoming_step, "incoming")
         with loops.serial(rounds, "round") as number:
             first = loops.bind((part * tensors.size(rounds) + number) * block, "first")
             count = loops.bind(tirx.max(tirx.min(tensors.size(cells) - first, block), 0), "count")
@@ -135,11 +135,11 @@ def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
 
                     loops.each_lane(channels, tile.lanes, spread)
                 with (
-                    loops.serial(tiling.points, "point") as point,
-                    loops.serial(loops.blocks_in(tiling.rows, tile.rows), "tile") as step,
+                    loops.serial(blocking.points, "point") as point,
+                    loops.serial(loops.blocks_in(blocking.rows, tile.rows), "tile") as step,
                 ):
                     origins = []
-                    for row in rows_from(tile, step * tile.rows, tiling.rows):
+                    for row in rows_from(tile, step * tile.rows, blocking.rows):
                         tap, channel = tensors.divide(row, layer.depth)
                         at = row if layer.groups == 1 else tap * channels_in + group * layer.depth + channel
                         origins.append(loops.bind(point * data_step + at, "origin"))
@@ -154,13 +154,13 @@ def _emit(layer: Layer, tiling: Tiling, kernel: Kernel) -> None:
                         lambda: sums.copy_to(totals, start, adding=True),
                     )
 
-            each_panel(tile, layer.channels, layer.groups, split, tiling.splits, multiply)
+            each_panel(tile, layer.channels, layer.groups, split, blocking.splits, multiply)
 
     with kernel.parallel_loop([panels], layer.weight_bytes) as (task,):
 
         def write(panel: Expr, _: Expr, first_channel: Expr, channels: int) -> None:
             def total(point: Expr, row: Expr, lane: Expr) -> Expr:
-                parts = [totals_at(p, panel, point) + row * tile.width + lane for p in range(tiling.parts)]
+                parts = [totals_at(p, panel, point) + row * tile.width + lane for p in range(blocking.parts)]
                 return loops.bind(
                     sum((loops.load(totals, at) for at in parts[1:]), loops.load(totals, parts[0]))
                 )

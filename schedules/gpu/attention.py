@@ -36,6 +36,10 @@ KEYS = 32
 """In a block."""
 WIDEST_HEAD = 128
 """Of the values. A block of them and the slabs of the scores then just fit in threadgroup memory."""
+FEWEST_QUERIES, MOST_QUERIES = 16, 32
+"""The queries in a threadgroup. The smaller block is for when the larger would not fill the GPU."""
+USUAL_QUERIES = 256
+"""What an open number of queries is taken to be."""
 
 
 def claim(graph: graphs.Graph, last: typed.Tensor) -> list[typed.Tensor]:
@@ -49,8 +53,9 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     if not dims.below(stages[2].shape[-1], WIDEST_HEAD + 1):
         raise Declined("its heads are too wide for threadgroup memory")
     *batch, queries, _ = stages[0].shape
-    groups = dims.typical_volume(tuple(batch)) * ceil_div(dims.typical(queries, 256), 32)
-    rows = knobs.pick("queries", 32 if groups >= as_gpu(machine).busy_groups else 16, (16, 32))
+    groups = dims.typical_volume(tuple(batch)) * ceil_div(dims.typical(queries, USUAL_QUERIES), MOST_QUERIES)
+    default = MOST_QUERIES if groups >= as_gpu(machine).busy_groups else FEWEST_QUERIES
+    rows = knobs.pick("queries", default, (FEWEST_QUERIES, MOST_QUERIES))
     return Schedule(f"attention, block {rows}×{KEYS}", partial(_emit, rows))
 
 

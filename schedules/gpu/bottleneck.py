@@ -20,11 +20,11 @@ from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.stages import Reduction, reductions_under
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu import generic
-from tilery.schedules.gpu.combining import Team
+from tilery.schedules.gpu.combining import Team, power_of_two_within
 from tilery.schedules.gpu.kernel import THREADS, Kernel, barrier
 from tilery.schedules.gpu.limits import FEWEST_THREADS, as_gpu
 from tilery.schedules.gpu.tiles import FEWEST_ROWS
-from tilery.schedules.gpu.weights import Form, Weight
+from tilery.schedules.gpu.weights import Weight, WeightType
 from tilery.schedules.machine import Machine
 from tilery.schedules.passes.graph import Graph
 from tilery.schedules.passes.tensor import Tensor
@@ -73,7 +73,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         raise Declined("too many values lie between its layers")
     uses = [source for stage in definition.stages for source in stage.sources]
     weights = [Weight.unmoved(definition, layer) for layer in layers if uses.count(layer.sources[1]) == 1]
-    narrow = [weight for weight in weights if weight.form is not Form.FLOATS]
+    narrow = [weight for weight in weights if weight.type is not WeightType.FLOATS]
     terms = max(dims.typical(s.op.flops(s.shape, *map(definition.shape_at, s.sources))) // 2 for s in layers)
     fills = terms >= as_gpu(machine).busy_groups * FEWEST_THREADS * generic.FEWEST_TERMS
     spreads = bool(knobs.pick("spread", int(fills), (0, 1)))
@@ -109,7 +109,7 @@ def _reduce_in_group(
     """A team takes an output at a time."""
     reduction, shape = Reduction(kernel, tensor), shape_of(tensor)
     outputs, terms = dims.typical_volume(shape), dims.typical(reduction.terms)
-    team = Team(kernel.machine, thread, THREADS, generic.power_of_two_within(min(THREADS // outputs, terms)))
+    team = Team(kernel.machine, thread, THREADS, power_of_two_within(min(THREADS // outputs, terms)))
     with loops.serial(dims.ceil_div(outputs, THREADS // team.size), "turn") as turn:
         output = loops.bind(turn * (THREADS // team.size) + team.number, "output")
         index = tuple(loops.bind(at, "at") for at in tensors.unravel(output, shape))

@@ -53,3 +53,7 @@ class _Exchange:
         other = loops.Variable(loops.load(self._memory, partner))
         barrier()
         return other.get()
+
+
+def power_of_two_within(limit: int) -> int:
+    return 1 << (max(limit, 1).bit_length() - 1)

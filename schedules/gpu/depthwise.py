@@ -12,7 +12,7 @@ from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.kernel import Kernel, quad_width
 from tilery.schedules.gpu.limits import FEWEST_THREADS, as_gpu
-from tilery.schedules.gpu.weights import Form, Weight
+from tilery.schedules.gpu.weights import Weight, WeightType
 from tilery.schedules.machine import Machine
 
 MAX_WIDTH = 15
@@ -32,8 +32,12 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     strip = knobs.pick("strip", strip, (1, 2, 4, 8))
     threads = knobs.pick("threads", 128, (64, 128, 256))
     # Its weights are few, so halves would save next to nothing. Bytes cost no accuracy.
-    form = Form.BYTES if definition.arithmetic.has_whole_weights and not definition.repacks else Form.FLOATS
-    weight = Weight.packed(definition, (*layer.trimming, PackPanels(layer.groups)), (-1,), form)
+    type_ = (
+        WeightType.BYTES
+        if definition.arithmetic.has_whole_weights and not definition.repacks
+        else WeightType.FLOATS
+    )
+    weight = Weight.packed(definition, (*layer.trimming, PackPanels(layer.groups)), (-1,), type_)
     return Schedule(
         f"depthwise, strip {strip}{weight.note}",
         partial(_emit, layer, weight, strip, threads),

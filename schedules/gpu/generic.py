@@ -22,9 +22,10 @@ from tilery.schedules.common.kernel import Declined, Operand, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.stages import Reduction, emit_stages
 from tilery.schedules.definition import Definition
+from tilery.schedules.gpu.combining import power_of_two_within
 from tilery.schedules.gpu.kernel import THREADS, Kernel, barrier, shuffled
 from tilery.schedules.gpu.limits import FEWEST_THREADS, SIMD_WIDTH
-from tilery.schedules.gpu.weights import Form, Weight
+from tilery.schedules.gpu.weights import Weight, WeightType
 from tilery.schedules.machine import Machine
 from tilery.schedules.storage import Storage
 
@@ -32,6 +33,8 @@ FEWEST_TERMS = 2
 """With fewer to add up, a thread would only fetch a value for another."""
 MOST_PARTS = 16
 """Of a sum that its readers add up."""
+COALESCED_OUTPUTS = 8
+"""The fewest neighbouring outputs for neighbouring threads, so that their loads coalesce."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ def narrow_rule(definition: Definition, machine: Machine, knobs: Knobs) -> Sched
         raise Declined("it is no convolution or dense layer")
     weight = Weight.unmoved(definition, layer)
     uses = sum(stage.sources.count(weight.position) for stage in definition.stages)
-    if weight.form is Form.FLOATS or uses > 1:
+    if weight.type is WeightType.FLOATS or uses > 1:
         raise Declined("its weight stays in float32")
     plain = rule(definition, machine, knobs)
 
@@ -95,15 +98,11 @@ def emit_parts(kernel: Kernel, total: TeTensor) -> None:
     _Reducer(kernel, Grain(), total, Storage.dense(shape_of(total), "float32", "float32"), None).emit()
 
 
-def power_of_two_within(limit: int) -> int:
-    return 1 << (max(limit, 1).bit_length() - 1)
-
-
 def _halvings(first: int, least: int) -> list[int]:
     return [first, *(_halvings(first // 2, least) if first > least else ())]
 
 
-class _Deal(NamedTuple):
+class _Partition(NamedTuple):
     """Each output's terms go to `parts` threads in each of `splits` threadgroups."""
 
     threads: int
@@ -138,32 +137,37 @@ class _Reducer:
         self.along = [n for n, v in enumerate(self.reduction.variables) if v in streaming and not streamed]
         self.outputs = dims.volume(self.sizes)
         self.order = sorted(range(len(self.reduction.extents)), key=self.along.__contains__)
-        deals = [
-            self._deal(threads, terms)
+        partitions = [
+            self._partition(threads, terms)
             for terms in _halvings(self.grain.terms, FEWEST_TERMS)
             for threads in _halvings(self.grain.threads, FEWEST_THREADS)
         ]
         busy = self.kernel.machine.busy_groups
         # A split costs a second dispatch, so a finer grain that fills the GPU without one comes first.
-        deal = min(deals, key=lambda deal: (-min(deal.groups, busy), deal.splits > 1))
-        if deal.groups < busy and deals[0].splits == 1 and self.finish:
-            deal = max((deal for deal in deals if deal.splits == 1), key=lambda deal: deal.groups)
-        self.threads, self.parts, self.splits, _ = deal
+        partition = min(
+            partitions, key=lambda partition: (-min(partition.groups, busy), partition.splits > 1)
+        )
+        if partition.groups < busy and partitions[0].splits == 1 and self.finish:
+            partition = max(
+                (partition for partition in partitions if partition.splits == 1),
+                key=lambda partition: partition.groups,
+            )
+        self.threads, self.parts, self.splits, _ = partition
 
-    def _deal(self, threads: int, terms: int) -> _Deal:
+    def _partition(self, threads: int, terms: int) -> _Partition:
         outputs = max(dims.typical_volume(self.sizes), 1)
         if self.reduction.dtype not in ("float32", "int32"):  # which alone can be shuffled
-            return _Deal(threads, 1, 1, dims.ceil_div(outputs, threads))
+            return _Partition(threads, 1, 1, dims.ceil_div(outputs, threads))
         runs = dims.typical_volume(tuple(self.reduction.extents)) // terms
-        # Neighbouring threads must read neighbouring values: terms, or else at least eight outputs.
-        most = threads if self.along else threads // power_of_two_within(min(outputs, 8))
+        # Neighbouring threads must read neighbouring values: terms, or else outputs.
+        most = threads if self.along else threads // power_of_two_within(min(outputs, COALESCED_OUTPUTS))
         wanted = max(self.kernel.machine.busy_groups * THREADS // outputs, SIMD_WIDTH if self.along else 1)
         parts = power_of_two_within(min(most, wanted, runs))
         blocks = dims.ceil_div(outputs, threads // parts)
         splits = dims.ceil_div(self.kernel.machine.busy_groups, blocks)
         most = runs // parts // 4 if self.finish else min(dims.ceil_div(runs, parts), MOST_PARTS)
         splits = max(min(splits, most), 1)
-        return _Deal(threads, parts, splits, blocks * splits)
+        return _Partition(threads, parts, splits, blocks * splits)
 
     def index(self, output: Expr) -> Index:
         zeros = (tensors.size(0),) * len(self.storage.shape)

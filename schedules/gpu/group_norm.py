@@ -136,12 +136,12 @@ class _Band:
     def moments(self) -> tuple[Expr, Expr, Expr]:
         """The count of its values, their mean, and their squared distances from that."""
 
-        def moved(index: Index) -> Expr:
+        def shifted(index: Index) -> Expr:
             return self.kernel.read(self.x, index) - self.origin
 
         count = self._sum(self._each_value, lambda _: tensors.constant(1))
-        mean = loops.bind(self._sum(self._each_value, moved) / tirx.Max(count, tensors.constant(1)))
-        return count, mean, self._sum(self._each_value, lambda index: _square(moved(index) - mean))
+        mean = loops.bind(self._sum(self._each_value, shifted) / tirx.Max(count, tensors.constant(1)))
+        return count, mean, self._sum(self._each_value, lambda index: _square(shifted(index) - mean))
 
     def merged(self, counts: loops.Buffer, means: loops.Buffer, squares: loops.Buffer) -> tuple[Expr, Expr]:
         """The last two of those for the whole group, from every band's."""

@@ -88,7 +88,7 @@ class Kernel(BaseKernel):
         width = 1 if isinstance(count, int) and busy <= count < busy * QUAD else quad_width(shape)
 
         def visit(quad: Expr) -> None:
-            index_of = spread(quad, shape, width)
+            index_of = quad_index(quad, shape, width)
             with loops.lanes(width) as lane:
                 body(index_of(lane))
 
@@ -114,7 +114,7 @@ def quad_width(shape: Shape) -> int:
     return QUAD if shape and isinstance(shape[-1], int) and shape[-1] % QUAD == 0 else 1
 
 
-def spread(quad: Expr, shape: Shape, width: int) -> Callable[[Expr], Index]:
+def quad_index(quad: Expr, shape: Shape, width: int) -> Callable[[Expr], Index]:
     """The index of each lane of a quad, written so that its elements are seen to lie side by side."""
     if width == 1:
         index = tensors.unravel(quad, shape)

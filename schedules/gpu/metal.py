@@ -10,7 +10,7 @@ import tvm
 from tilery.dsl.errors import UnsupportedError
 from tilery.schedules.common.kernel import KernelCode
 from tilery.schedules.gpu.limits import GpuLimits
-from tilery.schedules.gpu.phases import VECTORS, Phase, phases_of
+from tilery.schedules.gpu.phases import VECTORS, DeviceFunction, phases_of
 from tilery.schedules.gpu.scalars import FUNCTIONS, WRAPPING
 
 CONVENTION = 3
@@ -58,7 +58,7 @@ def translate(source: KernelCode, in_place: frozenset[int], gpu: GpuLimits) -> l
     return translated
 
 
-def built(phase: Phase, name: str, gpu: GpuLimits) -> Any:
+def built(phase: DeviceFunction, name: str, gpu: GpuLimits) -> Any:
     """TVM's Metal module for a phase."""
     if len(phase.buffers) >= gpu.max_buffers:  # one more holds the scalars
         raise UnsupportedError(
@@ -75,7 +75,7 @@ def built(phase: Phase, name: str, gpu: GpuLimits) -> Any:
     return tvm.get_global_func("target.build.metal")(module, gpu.tvm_target)
 
 
-def _text(phase: Phase, name: str, gpu: GpuLimits) -> str:
+def _text(phase: DeviceFunction, name: str, gpu: GpuLimits) -> str:
     text = str(built(phase, name, gpu).inspect_source())
     text = text[text.index("};\n") + 3 :].strip()  # what comes before is the same for all, and in the prelude
     # Metal has no long long, and would read the least int as a long.

@@ -22,7 +22,7 @@ VECTORS = {"float32": "float4", "float16": "half4", "uint16": "ushort4", "uint8"
 
 
 @dataclass(frozen=True)
-class Phase:
+class DeviceFunction:
     """Its function takes the buffers, their offsets, the sizes, and infinity's bits if it wants them.
 
     Attributes:
@@ -38,7 +38,7 @@ class Phase:
     wants_infinity: bool
 
 
-def phases_of(source: KernelCode, in_place: frozenset[int]) -> Iterator[Phase]:
+def phases_of(source: KernelCode, in_place: frozenset[int]) -> Iterator[DeviceFunction]:
     """`in_place` are the inputs that are the output's bytes. They share its pointer, so none aliases."""
     function = source.function
     statements = loops.statements_of(function.body.block.body)
@@ -64,16 +64,20 @@ class _Quad:
 
     def is_aligned(self, index: Expr) -> bool:
         """Whether the lanes' elements lie side by side, from a multiple of four on."""
-        found = self._form(index)
+        found = self._stride_and_alignment(index)
         return found is not None and found[0] == 1 and found[1] % QUAD == 0
 
-    def _form(self, e: Expr) -> tuple[int, int] | None:
+    def _stride_and_alignment(self, e: Expr) -> tuple[int, int] | None:
         """The step from lane to lane, and a number that divides the rest."""
         if isinstance(e, tirx.IntImm):
             return 0, abs(int(e.value))
         if isinstance(e, tirx.Var):
             return (1, 0) if e.same_as(self.variable) else None if e in self.inner else (0, 1)
-        if not hasattr(e, "b") or (a := self._form(e.a)) is None or (b := self._form(e.b)) is None:
+        if (
+            not hasattr(e, "b")
+            or (a := self._stride_and_alignment(e.a)) is None
+            or (b := self._stride_and_alignment(e.b)) is None
+        ):
             return None
         if isinstance(e, tirx.Add | tirx.Sub):
             return a[0] + b[0] if isinstance(e, tirx.Add) else a[0] - b[0], math.gcd(a[1], b[1])
@@ -93,7 +97,7 @@ class _Translator(Scalars):
         self._emitted: list[Any] = []
         self._quad: _Quad | None = None
 
-    def phase(self, loop: Any) -> Phase:
+    def phase(self, loop: Any) -> DeviceFunction:
         inner, threads = loop.body, int(loop.body.extent)
         groups = int(loop.extent) if isinstance(loop.extent, tirx.IntImm) else 2**31 // threads
         axes = [(inner, tirx.Var("thread", "int32"), threads), (loop, tirx.Var("group", "int32"), groups)]
@@ -115,7 +119,7 @@ class _Translator(Scalars):
             )
             body = tirx.AttrStmt(bound, "thread_extent", count, body)
         sizes = [variable for _, variable in sorted(self._sizes.items())]
-        return Phase(
+        return DeviceFunction(
             tirx.PrimFunc([*bases, *offsets, *sizes, *self._infinity], body),
             tuple(sorted(self._device)),
             frozenset(self._written),

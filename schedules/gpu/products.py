@@ -18,7 +18,7 @@ from tilery.schedules.common.kernel import Declined
 from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.kernel import QUAD, Kernel
-from tilery.schedules.gpu.weights import Weight, form_for
+from tilery.schedules.gpu.weights import Weight, weight_type_for
 
 Place: TypeAlias = tuple[list[Expr], Index]
 """An index, and the conditions under which it exists. They never depend on a channel."""
@@ -71,14 +71,14 @@ class Product:
 
 def product_of(definition: Definition) -> Product:
     anchor = definition.anchor
-    if anchor is None or type(anchor.op) not in _FORMS:
+    if anchor is None or type(anchor.op) not in _BY_OP:
         raise Declined("it is no convolution or matrix product")
     shapes = [definition.shape_at(source) for source in anchor.sources[:2]]
     if any(0 in shape for shape in (*shapes, anchor.shape)):
         raise Declined("it is empty")
     if isinstance(anchor.op, Matmul) and any(tensor.dtype != "float32" for tensor in definition.inputs):
         raise Declined("it is not all floating-point")
-    return _FORMS[type(anchor.op)](definition, anchor.op, anchor.shape, *shapes)
+    return _BY_OP[type(anchor.op)](definition, anchor.op, anchor.shape, *shapes)
 
 
 def _source(number: int) -> Callable[[Kernel, Index], Expr]:
@@ -95,7 +95,7 @@ def _packed(
         raise Declined("its weight has an open size")
     channels = dims.typical(weight[1] if transposed else weight[0] // groups)
     packing = PackPanels(ceil_div(channels, QUAD) * QUAD, groups, transposed)
-    packed = Weight.packed(definition, (packing,), (0, -1), form_for(definition, layer))
+    packed = Weight.packed(definition, (packing,), (0, -1), weight_type_for(definition, layer))
 
     def place(batch: Index, column: Index, k: Index) -> Place:
         conditions, index = locate(batch, k)
@@ -236,7 +236,7 @@ def _gram(definition: Definition, op: GramMatrix, out: Shape, x: Shape) -> Produ
     return Product(x[:1], x[1:2], x[2:], side, side, lambda n, row, column: ([], (*n, *row, *column)), True)
 
 
-_FORMS: dict[type, Callable[..., Product]] = {
+_BY_OP: dict[type, Callable[..., Product]] = {
     Conv: _convolution,
     ConvTranspose: _transposed,
     ConvWeightGradient: _weight_gradient,

@@ -39,6 +39,7 @@ WRAPPING = {tirx.Add: "tilery_add", tirx.Sub: "tilery_subtract", tirx.Mul: "tile
 """The prelude's integer arithmetic. With the operators, an overflow would be undefined."""
 
 _INT32, _ANY = (-(2**31), 2**31 - 1), (-(2**63), 2**63 - 1)
+_QUIET_NAN_BIT, _LARGEST_FLOAT = 1 << 22, 3.4028235e38
 _RANGES = {"bool": (0, 1), "uint8": (0, 255), "int8": (-128, 127), "uint16": (0, 65535), "int32": _INT32}
 _MODULAR: dict[type, Callable[[Expr, Expr], Expr]] = {
     tirx.Add: operator.add,
@@ -105,8 +106,10 @@ def _bounds(kind: type, a: Ranged, b: Ranged) -> tuple[int, int]:
     return 1 - b.high if kind is tirx.Mod and a.low < 0 else 0, max(b.high - 1, 0)
 
 
-def _arithmetic(kind: type, a: Expr, b: Expr, natural: bool = False, may_overflow: bool = True) -> Expr:
-    """Of two integers. With `natural`, neither is negative."""
+def _arithmetic(
+    kind: type, a: Expr, b: Expr, is_nonnegative: bool = False, may_overflow: bool = True
+) -> Expr:
+    """Of two integers. With `is_nonnegative`, neither is negative."""
     if kind in WRAPPING and may_overflow:
         return tirx.call_pure_extern(dtype_of(a), WRAPPING[kind], a, b)
     if kind not in DIVISIONS:
@@ -114,7 +117,7 @@ def _arithmetic(kind: type, a: Expr, b: Expr, natural: bool = False, may_overflo
     is_quotient = kind in (tirx.Div, tirx.FloorDiv)
     folds = isinstance(b, tirx.IntImm) and b.value > 0
     quotient, rest = (tirx.truncdiv(a, b), tirx.truncmod(a, b)) if folds else (tirx.Div(a, b), tirx.Mod(a, b))
-    if natural or kind in (tirx.Div, tirx.Mod):
+    if is_nonnegative or kind in (tirx.Div, tirx.Mod):
         return quotient if is_quotient else rest
     rounded_up = tirx.any(tirx.all(rest < 0, b > 0), tirx.all(rest > 0, b < 0))
     return (
@@ -173,20 +176,20 @@ class Scalars:
             )
         if isinstance(e, tirx.Select):
             a, b = self.integer(e.true_value), self.integer(e.false_value)
-            chosen = tirx.Select(self.value(e.condition), *self._alike(a, b))
+            chosen = tirx.Select(self.value(e.condition), *self._same_width(a, b))
             return Ranged(chosen, min(a.low, b.low), max(a.high, b.high))
         if not hasattr(e, "b"):
             return Ranged(self.call(e) if isinstance(e, tvm.ir.Call) else self.load(e), *_ANY)
         a, b = self.integer(e.a), self.integer(e.b)
         result = Ranged(None, *_bounds(type(e), a, b))
-        natural, may_overflow = min(a.low, b.low) >= 0, (result.low, result.high) == _ANY
-        found = _arithmetic(type(e), *self._alike(a, b, result.fits), natural, may_overflow)
+        is_nonnegative, may_overflow = min(a.low, b.low) >= 0, (result.low, result.high) == _ANY
+        found = _arithmetic(type(e), *self._same_width(a, b, result.fits), is_nonnegative, may_overflow)
         if isinstance(found, tirx.IntImm):
             return constant(int(found.value))
         return Ranged(cast(found, "int32") if result.fits else found, result.low, result.high)
 
     @staticmethod
-    def _alike(a: Ranged, b: Ranged, may_be_narrow: bool = True) -> tuple[Expr, Expr]:
+    def _same_width(a: Ranged, b: Ranged, may_be_narrow: bool = True) -> tuple[Expr, Expr]:
         dtype = "int32" if a.fits and b.fits and may_be_narrow else "int64"
         return cast(a.expr, dtype), cast(b.expr, dtype)
 
@@ -200,7 +203,7 @@ class Scalars:
         if isinstance(e, tirx.Var):
             return self.variable(e)
         if isinstance(e, tirx.IntImm | tirx.FloatImm):
-            return e if isinstance(e, tirx.IntImm) else cast(self._real(float(e.value)), dtype)
+            return e if isinstance(e, tirx.IntImm) else cast(self._float_constant(float(e.value)), dtype)
         if isinstance(e, tvm.ir.Call):
             return self.call(e)
         if isinstance(e, tirx.Cast):
@@ -218,20 +221,20 @@ class Scalars:
 
     def _binary(self, e: Expr, dtype: str) -> Expr:
         if isinstance(e, COMPARISONS) and dtype_of(e.a) == "int64":
-            return type(e)(*self._alike(self.integer(e.a), self.integer(e.b)))
+            return type(e)(*self._same_width(self.integer(e.a), self.integer(e.b)))
         a, b = self.value(e.a), self.value(e.b)
         if dtype in ("uint8", "int8", "uint16"):  # C++ would widen the result, and not wrap it
-            return cast(_arithmetic(type(e), cast(a, "int32"), cast(b, "int32"), natural=True), dtype)
+            return cast(_arithmetic(type(e), cast(a, "int32"), cast(b, "int32"), is_nonnegative=True), dtype)
         if dtype_of(e.a) == "float32":
-            return self._of_reals(type(e), dtype, a, b)
+            return self._of_floats(type(e), dtype, a, b)
         is_signed_arithmetic = dtype == "int32" and type(e) in WRAPPING
         is_division = "int" in dtype and isinstance(e, DIVISIONS)
         return _arithmetic(type(e), a, b) if is_signed_arithmetic or is_division else type(e)(a, b)
 
-    def _of_reals(self, kind: type, dtype: str, a: Expr, b: Expr) -> Expr:
+    def _of_floats(self, kind: type, dtype: str, a: Expr, b: Expr) -> Expr:
         """Under fast-math, Metal's own comparisons may give either answer for a NaN."""
         if kind is tirx.NE:
-            return tirx.Not(self._of_reals(tirx.EQ, dtype, a, b))
+            return tirx.Not(self._of_floats(tirx.EQ, dtype, a, b))
         if kind in _MIRRORED:
             kind, a, b = _MIRRORED[kind], b, a
         if kind in _AS_CALLS:
@@ -243,17 +246,17 @@ class Scalars:
             a, b = (self._function("opaque", dtype, x) if _is_zero(x) else x for x in (a, b))
         return kind(a, b)
 
-    def _real(self, value: float) -> Expr:
+    def _float_constant(self, value: float) -> Expr:
         if not math.isfinite(value):
             # Fast-math lets the compiler drop whatever touches a literal infinity or NaN.
-            extra = 1 << 22 if math.isnan(value) else -(2**31) * (value < 0)
+            extra = _QUIET_NAN_BIT if math.isnan(value) else -(2**31) * (value < 0)
             return tirx.reinterpret(
                 "float32",
                 self.infinity_bits() | tirx.IntImm("int32", extra) if extra else self.infinity_bits(),
             )
         packed = struct.pack("f", value)
         printed = float(f"{value:e}")  # TVM prints seven digits
-        if abs(printed) < 3.4028235e38 and struct.pack("f", printed) == packed:
+        if abs(printed) < _LARGEST_FLOAT and struct.pack("f", printed) == packed:
             return tirx.FloatImm("float32", value)
         bits = tirx.IntImm("uint32", struct.unpack("I", packed)[0])
         return tirx.call_pure_extern("float32", "as_type<float>", bits)

@@ -7,12 +7,12 @@ from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, ceil_div
 from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
-from tilery.schedules.gpu.kernel import QUAD, Kernel, barrier, quad_width, spread
+from tilery.schedules.gpu.kernel import QUAD, Kernel, barrier, quad_index, quad_width
 from tilery.schedules.gpu.products import Factor
 from tilery.schedules.gpu.sums import Sums, Tiling
 
 
-def cover(
+def each_quad(
     tiling: Tiling,
     thread: Expr,
     axes: Sequence[tuple[Expr, int, Shape]],
@@ -43,7 +43,7 @@ def cover(
                 tensors.every(exists),
                 lambda: inside(
                     tensors.unravel(first, boxes[0]),
-                    spread(second, boxes[1], width),
+                    quad_index(second, boxes[1], width),
                     line,
                     quad * width,
                     width,
@@ -108,4 +108,4 @@ class Slabs:
             )
 
         axes = [(tile, size, factor.outer), (step, self.sums.tiling.depth, self.depth)]
-        cover(self.sums.tiling, self.thread, axes[order], copy, clear)
+        each_quad(self.sums.tiling, self.thread, axes[order], copy, clear)

@@ -18,7 +18,7 @@ from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.definition import Definition, Stage
-from tilery.schedules.gpu.combining import Team
+from tilery.schedules.gpu.combining import Team, power_of_two_within
 from tilery.schedules.gpu.kernel import QUAD, THREADS, Kernel, quad_width
 from tilery.schedules.gpu.limits import FEWEST_THREADS, as_gpu
 from tilery.schedules.machine import Machine
@@ -111,18 +111,18 @@ class _Statistics:
         def add_up(totals: loops.Buffer, term: Callable[[Expr, Expr], Expr]) -> None:
             with loops.serial(length, "turn") as turn, loops.lanes(width) as lane:
                 value = self._value(image, quad * width + lane, turn * self.bands + band)
-                moved = loops.bind(value - loops.load(first, lane))
-                loops.store(totals, lane, loops.load(totals, lane) + term(moved, lane))
+                shifted = loops.bind(value - loops.load(first, lane))
+                loops.store(totals, lane, loops.load(totals, lane) + term(shifted, lane))
 
-        def square(moved: Expr, lane: Expr) -> Expr:
-            centred = loops.bind(moved - loops.load(means, lane))
+        def square(shifted: Expr, lane: Expr) -> Expr:
+            centred = loops.bind(shifted - loops.load(means, lane))
             return centred * centred
 
         with loops.lanes(width) as lane:
             loops.store(first, lane, self._origin(image, quad * width + lane))
             loops.store(means, lane, tensors.constant(0))
             loops.store(squares, lane, tensors.constant(0))
-        add_up(means, lambda moved, _: moved)
+        add_up(means, lambda shifted, _: shifted)
         with loops.lanes(width) as lane:
             loops.store(means, lane, loops.load(means, lane) / tirx.max(length, 1).astype("float32"))
         add_up(squares, square)
@@ -134,7 +134,7 @@ class _Statistics:
     def _merge(self) -> None:
         kernel, box = self.kernel, (self.images, self.channels // self.members)
         slots = self.members * self.bands
-        size = min(1 << (slots.bit_length() - 1), THREADS if self.is_grouped else FEWEST_THREADS)
+        size = min(power_of_two_within(slots), THREADS if self.is_grouped else FEWEST_THREADS)
         threads = max(size, FEWEST_THREADS)
         count, teams = dims.volume(box), threads // size
         with kernel.launch(dims.ceil_div(count, teams), threads) as (group, thread):

@@ -18,6 +18,7 @@ from tilery.schedules.gpu.limits import SIMD_WIDTH, GpuLimits
 SIDE = 8
 """Of a SIMD-group matrix."""
 SIMD_GROUPS = 4
+"""The SIMD groups in the threadgroup of a tiled product."""
 SKEW = 4
 """Floats after each row in threadgroup memory, so that a column does not lie in one bank."""
 

@@ -17,10 +17,10 @@ from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.kernel import Kernel, barrier
 from tilery.schedules.gpu.limits import as_gpu
 from tilery.schedules.gpu.products import Place, Product, product_of
-from tilery.schedules.gpu.slabs import Slabs, cover
+from tilery.schedules.gpu.slabs import Slabs, each_quad
 from tilery.schedules.gpu.sums import SIDE, Sums, Tiling, sums_for
 from tilery.schedules.gpu.tiles import FEWEST_ROWS, Work, choose_tiling
-from tilery.schedules.gpu.weights import Form
+from tilery.schedules.gpu.weights import WeightType
 from tilery.schedules.machine import Machine
 
 OPEN_SIZE = 4096
@@ -95,7 +95,7 @@ class _Block:
                 loops.branch(wanted(second(lane), first), lambda: write_lane(lane))
 
         axes = [(self.row, tiling.rows, product.rows), (self.column, tiling.columns, product.columns)]
-        cover(tiling, self.thread, axes[order], inside)
+        each_quad(tiling, self.thread, axes[order], inside)
 
 
 def emit_product(
@@ -103,7 +103,7 @@ def emit_product(
 ) -> None:
     """`finish` is given each sum, at the index where the product places it."""
     sums, weight = sums_for(kernel.machine), product.weight
-    tiling = replace(tiling, halves=weight is not None and weight.form is Form.HALVES)
+    tiling = replace(tiling, halves=weight is not None and weight.type is WeightType.HALVES)
     rows, columns = dims.volume(product.rows), dims.volume(product.columns)
     grid = (
         tiling.splits,

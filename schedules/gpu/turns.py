@@ -15,7 +15,7 @@ from tilery.schedules.common.kernel import Declined, Operand, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.definition import Definition
 from tilery.schedules.encodings import element_type
-from tilery.schedules.gpu.kernel import Kernel, quad_width, spread
+from tilery.schedules.gpu.kernel import Kernel, quad_index, quad_width
 from tilery.schedules.machine import Machine
 from tilery.schedules.storage import Storage
 from tilery.schedules.tiles import PlaceTile
@@ -82,7 +82,7 @@ def _place(op: PlaceTile, kernel: Kernel) -> None:
     def copy(position: Expr) -> None:
         extents = op.extents(loops.bind(turn.load(()), "turn"), shape)
         starts = {axis: loops.bind(extent.start, "start") for axis, extent in extents.items()}
-        at = spread(position, sizes, width)
+        at = quad_index(position, sizes, width)
         corner = tensors.replaced(at(0), order, at(0))
         owned = [c for a, e in extents.items() for c in (e.first <= corner[a], corner[a] < e.end)]
         with loops.only_if(tensors.every(owned)), loops.lanes(width) as lane:

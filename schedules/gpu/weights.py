@@ -25,7 +25,7 @@ TOP_EXPONENT = 14
 """Of a column's largest half. At 15, rounding could take it to infinity."""
 
 
-class Form(enum.Enum):
+class WeightType(enum.Enum):
     """The value is the type of an element."""
 
     FLOATS = "float32"
@@ -33,11 +33,11 @@ class Form(enum.Enum):
     BYTES = "uint8"
 
 
-def form_for(definition: Definition, layer: Stage) -> Form:
+def weight_type_for(definition: Definition, layer: Stage) -> WeightType:
     """A weight that changes from run to run stays as it is, since narrowing it would move more bytes."""
     if definition.repacks or layer.arithmetic is Arithmetic.FLOAT32:
-        return Form.FLOATS
-    return Form.BYTES if layer.arithmetic.has_whole_weights else Form.HALVES
+        return WeightType.FLOATS
+    return WeightType.BYTES if layer.arithmetic.has_whole_weights else WeightType.HALVES
 
 
 def _power_of_two(exponent: Expr) -> Expr:
@@ -92,7 +92,7 @@ class NarrowColumns(_OfColumns, stored_as="gpu_narrow_columns"):
         return shapes[0]
 
     def dtype(self, *dtypes: str) -> str:
-        return Form.HALVES.value if self.halves else Form.BYTES.value
+        return WeightType.HALVES.value if self.halves else WeightType.BYTES.value
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (weight,), keys = inputs, self.keys(inputs[0])
@@ -114,38 +114,41 @@ class Weight:
     ops: tuple[Op, ...]
     shape: Shape
     axes: tuple[int, ...]
-    form: Form
+    type: WeightType
 
     @staticmethod
-    def packed(definition: Definition, ops: tuple[Op, ...], axes: tuple[int, ...], form: Form) -> "Weight":
+    def packed(
+        definition: Definition, ops: tuple[Op, ...], axes: tuple[int, ...], type_: WeightType
+    ) -> "Weight":
         """The anchor's. Negative `axes` count from the last."""
         shape = definition.shape_at(definition.weight)
         for op in ops:
             shape = op.shape(shape)
-        return Weight(definition.weight, ops, shape, tuple(axis % len(shape) for axis in axes), form)
+        return Weight(definition.weight, ops, shape, tuple(axis % len(shape) for axis in axes), type_)
 
     @staticmethod
     def unmoved(definition: Definition, layer: Stage) -> "Weight":
         """That of a convolution or a dense layer, in the graph's layout."""
         position = layer.sources[1]
         return Weight(
-            position, (Identity(),), definition.shape_at(position), (0,), form_for(definition, layer)
+            position, (Identity(),), definition.shape_at(position), (0,), weight_type_for(definition, layer)
         )
 
     @property
     def packing(self) -> dict[int, tuple[Op, ...]]:
-        narrowing = () if self.form is Form.FLOATS else (NarrowColumns(self.axes, self.form is Form.HALVES),)
-        return {self.position: (*self.ops, *narrowing)}
+        if self.type is WeightType.FLOATS:
+            return {self.position: self.ops}
+        return {self.position: (*self.ops, NarrowColumns(self.axes, self.type is WeightType.HALVES))}
 
     @property
     def tables(self) -> dict[str, Table]:
-        table = Table(self.position, (*self.ops, ColumnKeys(self.axes, self.form is Form.HALVES)))
-        return {} if self.form is Form.FLOATS else {self._table: table}
+        table = Table(self.position, (*self.ops, ColumnKeys(self.axes, self.type is WeightType.HALVES)))
+        return {} if self.type is WeightType.FLOATS else {self._table: table}
 
     @property
     def note(self) -> str:
         """For the end of a schedule's description."""
-        return "" if self.form is Form.FLOATS else f", weights in {self.form.name.lower()}"
+        return "" if self.type is WeightType.FLOATS else f", weights in {self.type.name.lower()}"
 
     @property
     def _table(self) -> str:
@@ -158,13 +161,13 @@ class Weight:
     def operand(self, kernel: Kernel, index: Index) -> Expr:
         """An element to multiply by. Halves stay as they are, and sums of them must then be `scaled`."""
         stored = loops.load(kernel.packed[self.position], tensors.ravel(index, self.shape))
-        if self.form is not Form.BYTES:
+        if self.type is not WeightType.BYTES:
             return stored
         zero = self._key(kernel, tuple(index[axis] for axis in self.axes))
         return stored.astype("float32") - zero.astype("float32")
 
     def scaled(self, kernel: Kernel, column: Index, total: Expr) -> Expr:
-        return total * _power_of_two(self._key(kernel, column)) if self.form is Form.HALVES else total
+        return total * _power_of_two(self._key(kernel, column)) if self.type is WeightType.HALVES else total
 
     def value(self, kernel: Kernel, index: Index) -> Expr:
         """An element as the float that it stands for."""

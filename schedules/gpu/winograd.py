@@ -23,7 +23,7 @@ from tilery.schedules.gpu.products import Factor, Product
 from tilery.schedules.gpu.sums import Tiling, sums_for
 from tilery.schedules.gpu.tiled import emit_product
 from tilery.schedules.gpu.tiles import Work, choose_tiling
-from tilery.schedules.gpu.weights import Weight, form_for
+from tilery.schedules.gpu.weights import Weight, weight_type_for
 from tilery.schedules.machine import FLOAT_BYTES, Machine
 
 CELL, SPAN, POINTS = 2, 4, 16
@@ -97,7 +97,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     if (is_small or definition.repacks) and not knobs.insists:
         raise Declined("it is too small to repay the transforms, or its weight changes in each run")
     tiling = choose_tiling(work, gpu, knobs)
-    weight = Weight.packed(definition, (WeightPoints(),), (0, 1, 3), form_for(definition, anchor))
+    weight = Weight.packed(definition, (WeightPoints(),), (0, 1, 3), weight_type_for(definition, anchor))
     return Schedule(
         f"winograd, {sums_for(gpu).method}, tile {tiling.rows}×{tiling.columns}×{tiling.depth}" + weight.note,
         partial(_emit, anchor.op, cells, work, tiling, weight),

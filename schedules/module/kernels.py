@@ -31,7 +31,7 @@ def fingerprint(function: Any) -> int:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class CalledKernel:
     """A PrimFunc as one call uses it.
 
     Attributes:
@@ -47,7 +47,7 @@ class Kernel:
     origin: Origin | None
 
 
-class Kernels:
+class KernelReader:
     """Reads each PrimFunc once for each way in which it is called."""
 
     def __init__(
@@ -56,9 +56,9 @@ class Kernels:
         self._module, self._notes, self._origins, self._roundings = module, notes, origins, roundings
         self._numbers = {note.fingerprint: number for number, note in enumerate(notes)}
         self._by_name = {note.name: note for note in notes}
-        self._known: dict[object, Kernel] = {}
+        self._known: dict[object, CalledKernel] = {}
 
-    def called_by(self, operation: Operation, written_with: int | None, machine: Machine) -> Kernel:
+    def called_by(self, operation: Operation, written_with: int | None, machine: Machine) -> CalledKernel:
         """The kernel of a call, or one that copies for a reshape. Ask inside the caller's `size_scope`."""
         given = operation.arguments + operation.outputs
         operands = [argument.type if isinstance(argument, Value) else _scalar(argument) for argument in given]
@@ -70,7 +70,7 @@ class Kernels:
 
     def _read(
         self, operation: Operation, operands: Sequence[Any], written_with: int | None, machine: Machine
-    ) -> Kernel:
+    ) -> CalledKernel:
         function = self._module[operation.callee] if operation.callee else foreign.copying(*operands)
         if not isinstance(function, tirx.PrimFunc):
             raise UnsupportedError("it is not a PrimFunc")
@@ -87,7 +87,9 @@ class Kernels:
         schedule = origin.schedule if origin else _schedule(note, is_edited=unedited is None)
         code = KernelCode(function, schedule, note.inputs if note else (), symbols, (), 0, ())
         types = [operand for operand in operands if isinstance(operand, ArrayType)]
-        return Kernel(self._measured(code, types), note.flops if note else 0, is_as_written, not note, origin)
+        return CalledKernel(
+            self._measured(code, types), note.flops if note else 0, is_as_written, not note, origin
+        )
 
     def _measured(self, code: KernelCode, types: Sequence[ArrayType]) -> KernelCode:
         """`code` with the scratch and launches that its TIR has, once its buffers are seen to fit `types`."""

@@ -17,7 +17,7 @@ from tilery.schedules.definition import Definition
 from tilery.schedules.encodings import element_type
 from tilery.schedules.machine import Machine
 from tilery.schedules.module.dataflow import ArrayType, Dataflow, Operation, Value
-from tilery.schedules.module.kernels import Kernel, Kernels
+from tilery.schedules.module.kernels import CalledKernel, KernelReader
 from tilery.schedules.module.notes import Notes
 from tilery.schedules.module.sharing import Candidate, share_bytes
 from tilery.schedules.module.sizes import roundings_in, same_shape, size_scope, symbol_of
@@ -85,7 +85,7 @@ class _Reader:
         self.notes = notes = Notes.of(module)
         self.types = list(map(_type_of, notes.storages))
         self._roundings = roundings_in([*notes.extents, *(n for t in self.types for n in t.shape)])
-        self.kernels = Kernels(module, notes.kernels, origins, self._roundings)
+        self.kernels = KernelReader(module, notes.kernels, origins, self._roundings)
         self.constants: dict[Slot, np.ndarray] = {}
         self._names = {note.name for note in notes.tensors.values()}
 
@@ -263,7 +263,7 @@ def _type_of(storage: Storage) -> ArrayType:
 
 
 def _step(
-    kernel: Kernel,
+    kernel: CalledKernel,
     inputs: tuple[Slot, ...],
     outputs: tuple[Slot, ...],
     operation: Operation,

@@ -18,6 +18,9 @@ from tilery.schedules.module.notes import ATTRIBUTE
 from tilery.schedules.module.reader import read
 from tilery.schedules.program import Program
 
+LONGEST_SUMMARY = 300
+"""The most characters quoted from an error. TVM's may hold a whole function on one line."""
+
 
 def with_weights(program: Program, weights: Sequence[np.ndarray]) -> Any:
     """The module with `weights` bound as constants, so that `main` takes just the inputs."""
@@ -64,7 +67,7 @@ def _name_of(transform: Any) -> str:
 
 def _summary(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:300]}"
+    return f"{type(error).__name__}: {first_line[:LONGEST_SUMMARY]}"
 
 
 def _applied(transform: Callable[[Any], Any], module: Any, subject: str) -> Any:

@@ -16,6 +16,8 @@ from tilery.schedules.program import NO_CONTROL, Control, Slot
 from tilery.schedules.storage import Storage
 
 _NOT_IN_IDENTIFIER = re.compile(r"\W|^(?=\d)", re.ASCII)
+LONGEST_NAME = 48
+"""The most characters in a kernel's name, which lists its ops."""
 
 
 def write(listing: Listing) -> Any:
@@ -96,7 +98,7 @@ class _Writer:
     def _kernel(self, code: KernelCode, call: Call) -> tuple[int, Any]:
         """Its position among the notes, and its global variable."""
         if code not in self._kernels:
-            name = "_".join(dict.fromkeys(stage.op.kind for stage in call.definition.stages))[:48]
+            name = "_".join(dict.fromkeys(stage.op.kind for stage in call.definition.stages))[:LONGEST_NAME]
             variable = self.builder.add_func(code.function, _identifier(name))
             self._kernels[code] = len(self._kernels), variable
             schedule = code.schedule

@@ -25,13 +25,13 @@ def copy_to_channels_last(graph: Graph, planar: Sequence[Callable[[Graph, Tensor
 
     read = {t.sources[0] for t in graph if t.op and t.op.spatial and not stays_planar(t)}
     wanted = {id for id in read if _is_worth_transposing(graph[id])}
-    maker, inputs, twins, tensors = Maker(graph), set(graph.inputs.values()), dict[Id, Id](), []
+    maker, inputs, copies, tensors = Maker(graph), set(graph.inputs.values()), dict[Id, Id](), []
     for tensor in graph:
-        tensor = tensor.reading(twins)
+        tensor = tensor.reading(copies)
         tensors.append(tensor)
         if tensor.id in wanted and tensor.id in inputs:
             tensors.append(maker.copy(f"{tensor.name}.channels_last", tensor))
-            twins[tensor.id] = tensors[-1].id
+            copies[tensor.id] = tensors[-1].id
     return _with_outputs_copied(graph.having(tensors), wanted - inputs)
 
 

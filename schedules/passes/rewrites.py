@@ -29,22 +29,22 @@ from tilery.schedules.passes.patterns import (
 from tilery.schedules.passes.tensor import Tensor
 
 
-def _over_root(above: Pattern, below: Pattern) -> Pattern:
-    root = one_of(applied(Function("sqrt"), below), applied(FixedPower(0.5), below))
+def _over_root(numerator: Pattern, radicand: Pattern) -> Pattern:
+    root = one_of(applied(Function("sqrt"), radicand), applied(FixedPower(0.5), radicand))
     inverse = one_of(
-        applied(FixedPower(-0.5), below),
+        applied(FixedPower(-0.5), radicand),
         applied(Function("reciprocal"), root),
         applied(Divide(), Number(1), root),
     )
-    return one_of(applied(Divide(), above, root), applied(Multiply(), above, inverse))
+    return one_of(applied(Divide(), numerator, root), applied(Multiply(), numerator, inverse))
 
 
 # Layer norm: (x - mean) / sqrt(variance + epsilon). It reduces twice, which is more than fusion joins.
 
 _CENTRED = applied(Subtract(), "x", applied(Reduce, "x", same_op="mean"))
 _SQUARE = one_of(applied(Multiply(), _CENTRED, _CENTRED), applied(FixedPower(2.0), _CENTRED))
-_SPREAD = applied(Add(), applied(Reduce, _SQUARE, same_op="mean"), "epsilon")
-_LAYER_NORM = _over_root(_CENTRED, _SPREAD)
+_VARIANCE = applied(Add(), applied(Reduce, _SQUARE, same_op="mean"), "epsilon")
+_LAYER_NORM = _over_root(_CENTRED, _VARIANCE)
 
 
 def _is_layer_norm(match: Match) -> bool:

@@ -56,7 +56,7 @@ def concatenate_in_place(graph: Graph) -> Graph:
     return replace(graph.having(tensors), regions=tuple(reversed(regions)), storage=storage)
 
 
-def _sharing_bytes(graph: Graph) -> set[Id]:
+def _already_aliased(graph: Graph) -> set[Id]:
     """The tensors whose bytes are shared already, in a concatenation or with an update."""
     joins = (region for region in graph.regions if region.role is Role.IN_PLACE_CONCAT)
     inside = {id for region in joins for id in (*region.results, *graph.inputs_of(region))}
@@ -65,7 +65,7 @@ def _sharing_bytes(graph: Graph) -> set[Id]:
 
 def reshape_in_place(graph: Graph) -> Graph:
     """Reshapes and transpositions that leave the elements in the same order in memory are just a new name."""
-    taken, regions = _sharing_bytes(graph), []
+    taken, regions = _already_aliased(graph), []
     family: dict[Id, list[Id]] = {}
     for region in graph.regions:
         tensor = graph[region.results[0]]
@@ -116,7 +116,7 @@ def _is_reshapable(old: Storage, new: Storage) -> bool:
 
 def read_through_strides(graph: Graph) -> Graph:
     """A slice, split or transposition becomes an offset and strides, where every reader can follow those."""
-    storage, taken, regions = dict(graph.storage), _sharing_bytes(graph), list[Region]()
+    storage, taken, regions = dict(graph.storage), _already_aliased(graph), list[Region]()
     readers = graph.reading_regions
     strided: set[Id] = set()
     for region in graph.regions:

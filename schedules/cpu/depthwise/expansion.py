@@ -20,7 +20,7 @@ from tilery.schedules.common.layer import Layer
 from tilery.schedules.common.loops import Span
 from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.cpu.depthwise.general import choose_strip, convolve, packing
-from tilery.schedules.cpu.depthwise.patch import Patch, line_of_groups
+from tilery.schedules.cpu.depthwise.patch import Patch, groups_per_task
 from tilery.schedules.cpu.instructions import microkernel_for
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.microkernel import Operands
@@ -39,8 +39,12 @@ DEEPEST = 64
 """With more input channels, the products that neighbouring blocks both compute cost more than is saved."""
 WIDEST_SPAN = 5
 """Likewise for the window."""
-SMALLEST = 2**18
+LEAST_VALUES = 2**18
 """A wide tensor of fewer values stays in cache anyway."""
+USUAL_PIXELS = 1024
+"""The pixels that a patch is taken to have. The register tile is chosen before the patch is."""
+STAGING_COST = 0.3
+"""The time to stage a block's input, as a share of one panel's time. Each split stages it again."""
 
 
 def claim(graph: Graph, layer: Tensor, insists: bool = False) -> list[Tensor]:
@@ -51,7 +55,7 @@ def claim(graph: Graph, layer: Tensor, insists: bool = False) -> list[Tensor]:
     x = graph[layer.sources[0]]
     if not x.shape[1] == shape[1] == op.groups or not 1 < max(op.window.span) <= WIDEST_SPAN:
         return []
-    if dims.below(dims.volume(x.shape), SMALLEST) and not insists:
+    if dims.below(dims.volume(x.shape), LEAST_VALUES) and not insists:
         return []
 
     def is_widening(tensor: Tensor, axis: int) -> bool:
@@ -68,14 +72,14 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     if not is_pair or widening is None or not isinstance(widening.op, Conv | Dense):
         raise Declined("it is no depthwise convolution after a product")
     microkernel = microkernel_for(widening.arithmetic, machine, Operands.CODES)
-    width = max(line_of_groups(layer, machine), 2 * machine.lanes)
-    tile = best_tiles(microkernel, 1024, width, whole=True)[0]
+    width = max(groups_per_task(layer, machine), 2 * machine.lanes)
+    tile = best_tiles(microkernel, USUAL_PIXELS, width, whole=True)[0]
     layout = PixelLayout.of(microkernel, dims.typical(definition.shape_at(widening.sources[1])[1]))
     strip = choose_strip(layer, machine, knobs)
     budget = knobs.share_of("patch", machine.cache_bytes, 16) * width // (width + layout.pitch)
     patch = Patch.choose(layer, width, strip, budget)
     blocks = dims.typical(dims.volume(tuple(patch.blocks)))
-    splits = choose_splits(knobs, machine, blocks, tile.panels(layer.groups), setup=0.3)
+    splits = choose_splits(knobs, machine, blocks, tile.panels(layer.groups), setup=STAGING_COST)
     panels, tables = product_packing(microkernel, widening.sources[1], PackPanels(width))
     return Schedule(
         f"widening and depthwise, {tile}, strip {strip}, block {patch.block[0]}×{patch.block[1]}",

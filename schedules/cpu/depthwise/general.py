@@ -16,8 +16,7 @@ from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.layer import Layer, Plane
 from tilery.schedules.common.loops import Span
 from tilery.schedules.common.packing import PackPanels
-from tilery.schedules.cpu.blocking import even_block
-from tilery.schedules.cpu.depthwise.patch import Patch, Placed, line_of_groups, require_thin
+from tilery.schedules.cpu.depthwise.patch import Patch, PlacedPatch, groups_per_task, pick_strip, require_thin
 from tilery.schedules.cpu.image import each_live_plane
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.definition import Definition
@@ -29,7 +28,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     require_thin(layer, machine, knobs.insists)
     strip = choose_strip(layer, machine, knobs)
     patch = Patch.choose(
-        layer, line_of_groups(layer, machine), strip, knobs.share_of("patch", machine.cache_bytes, 2)
+        layer, groups_per_task(layer, machine), strip, knobs.share_of("patch", machine.cache_bytes, 2)
     )
     return Schedule(
         f"depthwise by patches, strip {strip}, block {patch.block[0]}×{patch.block[1]}",
@@ -40,10 +39,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 
 def choose_strip(layer: Layer, machine: Machine, knobs: Knobs) -> int:
     shape = Patch(layer, (1, 1), 1)
-    widest, width = min(machine.registers - shape.run - 1, 8), shape.grid[1]
-    return knobs.pick(
-        "strip", even_block(width, widest), [even_block(width, most) for most in (2, 4, 6, 8, 12)]
-    )
+    return pick_strip(knobs, shape.grid[1], machine.registers - shape.run - 1)
 
 
 def packing(layer: Layer, machine: Machine) -> tuple[Op, ...]:
@@ -66,7 +62,7 @@ def _emit(patch: Patch, strip: int, kernel: Kernel) -> None:
         convolve(kernel, placed, groups, strip)
 
 
-def convolve(kernel: Kernel, placed: Placed, groups: Span, strip: int) -> None:
+def convolve(kernel: Kernel, placed: PlacedPatch, groups: Span, strip: int) -> None:
     """Compute and store a block's outputs from its patch."""
     patch, layer, lanes = placed.patch, placed.patch.layer, kernel.machine.lanes
     with (
@@ -108,7 +104,7 @@ def convolve(kernel: Kernel, placed: Placed, groups: Span, strip: int) -> None:
 
 def _strip(
     kernel: Kernel,
-    placed: Placed,
+    placed: PlacedPatch,
     first_group: Expr,
     vector: Expr,
     output: Expr,

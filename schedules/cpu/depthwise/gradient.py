@@ -10,7 +10,7 @@ from tilery.schedules.common.kernel import Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.layer import Layer, Plane
 from tilery.schedules.common.loops import Buffer, Span
-from tilery.schedules.cpu.depthwise.patch import Patch, Placed, line_of_groups, require_thin
+from tilery.schedules.cpu.depthwise.patch import Patch, PlacedPatch, groups_per_task, require_thin
 from tilery.schedules.cpu.image import each_live_plane
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.definition import Definition
@@ -24,7 +24,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer = Layer.of_weight_gradient(definition)
     require_thin(layer, machine, knobs.insists)
     patch = Patch.choose(
-        layer, line_of_groups(layer, machine), 1, knobs.share_of("patch", machine.cache_bytes, 2)
+        layer, groups_per_task(layer, machine), 1, knobs.share_of("patch", machine.cache_bytes, 2)
     )
     return Schedule(
         f"depthwise weight gradient, block {patch.block[0]}×{patch.block[1]}", partial(_emit, patch)
@@ -67,7 +67,7 @@ def _emit(patch: Patch, kernel: Kernel) -> None:
 
 
 def _add_plane(
-    placed: Placed, lanes: int, incoming: Buffer, totals: Buffer, output: Expr, kz: Expr, _: Plane
+    placed: PlacedPatch, lanes: int, incoming: Buffer, totals: Buffer, output: Expr, kz: Expr, _: Plane
 ) -> None:
     """Lanes past the last group hold stale scratch."""
     patch, layer = placed.patch, placed.patch.layer

@@ -11,6 +11,7 @@ from tilery.dsl.symbolic.dims import Shape, ceil_div
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import LINE_BYTES, Declined
+from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.layer import Layer, Plane
 from tilery.schedules.common.loops import Buffer, Span
 from tilery.schedules.cpu.blocking import block_of, even_block
@@ -21,7 +22,22 @@ from tilery.schedules.machine import FLOAT_BYTES, Machine
 
 LONGEST_RUN = 7
 """The most taps of a row whose weights are kept in registers."""
-WIDEST_BLOCK, WIDEST_GROUP = 128, 4
+WIDEST_BLOCK = 128
+"""The most columns of outputs in a block."""
+TALLEST_BLOCK = 64
+"""The most rows of outputs in a block."""
+ENOUGH_ROWS = 16
+"""A block has at least twice its window's height in rows, or this many, so that it is not mostly halo."""
+WIDEST_GROUP = 4
+"""The most output channels in a group of several inputs. More are better served by a register tile."""
+LONGEST_STRIP = 8
+"""The most outputs in a strip by default. So many independent sums hide the latency of a multiply-add."""
+
+
+def pick_strip(knobs: Knobs, width: dims.Size, spare_registers: int) -> int:
+    """The outputs in a strip, whose sums are held in registers. Strips divide a row's `width` evenly."""
+    options = [even_block(width, most) for most in (2, 4, 6, 8, 12)]
+    return knobs.pick("strip", even_block(width, min(spare_registers, LONGEST_STRIP)), options)
 
 
 def require_thin(layer: Layer, machine: Machine, insists: bool) -> None:
@@ -35,7 +51,7 @@ def require_thin(layer: Layer, machine: Machine, insists: bool) -> None:
         raise Declined("its groups are wide enough for register tiles")
 
 
-def line_of_groups(layer: Layer, machine: Machine) -> int:
+def groups_per_task(layer: Layer, machine: Machine) -> int:
     """A cache line of them, so that no two tasks read or write the same one."""
     return min(
         max(LINE_BYTES // FLOAT_BYTES, machine.lanes), ceil_div(layer.groups, machine.lanes) * machine.lanes
@@ -60,9 +76,11 @@ class Patch:
         """The largest within a budget of bytes, unless that would be mostly halo."""
         height, width = Patch(layer, (1, 1), groups).grid
         columns = block_of(width, WIDEST_BLOCK if isinstance(width, int) else 4 * strip, strip)
-        least = min(2 * layer.window.span[0], 16)
+        least = min(2 * layer.window.span[0], ENOUGH_ROWS)
         fitting = (
-            r for r in range(least, 65) if Patch(layer, (r, columns), groups).size * FLOAT_BYTES <= budget
+            r
+            for r in range(least, TALLEST_BLOCK + 1)
+            if Patch(layer, (r, columns), groups).size * FLOAT_BYTES <= budget
         )
         return Patch(layer, (even_block(height, max(fitting, default=least)), columns), groups)
 
@@ -107,7 +125,7 @@ class Patch:
         slide = self.layer.tiled[axis]
         return phase_tap(slide, phase, tap) if slide.is_transposed else (tap * slide.dilation, True)
 
-    def at(self, buffer: Buffer, n: Expr, band: Expr, column: Expr) -> "Placed":
+    def at(self, buffer: Buffer, n: Expr, band: Expr, column: Expr) -> "PlacedPatch":
         rows, columns = map(Span.of, (band, column), self.block, self.grid)
         origins = (
             phase_origin(slide) if slide.is_transposed else -slide.before for slide in self.layer.tiled
@@ -118,7 +136,7 @@ class Patch:
         )
         end = tirx.min(tensors.size(self._reach(0, rows.count)), tensors.size(self.layer.source[0]) - top)
         first = loops.bind(tirx.max(-top, 0), "first")
-        return Placed(
+        return PlacedPatch(
             self, buffer, n, rows, columns, top, left, first, loops.bind(tirx.max(end - first, 0), "live")
         )
 
@@ -128,7 +146,7 @@ class Patch:
 
 
 @dataclass(frozen=True)
-class Placed:
+class PlacedPatch:
     """A patch under one block. Only its `live_rows` rows from `first_row` on lie inside the input.
 
     The others are never written or read.

@@ -43,7 +43,7 @@ def claim(graph: Graph, layer: Tensor, insists: bool = False) -> list[Tensor]:
     if not isinstance(layer.op, Conv) or len(layer.shape) != 4 or not is_plain_product(graph, layer):
         return []
     x, weight = graph.sources(layer)[:2]
-    is_worthwhile = not dims.below(dims.volume(x.shape), expansion.SMALLEST) and not dims.below(
+    is_worthwhile = not dims.below(dims.volume(x.shape), expansion.LEAST_VALUES) and not dims.below(
         x.shape[3], NARROWEST
     )
     if not (is_worthwhile or insists) or dims.typical_volume(weight.shape) > MOST_WEIGHTS:

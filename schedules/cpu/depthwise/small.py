@@ -11,7 +11,7 @@ from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.layer import Layer
 from tilery.schedules.common.packing import PackPanels
-from tilery.schedules.cpu.blocking import even_block
+from tilery.schedules.cpu.depthwise.patch import pick_strip
 from tilery.schedules.cpu.image import Image, Read
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.definition import Definition
@@ -42,9 +42,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 
 
 def choose_strip(layer: Layer, machine: Machine, knobs: Knobs) -> int:
-    widest = min(max(machine.registers - layer.window.kernel[1] - 4, 4), 8)
-    options = [even_block(layer.size[1], most) for most in (2, 4, 6, 8, 12)]
-    return knobs.pick("strip", even_block(layer.size[1], widest), options)
+    return pick_strip(knobs, layer.size[1], max(machine.registers - layer.window.kernel[1] - 4, 4))
 
 
 def _emit(layer: Layer, strip: int, kernel: Kernel) -> None:

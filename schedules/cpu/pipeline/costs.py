@@ -58,7 +58,7 @@ def of_parts(parts: Iterable[Term], axis: Term | None = None, lanes: int = 1) ->
     return sum(of_part(part, axis, lanes) for part in parts)
 
 
-def loops_of(folds: Iterable[Term]) -> list[list[Term]]:
+def by_shared_loop(folds: Iterable[Term]) -> list[list[Term]]:
     """The folds that can share each loop nest."""
     nests: dict[object, list[Term]] = {}
     for fold in folds:
@@ -73,6 +73,6 @@ def inside(folds: Iterable[Term]) -> list[Term]:
 def of_stage(stage: Stage, term: Term) -> float:
     """Of all the elements of a stage, if `term` were its value."""
     outer = terms.outside_folds(term)
-    nests = loops_of(part for part in outer if part.kind == "fold")
+    nests = by_shared_loop(part for part in outer if part.kind == "fold")
     inner = sum(length_of(folds[0]) * (of_parts(inside(folds)) + OPERATION * len(folds)) for folds in nests)
     return stage.volume * (of_parts(outer) + inner + STORE)

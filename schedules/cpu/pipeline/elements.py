@@ -25,7 +25,7 @@ Position = Mapping[Term, Expr]
 
 
 @dataclass(frozen=True)
-class Window(Operand):
+class TileScratch(Operand):
     """The part of an array that starts at `origin`."""
 
     origin: Index

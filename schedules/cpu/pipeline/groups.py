@@ -18,18 +18,20 @@ from tilery.schedules.cpu.pipeline.terms import Term
 from tilery.schedules.machine import FLOAT_BYTES
 
 MOST_MEMBERS = 24
-BYTE, RUN, ROW, TASK = 0.15, 100.0, 8.0, 300.0
+BYTE_CYCLES, RUN_CYCLES, ROW_CYCLES, TASK_CYCLES = 0.15, 100.0, 8.0, 300.0
 """Cycles: for a byte from beyond the cache, to start on a run of them, for a row's loop, and for a task."""
 LEAST_GAIN = 0.995
 """A tile grows as long as that brings its cost below this share."""
 SMALL_TASK = 10_000
 """Cycles. Tasks are not made shorter than this for the threads' sake."""
 
-Tile = Mapping[Term, int]
+TileSizes = Mapping[Term, int]
+MOST_OVERFLOW = 4
+"""A group is ruled out if its scratch is more than this many times a tile's share of the cache."""
 
 
 @dataclass(frozen=True)
-class Limits:
+class TileLimits:
     cache_bytes: int
     """For all that a tile touches."""
     tasks: int
@@ -47,7 +49,7 @@ class Group:
     """
 
     nests: tuple[Nest, ...]
-    tile: Tile = field(default_factory=dict)
+    tile: TileSizes = field(default_factory=dict)
     cost: float = math.inf
 
     @property
@@ -75,7 +77,7 @@ class Group:
             settle(stage)
         return found
 
-    def box(self, stage: Stage, tile: Tile) -> dict[Term, int]:
+    def box(self, stage: Stage, tile: TileSizes) -> dict[Term, int]:
         """The size of the part of a stage that a tile needs, at most. An open axis counts as it likely is."""
         return {
             axis: min(reach.count(tile), dims.typical(axis.extent, 2**30)) if reach else likely(axis.extent)
@@ -88,30 +90,30 @@ class Group:
         members = (self.reaches[nest.stage] for nest in self.nests[:-1])
         return all(reach or isinstance(axis.extent, int) for own in members for axis, reach in own.items())
 
-    def tasks(self, tile: Tile) -> int:
+    def tasks(self, tile: TileSizes) -> int:
         return math.prod(math.ceil(likely(axis.extent) / size) for axis, size in tile.items())
 
-    def measured(self, tile: Tile) -> tuple[float, int]:
+    def measured(self, tile: TileSizes) -> tuple[float, int]:
         """The cycles of one tile, and the bytes that it touches."""
-        cycles, touched = TASK, 0
+        cycles, touched = TASK_CYCLES, 0
         inner = {nest.stage for nest in self.nests[:-1]}
         boxes = {stage: self.box(stage, tile) for stage in self.reaches}
         for stage, box in boxes.items():
             count, size = math.prod(box.values()), formats.array_dtype(stage.dtype).itemsize
             touched += count * size
             if stage not in inner:
-                cycles += count * size * BYTE + count / _run(stage, box) * RUN
+                cycles += count * size * BYTE_CYCLES + count / _contiguous_length(stage, box) * RUN_CYCLES
         for nest in self.nests:
             box = dict(boxes[nest.stage])
             for axis, block in ((nest.axis, nest.lanes * nest.vectors), (nest.row_axis, nest.rows)):
                 if axis in box and box[axis] < likely(axis.extent):
                     box[axis] = math.ceil(box[axis] / block) * block
             count = math.prod(box.values())
-            cycles += count * nest.cost + count / (box.get(nest.axis, 1) if nest.axis else 1) * ROW
+            cycles += count * nest.cost + count / (box.get(nest.axis, 1) if nest.axis else 1) * ROW_CYCLES
         return cycles, touched
 
 
-def _run(stage: Stage, box: Mapping[Term, int]) -> int:
+def _contiguous_length(stage: Stage, box: Mapping[Term, int]) -> int:
     """How many elements of a box lie together in memory."""
     length = 1
     for axis in reversed(stage.order):
@@ -132,14 +134,14 @@ def _least_tile(group: Group) -> dict[Term, int]:
     return {axis: min(size, dims.typical(axis.extent, size)) for axis, size in tile.items()}
 
 
-def _with_tile(group: Group, limits: Limits) -> Group:
+def _with_tile(group: Group, limits: TileLimits) -> Group:
     """Double the tile along the axis that gains most, as long as it fits the cache."""
     least = tile = _least_tile(group)
 
-    def cost(tile: Tile) -> float:
+    def cost(tile: TileSizes) -> float:
         return group.measured(tile)[0] * group.tasks(tile)
 
-    def fits(tile: Tile) -> bool:
+    def fits(tile: TileSizes) -> bool:
         cycles, touched = group.measured(tile)
         return touched <= room and (group.tasks(tile) >= limits.tasks or cycles <= SMALL_TASK)
 
@@ -156,11 +158,11 @@ def _with_tile(group: Group, limits: Limits) -> Group:
             break
         tile = best
     members = sum(math.prod(group.box(nest.stage, tile).values()) for nest in group.nests[:-1])
-    is_spilled = members * FLOAT_BYTES > 4 * limits.cache_bytes
+    is_spilled = members * FLOAT_BYTES > MOST_OVERFLOW * limits.cache_bytes
     return replace(group, tile=tile, cost=math.inf if is_spilled else cost(tile))
 
 
-def group_stages(nests: list[Nest], limits: Limits, fuses: bool) -> list[Group]:
+def group_stages(nests: list[Nest], limits: TileLimits, fuses: bool) -> list[Group]:
     """In the order in which they run."""
     groups: list[Group] = []
     for nest in reversed(nests):

@@ -43,7 +43,7 @@ class Nest:
     rows: int = 1
 
     @property
-    def is_along(self) -> bool:
+    def lanes_reduce(self) -> bool:
         """Whether the lanes hold partial results of one element."""
         return self.axis is not None and self.axis not in self.stage.axes
 
@@ -54,7 +54,7 @@ class Nest:
 
     def total_type(self, fold: Term) -> str:
         terms_in_all = dims.volume(tuple(step.extent for step in fold.detail.steps))
-        is_short = dims.below(terms_in_all, LONG_SUM * (self.lanes if self.is_along else 1))
+        is_short = dims.below(terms_in_all, LONG_SUM * (self.lanes if self.lanes_reduce else 1))
         return fold.dtype if is_short or fold.dtype != "float32" or not is_sum(fold.detail) else "float64"
 
 
@@ -64,12 +64,12 @@ def nests_of(stage: Stage, machine: Machine) -> list[Nest]:
     # A fold's length may depend on an axis, which then cannot differ within a tile.
     fixed = frozenset[Term]().union(*(count.axes for fold in folds for count in fold.operands[1:]))
     own = [axis for axis in reversed(stage.order or stage.axes) if axis.extent != 1 and axis not in fixed]
-    steps = reversed(folds[0].detail.steps) if len(costs.loops_of(folds)) == 1 else ()
-    nests = (_tiled(_along(stage, axis, machine), own, machine) for axis in [*own, *steps, None])
+    steps = reversed(folds[0].detail.steps) if len(costs.by_shared_loop(folds)) == 1 else ()
+    nests = (_tiled(_vectorized(stage, axis, machine), own, machine) for axis in [*own, *steps, None])
     return sorted(nests, key=lambda nest: nest.cost)
 
 
-def _along(stage: Stage, axis: Term | None, machine: Machine) -> Nest:
+def _vectorized(stage: Stage, axis: Term | None, machine: Machine) -> Nest:
     packed, term = packing.packed(stage, axis, machine.lanes)
     interior = borders.interior_of(term, axis) if axis in stage.axes else Interior(0, 1, term)
     length = 1 if axis is None else interior.length if axis in stage.axes else likely(axis.extent)
@@ -80,14 +80,14 @@ def _along(stage: Stage, axis: Term | None, machine: Machine) -> Nest:
 def _tiled(nest: Nest, row_axes: list[Term], machine: Machine) -> Nest:
     """With its cheapest register tile."""
     folds = [part for part in terms.outside_folds(nest.interior.term) if part.kind == "fold"]
-    model = _Model(nest, folds)
+    model = _CostModel(nest, folds)
     if nest.axis and not folds:  # a transposition uses each cache line for several rows in a row
         accesses = [*nest.stage.loads, nest.stage.at(nest.stage.axes)]
         far = [load for load in accesses if costs.pitch_of(load, nest.axis) is None]
         for axis in row_axes:
             if axis is not nest.axis and any(costs.pitch_of(load, axis) == 1 for load in far):
                 return model.priced(replace(nest, row_axis=axis, rows=min(MOST_ROWS, likely(axis.extent))))
-    if nest.is_along or not folds:
+    if nest.lanes_reduce or not folds:
         vectors = CHAINS if nest.axis and folds and likely(nest.axis.extent) >= 2 * CHAINS * nest.lanes else 1
         return model.priced(replace(nest, vectors=vectors))
     sums = sum(2 if nest.total_type(fold) == "float64" else 1 for fold in folds)
@@ -102,7 +102,7 @@ def _tiled(nest: Nest, row_axes: list[Term], machine: Machine) -> Nest:
     return min(map(model.priced, tiles), key=lambda tile: tile.cost)
 
 
-class _Model:
+class _CostModel:
     """The cost of one element of a nest, for any register tile."""
 
     LATENCY, HORIZONTAL = 4.0, 12.0
@@ -115,7 +115,7 @@ class _Model:
                 group,
                 [(part, cost) for part in costs.inside(group) if (cost := costs.of_part(part, axis, lanes))],
             )
-            for group in costs.loops_of(folds)
+            for group in costs.by_shared_loop(folds)
         ]
         self.step = 1 + sum(cost for _, parts in self._loops for _, cost in parts)
         self._outer = costs.of_parts(terms.outside_folds(nest.interior.term), axis, lanes)
@@ -128,7 +128,7 @@ class _Model:
         self._packing = sum(each) / lanes / stage.volume
 
     def priced(self, nest: Nest) -> Nest:
-        vector = self._outer if not nest.is_along else 0.0
+        vector = self._outer if not nest.lanes_reduce else 0.0
         for folds, parts in self._loops:
             shared = (
                 cost
@@ -142,7 +142,7 @@ class _Model:
             vector *= rounding_loss(likely(nest.row_axis.extent), nest.rows)
         if nest.axis is None:
             cost = vector
-        elif nest.is_along:
+        elif nest.lanes_reduce:
             cost = vector / nest.lanes * rounding_loss(likely(nest.axis.extent), nest.lanes)
             cost += self._outer + self.HORIZONTAL * nest.vectors**0.5
         else:

@@ -15,13 +15,14 @@ from tilery.schedules.cpu.pipeline.terms import Affine, Term
 
 LEAST_REUSE = 3.5
 """How often each value must be read to repay storing it."""
-MANY = 32
+MUCH_REUSE, MANY_ROWS = 32, 32
+"""An operand is packed just to avoid cache conflicts if it is read so often, from so many distant rows."""
 CONFLICTING_STRIDE = 128
 """Elements. Rows that lie a multiple of this apart can use only an eighth of the first-level cache."""
 
 
 @dataclass(frozen=True)
-class Form:
+class IndexSum:
     """A sum of indices through which a part depends on the loops, such as a position plus a tap."""
 
     sum: Term
@@ -34,7 +35,7 @@ class Packable:
     """A part of a term, its forms with that of the vector axis last, and how often each value is read."""
 
     part: Term
-    forms: tuple[Form, ...]
+    index_sums: tuple[IndexSum, ...]
     reuse: float
 
 
@@ -58,15 +59,17 @@ def _sums_in(part: Term) -> list[Term]:
 
 
 def _packable(part: Term, vector: Term | None, reads: int) -> Packable | None:
-    forms = []
+    index_sums = []
     for own in dict.fromkeys(_split(term)[0] for term in _sums_in(part)):
         if own.bounds is None:
             return None
-        forms.append(Form(own, own.bounds[0], own.bounds[1] - own.bounds[0] + 1))
-    reuse = reads / math.prod(likely(form.extent) for form in forms)
-    if reuse < LEAST_REUSE or sum(vector in form.sum.axes for form in forms) > 1:
+        index_sums.append(IndexSum(own, own.bounds[0], own.bounds[1] - own.bounds[0] + 1))
+    reuse = reads / math.prod(likely(index_sum.extent) for index_sum in index_sums)
+    if reuse < LEAST_REUSE or sum(vector in index_sum.sum.axes for index_sum in index_sums) > 1:
         return None
-    return Packable(part, tuple(sorted(forms, key=lambda form: vector in form.sum.axes)), reuse)
+    return Packable(
+        part, tuple(sorted(index_sums, key=lambda index_sum: vector in index_sum.sum.axes)), reuse
+    )
 
 
 def packables(stage: Stage, vector: Term | None, lanes: int) -> list[Packable]:
@@ -83,7 +86,11 @@ def packables(stage: Stage, vector: Term | None, lanes: int) -> list[Packable]:
             parts = terms.parts_of(part)
             has_border = any(p.kind in ("Min", "Max", "Select") and vector in p.axes for p in parts)
             is_costly = costs.of_parts(parts, vector, lanes) > _cost_once_packed(packable, vector, lanes)
-            if has_border or is_costly or (packable.reuse >= MANY and _strides_far(part, vector, steps)):
+            if (
+                has_border
+                or is_costly
+                or (packable.reuse >= MUCH_REUSE and _strides_far(part, vector, steps))
+            ):
                 found[part] = packable
             return False
 
@@ -95,15 +102,17 @@ def _strides_far(part: Term, vector: Term | None, steps: Sequence[Term]) -> bool
     """Whether it loads vectors from many distant rows, which would fall into the same sets of the cache."""
     if part.kind != "load" or vector not in part.axes or part.detail.storage is None:
         return False
-    long = {step for step in steps if likely(step.extent) >= MANY}
+    long = {step for step in steps if likely(step.extent) >= MANY_ROWS}
     strides = (part.detail.stride(number) for number, at in enumerate(part.operands) if at.axes & long)
     return any(stride is None or stride % CONFLICTING_STRIDE == 0 for stride in strides)
 
 
 def _stand_in(packable: Packable) -> tuple[Stage, Term]:
-    axes = tuple(terms.axis(form.extent) for form in packable.forms)
+    axes = tuple(terms.axis(index_sum.extent) for index_sum in packable.index_sums)
     stage = Stage(axes, packable.part.dtype, order=axes)
-    return stage, stage.at([(terms.affine_of(form.sum) - form.low).term for form in packable.forms])
+    return stage, stage.at(
+        [(terms.affine_of(index_sum.sum) - index_sum.low).term for index_sum in packable.index_sums]
+    )
 
 
 def _cost_once_packed(packable: Packable, vector: Term | None, lanes: int) -> float:
@@ -115,9 +124,13 @@ def packed(stage: Stage, vector: Term | None, lanes: int) -> tuple[list[Stage], 
     new, loads = [], {}
     for packable in packables(stage, vector, lanes):
         own, loads[packable.part] = _stand_in(packable)
-        places = {f.sum: Affine({axis: 1}, f.low) for f, axis in zip(packable.forms, own.axes, strict=True)}
+        places = {
+            f.sum: Affine({axis: 1}, f.low) for f, axis in zip(packable.index_sums, own.axes, strict=True)
+        }
         sums = {term: _split(term) for term in _sums_in(packable.part)}
-        moved = {term: (places[form] * sign + offset).term for term, (form, sign, offset) in sums.items()}
+        moved = {
+            term: (places[index_sum] * sign + offset).term for term, (index_sum, sign, offset) in sums.items()
+        }
         own.value = terms.rewritten(packable.part, moved, _within_bounds)
         extents = (axis.extent for axis in sorted(packable.part.axes, key=lambda axis: axis.number))
         own.needs = tuple(dict.fromkeys(size for size in extents if not isinstance(size, int)))

@@ -9,7 +9,8 @@ from tilery.dsl.operation import Access
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.cpu.pipeline import costs, inlining
-from tilery.schedules.cpu.pipeline.groups import Group, Limits, group_stages
+from tilery.schedules.cpu.pipeline.groups import Group, TileLimits, group_stages
+from tilery.schedules.cpu.pipeline.nests import CHAINS
 from tilery.schedules.cpu.pipeline.reading import read_stages
 from tilery.schedules.cpu.pipeline.stages import Stage, likely
 from tilery.schedules.cpu.pipeline.writing import write_groups
@@ -19,6 +20,8 @@ from tilery.schedules.machine import Machine
 TASKS_PER_THREAD = 6
 LEAST_OPERATIONS = 50_000
 """A built-in op with fewer takes microseconds on plain loops, which compile faster."""
+MOST_UNROLLED = 9
+"""The most terms of a reduction that is unrolled by default: those of a 3×3 stencil."""
 
 
 class _Options(NamedTuple):
@@ -26,7 +29,7 @@ class _Options(NamedTuple):
     eagerness: int
     rank: int
     fuses: bool
-    limits: Limits
+    limits: TileLimits
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
@@ -40,11 +43,11 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         raise Declined("it is too small to gain")
     tasks = knobs.pick("tasks", TASKS_PER_THREAD, (2, 16)) * machine.threads if machine.threads > 1 else 1
     options = _Options(
-        knobs.pick("unroll", 9, (1, 27, 81)),
+        knobs.pick("unroll", MOST_UNROLLED, (1, 27, 81)),
         knobs.pick("inline", 1, (0, 3, 8)),
         knobs.pick("axis", 0, (1, 2)),
         knobs.flag("fuse", True),
-        Limits(knobs.share_of("cache", machine.cache_bytes, 8), tasks),
+        TileLimits(knobs.share_of("cache", machine.cache_bytes, 8), tasks),
     )
     inputs, groups, is_split = _planned(definition, machine, options)
     nests = [nest for group in groups for nest in group.nests]
@@ -72,7 +75,7 @@ def _shares_operands(groups: Sequence[Group]) -> bool:
         nest.row_axis and any(nest.axis in x.axes and nest.row_axis not in x.axes for x in nest.stage.loads)
         for group in groups
         for nest in group.nests
-        if nest.rows * nest.vectors > 4
+        if nest.rows * nest.vectors > CHAINS
     )
 
 
@@ -81,5 +84,5 @@ def _described(group: Group) -> str:
     stages = f"pipeline of {len(group.nests)} stages" if group.nests[1:] else "one stage"
     nest = max(group.nests, key=lambda nest: nest.cost * nest.stage.volume)
     lanes = nest.lanes * nest.vectors
-    how = f"{lanes} lanes along its sum" if nest.is_along else f"register tile {nest.rows}×{lanes}"
+    how = f"{lanes} lanes along its sum" if nest.lanes_reduce else f"register tile {nest.rows}×{lanes}"
     return f"{stages}, block {tile}, {how}"

@@ -15,7 +15,7 @@ from tilery.schedules.common.kernel import Operand
 from tilery.schedules.cpu.generic import folded
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.pipeline import costs, terms
-from tilery.schedules.cpu.pipeline.elements import Elements, Position, Window
+from tilery.schedules.cpu.pipeline.elements import Elements, Position, TileScratch
 from tilery.schedules.cpu.pipeline.groups import Group
 from tilery.schedules.cpu.pipeline.nests import CHAINS, Nest
 from tilery.schedules.cpu.pipeline.packing import CONFLICTING_STRIDE
@@ -83,7 +83,7 @@ def _write_group(elements: Elements, group: Group) -> None:
                 own[axis] = loops.bind(start, "start"), loops.bind(stop, "stop")
             storage = _storage(stage, _spaced(stage, group.box(stage, tile), nest.lanes))
             buffer = kernel.scratch(dims.typical_volume(storage.shape), "tile", element_type(stage.dtype))
-            elements.places[stage] = Window(buffer, storage, tuple(start for start, _ in own.values()))
+            elements.places[stage] = TileScratch(buffer, storage, tuple(start for start, _ in own.values()))
             _StageWriter(elements, nest, own).write(fills_a_vector=False)
         _StageWriter(elements, last, box).write(fills_a_vector=True)
 
@@ -105,8 +105,8 @@ class _StageWriter:
                     step = nest.rows if axis is nest.row_axis else 1
                     number = outer.enter_context(_loop(loops.blocks_in(stop - start, step)))
                     at[axis] = start + number * step
-            if nest.is_along:
-                self._along(at)
+            if nest.lanes_reduce:
+                self._reduce_in_lanes(at)
             elif nest.axis is None:
                 self._register_tile(nest.term, at, lambda _: size(0), 1, 1)
             else:
@@ -155,7 +155,7 @@ class _StageWriter:
                 body(own, (row * vectors + vector) * lanes)
 
         totals: dict[Term, loops.Buffer] = {}
-        for folds in costs.loops_of(part for part in outer if part.kind == "fold"):
+        for folds in costs.by_shared_loop(part for part in outer if part.kind == "fold"):
             totals |= (own := {fold: self._totals(fold, count, lanes) for fold in folds})
             with ExitStack() as stack:
                 steps = {
@@ -172,7 +172,7 @@ class _StageWriter:
 
         each(loops.serial if is_large else loops.unrolled, finish)
 
-    def _along(self, at: Position) -> None:
+    def _reduce_in_lanes(self, at: Position) -> None:
         nest, axis, folds = self.nest, self.nest.axis, self.nest.stage.folds
         assert axis is not None
         width, counts = nest.lanes * nest.vectors, self._counts(folds[0], at)

@@ -33,7 +33,7 @@ LEAST_PIXELS = 256
 """In a block. Shorter runs of each channel would defeat the prefetcher."""
 LANES = 16
 """Of the widest vectors. The estimates are in their cycles, and the choice is the same for every CPU."""
-TRANSPOSING, COPYING, ROW = 0.7, 0.15, 3
+TRANSPOSE_CYCLES, COPY_CYCLES, ROW_CYCLES = 0.7, 0.15, 3
 """The cycles to transpose a value, to copy one, and to start on a row."""
 WINOGRAD_GAIN = 2.5
 
@@ -48,9 +48,9 @@ def pays(window: Window, groups: int, x: Shape, out: Shape) -> bool:
     products = depth * taps / (2 * LANES)
     # With few output channels, the loads set the pace.
     planar = products * max(channels, 2) / useful_share(window, sizes, LANES)
-    planar += (depth * min(taps, strides) + channels) * (COPYING + ROW / row)
+    planar += (depth * min(taps, strides) + channels) * (COPY_CYCLES + ROW_CYCLES / row)
     gain = WINOGRAD_GAIN if taps > 2 * strides and min(depth, channels) >= LANES // 2 else 1
-    return planar < products * channels / gain + (depth * strides + channels) * TRANSPOSING
+    return planar < products * channels / gain + (depth * strides + channels) * TRANSPOSE_CYCLES
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:

@@ -208,10 +208,10 @@ class Block:
         stride = self.patch.slides[-1].stride
 
         def copy(offset: Expr, count: int) -> None:
-            value = _every(x, source + offset * stride, stride, count)
+            value = _strided_load(x, source + offset * stride, stride, count)
             loops.store(buffer, loops.vector(target + offset, count) if count > 1 else target + offset, value)
 
-        _cover(columns, self.patch.lanes, copy)
+        _in_overlapping_vectors(columns, self.patch.lanes, copy)
 
     def _place(self, index: Sequence[Expr]) -> Expr:
         return sum((i * step for i, step in zip(index, self.steps, strict=True)), tensors.size(0))
@@ -257,7 +257,9 @@ class Block:
                     at = at if len(at) == len(sizes) else tensors.unravel(at[0], sizes)
                     self.kernel.finish((image, channel, *at), total(start + first + lane))
 
-            (Span.in_vectors if self._may_run_in_place else _cover)(columns, self.patch.lanes, write)
+            (Span.in_vectors if self._may_run_in_place else _in_overlapping_vectors)(
+                columns, self.patch.lanes, write
+            )
 
     @property
     def _may_run_in_place(self) -> bool:
@@ -268,7 +270,7 @@ class Block:
         return any(x.shape == definition.output.shape for x in others)
 
 
-def _cover(span: Span, lanes: int, body: Callable[[Expr, int], None]) -> None:
+def _in_overlapping_vectors(span: Span, lanes: int, body: Callable[[Expr, int], None]) -> None:
     """As `Span.in_vectors`, but the last vector of an open length is moved back over the one before it."""
     if isinstance(span.count, int) or (isinstance(span.total, int) and not span.block % lanes):
         span.in_vectors(lanes, body)
@@ -279,7 +281,9 @@ def _cover(span: Span, lanes: int, body: Callable[[Expr, int], None]) -> None:
             body(loops.bind(tirx.min(number * lanes, span.count - lanes), "first"), lanes)
 
     narrower = lanes // 2 if lanes > loops.SHORT_VECTOR else 1
-    loops.branch(lanes == 1 or span.count >= lanes, run, partial(_cover, span, narrower, body))
+    loops.branch(
+        lanes == 1 or span.count >= lanes, run, partial(_in_overlapping_vectors, span, narrower, body)
+    )
 
 
 @contextmanager
@@ -288,7 +292,7 @@ def _each_row(spans: Sequence[Span]) -> Iterator[Index]:
         yield tuple(nest.enter_context(loops.serial(span.count, "row")) for span in spans)
 
 
-def _every(buffer: Buffer, start: Expr, stride: int, count: int) -> Expr:
+def _strided_load(buffer: Buffer, start: Expr, stride: int, count: int) -> Expr:
     """`count` values that lie `stride` apart, from whole vectors. Nothing beyond the last is loaded."""
     if count == 1 or stride == 1:
         return loops.load(buffer, loops.vector(start, count) if count > 1 else start)

@@ -8,7 +8,7 @@ from tilery.schedules.passes.limits.rematerialization import rematerialized
 from tilery.schedules.passes.limits.search import Outcome, Search
 from tilery.schedules.passes.limits.stages import Stages
 from tilery.schedules.passes.limits.tasks import Tasks, cost_of
-from tilery.schedules.passes.limits.tiling import Loop, tiled
+from tilery.schedules.passes.limits.tiling import TileLoop, tiled
 from tilery.schedules.savings import Budget, Savings
 
 NEAR = 1.5
@@ -20,7 +20,7 @@ def fit_to_budget(graph: Graph, budget: Budget) -> Graph:
     tasks = Tasks(graph, budget)
     if not tasks.all:
         return graph
-    may_tile, stages = budget.may_loop and tasks.infers, Stages(tasks)
+    may_tile, stages = budget.may_loop and tasks.is_inference, Stages(tasks)
     smallest = cache(lambda: Search(tasks, stages).smallest())
     if tasks.room > 0:
         found = [rematerialized(tasks)]
@@ -41,9 +41,9 @@ def fit_to_budget(graph: Graph, budget: Budget) -> Graph:
 
 def _written(tasks: Tasks, outcome: Outcome) -> Graph:
     loops = [
-        Loop(stage.tasks, o.tiler.subject, [*zip(o.tiler.axes, o.cuts, strict=True)])
+        TileLoop(stage.tasks, o.tiler.subject, [*zip(o.tiler.axes, o.cuts, strict=True)])
         if o.tiler
-        else Loop(stage.tasks)
+        else TileLoop(stage.tasks)
         for stage, o in outcome.stages
     ]
     slowdown = outcome.rank[1] / cost_of(tasks.all)

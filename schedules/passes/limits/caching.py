@@ -12,7 +12,7 @@ from tilery.schedules.passes.graph import Graph
 from tilery.schedules.passes.limits.grids import MOST_TILES, Cut
 from tilery.schedules.passes.limits.stages import Stages
 from tilery.schedules.passes.limits.tasks import BYTE_COST, CALL_COST, Task, Tasks
-from tilery.schedules.passes.limits.tiling import Loop, tiled
+from tilery.schedules.passes.limits.tiling import TileLoop, tiled
 from tilery.schedules.savings import Budget, Cache, Savings
 
 REACH = 4
@@ -42,7 +42,7 @@ def tile_for_cache(graph: Graph, cache: Cache) -> Graph:
     if batch < 2 or graph.counts:
         return graph
     tasks = Tasks(graph, Budget(0, {}, {}, holds_inputs=False, holds_outputs=True, may_loop=True))
-    if tasks.steered or not tasks.infers:
+    if tasks.data_dependent or not tasks.is_inference:
         return graph
     costs, stages = _Costs(tasks, cache, batch), Stages(tasks)
     if not costs.may_gain():
@@ -54,12 +54,12 @@ def tile_for_cache(graph: Graph, cache: Cache) -> Graph:
             units = axis.size // axis.unit
             if units % span.tiles == 0:
                 cut = Cut(units - units // span.tiles, units // span.tiles)
-                loops[span.first], gain = Loop(body, body[-1].result, [(axis, cut)]), gain + span.gain
+                loops[span.first], gain = TileLoop(body, body[-1].result, [(axis, cut)]), gain + span.gain
     if gain <= RUN_GAIN * costs.total:
         return graph
-    order, done = list[Loop](), 0
+    order, done = list[TileLoop](), 0
     while done < len(tasks.all):
-        order.append(loops.get(done) or Loop(tasks.all[done : done + 1]))
+        order.append(loops.get(done) or TileLoop(tasks.all[done : done + 1]))
         done += len(order[-1].tasks)
     return tiled(tasks, order, Savings(slowdown=1 - gain / costs.total, for_cache=True))
 
@@ -81,8 +81,8 @@ class _Costs:
     def _time(self, task: Task, count: int) -> float:
         """Each tile calls the kernel and reads its weights again. Views and joins may move nothing."""
         graph = self._tasks.graph
-        is_idle = task.joins or all(isinstance(graph[id].op, Move) for id in task.region.members)
-        missed = 0 if is_idle else max(task.moved - count * self._reach, 0)
+        moves_nothing = task.is_concat or all(isinstance(graph[id].op, Move) for id in task.region.members)
+        missed = 0 if moves_nothing else max(task.moved - count * self._reach, 0)
         calls = count * (task.overhead + CALL_COST * (self._threads - 1))
         return task.cost + BYTE_COST * (missed - task.moved) + calls
 
@@ -97,12 +97,12 @@ class _Costs:
         best: list[tuple[float, list[_Span]]] = [(0.0, [])]
         for end in range(1, len(tasks) + 1):
             best.append(best[-1])
-            if end < len(tasks) and tasks[end].rides:
+            if end < len(tasks) and tasks[end].is_second_result:
                 continue
             gains, whole, copied = [0.0] * len(self._counts), 0.0, {tasks[end - 1].result}
             for first in reversed(range(max(end - LONGEST, 0), end)):
                 task, is_inner = tasks[first], first < end - 1
-                escapes = not task.is_free or last_read.get(task.result, end) >= end
+                escapes = not task.is_droppable or last_read.get(task.result, end) >= end
                 if not is_local[first] or (is_inner and escapes):
                     break
                 gains = [a + b for a, b in zip(gains, self._gains[first], strict=True)]
@@ -110,7 +110,11 @@ class _Costs:
                 copied -= {task.result} if is_inner else set()
                 copied |= {id for id in task.reads if not self._tasks.graph.facts[id].is_weight}
                 gain = max(gains) - 2 * BYTE_COST * sum(map(self._tasks.nbytes, copied))
-                if not task.rides and gain > LOOP_GAIN * whole and best[first][0] + gain > best[end][0]:
+                if (
+                    not task.is_second_result
+                    and gain > LOOP_GAIN * whole
+                    and best[first][0] + gain > best[end][0]
+                ):
                     span = _Span(first, end, self._counts[gains.index(max(gains))], gain)
                     best[end] = best[first][0] + gain, [*best[first][1], span]
         return best[-1][1]

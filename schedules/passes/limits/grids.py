@@ -17,6 +17,8 @@ HALOS_IN_STRIDE = 0.5
 """A tile owns at least this much of its two halos' length, so that an axis at most triples the work."""
 OPEN_SLACK = 2
 """The units by which an open size may leave a tile shorter than planned."""
+BLOCK_SHRINKAGE = 4
+"""A kernel's constant scratch is taken to shrink once a tile's side is this many times below the whole's."""
 
 
 class Track(NamedTuple):
@@ -116,7 +118,7 @@ class Tiler:
 
     def _option(self, grid: _Grid) -> Option:
         # A small tile's blocks are smaller too, though by less than its area.
-        nbytes = self.growing * grid.share + self.constant * min(1, 4 * math.sqrt(grid.share))
+        nbytes = self.growing * grid.share + self.constant * min(1, BLOCK_SHRINKAGE * math.sqrt(grid.share))
         cost = (self.work * grid.share + self.overhead) * grid.tiles
         return Option(int(nbytes) + self.row * grid.tiles, cost, self, grid.cuts)
 

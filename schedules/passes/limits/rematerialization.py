@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilery.schedules.passes.graph import Graph, Maker
-from tilery.schedules.passes.limits.tasks import Task, Tasks, cost_of, loads
+from tilery.schedules.passes.limits.tasks import Task, Tasks, bytes_in_use, cost_of
 from tilery.schedules.passes.tensor import Id, Tensor
 from tilery.schedules.savings import Savings
 
@@ -37,7 +37,7 @@ class _Trial(NamedTuple):
 def rematerialized(tasks: Tasks) -> Graph:
     """The cheapest order that is found to fit. With no room at all, it is the smallest."""
     graph, search = tasks.graph, _Search(tasks)
-    order, peak = tasks.all, max(loads(tasks.all))
+    order, peak = tasks.all, max(bytes_in_use(tasks.all))
     best = _Trial(0, cost_of(order), peak, order)
     if tasks.room > 0:
         best = search.within(tasks.room)
@@ -65,7 +65,7 @@ class _Search:
 
     def within(self, room: int) -> _Trial:
         order = self._tasks.all
-        best = _Trial(0, cost_of(order), max(loads(order)), order)
+        best = _Trial(0, cost_of(order), max(bytes_in_use(order)), order)
         for _ in range(MOST_ROUNDS):
             if best.peak <= room or (found := self._round(best.order, room)).peak >= best.peak:
                 break
@@ -73,7 +73,7 @@ class _Search:
         return best
 
     def _round(self, order: Sequence[Task], room: int) -> _Trial:
-        split = _Split(order, self._tasks.graph, self.maker)
+        split = _SplitOrder(order, self._tasks.graph, self.maker)
 
         def tried(dropped: frozenset[Id]) -> _Trial:
             self._effort += len(order)
@@ -103,7 +103,7 @@ class _Search:
         return best
 
 
-class _Split:
+class _SplitOrder:
     """An order of tasks, cut at its peak.
 
     Attributes:
@@ -112,21 +112,27 @@ class _Split:
     """
 
     def __init__(self, order: Sequence[Task], graph: Graph, maker: Maker) -> None:
-        load = loads(order)
+        load = bytes_in_use(order)
         self._order, self._peak = order, load.index(max(load))
-        self._own = {task.result: task for task in order[: self._peak] if task.is_free and not task.rides}
+        self._own = {
+            task.result: task
+            for task in order[: self._peak]
+            if task.is_droppable and not task.is_second_result
+        }
         for id in order[self._peak].reads:
             self._own.pop(id, None)
-        self._twins = {id: maker.new_id() for id in self._own}
+        self._repeat_ids = {id: maker.new_id() for id in self._own}
         written = {task.result: number for number, task in enumerate(order)}
         self._overwritten = {old: written[new] for old, new in graph.updates.items()}
         later = {id for task in order[self._peak :] for id in task.reads}
         self.unneeded = frozenset(self._own.keys() - later)
         # A concatenation's bytes are free only once its parts are too.
-        joins = (later & self._own.keys() & {id, *task.reads} for id, task in self._own.items() if task.joins)
+        concats = (
+            later & self._own.keys() & {id, *task.reads} for id, task in self._own.items() if task.is_concat
+        )
         least = max((task.nbytes for task in self._own.values()), default=0) * LEAST_SHARE
         alone = ({id} for id, task in self._own.items() if task.nbytes >= least)
-        self.choices = list(dict.fromkeys(map(frozenset, [*alone, *filter(None, joins)])))
+        self.choices = list(dict.fromkeys(map(frozenset, [*alone, *filter(None, concats)])))
 
     def trial(self, dropped: frozenset[Id], room: int) -> _Trial:
         order, places = list(self._order[: self._peak]), list(range(self._peak))
@@ -148,9 +154,11 @@ class _Split:
                 stack.pop()
                 if stack or not renamed.keys().isdisjoint(task.reads):
                     result = (
-                        renamed.setdefault(task.result, self._twins[task.result]) if stack else task.result
+                        renamed.setdefault(task.result, self._repeat_ids[task.result])
+                        if stack
+                        else task.result
                     )
-                    task = task.calling(result, tuple(renamed.get(id, id) for id in task.reads))
+                    task = task.with_tensors(result, tuple(renamed.get(id, id) for id in task.reads))
                 order.append(task)
                 places.append(place)
         read: set[Id] = set()
@@ -160,7 +168,7 @@ class _Split:
                 read.update(task.reads)
                 kept.append((task, place))
         order = [task for task, _ in reversed(kept)]
-        load, above = loads(order), dict[int, int]()
+        load, above = bytes_in_use(order), dict[int, int]()
         for nbytes, (_, place) in zip(load, reversed(kept), strict=True):
             if nbytes > room:
                 above[place] = max(above.get(place, 0), nbytes - room)
@@ -184,5 +192,5 @@ def _regions(graph: Graph, order: Sequence[Task], maker: Maker) -> list[tuple[li
             if firsts[task.region] is not task:
                 members = [replace(t, origin=t.handle, phase=phase) for t in members]
         members = [t.reading(ids) for t in members]
-        made.append((members, task.rides))
+        made.append((members, task.is_second_result))
     return made[::-1]

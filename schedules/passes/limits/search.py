@@ -38,9 +38,9 @@ class Search:
         self._numbers = {task.result: number for number, task in enumerate(tasks.all)}
         self._known: dict[tuple[int, ...], Stage] = {}
         self._effort = 0
-        needed = {task.result for task in tasks.all if not task.is_free}
+        needed = {task.result for task in tasks.all if not task.is_droppable}
         for task in tasks.all:
-            if task.result in tasks.steered or stages.is_opaque(task):
+            if task.result in tasks.data_dependent or stages.is_opaque(task):
                 needed.update((task.result, *task.reads))
         self._free = [task.result for task in tasks.all if task.result not in needed]
         self._needed = frozenset(needed)
@@ -64,7 +64,7 @@ class Search:
     def smallest(self) -> Outcome:
         self._effort = 0
         # Within a residual block, small results would all wait for its end.
-        kept = self._needed.union(_waists(self._all))
+        kept = self._needed.union(_cut_points(self._all))
         starts = [*self._starts(), *(stored & kept for stored in self._starts())]
         best = min((self._outcome(stored, 0) for stored in starts), key=lambda o: (o.peak, o.rank[1]))
         while True:
@@ -116,7 +116,7 @@ class Search:
         return self._known[key]
 
 
-def _waists(tasks: Sequence[Task]) -> list[Id]:
+def _cut_points(tasks: Sequence[Task]) -> list[Id]:
     """The results after which no earlier one is read."""
     last_read = {id: number for number, task in enumerate(tasks) for id in task.reads}
     waists, reach = [], 0

@@ -10,7 +10,15 @@ from tilery.dsl.filters.reduction import Reduce
 from tilery.dsl.symbolic import dims
 from tilery.schedules.passes.limits.grids import Axis, Option, Tiler, Track
 from tilery.schedules.passes.limits.locality import Links, links
-from tilery.schedules.passes.limits.tasks import BYTE_COST, CALL_COST, Task, Tasks, cost_of, live_bytes, loads
+from tilery.schedules.passes.limits.tasks import (
+    BYTE_COST,
+    CALL_COST,
+    Task,
+    Tasks,
+    bytes_in_use,
+    cost_of,
+    live_bytes,
+)
 from tilery.schedules.passes.tensor import Id, Tensor
 
 MOST_AXES = 3
@@ -45,7 +53,7 @@ class Stages:
         if (key := (tensor.id, axis)) not in self._links:
             sources = self._graph.sources(tensor)
             found: Links = ()
-            if tensor.op and tensor.id not in self._tasks.steered:
+            if tensor.op and tensor.id not in self._tasks.data_dependent:
                 found = links(
                     tensor.op, axis, tensor.shape, [s.shape for s in sources], self._tasks.budget.sizes
                 )
@@ -64,8 +72,10 @@ class Stages:
         *dropped, last = tasks
         inner = {task.result for task in dropped}
         reads = tuple(dict.fromkeys(id for task in tasks for id in task.reads if id not in inner))
-        whole = last._replace(reads=reads, overwrites=(), joins=False) if dropped else last
-        plain = Option(max(loads([*dropped, last._replace(nbytes=0, joins=False)])), cost_of(tasks))
+        whole = last._replace(reads=reads, overwrites=(), is_concat=False) if dropped else last
+        plain = Option(
+            max(bytes_in_use([*dropped, last._replace(nbytes=0, is_concat=False)])), cost_of(tasks)
+        )
         options = [plain, *self._tilings(tasks, reads, last.result)]
         if reduction := self.reduction(last, inner):
             options += self._tilings(tasks, reads, reduction.sources[0], reduction)
@@ -104,7 +114,7 @@ class Stages:
         feeds = {id for earlier in members[: position + 1] for id in graph[earlier].sources}
         is_apart = others.isdisjoint([*dropped, *members[:position]]) and feeds.issuperset(members[:position])
         is_small = LEAST_REDUCED * self._tasks.nbytes(anchor.id) <= self._tasks.nbytes(anchor.sources[0])
-        return anchor if is_apart and is_small and anchor.id not in self._tasks.steered else None
+        return anchor if is_apart and is_small and anchor.id not in self._tasks.data_dependent else None
 
     def members(self, tasks: Sequence[Task], reduction: Tensor | None) -> list[Tensor]:
         """The tensors that are computed for each tile."""
@@ -119,7 +129,7 @@ class Stages:
             return []
         last, nbytes = tasks[-1], self._tasks.nbytes
         taken = [id for id in reads if any(id in axis.tracks for axis in axes)]
-        tile = last._replace(nbytes=0 if reduction else nbytes(last.result), outlasts=False)
+        tile = last._replace(nbytes=0 if reduction else nbytes(last.result), outlives_run=False)
         body = list(self._with_takes([*tasks[:-1], tile], taken))
         growing = max(held + task.scratch.growing for held, task in zip(live_bytes(body), body, strict=True))
         constant = max(task.scratch.constant for task in tasks)
@@ -136,7 +146,7 @@ class Stages:
                 waiting.remove(id)
                 nbytes = self._tasks.nbytes(id)
                 yield task._replace(
-                    result=id, reads=(), nbytes=nbytes, overwrites=(), joins=False, outlasts=False
+                    result=id, reads=(), nbytes=nbytes, overwrites=(), is_concat=False, outlives_run=False
                 )
             yield task
 

@@ -32,11 +32,11 @@ class Task(NamedTuple):
         cost: The part of its time that grows with its tensors.
         moved: The bytes that it reads and writes, weights apart.
         overhead: The part that each call pays again, such as reading the weights.
-        is_free: Its result may be dropped and computed again, or never be held whole.
-        outlasts: Its result is kept until the run ends.
+        is_droppable: Its result may be dropped and computed again, or never be held whole.
+        outlives_run: Its result is kept until the run ends.
         overwrites: The positions in `reads` whose bytes the result may take.
-        joins: It is a concatenation, whose inputs may be written straight into it.
-        rides: It is a norm's statistics, which the kernel of the task before it computes too.
+        is_concat: It is a concatenation, whose inputs may be written straight into it.
+        is_second_result: It is a norm's statistics, which the kernel of the task before it computes too.
     """
 
     region: Region
@@ -47,13 +47,13 @@ class Task(NamedTuple):
     cost: int
     moved: int
     overhead: int
-    is_free: bool
-    outlasts: bool
+    is_droppable: bool
+    outlives_run: bool
     overwrites: tuple[int, ...]
-    joins: bool
-    rides: bool
+    is_concat: bool
+    is_second_result: bool
 
-    def calling(self, result: Id, reads: tuple[Id, ...]) -> "Task":
+    def with_tensors(self, result: Id, reads: tuple[Id, ...]) -> "Task":
         """The same work on other tensors."""
         return Task(self.region, result, reads, *self[3:])
 
@@ -63,24 +63,26 @@ class Tasks:
 
     Attributes:
         room: The budget, less what is held throughout a run.
-        steered: The tensors that follow a loop, a branch or a count. Their tasks stay as they are.
+        data_dependent: The tensors that follow a loop, a branch or a count. Their tasks stay as they are.
     """
 
     def __init__(self, graph: Graph, budget: Budget) -> None:
         self.graph, self.budget, self._shapes = graph, budget, dict[Id, tuple[int, ...]]()
-        self.steered: set[Id] = set()
+        self.data_dependent: set[Id] = set()
         for tensor in graph:
-            steers = isinstance(tensor.op, Choose | Enter | Measure) or dims.counted_in(tensor.shape)
-            if steers or self.steered.intersection(tensor.sources):
-                self.steered.add(tensor.id)
+            is_control = isinstance(tensor.op, Choose | Enter | Measure) or dims.counted_in(tensor.shape)
+            if is_control or self.data_dependent.intersection(tensor.sources):
+                self.data_dependent.add(tensor.id)
         self.static = [region for region in graph.regions if graph.facts[region.results[0]].static]
         running = (region for region in graph.regions if not graph.facts[region.results[0]].static)
-        self.all = [self._task(part, rides=n > 0) for r in running for n, part in enumerate(_split(r))]
+        self.all = [
+            self._task(part, is_second_result=n > 0) for r in running for n, part in enumerate(_split(r))
+        ]
         self.held = sum(map(self.nbytes, graph.inputs.values())) if budget.holds_inputs else 0
         self.room = budget.nbytes - self.held
 
     @property
-    def infers(self) -> bool:
+    def is_inference(self) -> bool:
         phases = {facts.phase for facts in self.graph.facts.values()}
         return not self.graph.updates and phases == {TrainingPhase.FORWARD}
 
@@ -92,7 +94,7 @@ class Tasks:
     def nbytes(self, id: Id) -> int:
         return math.prod(self.shape(id)) * formats.array_dtype(self.graph.facts[id].encoding).itemsize
 
-    def _task(self, region: Region, rides: bool) -> Task:
+    def _task(self, region: Region, is_second_result: bool) -> Task:
         graph, result = self.graph, region.results[0]
         reads, members = tuple(graph.inputs_of(region)), [graph[id] for id in region.members]
         weights = sum(self.nbytes(id) for id in reads if graph.facts[id].is_weight)
@@ -110,11 +112,11 @@ class Tasks:
             dims.evaluate(flops, self.budget.sizes) + BYTE_COST * moved,
             moved,
             CALL_COST + BYTE_COST * weights,
-            is_free=not is_pinned and result not in self.steered,
-            outlasts=is_pinned,
+            is_droppable=not is_pinned and result not in self.data_dependent,
+            outlives_run=is_pinned,
             overwrites=(0,) if renames else tuple(map(reads.index, graph.overwritable(region))),
-            joins=isinstance(graph[result].op, Concat) and not is_pinned,
-            rides=rides,
+            is_concat=isinstance(graph[result].op, Concat) and not is_pinned,
+            is_second_result=is_second_result,
         )
 
     def graph_of(self, made: Iterable[tuple[Sequence[Tensor], bool]]) -> Graph:
@@ -122,10 +124,10 @@ class Tasks:
         graph, regions = self.graph, list(self.static)
         tensors = [tensor for tensor in graph if tensor.op is None]
         tensors += [graph[id] for region in regions for id in region.members]
-        for members, rides in made:
+        for members, is_second_result in made:
             tensors += members
             ids = tuple(tensor.id for tensor in members)
-            if rides and regions[-1].results == members[0].sources[:1]:
+            if is_second_result and regions[-1].results == members[0].sources[:1]:
                 regions[-1] = Region((*regions[-1].members, *ids), (*regions[-1].results, ids[-1]))
             else:
                 regions.append(Region.of(*ids))
@@ -145,8 +147,8 @@ def live_bytes(tasks: Sequence[Task]) -> list[int]:
     own = {task.result: task for task in tasks}
     homes: dict[Id, Id] = {}
     for task in reversed(tasks):
-        for piece in task.reads if task.joins else ():
-            if piece in own and not own[piece].outlasts:
+        for piece in task.reads if task.is_concat else ():
+            if piece in own and not own[piece].outlives_run:
                 homes.setdefault(piece, homes.get(task.result, task.result))
     first: dict[Id, int] = {}
     last: dict[Id, int] = {}
@@ -157,17 +159,17 @@ def live_bytes(tasks: Sequence[Task]) -> list[int]:
     changes = [0] * (len(tasks) + 1)
     for home, born in first.items():
         task = own[home]
-        if not task.outlasts and tasks[born] is task:
+        if not task.outlives_run and tasks[born] is task:
             olds = (own.get(task.reads[position]) for position in task.overwrites)
             born += any(
-                old and not old.outlasts and old.nbytes == task.nbytes and last.get(old.result) == born
+                old and not old.outlives_run and old.nbytes == task.nbytes and last.get(old.result) == born
                 for old in olds
             )
         changes[born] += task.nbytes
-        changes[len(tasks) if task.outlasts else last[home] + 1] -= task.nbytes
+        changes[len(tasks) if task.outlives_run else last[home] + 1] -= task.nbytes
     return list(itertools.accumulate(changes[:-1]))
 
 
-def loads(tasks: Sequence[Task]) -> list[int]:
+def bytes_in_use(tasks: Sequence[Task]) -> list[int]:
     """All the bytes in use at each task."""
     return [held + sum(task.scratch) for held, task in zip(live_bytes(tasks), tasks, strict=True)]

@@ -21,15 +21,15 @@ from tilery.schedules.savings import Savings, Tiling
 from tilery.schedules.tiles import (
     MergedStatistics,
     PlaceTile,
-    Slide,
     TakeTile,
+    TileAxis,
     TileMoments,
     TileReduce,
     TileResize,
 )
 
 
-class Loop(NamedTuple):
+class TileLoop(NamedTuple):
     """Tasks of which only the last one's result is stored. With no subject they run once, on whole tensors.
 
     Attributes:
@@ -41,7 +41,7 @@ class Loop(NamedTuple):
     cuts: Sequence[tuple[Axis, Cut]] = ()
 
 
-def tiled(tasks: Tasks, loops: Sequence[Loop], estimates: Savings) -> Graph:
+def tiled(tasks: Tasks, loops: Sequence[TileLoop], estimates: Savings) -> Graph:
     graph, maker = tasks.graph, Maker(tasks.graph)
     writers = [_StageWriter(tasks, maker, loop) for loop in loops]
     runs = Counter(task.result for loop in loops for task in loop.tasks)
@@ -57,7 +57,7 @@ def tiled(tasks: Tasks, loops: Sequence[Loop], estimates: Savings) -> Graph:
 class _StageWriter:
     """Makes the `regions` of one stage, each as its members and whether it rides."""
 
-    def __init__(self, tasks: Tasks, maker: Maker, stage: Loop) -> None:
+    def __init__(self, tasks: Tasks, maker: Maker, stage: TileLoop) -> None:
         self._tasks, self._graph, self._maker = tasks, tasks.graph, maker
         self._subject = stage.subject
         self._cuts = [(axis, self._length(axis, cut), cut.stride) for axis, cut in stage.cuts if cut.length]
@@ -69,8 +69,8 @@ class _StageWriter:
         self._name = self._graph[last.result].name
         if self._subject is None:
             for task in dropped:
-                self._repeat(task.region.members, task.rides)
-            self._finish([self._graph[id] for id in last.region.members], last.rides)
+                self._repeat(task.region.members, task.is_second_result)
+            self._finish([self._graph[id] for id in last.region.members], last.is_second_result)
         else:
             self._loop(stage.tasks, self._graph[self._subject])
 
@@ -82,10 +82,10 @@ class _StageWriter:
         self._turn = turn = self._add("tile", Enter(self._name), count)
         gate = self._add("gate", Gate(), turn, count)
         for task in dropped:
-            self._repeat(task.region.members, task.rides)
+            self._repeat(task.region.members, task.is_second_result)
         members = last.region.members
         if subject.id == last.result:
-            self._repeat(members, last.rides)
+            self._repeat(members, last.is_second_result)
             placed = replace(
                 graph[last.result], op=PlaceTile(slides), sources=(turn.id, self._own[subject.id].id)
             )
@@ -97,10 +97,10 @@ class _StageWriter:
             reduction = graph.anchor(members)
             assert reduction is not None
             position = members.index(reduction.id)
-            self._repeat(members[:position], rides=False)
+            self._repeat(members[:position], is_second_result=False)
             op = TileReduce(slides, reduction.op) if isinstance(reduction.op, Reduce) else TileMoments(slides)
             row = self._add("share", op, turn, self._version(subject.id))
-            rows = self._add("shares", PlaceTile((Slide(0, 1, tiles - 1, 1),)), turn, row)
+            rows = self._add("shares", PlaceTile((TileAxis(0, 1, tiles - 1, 1),)), turn, row)
             self._add("next", Repeat(), gate, turn, rows, rows)
             merge = op.of_rows if isinstance(op, TileReduce) else MergedStatistics()
             merged = replace(reduction, op=merge, sources=(rows.id, *reduction.sources[1:]))
@@ -108,11 +108,11 @@ class _StageWriter:
         nodes = (t.handle for t in self._own.values() if t.record and not t.origin)
         self.tiling = Tiling(self._name, tuple(dict.fromkeys(nodes)), tiles, self._own[subject.id].shape)
 
-    def _slides(self, id: Id) -> tuple[Slide, ...]:
+    def _slides(self, id: Id) -> tuple[TileAxis, ...]:
         slides, is_subject = [], id == self._subject
         for axis, length, stride in self._cuts:
             own, unit = axis.tracks.get(id, (None, 0))
-            slides.append(Slide(own, unit, length, stride, axis.halos[0] if is_subject else 0))
+            slides.append(TileAxis(own, unit, length, stride, axis.halos[0] if is_subject else 0))
         return tuple(slides)
 
     def _take(self, id: Id) -> TakeTile:
@@ -148,7 +148,7 @@ class _StageWriter:
             self.regions.append(([self._own[id]], False))
         return self._own.get(id, stored)
 
-    def _repeat(self, ids: Sequence[Id], rides: bool) -> None:
+    def _repeat(self, ids: Sequence[Id], is_second_result: bool) -> None:
         members = []
         for tensor in map(self._graph.__getitem__, ids):
             shape = self._take(tensor.id).resized(tensor.shape, -1)
@@ -168,7 +168,7 @@ class _StageWriter:
             )
             members.append(self._own[tensor.id])
         if members:
-            self.regions.append((members, rides))
+            self.regions.append((members, is_second_result))
 
     def _op_for(self, tensor: Tensor, tile: Shape) -> Op:
         op, whole = tensor.op, tensor.shape
@@ -180,6 +180,6 @@ class _StageWriter:
                 return TileResize.of(op, self._take(x.id), self._take(tensor.id))
         return op if tile == whole else for_tile(op, whole, tile)
 
-    def _finish(self, members: Sequence[Tensor], rides: bool) -> None:
+    def _finish(self, members: Sequence[Tensor], is_second_result: bool) -> None:
         read = (replace(t, sources=tuple(self._version(id).id for id in t.sources)) for t in members)
-        self.regions.append((list(read), rides))
+        self.regions.append((list(read), is_second_result))
