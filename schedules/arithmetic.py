@@ -6,9 +6,9 @@ import enum
 class Arithmetic(enum.Enum):
     FLOAT32 = "float32"
     HALF = "16bit"
-    """They may be rounded to 16 bits, with no more error than bfloat16's."""
+    """The operands may be rounded to 16 bits, with no more error than bfloat16's."""
     CENTRED = "centred"
-    """Both are 8-bit codes less their zero points, and so are whole numbers from -255 to 255.
+    """Both operands are 8-bit codes less their zero points, and so are whole numbers from -255 to 255.
 
     The weights of one output channel share a zero point.
     """

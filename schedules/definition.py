@@ -16,6 +16,8 @@ from tilery.schedules.storage import Storage
 
 @dataclass(frozen=True)
 class Stage:
+    """One op of a kernel."""
+
     op: Op
     sources: tuple[int, ...]
     """Positions among the kernel's inputs followed by its stages."""
@@ -27,6 +29,11 @@ class Stage:
 
 @dataclass(frozen=True)
 class Definition:
+    """A kernel's ops, and the storage of its inputs and outputs.
+
+    A *position* numbers the inputs first, and then the stages.
+    """
+
     inputs: tuple[Storage, ...]
     stages: tuple[Stage, ...]
     outputs: tuple[Storage, ...]
@@ -38,7 +45,10 @@ class Definition:
     """Why its convolution cannot use Winograd's algorithm, if it cannot."""
 
     def leading(self) -> "Definition":
-        """Cut down to the first result. The inputs that only later results read come last, and go."""
+        """The definition of just the first result.
+
+        Inputs that only later results read come last, and are dropped.
+        """
         if len(self.results) == 1:
             return self
         count, stages = len(self.inputs), self.stages[: self.results[0] - len(self.inputs) + 1]
@@ -79,7 +89,7 @@ class Definition:
 
     @property
     def arithmetic(self) -> Arithmetic:
-        """The anchor's."""
+        """What the anchor may multiply in."""
         return self.anchor.arithmetic if self.anchor else Arithmetic.FLOAT32
 
     @cached_property
@@ -99,13 +109,14 @@ class Definition:
         return [n for n, stage in stages.items() if n in after & before and is_permutation(stage.op)]
 
     def stage_at(self, position: int) -> Stage | None:
+        """The stage at a position, or None if that is an input."""
         return self.stages[position - len(self.inputs)] if position >= len(self.inputs) else None
 
     def shape_at(self, position: int) -> Shape:
         return (self.stage_at(position) or self.inputs[position]).shape
 
     def input_behind(self, position: int) -> Storage:
-        """The input at `position`, or else the codes that the stage there decodes."""
+        """The input at `position`, or the one reached through first sources, such as a decoder's codes."""
         stage = self.stage_at(position)
         return self.input_behind(stage.sources[0]) if stage else self.inputs[position]
 
@@ -130,6 +141,7 @@ class Definition:
 
 
 def is_scheduled(op: Op | None) -> bool:
+    """Whether it is a custom kernel that was given `schedule=`."""
     return isinstance(op, Compute) and bool(op.schedule)
 
 

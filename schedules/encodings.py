@@ -12,6 +12,7 @@ def element_type(encoding: str) -> str:
 
 
 def encode(value: Expr, encoding: str) -> Expr:
+    """A value as the element that is stored for it, rounded to the nearest."""
     if encoding == formats.BFLOAT16:
         # Half a unit is added as a float, since as an integer it could carry a NaN over into zero.
         power = tirx.reinterpret("float32", tirx.reinterpret("int32", value) & -(2**23))
@@ -24,6 +25,7 @@ def encode(value: Expr, encoding: str) -> Expr:
 
 
 def decode(stored: Expr, encoding: str, dtype: str = "float32") -> Expr:
+    """A stored element as the value that ops compute with."""
     if encoding == dtype == "float64":  # a kernel's own sum, and not a node's format
         return stored
     if encoding in formats.UNORM_ONE:

@@ -23,11 +23,11 @@ from tilery.schedules.rules import choose_schedule
 
 MOST_LINES, MOST_NAMES = 40, 4
 NOTABLE = 0.1
-"""The share of a kernel's statements or accesses from which something slow about them matters."""
+"""The least share of a kernel's stores or accesses for which something slow is reported."""
 BUSY = 0.8
 """The share of the threads' time that a loop's tasks should fill."""
 UNKNOWN_TRIP_COUNT = 8
-"""For a loop whose length depends on data, or on another loop."""
+"""What is assumed of a loop whose length depends on data, or on another loop."""
 _KINDS = {
     PARALLEL: "parallel",
     tirx.ForKind.VECTORIZED: "vector",
@@ -37,7 +37,7 @@ _KINDS = {
 
 
 def rule_of(step: Step) -> str:
-    """Empty for a kernel that a pass added."""
+    """The name of the rule that scheduled a step. It is empty for a kernel that a pass added."""
     return str(dict(step.code.schedule.choice).get("algorithm", ""))
 
 
@@ -52,7 +52,7 @@ def declined(step: Step, machine: Machine) -> dict[str, str]:
 
 
 class _TripCounts:
-    """The turns of each loop at some sizes. A block that is cut short at an edge counts as whole."""
+    """The trip count of each loop at some sizes. A block that is cut short at an edge counts as whole."""
 
     def __init__(self, code: KernelCode, sizes: Mapping[Symbol, int]) -> None:
         variables = (p for p in code.function.params if not tirx.is_buffer_var(p))
@@ -66,7 +66,7 @@ class _TripCounts:
         self._loops = {loop.loop_var.id_ for loop in find_all(code.function.body, tirx.For)}
 
     def _first(self, e: Any) -> Any:
-        """Its value in the first turn of every loop."""
+        """An expression's value in the first iteration of every loop."""
         for variable in find_all(e, tirx.Var):
             if variable.id_ in self._loops:
                 self._values[variable.id_] = tirx.const(0, str(variable.ty.dtype))
@@ -142,6 +142,7 @@ def _nest(statement: Any, lengths: _TripCounts) -> list[str]:
 
 
 def loop_nest(code: KernelCode, sizes: Mapping[Symbol, int]) -> str:
+    """A kernel's loops as indented text, with their trip counts at these sizes."""
     lines = _lines(code.function.body, _TripCounts(code, sizes))
     cut = [f"… and {len(lines) - MOST_LINES} more lines"] * (len(lines) > MOST_LINES)
     return "\n".join(lines[:MOST_LINES] + cut)
@@ -224,7 +225,7 @@ def _vectorized(function: Any) -> Any:
 def _idle_threads(
     step: Step, machine: Machine, sizes: Mapping[Symbol, int], lengths: _TripCounts
 ) -> list[str]:
-    """Judged by the loop that does the most."""
+    """A finding if the loop that does the most has too few tasks for the threads, or an uneven number."""
 
     def work(phase: Any) -> int:
         tally = _Counts(lengths)

@@ -12,7 +12,7 @@ from tilery.schedules.precision import with_precision, with_weights
 
 
 def assuming(snapshot: Snapshot, arrays: Mapping[str, np.ndarray], precision: str) -> Snapshot:
-    """With the layers marked that need plain sums, and the numbers known that rewrites look for."""
+    """The snapshot with what its arrays imply: the layers that need plain sums, and GELU's constants."""
     records = snapshot.records
     numbers = []
     # An exporter may write the constants of a GELU as initializers, which are parameters here.
@@ -30,7 +30,7 @@ def assuming(snapshot: Snapshot, arrays: Mapping[str, np.ndarray], precision: st
 def revised(
     snapshot: Snapshot, changed: Mapping[str, np.ndarray], arrays: Mapping[str, np.ndarray]
 ) -> Snapshot:
-    """As it must be after a reload of `changed`. It is the same object if every assumption still holds."""
+    """The snapshot after a reload of `changed`. It is the same object if every assumption still holds."""
     records = (snapshot.records[handle] for handle in changed)
     stale = [r for r in records if r.number is not None and r.number != changed[r.handle].item()]
     known = snapshot.having(replace(r, number=None) for r in stale) if stale else snapshot

@@ -16,7 +16,7 @@ SHOWN_FOR: dict[str, Callable[[], Machine]] = {"assembly": host, "Metal": lambda
 
 
 def listing(step: Step, machine: Machine, updated: frozenset[int], language: str) -> str:
-    """`updated` are the inputs that the step updates in place."""
+    """A step's code in `language`. `updated` are the inputs that the step updates in place."""
     if language == (machine.language or "assembly"):
         return machine.listing(step.code, updated)
     if not step.definition.stages:

@@ -32,7 +32,7 @@ from tilery.schedules.tuning.fusions import Site, tuned_claims
 
 _UNTUNED = Choices({})
 SMALL_BLOCKS = 8
-"""How many times smaller a cache the kernels are scheduled for, to save scratch."""
+"""The factor by which the cache is understated when a budget asks for less scratch."""
 
 
 def lower(
@@ -43,7 +43,7 @@ def lower(
     tuned: Choices = _UNTUNED,
     budget: Budget | Cache | None = None,
 ) -> Program:
-    """`tuned` gives the knobs to set for each kernel."""
+    """The program for a snapshot at these shapes. `tuned` gives the knobs to set for each kernel."""
     if snapshot.precision not in machine.precisions:
         raise UnsupportedError(f"precision={snapshot.precision!r} is not supported on {machine.target_name}")
     with compiling(), interruptible():
@@ -80,7 +80,7 @@ def _lower(
 
 
 def _counting_tiles(program: Program) -> Program:
-    """A step in a loop over tiles does its operations once for each."""
+    """The program with the operations of each step in a loop over tiles multiplied by their number."""
     steps = list(program.steps)
     for first, last in program.loops:
         ops = (step.definition.stages[-1].op for step in steps[first:last])
@@ -92,6 +92,7 @@ def _counting_tiles(program: Program) -> Program:
 
 
 def _require_runnable(graph: Graph, machine: Machine) -> None:
+    """Raise if the graph has a type, or control flow, that the machine lacks."""
     for tensor in graph if machine.lacks or not machine.follows_data else ():
         if (encoding := graph.facts[tensor.id].encoding) in machine.lacks:
             raise UnsupportedError(f"node {tensor.handle!r} is {encoding}, which {machine.target_name} lacks")

@@ -74,6 +74,7 @@ def _rotated(index: Index, axis: int, shift: Size, shape: Shape) -> Index:
 
 
 def _long(shape: Shape, run: slice) -> list[int]:
+    """The axes in `run` whose size is not 1."""
     return [axis for axis in range(len(shape))[run] if shape[axis] != 1]
 
 

@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """A tensor that is stored."""
+    """A tensor that is stored, as an operand of steps. The memory plan later gives it an address."""
 
     name: str
     handle: str
-    """The node that it holds, or its name if it holds none."""
+    """The handle of the node that it holds, or its own name if it holds none."""
     storage: Storage
     record: Record | None
     pinned: bool
@@ -80,7 +80,7 @@ class Step:
 
     @property
     def subject(self) -> str:
-        """What an error calls it."""
+        """How an error message names the step."""
         subject = describe_nodes(self.nodes or [self.output.name])
         return subject if self.definition.stages else f"{subject}, whose kernel comes from a pass"
 
@@ -112,7 +112,7 @@ class Program:
         assumptions: Pairs of open sizes that the kernels take to be equal.
         counts: The tensor that holds each size which depends on data.
         budget: What it was lowered to fit, if a memory limit or the cache called for that.
-        savings: How it does. They only explain it, and nothing is run from them.
+        savings: How it meets that budget. This is only for people, and nothing is run from it.
     """
 
     module: Any
@@ -133,14 +133,14 @@ class Program:
 
     @cached_property
     def jumps(self) -> dict[int, int]:
-        """For each step that may jump, the one that then runs."""
+        """For each step that may jump, the number of the step that then runs."""
         jumping = {n: slot for n, step in enumerate(self.steps) if (slot := step.control.jumps_to)}
         numbers = {step.output: n for n, step in enumerate(self.steps)} if jumping else {}
         return {n: numbers[slot] + (numbers[slot] > n) for n, slot in jumping.items()}
 
     @property
     def loops(self) -> list[tuple[int, int]]:
-        """The first and the last step of each, inner ones first."""
+        """The numbers of the first and the last step of each loop, inner loops first."""
         return [(first, last) for last, first in self.jumps.items() if first < last]
 
     @property

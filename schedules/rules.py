@@ -43,5 +43,6 @@ def choose_schedule(
 
 @functools.lru_cache(maxsize=1024)
 def schedule_kernel(definition: Definition, machine: Machine, choice: Choice = ()) -> KernelCode:
+    """The code of a kernel, by the schedule that `choose_schedule` gives."""
     schedule, _ = choose_schedule(definition, machine, choice)
     return write_kernel(machine.kernel_writer, definition, machine, schedule)

@@ -37,7 +37,10 @@ class Budget:
 
 
 class Cache(NamedTuple):
-    """In place of a budget, it asks for tiles only where they are faster. Each thread has `nbytes`."""
+    """A request, in place of a budget, to tile only where that is faster.
+
+    Each thread has `nbytes` of cache.
+    """
 
     nbytes: int
     threads: int
@@ -91,7 +94,7 @@ class Savings:
         return replace(self, tiled=tuple(tiled))
 
     def rows(self) -> list[tuple[str, str]]:
-        """Each loop by the tensor that it makes, and then the other means."""
+        """A table for people: each loop by the tensor that it makes, and then the other means of saving."""
         rows = []
         for loop in self.tiled:
             through = f", through {_listed(loop.nodes)}" if loop.nodes else ""

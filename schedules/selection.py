@@ -21,12 +21,14 @@ from tilery.schedules.program import Slot, describe_nodes
 from tilery.schedules.storage import Storage
 
 WriteKernel: TypeAlias = Callable[[Definition, bool, Choice], KernelCode]
-"""Gives a definition's code. The flag says whether it runs ahead of the runs, and the knobs are a wish."""
+"""A function that gives a definition's code, given whether it is static and any knobs to prefer."""
 
 _PACKING_KNOBS = ("algorithm", "form", "side", "scaled", "tile")
+"""The knobs that decide how a weight is packed."""
 
 
 def select_kernels(graph: Graph, write: WriteKernel, assumptions: frozenset[tuple[Size, Size]]) -> Listing:
+    """The calls for a graph's regions, split into those ahead of the runs and those of each run."""
     selection = _Selection(graph, write)
     for region in graph.regions:
         selection.add(region)
@@ -115,7 +117,10 @@ class _Selection:
         self._last = region
 
     def _written(self, definition: Definition, is_static: bool, anchor: Tensor | None) -> KernelCode:
-        """Tiles of one layer may differ in size from loop to loop. They pack its weight alike."""
+        """A region's code.
+
+        All tiles of one layer get the same packing knobs, so they share one packed weight.
+        """
         if not (self._graph.savings.tiled and anchor and isinstance(anchor.op, Weighted)):
             return self._write(definition, is_static, ())
         code = self._write(definition, is_static, self._packings.get(anchor.sources[1], ()))
@@ -124,7 +129,7 @@ class _Selection:
         return code
 
     def _overwritable(self, region: Region, inputs: Sequence[Id]) -> tuple[Slot, ...]:
-        """An input qualifies only if the kernel does not also read its bytes through a view."""
+        """The inputs that a region's result may overwrite. None may also be read through a view."""
         if region.results[0] not in self._graph.tensors:  # packing moves every element
             return ()
         output, slots = self._storage[region.results[0]], list(map(self.slot, inputs))
@@ -134,6 +139,10 @@ class _Selection:
         )
 
     def _pack(self, id: Id, ops: Sequence[Op], readers: Sequence[Tensor]) -> Id:
+        """The id of the tensor `id` after `ops`.
+
+        Their calls are added, unless an earlier reader has done so.
+        """
         # A repeat of a layer packs again, or the first packing would be held all the while.
         repeats = (t.id for t in readers if t.is_heavy and t.origin and not self._facts[id].static)
         repeat = next(repeats, None)
@@ -150,7 +159,10 @@ class _Selection:
         return id
 
     def _taken_over(self, weight: Tensor, readers: Sequence[Tensor]) -> tuple[Id, ...]:
-        """If the last call just rearranges `weight` for `readers`, drop it: packing does that on the way."""
+        """The members of the last call, if it only rearranges `weight` for `readers`.
+
+        That call is then dropped, and the packing kernel does its work on the way.
+        """
         last, uses = self._last, sum(reader.sources.count(weight.id) for reader in readers)
         if (
             last is None

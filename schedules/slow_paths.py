@@ -8,9 +8,9 @@ from tilery.schedules.program import Program
 from tilery.schedules.rules import choose_schedule
 
 LEAST_OPERATIONS = 50_000
-"""Fewer take microseconds on any schedule."""
+"""The fewest operations in a step that is warned of. Fewer take microseconds on any schedule."""
 LEAST_INTENSITY = 16
-"""With fewer operations for each value read or written, memory sets the pace, and plain loops keep up."""
+"""The fewest operations for each value read or written. Below it, memory sets the pace on any schedule."""
 USUAL_SIZE = 64
 """What each open size is taken to be."""
 

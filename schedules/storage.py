@@ -37,12 +37,13 @@ class Storage:
 
     @staticmethod
     def dense(shape: Shape, dtype: str, encoding: str, order: tuple[int, ...] = ()) -> "Storage":
-        """By default it is row-major."""
+        """A tensor that fills its own array. By default it is row-major."""
         order = order or tuple(range(len(shape)))
         return Storage(shape, dtype, encoding, order, shape, (0,) * len(shape), (1,) * len(shape))
 
     @property
     def array_shape(self) -> Shape:
+        """The array's shape in memory order."""
         return tuple(self.whole[axis] for axis in self.order)
 
     @property

@@ -1,4 +1,4 @@
-"""The ops of a loop over tiles. Each takes the loop's turn as an input.
+"""The ops of a loop over tiles. Each takes the loop's *turn*, the number of the iteration, as an input.
 
 All tiles have one shape, so they share their kernels. The last along an axis is moved back until it ends
 where the tensor does. A tile at an edge therefore meets the real border, and ordinary padding is right there.
@@ -45,7 +45,7 @@ class TileAxis(NamedTuple):
 
 
 class Extent(NamedTuple):
-    """Along one axis: where a tile starts in the tensor, and from where to where it owns its own elements."""
+    """One tile along one axis: its `start` in the tensor, and the range of its own positions that it owns."""
 
     start: Expr
     first: Expr
@@ -54,6 +54,8 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True)
 class TileOp(Op, stored_as="TileOp"):
+    """The base of the ops on one tile. Their inputs are the turn and then a tensor."""
+
     slides: tuple[TileAxis, ...]
     sequential = True
 
@@ -68,7 +70,10 @@ class TileOp(Op, stored_as="TileOp"):
         return 0
 
     def extents(self, turn: Expr, tile: Shape) -> dict[int, Extent]:
-        """By axis. The parts that the tiles own cover the tensor, and do not overlap."""
+        """This turn's extent along each tiled axis.
+
+        The parts that tiles own cover the tensor, and do not overlap.
+        """
         found = {}
         numbers = tensors.unravel(turn, [slide.tiles for slide in self.slides])
         for slide, number in zip(self.slides, numbers, strict=True):
@@ -82,6 +87,7 @@ class TileOp(Op, stored_as="TileOp"):
         return found
 
     def owns(self, turn: Tensor, tile: Shape, index: Index) -> Expr:
+        """The condition that this turn's tile owns its element at `index`."""
         extents = self.extents(turn[()], tile).items()
         return tensors.every([tirx.all(e.first <= index[axis], index[axis] < e.end) for axis, e in extents])
 
@@ -180,7 +186,7 @@ class TileReduce(TileOp, stored_as="TileReduce"):
 
 
 MOMENTS = ("count", "first", "offset", "squares")
-"""The pixels, the first one's value, their mean less that, and their squared distances from the mean."""
+"""A tile's pixel count, its first value, its mean less that, and its sum of squared deviations."""
 
 
 class TileMoments(TileOp, stored_as="TileMoments"):

@@ -46,7 +46,7 @@ def streaming_variables(kernel: BaseKernel, tensor: TeTensor) -> set[Expr]:
 
 
 def ignores_axes(definition: Definition) -> bool:
-    """Whether every operand is a scalar or has exactly the output's layout, so that axes do not matter."""
+    """Whether a kernel can be one flat loop: pointwise, over scalars and arrays laid out as its output."""
     out = definition.output
     return all(isinstance(stage.op, Pointwise) for stage in definition.stages) and all(
         dims.volume(s.shape) == 1 or (s.is_whole and (s.shape, s.long_axes) == (out.shape, out.long_axes))
@@ -55,7 +55,10 @@ def ignores_axes(definition: Definition) -> bool:
 
 
 def walks_as_one(kernel: BaseKernel, tensor: TeTensor, axes: Sequence[int]) -> bool:
-    """Whether one loop can stand for these axes of `tensor`: whatever they index has them side by side."""
+    """Whether the loops over these axes of `tensor` can be fused with no index division.
+
+    That holds if every array that they index has them as its innermost axes, in the same order.
+    """
 
     @functools.cache
     def holds(stage: TeTensor, own: tuple[int, ...]) -> bool:
@@ -77,7 +80,7 @@ def walks_as_one(kernel: BaseKernel, tensor: TeTensor, axes: Sequence[int]) -> b
 
 
 def lies_along(kernel: BaseKernel, tensor: Tensor, axis: int) -> bool:
-    """Whether neighbours on that axis are neighbours in the memory that it is read from."""
+    """Whether a tensor is contiguous along `axis` in the memory that it is read or computed from."""
     if stored := kernel.operands.get(tensor.te.op):
         return stored.storage.long_axes[-1:] == [axis % len(tensor.shape)]
     return axes_of(tensor.te.op)[axis] in streaming_variables(kernel, tensor.te.op)

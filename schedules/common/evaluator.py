@@ -26,7 +26,7 @@ from tilery.schedules.common.loops import bind, split_off_lane
 Readers: TypeAlias = Mapping[TeTensor, Callable[[Index], Expr]]
 """For each tensor that is not to be inlined, how to get its element."""
 Forms: TypeAlias = Mapping[str, Callable[..., Expr]]
-"""By name, what to emit in place of a float32 function, or of integer arithmetic that may overflow."""
+"""Replacements by name: for a float32 function such as `exp`, or for integer arithmetic that may overflow."""
 
 _FOLDING: dict[type, Callable[[Expr, Expr], Expr]] = {
     tirx.Add: operator.add,
@@ -40,13 +40,15 @@ _FOLDING: dict[type, Callable[[Expr, Expr], Expr]] = {
     tirx.GE: operator.ge,
     tirx.And: tirx.all,
 }
-"""Operators that fold constants. They are for integers: on floats they ignore NaN and signed zero."""
+"""Constant-folding constructors. They are only for integers: on floats they ignore NaN and signed zero."""
 
 
 _OVERFLOWING: dict[type, str] = {tirx.Add: "add", tirx.Sub: "subtract", tirx.Mul: "multiply"}
 
 
 class _Term(NamedTuple):
+    """An evaluated subexpression, and whether it depends on the values of tensors and not just on indices."""
+
     expr: Expr
     is_data: bool
 
@@ -59,12 +61,13 @@ class Evaluator:
     """
 
     def __init__(self, readers: Readers, calls: set[str], forms: Forms) -> None:
-        """`calls` gains the name of each function that is called."""
+        """`calls` is an output: the name of each intrinsic that is emitted is added to it."""
         self._readers, self._calls, self._forms = readers, calls, forms
         self._known: dict[TeTensor, list[tuple[Index, Expr]]] = {}
         self._guarded = False
 
     def element(self, tensor: TeTensor, index: Index) -> Expr:
+        """The value of `tensor` at `index`. Asking for the same element again emits nothing more."""
         index = tuple(map(tensors.size, index))
         for seen, value in self._known.get(tensor, ()):
             if all(map(tensors.identical, seen, index)):
@@ -79,13 +82,13 @@ class Evaluator:
         return value
 
     def expression(self, e: Expr, variables: Mapping[Expr, Expr], are_data: bool = False) -> Expr:
-        """`e` with other values for its variables, which are indices unless they `are_data`."""
+        """`e` with its variables substituted. The values are taken for indices, unless they `are_data`."""
         return self.expressions([e], variables, are_data)[0]
 
     def expressions(
         self, several: Sequence[Expr], variables: Mapping[Expr, Expr], are_data: bool = False
     ) -> list[Expr]:
-        """The same for several, with what they share computed once."""
+        """As `expression` for several at once, with their common subexpressions computed once."""
         uses = Counter(map(tensors.identity, parts_of(*several)))
         known = {tensors.identity(old): _Term(new, are_data) for old, new in variables.items()}
 
@@ -105,7 +108,7 @@ class Evaluator:
         return [visit(e).expr for e in several]
 
     def _conditional(self, e: Expr, visit: Callable[[Expr], _Term]) -> _Term:
-        """Its sides may read out of bounds, so nothing in them can be computed ahead of it."""
+        """An `if_then_else`. Its arms may read out of bounds, so nothing in them is hoisted above it."""
         condition, outer = visit(e.args[0]), self._guarded
         self._guarded = True
         sides = [visit(side).expr for side in list(e.args)[1:]]
@@ -126,6 +129,7 @@ class Evaluator:
         return _Term(self._rebuilt(e, parts, dtype), is_data)
 
     def _rebuilt(self, e: Expr, parts: list[Expr], dtype: str) -> Expr:
+        """The operation `e` over new operands, the first of which has the type `dtype`."""
         if isinstance(e, tvm.ir.Call):
             function = self._forms.get(e.op.name.rpartition(".")[2])
             if function and not self._guarded and dtype == "float32":
@@ -148,6 +152,7 @@ class Evaluator:
 
 
 def _computed_once(value: Expr) -> Expr:
+    """`value` bound to a variable, so that its uses do not repeat it."""
     if tensors.dtype_of(value) != "bool" or isinstance(value, tirx.IntImm):
         return bind(value)
     # TVM's code generator cannot bind a vector of booleans.

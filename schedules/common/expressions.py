@@ -13,7 +13,7 @@ from tilery.dsl.symbolic.dims import Dim, Shape, Size
 from tilery.dsl.symbolic.tensors import Expr
 
 TeTensor: TypeAlias = Any
-"""A TE tensor, known by its operation: the tensors themselves overload `==`."""
+"""A TE tensor, represented by its `op`. The tensors themselves overload `==`, and so cannot be keys."""
 
 COMPARISONS = tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE
 DIVISIONS = tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod
@@ -32,7 +32,7 @@ _ON_SIZES: dict[type, Callable[[Size, Size], Size]] = {
 
 
 def body_of(tensor: TeTensor) -> Expr:
-    """None for a placeholder."""
+    """The expression for one element, or None for a placeholder."""
     return tensor.body[0] if isinstance(tensor, tvm.te.ComputeOp) else None
 
 
@@ -41,6 +41,7 @@ def is_reduction(tensor: TeTensor) -> bool:
 
 
 def axes_of(tensor: TeTensor) -> list[Expr]:
+    """The index variables of a compute stage."""
     return [axis.var for axis in tensor.axis]
 
 
@@ -69,7 +70,7 @@ def dtype_of(tensor: TeTensor) -> str:
 
 
 def loads_in(expression: Expr) -> list[tuple[TeTensor, list[Expr]]]:
-    """Each tensor that an expression reads itself, with the index."""
+    """The tensor and the index of each load in an expression. It does not look into those tensors."""
     loads = []
     for part in parts_of(expression):
         if is_load(part):
@@ -79,7 +80,10 @@ def loads_in(expression: Expr) -> list[tuple[TeTensor, list[Expr]]]:
 
 
 def parts_of(*expressions: Expr) -> list[Expr]:
-    """Expressions and all that are nested in them. One that is shared is entered only once."""
+    """The expressions and all their subexpressions, once for each use.
+
+    A shared one's operands are listed once.
+    """
     parts, entered = list(expressions), set()
     for part in parts:
         if (key := tensors.identity(part)) not in entered:

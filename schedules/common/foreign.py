@@ -1,4 +1,7 @@
-"""Pieces with which a backend turns a statement that a user's pass wrote into one of its phases."""
+"""Utilities for *foreign* TIR: code that a user's pass or schedule wrote, and no rule did.
+
+A backend uses them to turn each top-level statement into a *phase*, one of the parallel loops of a kernel.
+"""
 
 from typing import Any
 
@@ -15,14 +18,14 @@ SERIAL, PARALLEL = tirx.ForKind.SERIAL, tirx.ForKind.PARALLEL
 
 
 def find_all(root: Any, kind: Any) -> list[Any]:
-    """The nodes of these types, inner ones first."""
+    """All nodes under `root` of the type or types `kind`, in post-order."""
     found: list[Any] = []
     tvm_ffi.structural_walk(root, (kind, found.append))
     return found
 
 
 def substituted(root: Any, values: dict[int, Any]) -> Any:
-    """`root` with other values for some variables, which are given by address."""
+    """`root` with some variables replaced. `values` is keyed by each variable's `id_`."""
     return tvm_ffi.structural_map(root, (tirx.Var, lambda v: values.get(v.id_, v))) if values else root
 
 
@@ -32,17 +35,21 @@ def is_launch(statement: Any) -> bool:
 
 
 def loop_over(variable: Any, extent: Any, kind: Any, body: Any, thread_tag: str | None = None) -> Any:
+    """A loop from 0 with an int64 extent. With a `thread_tag` it is bound to that axis of a GPU's grid."""
     axis = thread_tag and tirx.IterVar(None, tirx.Var("axis", "int64"), tirx.IterVar.ThreadIndex, thread_tag)
     return tirx.For(variable, tensors.size(0), tensors.size(extent).astype("int64"), kind, body, axis)
 
 
 def once(statement: Any) -> Any:
-    """A loop of one iteration, inside which nothing is parallel."""
+    """`statement` as a phase of one task: a loop of one iteration, inside which nothing is parallel."""
     return loop_over(tirx.Var("task", "int64"), 1, SERIAL, with_plain_loops(statement, may_share=False))
 
 
 def with_plain_loops(statement: Any, may_share: bool) -> Any:
-    """With every loop counting from 0 by 1 in int64. Only the outermost stays parallel, if `may_share`."""
+    """`statement` with its loops normalized to count from 0 by 1.
+
+    The outermost stays parallel if `may_share`, and all other parallel loops become serial.
+    """
     shared = statement.loop_var.id_ if may_share and isinstance(statement, tirx.For) else None
 
     def plain(loop: Any) -> Any:
@@ -59,7 +66,7 @@ def with_plain_loops(statement: Any, may_share: bool) -> Any:
 
 
 def without_scratch(statement: Any) -> tuple[list[Any], Any]:
-    """Its allocations of global memory, which the planner will provide, and the statement without them."""
+    """The allocations of global memory in `statement`, which the planner will provide, and the rest of it."""
     scratch = []
 
     def taken(allocation: Any) -> Any:

@@ -42,7 +42,10 @@ class Declined(Exception):
 
 
 class Table(NamedTuple):
-    """A further array that a kernel takes: what `ops` make of the input at `position`."""
+    """An extra argument of a kernel that is derived from an input, such as the scales of a weight's columns.
+
+    It is the result of applying `ops` to the input at `position`.
+    """
 
     position: int
     ops: tuple[Op, ...]
@@ -76,7 +79,7 @@ class Schedule:
 
 
 Rule: TypeAlias = Callable[[Definition, Machine, Knobs], Schedule]
-"""It raises `Declined` for a kernel that it does not take."""
+"""A function that schedules a kernel, or raises `Declined` if it does not take it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +104,7 @@ class KernelCode:
 
 
 def line_bytes(count: Size, dtype: str) -> Size:
+    """The bytes of `count` elements, rounded up to whole cache lines."""
     bits = re.search(r"\d+", dtype)
     return dims.ceil_div(count * (int(bits[0]) // 8 if bits else 1), LINE_BYTES) * LINE_BYTES
 
@@ -124,7 +128,7 @@ class Operand:
 
 
 def _parameters(storages: Mapping[str, Storage]) -> dict[str, Operand]:
-    """The function's buffers have their true shapes. Schedules address them through flat views."""
+    """Declare the function's buffers with their true shapes, and return the flat views that schedules use."""
     shaped = {
         name: T.arg(
             name, T.buffer(tuple(map(tensors.size, s.array_shape)), element_type(s.encoding), layout=None)
@@ -144,7 +148,15 @@ def _numbered(stem: str) -> Iterator[str]:
 
 
 class BaseKernel:
-    """A kernel being written. It gives a rule the operands, and evaluates the prologue and epilogue."""
+    """A kernel being written. It gives a rule the operands, and evaluates the prologue and epilogue.
+
+    Attributes:
+        tensors: The tensor expression of each input and stage, by its position in the definition.
+        operands: The tensors that are in memory so far. All others are inlined where they are read.
+        packed: The packed inputs, by position.
+        results: The tensor that each of `outputs` is to hold.
+        calls: The names of the intrinsics that have been emitted.
+    """
 
     forms: ClassVar[Forms] = {}
 
@@ -189,7 +201,7 @@ class BaseKernel:
         return self.tensors[self.definition.anchor.sources[number]]
 
     def source_operands(self) -> list[Operand]:
-        """The anchor's inputs, if none has a prologue."""
+        """The anchor's inputs as they are stored. None of them may have a prologue."""
         assert self.definition.anchor is not None
         return [self.operands[self.tensors[position].te.op] for position in self.definition.anchor.sources]
 
@@ -202,7 +214,10 @@ class BaseKernel:
 
     @contextmanager
     def knowing(self) -> Iterator[dict[TeTensor, Expr]]:
-        """A scope for values that many elements share, such as a row's mean. Put them in the dict."""
+        """A scope in which some tensors have a fixed value, such as a row's mean while that row is written.
+
+        Put the values in the dict that it yields. Evaluators then use them at any index.
+        """
         outer, self._known = self._known, dict(self._known)
         yield self._known
         self._known = outer
@@ -217,14 +232,18 @@ class BaseKernel:
         self.store_result(*self.carry(definition.heavy[-1], definition.results[0], index, total))
 
     def finish_anchor(self, index: Index, value: Expr) -> None:
-        """The same for an element of the anchor's own result."""
+        """As `finish`, but `value` is an element of the anchor's whole result and not of its reduction."""
         anchor = self.definition.heavy[-1]
         self.store_result(
             *self._through_epilogue(anchor, self.definition.results[0], index, self.unrounded(anchor), value)
         )
 
     def carry(self, first: int, last: int, index: Index, total: Expr) -> tuple[Index, Expr]:
-        """Given an element of the reduction of the stage at `first`, the one that it becomes at `last`."""
+        """Push one element of a reduction through the pointwise ops and permutations after it.
+
+        `total` is the element at `index` of the reduction in the stage at `first`. Returns the index and the
+        value of the element that it becomes in the stage at `last`.
+        """
         core = self.unrounded(first)
         while not is_reduction(core):
             core = core.input_tensors[0].op
@@ -233,6 +252,7 @@ class BaseKernel:
     def _through_epilogue(
         self, first: int, last: int, index: Index, tensor: TeTensor, value: Expr
     ) -> tuple[Index, Expr]:
+        """As `carry`, given the `value` of any `tensor` within the stage at `first`."""
         for position, op, old, new in self.permutations(first, last):
             source = self.unrounded(position).input_tensors[0].op
             tensor, value = self.unrounded(position), self.evaluator({tensor: value}).element(source, index)
@@ -240,12 +260,13 @@ class BaseKernel:
         return index, self.evaluator({tensor: value}).element(self.tensors[last].te.op, index)
 
     def trace(self, first: int, last: int, index: Index) -> Index:
-        """The index at the stage at `first` of the element that becomes `index` at `last`."""
+        """The inverse of `carry` for indices: the index at `first` of the element that ends up at `index`."""
         for _, op, old, new in reversed(list(self.permutations(first, last))):
             index = permutations.origin(op, index, old, new)
         return index
 
     def permutations(self, first: int, last: int) -> Iterator[tuple[int, Permutation, Shape, Shape]]:
+        """The position, op, input shape and result shape of each permutation between two stages."""
         for position in self.definition.permutations_between(first, last):
             stage = self.definition.stage_at(position)
             assert stage is not None and permutations.is_permutation(stage.op)
@@ -266,7 +287,7 @@ class BaseKernel:
         return loops.allocate(count, name, dtype, scope="global")
 
     def finished(self, body: Any) -> Any:
-        """The function's body, after whatever the target needs done to all of it."""
+        """A hook for the target's last rewrites of the whole function body."""
         return body
 
 
@@ -277,6 +298,7 @@ def _always(value: Expr) -> Callable[[Index], Expr]:
 def write_kernel(
     kind: type[BaseKernel], definition: Definition, machine: Machine, schedule: Schedule
 ) -> KernelCode:
+    """Run a schedule's `emit` on a new builder of the class `kind`, and return the finished PrimFunc."""
     uses = Counter(source for stage in definition.stages for source in stage.sources)
     inputs = [n for n in range(len(definition.inputs)) if n not in schedule.packing or uses[n] > 1]
 

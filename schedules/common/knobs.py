@@ -11,14 +11,20 @@ TEMPLATE_VERSION = 1
 """Raise it when a knob changes its meaning or its effect on speed, so that old records go stale."""
 
 TRACED = "algorithm", "metaschedule"
-"""The knob of a choice that holds a trace from MetaSchedule, instead of the knobs of a rule."""
+"""The (knob, value) pair that marks a choice as a trace from MetaSchedule, and not as the knobs of a rule."""
 
 Option = TypeVar("Option", int, str)
 
 
 @dataclass
 class Knobs:
-    """Hands a rule the value of each knob, and notes what it offered."""
+    """The tunable choices of one rule for one kernel. It answers each `pick`, and records the options.
+
+    Attributes:
+        wanted: The values that a tuner or a record asks for.
+        chosen: The value of each knob that the rule has picked.
+        space: The options of each of those.
+    """
 
     wanted: dict[str, int | str] = field(default_factory=dict)
     insists: bool = False
@@ -27,7 +33,10 @@ class Knobs:
     space: dict[str, tuple[int | str, ...]] = field(default_factory=dict)
 
     def pick(self, name: str, default: Option, options: Iterable[Option]) -> Option:
-        """The wanted value if it is among the options, so that no record can make an unsafe kernel."""
+        """A knob's value: the wanted one if it is among the options, and otherwise the default.
+
+        No tuning record can therefore make an unsafe kernel.
+        """
         offered: list[Option] = sorted(set(options) | {default})
         value = {str(option): option for option in offered}.get(str(self.wanted.get(name)), default)
         self.space[name], self.chosen[name] = tuple(offered), value
@@ -37,7 +46,7 @@ class Knobs:
         return bool(self.pick(name, int(default), (0, 1)))
 
     def share_of(self, name: str, cache_bytes: int, default: int) -> int:
-        """A budget in bytes, chosen in 32nds of the cache."""
+        """A knob for a part of the cache. It counts 32nds, as `default` does, and the result is in bytes."""
         return cache_bytes * self.pick(name, default, (1, 2, 4, 8, 16, 32, 64)) // 32
 
 

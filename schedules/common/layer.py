@@ -28,7 +28,7 @@ SMALL_BLOCK = 32
 
 @dataclass(frozen=True)
 class Slide:
-    """How a window slides along one axis of `source` inputs, to give `size` outputs.
+    """The geometry of a sliding window along one axis, from `source` inputs to `size` outputs.
 
     Attributes:
         before: The padding before the input, or what a transposed convolution crops before its output.
@@ -48,7 +48,7 @@ class Slide:
         return (self.kernel - 1) * self.dilation + 1
 
     def position(self, output: Expr, tap: Expr) -> tuple[Expr, list[Expr]]:
-        """The input that a tap of an output reads, and the conditions for that to exist."""
+        """The input position that a tap of an output reads, and the conditions for it not to be padding."""
         before, conditions = tensors.size(self.before), []
         at = output * self.stride + tap * self.dilation - before
         if self.is_transposed:
@@ -66,7 +66,7 @@ class Slide:
         return is_one_to_one or (dims.below(self.before, 1) and dims.below(reach, self.source))
 
     def uses(self) -> list[float]:
-        """For each tap, the share of the outputs for which it reads an input."""
+        """For each tap, the fraction of the outputs at which it reads an input and not padding."""
         sizes = dims.fixed((self.before, self.source, self.size))
         if sizes is None or self.is_transposed:
             return [1 / self.stride if self.is_transposed else 1] * self.kernel
@@ -76,7 +76,7 @@ class Slide:
         return [max(min(stop, size) - max(start, 0), 0) / size for start, stop in ends]
 
     def trimmed(self) -> tuple["Slide", range]:
-        """Without the taps at either end that only ever read padding, and the range of the others."""
+        """The slide without the taps at either end that only ever read padding, and the taps kept."""
         used = [tap for tap, share in enumerate(self.uses()) if share] or [0]
         kept = range(used[0], used[-1] + 1)
         return replace(self, kernel=len(kept), before=self.before - kept.start * self.dilation), kept
@@ -88,7 +88,10 @@ def slides_of(window: Window, pads: Pads, x: Shape, out: Shape, is_transposed: b
 
 
 class Plane(NamedTuple):
-    """A two-dimensional slice of the input. Unless `is_live`, it is all padding, and `outer` is clamped."""
+    """A two-dimensional slice of one image, at the indices `outer` on the spatial axes before the last two.
+
+    Unless `is_live`, the slice lies in the padding, and `outer` is clamped to the input.
+    """
 
     image: Expr
     outer: Index
@@ -102,6 +105,9 @@ class Layer:
     Attributes:
         slides: One for each spatial axis.
         window: That of the last two axes, to which `source`, `size` and `before` refer too.
+        depth: The input channels of one group.
+        channels: The output channels of one group.
+        repacks: Whether the weight changes from run to run, and so is packed in each.
         trimming: The op, if any, that cuts the taps which no output uses off the weight.
     """
 
@@ -135,6 +141,7 @@ class Layer:
     def _between(
         definition: Definition, op: Conv | ConvTranspose | ConvWeightGradient, out: Shape
     ) -> "Layer":
+        """The layer of `op` from the anchor's first input to an output of the shape `out`."""
         assert definition.anchor is not None
         x, window = definition.shape_at(definition.anchor.sources[0]), op.window
         channels = dims.fixed((x[1], out[1]))
@@ -156,19 +163,22 @@ class Layer:
 
     @property
     def tiled(self) -> tuple[Slide, ...]:
-        """The last two axes."""
+        """The slides of the last two axes, which rules tile. A 1-D layer gets a trivial first one."""
         return (Slide(), *self.slides)[-2:]
 
     @property
     def source(self) -> Shape:
+        """The input's height and width."""
         return tuple(slide.source for slide in self.tiled)
 
     @property
     def size(self) -> Shape:
+        """The output's height and width."""
         return tuple(slide.size for slide in self.tiled)
 
     @property
     def before(self) -> Shape:
+        """The padding above and to the left."""
         return tuple(slide.before for slide in self.tiled)
 
     @property
@@ -181,16 +191,16 @@ class Layer:
 
     @property
     def batch(self) -> Size:
-        """The planes of the output, over all images."""
+        """The number of output planes over all images. For a 2-D layer it is the number of images."""
         return dims.volume(self._stacked)
 
     @property
     def planes(self) -> int:
-        """The planes of the input under one window."""
+        """The number of input planes under one window. For a 2-D layer it is 1."""
         return math.prod(slide.kernel for slide in self.slides[:-2])
 
     def plane(self, n: Expr, number: Expr = 0) -> Plane:
-        """One of the planes that the output's plane `n` reads."""
+        """The input plane that the output plane `n` reads at the window's plane `number`."""
         (image, *outputs), outer = tensors.unravel(tensors.size(n), self._stacked), self.slides[:-2]
         taps = tensors.unravel(tensors.size(number), [slide.kernel for slide in outer])
         found = list(map(Slide.position, outer, outputs, taps))
@@ -199,13 +209,16 @@ class Layer:
         return Plane(image, tuple(at), tensors.every(conditions) if conditions else True)
 
     def spatial_index(self, outer: Sequence[Expr], y: Expr, x: Expr) -> Index:
+        """An index over all of the layer's spatial axes. A 1-D layer ignores `y`."""
         return (*outer, y, x)[-len(self.slides) :]
 
     def tap_index(self, plane: Expr, ky: Expr, kx: Expr) -> Index:
+        """The spatial index of a tap in the weight."""
         outer = tensors.unravel(tensors.size(plane), [slide.kernel for slide in self.slides[:-2]])
         return self.spatial_index(outer, ky, kx)
 
     def output_index(self, n: Expr, channel: Expr, y: Expr, x: Expr) -> Index:
+        """The index in the result of a pixel of the output plane `n`."""
         image, *outer = tensors.unravel(n, self._stacked)
         return (image, channel, *self.spatial_index(outer, y, x))
 
@@ -217,7 +230,7 @@ class Layer:
 
     @property
     def taps(self) -> int:
-        """In one plane."""
+        """The number of taps in one plane of the window."""
         return self.window.kernel[0] * self.window.kernel[1]
 
     @property
@@ -226,10 +239,11 @@ class Layer:
 
     @property
     def images(self) -> int:
+        """`batch`, or 1 if that is open, for cost models."""
         return dims.typical(self.batch, 1)
 
     def corner(self, y: Expr, x: Expr) -> tuple[Expr, Expr]:
-        """Where the window of an output pixel begins in the input."""
+        """The input position of the first tap of an output pixel's window. It may lie in the padding."""
         top, left = (
             loops.bind(i * stride - tensors.size(pad), "corner")
             for i, stride, pad in zip((y, x), self.window.stride, self.before, strict=True)
@@ -237,7 +251,7 @@ class Layer:
         return top, left
 
     def readers(self, strip: int, taps: int = 0) -> dict[int, list[tuple[int, int]]]:
-        """For each input column under a strip of outputs, the outputs that read it and their taps.
+        """For each input column under a strip of outputs, the pairs of an output and a tap that read it.
 
         Args:
             taps: How many of a row's first taps count. By default all do.
@@ -249,7 +263,7 @@ class Layer:
         return readers
 
     def patch_size(self, rows: int, columns: int) -> tuple[int, int]:
-        """The input pixels of one plane that a block of outputs reads."""
+        """The height and width of the *patch*: the input pixels that a block of outputs reads."""
         height, width = (
             (n - 1) * s + span
             for n, s, span in zip((rows, columns), self.window.stride, self.window.span, strict=True)

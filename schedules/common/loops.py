@@ -18,11 +18,14 @@ from tilery.dsl.symbolic.tensors import Expr, constant, dtype_of, size
 
 Buffer: TypeAlias = Any
 Loop: TypeAlias = Callable[[Size | Expr, str], Any]
+"""A context manager that opens a loop of some extent and name, and yields its variable."""
 
 SHORT_VECTOR = 4
-"""What is left of an open length after its whole vectors goes in these, and then one by one."""
+"""The lanes of the vectors that take the remainder of an open length. What they leave goes one by one."""
 _DATA = "v"
+"""The name of a bound value that is data. It is how `is_index` tells data from indices."""
 _lanes: ContextVar[tuple[Expr, int] | None] = ContextVar("lanes", default=None)
+"""The variable and the extent of the vector loop that is being written."""
 
 
 def _loop(frame: Callable[..., Any]) -> Loop:
@@ -41,6 +44,7 @@ sequential = _serial
 
 @contextmanager
 def serial(extent: Size | Expr, name: str) -> Iterator[Expr]:
+    """A plain loop. For an extent of 1 no loop is written, and the variable is 0."""
     if isinstance(extent, int) and extent == 1:
         yield size(0)
     else:
@@ -77,6 +81,7 @@ def split_off_lane(index: Expr, divisor: int) -> tuple[Expr, Expr] | None:
 
 
 def _terms(e: Expr) -> list[Expr]:
+    """The operands of a nested sum."""
     return [*_terms(e.a), *_terms(e.b)] if isinstance(e, tirx.Add) else [e]
 
 
@@ -108,7 +113,7 @@ def apart() -> Iterator[None]:
 
 
 def bind(value: Expr, name: str = _DATA) -> Expr:
-    """Compute `value` once, here. An index must be given a name."""
+    """Compute `value` once, here, and return a variable that holds it. An index must be given a name."""
     if isinstance(value, int):
         return size(value)
     # TVM's code generator cannot bind a vector of booleans.
@@ -118,6 +123,7 @@ def bind(value: Expr, name: str = _DATA) -> Expr:
 
 
 def is_index(variable: Expr) -> bool:
+    """Whether a variable from `bind` holds an index, which TVM may simplify, and not data."""
     return dtype_of(variable) == "int64" and variable.name != _DATA
 
 
@@ -130,7 +136,7 @@ def load(buffer: Buffer, index: Expr) -> Expr:
 
 
 def vector(start: Expr, count: int) -> Expr:
-    """An index for `count` elements side by side."""
+    """A ramp: the index of `count` consecutive elements."""
     return tirx.Ramp(size(start), size(1), count)
 
 
@@ -146,7 +152,7 @@ def strided_shuffle(stride: int, count: int) -> tuple[list[int], list[int]]:
 
 
 def allocate(count: Size, name: str, dtype: str = "float32", scope: str = "local") -> Buffer:
-    """Memory on the stack."""
+    """A flat buffer. It is on the stack, unless `scope` says otherwise."""
     return IRBuilder.name(name, T.alloc_buffer((size(count),), dtype, scope=scope, layout=None))
 
 
@@ -202,7 +208,7 @@ def nest(extents: Sequence[Size]) -> Iterator[tuple[Expr, ...]]:
 
 
 class Variable:
-    """A scalar that can be assigned."""
+    """A mutable scalar, held in a stack slot."""
 
     def __init__(self, value: Expr) -> None:
         self._buffer = allocate(1, "variable", dtype_of(value))
@@ -213,11 +219,11 @@ class Variable:
 
     @property
     def now(self) -> Expr:
-        """Its value wherever this expression is evaluated."""
+        """A load of the variable, which sees any `set` that runs before the load is evaluated."""
         return load(self._buffer, 0)
 
     def get(self) -> Expr:
-        """Its value here."""
+        """A snapshot of its present value, which a later `set` does not change."""
         return bind(self.now)
 
 
@@ -245,6 +251,7 @@ def fill(buffer: Buffer, count: int, width: int, value: float) -> None:
 
 
 def nothing() -> None:
+    """An empty statement."""
     T.evaluate(0)
 
 
@@ -310,6 +317,7 @@ class Span:
 
 
 def blocks_in(count: int | Expr, block: int) -> int | Expr:
+    """`ceil(count / block)`, for a constant or for an expression that is not negative."""
     return (
         ceil_div(count, block) if isinstance(count, int) else tirx.truncdiv(count + (block - 1), size(block))
     )
@@ -321,16 +329,19 @@ def prefetch(buffer: Buffer, index: Expr) -> None:
 
 
 def statements_of(body: Any) -> list[Any]:
+    """The statements of `body`, with nested sequences flattened."""
     return [s for part in body.seq for s in statements_of(part)] if isinstance(body, tirx.SeqStmt) else [body]
 
 
 def sequence_of(statements: list[Any]) -> Any:
+    """One statement for a list of them, which may be empty."""
     if len(statements) > 1:
         return tirx.SeqStmt(statements)
     return statements[0] if statements else tirx.Evaluate(0)
 
 
 def is_scratch(statement: Any) -> bool:
+    """Whether it allocates global memory, which the memory planner provides."""
     return isinstance(statement, tirx.AllocBuffer) and statement.buffer.scope() == "global"
 
 
@@ -340,5 +351,5 @@ def pointer_to(dtype: object) -> Any:
 
 
 def dummy_store() -> None:
-    """A store that nothing reads, for the body of a loop that TVM would drop if it were empty."""
+    """A store that nothing reads, as the body of a loop that has no work."""
     store(allocate(1, "unused"), 0, constant(0))

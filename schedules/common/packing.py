@@ -41,10 +41,14 @@ class OperandType:
 
     @property
     def per_word(self) -> int:
+        """How many elements fill 32 bits."""
         return WORD_BYTES // self.bytes
 
     def word(self, first: Expr, count: dims.Size | Expr, read: Callable[[Expr], Expr]) -> Expr:
-        """The values from `first` on as one little-endian int32. Those from `count` on are zeros."""
+        """The converted values `read(first)`, `read(first + 1)` and so on, packed into a little-endian int32.
+
+        Positions from `count` on give zeros.
+        """
         word, bits = tensors.constant(0, "uint32"), 8 * self.bytes
         is_whole = isinstance(count, int) and count % self.per_word == 0
         for number in range(self.per_word):
@@ -70,14 +74,17 @@ INT16, INT8, UINT8 = (OperandType(name, name, partial(rounded, name)) for name i
 
 
 def group_channels(weight: Shape, groups: int, transposed: bool) -> tuple[dims.Size, dims.Size]:
-    """Outputs and inputs of one group."""
+    """The output channels and the input channels of one group."""
     split = weight[0] // groups
     return (weight[1], split) if transposed else (split, weight[1])
 
 
 @dataclass(frozen=True)
 class PackPanels(Move, stored_as="pack_panels"):
-    """To (groups, panels, *taps, input channels, width): a panel holds `width` output channels.
+    """Packs a weight as (groups, panels, *taps, input channels, width).
+
+    A *panel* is the weights of `width` output channels, which one register tile computes. A group's last
+    panel is padded with zeros.
 
     A group's last panel is padded with zeros.
     """
@@ -109,7 +116,10 @@ class PackPanels(Move, stored_as="pack_panels"):
 
 @dataclass(frozen=True)
 class PackDepth(Move, stored_as="pack_depth"):
-    """To (*taps, vectors, output channels, lanes): a vector holds input channels, padded with zeros."""
+    """Packs a weight as (*taps, vectors, output channels, lanes), with input channels in the lanes.
+
+    The last vector is padded with zeros.
+    """
 
     lanes: int
 

@@ -17,6 +17,7 @@ Tap = tuple[Index, Expr]
 """A pixel, and its weight."""
 
 MOST_SAMPLES = 2**24
+"""The most samples along one axis of a bin. Up to this, a float32 counts them exactly."""
 
 
 def _as_index(value: Expr, most: Size | Expr) -> Expr:
@@ -55,6 +56,8 @@ class _Axis:
 
 
 class Region:
+    """One region of interest, as the kernel's code that locates its bins' samples."""
+
     def __init__(self, op: RoiAlign, boxes: Operand, images: Operand, number: Expr, x: Shape) -> None:
         left, top, right, bottom = (loops.bind(boxes.load((number, n))) for n in range(4))
         self.image = loops.bind(tensors.clamp(images.load((number,)).astype("int64"), x[0]))

@@ -39,7 +39,7 @@ EmitStage: TypeAlias = Callable[[TeTensor, Operand, TeTensor | None], None]
 
 
 def emit_stages(kernel: BaseKernel, emit: EmitStage) -> None:
-    """Write each result in turn. A later one reads the earlier ones from memory."""
+    """Write the loops for each of a kernel's results. A later result reads the earlier ones from memory."""
     for result, output in zip(kernel.results, kernel.outputs, strict=True):
         if dims.volume(output.storage.shape) != 0:
             _emit_result(kernel, emit, result, output)
@@ -133,7 +133,12 @@ def row_axis(op: Op | None) -> int | None:
 
 @dataclass
 class Reduction:
-    """One reduce stage, and how to accumulate it."""
+    """A TE reduction, and the code that accumulates it.
+
+    Attributes:
+        extents: Those of the reduced axes, whose product is `terms`.
+        dtype: The accumulators' type. A target may make it wider than `result_type`.
+    """
 
     kernel: BaseKernel
     tensor: TeTensor
@@ -146,9 +151,11 @@ class Reduction:
         self.result_type = self.dtype = dtype_of(self.tensor)
 
     def start(self) -> Expr:
+        """The combiner's identity element."""
         return self.reduce.combiner.identity_element[0].astype(self.dtype)
 
     def combine(self, total: Expr, term: Expr) -> Expr:
+        """The new total. If totals are wider than the result, the reduction is known to be a sum."""
         combiner = self.reduce.combiner
         if self.dtype != self.result_type:
             return total + term.astype(self.dtype)
@@ -156,6 +163,7 @@ class Reduction:
         return self.kernel.evaluator().expression(combiner.result[0], arguments, are_data=True)
 
     def add_term(self, totals: loops.Buffer, slot: Expr, index: Index, steps: list[Expr]) -> None:
+        """Combine into `totals[slot]` the term of the output `index` at the reduction's position `steps`."""
         variables = dict(zip(axes_of(self.tensor), index, strict=True))
         for axis, step in zip(self.reduce.axis, steps, strict=True):
             variables[axis.var] = (step + axis.dom.min).astype(tensors.dtype_of(axis.var))

@@ -29,7 +29,7 @@ EachTask: TypeAlias = Callable[[Shape, Callable[[Index], None]], None]
 
 @dataclass(frozen=True)
 class _PackedMember(Operand):
-    """One member among the words of the output."""
+    """One member of a sweep's tuple, within the output array that packs all members as words."""
 
     start: Size
 
@@ -47,7 +47,7 @@ class _PackedMember(Operand):
 
 @dataclass(frozen=True)
 class _MirroredState(Operand):
-    """A state in scratch, whose values also go to an output that rounds them."""
+    """A scan's state in scratch. Each store also goes to the output, whose format rounds it."""
 
     output: Operand
 
@@ -57,7 +57,7 @@ class _MirroredState(Operand):
 
 
 def _unrounded_state(kernel: BaseKernel) -> Operand:
-    """The output, as a state: its format must not round what later steps read."""
+    """Where a scan keeps its state: in the output, unless that would round what later steps read."""
     out = kernel.output.storage
     if out.encoding == out.dtype:
         return kernel.output
@@ -66,6 +66,8 @@ def _unrounded_state(kernel: BaseKernel) -> Operand:
 
 
 class SweepWriter:
+    """Writes the loops of a `Sweep`. The target supplies the parallel loop over its tasks."""
+
     def __init__(self, op: Sweep, kernel: BaseKernel, lanes: int, vectors: int) -> None:
         """A task works on `vectors` of `lanes` elements side by side."""
         self.op, self.kernel, self.lanes, self.width = op, kernel, lanes, lanes * vectors
@@ -102,7 +104,7 @@ class SweepWriter:
         each_task(counts, task)
 
     def _vector_axis(self, member: int) -> int | None:
-        """A reduction follows its input, which is the larger, and a scan its state."""
+        """The axis in the lanes: for a reduction the input's contiguous one, and for a scan the state's."""
         axes = [axis for axis in self.outputs[member].storage.long_axes if axis or not self.op.direction]
         if not self.op.direction:
             terms = [(x.te.op, streaming_variables(self.kernel, x.te.op)) for x in self.terms]
@@ -110,7 +112,7 @@ class SweepWriter:
         return axes[-1] if axes else None
 
     def _compute(self, members: Sequence[int], given: dict[int, loops.Span]) -> None:
-        """All of a task's elements of these members, which have one shape."""
+        """Compute a task's elements of these members, which have one shape. `given` has the task's spans."""
         shape, across = self.op.targets[members[0]], self._vector_axis(members[0])
         spans = [given.get(axis) or loops.Span.whole(size) for axis, size in enumerate(shape)]
         with ExitStack() as nest:
@@ -135,6 +137,7 @@ class SweepWriter:
                 spans[across].in_vectors(self.width, strip)
 
     def _strip(self, members: Sequence[int], count: int, index_at: Callable[[Expr], Index]) -> None:
+        """Compute `count` neighbouring elements, by their reduction if the members have a combiner."""
         op, kernel, first = self.op, self.kernel, members[0]
         each = partial(loops.each_lane, count, self.lanes, loop=loops.unrolled)
         if not op.members[first][1]:
@@ -173,4 +176,5 @@ class SweepWriter:
 
 
 def _held_as(dtype: str) -> str:
+    """The type of an accumulator. Booleans are held as int32, since TVM cannot bind a vector of them."""
     return "int32" if dtype == "bool" else dtype

@@ -1,4 +1,7 @@
-"""Products of two computed matrices. Neither can be packed ahead, so each task stages its own blocks."""
+"""Products of two computed matrices, as in attention.
+
+Neither can be packed ahead, so each task packs its own blocks.
+"""
 
 import operator
 from collections.abc import Callable
@@ -28,15 +31,15 @@ from tilery.schedules.definition import Definition
 from tilery.schedules.machine import FLOAT_BYTES, Machine
 
 DEPTH = 160
-"""The right operand's block, with this many rows, stays in the second cache."""
+"""The default depth of a block. The right operand's block then stays in L2."""
 SIDE = 400
 """The most rows and columns in a task. Each operand is staged again for each block of the other."""
 FEW_ROWS = 3
-"""If an open size turns out this small, reading the right operand for each row beats staging it."""
+"""If an open number of rows turns out no larger, reading the right operand for each row beats staging it."""
 UNROLLED_STEPS = 8
-"""Of such a row's reduction, that are summed before its totals in memory are touched."""
+"""On that path, the steps of the reduction that are summed before the totals in memory are updated."""
 FEW_PANELS = 4
-"""Up to this many passes over the left operand do not repay staging it."""
+"""With no more panels than this, the left operand is read too few times to repay staging it."""
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
@@ -82,7 +85,7 @@ def _emit(tile: Tile, block: tuple[int, int, int], total_depth: Size, kernel: Ke
     # An open depth may be 0, and then one empty block sets the totals.
     rounds = dims.maximum(ceil_div(total_depth, deepest), 1)
     writes_at_once = rounds == 1 and isinstance(total_columns, int)
-    # Otherwise whole rows are stored together, with no arithmetic to hide their cache misses behind.
+    # Otherwise rows are stored in bursts, with no arithmetic to hide cache misses, so large ones prefetch.
     is_small = dims.below(dims.volume(anchor.shape) * FLOAT_BYTES, kernel.machine.cache_bytes // 2)
     is_transposed = lies_along(kernel, b, -2 if flip == 1 else -1)
     with kernel.parallel_loop(counts, kernel.definition.flops) as (*matrix, down, across):
@@ -168,7 +171,7 @@ def _emit(tile: Tile, block: tuple[int, int, int], total_depth: Size, kernel: Ke
 
 
 def _stored_rows(kernel: Kernel, tile: Tile, columns: Size) -> Operand | None:
-    """The left operand, if tiles can read it where it is, and too few would do so to repay a copy."""
+    """The left operand if tiles should read it in place, or None if it should be staged."""
     a = kernel.source(0)
     stored = kernel.operands.get(a.te.op)
     if not stored or not stored.storage.encoding == tile.microkernel.inputs.name == "float32":
@@ -180,7 +183,7 @@ def _stored_rows(kernel: Kernel, tile: Tile, columns: Size) -> Operand | None:
 def _add_multiples(
     totals: Buffer, lanes: int, depth: Span, columns: Span, left: Callable[[Expr], Expr], right: Element
 ) -> None:
-    """Add one row's product to `totals`, with the lanes along the right operand's rows."""
+    """Add one row's product to `totals`, as multiples of the right operand's contiguous rows (axpy)."""
 
     def add(first: Expr, steps: int) -> None:
         places = [depth.start + first + step for step in range(steps)]
@@ -198,7 +201,7 @@ def _add_multiples(
 def _add_dots(
     totals: Buffer, lanes: int, depth: Span, columns: Span, left: Callable[[Expr], Expr], right: Element
 ) -> None:
-    """The same with the lanes along its columns."""
+    """Add one row's product to `totals`, as dot products with the right operand's contiguous columns."""
     with loops.serial(columns.count, "column") as j:
         dot = reduce_span(
             depth,

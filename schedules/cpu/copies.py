@@ -17,7 +17,10 @@ from tilery.schedules.storage import Storage
 
 
 def padding(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
-    """Padding of the axis that lies in memory. A row's middle is copied apart from its ends."""
+    """The rule for padding of the contiguous axis.
+
+    A row's middle is copied in vectors, and its ends apart.
+    """
     last, output = definition.stages[-1], definition.output
     if definition.anchor or not isinstance(last.op, Pad) or 0 in output.shape or not output.long_axes:
         raise Declined("it does not end in padding")
@@ -40,7 +43,10 @@ def _pad(pad: Pad, axis: int, kernel: Kernel) -> None:
 
 
 def shuffle(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
-    """Moves that end in merging axes, as a channel shuffle does. The loops run over the axes unmerged."""
+    """The rule for moves that end in merging axes, as a channel shuffle does.
+
+    The loops run over the axes before they are merged, so that no index is divided.
+    """
     last, output = definition.stages[-1], definition.output
     if definition.anchor or not isinstance(last.op, Reshaping) or not output.is_whole or 0 in output.shape:
         raise Declined("it does not end in a reshape of a whole array")

@@ -31,7 +31,7 @@ CONVENTION = 4
 
 @functools.lru_cache(maxsize=1024)
 def symbol_for(function: Any, machine: Machine) -> str:
-    """A name that is a SHA-256 of all that decides the object file."""
+    """A kernel's symbol and its key in the cache: a SHA-256 of all that decides the object file."""
     facts = json.dumps([CONVENTION, tvm.__version__, machine.target]) + tvm.ir.save_json(function)
     return "k" + hashlib.sha256(facts.encode()).hexdigest()
 
@@ -48,7 +48,9 @@ def _through_memory(variable: Any, value: Expr) -> list[Any]:
 
 
 def _with_float_sizes_hoisted(statements: list[Any], parameters: list[Any]) -> tuple[list[Any], list[Any]]:
-    """Statements that compute the sizes that come from floats, and `statements` using their results.
+    """Hoist the open sizes that are rounded from floats, such as a resize's, out of the loops.
+
+    Returns the statements that compute them, and `statements` using their results.
 
     Their formulas are long, and TVM's analyzer would take minutes over the indices that hold them.
     """
@@ -80,6 +82,7 @@ def _with_float_sizes_hoisted(statements: list[Any], parameters: list[Any]) -> t
 
 
 def as_c_function(function: Any, worker_scratch: int) -> Any:
+    """A kernel's PrimFunc with the signature above. Its scratch comes from `args`."""
     address = tirx.Var("args", loops.pointer_to("int64"))
     reply = tirx.Var("tasks", loops.pointer_to("int64"))
     phase, first, last, worker = (tirx.Var(name, "int64") for name in ("phase", "first", "last", "worker"))

@@ -5,7 +5,11 @@ from typing import NamedTuple
 
 
 class Probe(NamedTuple):
-    """As `model_feature` in the core describes."""
+    """Where a program finds one feature. The fields are those of `model_feature` in the C core.
+
+    On x86 it is a bit of one register of a CPUID leaf. On Arm it is a bit of Linux's HWCAP (word 0) or HWCAP2
+    (word 1), or a `sysctl` of macOS.
+    """
 
     leaf: int
     subleaf: int

@@ -10,7 +10,7 @@ from tilery.schedules.common import foreign, loops
 
 
 def as_phase(statement: Any) -> tuple[list[Any], Any]:
-    """The allocations that it needs outside its loop over tasks, and that loop."""
+    """The allocations that the statement needs outside its loop over tasks, and that loop."""
     if any(map(foreign.is_launch, foreign.find_all(statement, tirx.AttrStmt))):
         raise UnsupportedError("it binds loops to a GPU's threads, and is to run on a CPU")
     for call in foreign.find_all(statement, tvm.ir.Call):

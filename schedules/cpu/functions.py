@@ -1,7 +1,7 @@
-"""What a CPU computes in its own way: integers that wrap, and transcendental functions.
+"""The CPU's own code for transcendental functions, and for integer arithmetic that wraps around.
 
-Those are polynomials, since libm's take one value at a time.
-Each is within a few float32 roundings of the true value, and keeps NaN and the infinite limits.
+The functions are polynomial or rational approximations, which vectorize, whereas libm's take one value at a
+time. Each is within a few float32 roundings of the true value, and keeps NaN and the infinite limits.
 """
 
 import math
@@ -17,7 +17,10 @@ from tilery.dsl.symbolic.tensors import ROUNDER, Expr, at_least, at_most, consta
 from tilery.schedules.common.loops import bind
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
-"""The high part has so few bits that its product with an exponent is exact."""
+"""Cody and Waite's split of log 2.
+
+The high part has so few bits that its product with an exponent is exact.
+"""
 _ROUNDER_BITS = 0x4B400000
 _DOUBLE_ROUNDER = 1.5 * 2**52
 """As `ROUNDER` for float64: adding it leaves the nearest integer in the sum's low bits."""
@@ -25,11 +28,12 @@ _SQRT_HALF_BITS, _ONE_BITS, _INFINITY_BITS = 0x3F3504F3, 0x3F800000, 0x7F800000
 
 
 def _fitted(function: Callable[[Any], Any], degree: int, domain: tuple[float, float]) -> list[float]:
+    """The coefficients of the Chebyshev interpolant of `function`, from the constant term on."""
     return list(map(float, Chebyshev.interpolate(function, degree, domain).convert(kind=Polynomial).coef))
 
 
 _EXP_SERIES = (1.0, *_fitted(lambda r: np.expm1(r) / r, 5, (-0.35, 0.35)))
-"""For `exp` within half of log 2 of zero. At zero it is exactly 1."""
+"""`exp(r)` for `abs(r)` up to half of log 2. At zero it is exactly 1."""
 _EXP_RANGE = -104, 89
 """Outside it, `exp` rounds to 0 or to infinity in float32."""
 _ERF_NUMERATOR = (
@@ -48,7 +52,7 @@ _TANH_DENOMINATOR = (1.0, 0.467108212, 0.0258609196, 3.27842344e-4, 7.73247997e-
 """The same for `tanh(x) / x`, up to 9.1."""
 _LOG2_SERIES = [2 / k / math.log(2) for k in range(1, 15, 2)]
 _ATAN_SERIES = (1.0, *_fitted(lambda s: (np.arctan(s**0.5) / s**0.5 - 1) / s, 8, (0, 1)))
-"""For `atan(x) / x` in x², up to 1."""
+"""`atan(x) / x` as a polynomial in x², for x up to 1."""
 _INVERSE_TURN_BITS = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E410
 _INVERSE_TURN = [(_INVERSE_TURN_BITS >> (192 - end) & (2**28 - 1)) / 2**end for end in range(28, 192, 28)]
 _INVERSE_TURN.append(_INVERSE_TURN_BITS % 2**24 / 2**192)
@@ -57,7 +61,7 @@ _TWICE_AS_WIDE = {"int32": "int64", "int64": "int128"}
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """The coefficients start with the constant term.
+    """A polynomial in `x`, whose coefficients start with the constant term.
 
     Estrin's scheme takes them in pairs, which halves the chain of dependent operations. An epilogue has
     too few vectors under way to hide a long one.
@@ -70,12 +74,12 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 
 def _power_of_two(exponent: Expr) -> Expr:
-    """Only the exponent's low nine bits count."""
+    """`2**exponent`, built from its bits. Only the exponent's low nine bits count."""
     return tirx.reinterpret("float32", (exponent << 23) + _ONE_BITS)
 
 
 def _range_reduced(x: Expr, ln2_parts: Sequence[float] = (math.log(2),)) -> tuple[Expr, Expr]:
-    """`exp(x)` as a number near 1, and the bits of `ROUNDER + n` for the power of two that it lacks."""
+    """`exp(x)` as `p * 2**n`. Returns `p`, which is near 1, and the bits of `ROUNDER + n`."""
     bits = bind(tirx.reinterpret("int32", x * (1 / math.log(2)) + ROUNDER))
     n = bind((bits - _ROUNDER_BITS).astype("float32"))  # as floats, TVM would cancel the rounding
     for part in ln2_parts:
@@ -93,13 +97,13 @@ def exp(x: Expr) -> Expr:
 
 
 def _clamped_exp(x: Expr) -> Expr:
-    """Cheaper, for callers to whom 1e-38 is as good as 0, and 1e38 as infinity."""
+    """A cheaper `exp`, whose result is clamped to about 1e-38 and 1e38."""
     near_one, bits = _range_reduced(bind(at_most(at_least(x, -87), 88)))
     return near_one * _power_of_two(bits)
 
 
 def exp_of_negative(x: Expr) -> Expr:
-    """Cheaper still, for `x <= 0`. Below -87.7 it is exactly 0."""
+    """The cheapest `exp`, for `x <= 0`. Below -87.7 it is exactly 0."""
     near_one, bits = _range_reduced(bind(at_least(x, -88)))
     return near_one * _power_of_two(bits)
 
@@ -125,6 +129,7 @@ def log2(x: Expr) -> Expr:
 
 
 def _logarithm_of(x: Expr, if_positive: Expr) -> Expr:
+    """A logarithm's special cases: `if_positive`, unless `x` is zero, negative, infinite or NaN."""
     finite = select(x > 0, if_positive, select(x < 0, constant(math.nan), -math.inf))
     return select(x < constant(math.inf), finite, x)
 
@@ -138,12 +143,12 @@ def _double(value: float) -> Expr:
 
 
 def _with_sign(magnitude: Expr, sign: Expr) -> Expr:
-    """Negated if the int32 `sign` is negative."""
+    """`magnitude`, negated if the int32 `sign` is negative."""
     return tirx.reinterpret("float32", tirx.reinterpret("int32", magnitude) ^ (sign & -(2**31)))
 
 
 def power(x: Expr, y: Expr) -> Expr:
-    """In float64, so that a power which is a float32 comes out exactly."""
+    """`x**y`, as `2**(y * log2(x))` in float64, so that a power which is a float32 comes out exactly."""
     (n, ratio), size = _log_parts(x, "float64"), bind(tirx.abs(x))
     series = ratio * _polynomial(bind(ratio * ratio), _LOG2_SERIES)
     logarithm = select(size > 0, select(size < constant(math.inf), n + series, math.inf), -math.inf)
@@ -160,7 +165,10 @@ def power(x: Expr, y: Expr) -> Expr:
 
 
 def _sine(x: Expr, turns: float) -> Expr:
-    """Of `x` plus some turns. A product with a piece of 1/2π is exact, and so is dropping whole turns."""
+    """`sin(x + 2π * turns)`, with Payne and Hanek's range reduction.
+
+    The product of `x` with each piece of 1/2π is exact in float64, and so is dropping its whole turns.
+    """
     wide = bind(x.astype("float64"))
     parts = (bind(wide * _double(piece)) for piece in _INVERSE_TURN)
     halves = bind(sum((part - tirx.trunc(part) for part in parts), _double(turns)) * 2)
@@ -193,7 +201,10 @@ def atan(x: Expr) -> Expr:
 
 
 def isnan(x: Expr) -> Expr:
-    """By its bits: TVM cannot vectorize its own test, and would simplify `x == x` away."""
+    """Whether `x` is NaN, by its bits.
+
+    TVM cannot vectorize its own test, and would simplify `x == x` away.
+    """
     return tirx.reinterpret("int32", tirx.abs(x)) > _INFINITY_BITS
 
 
@@ -211,7 +222,7 @@ def tanh(x: Expr) -> Expr:
 
 
 def atanh(x: Expr) -> Expr:
-    """Its series near zero, where TVM's formula would lose every digit."""
+    """By its series near zero, where the formula with a logarithm would lose every digit."""
     series = x * _polynomial(bind(x * x), [1 / k for k in (1, 3, 5, 7, 9)])
     return select(tirx.abs(x) < 0.2, series, log(bind((1 + x) / (1 - x))) * 0.5)
 
@@ -221,7 +232,10 @@ def erf(x: Expr) -> Expr:
 
 
 def _saturating(x: Expr, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Expr:
-    """An odd function from -1 to 1, as a ratio that passes 1 soon after the true value rounds to it."""
+    """An odd function from -1 to 1, as `x * P(x²) / Q(x²)` clamped to that range.
+
+    The ratio passes 1 soon after the true value rounds to it, and before `limit`.
+    """
     near = bind(at_most(at_least(x, -limit), limit))
     square = bind(near * near)
     ratio = bind(near * _polynomial(square, numerator) / _polynomial(square, denominator))
@@ -229,7 +243,11 @@ def _saturating(x: Expr, limit: float, numerator: Sequence[float], denominator: 
 
 
 def _wrapping(operation: type, a: Expr, b: Expr) -> Expr:
-    """TVM promises LLVM that integers never overflow, which holds in twice the bits. LLVM narrows them."""
+    """An integer operation that wraps around on overflow.
+
+    TVM promises LLVM that integers never overflow, so it is done in twice the bits, where that holds. LLVM
+    narrows it again.
+    """
     dtype = dtype_of(a)
     # Two byte swaps, which LLVM cancels, keep TVM from folding constants and from reasoning about ranges.
     for _ in range(2):
@@ -258,3 +276,4 @@ _FUNCTIONS: tuple[Callable[..., Expr], ...] = (
     rsqrt,
 )
 FORMS = INTEGER_FORMS | {"pow": power} | {function.__name__: function for function in _FUNCTIONS}
+"""What the evaluator emits on a CPU in place of TVM's own, by name."""

@@ -33,7 +33,7 @@ CHAINS = 4
 
 @dataclass(frozen=True)
 class Grain:
-    """The vectors handled side by side, and the operations in a task."""
+    """The granularity of the generic loops: the vectors under way at once, and a task's operations."""
 
     chains: int = 1
     task_work: int = TASK_WORK
@@ -62,7 +62,7 @@ def total_type(reduction: TeTensor) -> str:
 
 
 class CpuReduction(Reduction):
-    """How a CPU accumulates."""
+    """A reduction on a CPU. It is vectorized `across` neighbouring outputs, or `along` its own terms."""
 
     kernel: Kernel
 
@@ -71,6 +71,7 @@ class CpuReduction(Reduction):
         self.dtype = total_type(self.tensor)
 
     def totals(self, count: int) -> loops.Buffer:
+        """A buffer of `count` accumulators, each set to the identity element."""
         totals = loops.allocate(count, "totals", self.dtype)
         self._each(count, lambda slot: loops.store(totals, slot, self.start()))
         return totals
@@ -115,7 +116,10 @@ class CpuReduction(Reduction):
 
 
 def folded(totals: loops.Buffer, count: int, lanes: int, combine: Callable[[Expr, Expr], Expr]) -> Expr:
-    """Combine a power of two of values, half with half, which is a few vector operations. It edits them."""
+    """A horizontal reduction of `totals`, by combining its halves until one value is left.
+
+    `count` is a power of two. The buffer is overwritten.
+    """
 
     def halve(half: int, slot: Expr) -> None:
         loops.store(totals, slot, combine(loops.load(totals, slot), loops.load(totals, slot + half)))
@@ -132,7 +136,10 @@ def _in_strips(start: Expr, extent: dims.Size | Expr, width: int, body: Callable
 
 
 def _lying_together(kernel: Kernel, axis: int) -> list[int]:
-    """A reduced axis, after those others that a plain reduction's input has right outside it in memory."""
+    """The reduced axes that one vector loop can cover: those innermost in the input, or else just `axis`.
+
+    Axes are numbered among the reduced ones. Only a `Reduce` of a whole stored array has several.
+    """
     anchor = kernel.definition.anchor
     stored = anchor and isinstance(anchor.op, Reduce) and kernel.operands.get(kernel.source(0).te.op)
     if not anchor or not isinstance(anchor.op, Reduce) or not stored or not stored.storage.is_whole:
@@ -142,7 +149,7 @@ def _lying_together(kernel: Kernel, axis: int) -> list[int]:
 
 
 def _merged_count(kernel: Kernel, tensor: TeTensor, out: Operand, axes: list[int]) -> int:
-    """How many of the last `axes` the innermost loop runs over. Short rows would leave lanes idle."""
+    """How many of the last `axes` are fused into the innermost loop, so short rows leave no lanes idle."""
     if tensor.same_as(kernel.result) and ignores_axes(kernel.definition):
         return len(axes)
     # Any other op may compute with an index, and a merged one would be divided in every lane.

@@ -12,7 +12,10 @@ _ONLY_BY_MODEL = (
     *("avx10.1", "avxneconvert", "avxifma"),
     *("egpr", "push2pop2", "ppx", "ndd", "ccmp", "nf", "cf", "zu"),  # the parts of APX
 )
-"""They add no vector width, so they are only ever removed from what the model is said to have."""
+"""Features that are used only if LLVM's model of the CPU has them, since they add no vector width.
+
+Probing can remove one from that model, and never adds one.
+"""
 LEAST_CACHE_BYTES, MOST_CACHE_BYTES = 256 * KIB, 2048 * KIB
 """The range of L2 sizes that the blocking rules were made for."""
 
@@ -27,6 +30,7 @@ def sysctl(name: str) -> int | None:
 
 
 def _by_linux(architecture: str) -> dict[str, bool]:
+    """The features according to /proc/cpuinfo, or nothing if that cannot tell."""
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:
@@ -38,7 +42,7 @@ def _by_linux(architecture: str) -> dict[str, bool]:
 
 
 def _by_cpuid() -> dict[str, bool]:
-    """LLVM also checks that the system saves the registers."""
+    """The features according to CPUID. LLVM also checks that the system saves their registers."""
     answers = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
     return {str(name): bool(int(has)) for name, has in answers.items()}
 

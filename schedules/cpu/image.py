@@ -17,14 +17,14 @@ from tilery.schedules.cpu.staging import PixelLayout
 from tilery.schedules.definition import Stage
 
 Read: TypeAlias = Callable[[Plane, Expr, Expr, Expr], Expr]
-"""The value in a plane at a channel, a row and a column."""
+"""A function from a plane, a channel, a row and a column to the input's value there."""
 
 
 class Image:
     """A convolution's input, extended with zeros, and read through the ops fused before it."""
 
     def __init__(self, kernel: Kernel, layer: Layer, convolution: Stage | None = None) -> None:
-        """`convolution` is by default the anchor."""
+        """`convolution` is the stage whose input this is, by default the anchor."""
         convolution = convolution or kernel.definition.anchor
         assert convolution is not None
         self._kernel, self._layer = kernel, layer
@@ -43,18 +43,19 @@ class Image:
         )
 
     def anywhere(self, plane: Plane, channel: Expr, y: Expr, x: Expr) -> Expr:
+        """A `Read` for any position, with bounds checks. Outside the input it gives zero."""
         height, width = self._layer.source
         value = self._read(self._outer, plane, channel, tensors.clamp(y, height), tensors.clamp(x, width))
         inside = tirx.all(plane.is_live, tensors.within(y, height), tensors.within(x, width))
         return tensors.select(inside, value, 0)
 
     def interior(self, plane: Plane, channel: Expr, y: Expr, x: Expr) -> Expr:
-        """Faster, for a position that no padding reaches."""
+        """A `Read` with no bounds checks, for a position that lies in no padding."""
         top, left = map(tensors.size, self._margin)
         return self._read(self._inner, plane, channel, y - top, x - left)
 
     def is_interior(self, plane: Plane, top: Expr, left: Expr, height: int, width: int) -> Expr:
-        """Whether no padding reaches a box. False if no box of that size can be clear of it."""
+        """The condition that a box lies in no padding. It is the constant False if the box cannot fit."""
         conditions = [plane.is_live]
         for start, extent, margin, size in zip(
             (top, left), (height, width), self._margin, self._inner_size, strict=True

@@ -15,7 +15,7 @@ from tilery.schedules.cpu.microkernel import Microkernel, Operands
 from tilery.schedules.machine import Machine
 
 Offer = Callable[[Machine], Microkernel | None]
-"""It gives None for a machine that lacks the instruction."""
+"""A function that gives one instruction's microkernel, or None for a machine that lacks the instruction."""
 
 
 def _multiply_add(x: Expr, w: Expr, sums: Expr) -> Expr:
@@ -31,7 +31,10 @@ def _pairs_then_add(intrinsic: str, x: Expr, w: Expr, sums: Expr) -> Expr:
 
 
 def _widening_halves(x: Expr, w: Expr, sums: Expr) -> Expr:
-    """`fmlal` takes the low halves of its vectors and `fmlal2` the high ones, so pairs are split first."""
+    """A float16 multiply-add into float32, as Arm's `fmlal` and `fmlal2`.
+
+    The first takes the low halves of its vectors and the second the high ones, so pairs are split first.
+    """
     x, w = (tirx.Shuffle([pairs], [0, 2, 4, 6, 1, 3, 5, 7]) for pairs in (x, w))
     return _dot("llvm.aarch64.neon.fmlal2", x, w, loops.bind(_dot("llvm.aarch64.neon.fmlal", x, w, sums)))
 
@@ -41,7 +44,7 @@ def _imported_dot(x: Expr, w: Expr, sums: Expr) -> Expr:
 
 
 def _bfloat16_module(intrinsic: str, lanes: int) -> str:
-    """TVM would widen every bfloat16 expression, so the instruction is wrapped in LLVM's own language."""
+    """LLVM IR that wraps a bfloat16 dot product, since TVM would widen every bfloat16 expression."""
     sums, bits, pairs = f"<{lanes} x float>", f"<{2 * lanes} x i16>", f"<{2 * lanes} x bfloat>"
     return f"""
 declare {sums} @{intrinsic}({sums}, {pairs}, {pairs})
@@ -129,6 +132,7 @@ def int8(machine: Machine) -> Microkernel | None:
 
 @functools.cache
 def scaled_int16(machine: Machine) -> Microkernel | None:
+    """The int16 instruction, over floats that are scaled to fit it."""
     plain = int16(machine)
     return plain and replace(plain, operands=Operands.SCALED)
 
@@ -167,5 +171,8 @@ def offered(arithmetic: Arithmetic, machine: Machine, *kinds: Operands) -> list[
 
 
 def microkernel_for(arithmetic: Arithmetic, machine: Machine, *kinds: Operands) -> Microkernel:
-    """The best one for a rule that can stage plain values, and operands of `kinds` too."""
+    """The best microkernel for `arithmetic`, or else float32's.
+
+    `kinds` are the kinds of operand that the rule can stage besides plain values.
+    """
     return next(iter(offered(arithmetic, machine, Operands.VALUES, *kinds)), float32(machine))

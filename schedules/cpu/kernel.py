@@ -27,10 +27,10 @@ from tilery.schedules.cpu.functions import FORMS
 from tilery.schedules.encodings import decode, encode
 
 PARALLEL_WORK = 20_000
-"""With fewer operations than this, a loop is over before another thread could join in."""
+"""The fewest operations in a parallel loop. A shorter one is over before another thread could join in."""
 
 JUMP = -(2**62)
-"""The count of tasks that the C core takes for a jump."""
+"""The task count by which a kernel tells the C core to take its step's jump."""
 
 _VECTOR_CALLS = {"ceil", "fabs", "floor", "reinterpret", "round", "sqrt", "trunc"}
 
@@ -54,6 +54,11 @@ class OutputReduction:
 
 
 class Kernel(BaseKernel):
+    """The builder for a CPU kernel.
+
+    It adds parallel loops, per-thread scratch and reductions over the output.
+    """
+
     forms = FORMS
     _loop_scratch = 0
     _reduction: OutputReduction | None = None
@@ -61,7 +66,10 @@ class Kernel(BaseKernel):
 
     @contextmanager
     def parallel_loop(self, counts: Sequence[Size], work: Size) -> Iterator[Index]:
-        """A loop over a box of tasks, which threads share if `work` is worth it."""
+        """A loop over a box of tasks, which yields a task's index.
+
+        It is serial if its `work` in operations is small.
+        """
         self._loop_scratch = 0
         loop = loops.sequential if dims.below(work, PARALLEL_WORK) else loops.parallel
         tasks, reduction = dims.volume(tuple(counts)), self._reduction
@@ -80,13 +88,16 @@ class Kernel(BaseKernel):
                 yield tensors.unravel(loops.bind(first + step, "task"), counts)
 
     def jump_if(self, condition: Expr) -> None:
-        """End the step and take its jump. Ask outside any loop."""
+        """If `condition` holds, end the step and take its jump. Call it outside any loop."""
         with loops.parallel(tensors.select(condition, tensors.size(JUMP), 0), "jump"):
             loops.dummy_store()
 
     @contextmanager
     def _with_scalars_loaded(self) -> Iterator[None]:
-        """LLVM cannot tell that no store changes a scale, and would load and convert it for each vector."""
+        """Hoist the loads of a quantized kernel's scalars, such as scales, to the start of a task.
+
+        LLVM cannot tell that no store changes them, and would load and convert them for each vector.
+        """
         is_quantized = any(
             s.dtype in CODE_RANGES for s in (*self.definition.inputs, *self.definition.outputs)
         )
@@ -98,7 +109,7 @@ class Kernel(BaseKernel):
 
     @contextmanager
     def reducing_output(self, reduction: OutputReduction) -> Iterator[None]:
-        """Within this, a rule's parallel loop feeds `reduction` with everything that it `finish`es."""
+        """A scope in which the rule's parallel loop feeds `reduction` with each element that it stores."""
         self._reduction = reduction
         yield
         self._reduction = None
@@ -110,7 +121,7 @@ class Kernel(BaseKernel):
             self._reduction.add(self._band, index, decode(encode(value, encoding), encoding))
 
     def prefetch_result(self, index: Index) -> None:
-        """Prefetch where an element of the anchor's result is stored, and what is added to it there."""
+        """Prefetch where an element of the anchor's result ends up, and any residual added to it."""
         definition = self.definition
         for _, op, old, new in self.permutations(definition.heavy[-1], definition.results[0]):
             index = permutations.destination(op, index, old, new)
@@ -121,7 +132,7 @@ class Kernel(BaseKernel):
                 loops.prefetch(operand.buffer, operand.offset(index))
 
     def scratch(self, count: int, name: str, dtype: str = "float32") -> Buffer:
-        """Memory for one task. Ask for it directly inside a parallel loop."""
+        """A buffer that is private to one task. Ask for it directly inside a parallel loop."""
         self._loop_scratch += dims.typical(line_bytes(count, dtype))
         self.worker_scratch = max(self.worker_scratch, self._loop_scratch)
         return loops.allocate(count, name, dtype, scope="global")
@@ -156,11 +167,12 @@ def _with_body(loop: Any, statements: list[Any]) -> Any:
 
 
 def is_scalar_call(name: str) -> bool:
+    """Whether TVM lowers this intrinsic to a libm call, which takes one value at a time."""
     return name.rpartition(".")[2] not in _VECTOR_CALLS
 
 
 def _without_lanes_around(body: Any, calls: set[str]) -> Any:
-    """`body` with plain loops for the vector loops in which TVM could not vectorize one of `calls`."""
+    """`body` with each vector loop made serial if it holds one of `calls` that TVM cannot vectorize."""
     scalar = {name for name in calls if is_scalar_call(name)}
 
     def revise(loop: Any) -> Any:

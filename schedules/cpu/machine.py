@@ -24,7 +24,7 @@ _DIRECTIVES = (".loc", ".cfi", ".Ltmp", ".file", ".p2align")
 
 
 class Cpu(Machine):
-    """`lanes` are the floats in a vector register, and `cache_bytes` is one core's second-level cache."""
+    """A CPU as a target. `lanes` are the floats in a vector register, and `cache_bytes` is one core's L2."""
 
     rules = RULES
     last_resorts = ("pipeline",)
@@ -94,7 +94,10 @@ def _features(target: Mapping[str, Any]) -> set[str]:
 
 
 def _why_unusable(name: str, triple: str) -> str | None:
-    """For an unknown name TVM would take a generic CPU with only a log line. For a 32-bit one LLVM aborts."""
+    """Why LLVM cannot compile for the CPU of this name, or None if it can.
+
+    For an unknown name TVM would take a generic CPU with only a log line. For a 32-bit one LLVM aborts.
+    """
     if not codegen.llvm_is_valid_cpu(name, triple):  # unlike LLVM's list of CPUs, this knows the aliases
         return f"LLVM knows no CPU named {name!r} for {triple}"
     target = {"kind": "llvm", "mtriple": triple, "mcpu": name}

@@ -32,6 +32,8 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 
 @dataclass(frozen=True)
 class _Input:
+    """An input of the user's loops, which is read through the kernel's prologue."""
+
     kernel: Kernel
     tensor: Tensor
 

@@ -67,10 +67,11 @@ class Microkernel:
 
     @property
     def rate(self) -> float:
-        """The products in a cycle, at best."""
+        """The peak number of products in a cycle."""
         return self.issue_width * self.lanes * self.depth
 
     def steps(self, depth: int) -> int:
+        """The number of instructions for a reduction of that length."""
         return ceil_div(depth, self.depth)
 
     def padded(self, depth: int) -> int:
@@ -110,7 +111,7 @@ class Microkernel:
 
     @property
     def note(self) -> str:
-        """What a schedule's description says of it."""
+        """The suffix of a schedule's description that names its type. It is empty for float32."""
         if self.inputs == FLOAT32:
             return ""
         is_scaled = self.operands is Operands.SCALED

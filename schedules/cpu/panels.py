@@ -1,4 +1,4 @@
-"""Products of operands that a kernel computes or reads in each run, and so packs into panels by itself."""
+"""Run-time packing of both operands of a matrix product, and the register tiles over those blocks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from tilery.schedules.cpu.squares import LARGEST_SIDE, copy_transposed
 from tilery.schedules.cpu.tile import Sums, Tile, rows_from
 
 Element = Callable[[Expr, Expr], Expr]
-"""A matrix's value at a row and a column."""
+"""A function from a row and a column to a matrix's value there."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Rows:
         self.tile.microkernel.inputs.store(self.buffer, self.start + row * self.pitch + k, value)
 
     def pad(self, row: Expr, depth: int | Expr) -> None:
+        """Zero a row from `depth` up to a whole step of the microkernel."""
         microkernel = self.tile.microkernel
         if microkernel.depth > 1 and not (isinstance(depth, int) and depth % microkernel.depth == 0):
             with loops.serial(
@@ -42,7 +43,7 @@ class Rows:
                 self.store(row, k + depth, tensors.constant(0))
 
     def fill(self, rows: Span, depth: Span, read: Element, is_transposed: bool) -> None:
-        """From `read(row, k)`. If it `is_transposed`, its rows are what lies side by side."""
+        """Copy a block of the matrix `read(row, k)`. If it `is_transposed`, it is contiguous along `row`."""
 
         def value(row: Expr, k: Expr) -> Expr:
             return read(rows.start + row, depth.start + k)
@@ -57,7 +58,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class StoredRows:
-    """The same, read where it is stored. `start_of` gives the offset of each of its `count` rows."""
+    """A block of a left operand that is read in place. `start_of` gives the offset of each of its rows."""
 
     tile: Tile
     buffer: Buffer
@@ -82,18 +83,22 @@ class Panels:
 
     @staticmethod
     def size(tile: Tile, depth: int, columns: int) -> int:
+        """The elements of scratch for a block of `depth` rows by `columns`."""
         return Panels._rows(tile, depth) * tile.panels(columns) * tile.width
 
     @staticmethod
     def _rows(tile: Tile, depth: int) -> int:
-        """An odd number of steps, so that a row's parts in each panel lie in different cache sets."""
+        """The rows allotted to a panel.
+
+        Their steps are odd in number, so panels fall in different cache sets.
+        """
         return (tile.microkernel.steps(depth) | 1) * tile.microkernel.depth
 
     def _panel(self, column: Expr) -> Expr:
         return self.start + column * self._rows(self.tile, self.depth)
 
     def fill(self, depth: Span, columns: Span, read: Element, is_transposed: bool) -> None:
-        """From `read(k, column)`. If it `is_transposed`, a column's values are what lies side by side."""
+        """Pack a block of the matrix `read(k, column)`. If it `is_transposed`, it is contiguous along `k`."""
 
         def store(k: Expr, column: Expr, value: Expr) -> None:
             loops.store(self.buffer, self._at(k, column), value)
@@ -112,14 +117,17 @@ class Panels:
                 columns.each_lane(self.tile.lanes, lambda column: store(k, column, value(k, column)))
 
     def _at(self, k: Expr, column: Expr) -> Expr:
-        """Where a column's step that begins at row `k` is."""
+        """The offset of a column's values for the step that begins at row `k`."""
         width = self.tile.width
         start, lane = loops.split_off_lane(column, width) or (column, 0)
         number, within = tensors.divide(start, width)
         return self._panel(number * width) + k * width + (within + lane) * self.tile.microkernel.depth
 
     def _pack_words(self, first: Expr, count: int | Expr, columns: Span, read: Element) -> None:
-        """Fill `count` rows from `first` on. The rows that `read` takes start at 0."""
+        """Convert and interleave `count` rows for a dot-product instruction, into the rows from `first` on.
+
+        The rows that `read` takes start at 0.
+        """
         microkernel = self.tile.microkernel
         with microkernel.each_step(count) as k:
 
@@ -136,7 +144,7 @@ class Panels:
             columns.in_vectors(self.tile.lanes, pack)
 
     def _transpose_to_words(self, depth: Span, columns: Span, read: Element) -> None:
-        """A few rows at a time are transposed as floats, and then packed."""
+        """As `_pack_words` for a transposed operand. A few rows at a time are first transposed as floats."""
         pitch = columns.block or dims.typical(columns.count)
         with loops.serial(loops.blocks_in(depth.count, LARGEST_SIDE), "rows") as number:
             total = depth.count if isinstance(depth.count, int) else None
@@ -162,7 +170,7 @@ class Panels:
     def product(
         self, left: Rows | StoredRows, row: Expr, depth: int | Expr, column: Expr, width: int
     ) -> Sums:
-        """One tile, from `row` of `left` on."""
+        """The sums of one register tile: the rows of `left` from `row` on, by the panel at `column`."""
         tile, sums, origins = self.tile, Sums(self.tile, width), left.origins(row)
         panel = loops.bind(self._at(tensors.size(0), column), "panel")
         with tile.microkernel.each_step(depth) as k:

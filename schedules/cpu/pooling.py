@@ -26,14 +26,17 @@ from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 
 CHANNELS, ROW_VALUES = 128, 4096
-"""The most channels in a task, and the values in its row, which stays in the first cache."""
+"""The most channels in a task, and the values in its row of scratch, which stays in L1."""
 UNROLLED = 4
-"""The most taps that are combined in registers, before the row in scratch is."""
+"""The most taps that are unrolled and combined in registers. More are combined in scratch, in a loop."""
 
 
 @dataclass(frozen=True)
 class Pooling:
-    """A pooling's windows, and its reduction. `start` is also what the padding holds."""
+    """A pooling's windows and its reduction.
+
+    `start` is the identity element, which also stands for padding.
+    """
 
     slides: list[Slide]
     combine: Callable[[Expr, Expr], Expr]

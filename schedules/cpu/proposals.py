@@ -17,12 +17,13 @@ from tilery.schedules.cpu import replay
 from tilery.schedules.definition import Definition
 
 ATTEMPTS = 30
-"""Samples repeat, and postprocessors refuse some."""
+"""The samples drawn before giving up. Samples repeat, and the postprocessors refuse some."""
 _INTRINSICS = "tvm.s_tir.tensor_intrin"
 
 
 @functools.lru_cache(maxsize=64)
 def _space(definition: Definition, threads: int) -> tuple[replay.Workload, Any, list[Any]]:
+    """The workload, its tuning context, and the traces of its design space."""
     work = replay.workload(definition)
     assert work is not None
     generator = meta_schedule.space_generator.PostOrderApply(

@@ -1,4 +1,4 @@
-"""A kernel with no template, scheduled by a trace that MetaSchedule found.
+"""Replaying a trace from MetaSchedule, for a kernel that only the generic rule takes.
 
 MetaSchedule sees only the reductions, over the arrays as they lie in memory. Its loops are then written
 again as a kernel's phases and scratch, and the generic rule finishes with the stages that follow.
@@ -35,11 +35,11 @@ from tilery.schedules.encodings import decode, element_type
 from tilery.schedules.storage import Storage
 
 MOST_INLINED = 20_000
-"""Operations in the term of a reduction."""
+"""The most operations in a reduction's term, once the stages that it reads are inlined."""
 
 
 class _Inliner(Evaluator):
-    """Gives one expression, with no statement before it, as TE needs."""
+    """An evaluator that binds nothing, and so gives one pure expression, as TE needs."""
 
     def __init__(self, readers: Readers, calls: set[str]) -> None:
         super().__init__(readers, calls, INTEGER_FORMS)
@@ -53,7 +53,10 @@ class _Inliner(Evaluator):
 
 @dataclass(frozen=True)
 class Workload:
-    """What MetaSchedule schedules. Its parameters are `input0` and so on, and then `reduced0` and so on."""
+    """The IRModule that MetaSchedule schedules: a kernel's reductions, and the storage of each.
+
+    Its parameters are `input0` and so on, and then `reduced0` and so on. `calls` are the intrinsics in it.
+    """
 
     module: Any
     reduced: tuple[Storage, ...]
@@ -67,6 +70,7 @@ def _element(array: Any, storage: Storage, index: Index) -> Expr:
 
 
 def _reduce(stage: TeTensor, storage: Storage, inliner: Evaluator, name: str) -> Any:
+    """A reduction as a TE stage over arrays in their memory order, with its producers inlined."""
     reduce = body_of(stage)
     combiner, dtype = reduce.combiner, storage.encoding
     steps = [te.reduce_axis((tensors.size(0), tensors.size(size_of(a.dom.extent)))) for a in reduce.axis]
@@ -90,7 +94,11 @@ def _reduce(stage: TeTensor, storage: Storage, inliner: Evaluator, name: str) ->
 
 
 def workload(definition: Definition) -> Workload | None:
-    """None if the kernel has no reduction or a huge one, several results, or sizes that are open or zero."""
+    """A kernel's workload, or None if MetaSchedule cannot take it.
+
+    That is so if it has no reduction or a huge one, several results, a manual schedule, or sizes that are
+    open or zero.
+    """
     shapes = [*(s.whole for s in definition.inputs), *(stage.shape for stage in definition.stages)]
     if len(definition.results) > 1 or any(dims.fixed(shape) is None or 0 in shape for shape in shapes):
         return None
@@ -116,18 +124,20 @@ def workload(definition: Definition) -> Workload | None:
 
 
 def choice_of(scheduled: Any) -> Choice:
+    """A TVM schedule's trace, as a `Choice` that tuning records can hold."""
     trace = json.dumps(scheduled.trace.as_json(), default=lambda number: number.value, separators=(",", ":"))
     return TRACED, ("trace", trace)
 
 
 def replayed(work: Workload, choice: Choice) -> Any:
+    """The TVM schedule that the trace in `choice` makes of the workload."""
     scheduled = s_tir.Schedule(work.module, seed=1, error_render_level="none")
     s_tir.Trace.apply_json_to_schedule(json.loads(str(dict(choice).get("trace"))), scheduled)
     return scheduled
 
 
 def schedule_from(definition: Definition, choice: Choice) -> Schedule | None:
-    """None unless `choice` holds a trace that applies to this kernel."""
+    """The schedule for the trace in `choice`, or None if it holds none that applies to this kernel."""
     if not is_traced(choice) or (work := workload(definition)) is None:
         return None
     try:
@@ -139,7 +149,7 @@ def schedule_from(definition: Definition, choice: Choice) -> Schedule | None:
 
 @dataclass(frozen=True)
 class _Narrowed(Operand):
-    """A sum that may be held in float64."""
+    """A reduction's result, which may be stored in float64 and is converted to its own type as it is read."""
 
     def load(self, index: Index) -> Expr:
         return super().load(index).astype(self.storage.dtype)

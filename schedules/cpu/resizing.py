@@ -49,6 +49,7 @@ def _emit(kernel: Kernel) -> None:
 
 
 def _reads_image(kernel: Kernel, tensor: TeTensor) -> bool:
+    """Whether `tensor` depends on the image. A table of positions or weights does not."""
     return tensor.same_as(kernel.source(0).te.op) or any(
         _reads_image(kernel, t.op) for t in tensor.input_tensors
     )

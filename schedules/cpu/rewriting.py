@@ -1,4 +1,4 @@
-"""Writing what TVM's schedule primitives made again, as a kernel's parallel loops and scratch."""
+"""Translating a function that TVM's schedule primitives made into a kernel's parallel loops and scratch."""
 
 import itertools
 import math
@@ -25,24 +25,26 @@ from tilery.schedules.encodings import element_type
 from tilery.schedules.storage import Storage
 
 STACK_ELEMENTS = 512
-"""A tile this small goes on the stack, where LLVM can keep it in registers."""
+"""The largest temporary that goes on the stack, where LLVM can keep it in registers."""
 WIDEST = 8
-"""Registers in one vector. A longer vectorized loop becomes a loop over vectors."""
+"""The most registers that one TIR vector may span. A longer vectorized loop becomes a loop over vectors."""
 MOST_UNROLLED = 20_000
-"""Statements. LLVM would take minutes over more."""
+"""The most statements that unrolling may make. LLVM would take minutes over more."""
 DEEPEST_TILE = 4
-"""Loops. A guard is tried at each of a tile's corners."""
+"""The most loops in a register tile whose guards are hoisted. They are tested at each of its corners."""
 _VECTORIZED, _UNROLLED = tirx.ForKind.VECTORIZED, tirx.ForKind.UNROLLED
 
 
 class Array(Protocol):
+    """What stands for one buffer of the scheduled function."""
+
     def load(self, index: Index) -> Expr: ...
 
     def store(self, index: Index, value: Expr) -> None: ...
 
 
 def without_blocks(function: Any) -> Any:
-    """Plain loops, with each temporary allocated where it is used, and no larger than that needs."""
+    """The function lowered to plain loops, with each temporary compacted and allocated where it is used."""
     module, passes = tvm.IRModule({"main": function}), s_tir.transform
     for step in (
         passes.CanonicalizeLoop(),
@@ -58,6 +60,7 @@ def without_blocks(function: Any) -> Any:
 
 
 def _with_guard_hidden(realize: Any) -> Any:
+    """A block whose predicate is wrapped in an opaque call, which `_revealed` removes again."""
     if isinstance(realize.predicate, tirx.IntImm):
         return realize
     guard = tirx.call_pure_extern("bool", "guard", realize.predicate)
@@ -69,7 +72,7 @@ def _revealed(call: Any) -> Any:
 
 
 def _steps(statement: Any, is_counted: Callable[[Any], bool]) -> int:
-    """How many statements it comes to once some of its loops are unrolled."""
+    """The number of statements that result from unrolling the loops for which `is_counted` holds."""
     if isinstance(statement, tirx.For):
         repeats = int(getattr(statement.extent, "value", 2**30)) if is_counted(statement) else 1
         return repeats * _steps(statement.body, is_counted)
@@ -87,7 +90,7 @@ def _mentions(e: Any, variable: Expr) -> bool:
 
 
 def _holds_between_ends(condition: Expr, variable: Expr) -> bool:
-    """Whether a condition that holds for two values of `variable` also holds for those between."""
+    """Whether a condition is convex in `variable`: if it holds at two values, it holds between them."""
 
     def is_linear(e: Expr) -> bool:
         if isinstance(e, tirx.Add | tirx.Sub):
@@ -105,7 +108,7 @@ def _holds_between_ends(condition: Expr, variable: Expr) -> bool:
 
 @dataclass
 class Rewriter:
-    """Takes the body of a function from `without_blocks`.
+    """Writes the body of a function from `without_blocks` into a kernel.
 
     Attributes:
         arrays: What stands for each of the function's buffers, by its address. Temporaries are added.
@@ -129,6 +132,7 @@ class Rewriter:
                 self._phase(statement)
 
     def _phase(self, statement: Any) -> None:
+        """Write one top-level statement as a parallel loop, over all of its outer parallel loops fused."""
         shared: list[Any] = []
         while isinstance(statement, tirx.For) and statement.kind == PARALLEL:
             if any(_mentions(statement.extent, outer.loop_var) for outer in shared):
@@ -194,6 +198,7 @@ class Rewriter:
                 raise UnsupportedError(f"its schedule makes a {type(statement).__name__} statement")
 
     def _enter(self, loop: Any, at: Expr) -> None:
+        """Let `at` stand for a loop's variable, counted from the loop's start."""
         variable = loop.loop_var
         self._analyzer.bind(variable, tvm.ir.Range.from_min_extent(loop.min, loop.extent), True)
         start = substituted(loop.min, self._variables)
@@ -207,6 +212,7 @@ class Rewriter:
         return tirx.const(True, "bool") if self._in_whole_tile else self._index(condition)
 
     def _value(self, e: Expr) -> Expr:
+        """A stored value, with its loads redirected to `arrays` and its loop variables substituted."""
         readers: dict[Any, Callable[[Index], Expr]] = {}
         stand_ins: dict[int, Any] = {}
 
@@ -230,7 +236,10 @@ class Rewriter:
         return bool(find_all(e, (tvm.ir.Call, tvm.ir.TensorLoad)))
 
     def _is_whole_tile(self, loop: Any) -> Expr:
-        """For a loop around a register tile, whether all guards in it hold. The tile then needs none."""
+        """The condition that all guards hold in the register tile inside `loop`, which then needs none.
+
+        It is the constant False if the body is no such tile.
+        """
         tile = find_all(loop.body, tirx.For)
         guards = [branch.condition for branch in find_all(loop.body, tirx.IfThenElse)]
         if (
@@ -272,7 +281,11 @@ class Rewriter:
             self._write(loop.body)
 
     def _vector(self, loop: Any, start: Expr, count: int) -> None:
-        """TVM would run a guarded vector lane by lane. Here one that crosses the guard is cut shorter."""
+        """Write `count` lanes of a vectorized loop.
+
+        TVM would scalarize a guarded vector. Here the guard is tested at both ends, and a vector that crosses
+        it is cut into shorter ones.
+        """
 
         def run(frame: Any, body: Any) -> None:
             with frame as lane:

@@ -24,9 +24,9 @@ from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 
 LONGEST_ROW = 8192
-"""It fits the first cache, and a lane's sum stays short enough for float32."""
+"""The longest row of a softmax. It fits L1, and a lane's sum stays short enough for float32."""
 TASK_VALUES = 4096
-"""Enough to hide a task's index arithmetic."""
+"""The fewest values in a task, enough to hide its index arithmetic."""
 USUAL_ROW = 256
 """What an open row length is taken to be, to size the tasks."""
 VALUE_WORK = 8
@@ -50,7 +50,10 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 
 @contextmanager
 def row_statistics(kernel: Kernel, position: int, index: Index) -> Iterator[None]:
-    """Reduce the row through `index` of the stage at `position`, whose elements can then be read."""
+    """A scope in which the reductions of one row are known, so that its elements can be read.
+
+    The row is the one through `index`, of the norm or softmax at `position`.
+    """
     stage = kernel.definition.stage_at(position)
     axis = row_axis(stage.op if stage else None)
     assert axis is not None
@@ -76,6 +79,7 @@ def _each_row(axis: int, emit_row: Callable[[Kernel, int, Index], None], kernel:
 
 
 def _by_definition(kernel: Kernel, axis: int, start: Index) -> None:
+    """Write one row of any norm or softmax, by evaluating the op's own definition."""
     anchor = kernel.definition.heavy[-1]
 
     def write(position: Expr) -> None:
@@ -87,7 +91,7 @@ def _by_definition(kernel: Kernel, axis: int, start: Index) -> None:
 
 
 def _softmax(kernel: Kernel, axis: int, start: Index) -> None:
-    """The exponentials wait on the stack for their sum, so each is computed once."""
+    """Write one row of a softmax. The exponentials are kept on the stack, so each is computed once."""
     x, lanes = kernel.source(0), kernel.machine.lanes
     row = loops.Span.whole(x.shape[axis])
     powers = loops.allocate(row.count, "powers")
@@ -107,7 +111,11 @@ def _softmax(kernel: Kernel, axis: int, start: Index) -> None:
 
 
 def _log_softmax(kernel: Kernel, axis: int, start: Index) -> None:
-    """The maxima are counted apart, as in the op's definition, but only the others need exponentials."""
+    """Write one row of a log-softmax, as `x - max - log1p(Σ exp(x - max) - 1)`.
+
+    Elements equal to the maximum are counted and not exponentiated, as in the op's definition. That keeps the
+    digits of a result near zero.
+    """
     x, lanes = kernel.source(0), kernel.machine.lanes
     row = loops.Span.whole(x.shape[axis])
 

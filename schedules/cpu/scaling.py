@@ -20,15 +20,15 @@ from tilery.schedules.common import loops
 from tilery.schedules.cpu.generic import folded
 
 NORM = 32000
-"""It leaves room below 2¹⁵ for rounding."""
+"""The Euclidean length of a scaled row or column. It leaves room below 2¹⁵ for rounding."""
 MOST_ERROR = 2e-3
-"""Relative RMS. Rounding both operands to bfloat16 gives 2.3e-3."""
+"""The largest relative RMS error that scaling may add. Rounding both operands to bfloat16 gives 2.3e-3."""
 CYCLES, ROW_CYCLES = 3.0, 6.0
-"""What scaling takes for each vector of inputs, and for each row."""
+"""The cycles that scaling takes for each vector of inputs, and for each row."""
 _SAFE_SQUARES = 1e-24, 1e36
 """A float32 sum of squares outside this range may have lost terms, or overflowed."""
 _LEAST_STEP = 1e-37
-"""Its reciprocal is finite."""
+"""The smallest scale whose reciprocal is sure to be finite. A row with a smaller one becomes zeros."""
 
 
 def error(depth: int) -> float:
@@ -42,11 +42,15 @@ def _unless_zero(divisor: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class _OfPanels(Op, stored_as="of_panels"):
-    """From panels: (groups, panels, *points, channels, width). Those in a layer's group share inputs."""
+    """The base of the ops that scale packed weights, of the shape (groups, panels, *points, channels, width).
+
+    `groups` counts the layer's groups. The panels within one share their inputs, and so their gains.
+    """
 
     groups: int
 
     def gains(self, panels: Tensor) -> Tensor:
+        """The largest magnitude among the weights of each input channel."""
         own, count, *middle, width = panels.shape
         own //= self.groups
 
@@ -62,12 +66,14 @@ class _OfPanels(Op, stored_as="of_panels"):
         return tensors.compute((self.groups, *middle), element)
 
     def balanced(self, panels: Tensor) -> Tensor:
+        """The weights, divided by their input channel's gain."""
         gains, own = self.gains(panels), panels.shape[0] // self.groups
         return tensors.compute(
             panels.shape, lambda i: panels[i] / _unless_zero(gains[(tensors.divide(i[0], own)[0], *i[2:-1])])
         )
 
     def steps(self, balanced: Tensor) -> Tensor:
+        """Each column's quantization step: its Euclidean length over `NORM`."""
         *outer, depth, width = balanced.shape
 
         def square(index: Index, k: Index) -> Expr:
@@ -81,6 +87,8 @@ class _OfPanels(Op, stored_as="of_panels"):
 
 
 class ChannelGains(_OfPanels, stored_as="channel_gains"):
+    """The table of gains, by which a kernel multiplies its input channels."""
+
     def shape(self, *shapes: Shape) -> Shape:
         return (self.groups, *shapes[0][2:-1])
 
@@ -89,7 +97,7 @@ class ChannelGains(_OfPanels, stored_as="channel_gains"):
 
 
 class ColumnSteps(_OfPanels, stored_as="column_steps"):
-    """For each column, the value that 1 stands for."""
+    """The table of each column's quantization step: the value that 1 stands for."""
 
     def shape(self, *shapes: Shape) -> Shape:
         return (*shapes[0][:-2], shapes[0][-1])
@@ -99,6 +107,8 @@ class ColumnSteps(_OfPanels, stored_as="column_steps"):
 
 
 class ScaledColumns(_OfPanels, stored_as="scaled_columns"):
+    """The weights divided by their gains and steps, and so ready to be rounded to 16 bits."""
+
     def shape(self, *shapes: Shape) -> Shape:
         return shapes[0]
 
@@ -119,7 +129,7 @@ def _lane_totals(vectors: list[Expr]) -> Expr:
 
 
 def _sum_of_squares(depth: int, lanes: int, read: Callable[[Expr], Expr], dtype: str) -> loops.Buffer:
-    """Partial sums, one in each lane."""
+    """The sum of the squares of `depth` values, as one partial sum in each lane."""
     totals = loops.allocate(lanes, "squares", dtype)
     loops.each_lane(lanes, lanes, lambda lane: loops.store(totals, lane, tensors.constant(0, dtype)))
 

@@ -10,11 +10,14 @@ from tilery.schedules.common import loops
 from tilery.schedules.common.loops import Span
 
 LARGEST_SIDE = 8
-"""A larger square would take more shuffles for each value, and leave longer edges."""
+"""The side of the largest square. A larger one would take more shuffles a value, and leave longer edges."""
 
 
 def _transposed(vectors: list[Expr]) -> list[Expr]:
-    """Each round swaps one bit of the lane's number with one of the vector's."""
+    """The transpose of a square of vectors.
+
+    Each round swaps one bit of the lane's number with the vector's.
+    """
     side, distance = len(vectors), 1
     while distance < side:
         for first in (n for n in range(side) if not n & distance):

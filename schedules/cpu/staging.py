@@ -29,7 +29,7 @@ class PixelLayout:
 
     @staticmethod
     def of(microkernel: Microkernel, depth: int, groups: int = 1) -> "PixelLayout":
-        """For a product that reduces over each group's channels."""
+        """The layout for a product that reduces over `depth` channels in each group."""
         return PixelLayout(microkernel.inputs, microkernel.lanes, groups, depth, microkernel.padded(depth))
 
     @property

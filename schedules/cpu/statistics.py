@@ -29,12 +29,16 @@ from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 
 BANDS = 16
+"""The number of *bands*: fixed parts of the pixels, each with partial sums of its own."""
 RUN = 8
 """Pixels summed in registers before the totals in memory are touched."""
 LEAST_FUSED_PIXELS = 1024
-"""With fewer pixels to a mean, the partial sums would add several percent to a convolution's memory."""
+"""The fewest pixels in a mean for fusion.
+
+With fewer, the partial sums would add several percent to a convolution's memory.
+"""
 BANDS_PER_THREAD = 4
-"""The fewest in a fused kernel. They let the other threads take work from one that falls behind."""
+"""The fewest bands for each thread of a fused kernel, so that others can take work from a slow one."""
 MOST_CANCELLED = 2.0**12
 """The largest ratio of squared mean to variance at which unshifted sums are trusted.
 
@@ -65,6 +69,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 
 
 def _emit(channels: int, across_batch: bool, kernel: Kernel) -> None:
+    """The separate kernel for NHWC. Lanes are channels, and a second parallel loop adds up the bands."""
     x = kernel.source(0)
     batch, sizes, width = x.shape[0], x.shape[2:], kernel.machine.lanes
     batch, pooled = (1, (batch, *sizes)) if across_batch else (batch, (1, *sizes))
@@ -118,7 +123,7 @@ def _emit(channels: int, across_batch: bool, kernel: Kernel) -> None:
 
 
 def _emit_planes(across_batch: bool, kernel: Kernel) -> None:
-    """For NCHW. A task is a channel, and lanes are its pixels."""
+    """The separate kernel for NCHW. A task is a channel, and lanes are its pixels."""
     x, lanes = kernel.source(0), kernel.machine.lanes
     (batch, channels), sizes = x.shape[:2], x.shape[2:]
     batch, images = (1, batch) if across_batch else (batch, 1)
@@ -183,6 +188,7 @@ def fused_into(
 
 
 def _emit_fused(emit_convolution: Callable[[Kernel], None], across_batch: bool, kernel: Kernel) -> None:
+    """The convolution with sums over what it stores, and then a parallel loop that adds up the bands."""
     y, threads, width = kernel.output, kernel.machine.threads, kernel.machine.lanes
     batch, channels, sizes = y.storage.shape[0], dims.typical(y.storage.shape[1]), y.storage.shape[2:]
     batch, pooled = (1, (batch, *sizes)) if across_batch else (batch, (1, *sizes))

@@ -27,14 +27,18 @@ from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 
 LEAST_DEPTH = 16
-"""With fewer input channels, adding to the totals costs more than the products do."""
+"""The fewest input channels. With fewer, adding to the totals costs more than the products do."""
 MOST_LIVE = 0.8
-"""If more of the taps than this read an input, gathering for each costs more than skipping saves."""
+"""The largest share of taps that read an input. Above it, gathering costs more than skipping saves."""
 DEPTH, PIXELS, CHANNELS = 256, 192, 256
-"""The most in a block. A panel then stays in the first cache, and the totals in the second."""
+"""The most input channels, pixels and output channels in a block.
+
+A panel then stays in L1, and the totals in L2.
+"""
 
 
 def pays(layer: Layer) -> bool:
+    """Whether enough of a layer's taps read padding, or lie far enough apart, for this rule to be faster."""
     is_wasteful = layer.is_sparse or live_share(layer.tiled) < MOST_LIVE
     return is_wasteful and not layer.is_transposed and layer.depth >= LEAST_DEPTH and layer.taps > 1
 

@@ -47,7 +47,7 @@ def phase_tap(slide: Slide, phase: Expr, tap: Expr) -> tuple[Expr, Expr]:
 
 
 def _grid(layer: Layer) -> Shape:
-    """The outputs of one phase on each axis, which `q` counts."""
+    """The number of outputs in one phase along each axis, which is the range of `q`."""
     return tuple(map(ceil_div, layer.size, layer.window.stride))
 
 

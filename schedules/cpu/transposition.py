@@ -1,4 +1,4 @@
-"""Kernels that change which axis lies in memory, such as from NCHW to NHWC. They move squares of vectors."""
+"""Kernels that change the contiguous axis, such as from NCHW to NHWC. They transpose squares of vectors."""
 
 import dataclasses
 from collections.abc import Callable
@@ -22,9 +22,15 @@ from tilery.schedules.permutations import Order, follow_order
 from tilery.schedules.storage import Storage, channels_last
 
 LONG_SIDE, SHORT_SIDE = 256, 32
-"""The sides of a task. The shorter axis has the larger stride, and many such rows would evict each other."""
+"""The sides of a task's block.
+
+The shorter axis has the larger stride, and many such rows would evict each other.
+"""
 LEAST_VALUES = 4096
-"""A smaller result stays in the first cache, where storing it value by value costs little."""
+"""The smallest result that is worth a transposition.
+
+A smaller one stays in L1, where scattered stores cost little.
+"""
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
@@ -47,7 +53,10 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 
 
 def _runs(order: Order, output: Storage) -> tuple[list[int], list[int]]:
-    """The innermost axes of an input in that order, and of the output. Each run lies together in both."""
+    """The innermost axes of an input in `order`, and those of the output.
+
+    Each is the longest run of axes that are adjacent in both, and so can be one loop.
+    """
     read, written = ([axis for axis in own if output.shape[axis] != 1] for own in (order, output.order))
 
     def run(own: list[int], other: list[int]) -> list[int]:
@@ -60,6 +69,7 @@ def _runs(order: Order, output: Storage) -> tuple[list[int], list[int]]:
 
 
 def _is_transposed(order: Order, output: Storage) -> bool:
+    """Whether the contiguous axes of `order` and of the output differ, and both can fill a square."""
     read, written = _runs(order, output)
     sizes = (dims.volume(tuple(output.shape[axis] for axis in run)) for run in (read, written))
     is_short = any(dims.below(size, LARGEST_SIDE) for size in sizes)
@@ -71,6 +81,7 @@ def _emit_result(order: Order, kernel: Kernel) -> None:
 
 
 def _emit(kernel: Kernel, order: Order, read: Callable[[Index], Expr]) -> None:
+    """The parallel loop that stores `read(index)` to the output, with loads contiguous in `order`."""
     output, shape = kernel.output, kernel.output.storage.shape
     runs = _runs(order, output.storage)
     outer = [axis for axis in output.storage.order if axis not in (*runs[0], *runs[1])]
@@ -108,7 +119,7 @@ def by_way_of_channels_last(
     machine: Machine,
     knobs: Knobs,
 ) -> Schedule:
-    """If the result is NCHW, the rule writes channels-last scratch, which is then transposed."""
+    """The schedule of `spatial_rule`. For a large NCHW result it writes NHWC scratch, and transposes that."""
     anchor, output = definition.anchor, definition.output
     order = channels_last(len(output.shape))
     is_image = (

@@ -31,21 +31,28 @@ from tilery.schedules.definition import Definition
 from tilery.schedules.machine import FLOAT_BYTES, Machine
 
 WINOGRAD_M = 4
+"""The side of a Winograd cell's outputs by default, as in F(4, 3)."""
 WINOGRAD_CHANNELS = 8
-"""Fewer do not repay the transforms."""
+"""The fewest channels that repay Winograd's transforms."""
 WINOGRAD_CELLS = 24
-"""With fewer cells, transforming the totals back costs more than the products save."""
+"""The fewest cells for Winograd.
+
+With fewer, transforming the totals back costs more than the products save.
+"""
 BLOCK_RANGE = (64, 256)
-"""The fewest cells that repay adding a tile to the totals, and the most that stay in the first cache."""
+"""The cells in a block: the fewest that repay adding a tile to the totals, and the most that stay in L1."""
 
 
 @dataclass(frozen=True)
 class _Blocking:
-    """`m` is 1 for the direct algorithm. Threads take `parts` of the cells, or `splits` of the panels."""
+    """How the work is cut up. `m` is the side of a cell, or 1 for the direct algorithm.
+
+    A block has `block` cells. Threads take `parts` of the cells, or `splits` of the panels.
+    """
 
     m: int
     rows: int
-    """The weights of one output channel at one point."""
+    """The rows of the product: the number of weights of one output channel at one point."""
     tile: Tile
     block: int
     parts: int
@@ -57,12 +64,12 @@ class _Blocking:
 
     @property
     def point_size(self) -> int:
-        """The totals of one panel at one point."""
+        """The number of totals for one panel at one point."""
         return ceil_div(self.rows, self.tile.rows) * self.tile.rows * self.tile.width
 
 
 def _cells(layer: Layer, m: int) -> Cells:
-    """For the direct algorithm they are single pixels."""
+    """The layer's outputs as Winograd cells of side `m`. For the direct algorithm they are single pixels."""
     taps = 1 if m == 1 else 3
     down, along = (Axis(taps, taps, before) for before in layer.before)
     return Cells(layer, (down, along), m + taps - 1)
@@ -173,7 +180,7 @@ def _emit(layer: Layer, blocking: _Blocking, kernel: Kernel) -> None:
 
 
 def _incoming(kernel: Kernel, layer: Layer, m: int, where: Place, channel: Expr) -> list[Expr]:
-    """One cell of the incoming gradient, at each point."""
+    """One cell of the incoming gradient, transformed, as its value at each point."""
     n, (top, left) = where.n, where.output
 
     def read(y: int, x: int) -> Expr:

@@ -56,7 +56,7 @@ def packing(
 
 
 class Weights:
-    """What `packing` made. Construct it outside any loop.
+    """A kernel's view of the weight and the tables that `packing` made. Construct it outside any loop.
 
     Attributes:
         panels: The weights, in the microkernel's type.
@@ -81,7 +81,7 @@ class Weights:
         return loops.bind(sum(stored, tensors.constant(shift, "int32")))
 
     def input_type(self) -> OperandType:
-        """What converts the layer's input to the instruction's type."""
+        """The instruction's input type, with a conversion that adds the zero point if it takes codes."""
         inputs = self._microkernel.inputs
         if self._microkernel.operands is not Operands.CODES:
             return inputs
@@ -89,13 +89,13 @@ class Weights:
         return replace(inputs, convert=lambda value: rounded(inputs.dtype, value, zero))
 
     def gain(self, at: Expr) -> Expr:
-        """The factor for a scaled input's channel. The table is (groups, points, channels)."""
+        """The factor for one channel of a scaled input. `at` is an offset in (groups, points, channels)."""
         return loops.load(self._kernel.tables["gains"], at)
 
     def sums(
         self, tile: Tile, channels: int, matrix: Expr, row_step: Callable[[int], Expr] | None = None
     ) -> Sums:
-        """A tile's sums, which come out as those of the layer's own operands.
+        """A register tile's accumulators, which correct for any zero point or scales of the operands.
 
         Args:
             matrix: The number of the panel or, for Winograd, of the panel and the point.

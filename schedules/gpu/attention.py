@@ -33,9 +33,9 @@ from tilery.schedules.passes import graph as graphs
 from tilery.schedules.passes import tensor as typed
 
 KEYS = 32
-"""In a block."""
+"""The keys in a block."""
 WIDEST_HEAD = 128
-"""Of the values. A block of them and the slabs of the scores then just fit in threadgroup memory."""
+"""The longest value. A block of such values and the slabs of the scores just fit in threadgroup memory."""
 FEWEST_QUERIES, MOST_QUERIES = 16, 32
 """The queries in a threadgroup. The smaller block is for when the larger would not fill the GPU."""
 USUAL_QUERIES = 256
@@ -113,7 +113,7 @@ class _Queries(Attention):
         return self.kernel.read(x, x.broadcast_index(index))
 
     def _factor(self, x: Tensor, outer: int) -> Factor:
-        """`outer` is the axis of `x` that is not summed over."""
+        """An operand as one side of a tiled product. `outer` is the axis of `x` that is not summed over."""
         order = slice(None, None, 1 if outer == -2 else -1)
         return Factor(
             (x.shape[outer],),
@@ -129,7 +129,10 @@ class _Queries(Attention):
             loops.branch(self.width % self.team.size == 0 or column < self.width, lambda: visit(slot, column))
 
     def _logits(self, number: Expr) -> loops.Buffer:
-        """This thread's part of its row, in one block of keys. Minus infinity where there is no key."""
+        """This thread's logits in the block `number` of keys.
+
+        They are minus infinity where there is no key.
+        """
         scores, team = self._slabs(self.scoring, self.score_batch, self.depth), self.team
         with loops.serial(ceil_div(self.depth, self.scoring.depth), "step") as step:
             scores.stage_left(self._factor(self.q, -2), self.block, step)

@@ -31,7 +31,7 @@ from tilery.schedules.passes.tensor import Tensor
 from tilery.schedules.storage import Storage
 
 WIDEST = 256
-"""Of the values between the layers. Their activation is computed again for each weight that meets them."""
+"""The most values between the layers. Their activation is computed again for each weight that meets them."""
 
 
 def _is_thin_layer(graph: Graph, tensor: Tensor) -> bool:
@@ -48,6 +48,7 @@ def _is_thin_layer(graph: Graph, tensor: Tensor) -> bool:
 
 
 def join(graph: Graph, first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    """Whether `first` is a thin layer before another, or a sum or mean before a pair of them."""
     own, layers = (
         [tensor for tensor in members if tensor.op and tensor.op.access is not Access.POINTWISE]
         for members in (first, second)
@@ -106,7 +107,7 @@ def _emit(narrow: Sequence[Weight], spreads: bool, kernel: Kernel) -> None:
 def _reduce_in_group(
     kernel: Kernel, thread: Expr, tensor: TeTensor, write: Callable[[Index, Expr], None]
 ) -> None:
-    """A team takes an output at a time."""
+    """Compute a whole reduction in one threadgroup. Each team of threads takes one output at a time."""
     reduction, shape = Reduction(kernel, tensor), shape_of(tensor)
     outputs, terms = dims.typical_volume(shape), dims.typical(reduction.terms)
     team = Team(kernel.machine, thread, THREADS, power_of_two_within(min(THREADS // outputs, terms)))

@@ -11,7 +11,9 @@ from tilery.schedules.gpu.limits import SIMD_WIDTH, GpuLimits
 
 
 class Team:
-    """Each run of `size` threads in a threadgroup, where `size` is a power of two.
+    """A *team* is `size` consecutive threads of a threadgroup that share one reduction.
+
+    `size` is a power of two.
 
     If teams are `interleaved`, neighbouring threads belong to neighbouring teams instead.
     """
@@ -25,7 +27,10 @@ class Team:
         self.number, self.member = (loops.bind(at, "team") for at in place)
 
     def combined(self, value: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
-        """A butterfly, in the same order with shuffles as without. Every thread of the group must call it."""
+        """An all-reduce of `value` within the team. Every thread of the threadgroup must call it.
+
+        It is a butterfly, in the same order with shuffles as without.
+        """
         value, apart = loops.bind(value), self._apart
         memory = _Exchange(self._thread, self._threads)
         while apart < self.size * self._apart:
@@ -56,4 +61,5 @@ class _Exchange:
 
 
 def power_of_two_within(limit: int) -> int:
+    """The largest power of two that is at most `limit`, and at least 1."""
     return 1 << (max(limit, 1).bit_length() - 1)

@@ -16,7 +16,7 @@ from tilery.schedules.gpu.weights import Weight, WeightType
 from tilery.schedules.machine import Machine
 
 MAX_WIDTH = 15
-"""A row of the window is unrolled, and its weights are kept in registers."""
+"""The most taps in a row of the window. The row is unrolled, and its weights are kept in registers."""
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:

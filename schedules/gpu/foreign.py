@@ -13,7 +13,7 @@ _BOUND = tirx.ForKind.THREAD_BINDING
 
 
 def as_phase(statement: Any) -> tuple[list[Any], Any]:
-    """The allocations that it needs outside its grid, and the grid as two nested loops."""
+    """The allocations that the statement needs outside its grid, and the grid as two nested loops."""
     if launches := list(filter(foreign.is_launch, foreign.find_all(statement, tirx.AttrStmt))):
         return [], _as_bound(statement, launches)
     scratch, loop = foreign.without_scratch(foreign.with_plain_loops(statement, may_share=True))

@@ -1,7 +1,7 @@
 """The schedule for any definition on a GPU.
 
-A thread takes one output, or four that lie side by side. The terms of a long reduction are dealt to
-the threads of a group, which combine them in a tree, and if outputs are few, to several groups.
+A thread takes one output, or four that lie side by side. The terms of a long reduction are divided among the
+threads of a group, which combine them in a tree, and if outputs are few, among several groups.
 """
 
 from collections.abc import Callable
@@ -30,9 +30,9 @@ from tilery.schedules.machine import Machine
 from tilery.schedules.storage import Storage
 
 FEWEST_TERMS = 2
-"""With fewer to add up, a thread would only fetch a value for another."""
+"""The fewest terms that a thread adds up. With fewer, it would only fetch a value for another."""
 MOST_PARTS = 16
-"""Of a sum that its readers add up."""
+"""The most partial sums of an output, if it is its readers that add them up."""
 COALESCED_OUTPUTS = 8
 """The fewest neighbouring outputs for neighbouring threads, so that their loads coalesce."""
 
@@ -72,6 +72,8 @@ def narrow_rule(definition: Definition, machine: Machine, knobs: Knobs) -> Sched
 
 
 def emit_stage(kernel: Kernel, grain: Grain, tensor: TeTensor, out: Operand, reduce: TeTensor | None) -> None:
+    """The dispatches that store `tensor`, which may read the reduction `reduce` element for element."""
+
     def finish(index: Index, total: Expr = None) -> None:
         out.store(index, kernel.evaluator({} if reduce is None else {reduce: total}).element(tensor, index))
 
@@ -103,7 +105,10 @@ def _halvings(first: int, least: int) -> list[int]:
 
 
 class _Partition(NamedTuple):
-    """Each output's terms go to `parts` threads in each of `splits` threadgroups."""
+    """How a reduction is divided: each output's terms go to `parts` threads in each of `splits` threadgroups.
+
+    A threadgroup has `threads`, and the dispatch has `groups` of them.
+    """
 
     threads: int
     parts: int
@@ -113,7 +118,7 @@ class _Partition(NamedTuple):
 
 @dataclass
 class _Reducer:
-    """Writes one reduction, dealt to the threads of a group and to several groups.
+    """Writes one reduction, divided among the threads of a group and among several groups.
 
     Attributes:
         finish: Is given each total. With none, they stay in scratch as their parts.

@@ -1,8 +1,8 @@
 """A group norm with its statistics and the pointwise ops after it, in two dispatches or in one.
 
-A norm has too few groups for a dispatch of their own. So the values of each are dealt to bands, and a
-threadgroup takes one band of a few groups, with a team of threads for each. The first dispatch finds the
-bands' moments. In the second a team merges those of its group, and normalizes its band.
+A norm has too few groups to fill a GPU. So the values of each are divided into *bands*, and a threadgroup
+takes one band of a few groups, with a team of threads for each. The first dispatch finds the bands' moments.
+In the second a team merges those of its group, and normalizes its band.
 """
 
 import operator
@@ -28,12 +28,13 @@ from tilery.schedules.passes.graph import Graph
 from tilery.schedules.passes.tensor import Tensor
 
 LINE_FLOATS = 16
-"""Neighbouring threads take neighbouring groups, until they read so many channels of a pixel."""
+"""The floats in a cache line. A threadgroup takes enough groups to read so many channels of a pixel."""
 LOADS, MOST_BANDS = 16, 256
-"""A thread makes about so many loads, unless the GPU would then not be full."""
+"""The loads that a thread makes, unless the GPU would then not be full, and the most bands."""
 
 
 def join(graph: Graph, statistics: Sequence[Tensor], readers: Sequence[Tensor]) -> bool:
+    """Whether one region is a group norm's statistics, and the next applies them with only pointwise ops."""
     if [type(tensor.op) for tensor in statistics] != [InstanceStatistics, PooledStatistics]:
         return False
     x, norm = graph[statistics[0].sources[0]], graph.readers[statistics[1].id][0]
@@ -49,7 +50,10 @@ def join(graph: Graph, statistics: Sequence[Tensor], readers: Sequence[Tensor]) 
 
 @dataclass(frozen=True)
 class _Plan:
-    """Each of `groups` has `members` channels. A threadgroup takes `span` of them, and a load `width`."""
+    """The shape of the work. The norm has `groups` of `members` channels each.
+
+    A threadgroup takes `span` groups, and a load takes `width` channels.
+    """
 
     groups: int
     members: int
@@ -134,7 +138,7 @@ class _Band:
         return self.team.combined(total.now, operator.add)
 
     def moments(self) -> tuple[Expr, Expr, Expr]:
-        """The count of its values, their mean, and their squared distances from that."""
+        """The count of the band's values, their mean, and the sum of their squared distances from that."""
 
         def shifted(index: Index) -> Expr:
             return self.kernel.read(self.x, index) - self.origin
@@ -144,7 +148,7 @@ class _Band:
         return count, mean, self._sum(self._each_value, lambda index: _square(shifted(index) - mean))
 
     def merged(self, counts: loops.Buffer, means: loops.Buffer, squares: loops.Buffer) -> tuple[Expr, Expr]:
-        """The last two of those for the whole group, from every band's."""
+        """The whole group's mean and sum of squared distances, from the moments of all its bands."""
 
         def each_band(visit: Callable[[Expr], None]) -> None:
             with loops.serial(dims.ceil_div(self.plan.bands, self.team.size), "turn") as turn:

@@ -1,4 +1,4 @@
-"""The context in which a GPU schedule writes one kernel. Each phase is one dispatch."""
+"""The builder with which a GPU rule writes one kernel. Each of its parallel loops is one dispatch."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -20,9 +20,9 @@ from tilery.schedules.gpu.limits import FEWEST_THREADS, GpuLimits
 from tilery.schedules.storage import Storage
 
 THREADS = 256
-"""In a threadgroup, unless a schedule needs otherwise. Any kernel can have this many."""
+"""The threads in a threadgroup, unless a schedule needs otherwise. Any kernel can have this many."""
 QUAD = 4
-"""The floats in one load."""
+"""The floats in one vector load. A *quad* is so many neighbouring elements, which one thread takes."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Kernel(BaseKernel):
 
     @contextmanager
     def launch(self, groups: Size, threads: int = THREADS) -> Iterator[tuple[Expr, Expr]]:
-        """A dispatch, and the positions of the threadgroup and of the thread in it."""
+        """A dispatch. It yields the position of the threadgroup, and that of the thread in it."""
         self.launches.append((groups, threads))
         with (
             T.thread_binding(tensors.size(0), tensors.size(groups), "blockIdx.x") as group,
@@ -58,7 +58,7 @@ class Kernel(BaseKernel):
         return {}
 
     def finished(self, body: Any) -> Any:
-        """With each grid's size as given. Once the builder has simplified it, it cannot be read back."""
+        """The body with each grid's extent as given. The builder's simplified one cannot be read back."""
 
         def restored(s: Any) -> Any:
             if not isinstance(s, tirx.For):
@@ -96,7 +96,10 @@ class Kernel(BaseKernel):
 
 
 def barrier() -> None:
-    """Every thread of the group must reach it. What they wrote to threadgroup memory is then visible."""
+    """A threadgroup barrier, which every thread must reach.
+
+    Writes to threadgroup memory are visible after it.
+    """
     T.evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared"))
 
 
@@ -115,7 +118,7 @@ def quad_width(shape: Shape) -> int:
 
 
 def quad_index(quad: Expr, shape: Shape, width: int) -> Callable[[Expr], Index]:
-    """The index of each lane of a quad, written so that its elements are seen to lie side by side."""
+    """A function from a lane to its element's index, in a form that shows the lanes to be contiguous."""
     if width == 1:
         index = tensors.unravel(quad, shape)
         return lambda _: index

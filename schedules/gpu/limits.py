@@ -7,12 +7,15 @@ from tilery.schedules.machine import KIB, Machine
 SIMD_WIDTH = 32
 """The threads that run in step on Apple's GPUs."""
 FEWEST_THREADS = 2 * SIMD_WIDTH
-"""In a threadgroup that counts towards filling a GPU."""
+"""The fewest threads in a threadgroup that counts towards filling a GPU."""
 THREADGROUP_BYTES = 32 * KIB
 MAX_OPEN_SIZE = 2**24
-"""Bounding each open size lets most of a generic kernel's indexing be 32-bit."""
+"""The largest value of an open size. The bound lets most of a generic kernel's indexing be 32-bit."""
 INFINITY_BITS = 0x7F800000
-"""Passed to kernels as an argument, so that fast-math cannot fold their tests for NaN away."""
+"""The bits of infinity.
+
+Kernels take them as an argument, so that fast-math cannot fold tests for NaN away.
+"""
 
 
 @dataclass(frozen=True)
@@ -20,9 +23,9 @@ class GpuLimits(Machine):
     """The sizes of a GPU, from which its launches are shaped.
 
     Attributes:
-        max_threads: In a threadgroup.
-        max_buffers: That a kernel takes.
-        cores: Those of a base M1.
+        max_threads: The most threads in a threadgroup.
+        max_buffers: The most buffers that a kernel may take.
+        cores: The cores to plan for, by default those of a base M1.
         groups_per_core: The threadgroups that a core needs, to have work while some wait for memory.
     """
 

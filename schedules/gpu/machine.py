@@ -16,7 +16,7 @@ from tilery.schedules.machine import Machine
 
 @dataclass(frozen=True)
 class Gpu(GpuLimits):
-    """`cache_bytes` is a threadgroup's memory.
+    """A GPU as a target. `cache_bytes` is a threadgroup's memory.
 
     `lanes` are the threads of a SIMD group, or 1 if kernels may use neither its matrices nor its shuffles.
     """
@@ -74,4 +74,4 @@ METAL = Gpu(
 )
 """Apple's GPUs from the A14 and M1 on, which have SIMD-group matrices."""
 EMULATED_METAL = dataclasses.replace(METAL, emulated=True)
-"""It has the same kernels, and reads the same tuning records."""
+"""Metal, emulated on the CPU. It has the same kernels, and reads the same tuning records."""

@@ -1,4 +1,4 @@
-"""A scheduled kernel as Metal source, which must pass a gate of what Metal is known to accept."""
+"""Translating a scheduled kernel to Metal source, and checking that against Metal's functions and limits."""
 
 import hashlib
 import json
@@ -83,7 +83,7 @@ def _text(phase: DeviceFunction, name: str, gpu: GpuLimits) -> str:
 
 
 def check(text: str, threads: int, gpu: GpuLimits) -> None:
-    """Neither TVM nor this machine enforces Metal's limits, so they are checked here."""
+    """Raise unless a function keeps to Metal's functions, types and limits. TVM enforces none of them."""
     body = text[text.index(") {\n") :]
     called = set(re.findall(r"\b([A-Za-z_][\w:]*)(?:<[\w, ]+>)? ?\(", body))
     if unknown := sorted(called - ALLOWED):

@@ -1,4 +1,4 @@
-"""Each phase of a scheduled kernel as a device function, which TVM's Metal code generator can print.
+"""Each *phase*, or dispatch, of a scheduled kernel as a device function that TVM can print as Metal.
 
 TVM's runtime binds buffers at offset 0, so a function takes each tensor as a buffer and a byte offset.
 """
@@ -23,12 +23,12 @@ VECTORS = {"float32": "float4", "float16": "half4", "uint16": "ushort4", "uint8"
 
 @dataclass(frozen=True)
 class DeviceFunction:
-    """Its function takes the buffers, their offsets, the sizes, and infinity's bits if it wants them.
+    """One dispatch's function. It takes the buffers, their offsets, the sizes, and perhaps infinity's bits.
 
     Attributes:
         buffers: Positions among the kernel's arguments: its inputs, sizes, output and scratch.
         written: Those of them that it stores to.
-        sizes: Likewise positions.
+        sizes: The positions of the open sizes that it takes.
     """
 
     function: Any
@@ -39,7 +39,11 @@ class DeviceFunction:
 
 
 def phases_of(source: KernelCode, in_place: frozenset[int]) -> Iterator[DeviceFunction]:
-    """`in_place` are the inputs that are the output's bytes. They share its pointer, so none aliases."""
+    """The function for each dispatch.
+
+    `in_place` are the inputs that are the output's bytes. They share its pointer, so that no two arguments
+    alias.
+    """
     function = source.function
     statements = loops.statements_of(function.body.block.body)
     flat = (statement.buffer for statement in statements if isinstance(statement, tirx.DeclBuffer))
@@ -68,7 +72,10 @@ class _Quad:
         return found is not None and found[0] == 1 and found[1] % QUAD == 0
 
     def _stride_and_alignment(self, e: Expr) -> tuple[int, int] | None:
-        """The step from lane to lane, and a number that divides the rest."""
+        """An index's stride from lane to lane, and a divisor of its value in lane 0.
+
+        None if they are unknown.
+        """
         if isinstance(e, tirx.IntImm):
             return 0, abs(int(e.value))
         if isinstance(e, tirx.Var):
@@ -85,6 +92,8 @@ class _Quad:
 
 
 class _Translator(Scalars):
+    """Rewrites one dispatch for Metal: indices are narrowed, and vector loops unrolled."""
+
     def __init__(self, positions: Mapping[Expr, int]) -> None:
         self._positions = positions
         self._values: dict[Expr, Expr | Ranged] = {}

@@ -21,7 +21,7 @@ from tilery.schedules.gpu.kernel import QUAD, Kernel
 from tilery.schedules.gpu.weights import Weight, weight_type_for
 
 Place: TypeAlias = tuple[list[Expr], Index]
-"""An index, and the conditions under which it exists. They never depend on a channel."""
+"""The conditions under which an element exists, and its index. They never depend on a channel."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Factor:
 
 @dataclass(frozen=True)
 class Product:
-    """Each of its four sizes is a box.
+    """A batch of matrix products. The batch, the rows, the columns and the depth may each span several axes.
 
     Attributes:
         place: From a batch, a row and a column to the output.
@@ -88,7 +88,10 @@ def _source(number: int) -> Callable[[Kernel, Index], Expr]:
 def _packed(
     definition: Definition, groups: int, locate: Callable[[Index, Index], Place], transposed: bool = False
 ) -> tuple[Factor, Weight]:
-    """A weight as (groups, *taps, input channels, output channels). `locate` gives all but the last."""
+    """The right factor for a weight that is packed as (groups, *taps, input channels, output channels).
+
+    `locate` gives the index on all axes but the last.
+    """
     weight, layer = definition.shape_at(definition.weight), definition.anchor
     assert layer is not None
     if dims.fixed(weight) is None:
@@ -108,6 +111,7 @@ def _packed(
 
 
 def _under_window(window: Window, x: Shape, n: Expr, channel: Expr, at: Index, taps: Index) -> Place:
+    """The input element that one tap reads for the output pixel `at`."""
     conditions, source = [], []
     axes = zip(at, taps, window.stride, window.dilation, window.pads(x[2:]), x[2:], strict=True)
     for i, tap, stride, dilation, pad, size in axes:
@@ -138,7 +142,10 @@ def _convolution(definition: Definition, op: Conv, out: Shape, x: Shape, weight:
 
 
 def _transposed(definition: Definition, op: ConvTranspose, out: Shape, x: Shape, weight: Shape) -> Product:
-    """Each position within the stride is a batch of its own, with just the taps that reach it."""
+    """A transposed convolution.
+
+    Each position within the stride is a product with just the taps that reach it.
+    """
     window, depth, channels = op.window, weight[0] // op.groups, weight[1]
     phases = [s if d == 1 else 1 for s, d in zip(window.stride, window.dilation, strict=True)]
     pads = [pad[0] for pad in op.pads(x[2:])]

@@ -20,7 +20,10 @@ from tilery.schedules.gpu.limits import FEWEST_THREADS, SIMD_WIDTH, as_gpu
 from tilery.schedules.machine import Machine
 
 LONGEST_SHARE = 32
-"""Of a row, for one thread. A longer row gets a larger team, or if rows are few, several threadgroups."""
+"""The most values of a row for one thread.
+
+A longer row gets a larger team or, if rows are few, several threadgroups.
+"""
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:

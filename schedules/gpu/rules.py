@@ -22,7 +22,10 @@ from tilery.schedules.machine import Claims, Machine
 
 
 def _unclaimed(rule: Rule) -> Rule:
-    """`rule`, declining the larger regions of a CPU, whose steps can be shown as Metal too."""
+    """`rule`, declining the larger regions that a CPU claims.
+
+    They get here when a CPU's step is shown as Metal.
+    """
 
     def guarded(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         heavy, results = definition.heavy, definition.results

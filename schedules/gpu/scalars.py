@@ -21,12 +21,12 @@ PRECISE = (
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
     *("exp2", "exp10", "log2", "log10", "rsqrt", "atan2", "fmod", "divide"),
 )
-"""Under fast-math the plain ones lose accuracy, or give NaN for large arguments."""
+"""The functions taken from `precise::`. Under fast-math the plain ones lose accuracy, or give NaN."""
 _IN_PRELUDE = (
     *("erf", "sigmoid", "pow", "log1p", "hypot", "min", "max"),
     *("isnan", "less", "less_equal", "equal", "opaque"),
 )
-"""Each also takes infinity's bits, which the compiler cannot know, and so cannot assume away."""
+"""The functions of Tilery's prelude. Each also takes infinity's bits, which fast-math cannot assume away."""
 FUNCTIONS = {
     **{name: f"precise::{name}" for name in PRECISE},
     **{name: name for name in ("floor", "ceil", "trunc", "fabs", "copysign")},
@@ -34,7 +34,7 @@ FUNCTIONS = {
     "nearbyint": "rint",
     **{name: f"tilery_{name}" for name in _IN_PRELUDE},
 }
-"""The name of each float32 function, mostly TVM's, and Metal's."""
+"""Metal's name for each float32 function, by TVM's name."""
 WRAPPING = {tirx.Add: "tilery_add", tirx.Sub: "tilery_subtract", tirx.Mul: "tilery_multiply"}
 """The prelude's integer arithmetic. With the operators, an overflow would be undefined."""
 
@@ -93,6 +93,7 @@ def _is_zero(value: Expr) -> bool:
 
 
 def _bounds(kind: type, a: Ranged, b: Ranged) -> tuple[int, int]:
+    """The bounds of a binary operation, by interval arithmetic."""
     if kind in (tirx.Min, tirx.Max):
         pick = min if kind is tirx.Min else max
         return pick(a.low, b.low), pick(a.high, b.high)
@@ -109,7 +110,7 @@ def _bounds(kind: type, a: Ranged, b: Ranged) -> tuple[int, int]:
 def _arithmetic(
     kind: type, a: Expr, b: Expr, is_nonnegative: bool = False, may_overflow: bool = True
 ) -> Expr:
-    """Of two integers. With `is_nonnegative`, neither is negative."""
+    """A binary operation on integers, with floor division and wrap-around spelled out as Metal needs them."""
     if kind in WRAPPING and may_overflow:
         return tirx.call_pure_extern(dtype_of(a), WRAPPING[kind], a, b)
     if kind not in DIVISIONS:
@@ -153,12 +154,13 @@ class Scalars:
         return tirx.call_pure_extern(dtype, FUNCTIONS[name], *arguments, *extra)
 
     def address(self, e: Expr) -> Expr:
-        """An offset in a buffer, which fits because the buffer does."""
+        """An offset in a buffer as an int32. It fits, because the buffer does."""
         if type(e) in _MODULAR:
             return _MODULAR[type(e)](self.address(e.a), self.address(e.b))
         return cast(self.integer(e).expr if dtype_of(e) == "int64" else self.value(e), "int32")
 
     def integer(self, e: Expr) -> Ranged:
+        """An int64 expression with its bounds, narrowed to int32 if those allow it."""
         if isinstance(e, tirx.IntImm):
             return constant(int(e.value))
         if isinstance(e, tirx.Var):
@@ -194,7 +196,7 @@ class Scalars:
         return cast(a.expr, dtype), cast(b.expr, dtype)
 
     def value(self, e: Expr) -> Expr:
-        """With the type that it had."""
+        """Any expression, translated and with its type unchanged."""
         if isinstance(e, tvm.ir.StringImm) or not isinstance(e.ty, tvm.ir.PrimType):
             return self.call(e) if isinstance(e, tvm.ir.Call) else e
         dtype = dtype_of(e)
@@ -232,7 +234,10 @@ class Scalars:
         return _arithmetic(type(e), a, b) if is_signed_arithmetic or is_division else type(e)(a, b)
 
     def _of_floats(self, kind: type, dtype: str, a: Expr, b: Expr) -> Expr:
-        """Under fast-math, Metal's own comparisons may give either answer for a NaN."""
+        """A binary operation on floats.
+
+        Under fast-math, Metal's own comparisons may give either answer for NaN.
+        """
         if kind is tirx.NE:
             return tirx.Not(self._of_floats(tirx.EQ, dtype, a, b))
         if kind in _MIRRORED:

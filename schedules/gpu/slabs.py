@@ -1,4 +1,7 @@
-"""Staging slabs of a product's factors in threadgroup memory, through the ops fused before the product."""
+"""Staging slabs of a product's factors in threadgroup memory, through the ops fused before the product.
+
+A *slab* is a tile's rows of the left factor, or its columns of the right one, over one step of the depth.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

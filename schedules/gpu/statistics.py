@@ -1,7 +1,7 @@
 """Instance, batch and group norm's statistics, in two dispatches that both spread over the GPU.
 
-The pixels are dealt to bands. In the first dispatch a thread finds one band's mean, and its squared
-distances from that mean. In the second a team merges the bands of a channel, or of a group of them.
+The pixels are divided into interleaved *bands*. In the first dispatch a thread finds one band's mean, and its
+squared distances from that mean. In the second a team merges the bands of a channel, or of a group of them.
 Nothing cancels on the way, so float32 is enough.
 """
 
@@ -27,7 +27,10 @@ from tilery.schedules.passes.graph import Graph
 from tilery.schedules.passes.tensor import Tensor
 
 BAND_PIXELS, SHORTEST_BAND, MOST_BANDS = 32, 8, 2048
-"""The moments of the shortest band take a quarter of its own memory."""
+"""The usual and the fewest pixels in a band, and the most bands.
+
+The moments of the shortest band take a quarter as much memory as its pixels.
+"""
 
 
 def claim(graph: Graph, pooled: Tensor) -> list[Tensor]:
@@ -93,12 +96,12 @@ class _Statistics:
         return self.kernel.read(self.x, (image + other, channel, *at))
 
     def _origin(self, image: Expr, channel: Expr) -> Expr:
-        """The first value of the channel or of its group. It is taken from all the others."""
+        """The first value of the channel or of its group. It is subtracted from all the others."""
         first = tensors.divide(channel, self.members)[0] * self.members if self.members > 1 else channel
         return self._value(image, first, 0)
 
     def _length(self, band: Expr) -> Expr:
-        """Zero for a band beyond the pixels, which an open size may have."""
+        """The pixels in a band. It is zero for a band beyond the pixels, which an open size may have."""
         return tensors.divide(self.pixels + (self.bands - 1) - band, self.bands)[0]
 
     def _slot(self, image: Expr, channel: Expr, band: Expr) -> Expr:

@@ -16,7 +16,7 @@ from tilery.schedules.gpu.kernel import QUAD
 from tilery.schedules.gpu.limits import SIMD_WIDTH, GpuLimits
 
 SIDE = 8
-"""Of a SIMD-group matrix."""
+"""The side of a SIMD-group matrix."""
 SIMD_GROUPS = 4
 """The SIMD groups in the threadgroup of a tiled product."""
 SKEW = 4
@@ -44,11 +44,12 @@ class Tiling:
 
     @property
     def pitch(self) -> int:
-        """Of the right slab, and of the sums."""
+        """The row pitch of the right slab, and of the sums."""
         return self.columns + SKEW
 
     @property
     def floats(self) -> int:
+        """The floats of threadgroup memory that it needs."""
         right = 0 if self.halves else self.depth * self.pitch
         return max(self.rows * self.left_pitch + right, self.rows * self.pitch)
 
@@ -84,7 +85,7 @@ class Sums(abc.ABC):
 
 
 class MatrixSums(Sums):
-    """Each SIMD group has a nearly square part of the tile, in 8×8 matrices."""
+    """Sums in SIMD-group matrices. Each SIMD group has a nearly square part of the tile."""
 
     method = "SIMD-group matrices"
 
@@ -132,7 +133,7 @@ class MatrixSums(Sums):
 
 
 class ThreadSums(Sums):
-    """Each thread has up to 8×4 sums of its own, so that a value that it loads serves several of them."""
+    """Sums in each thread's own registers, up to 8×4, so that a loaded value serves several of them."""
 
     method = "register tiles"
 

@@ -24,7 +24,7 @@ from tilery.schedules.gpu.weights import WeightType
 from tilery.schedules.machine import Machine
 
 OPEN_SIZE = 4096
-"""Assumed of a side whose size is open."""
+"""What a product's rows, columns or depth are taken to be if they are open."""
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
@@ -101,7 +101,10 @@ class _Block:
 def emit_product(
     product: Product, tiling: Tiling, kernel: Kernel, finish: Callable[[Index, Expr], None]
 ) -> None:
-    """`finish` is given each sum, at the index where the product places it."""
+    """The dispatch of a tiled product, and one that adds up its splits if it has any.
+
+    `finish` is given each sum, at the index where the product places it.
+    """
     sums, weight = sums_for(kernel.machine), product.weight
     tiling = replace(tiling, halves=weight is not None and weight.type is WeightType.HALVES)
     rows, columns = dims.volume(product.rows), dims.volume(product.columns)

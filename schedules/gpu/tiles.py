@@ -12,16 +12,17 @@ TILES = (
     *((64, 64), (32, 64), (64, 32), (32, 32), (128, 16), (128, 8), (16, 128), (8, 128), (32, 8)),
     *((32, 16), (16, 32), (16, 16), (8, 32)),
 )
-"""Rows and columns."""
+"""The candidate tiles, as rows and columns."""
 FEWEST_ROWS = SIDE // 2
-"""With fewer, most of each 8×8 matrix would be wasted."""
+"""The fewest rows in a tiled product. With fewer, most of each 8×8 matrix would be wasted."""
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
+"""The candidate numbers of threadgroups that share one tile's depth (split-K)."""
 SHORTEST_SHARE = 64
-"""Of the depth. With less, a threadgroup would spend more on its partial sums than on its products."""
+"""The least depth in a split. With less, its partial sums would cost more than its products."""
 MOVE_COST = 2 * SIDE
-"""Of a float that is loaded or stored, in multiply-adds."""
+"""The cost of loading or storing a float, in multiply-adds."""
 DISPATCH_COST = 4_000_000
-"""Of the dispatch that adds the splits, in multiply-adds: about 3 µs of a base GPU."""
+"""The cost of the dispatch that adds the splits, in multiply-adds: about 3 µs of a base GPU."""
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,17 @@ class Work:
         return self.batch * ceil_div(self.rows, tile[0]) * ceil_div(self.columns, tile[1]) * splits
 
     def cost(self, tile: tuple[int, int], splits: int = 1) -> int:
-        """In multiply-adds, counting staging, partial sums and what is wasted at the edges."""
+        """The cost in multiply-adds, counting staging, partial sums and what is wasted at the edges."""
         products = self.groups(tile) * self.depth * (tile[0] * tile[1] + MOVE_COST * sum(tile))
         partial_sums = 2 * MOVE_COST * splits * self.batch * self.rows * self.columns
         return products + (partial_sums + DISPATCH_COST if splits > 1 else 0)
 
 
 def choose_tiling(work: Work, gpu: GpuLimits, knobs: Knobs) -> Tiling:
-    """The cheapest that fills the GPU. If none does, the one that would end first on the cores it uses."""
+    """The cheapest tiling that fills the GPU.
+
+    If none does, the one that would end first on the cores it uses.
+    """
 
     def rank(tile: tuple[int, int], splits: int) -> tuple[bool, float]:
         idleness = max(gpu.busy_groups / work.groups(tile, splits), 1)

@@ -1,4 +1,4 @@
-"""The steps that steer a loop whose turns follow from shapes: a recurrent layer's, or one over tiles.
+"""The steps that control a loop whose *turns*, or iterations, follow from shapes, such as an RNN's.
 
 The host knows how many turns there are, and queues the loop's dispatches that often. The number of the turn
 is on the device, so every turn has the same functions and arguments.
@@ -33,7 +33,10 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 
 
 def _repeat(op: Repeat, kernel: Kernel) -> None:
-    """A carried value goes by way of scratch, since a new one may be a view of another old one."""
+    """The end of a turn: update the loop's carried values and stacked results, and count the turn.
+
+    A carried value goes by way of scratch, since a new one may be a view of another old one.
+    """
     _, turn, *operands = kernel.source_operands()
     pairs = zip(operands[::2], operands[1::2], strict=True)
     changed = [(old, new) for old, new in pairs if old is not new and 0 not in old.storage.shape]

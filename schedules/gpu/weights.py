@@ -22,11 +22,11 @@ from tilery.schedules.gpu.kernel import Kernel
 
 MANTISSA_BITS, EXPONENT_MASK, EXPONENT_BIAS = 23, 0x7F800000, 127
 TOP_EXPONENT = 14
-"""Of a column's largest half. At 15, rounding could take it to infinity."""
+"""The exponent to which a column's largest weight is scaled. At 15, rounding could make it infinite."""
 
 
 class WeightType(enum.Enum):
-    """The value is the type of an element."""
+    """How a weight is stored. The value is the type of an element."""
 
     FLOATS = "float32"
     HALVES = "float16"
@@ -34,20 +34,20 @@ class WeightType(enum.Enum):
 
 
 def weight_type_for(definition: Definition, layer: Stage) -> WeightType:
-    """A weight that changes from run to run stays as it is, since narrowing it would move more bytes."""
+    """How to store a layer's weight. One that changes from run to run is not worth narrowing."""
     if definition.repacks or layer.arithmetic is Arithmetic.FLOAT32:
         return WeightType.FLOATS
     return WeightType.BYTES if layer.arithmetic.has_whole_weights else WeightType.HALVES
 
 
 def _power_of_two(exponent: Expr) -> Expr:
-    """From a float's biased exponent."""
+    """The float with this biased exponent and a mantissa of 1."""
     return tirx.reinterpret("float32", exponent.astype("int32") << MANTISSA_BITS)
 
 
 @dataclass(frozen=True)
 class _OfColumns(Op, stored_as="gpu_of_columns"):
-    """`axes` are those that tell a weight's columns apart."""
+    """The base of the ops that narrow a weight. `axes` are those that tell its columns apart."""
 
     axes: tuple[int, ...]
     halves: bool
@@ -76,6 +76,8 @@ class _OfColumns(Op, stored_as="gpu_of_columns"):
 
 
 class ColumnKeys(_OfColumns, stored_as="gpu_column_keys"):
+    """The table of each column's byte: an exponent for halves, or a zero point for bytes."""
+
     def shape(self, *shapes: Shape) -> Shape:
         return tuple(shapes[0][axis] for axis in self.axes)
 
@@ -88,6 +90,8 @@ class ColumnKeys(_OfColumns, stored_as="gpu_column_keys"):
 
 
 class NarrowColumns(_OfColumns, stored_as="gpu_narrow_columns"):
+    """The weight as halves or bytes, relative to each column's key."""
+
     def shape(self, *shapes: Shape) -> Shape:
         return shapes[0]
 
@@ -108,7 +112,10 @@ class NarrowColumns(_OfColumns, stored_as="gpu_narrow_columns"):
 
 @dataclass(frozen=True)
 class Weight:
-    """The input at `position`, rearranged by `ops` to `shape`, of which `axes` tell the columns apart."""
+    """A layer's weight: the input at `position`, which `ops` rearrange to `shape`.
+
+    `axes` are those of that shape which tell its columns apart.
+    """
 
     position: int
     ops: tuple[Op, ...]
@@ -120,7 +127,7 @@ class Weight:
     def packed(
         definition: Definition, ops: tuple[Op, ...], axes: tuple[int, ...], type_: WeightType
     ) -> "Weight":
-        """The anchor's. Negative `axes` count from the last."""
+        """The anchor's weight, rearranged by `ops`. Negative `axes` count from the last."""
         shape = definition.shape_at(definition.weight)
         for op in ops:
             shape = op.shape(shape)
@@ -128,7 +135,7 @@ class Weight:
 
     @staticmethod
     def unmoved(definition: Definition, layer: Stage) -> "Weight":
-        """That of a convolution or a dense layer, in the graph's layout."""
+        """The weight of a convolution or a dense layer, in the graph's layout."""
         position = layer.sources[1]
         return Weight(
             position, (Identity(),), definition.shape_at(position), (0,), weight_type_for(definition, layer)
@@ -147,7 +154,7 @@ class Weight:
 
     @property
     def note(self) -> str:
-        """For the end of a schedule's description."""
+        """The suffix of a schedule's description that names its type."""
         return "" if self.type is WeightType.FLOATS else f", weights in {self.type.name.lower()}"
 
     @property

@@ -14,6 +14,7 @@ __all__ = ["program_of", "read", "write"]
 
 
 def program_of(listing: Listing, machine: Machine) -> Program:
+    """Write a listing as a module, and read the program back from that."""
     calls = (*listing.prepare, *listing.main)
     slots = [*listing.arrays.values(), *listing.inputs.values(), *(s for call in calls for s in call.outputs)]
     records = {slot.record.handle: slot.record for slot in slots if slot.record}

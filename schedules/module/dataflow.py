@@ -55,7 +55,10 @@ class Operation:
 
 
 class Dataflow:
-    """Build it inside the function's `size_scope`."""
+    """The parameters, operations and result of a Relax function.
+
+    Build it inside that function's `size_scope`.
+    """
 
     def __init__(self, function: Any, has_counts: bool = False) -> None:
         self._has_counts = has_counts

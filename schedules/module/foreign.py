@@ -61,7 +61,7 @@ def conformed(
 
 
 def _specialized(function: Any, operands: Sequence[Any]) -> Any:
-    """With the call's values for its scalar parameters, and for the variables in its buffers' shapes."""
+    """The function with the call's values for its scalar parameters, and for its buffers' sizes."""
     pairs = list(zip(function.params, operands, strict=True))
     known = [(parameter, given) for parameter, given in pairs if not isinstance(given, ArrayType)]
     buffers = [(parameter, given) for parameter, given in pairs if isinstance(given, ArrayType)]
@@ -77,7 +77,7 @@ def _specialized(function: Any, operands: Sequence[Any]) -> Any:
 
 
 def _parallelized(function: Any, machine: Machine) -> Any:
-    """With the outer loops of each unscheduled block shared among threads, where TVM can prove it safe."""
+    """The function with the outer loops of each unscheduled block made parallel, where TVM finds it safe."""
     blocks = find_all(function.body, s_tir.SBlock)
     if not any(block.iter_vars for block in blocks) or any(
         loop.kind != SERIAL for loop in find_all(function.body, tirx.For)
@@ -110,7 +110,7 @@ def _without_blocks(function: Any) -> Any:
 
 
 def _flat(function: Any) -> Any:
-    """With every access made by one index, and to a parameter only through a view."""
+    """The function with every access made by one index, and to a parameter only through a flat view."""
     parameters = {parameter.id_ for parameter in function.params}
     accessed = [load.source for load in find_all(function.body, tvm.ir.TensorLoad)]
     accessed += [

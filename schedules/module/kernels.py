@@ -92,7 +92,7 @@ class KernelReader:
         )
 
     def _measured(self, code: KernelCode, types: Sequence[ArrayType]) -> KernelCode:
-        """`code` with the scratch and launches that its TIR has, once its buffers are seen to fit `types`."""
+        """`code` with the scratch and launches that its TIR has. It raises unless its buffers fit `types`."""
         parameters = list(code.function.params)
         sizes = [parameter for parameter in parameters if not tirx.is_buffer_var(parameter)]
         with size_scope(dict(zip(code.symbols, sizes, strict=True)), self._roundings):

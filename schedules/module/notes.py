@@ -70,7 +70,7 @@ class KernelNote:
 
 @dataclass(frozen=True)
 class Notes:
-    """Tensors are known by the names of their Relax variables.
+    """All the notes of a module. Tensors are known by the names of their Relax variables.
 
     Attributes:
         calls: By the call's first result.

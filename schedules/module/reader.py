@@ -118,6 +118,7 @@ class _Reader:
         return self.types[self.notes.tensors[name].storage]
 
     def noted_slot(self, name: str) -> Slot:
+        """The slot that the note of this name describes."""
         note = self.notes.tensors[name]
         record = None if note.record is None else self._records[note.record]
         if record and note.is_temporary and record.allocator != "temporary":
@@ -126,7 +127,7 @@ class _Reader:
         return Slot(note.name, note.handle, storage, record, note.pinned, phase, note.is_state)
 
     def new_slot(self, value: Value, phase: TrainingPhase) -> Slot:
-        """For a tensor that a pass added. It holds no node of the graph."""
+        """A slot for a tensor that a pass added. It holds no node of the graph."""
         name = value.name or "unused"
         while name in self._names:
             name += "'"
@@ -165,7 +166,10 @@ class _Function:
         self._names[value], self._slots[value] = name, slot or self._reader.noted_slot(name)
 
     def take_parameters(self, leading: Sequence[str], weights: Mapping[str, Slot]) -> list[Slot]:
-        """`leading` are known by position. Any of `weights` may follow, and are known by name."""
+        """The slots of the parameters.
+
+        The `leading` ones are matched by position, and any `weights` by name.
+        """
         parameters = self._flow.parameters
         others = [value.name for value in parameters[len(leading) :]]
         if len(parameters) < len(leading) or len(weights.keys() & set(others)) < len(others):
@@ -179,6 +183,7 @@ class _Function:
         return [self._slots[value] for value in parameters]
 
     def take_results(self, names: Sequence[str]) -> list[Slot]:
+        """The slots of the results, which must have the types of the notes `names`."""
         result = self._flow.result
         results = list(result) if isinstance(result, list) else [result]
         if len(results) != len(names):
@@ -195,6 +200,7 @@ class _Function:
         return [self._slots[value] for value in results]
 
     def calls(self) -> Iterator[Candidate]:
+        """The operations in order, each with whatever its note still permits."""
         slots, noted = self._slots, self._notes.tensors
         taken, phase = set(self._names.values()), TrainingPhase.FORWARD
         for operation in self._flow.operations:
@@ -252,6 +258,7 @@ class _Function:
         )
 
     def copy(self, source: Slot, result: Slot) -> Step:
+        """A step that copies one tensor to another."""
         given, made = (Value("", _type_of(slot.storage)) for slot in (source, result))
         operation = Operation(None, None, [given], [given], [made])
         kernel = self._reader.kernels.called_by(operation, None, self._machine)
@@ -270,7 +277,10 @@ def _step(
     names: tuple[tuple[str, ...], tuple[str, ...]] | None = None,
     overwritable: Sequence[int] = (),
 ) -> Step:
-    """`names` are the nodes and their filters. `overwritable` are positions among the inputs."""
+    """The step for a call.
+
+    `names` are its nodes and their filters, and `overwritable` positions of inputs.
+    """
     free: tuple[Slot, ...] = ()
     if overwritable:
         kept = [slot for position, slot in enumerate(inputs) if position not in overwritable]

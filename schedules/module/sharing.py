@@ -18,7 +18,7 @@ class Candidate:
     Attributes:
         step: What runs it. A reshape has none, until it turns out to need a copy.
         is_as_written: Its kernel is the one that it was written with.
-        has_written_inputs: So are its inputs.
+        has_written_inputs: Its inputs are those that it was written with.
         in_place_concat: It was written as a concatenation whose producers write straight into the result.
     """
 

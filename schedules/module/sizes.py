@@ -9,7 +9,7 @@ from tilery.dsl.symbolic.tensors import Expr
 
 
 def symbol_of(size: object) -> Symbol | None:
-    """The symbol, if the size is nothing else."""
+    """The symbol that a size is, or None if it is a number or a compound expression."""
     if isinstance(size, Dim) and isinstance(atom := size.terms[0][0][0], Symbol) and size == Dim.of(atom):
         return atom
     return None
@@ -38,5 +38,5 @@ def size_scope(variables: Mapping[Symbol, Expr], roundings: Sequence[Dim]) -> It
 
 
 def same_shape(a: Shape, b: Shape) -> bool:
-    """Open sizes that may differ are assumed equal, which is checked when they are known."""
+    """Whether two shapes may be equal. Open sizes are assumed to be, which is checked once they are known."""
     return len(a) == len(b) and all(dims.unify(x, y) is not None for x, y in zip(a, b, strict=True))

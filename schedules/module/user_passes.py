@@ -96,7 +96,7 @@ def _bound(module: Any, constants: Mapping[Any, Any]) -> Any:
 
 
 def _unbound(module: Any, constants: Mapping[Any, Any]) -> Any:
-    """With a parameter of `main` again for each weight that the passes left alone.
+    """The inverse of `_bound`: each weight that the passes left alone becomes a parameter of `main` again.
 
     Those are then computed by `prepare`, so that edits to its kernels count, and are stored only once.
     """

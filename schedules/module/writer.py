@@ -21,6 +21,7 @@ LONGEST_NAME = 48
 
 
 def write(listing: Listing) -> Any:
+    """The module with `prepare`, `main`, their kernels and the notes."""
     writer = _Writer(listing.counts)
     results = [*listing.outputs.values(), *listing.updates.values()]
     writer.function("prepare", list(listing.arrays.values()), listing.prepare, listing.weights)
@@ -96,7 +97,7 @@ class _Writer:
         return [relax.VarBinding(whole, expression), *items]
 
     def _kernel(self, code: KernelCode, call: Call) -> tuple[int, Any]:
-        """Its position among the notes, and its global variable."""
+        """A kernel's position among the notes, and its global variable. It is added at its first call."""
         if code not in self._kernels:
             name = "_".join(dict.fromkeys(stage.op.kind for stage in call.definition.stages))[:LONGEST_NAME]
             variable = self.builder.add_func(code.function, _identifier(name))

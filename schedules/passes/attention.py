@@ -15,11 +15,14 @@ from tilery.schedules.passes.tensor import Tensor
 from tilery.schedules.permutations import is_permutation
 
 WIDEST_HEAD = 1024
-"""A block of queries and one of results, each this wide, stay in cache."""
+"""The largest head size. A block of queries and one of results, each this wide, stay in cache."""
 
 
 def claim(graph: Graph, last: Tensor) -> list[Tensor]:
-    """All that comes before the second product, back to the projections."""
+    """If `last` is an attention's second product, the tensors before it that its kernel computes too.
+
+    They reach back through the softmax and the first product to the moves that split projections into heads.
+    """
     if not _is_product(graph, last) or not (weights := _up_to_softmax(graph, last)):
         return []
     softmax, rank = weights[-1], len(weights[-1].shape)
@@ -48,12 +51,16 @@ def _is_product(graph: Graph, tensor: Tensor) -> bool:
 
 
 def _is_light(op: Op) -> bool:
+    """Whether an op on an operand is cheap enough to be applied as the kernel reads."""
     is_view = is_permutation(op) or isinstance(op, Slice | Split | Crop | Expand)
     return is_view or (op.cheap and op.access is Access.POINTWISE)
 
 
 def _up_to_softmax(graph: Graph, last: Tensor) -> list[Tensor]:
-    """What lies between, and then the softmax. PyTorch guards it with `where(isnan(p), 0, p)`."""
+    """The tensors from the second product's left operand back to a softmax along rows, or none.
+
+    PyTorch's guard against fully masked rows, `where(isnan(p), 0, p)`, may lie among them.
+    """
     chain = light_chain(graph, graph[last.sources[0]], lambda op: isinstance(op, Reshaping | Identity))
     softmax = graph[(chain or [last])[-1].sources[0]]
     if not is_private(graph, softmax):

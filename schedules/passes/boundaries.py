@@ -10,11 +10,11 @@ from tilery.schedules.passes.graph import Graph, Maker
 from tilery.schedules.passes.tensor import Id, Tensor
 
 GATHER_CHANNELS = 8
-"""Below this many channels, kernels read NCHW images directly. From it on, a copy to NHWC pays."""
+"""The fewest channels for which a copy to NHWC pays. With fewer, kernels read NCHW images directly."""
 
 
 def copy_to_channels_last(graph: Graph, planar: Sequence[Callable[[Graph, Tensor], bool]] = ()) -> Graph:
-    """Inputs and outputs are NCHW. One that a spatial op reads gets a twin, which is free to be NHWC.
+    """Copy each graph input or output that a spatial op reads. Those are NCHW, and a copy may be NHWC.
 
     A layer from an input to an output needs none, if the target claims it as `planar`.
     """
@@ -36,7 +36,7 @@ def copy_to_channels_last(graph: Graph, planar: Sequence[Callable[[Graph, Tensor
 
 
 def _ends_in_an_output(graph: Graph, layer: Tensor) -> bool:
-    """Whether just an epilogue reads it, and that gives one output which nothing reads."""
+    """Whether the layer is read only by ops of its epilogue, and those end in one graph output."""
     reached, waiting, ends = {layer.id}, [layer], list[Id]()
     while waiting:
         tensor = waiting.pop()
@@ -56,7 +56,7 @@ def _is_worth_transposing(tensor: Tensor) -> bool:
 
 
 def copy_outputs(graph: Graph) -> Graph:
-    """Every run writes each output and each update, and no two are one array. A copy sees to that."""
+    """Copy each output or update that no kernel would write in every run, or that is also another's array."""
     facts, updated = graph.facts, set(graph.updates.values())
     unfit = {id for id in graph.outputs.values() if not graph[id].op or facts[id].static or id in updated}
     graph = _with_outputs_copied(graph, unfit)

@@ -48,7 +48,10 @@ def typed_graph(snapshot: Snapshot, input_shapes: Mapping[str, Shape]) -> Graph:
 
 
 def _with_checks(graph: Graph) -> Graph:
-    """What a shape rule assumes of a count is checked in each run, as one of the op's inputs is copied."""
+    """Insert a `Check` before each op whose shape rule assumed something of a size that depends on data.
+
+    The check runs in each run, as it copies one of the op's inputs.
+    """
     if not graph.counts:
         return graph
     maker, tensors = Maker(graph), []

@@ -8,7 +8,7 @@ from tilery.schedules.passes.tensor import Tensor
 from tilery.schedules.permutations import follow_axis, is_permutation
 
 LONGEST = 8
-"""The light ops in one chain. It bounds the depth of a kernel's expressions."""
+"""The most ops in one chain. It bounds the depth of a kernel's expressions."""
 
 
 def is_private(graph: Graph, tensor: Tensor) -> bool:
@@ -20,7 +20,10 @@ def is_private(graph: Graph, tensor: Tensor) -> bool:
 
 
 def light_chain(graph: Graph, tensor: Tensor, accepts: Callable[[Op], bool]) -> list[Tensor]:
-    """`tensor` and what comes before it, for as long as each is private, accepted and has one main input."""
+    """The chain of producers from `tensor` upwards, while each is private, accepted and has one main input.
+
+    The main input is a move's first one, or else the one with the result's shape.
+    """
     chain: list[Tensor] = []
     while len(chain) < LONGEST and tensor.op and accepts(tensor.op) and is_private(graph, tensor):
         sources = graph.sources(tensor)

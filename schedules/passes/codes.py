@@ -1,4 +1,7 @@
-"""Keeping quantized activations in 8 bits: moves and concatenations take the codes, and not their values."""
+"""Passes that keep quantized activations as *codes*, their 8-bit integers, for as long as possible.
+
+Moves and concatenations then copy bytes, and each reader converts as it reads.
+"""
 
 from dataclasses import dataclass
 
@@ -16,12 +19,13 @@ from tilery.schedules.passes.rebuilding import Rebuilder, becoming
 from tilery.schedules.passes.tensor import Tensor
 
 DECODERS = (Dequantize, Centre)
+"""The ops that turn codes into floats."""
 _MOVES = (Reshaping, Transpose, Slice, Split, Crop, Gather, Expand, Tile, Upsample, Blocks)
 
 
 @dataclass(frozen=True)
 class FlipSign(Pointwise, stored_as="flip_sign"):
-    """Codes of the other sign, 128 away. Differences between codes stay the same."""
+    """Converts between int8 and uint8 codes by adding or subtracting 128, which keeps their differences."""
 
     to: str
     cheap = True
@@ -55,7 +59,7 @@ def are_scalars(settings: list[Tensor]) -> bool:
 
 
 def unify_signs(graph: Graph, dtype: str) -> Graph:
-    """Activations' codes take the sign that the target's instruction wants, so it reads them in place."""
+    """Convert activations' codes to `dtype`, so that the target's instruction reads them in place."""
     if not has_codes(graph):
         return graph
     new = Rebuilder(graph)
@@ -86,7 +90,10 @@ def unify_signs(graph: Graph, dtype: str) -> Graph:
 
 
 def move_codes(graph: Graph) -> Graph:
-    """Dequantize after moves, and quantize before concatenations. What then meets its inverse cancels."""
+    """Sink dequantizations below moves, and hoist quantizations above concatenations.
+
+    A quantization that then meets its inverse cancels with it.
+    """
     if not has_codes(graph):
         return graph
     new = Rebuilder(graph)

@@ -15,7 +15,10 @@ from tilery.schedules.passes.patterns import Emit, Match, Pattern, Replacement, 
 from tilery.schedules.passes.tensor import Tensor
 
 LEAST_CHANNELS = 32
-"""With fewer inputs, a 1×1 convolution costs no more than the passes over its result that a split adds."""
+"""The fewest input channels for which a 1×1 convolution is moved.
+
+With fewer, it costs no more than the passes over its result that splitting it adds.
+"""
 USUAL_SIDE = 512
 """What an open size is taken to be, to tell whether a resize enlarges."""
 
@@ -34,12 +37,16 @@ def _as_convolution(match: Match, emit: Emit) -> Replacement:
 
 
 def _pieces(match: Match) -> list[Tensor]:
+    """The inputs of the concatenation that the layer reads, or else just its input."""
     x = match["x"]
     return match.graph.sources(x) if x.op == Concat(1) and is_private(match.graph, x) else [x]
 
 
 def _for_any_channels(op: Op | None) -> Op | None:
-    """A linear resampling of the spatial axes alone. ONNX's may also state the channels, which must go."""
+    """If `op` is a linear resampling, the same op for any number of channels, and otherwise None.
+
+    ONNX's Resize may state the number of channels, which the convolution changes.
+    """
     if isinstance(op, Resize) and not op.region and all(scale in (None, (1, 1)) for scale in op.scales[:2]):
         return replace(op, sizes=(None, None, *op.sizes[2:]))
     return op if isinstance(op, Upsample) else None
@@ -56,6 +63,7 @@ def _is_enlarged(graph: Graph, piece: Tensor, outputs: int) -> bool:
 
 
 def _reads_enlarged(match: Match) -> bool:
+    """Whether the match is a 1×1 convolution, part of whose input is worth convolving before a resize."""
     op, weight, shape = match["op"], match["weight"], match.root.shape
     is_pointwise = op.groups == 1 and {*op.window.kernel, *op.window.stride} == {1}
     if not is_pointwise or any(pad != (0, 0) for pad in op.window.pads(shape[2:])) or 0 in shape:

@@ -14,7 +14,7 @@ from tilery.schedules.passes.tensor import Id, Tensor
 
 
 def decompose(graph: Graph, fused: bool) -> Graph:
-    """Equal parts of different nodes are computed once. Each node keeps a tensor of its own."""
+    """Replace each op with its `parts`, and merge equal parts. Each node keeps a tensor of its own."""
     decomposition = _Decomposition(graph, fused)
     for tensor in graph:
         if tensor.op is None or tensor.origin:

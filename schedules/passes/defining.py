@@ -21,7 +21,7 @@ def define(
     storage: Mapping[Id, Storage],
     is_static: Callable[[Id], bool],
 ) -> tuple[Definition, list[Id]]:
-    """The definition, and the tensor that each of its inputs is."""
+    """The definition of a region with these members, and the id of each of its inputs."""
     own = [tensor.id for tensor in members]
     inputs = [id for id in dict.fromkeys(id for tensor in members for id in tensor.sources) if id not in own]
     position = {id: number for number, id in enumerate(inputs + own)}

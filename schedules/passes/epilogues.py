@@ -16,7 +16,10 @@ from tilery.schedules.storage import channels_last
 
 
 def fuse_permutations(graph: Graph) -> Graph:
-    """A kernel writes vectors along one axis. It takes in the light regions after it that keep them."""
+    """Merge into each kernel the regions of permutations and pointwise ops after it.
+
+    A kernel writes vectors along one axis, so only regions that keep that axis whole are merged.
+    """
     readers, position = graph.reading_regions, graph.positions
     merged: dict[Region, Region | None] = {}
     for region in graph.regions:
@@ -48,6 +51,7 @@ def _is_view(graph: Graph, chain: list[Region]) -> bool:
 
 
 def _vector_axis(graph: Graph, region: Region) -> int | None:
+    """The axis along which a region's kernel writes its vectors, or None if it takes no permutations."""
     anchor, facts = graph.anchor(region.members), graph.facts[region.results[0]]
     if anchor is None or len(region.results) > 1 or facts.static or facts.is_weight:
         return None
@@ -61,7 +65,10 @@ def _vector_axis(graph: Graph, region: Region) -> int | None:
 
 
 def _axis_after(graph: Graph, region: Region, source: Id, axis: int) -> int | None:
-    """Where that axis of `source` ends up, if each element of the result comes from one of its own."""
+    """The axis of a region's result that `axis` of its input `source` becomes.
+
+    It is None unless the region only permutes `source` and applies pointwise ops to it.
+    """
     facts, result = graph.facts, region.results[0]
     if (
         graph[source].materialized

@@ -30,15 +30,19 @@ from tilery.schedules.passes.graph import Graph, Region
 from tilery.schedules.passes.tensor import Id, Tensor
 
 ProducerClaim: TypeAlias = Callable[[Graph, Tensor], Sequence[Tensor]]
-"""The tensors before a heavy one that its kernel should compute too. Nothing else may read them."""
+"""A function that gives the tensors before a heavy one which its kernel should compute too.
+
+Nothing else may read them.
+"""
 ReaderClaim: TypeAlias = Callable[[Op, Shape, Op], bool]
 """Whether the kernel of an anchor, whose result has some shape, can also compute an op that reads that."""
 
 MAX_MEMBERS = 24
-"""Bounds a kernel's arguments, and the depth of its expression."""
+"""The most tensors in a region. It bounds a kernel's arguments, and the depth of its expression."""
 MAX_MOVES = 4
-"""Index arithmetic nests with each move, and would soon cost more than a copy."""
+"""The most moves in a region. Index arithmetic nests with each, and would soon cost more than a copy."""
 _READS_CODES = (Weighted, Matmul, Pool, Reduce, Resize, Softmax, LayerNorm, Standardize, InstanceStatistics)
+"""The heavy ops whose rules can decode 8-bit codes as they read."""
 
 
 def separate(graph: Graph) -> Graph:
@@ -62,7 +66,7 @@ def fuse(graph: Graph, claims: Sequence[ProducerClaim] = ()) -> Graph:
 
     position = {tensor.id: number for number, tensor in enumerate(computed)}
     decoded: set[Id] = set()
-    anchors: dict[Id, int] = {}  # the position of the last heavy op from which only pointwise ones lead to it
+    anchors: dict[Id, int] = {}  # the position of the last heavy op that reaches it through pointwise ops
     for tensor in computed:
         inherited = (anchors.get(id, -1) for id in tensor.sources if tensor.is_pointwise)
         anchors[tensor.id] = position[tensor.id] if tensor.is_heavy else max(inherited, default=-1)
@@ -97,13 +101,17 @@ def fuse(graph: Graph, claims: Sequence[ProducerClaim] = ()) -> Graph:
 
 
 def claimed_by(graph: Graph, tensor: Tensor, claims: Sequence[ProducerClaim]) -> Sequence[Tensor]:
+    """The producers that the first willing claim adds to a heavy tensor's kernel."""
     if not tensor.is_heavy or graph.facts[tensor.id].static:
         return ()
     return next(filter(None, (claim(graph, tensor) for claim in claims)), ())
 
 
 def decoders(graph: Graph, heavy: Tensor) -> list[Tensor]:
-    """What turns 8-bit codes into a heavy op's inputs. It is done as they are read, so codes are stored."""
+    """The tensors that turn 8-bit codes into a heavy op's inputs.
+
+    They join its kernel, so only codes are stored.
+    """
     if not isinstance(heavy.op, _READS_CODES):
         return []
     moves = (Pad, Upsample) if isinstance(heavy.op, Weighted) else ()
@@ -121,6 +129,7 @@ def decoders(graph: Graph, heavy: Tensor) -> list[Tensor]:
 
 
 def _joins_epilogue(graph: Graph, tensor: Tensor, members: list[Id]) -> bool:
+    """Whether `tensor` can join, as a pointwise op or as the anchor, the region `members` that reads it."""
     if tensor.shape != graph[members[-1]].shape or not all(t.is_pointwise for t in graph.readers[tensor.id]):
         return False
     if tensor.is_heavy:
@@ -132,7 +141,7 @@ def _joins_epilogue(graph: Graph, tensor: Tensor, members: list[Id]) -> bool:
 
 
 def _joins_prologue(graph: Graph, own: list[Id], reader: list[Id]) -> bool:
-    """Whether `reader` should compute `own`'s elements where it needs them."""
+    """Whether the region `own` should be inlined into the region `reader`, which alone reads it."""
     ops = [op for id in own if (op := graph[id].op)]
     moves = [op for id in own + reader if (op := graph[id].op) and op.access is Access.MOVE]
     if graph.anchor(own) or len(own) + len(reader) > MAX_MEMBERS or len(moves) > MAX_MOVES:
@@ -156,7 +165,7 @@ def _joins_prologue(graph: Graph, own: list[Id], reader: list[Id]) -> bool:
 
 
 def _repeats_cheaply(op: Op) -> bool:
-    """Cheap, and leaves channels side by side so that they still load as vectors."""
+    """Whether an op is cheap to recompute at each read, and keeps channels contiguous."""
     if isinstance(op, Pad):
         return all(pad == (0, 0) for pad in op.pads[:2])
     if isinstance(op, Upsample):

@@ -76,7 +76,7 @@ class Graph:
         return iter(self.tensors.values())
 
     def having(self, tensors: Iterable[Tensor]) -> "Graph":
-        """With these tensors in place of all its own."""
+        """The graph with these tensors in place of all its own."""
         return replace(self, tensors={tensor.id: tensor for tensor in tensors})
 
     def sources(self, tensor: Tensor) -> list[Tensor]:
@@ -84,7 +84,7 @@ class Graph:
 
     @cached_property
     def readers(self) -> Mapping[Id, list[Tensor]]:
-        """The tensors that read each, once each."""
+        """For each tensor, the tensors that read it, without repeats."""
         readers: dict[Id, list[Tensor]] = {id: [] for id in self.tensors}
         for tensor in self:
             for id in dict.fromkeys(tensor.sources):
@@ -107,6 +107,7 @@ class Graph:
 
     @cached_property
     def facts(self) -> Mapping[Id, Facts]:
+        """What is known of each tensor from its sources."""
         facts: dict[Id, Facts] = {}
         for tensor in self:
             facts[tensor.id] = facts_of(tensor, [facts[id] for id in tensor.sources])
@@ -119,12 +120,15 @@ class Graph:
 
     @cached_property
     def visible(self) -> frozenset[Id]:
-        """The inputs, outputs, counts and trained parameters. Others read them, so they are NCHW."""
+        """The tensors that code outside the kernels reads or writes, and which are therefore row-major.
+
+        They are the inputs, outputs, counts, trained parameters and their updates.
+        """
         ports = *self.inputs.values(), *self.outputs.values()
         return frozenset((*ports, *self.counts.values(), *self.updates, *self.updates.values()))
 
     def is_pinned(self, id: Id) -> bool:
-        """Whether its bytes must stay its own."""
+        """Whether a tensor outlives the step that last reads it, so that no other may overwrite it."""
         tensor = self[id]
         is_persistent = tensor.record is not None and tensor.record.allocator != "temporary"
         return id in self.visible or tensor.op is None or self.facts[id].static or is_persistent
@@ -134,11 +138,12 @@ class Graph:
         return next((self[id] for id in reversed(members) if self[id].is_heavy), None)
 
     def inputs_of(self, region: Region) -> list[Id]:
+        """The tensors outside a region that it reads, in the order of their first use."""
         read = dict.fromkeys(source for id in region.members for source in self[id].sources)
         return [source for source in read if source not in region.members]
 
     def overwritable(self, region: Region) -> list[Id]:
-        """The inputs of which each element is read only to compute the same element of the first result."""
+        """The inputs that the first result may overwrite: each element is read only for the same one."""
         result, inputs = self[region.results[0]], self.inputs_of(region)
         members, aligned = [self[id] for id in region.members], {result.id}
         for id in reversed([*inputs, *region.members]):
@@ -160,6 +165,7 @@ class Maker:
         return next(self._ids)
 
     def apply(self, name: str, op: Op, *sources: Tensor) -> Tensor:
+        """A new tensor for `op` on these sources. The caller adds it to the graph."""
         shape = op.shape(*(source.shape for source in sources))
         kind = TensorType(shape, op.dtype(*(source.dtype for source in sources)))
         # An op that mentions an open size changes with it, whatever it reads.

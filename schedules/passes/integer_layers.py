@@ -24,7 +24,10 @@ from tilery.schedules.passes.tensor import Id, Tensor
 from tilery.schedules.tensor_type import TensorType
 
 MOST_TERMS = (2**31 - 1) // 255**2
-"""A longer sum of products of centred codes might overflow 32 bits, and so is taken in float32."""
+"""The longest sum of products of centred codes that cannot overflow int32.
+
+A longer one is taken in float32.
+"""
 _SWAP = Transpose((1, 0))
 
 
@@ -50,7 +53,7 @@ class Saturate(Pointwise, stored_as="saturate"):
 
 @dataclass(frozen=True)
 class Snap(Pointwise, stored_as="snap"):
-    """What `Quantize` or `Saturate` and then `Centre` come to, with no conversion to a code and back."""
+    """A fake quantization: `Quantize` or `Saturate` and then `Centre`, all in float32."""
 
     to: str
     divides: bool
@@ -64,7 +67,10 @@ class Snap(Pointwise, stored_as="snap"):
 
 
 def scale_after_summing(graph: Graph, any_input: bool = False) -> Graph:
-    """With `any_input`, also where only a layer's weight is dequantized."""
+    """Rewrite `layer(dequantize(x), dequantize(w))` as the layer of centred codes, and then a rescaling.
+
+    With `any_input` it also applies where only the weight is dequantized.
+    """
     if not has_codes(graph):
         return graph
     new = Rebuilder(graph)
@@ -156,7 +162,10 @@ def _zero_point_varies(graph: Graph, layer: Tensor, centre: Tensor) -> bool:
 
 
 def integer_arithmetic(graph: Graph, product: Tensor, fused: bool, any_input: bool) -> Arithmetic | None:
-    """What a layer or a matrix product allows if both operands are centred codes, or with `any_input` one."""
+    """The arithmetic that a product's quantized operands allow, or None if they are not quantized.
+
+    Both must be centred codes, or with `any_input` just the weight.
+    """
     x, weight = (_centring(graph, operand) for operand in graph.sources(product)[:2])
     if any_input and x is None and weight and isinstance(product.op, Weighted):
         return None if _zero_point_varies(graph, product, weight) else Arithmetic.CODED_WEIGHT
@@ -182,7 +191,7 @@ def integer_arithmetic(graph: Graph, product: Tensor, fused: bool, any_input: bo
 
 
 def skip_unstored_codes(graph: Graph) -> Graph:
-    """Within a region, values are rounded as their codes would be, and stay floats."""
+    """Replace each quantization whose codes never leave their region with a rounding in float32."""
     changed: dict[Id, Tensor] = {}
     for region in graph.regions if has_codes(graph) else ():
         members = [graph[id] for id in region.members]
@@ -206,7 +215,7 @@ def skip_unstored_codes(graph: Graph) -> Graph:
 
 
 def _zero_point(tensor: Tensor) -> tuple[Id, ...] | None:
-    """None unless it is a decoder."""
+    """The id of a decoder's zero point, as a tuple that is empty if it has none. None for any other op."""
     return (
         tensor.sources[1 + isinstance(tensor.op, Dequantize) :] if isinstance(tensor.op, DECODERS) else None
     )

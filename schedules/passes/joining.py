@@ -12,12 +12,13 @@ from tilery.schedules.passes.graph import Graph, Region, Role
 from tilery.schedules.passes.tensor import Tensor
 
 Join: TypeAlias = Callable[[Graph, Sequence[Tensor], Sequence[Tensor]], bool]
-"""Whether a rule takes the members of one region together with those of the next, which reads its result."""
+"""A predicate: whether a rule takes the members of one region together with those of the next."""
 
 
 def join_regions(graph: Graph, joins: Sequence[Join]) -> Graph:
-    regions: list[Region] = []  # from the last on
-    following = None  # the place among those of the next one that is part of a run
+    """Merge each region into the next one that runs, if that alone reads it and one of `joins` holds."""
+    regions: list[Region] = []  # in reverse order
+    following = None  # the index in `regions` of the next one that is not static
     for region in reversed(graph.regions):
         if graph.facts[region.results[0]].static:
             regions.append(region)

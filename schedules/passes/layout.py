@@ -79,6 +79,10 @@ def _is_read_in_rows(graph: Graph, tensor: Tensor) -> bool:
 
 
 def _natural_order(graph: Graph, tensor: Tensor, orders: Mapping[Id, Order], leading: set[Id]) -> Order:
+    """The order of axes in which a tensor is cheapest to write, given the `orders` of its sources.
+
+    `leading` are the tensors that follow from the region's heavy op, whose order wins over the others'.
+    """
     op, rank = tensor.op, len(tensor.shape)
     row_major = tuple(range(rank))
     if is_permutation(op):

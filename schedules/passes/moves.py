@@ -1,4 +1,4 @@
-"""Rewrites that shorten the moves which exporters write: empty ones, rolls, and chains of reshapes."""
+"""Rewrites that shorten the moves which exporters write: no-ops, rolls, and chains of reshapes."""
 
 import contextlib
 import itertools
@@ -26,7 +26,7 @@ def _moves_nothing(match: Match) -> bool:
 
 
 def _roll_of(match: Match) -> Roll | None:
-    """If the two slices are the end and then the beginning of one axis."""
+    """The roll that the match is, if its two slices are the end and then the beginning of one axis."""
     concat, shape = match["concat"], match["x"].shape
     start, size = match["head"].shape[concat.axis], shape[concat.axis]
     if match.root.shape != shape or not isinstance(start, int) or not isinstance(size, int):
@@ -44,12 +44,16 @@ def _roll(match: Match, _: Emit) -> Replacement:
 
 
 def _is_undone(match: Match) -> bool:
+    """Whether the outer transposition is the inverse of the inner one."""
     inner, outer = match["inner"].order, match["outer"].order
     return all(inner[axis] == position for position, axis in enumerate(outer))
 
 
 def _is_transposed_product(match: Match) -> bool:
-    """(aᵀ b)ᵀ is bᵀ a, which has no result to transpose. An imported dense layer's gradient is one."""
+    """Whether the match is (aᵀ b)ᵀ, which as bᵀ a has no result to transpose.
+
+    An imported dense layer's gradient has this form.
+    """
     ops, ranks = (match["inner"], match["outer"]), {len(match[name].shape) for name in "ab"}
     return ops == (Transpose((1, 0)),) * 2 and ranks == {2} and match.is_exclusive
 
@@ -100,7 +104,10 @@ class _Factors:
         self.axes = [self.axes[axis] for axis in order]
 
     def reshape(self, shape: Shape) -> bool:
-        """False if an axis of `shape` ends within a factor that it does not divide."""
+        """Regroup the factors into `shape`, splitting some.
+
+        False if an axis ends inside one that it does not divide.
+        """
         waiting, self.axes = self.in_result, [[] for _ in shape]
         for axis, missing in zip(self.axes, shape, strict=True):
             while missing != 1 and waiting:
@@ -119,7 +126,7 @@ class _Factors:
         return not waiting
 
     def ops(self, source: Shape, result: Shape) -> list[Op]:
-        """At most a reshape, a transposition and another reshape."""
+        """The ops that do the same as the chain: at most a reshape, a transposition and another reshape."""
         order = tuple(map(self.in_source.index, self.in_result))
         if order == tuple(sorted(order)):
             return [Reshape(result)]

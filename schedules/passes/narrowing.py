@@ -18,7 +18,10 @@ from tilery.schedules.passes.tensor import Id, Tensor
 from tilery.schedules.permutations import is_permutation
 
 _KEEPS_ACTIVATIONS = (Pool, Concat, Resize, LayerNorm, Standardize, Softmax)
-"""The heavy ops that make activations of activations. The others give statistics, which stay 32-bit."""
+"""The heavy ops other than products whose results are activations.
+
+The rest give statistics, which stay 32-bit.
+"""
 
 
 def _is_product(graph: Graph, tensor: Tensor) -> bool:
@@ -27,6 +30,7 @@ def _is_product(graph: Graph, tensor: Tensor) -> bool:
 
 
 def choose_arithmetic(graph: Graph, fused: bool, any_input: bool = False) -> Graph:
+    """Mark each product with the narrowest arithmetic that its operands and the precision allow."""
     default = Arithmetic.HALF if graph.precision == Arithmetic.HALF.value else Arithmetic.FLOAT32
     chosen = {
         t.id: integer_arithmetic(graph, t, fused, any_input) or default
@@ -39,7 +43,10 @@ def choose_arithmetic(graph: Graph, fused: bool, any_input: bool = False) -> Gra
 
 
 def _read_by_row_norms(graph: Graph) -> set[Id]:
-    """With their other shapes. This is a transformer's running sum, in which small terms would be lost."""
+    """The inputs of layer norms, and their reshapes and transpositions.
+
+    They are a transformer's residual stream, which in 16 bits would lose its small terms.
+    """
     found = {tensor.sources[0] for tensor in graph if isinstance(tensor.op, LayerNorm | Standardize)}
     renamings = [tensor for tensor in graph if is_permutation(tensor.op)]
     for tensor in (*reversed(renamings), *renamings):
@@ -49,7 +56,10 @@ def _read_by_row_norms(graph: Graph) -> set[Id]:
 
 
 def store_in_16_bits(graph: Graph) -> Graph:
-    """Only what lies between two products. Elsewhere, rounding would add an error of its own."""
+    """At the precision "16bit", mark the activations between two products to be stored as bfloat16.
+
+    Elsewhere, rounding would add an error of its own.
+    """
     if graph.precision != Arithmetic.HALF.value:
         return graph
     after, before = set[Id](), set[Id]()

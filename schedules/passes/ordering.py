@@ -14,7 +14,7 @@ JUST_AFTER = 1e-3
 
 
 def order_for_training(graph: Graph) -> Graph:
-    """The forward pass as it is. Then each parameter's gradient and update, as early as they can be."""
+    """Order the regions: the forward pass as it is, then each gradient and update as early as possible."""
     if all(facts.phase is TrainingPhase.FORWARD for facts in graph.facts.values()):
         return graph
     graph, needs = _with_safe_updates(graph)
@@ -54,7 +54,9 @@ def _rearranges_weight(graph: Graph, region: Region) -> bool:
 
 
 def _with_safe_updates(graph: Graph) -> tuple[Graph, Dependencies]:
-    """What each region waits for. An update also waits for all that read the value that it overwrites.
+    """The graph, and the regions that each region waits for.
+
+    An update also waits for all readers of the value that it overwrites.
 
     Where that would be a cycle, the update is computed elsewhere, and a copy overwrites the parameter.
     """

@@ -87,6 +87,7 @@ class Match:
         return all(reader.id in own for tensor in self.inner for reader in self.graph.readers[tensor.id])
 
     def binding(self, name: str | None, value: object) -> "Match | None":
+        """The match with `name` bound to `value`, or None if it is bound to something else."""
         if name is None:
             return self
         if name in self.bound:
@@ -167,6 +168,7 @@ def rewrite(graph: Graph, table: Sequence[Rewrite]) -> Graph:
 
 
 def _replacing(row: Rewrite, match: Match, maker: Maker) -> list[Tensor]:
+    """The tensors that take the root's place: any that the row adds, and then the changed root."""
     root, added = match.root, list[Tensor]()
 
     def emit(name: str, op: Op, *sources: Tensor) -> Tensor:

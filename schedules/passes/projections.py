@@ -1,4 +1,4 @@
-"""Attention's projections of one input, as one product."""
+"""Horizontal fusion of the dense layers that give attention its queries, keys and values."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ def _is_projection(graph: Graph, layer: Tensor) -> bool:
 
 
 def _merged(graph: Graph, layers: list[Tensor], maker: Maker) -> dict[Id, list[Tensor]]:
-    """What replaces each layer."""
+    """For each layer, the tensors that replace it. Those of the first include the wide product."""
     first, axis = layers[0], len(layers[0].shape) - 1
     weights = maker.apply(f"{first.name}.weights", Concat(0), *(graph[layer.sources[1]] for layer in layers))
     product = maker.apply(f"{first.name}.projections", Dense(), graph[first.sources[0]], weights)

@@ -19,23 +19,27 @@ class Rebuilder:
         self._shared: dict[tuple[Op, tuple[Id, ...]], Tensor] = {}
 
     def sources(self, tensor: Tensor) -> list[Tensor]:
+        """A tensor's sources, as they are in the new graph."""
         return [self.tensors[id] for id in tensor.sources]
 
     def add(self, name: str, op: Op, *sources: Tensor) -> Tensor:
-        """A new tensor, for one reader."""
+        """Add a new tensor, for one reader."""
         tensor = self._maker.apply(name, op, *sources)
         self.tensors[tensor.id] = tensor
         return tensor
 
     def share(self, name: str, op: Op, *sources: Tensor) -> Tensor:
-        """The same, but equal ones are made once."""
+        """As `add`, but an equal op on the same sources is made only once."""
         key = op, tuple(source.id for source in sources)
         if key not in self._shared:
             self._shared[key] = self.add(name, op, *sources)
         return self._shared[key]
 
     def run(self, rule: Callable[[Tensor], Tensor]) -> Graph:
-        """`rule` returns the tensor, perhaps changed, or else another that holds the same values."""
+        """The graph with `rule` applied to each op, and with dead tensors removed.
+
+        The rule returns the tensor, perhaps changed, or else another that holds the same values.
+        """
         replaced: dict[Id, Id] = {}
         for tensor in self.graph:
             tensor = tensor.reading(replaced)
@@ -48,4 +52,5 @@ class Rebuilder:
 
 
 def becoming(tensor: Tensor, op: Op, *sources: Tensor) -> Tensor:
+    """`tensor` with another op and other sources. It keeps its id, and so its readers."""
     return replace(tensor, op=op, sources=tuple(source.id for source in sources))

@@ -10,11 +10,11 @@ from tilery.schedules.passes.graph import Graph, Maker
 from tilery.schedules.passes.tensor import Id, Tensor
 
 MAX_REDONE = 4
-"""Activations in a row that the backward pass computes again."""
+"""The most consecutive activations that the backward pass computes again."""
 
 
 def recompute(graph: Graph) -> Graph:
-    """Each backward reader gets its own copy of those ops, which then fuses into it."""
+    """Give each reader in the backward pass its own copy of the cheap ops before it, to fuse with."""
     if not any(tensor.phase is TrainingPhase.BACKWARD for tensor in graph):
         return graph
     maker, tensors = Maker(graph), list[Tensor]()

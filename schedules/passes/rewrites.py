@@ -30,6 +30,7 @@ from tilery.schedules.passes.tensor import Tensor
 
 
 def _over_root(numerator: Pattern, radicand: Pattern) -> Pattern:
+    """The pattern for `numerator / sqrt(radicand)`, in each way that exporters write it."""
     root = one_of(applied(Function("sqrt"), radicand), applied(FixedPower(0.5), radicand))
     inverse = one_of(
         applied(FixedPower(-0.5), radicand),
@@ -136,6 +137,7 @@ _ROOT_TWO, _ROOT_HALF, _SLOPE = Number(math.sqrt(2)), Number(math.sqrt(0.5)), Nu
 
 
 def is_part_of_gelu(value: float) -> bool:
+    """Whether the value is one of the constants that the patterns for GELU look for."""
     return any(number.fits(value) for number in (_HALF, _ONE, _CUBIC, _ROOT_TWO, _ROOT_HALF, _SLOPE))
 
 
@@ -151,7 +153,7 @@ _TANH = applied(
 
 
 def _activation(pattern: Pattern, op: Op) -> Rewrite:
-    """In training the gradient reads the parts, which then stay."""
+    """The row that replaces `pattern` with `op`. It does not apply if a gradient reads the parts."""
     return Rewrite(
         pattern,
         lambda match, _: (op, (match["x"],)),

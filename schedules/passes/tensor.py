@@ -13,7 +13,7 @@ from tilery.schedules.arithmetic import Arithmetic
 from tilery.schedules.tensor_type import TensorType
 
 Id: TypeAlias = int
-"""A tensor keeps its id from pass to pass, so replacing one leaves its readers as they are."""
+"""A tensor's key in a graph. It is kept from pass to pass, so replacing a tensor leaves its readers alone."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -55,7 +55,7 @@ class Tensor:
 
     @property
     def handle(self) -> str:
-        """What the user knows it by."""
+        """The name by which the user knows it. A copy has that of its original."""
         return self.origin or self.name
 
     @property
@@ -73,6 +73,7 @@ class Tensor:
 
     @property
     def is_state(self) -> bool:
+        """Whether it is a value that the forward pass saves for the backward pass."""
         return isinstance(self.op, StateOp)
 
     @property

@@ -1,4 +1,4 @@
-"""Views: reshapes, slices and transpositions that copy nothing."""
+"""Views: concatenations, reshapes, slices and transpositions that copy nothing."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -64,7 +64,7 @@ def _already_aliased(graph: Graph) -> set[Id]:
 
 
 def reshape_in_place(graph: Graph) -> Graph:
-    """Reshapes and transpositions that leave the elements in the same order in memory are just a new name."""
+    """Mark as views the reshapes and transpositions that leave the elements in the same order in memory."""
     taken, regions = _already_aliased(graph), []
     family: dict[Id, list[Id]] = {}
     for region in graph.regions:
@@ -85,7 +85,10 @@ def reshape_in_place(graph: Graph) -> Graph:
 
 
 def order_after(chain: Sequence[Tensor], order: Order, shape: Shape) -> Order | None:
-    """The order in which the last of some tensors is the same bytes as the first one's source, if any."""
+    """The order of axes in which the last of `chain` is the same bytes as its source, or None if none is.
+
+    The source has that `shape`, and lies in that `order`.
+    """
     for tensor in chain:
         if is_permutation(tensor.op):
             order, is_exact = follow_order(tensor.op, order, shape, tensor.shape)
@@ -98,6 +101,7 @@ def order_after(chain: Sequence[Tensor], order: Order, shape: Shape) -> Order | 
 
 
 def _keeps_bytes(graph: Graph, region: Region) -> bool:
+    """Whether a region's result, as it is to be stored, is the same bytes as its one input."""
     members = [graph[id] for id in region.members]
     if not all(len(tensor.sources) == 1 for tensor in members):
         return False
@@ -140,9 +144,8 @@ def _as_views(
     last = members[-1]
     if not isinstance(last.op, Slice | Split | Crop | Transpose) or last.id in taken or 0 in last.shape:
         return None
-    if (
-        facts.static or facts.is_weight or not members[0].sources
-    ):  # weights are packed for their readers anyway
+    # Weights are packed for their readers anyway.
+    if facts.static or facts.is_weight or not members[0].sources:
         return None
     previous = members[0].sources[0]
     current, is_strided, chain = storage[previous], previous in strided, []
@@ -182,7 +185,10 @@ def _strided(op: Op | None, shape: Shape, source: Storage) -> Storage | None:
 
 
 def _can_follow(graph: Graph, reader: Region, id: Id, view: Storage) -> bool:
-    """A product gathers its operands into panels anyway. Others need the same axis to stay contiguous."""
+    """Whether a region can read the tensor `id` through `view`, in place of a dense copy.
+
+    A product gathers its operands into panels anyway. Others need the same axis to stay contiguous.
+    """
     if reader.role is not Role.KERNEL:
         return False
     uses: list[Tensor] = [graph[member] for member in reader.members if id in graph[member].sources]

@@ -34,11 +34,11 @@ from tilery.schedules.definition import Definition
 from tilery.schedules.machine import FLOAT_BYTES, Machine
 
 QUERIES = 96
-"""In a task. They share each block of keys and values while that is in cache."""
+"""The queries in a task by default. They share each block of keys and values while that is in cache."""
 MANY_QUERIES = 384
-"""Enough that a task can afford to pack the keys and values for itself, which keeps them in cache."""
+"""So many queries repay a task's packing the keys and values for itself, which keeps them in cache."""
 MOST_KEYS = 512
-"""In a block. One tile's scores then stay in the first cache."""
+"""The most keys in a block. One tile's scores then stay in L1."""
 USUAL_TOKENS = 192
 """What an open number of queries or keys is taken to be, to choose the tile."""
 
@@ -90,6 +90,11 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 
 
 class _Writer(Attention):
+    """Writes the kernel.
+
+    A matrix of the batch is known by its number, since reshapes may lie between the products.
+    """
+
     def __init__(self, kernel: Kernel, blocking: Blocking) -> None:
         super().__init__(kernel)
         self.kernel, self.blocking, self.tile = kernel, blocking, blocking.tile
@@ -118,6 +123,7 @@ class _Writer(Attention):
             self._attend(packed, matrix, Span.of(number, self.blocking.queries, self.query_count))
 
     def _pack(self, keys: Panels, values: Panels, matrix: Expr, number: Expr) -> None:
+        """Pack the keys and the values of the block `number` of one matrix."""
         span = Span.of(number, self.blocking.keys, self.key_count)
         read_key = partial(self._read, self.k, self._batch(matrix, self.score_batch))
         keys.fill(Span.whole(self.depth), span, read_key, lies_along(self.kernel, self.k, -2))
@@ -132,7 +138,7 @@ class _Writer(Attention):
         return self.kernel.read(x, x.broadcast_index((*batch, row, column)))
 
     def _panels(self, packed: Buffer, matrix: Expr, number: Expr) -> tuple[Panels, Panels]:
-        """Those of one block's keys, and of its values."""
+        """Where one block's packed keys lie, and its packed values."""
         block = 0 if self.packs_in_task else matrix * tensors.size(self.key_blocks) + number
         start = loops.bind(block * self.block_size, "block")
         return (
@@ -141,6 +147,7 @@ class _Writer(Attention):
         )
 
     def _attend(self, packed: Buffer, matrix: Expr, queries: Span) -> None:
+        """One task: a block of queries against every block of keys."""
         kernel, tile, microkernel, most = self.kernel, self.tile, self.tile.microkernel, self.blocking.queries
         dtype, pitch = microkernel.inputs.dtype, skewed(microkernel.padded(self.depth))
         staged = Rows(tile, kernel.scratch(most * pitch, "queries", dtype), 0, pitch)
@@ -195,7 +202,10 @@ class _Writer(Attention):
     def _exponentiate(
         self, scores: Buffer, powers: Rows, row: Expr, index: Index, keys: Span, state: "_State", own: Expr
     ) -> None:
-        """Turn one row of a tile's scores into exponentials, and update its row `own` of `state`."""
+        """One step of the online softmax, for one row of a tile's scores.
+
+        It stores their exponentials in `powers`, and updates the row `own` of `state`.
+        """
         lanes, start = self.tile.lanes, row * self.score_pitch
 
         def stored_logit(j: Expr) -> Expr:
@@ -227,6 +237,7 @@ class _Writer(Attention):
         loops.store(state.totals, own, total)
 
     def _finish(self, index: Index, state: "_State", row: Expr) -> None:
+        """Divide one query's weighted values by its total, and store them."""
         kernel, lanes, at = self.kernel, self.tile.lanes, row * self.result_pitch
 
         def weigh_undefined() -> None:

@@ -36,11 +36,14 @@ from tilery.schedules.passes.graph import Graph
 from tilery.schedules.passes.tensor import Tensor
 
 DEEPEST = 64
-"""With more input channels, the products that neighbouring blocks both compute cost more than is saved."""
+"""The most input channels. With more, the products in the blocks' overlap cost more than fusion saves."""
 WIDEST_SPAN = 5
-"""Likewise for the window."""
+"""The widest window of the depthwise convolution, which sets that overlap."""
 LEAST_VALUES = 2**18
-"""A wide tensor of fewer values stays in cache anyway."""
+"""The smallest tensor between the two layers that is worth fusing away.
+
+A smaller one stays in cache anyway.
+"""
 USUAL_PIXELS = 1024
 """The pixels that a patch is taken to have. The register tile is chosen before the patch is."""
 STAGING_COST = 0.3

@@ -1,4 +1,7 @@
-"""Any window, forward or transposed, over a patch. A strip of outputs keeps its sums in registers."""
+"""Thin groups under any window, forward or transposed, over a padded patch of the input.
+
+A *strip* is a few neighbouring outputs of a row, whose sums stay in registers and which share their loads.
+"""
 
 from functools import partial
 
@@ -43,7 +46,7 @@ def choose_strip(layer: Layer, machine: Machine, knobs: Knobs) -> int:
 
 
 def packing(layer: Layer, machine: Machine) -> tuple[Op, ...]:
-    """To (vectors of groups, all of a group's weights, lanes)."""
+    """The ops that pack the weight as (vectors of groups, all of a group's weights, lanes)."""
     flattening = [Reshape((layer.groups, -1))] * (layer.depth * layer.channels > 1)
     return (*layer.trimming, *flattening, PackPanels(machine.lanes))
 

@@ -1,4 +1,7 @@
-"""The gradient of the weight. A run of taps keeps its sums in registers while it passes over a block."""
+"""The weight gradient for thin groups.
+
+A run of taps keeps its sums in registers while it passes over a block.
+"""
 
 from functools import partial
 
@@ -69,7 +72,10 @@ def _emit(patch: Patch, kernel: Kernel) -> None:
 def _add_plane(
     placed: PlacedPatch, lanes: int, incoming: Buffer, totals: Buffer, output: Expr, kz: Expr, _: Plane
 ) -> None:
-    """Lanes past the last group hold stale scratch."""
+    """Add one block's share for one plane of taps to `totals`.
+
+    Lanes past the last group hold stale scratch.
+    """
     patch, layer = placed.patch, placed.patch.layer
     (height, width), run, vectors = layer.window.kernel, patch.run, patch.groups // lanes
     together = max(n for n in range(1, vectors + 1) if vectors % n == 0 and (n == 1 or n * run <= CHAINS))

@@ -41,7 +41,7 @@ def pick_strip(knobs: Knobs, width: dims.Size, spare_registers: int) -> int:
 
 
 def require_thin(layer: Layer, machine: Machine, insists: bool) -> None:
-    """A register tile would have a group's output channels as its lanes."""
+    """Decline unless a group has too few output channels to fill the lanes of a register tile."""
     is_thin = layer.groups > layer.channels and layer.channels <= machine.lanes // 2
     # A group of several inputs is gathered into the patch, which only a window's many uses repay.
     repays = (
@@ -52,7 +52,7 @@ def require_thin(layer: Layer, machine: Machine, insists: bool) -> None:
 
 
 def groups_per_task(layer: Layer, machine: Machine) -> int:
-    """A cache line of them, so that no two tasks read or write the same one."""
+    """The groups that fill a cache line, so that no two tasks read or write the same line."""
     return min(
         max(LINE_BYTES // FLOAT_BYTES, machine.lanes), ceil_div(layer.groups, machine.lanes) * machine.lanes
     )
@@ -60,7 +60,7 @@ def groups_per_task(layer: Layer, machine: Machine) -> int:
 
 @dataclass(frozen=True)
 class Patch:
-    """Its layout is (planes, channels of a group, rows, columns, groups).
+    """The scratch for a block's input, laid out as (planes, channels of a group, rows, columns, groups).
 
     Attributes:
         block: The rows and columns of outputs. For a transposed layer, those of each phase.
@@ -73,7 +73,7 @@ class Patch:
 
     @staticmethod
     def choose(layer: Layer, groups: int, strip: int, budget: int) -> "Patch":
-        """The largest within a budget of bytes, unless that would be mostly halo."""
+        """The largest patch within a budget of bytes, or a larger one if that would be mostly halo."""
         height, width = Patch(layer, (1, 1), groups).grid
         columns = block_of(width, WIDEST_BLOCK if isinstance(width, int) else 4 * strip, strip)
         least = min(2 * layer.window.span[0], ENOUGH_ROWS)
@@ -86,25 +86,28 @@ class Patch:
 
     @property
     def phases(self) -> tuple[int, ...]:
+        """The number of output phases along each axis: the stride of a transposed layer, and otherwise 1."""
         return self.layer.window.stride if self.layer.is_transposed else (1, 1)
 
     @property
     def step(self) -> tuple[int, ...]:
-        """The inputs from one output of a phase to the next."""
+        """The distance in the input from one output of a phase to the next."""
         return (1, 1) if self.layer.is_transposed else self.layer.window.stride
 
     @property
     def grid(self) -> Shape:
-        """The outputs of one phase."""
+        """The number of outputs in one phase, along each axis."""
         return tuple(map(ceil_div, self.layer.size, self.phases))
 
     def _reach(self, axis: int, outputs: Expr) -> Expr:
+        """The number of inputs that so many outputs read along an axis."""
         if self.layer.is_transposed:
             return outputs + halo(self.layer.tiled[axis])
         return (outputs - 1) * self.step[axis] + self.layer.window.span[axis]
 
     @cached_property
     def room(self) -> tuple[int, int]:
+        """The rows and columns of input that it holds."""
         return self._reach(0, self.block[0]), self._reach(1, self.block[1])
 
     @property
@@ -113,7 +116,7 @@ class Patch:
 
     @property
     def run(self) -> int:
-        """The taps of a row that are unrolled together, and share their loads."""
+        """The number of taps in a row that are unrolled together, and share their loads."""
         width = self.layer.window.kernel[1]
         return 1 if self.layer.is_transposed else max(n for n in range(1, LONGEST_RUN + 1) if width % n == 0)
 
@@ -126,6 +129,7 @@ class Patch:
         return phase_tap(slide, phase, tap) if slide.is_transposed else (tap * slide.dilation, True)
 
     def at(self, buffer: Buffer, n: Expr, band: Expr, column: Expr) -> "PlacedPatch":
+        """The patch in `buffer` under the block at row `band` and `column` of the output plane `n`."""
         rows, columns = map(Span.of, (band, column), self.block, self.grid)
         origins = (
             phase_origin(slide) if slide.is_transposed else -slide.before for slide in self.layer.tiled
@@ -142,6 +146,7 @@ class Patch:
 
     @property
     def blocks(self) -> list[dims.Size]:
+        """The number of blocks along the planes, the rows and the columns."""
         return [self.layer.batch, *map(ceil_div, self.grid, self.block)]
 
 
@@ -163,6 +168,7 @@ class PlacedPatch:
     live_rows: Expr
 
     def stage(self, kernel: Kernel, groups: Span) -> None:
+        """Copy the input under the block, for these groups."""
         patch, layer = self.patch, self.patch.layer
         image = Image(kernel, layer)
 

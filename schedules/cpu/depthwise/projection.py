@@ -33,9 +33,9 @@ from tilery.schedules.passes.tensor import Tensor
 from tilery.schedules.permutations import is_permutation
 
 MOST_WEIGHTS = 2**15
-"""Every part of a row reads all of the product's weights, which must therefore stay in cache."""
+"""The most weights in the 1×1 layer. Every task reads all of them, so they must stay in cache."""
 NARROWEST = 24
-"""Shorter rows would leave much of each last tile idle."""
+"""The shortest row. A shorter one would leave much of each last tile idle."""
 
 
 def claim(graph: Graph, layer: Tensor, insists: bool = False) -> list[Tensor]:

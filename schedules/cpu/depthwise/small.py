@@ -18,11 +18,14 @@ from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 
 MOST_PIXELS = 9
-"""Under a window. A larger one has so many outputs near the edges that their checks cost more than a copy."""
+"""The most pixels under a window.
+
+A larger one has so many outputs near the edges that their bounds checks cost more than copying a patch.
+"""
 VAST_PIXELS = 2**14
-"""Under a window so dilated that a patch would outgrow every cache."""
+"""From this many pixels under a dilated window on, a patch would outgrow every cache, so none is copied."""
 WIDEST = 15
-"""A row of the window is unrolled, and its weights are kept in registers."""
+"""The most taps in a row of the window. The row is unrolled, and its weights are kept in registers."""
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
@@ -66,7 +69,10 @@ def convolve_strip(
     strip: int,
     write: Callable[[Expr, Expr, Expr], None],
 ) -> None:
-    """Call `write(column, channel, sum)` for a strip's outputs, from its plane, row and first column on."""
+    """Compute a strip of outputs for all channels, and call `write(column, channel, sum)` for each.
+
+    `origin` is the strip's plane, row and first column, and `width` the lanes in a vector.
+    """
     (n, y, first), window, uses = origin, layer.window, layer.readers(strip)
     plane, (top, left) = layer.plane(n), layer.corner(y, first)
 

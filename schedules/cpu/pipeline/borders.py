@@ -11,7 +11,10 @@ from tilery.schedules.cpu.pipeline.terms import Affine, Term
 
 @dataclass(frozen=True)
 class Interior:
-    """From `start` up to `stop`, and for all values of the other axes, the whole term equals `term`."""
+    """The range of an axis that has no border, and the simpler `term` that holds there.
+
+    It holds for all values of the other axes.
+    """
 
     start: Size
     stop: Size
@@ -23,6 +26,7 @@ class Interior:
 
 
 def interior_of(term: Term, axis: Term) -> Interior:
+    """The interior of `axis`. Each clamp, comparison or wrap-around that is dropped narrows it."""
     start: Size = 0
     stop = axis.extent
 
@@ -61,7 +65,7 @@ def interior_of(term: Term, axis: Term) -> Interior:
 
 
 def _where_not_negative(margin: Affine, axis: Term) -> tuple[Size, Size] | None:
-    """A range of the axis in which that holds for all values of the other axes."""
+    """A range of `axis` in which `margin` is not negative whatever the other axes are, if one is known."""
     atoms = margin.atoms_along(axis)
     if len(atoms) != 1:
         return None

@@ -1,4 +1,4 @@
-"""About how many cycles a vector of a term takes. These only have to put the choices in order."""
+"""The cost model: about how many cycles one vector of a term takes. It only has to rank the choices."""
 
 from collections.abc import Iterable
 from fractions import Fraction
@@ -9,13 +9,17 @@ from tilery.schedules.cpu.pipeline.stages import Stage, length_of
 from tilery.schedules.cpu.pipeline.terms import Term
 
 LOAD, STORE, OPERATION, DIVISION, POLYNOMIAL, LIBRARY_CALL = 1.0, 2.0, 0.4, 6.0, 10.0, 200.0
+"""The cycles for one vector of each kind of operation."""
 LONGEST_PITCH = 4
-"""Up to this stride, loading whole vectors and shuffling them beats loading each element."""
+"""The largest stride at which loading whole vectors and shuffling them beats loading each element."""
 _INSTRUCTIONS = {"fabs", "floor", "ceil", "trunc", "round", "isnan", "reinterpret"}
 
 
 def pitch_of(load: Term, axis: Term) -> int | Fraction | None:
-    """How far a load moves in memory with each step along an axis. None if that is irregular or far."""
+    """A load's stride in memory along an axis, or None if that is irregular or above `LONGEST_PITCH`.
+
+    It is a fraction if neighbouring positions read the same element.
+    """
     moving = [number for number, at in enumerate(load.operands) if axis in at.axes]
     if not moving:
         return 0
@@ -34,7 +38,10 @@ def pitch_of(load: Term, axis: Term) -> int | Fraction | None:
 
 
 def of_part(part: Term, axis: Term | None = None, lanes: int = 1) -> float:
-    """Without its operands. With no `axis`, every load is taken to be contiguous."""
+    """The cost of one node without its operands, in vectors along `axis`.
+
+    With no axis, loads count as contiguous.
+    """
     if part.kind == "load":
         pitch = pitch_of(part, axis) if axis else 1
         return LOAD * (lanes if pitch is None else 2 if 0 < pitch < 1 else max(abs(int(pitch)), 0.5))
@@ -49,7 +56,7 @@ def of_part(part: Term, axis: Term | None = None, lanes: int = 1) -> float:
 
 
 def library_call_in(term: Term) -> str | None:
-    """The name of a function that takes one value at a time."""
+    """The name of a function in `term` that has no vector form, if there is one."""
     calls = (part for part in terms.parts_of(term) if part.kind == "call" and of_part(part) == LIBRARY_CALL)
     return next((str(call.detail).rpartition(".")[2] for call in calls), None)
 
@@ -59,7 +66,7 @@ def of_parts(parts: Iterable[Term], axis: Term | None = None, lanes: int = 1) ->
 
 
 def by_shared_loop(folds: Iterable[Term]) -> list[list[Term]]:
-    """The folds that can share each loop nest."""
+    """The folds, grouped so that those with the same loops are together."""
     nests: dict[object, list[Term]] = {}
     for fold in folds:
         nests.setdefault((fold.detail.steps, fold.operands[1:]), []).append(fold)
@@ -67,11 +74,12 @@ def by_shared_loop(folds: Iterable[Term]) -> list[list[Term]]:
 
 
 def inside(folds: Iterable[Term]) -> list[Term]:
+    """All parts of the terms that these folds reduce."""
     return terms.parts_of(*(fold.operands[0] for fold in folds))
 
 
 def of_stage(stage: Stage, term: Term) -> float:
-    """Of all the elements of a stage, if `term` were its value."""
+    """The cost of all the elements of a stage, if `term` were its value."""
     outer = terms.outside_folds(term)
     nests = by_shared_loop(part for part in outer if part.kind == "fold")
     inner = sum(length_of(folds[0]) * (of_parts(inside(folds)) + OPERATION * len(folds)) for folds in nests)

@@ -26,7 +26,10 @@ Position = Mapping[Term, Expr]
 
 @dataclass(frozen=True)
 class TileScratch(Operand):
-    """The part of an array that starts at `origin`."""
+    """Scratch that holds the part of an array from `origin` on.
+
+    It is addressed by the array's own indices.
+    """
 
     origin: Index
 
@@ -36,13 +39,16 @@ class TileScratch(Operand):
 
 @dataclass
 class Elements:
-    """Knows where each stage is stored."""
+    """Turns terms into TIR. `places` says where each stage is stored."""
 
     kernel: Kernel
     places: dict[Stage, Operand] = field(default_factory=dict)
 
     def values(self, wanted: Sequence[Term], at: Position, known: Mapping[Term, Expr]) -> list[Expr]:
-        """Of some terms. `known` has the value of each fold or given in them, and may have others."""
+        """The TIR for some terms at one position.
+
+        `known` must have the value of each fold and given in them.
+        """
         readers: dict[TeTensor, Callable[[Index], Expr]] = {}
         built = dict(at)
 
@@ -82,7 +88,10 @@ class Elements:
             yield lane, {**at, axis: at[axis] + lane} if axis else at, known
 
     def _shuffled(self, load: Term, at: Position, axis: Term, count: int) -> loops.Buffer | None:
-        """The lanes of a load that skips or repeats elements. TVM would load them one by one."""
+        """A buffer with the lanes of a load that skips or repeats elements, or None for any other load.
+
+        It is made by shuffling whole vectors, where TVM would load the elements one by one.
+        """
         pitch, place = costs.pitch_of(load, axis), self.places[load.detail]
         if pitch is None or pitch in (0, 1) or count % (2 * pitch.denominator):
             return None
@@ -105,6 +114,7 @@ class Elements:
 
 
 def _expression(term: Term, operands: list[Expr]) -> Expr:
+    """One node of a term as TIR, given its operands."""
     match term.kind:
         case "constant":
             return tensors.constant(

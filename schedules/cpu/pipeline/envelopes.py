@@ -20,7 +20,9 @@ _ZERO = Fraction(0)
 
 @dataclass(frozen=True)
 class Envelope:
-    """While `axis` runs from a to b, an index stays within `scale * a + low` and `scale * b + high`.
+    """Affine bounds on an index, in terms of a tile's range along one axis.
+
+    While `axis` runs from a to b, the index stays between `scale * a + low` and `scale * b + high`.
 
     The scale is positive, or else there is no axis and the bounds are constants.
     """
@@ -32,10 +34,12 @@ class Envelope:
 
     @staticmethod
     def following(axis: Term) -> "Envelope":
+        """The envelope of the axis itself."""
         return Envelope(axis, Fraction(1), _ZERO, _ZERO)
 
     @staticmethod
     def between(low: Size, high: Size) -> "Envelope | None":
+        """Constant bounds, or None if one of them is open."""
         is_fixed = isinstance(low, int) and isinstance(high, int)
         return (
             Envelope(None, _ZERO, Fraction(dims.typical(low)), Fraction(dims.typical(high)))
@@ -44,17 +48,18 @@ class Envelope:
         )
 
     def for_any_tile(self) -> "Envelope | None":
+        """Constant bounds that hold wherever the tile lies, or None if the axis is open."""
         if self.axis is None or not isinstance(self.axis.extent, int):
             return None if self.axis else self
         return Envelope(None, _ZERO, self.low, self.scale * (self.axis.extent - 1) + self.high)
 
     def count(self, tile: Mapping[Term, int]) -> int:
-        """The most indices in it."""
+        """The most indices that it covers for a tile of these sizes."""
         span = self.scale * (tile[self.axis] - 1) if self.axis else 0
         return math.floor(span + self.high - self.low) + 1
 
     def range(self, box: Mapping[Term, tuple[Expr, Expr]]) -> tuple[Expr, Expr]:
-        """Its start and its stop, given those of the tile."""
+        """The start and the stop of its indices, given those of the tile."""
         if self.axis is None:
             return tensors.size(math.ceil(self.low)), tensors.size(math.floor(self.high) + 1)
         unit = math.lcm(self.scale.denominator, self.low.denominator, self.high.denominator)
@@ -65,7 +70,7 @@ class Envelope:
 
 
 Reach: TypeAlias = Envelope | None
-"""None stands for the whole axis."""
+"""The part of an array's axis that a tile needs. None stands for the whole axis."""
 
 
 def union(a: Reach, b: Reach) -> Reach:
@@ -90,7 +95,10 @@ def _times(a: Reach, factor: int) -> Reach:
 
 
 def _at_most(a: Envelope, limit: Size) -> Reach:
-    """At the end of the axis the limit may lie below the envelope, which must then reach down to it."""
+    """The reach of `min(index, limit)`.
+
+    At the axis's end the limit may lie below `a`, which then widens to it.
+    """
     unit = a.scale.denominator
     room = limit * unit - (a.axis.extent - 1 if a.axis else 0) * a.scale.numerator
     if isinstance(room, int):
@@ -99,7 +107,7 @@ def _at_most(a: Envelope, limit: Size) -> Reach:
 
 
 def reach_of(term: Term, known: Mapping[Term, Reach]) -> Reach:
-    """Of an index, given that of each axis which follows the tile."""
+    """The reach of an index, given that of each axis which follows the tile."""
     if not term.is_index:
         return None
     if term.kind == "affine":
@@ -122,7 +130,10 @@ def reach_of(term: Term, known: Mapping[Term, Reach]) -> Reach:
 
 
 def _reach_of_side(choice: Term, holds: bool, known: Mapping[Term, Reach]) -> Reach:
-    """A mirrored border runs backwards, but never strays further than it overshoots the edge."""
+    """The reach of one arm of a `Select`.
+
+    In a mirrored border the index runs backwards, but never strays further than it overshoots the edge.
+    """
     condition, side = choice.operands[0], choice.operands[1 if holds else 2]
     plain = reach_of(side, known)
     if (plain and plain.axis) or condition.kind not in ("LT", "LE", "GT", "GE"):
@@ -140,6 +151,6 @@ def _reach_of_side(choice: Term, holds: bool, known: Mapping[Term, Reach]) -> Re
 
 
 def reach_of_loads(loads: Iterable[tuple[Term, Mapping[Term, Reach]]]) -> list[Reach]:
-    """On each axis of one array, given its loads and the reach of each one's stage."""
+    """The reach on each axis of one array, given its loads and the reach of the stage that holds each."""
     each = ([reach_of(at, known) for at in load.operands] for load, known in loads)
     return [reduce(union, reaches) for reaches in zip(*each, strict=True)]

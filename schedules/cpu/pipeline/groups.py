@@ -18,12 +18,13 @@ from tilery.schedules.cpu.pipeline.terms import Term
 from tilery.schedules.machine import FLOAT_BYTES
 
 MOST_MEMBERS = 24
+"""The most stages in a group."""
 BYTE_CYCLES, RUN_CYCLES, ROW_CYCLES, TASK_CYCLES = 0.15, 100.0, 8.0, 300.0
 """Cycles: for a byte from beyond the cache, to start on a run of them, for a row's loop, and for a task."""
 LEAST_GAIN = 0.995
-"""A tile grows as long as that brings its cost below this share."""
+"""A tile keeps growing while each doubling brings the cost below this share of what it was."""
 SMALL_TASK = 10_000
-"""Cycles. Tasks are not made shorter than this for the threads' sake."""
+"""The cycles of the shortest task that is worth making for the threads' sake."""
 
 TileSizes = Mapping[Term, int]
 MOST_OVERFLOW = 4
@@ -32,10 +33,12 @@ MOST_OVERFLOW = 4
 
 @dataclass(frozen=True)
 class TileLimits:
+    """The bounds on a tile's size."""
+
     cache_bytes: int
-    """For all that a tile touches."""
+    """The most bytes that a tile may touch."""
     tasks: int
-    """The fewest with which threads share the work evenly."""
+    """The fewest tiles with which threads share the work evenly."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class Group:
 
     @cached_property
     def reaches(self) -> dict[Stage, dict[Term, Reach]]:
-        """For each stage that it computes or reads."""
+        """For each stage that it computes or reads, the part of each axis that one tile of the root needs."""
         found: dict[Stage, dict[Term, Reach]] = {
             self.root: {axis: Envelope.following(axis) for axis in self.root.axes}
         }
@@ -78,7 +81,7 @@ class Group:
         return found
 
     def box(self, stage: Stage, tile: TileSizes) -> dict[Term, int]:
-        """The size of the part of a stage that a tile needs, at most. An open axis counts as it likely is."""
+        """The largest part of a stage that a tile needs, by axis. An open axis counts as its likely size."""
         return {
             axis: min(reach.count(tile), dims.typical(axis.extent, 2**30)) if reach else likely(axis.extent)
             for axis, reach in self.reaches[stage].items()
@@ -124,7 +127,7 @@ def _contiguous_length(stage: Stage, box: Mapping[Term, int]) -> int:
 
 
 def _least_tile(group: Group) -> dict[Term, int]:
-    """The one in which each stage fills its register tile."""
+    """The smallest tile in which each stage fills its register tile."""
     tile = dict.fromkeys(group.root.axes, 1)
     for nest in group.nests:
         for axis, block in ((nest.axis, nest.lanes * nest.vectors), (nest.row_axis, nest.rows)):
@@ -135,7 +138,10 @@ def _least_tile(group: Group) -> dict[Term, int]:
 
 
 def _with_tile(group: Group, limits: TileLimits) -> Group:
-    """Double the tile along the axis that gains most, as long as it fits the cache."""
+    """The group with its tile and cost.
+
+    The tile is doubled along the axis that gains most, while it fits the cache.
+    """
     least = tile = _least_tile(group)
 
     def cost(tile: TileSizes) -> float:
@@ -163,7 +169,7 @@ def _with_tile(group: Group, limits: TileLimits) -> Group:
 
 
 def group_stages(nests: list[Nest], limits: TileLimits, fuses: bool) -> list[Group]:
-    """In the order in which they run."""
+    """The stages as groups, in the order in which they run. Unless it `fuses`, each is a group of its own."""
     groups: list[Group] = []
     for nest in reversed(nests):
         alone = _with_tile(Group((nest,)), limits)

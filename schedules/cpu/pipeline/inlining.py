@@ -10,7 +10,7 @@ from tilery.schedules.cpu.pipeline.terms import Affine, Term
 from tilery.schedules.machine import Machine
 
 LARGEST_TERM = 1200
-"""Parts. Beyond this, inlining costs more in compile time than it can save."""
+"""The most nodes in a term. Beyond this, inlining costs more in compile time than it can save."""
 FEW_RESULTS, PIECE = 64, 16384
 """A fold with so few results is cut into pieces of about this many terms, so that threads can share it."""
 
@@ -20,13 +20,13 @@ def readers_of(source: Stage, stages: list[Stage]) -> list[Stage]:
 
 
 def _compares_values(stage: Stage) -> bool:
-    """As when the place of a maximum is found by looking for its value."""
+    """Whether a stage compares computed floats, as when a maximum's place is found by its value."""
     comparisons = (part for part in terms.parts_of(stage.term) if part.kind in terms.COMPARISONS)
     return any(all(x.is_data and x.dtype == "float32" for x in part.operands) for part in comparisons)
 
 
 def _may_round_differently(stage: Stage) -> bool:
-    """A product may be fused with a sum in one place, and not in another."""
+    """Whether inlined copies of a stage may differ: LLVM may contract a multiply-add in just some of them."""
     return any((part.kind, part.dtype) == ("Mul", "float32") for part in terms.parts_of(stage.term))
 
 
@@ -54,7 +54,10 @@ def inline_maps(stages: list[Stage], eagerness: float) -> list[Stage]:
 
 
 def split_long_folds(stages: list[Stage]) -> list[Stage]:
-    """The pieces do not depend on the number of threads, and so neither does the result."""
+    """Split each long fold with few results into a stage of partial results and a fold over those.
+
+    The pieces do not depend on the number of threads, and so neither does the result.
+    """
     result = []
     for stage in stages:
         if stage.term.kind == "fold" and stage.volume <= FEW_RESULTS and length_of(stage.term) >= 4 * PIECE:
@@ -64,7 +67,7 @@ def split_long_folds(stages: list[Stage]) -> list[Stage]:
 
 
 def _pieces_of(stage: Stage) -> Stage:
-    """Make `stage` a fold over the stage that this returns."""
+    """A new stage of partial results. `stage` is changed to a fold over it."""
     fold, steps = stage.term, stage.term.detail.steps
     inner = [math.prod(likely(step.extent) for step in steps[n + 1 :]) for n in range(len(steps))]
     cut = next(n for n, length in enumerate(inner) if length <= PIECE)

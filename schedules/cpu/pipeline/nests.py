@@ -13,9 +13,12 @@ from tilery.schedules.machine import Machine
 CHAINS = 4
 """Vectors that are reduced side by side, to hide the latency of each step."""
 MOST_ROWS = 8
-"""Each row of a tile needs an address register."""
+"""The most rows in a register tile. Each needs an address register."""
 LARGEST_TILE = 120
-"""Cycles for one step of a whole tile. A longer one hides every latency, and only makes more code."""
+"""The most cycles for one step of a whole tile.
+
+So long a step hides every latency, and more only adds code.
+"""
 LONG_SUM = 8192
 """A lane that adds more terms than this adds them in float64."""
 
@@ -26,9 +29,9 @@ class Nest:
 
     Attributes:
         packed: New stages that `term` reads.
-        axis: That of the vectors. It is one of the stage's own, or a step of its folds.
-        row_axis: That of the register tile's rows, which share whatever does not depend on it.
-        cost: Of one element.
+        axis: The axis that the vectors lie along. It is one of the stage's own, or a step of its folds.
+        row_axis: The axis of the register tile's rows, which share whatever does not depend on it.
+        cost: The estimated cycles for one element.
     """
 
     stage: Stage
@@ -44,22 +47,23 @@ class Nest:
 
     @property
     def lanes_reduce(self) -> bool:
-        """Whether the lanes hold partial results of one element."""
+        """Whether the vectors lie along a reduced axis, so that lanes hold partial results."""
         return self.axis is not None and self.axis not in self.stage.axes
 
     @property
     def order(self) -> tuple[Term, ...]:
-        """The stage's axes in memory."""
+        """The order of the stage's axes in memory. Unless it is fixed already, the vector axis goes last."""
         return self.stage.order or tuple(sorted(self.stage.axes, key=lambda axis: axis is self.axis))
 
     def total_type(self, fold: Term) -> str:
+        """The type in which a fold is accumulated."""
         terms_in_all = dims.volume(tuple(step.extent for step in fold.detail.steps))
         is_short = dims.below(terms_in_all, LONG_SUM * (self.lanes if self.lanes_reduce else 1))
         return fold.dtype if is_short or fold.dtype != "float32" or not is_sum(fold.detail) else "float64"
 
 
 def nests_of(stage: Stage, machine: Machine) -> list[Nest]:
-    """One for each axis that the vectors could lie along, the cheapest first."""
+    """The candidate nests: one for each axis that the vectors could lie along, the cheapest first."""
     folds = stage.folds
     # A fold's length may depend on an axis, which then cannot differ within a tile.
     fixed = frozenset[Term]().union(*(count.axes for fold in folds for count in fold.operands[1:]))
@@ -70,6 +74,7 @@ def nests_of(stage: Stage, machine: Machine) -> list[Nest]:
 
 
 def _vectorized(stage: Stage, axis: Term | None, machine: Machine) -> Nest:
+    """The nest with vectors along `axis`, before it has a register tile or a cost."""
     packed, term = packing.packed(stage, axis, machine.lanes)
     interior = borders.interior_of(term, axis) if axis in stage.axes else Interior(0, 1, term)
     length = 1 if axis is None else interior.length if axis in stage.axes else likely(axis.extent)
@@ -78,7 +83,7 @@ def _vectorized(stage: Stage, axis: Term | None, machine: Machine) -> Nest:
 
 
 def _tiled(nest: Nest, row_axes: list[Term], machine: Machine) -> Nest:
-    """With its cheapest register tile."""
+    """The nest with its cheapest register tile."""
     folds = [part for part in terms.outside_folds(nest.interior.term) if part.kind == "fold"]
     model = _CostModel(nest, folds)
     if nest.axis and not folds:  # a transposition uses each cache line for several rows in a row
@@ -106,7 +111,7 @@ class _CostModel:
     """The cost of one element of a nest, for any register tile."""
 
     LATENCY, HORIZONTAL = 4.0, 12.0
-    """Of one step of a fold, and of combining a vector's lanes."""
+    """The cycles of one step of a fold, and of combining a vector's lanes."""
 
     def __init__(self, nest: Nest, folds: list[Term]) -> None:
         axis, lanes, stage = nest.axis, nest.lanes, nest.stage
@@ -155,4 +160,5 @@ class _CostModel:
 
 
 def rounding_loss(count: int, block: int) -> float:
+    """The factor by which rounding `count` up to whole blocks increases the work."""
     return math.ceil(count / block) * block / count

@@ -18,12 +18,15 @@ LEAST_REUSE = 3.5
 MUCH_REUSE, MANY_ROWS = 32, 32
 """An operand is packed just to avoid cache conflicts if it is read so often, from so many distant rows."""
 CONFLICTING_STRIDE = 128
-"""Elements. Rows that lie a multiple of this apart can use only an eighth of the first-level cache."""
+"""A stride in elements. Rows that lie a multiple of it apart can use only an eighth of L1."""
 
 
 @dataclass(frozen=True)
 class IndexSum:
-    """A sum of indices through which a part depends on the loops, such as a position plus a tap."""
+    """A sum of indices through which a part depends on the loops, such as a position plus a tap.
+
+    Each becomes one axis of the packed stage, which has `extent` values from `low` on.
+    """
 
     sum: Term
     low: Size
@@ -32,7 +35,10 @@ class IndexSum:
 
 @dataclass(frozen=True)
 class Packable:
-    """A part of a term, its forms with that of the vector axis last, and how often each value is read."""
+    """A part of a term that can be a stage of its own, and how often each of its values is read.
+
+    The index sum that holds the vector axis comes last.
+    """
 
     part: Term
     index_sums: tuple[IndexSum, ...]
@@ -48,7 +54,7 @@ def _is_plain_sum(term: Term) -> bool:
 
 
 def _split(term: Term) -> tuple[Term, int, Size]:
-    """A sum as a sign times a sum that has no offset, plus an offset."""
+    """A sum as `(base, sign, offset)`. Sums that differ only in sign and offset get the same base."""
     affine = terms.affine_of(term)
     sign = 1 if next(iter(affine.factors.values())) > 0 else -1
     return (Affine(affine.factors) * sign).term, sign, affine.offset
@@ -108,6 +114,7 @@ def _strides_far(part: Term, vector: Term | None, steps: Sequence[Term]) -> bool
 
 
 def _stand_in(packable: Packable) -> tuple[Stage, Term]:
+    """An empty stage for the part, and the load of it that replaces the part."""
     axes = tuple(terms.axis(index_sum.extent) for index_sum in packable.index_sums)
     stage = Stage(axes, packable.part.dtype, order=axes)
     return stage, stage.at(
@@ -120,7 +127,10 @@ def _cost_once_packed(packable: Packable, vector: Term | None, lanes: int) -> fl
 
 
 def packed(stage: Stage, vector: Term | None, lanes: int) -> tuple[list[Stage], Term]:
-    """New stages, and the stage's value in terms of them. The stage itself is left as it is."""
+    """The packed stages for vectors along `vector`, and the stage's value in terms of them.
+
+    The stage itself is left as it is.
+    """
     new, loads = [], {}
     for packable in packables(stage, vector, lanes):
         own, loads[packable.part] = _stand_in(packable)
@@ -146,7 +156,10 @@ def packed(stage: Stage, vector: Term | None, lanes: int) -> tuple[list[Stage], 
 
 
 def _within_bounds(part: Term) -> Term:
-    """The new stage is a box, and may have corners that the fold never reads."""
+    """A load with its indices clamped.
+
+    The packed stage is a box, and may have corners that the fold never reads.
+    """
     if part.kind != "load":
         return part
     source: Stage = part.detail

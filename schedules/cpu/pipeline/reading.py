@@ -19,7 +19,10 @@ from tilery.schedules.cpu.pipeline.terms import Folding, Term
 from tilery.schedules.definition import Definition
 
 MOST_TERMS = 4000
-"""A larger definition would take long to analyse, and its arithmetic outweighs any choice of loops."""
+"""The most nodes in a definition.
+
+A larger one is slow to analyse, and its arithmetic outweighs any choice of loops.
+"""
 
 
 def read_stages(definition: Definition, most_unrolled: int) -> tuple[list[Stage], list[Stage]]:
@@ -41,6 +44,7 @@ def _position(axis: Term) -> Term:
 
 
 def _computed_under(result: TeTensor) -> Iterator[TeTensor]:
+    """The compute stages that `result` needs, and then itself, in topological order."""
     seen, waiting = set(), [(result, False)]
     while waiting:
         tensor, is_ready = waiting.pop()
@@ -69,6 +73,7 @@ class _Reader:
         return stage
 
     def _fold(self, reduce: Expr, variables: dict[Expr, Term]) -> Term:
+        """A reduction as a fold, or unrolled if it is short."""
         steps: list[Term] = []
         for axis in reduce.axis:
             at, extent = self._term(axis.dom.min.astype("int64"), {}), expressions.size_of(axis.dom.extent)

@@ -18,8 +18,12 @@ from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 
 TASKS_PER_THREAD = 6
+"""The fewest tasks for each thread by default, so that stealing can even out their shares."""
 LEAST_OPERATIONS = 50_000
-"""A built-in op with fewer takes microseconds on plain loops, which compile faster."""
+"""The fewest operations for a built-in op.
+
+A smaller one takes microseconds on plain loops, which compile faster.
+"""
 MOST_UNROLLED = 9
 """The most terms of a reduction that is unrolled by default: those of a 3×3 stencil."""
 
@@ -63,6 +67,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 def _planned(
     definition: Definition, machine: Machine, options: _Options
 ) -> tuple[list[Stage], list[Group], bool]:
+    """The inputs, the groups of stages, and whether a long fold was split."""
     inputs, stages = read_stages(definition, options.most_unrolled)
     stages = inlining.inline_maps(stages, options.eagerness)
     split = inlining.split_long_folds(stages)
@@ -71,6 +76,7 @@ def _planned(
 
 
 def _shares_operands(groups: Sequence[Group]) -> bool:
+    """Whether some register tile reuses a loaded vector across its rows, which the generic rule cannot do."""
     return any(
         nest.row_axis and any(nest.axis in x.axes and nest.row_axis not in x.axes for x in nest.stage.loads)
         for group in groups

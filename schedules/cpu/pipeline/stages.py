@@ -15,18 +15,19 @@ LIKELY_SIZE = 256
 
 
 def likely(size: Size) -> int:
+    """A size as a positive number for the cost model, with a guess for each open size in it."""
     return max(indices.typical(size, LIKELY_SIZE), 1)
 
 
 @dataclass(eq=False)
 class Stage:
-    """An array.
+    """An array of the pipeline: an input, or a term over its own axes.
 
     Attributes:
         value: None for an input.
-        storage: Of an input or the output. The others are laid out as suits their loops.
+        storage: Only for an input or the output. The others are laid out as suits their loops.
         order: Its axes in memory, from the outermost, once that is decided.
-        needs: Open sizes. It may be computed only if none is zero.
+        needs: Open sizes that must all be positive for it to be computed.
     """
 
     axes: tuple[Term, ...]
@@ -63,9 +64,12 @@ class Stage:
         return [part for part in terms.parts_of(self.term) if part.kind == "load"]
 
     def at(self, index: Sequence[Term]) -> Term:
+        """A load of one element."""
         return terms.make("load", self.dtype, *index, detail=self)
 
     def inlined_in(self, term: Term) -> Term:
+        """`term` with each load of this stage replaced by the stage's value."""
+
         def revise(part: Term) -> Term:
             is_read = part.kind == "load" and part.detail is self
             return (
@@ -77,7 +81,7 @@ class Stage:
         return terms.rewritten(term, {}, revise)
 
     def stride(self, number: int) -> int | None:
-        """The elements between neighbours on an axis, if that is known before any tile is chosen."""
+        """The elements between neighbours on an axis, if that is known before tiles are chosen."""
         if self.storage is None:
             long = [axis for axis in self.order if axis.extent != 1]
             return 1 if long[-1:] == [self.axes[number]] else None
@@ -92,6 +96,7 @@ def length_of(fold: Term) -> int:
 
 
 def is_sum(folding: Folding) -> bool:
+    """Whether a fold adds its terms up from zero."""
     sides = {terms.given(name, folding.start.dtype) for name in ("total", "new")}
     is_zero = folding.start is terms.constant(0.0, folding.start.dtype)
     return is_zero and folding.combiner.kind == "Add" and {*folding.combiner.operands} == sides

@@ -1,4 +1,4 @@
-"""Expressions in a form that is easy to analyse. Equal terms are one object, and indices are affine sums."""
+"""A hash-consed expression tree for analysis. Equal terms are one object, and indices are affine sums."""
 
 import itertools
 import weakref
@@ -36,6 +36,7 @@ class Term:
     axes: frozenset["Term"] = field(init=False, repr=False)
     """The loop variables that it depends on."""
     is_data: bool = field(init=False)
+    """Whether it depends on the values of arrays, and not just on axes and sizes."""
 
     def __post_init__(self) -> None:
         axes = frozenset([self] if self.kind == "axis" else ()).union(*(term.axes for term in self.operands))
@@ -54,13 +55,13 @@ class Term:
 
     @property
     def extent(self) -> Size:
-        """Of an axis."""
+        """The extent of an axis."""
         extent: Size = self.detail
         return extent
 
     @cached_property
     def bounds(self) -> Bounds | None:
-        """Of an index, if they are known."""
+        """The least and the greatest value of an index, if they are known."""
         if self.kind == "axis":
             return 0, self.extent - 1
         if self.kind == "affine":
@@ -79,7 +80,7 @@ class Term:
 
     @property
     def divisor(self) -> int | None:
-        """Of an index that is divided by a positive constant, rounding down."""
+        """The divisor, if this is the floor quotient or remainder of an index by a positive constant."""
         if self.kind not in ("FloorDiv", "FloorMod") or not self.is_index:
             return None
         value = size_in(self.operands[1])
@@ -90,7 +91,7 @@ class Folding(NamedTuple):
     """How a fold reduces its first operand. Its other operands are how far each of `steps` runs."""
 
     combiner: Term
-    """Over `given("total")` and `given("new")`."""
+    """The new total, as a term over `given("total")` and `given("new")`."""
     start: Term
     steps: tuple[Term, ...]
 
@@ -109,7 +110,7 @@ def axis(extent: Size) -> Term:
 
 
 def given(name: str | int, dtype: str) -> Term:
-    """A value that whoever evaluates the term supplies."""
+    """A placeholder for a value that whoever evaluates the term supplies."""
     return _node("given", dtype, detail=name)
 
 
@@ -125,7 +126,7 @@ def truth(value: bool) -> Term:
 
 @dataclass(frozen=True)
 class Affine:
-    """A sum of multiples of atoms, which are axes or indices that are no such sums."""
+    """An offset plus multiples of *atoms*: axes, or other indices that are not themselves sums."""
 
     factors: Mapping[Term, int]
     offset: Size = 0
@@ -167,6 +168,7 @@ class Affine:
         return bounds is not None and dims.never_negative(bounds[0])
 
     def atoms_along(self, along: Term) -> list[Term]:
+        """The atoms that depend on an axis."""
         return [atom for atom in self.factors if along in atom.axes]
 
 
@@ -177,16 +179,17 @@ def affine_of(term: Term) -> Affine:
 
 
 def index(size: Size) -> Term:
+    """A size as a term."""
     return Affine({}, size).term
 
 
 def size_in(term: Term) -> Size | None:
-    """The size that a term is, if it is one."""
+    """The inverse of `index`: the term's value if it depends on no axis, and otherwise None."""
     return affine_of(term).offset if term.kind == "affine" and not term.operands else None
 
 
 def surplus(kind: str, a: Term, b: Term) -> Affine:
-    """What is not negative exactly if an ordering of two indices holds, or if Min or Max gives `a`."""
+    """A sum that is at least 0 exactly if the comparison `kind` holds, or if Min or Max gives `a`."""
     difference = affine_of(a) - affine_of(b)
     return (difference if kind in ("GE", "GT", "Max") else difference * -1) - int(kind in ("GT", "LT"))
 
@@ -210,7 +213,7 @@ def make(kind: str, dtype: str, *operands: Term, detail: Any = None) -> Term:
 
 
 def _sum_of(atoms: Iterable[Term], factors: Iterable[int], offset: Size) -> Term:
-    """An axis may have been replaced by an index that comes from data, which stays out of affine sums."""
+    """An affine sum rebuilt over new atoms. One may now come from data, and that stays out of affine sums."""
     total = index(offset)
     for atom, factor in zip(atoms, factors, strict=True):
         total = make(
@@ -220,7 +223,7 @@ def _sum_of(atoms: Iterable[Term], factors: Iterable[int], offset: Size) -> Term
 
 
 def _widened(term: Term) -> Term | None:
-    """The index that `term` is as an int32, if it certainly fits. TE's reduce axes are often int32."""
+    """The int64 index that `term` casts to int32, if it certainly fits. TE's reduce axes are often int32."""
     if (term.kind, term.dtype) != ("Cast", "int32") or not (inner := term.operands[0]).is_index:
         return None
     limits = dims.fixed(inner.bounds) if inner.bounds else None
@@ -228,6 +231,7 @@ def _widened(term: Term) -> Term | None:
 
 
 def _on_indices(kind: str, a: Term, b: Term) -> Term | None:
+    """The simplified form of a binary operation on indices, or None if there is none."""
     left, right, first, second = affine_of(a), affine_of(b), size_in(a), size_in(b)
     if kind in ("Add", "Sub"):
         return (left + right if kind == "Add" else left - right).term
@@ -255,7 +259,10 @@ def _on_indices(kind: str, a: Term, b: Term) -> Term | None:
 
 
 def _divided(kind: str, dividend: Affine, divisor: int) -> Term | None:
-    """Multiples of the divisor come out of the quotient, and so does a rest that cannot change it."""
+    """A simplified quotient or remainder, or None.
+
+    Multiples of the divisor are taken out of the dividend, and so is a rest whose quotient is constant.
+    """
     whole = Affine({atom: n // divisor for atom, n in dividend.factors.items() if n % divisor == 0})
     rest = dividend - whole * divisor
     if rest.bounds and (quotient := rest.bounds[0] // divisor) == rest.bounds[1] // divisor:
@@ -267,6 +274,7 @@ def _divided(kind: str, dividend: Affine, divisor: int) -> Term | None:
 
 
 def _on_truth(kind: str, operands: tuple[Term, ...]) -> Term | None:
+    """The simplified form of a logical operation with a constant operand, or None."""
     if kind in ("And", "Or"):
         for known, other in (operands, operands[::-1]):
             if known.kind == "constant":
@@ -296,7 +304,7 @@ def parts_of(*terms: Term, enters: Callable[[Term], bool] = lambda _: True) -> l
 
 
 def outside_folds(term: Term) -> list[Term]:
-    """Its parts, with the folds and without what is in them."""
+    """The parts of a term, including its folds but not what is inside them."""
     return parts_of(term, enters=lambda part: part.kind != "fold")
 
 
@@ -314,4 +322,5 @@ def rewritten(
 
 
 def combined(folding: Folding, total: Term, new: Term) -> Term:
+    """One step of a fold: its combiner applied to `total` and `new`."""
     return rewritten(folding.combiner, {given("total", new.dtype): total, given("new", new.dtype): new})

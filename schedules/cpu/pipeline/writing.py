@@ -43,6 +43,7 @@ def write_groups(inputs: Sequence[Stage], groups: Sequence[Group], kernel: Kerne
 
 
 def _never_negative(stage: Stage) -> Shape:
+    """A stage's shape, with each open size that may be negative clamped to 0."""
     return tuple(n if dims.never_negative(n) else dims.maximum(n, 0) for n in stage.shape)
 
 
@@ -90,12 +91,17 @@ def _write_group(elements: Elements, group: Group) -> None:
 
 @dataclass
 class _StageWriter:
+    """Writes the loops of one stage over a box."""
+
     elements: Elements
     nest: Nest
     box: Box
 
     def write(self, fills_a_vector: bool) -> None:
-        """`fills_a_vector` promises that the box is no narrower than a vector, unless the axis is."""
+        """Write the loops.
+
+        `fills_a_vector` promises that the box is no narrower than a vector, unless the axis is.
+        """
         nest, needs = self.nest, [size(extent) > 0 for extent in self.nest.stage.needs]
         with loops.only_if(tensors.every(needs)) if needs else nullcontext(), ExitStack() as outer:
             at = {}
@@ -113,7 +119,7 @@ class _StageWriter:
                 self._row(at, nest.axis, fills_a_vector)
 
     def _row(self, at: Position, axis: Term, fills_a_vector: bool) -> None:
-        """Vectors over the interior, with the last moved back to end with it. Then what is left, singly."""
+        """One row: vectors over the interior, the last moved back to end with it, and then scalar borders."""
         nest, interior, (start, stop) = self.nest, self.nest.interior, self.box[axis]
         low = loops.bind(tirx.max(start, size(interior.start)), "low")
         high = loops.bind(tirx.min(stop, size(interior.stop)), "high")
@@ -143,7 +149,10 @@ class _StageWriter:
     def _register_tile(
         self, term: Term, at: Position, column: Callable[[Expr], Expr], vectors: int, lanes: int
     ) -> None:
-        """Rows beyond the box repeat its last one."""
+        """Compute and store one register tile. `column` gives each vector's start.
+
+        Rows beyond the box repeat its last one.
+        """
         nest, outer = self.nest, terms.outside_folds(term)
         count = nest.rows * vectors * lanes
 
@@ -173,6 +182,7 @@ class _StageWriter:
         each(loops.serial if is_large else loops.unrolled, finish)
 
     def _reduce_in_lanes(self, at: Position) -> None:
+        """Compute and store one element, with the terms of its folds spread over the lanes."""
         nest, axis, folds = self.nest, self.nest.axis, self.nest.stage.folds
         assert axis is not None
         width, counts = nest.lanes * nest.vectors, self._counts(folds[0], at)
@@ -199,6 +209,7 @@ class _StageWriter:
         self._store(nest.term, at, sums)
 
     def _counts(self, fold: Term, at: Position) -> dict[Term, Expr]:
+        """The trip count of each of a fold's loops."""
         return dict(zip(fold.detail.steps, self.elements.values(fold.operands[1:], at, {}), strict=True))
 
     def _totals(self, fold: Term, count: int, lanes: int) -> loops.Buffer:

@@ -11,6 +11,7 @@ from tilery.schedules.passes.tensor import Tensor
 
 
 def claim(graph: Graph, layer: Tensor) -> bool:
+    """Whether a layer from an NCHW input to an NCHW output should keep that layout."""
     op, x = layer.op, graph[layer.sources[0]]
     if graph.facts[x.id].encoding != "float32":
         return False

@@ -30,12 +30,13 @@ from tilery.schedules.definition import Definition
 from tilery.schedules.machine import FLOAT_BYTES, Machine
 
 LEAST_PIXELS = 256
-"""In a block. Shorter runs of each channel would defeat the prefetcher."""
+"""The fewest pixels in a block. Shorter runs of each channel would defeat the prefetcher."""
 LANES = 16
-"""Of the widest vectors. The estimates are in their cycles, and the choice is the same for every CPU."""
+"""The vector width that `pays` assumes, so that the choice of layout is the same for every CPU."""
 TRANSPOSE_CYCLES, COPY_CYCLES, ROW_CYCLES = 0.7, 0.15, 3
 """The cycles to transpose a value, to copy one, and to start on a row."""
 WINOGRAD_GAIN = 2.5
+"""About how many times faster a channels-last rule is where it can use Winograd's algorithm."""
 
 
 def pays(window: Window, groups: int, x: Shape, out: Shape) -> bool:

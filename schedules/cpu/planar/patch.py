@@ -1,8 +1,9 @@
 """The patch of one channel that a block of outputs reads, laid out so that every tap is a plain offset.
 
-A stride deals the pixels into *phases*, in each of which neighbouring outputs read neighbours. Outputs are
-numbered with a phase's own pitch, so a vector runs on from one row into the next. Its lanes between two rows
-hold sums that nothing reads.
+It is a polyphase decomposition: a stride splits the pixels into *phases*, in each of which neighbouring
+outputs read neighbouring inputs. Outputs are numbered with a phase's own row pitch, and such a number is a
+*place*. A vector of places runs on from one row into the next, and its lanes between two rows hold sums that
+nothing reads.
 """
 
 import itertools
@@ -31,9 +32,9 @@ USUAL_SIDE = {1: 512, 2: 24, 3: 12}
 OPEN_ROW, OPEN_COLUMN = 128, 16
 """The most outputs in a block along an open last axis, and along an open middle one."""
 NEAR_VALUES = 4096
-"""A patch of this size stays in the first cache."""
+"""The values in a patch that stays in L1."""
 TASK_PIXELS = 16384
-"""Small planes go several to a task, which pads its patch once."""
+"""The pixels in a task of small planes. It takes several, so that it pads its patch only once."""
 UNROLLED = 7
 """The most taps of a row that are unrolled."""
 
@@ -50,15 +51,17 @@ def require_planes(definition: Definition) -> None:
 
 
 def _period(slide: Slide) -> int:
-    """The taps after which the same phase comes again."""
+    """The number of taps after which the same phase comes again."""
     return slide.stride // math.gcd(slide.stride, slide.dilation)
 
 
 def phases_of(slide: Slide) -> int:
+    """The number of phases that a window's taps read."""
     return min(slide.kernel, _period(slide))
 
 
 def _halo(slide: Slide) -> int:
+    """The extra inputs of one phase that a block of outputs reads."""
     return (slide.span - 1) // slide.stride
 
 
@@ -69,7 +72,10 @@ def usual_sizes(window: Window, sizes: Shape) -> list[int]:
 
 
 def near_values(sizes: Shape) -> int:
-    """The room for a patch of these spatial sizes. Rows of an open length seldom fill theirs."""
+    """The most values in a patch for these spatial sizes.
+
+    Open rows get more, since they seldom fill theirs.
+    """
     return NEAR_VALUES * (4 if len(sizes) > 1 and not isinstance(sizes[-1], int) else 1)
 
 
@@ -84,7 +90,7 @@ def useful_share(window: Window, sizes: Sequence[int], lanes: int) -> float:
 
 @dataclass(frozen=True)
 class Patch:
-    """How channels are cut into blocks.
+    """The size of a block of outputs, and the layout of the scratch that holds one channel of its input.
 
     Attributes:
         slides: One for each spatial axis. If each output reads just its own pixel, one for them all.
@@ -97,7 +103,7 @@ class Patch:
 
     @staticmethod
     def of(slides: Sequence[Slide], values: int, lanes: int) -> "Patch":
-        """With about that many `values` in all its phases. Whole rows are preferred."""
+        """The patch with about that many `values` in all its phases. Whole rows are preferred."""
         if all((s.kernel, s.stride, s.before, s.size) == (1, 1, 0, s.source) for s in slides):
             pixels = dims.volume(tuple(slide.size for slide in slides))
             slides = [Slide(source=pixels, size=pixels)]
@@ -114,7 +120,7 @@ class Patch:
 
     @property
     def counts(self) -> list[dims.Size]:
-        """Of blocks along each axis."""
+        """The number of blocks along each axis."""
         return [ceil_div(slide.size, most) for slide, most in zip(self.slides, self.block, strict=True)]
 
     def planes_in_task(self, total: dims.Size, pixels: int, threads: int) -> int:
@@ -124,7 +130,7 @@ class Patch:
 
     @property
     def phase_size(self) -> int:
-        """It has room for a last vector that starts at the last value."""
+        """The scratch for one phase. It has room for a last vector that starts at the last value."""
         values = math.prod(most + _halo(slide) for slide, most in zip(self.slides, self.block, strict=True))
         return skewed((ceil_div(values, self.lanes) + 1) * self.lanes)
 
@@ -179,7 +185,10 @@ class Block:
         return Span(first, end - first), (span.start + first) * slide.stride + tensors.size(offset)
 
     def pad(self, buffer: Buffer, channels: int, value: float) -> None:
-        """Once for a task. `stage` leaves the padding as it is."""
+        """Fill the patches of `channels` channels with the padding's value.
+
+        Once in a task is enough, since `stage` writes only the inputs.
+        """
         if not all(slide.is_inside for slide in self.patch.slides):
             size, lanes = self.patch.phase_size, self.patch.lanes
             with (
@@ -190,7 +199,7 @@ class Block:
                 loops.store(buffer, phase * size + number * lanes + lane, tensors.constant(value))
 
     def stage(self, buffer: Buffer, start: Expr, image: Expr, channel: Expr) -> None:
-        """Copy one channel of the anchor's input."""
+        """Copy one channel of the anchor's input into `buffer` from `start` on, split into its phases."""
         x, slides = self.kernel.operands[self.kernel.source(0).te.op], self.patch.slides
         sizes = (*x.storage.shape[:2], *(slide.source for slide in slides))
         for number, parts in enumerate(itertools.product(*self._inside)):
@@ -226,7 +235,7 @@ class Block:
         return sum(_halo(slide) * step for slide, step in later)
 
     def offset(self, axis: int, tap: Expr) -> Expr:
-        """From an output's place to what it reads at a tap along one axis."""
+        """The distance from an output's place to what it reads at one tap along one axis."""
         slide = self.patch.slides[axis]
         phase, shift = (
             tensors.divide(tap, _period(slide))[1],
@@ -236,7 +245,7 @@ class Block:
 
     @contextmanager
     def each_tap(self) -> Iterator[tuple[Expr, Expr]]:
-        """Gives a tap's number in the window, and its offset."""
+        """Loops over the window, which yield a tap's number and its offset in the patch."""
         *outer, last = kernels = [slide.kernel for slide in self.patch.slides]
         loop = loops.unrolled if 1 < last <= UNROLLED else loops.serial
         with loops.nest(outer) as taps, loop(last, "tap") as tap:

@@ -19,12 +19,13 @@ from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 
 LEAST_ROW = 7
-"""Shorter rows of outputs leave too many lanes empty."""
+"""The shortest row of outputs. A shorter one leaves too many lanes empty."""
 MOST_PHASES = 16
-"""Each has code of its own."""
+"""The most phases, each of which is staged by code of its own."""
 
 
 def pays(op: Pool, out: Shape) -> bool:
+    """Whether pooling on NCHW beats two transpositions and the channels-last rule."""
     return usual_sizes(op.window, out[2:])[-1] >= LEAST_ROW and math.prod(op.window.stride) <= MOST_PHASES
 
 
@@ -57,7 +58,10 @@ def _emit(pooling: Pooling, patch: Patch, most: int, kernel: Kernel) -> None:
 def _reduce(
     block: Block, axis: int, combine: Callable[[Expr, Expr], Expr], source: Buffer, target: Buffer
 ) -> None:
-    """Along one axis, for each phase of the later ones. Taps lie ahead, so the buffers may be one."""
+    """Reduce the window along one axis, for each phase of the later ones.
+
+    Taps lie ahead of their output, so `source` and `target` may be the same buffer.
+    """
     lanes, size, taps = block.patch.lanes, block.patch.phase_size, block.patch.slides[axis].kernel
     with (
         loops.serial(block.phase_step(axis) // size, "phase") as phase,

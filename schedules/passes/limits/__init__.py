@@ -1,4 +1,8 @@
-"""The pass that fits a graph into a budget of memory, by the means that is estimated to be fastest."""
+"""The pass that fits a graph into a memory budget, by rematerialization or tiling, whichever is faster.
+
+Both work on `tasks.py`'s model of the regions. For tiling, `search.py` chooses the results to store,
+`stages.py` and `grids.py` find how each can be tiled, and `tiling.py` writes the loops.
+"""
 
 from dataclasses import replace
 from functools import cache
@@ -12,11 +16,11 @@ from tilery.schedules.passes.limits.tiling import TileLoop, tiled
 from tilery.schedules.savings import Budget, Savings
 
 NEAR = 1.5
-"""How far above the room the smallest tiling may be, for a search at that room to be worth its time."""
+"""A search for a tiling is worth its time only if the smallest known is within this factor of the room."""
 
 
 def fit_to_budget(graph: Graph, budget: Budget) -> Graph:
-    """If nothing fits, the result is the smallest that was found, and is the same for every such budget."""
+    """The fastest graph found that fits. If none does, it is the smallest, whatever the budget was."""
     tasks = Tasks(graph, budget)
     if not tasks.all:
         return graph
@@ -40,6 +44,7 @@ def fit_to_budget(graph: Graph, budget: Budget) -> Graph:
 
 
 def _written(tasks: Tasks, outcome: Outcome) -> Graph:
+    """The graph with the loops of a search's outcome."""
     loops = [
         TileLoop(stage.tasks, o.tiler.subject, [*zip(o.tiler.axes, o.cuts, strict=True)])
         if o.tiler

@@ -16,13 +16,13 @@ from tilery.schedules.passes.limits.tiling import TileLoop, tiled
 from tilery.schedules.savings import Budget, Cache, Savings
 
 REACH = 4
-"""Bytes are cheap within this many second-level caches. That allows for a core's share of the third level."""
+"""A working set within this many L2 caches counts as cached. That allows for a core's share of L3."""
 LOOP_GAIN = 0.10
 """The share of its layers' time that a loop must be expected to save."""
 RUN_GAIN = 0.05
-"""The same for all loops together, as a share of the run."""
+"""The share of the whole run that all loops together must be expected to save."""
 LONGEST = 64
-"""The tasks in a loop, which keeps the search linear in the size of the graph."""
+"""The most tasks in a loop, which keeps the search linear in the size of the graph."""
 
 
 class _Span(NamedTuple):
@@ -35,7 +35,7 @@ class _Span(NamedTuple):
 
 
 def tile_for_cache(graph: Graph, cache: Cache) -> Graph:
-    """The graph itself, unless tiles are expected to be clearly faster."""
+    """The graph with loops over parts of its batch, if those are expected to be clearly faster."""
     batch = max(
         (dims.evaluate(n, {}) for id in graph.inputs.values() for n in graph[id].shape[:1]), default=1
     )
@@ -79,7 +79,10 @@ class _Costs:
         self.total = sum(self._whole)
 
     def _time(self, task: Task, count: int) -> float:
-        """Each tile calls the kernel and reads its weights again. Views and joins may move nothing."""
+        """A task's time in `count` tiles, each of which calls the kernel and reads its weights again.
+
+        Moves and concatenations are taken to be views, which miss no cache.
+        """
         graph = self._tasks.graph
         moves_nothing = task.is_concat or all(isinstance(graph[id].op, Move) for id in task.region.members)
         missed = 0 if moves_nothing else max(task.moved - count * self._reach, 0)

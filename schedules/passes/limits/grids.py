@@ -1,4 +1,8 @@
-"""The grids of tiles that a stage can have, with the bytes and the time of each."""
+"""The grids of tiles that a stage can have, with the bytes and the time of each.
+
+Lengths are counted in *units*: the least shift of a tile that keeps every stride of the stage's layers in
+step. The *subject* is the last tensor that is computed tile by tile.
+"""
 
 import functools
 import itertools
@@ -14,7 +18,7 @@ MOST_TILES = 4096
 COUNTS = (*range(2, 13), 14, 16, 18, 21, 24, 28, 32, 40, 48, 64, 96, 128, 256)
 """The numbers of tiles that are tried along an axis."""
 HALOS_IN_STRIDE = 0.5
-"""A tile owns at least this much of its two halos' length, so that an axis at most triples the work."""
+"""The least stride, as a share of a tile's two halos. So tiling an axis at most triples the work."""
 OPEN_SLACK = 2
 """The units by which an open size may leave a tile shorter than planned."""
 BLOCK_SHRINKAGE = 4
@@ -22,7 +26,7 @@ BLOCK_SHRINKAGE = 4
 
 
 class Track(NamedTuple):
-    """The axis of a tensor that tiles slide along, and its elements in one unit of that."""
+    """How tiles move in one tensor: along which of its axes, and by how many elements for each unit."""
 
     axis: int
     unit: int
@@ -32,8 +36,9 @@ class Axis(NamedTuple):
     """A direction in which a stage can be tiled.
 
     Attributes:
-        tracks: For each tensor that follows it.
-        size: The elements of the subject.
+        tracks: How the tiles move in each tensor that is tiled along it.
+        size: The subject's length along it.
+        unit: The subject's elements in one unit.
         halos: The spoilt elements at each end of a tile of the subject.
         most_cut: The most units by which a tile can be shorter than the whole.
         is_open: The size varies, and a tile may then be shorter than planned.
@@ -47,7 +52,7 @@ class Axis(NamedTuple):
     is_open: bool
 
     def cut(self, length: int) -> "Cut | None":
-        """With the longest stride at which tiles still cover the axis, if that is worth the halos."""
+        """The cut of that length with the longest stride that covers the axis, if it is worth its halos."""
         if length == 0:
             return Cut(0, 1)
         slack = OPEN_SLACK * self.is_open
@@ -56,7 +61,7 @@ class Axis(NamedTuple):
         return Cut(length, stride) if is_worthwhile and 0 < length <= self.most_cut - slack else None
 
     def cuts(self) -> list["Cut"]:
-        """No cut, and then the deepest for each count of tiles."""
+        """The candidates: no cut, and then the one with the shortest tiles for each count of tiles."""
         slack = OPEN_SLACK * self.is_open
         units = (self.size - sum(self.halos)) // self.unit - slack
         lengths = (min((count - 1) * units // count, self.most_cut - slack) for count in COUNTS)
@@ -64,14 +69,14 @@ class Axis(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """In units: how much shorter than the whole a tile is, and how far it is from the next."""
+    """An axis's tiling in units: a tile is `length` shorter than the whole, and `stride` from the next."""
 
     length: int
     stride: int
 
 
 class _Grid(NamedTuple):
-    """`share` is a tile's part of the whole."""
+    """A cut for each axis. `share` is a tile's volume as a part of the whole."""
 
     share: float
     tiles: int
@@ -94,7 +99,7 @@ class Option(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Tiler:
-    """What a stage's tiles cost.
+    """The cost model of one way to tile a stage, from which the `Option` for each grid follows.
 
     Attributes:
         subject: The last tensor that is computed tile by tile.
@@ -123,7 +128,7 @@ class Tiler:
         return Option(int(nbytes) + self.row * grid.tiles, cost, self, grid.cuts)
 
     def like(self, other: Option) -> Option | None:
-        """With tiles of the same shape as another stage's, at the tensors that both compute."""
+        """The option whose tiles have the same shape as another stage's, at the tensors that both compute."""
         theirs = list(zip(other.tiler.axes if other.tiler else (), other.cuts, strict=True))
         cuts = []
         for axis in self.axes:
@@ -143,7 +148,7 @@ class Tiler:
 
 @functools.lru_cache(maxsize=4096)
 def _grids(lengths: tuple[tuple[int, int, tuple[int, int], int, bool], ...]) -> list[_Grid]:
-    """For axes without their tracks, the grids with fewer tiles than any whose tile is smaller."""
+    """The Pareto front of grids by tile size and number of tiles. `lengths` are axes without their tracks."""
     axes = [Axis({}, *fields) for fields in lengths]
     grids = (_Grid.of(axes, cuts) for cuts in itertools.product(*(axis.cuts() for axis in axes)))
     kept: list[_Grid] = []

@@ -1,7 +1,8 @@
-"""Which ops give the same values on a tile as on the whole tensor, and how much of its edge they spoil.
+"""Locality: which ops give the same values on a tile as on the whole tensor, and how wide a halo they need.
 
 An op is *local* along an axis of its result if it does the same at every position there, and reads only
 nearby positions of its inputs. Only the ops listed here count as local, so a new op is never tiled wrongly.
+Near a tile's edge a window reads padding in place of the neighbouring tile, and those elements are *spoilt*.
 """
 
 import math
@@ -37,7 +38,7 @@ from tilery.dsl.symbolic.dims import Shape, Size, Symbol
 from tilery.schedules.permutations import Roll
 
 LONGEST_PERIOD = 16
-"""A resize's samples repeat after some pixels of its input. Beyond this many, tiles do not keep to them."""
+"""The longest period, in input pixels, of a resize's sampling that tiles are aligned to."""
 _POSITION_BLIND = (
     *(Pointwise, Prelu, Normalize, GroupNorm, LayerNorm, Standardize, LocalResponseNorm, PadChannels),
     *(InstanceStatistics, GroupStatistics, PooledStatistics, Reduce, Position, Softmax),
@@ -45,7 +46,7 @@ _POSITION_BLIND = (
     *(Concat, Transpose, Slice, Split, Crop, Row, Pad, Upsample, Blocks, Expand, Gather, Roll),
     *(Tile, TakeAlong, Cumulative, Order, LocalVariance),
 )
-"""Local along any axis on which `input_box` shows each position to read only that same position."""
+"""The ops that are local along any axis on which `input_box` shows each position to read only itself."""
 
 
 class Link(NamedTuple):
@@ -54,6 +55,7 @@ class Link(NamedTuple):
     Attributes:
         ratio: The input's elements for each of the result's.
         before: The input's elements by which a spoilt margin at a tile's start grows.
+        after: The same at a tile's end.
         least: The unspoilt elements that a tile of the input must have.
     """
 
@@ -64,7 +66,7 @@ class Link(NamedTuple):
     least: int = 1
 
     def margins(self, before: int, after: int) -> tuple[int, int]:
-        """The result's, from the input's."""
+        """The spoilt elements at each end of a tile of the result, given those of the input."""
         return (
             max(math.ceil((before + self.before) / self.ratio), 0),
             max(math.ceil((after + self.after) / self.ratio), 0),
@@ -72,11 +74,14 @@ class Link(NamedTuple):
 
 
 Links: TypeAlias = tuple[Link | None, ...]
-"""One for each input. None is for an input that every position reads alike."""
+"""A link for each input. None is for an input of which every position reads the same part."""
 
 
 def links(op: Op, axis: int, shape: Shape, shapes: Sequence[Shape], sizes: Mapping[Symbol, int]) -> Links:
-    """Empty unless the op is local along the axis."""
+    """How an axis of the op's result follows each input.
+
+    It is empty unless the op is local along that axis.
+    """
     result, *inputs = (dims.evaluate_shape(each, sizes) for each in (shape, *shapes))
     if result[axis] < 2 or any(0 in each for each in (result, *inputs)):
         return ()
@@ -94,7 +99,7 @@ def links(op: Op, axis: int, shape: Shape, shapes: Sequence[Shape], sizes: Mappi
 
 
 def _moves_along(op: Op, axis: int) -> bool:
-    """Whether the axis only happens to be left as it is, at the present sizes."""
+    """Whether the op shifts or resamples along the axis, even if that is a no-op at these sizes."""
     match op:
         case Conv() | ConvTranspose() | Pool():
             return axis > 1
@@ -110,6 +115,10 @@ def _moves_along(op: Op, axis: int) -> bool:
 
 
 def _carried(op: Op, axis: int, result: Shape, inputs: Sequence[Shape]) -> Links:
+    """The links of an op that maps the axis one to one.
+
+    They are found by probing `input_box` at both ends.
+    """
     whole, size = boxes.whole(result), result[axis]
     ends = (0, 1), (size - 1, size)
     everything = op.input_box(whole, *inputs)
@@ -124,7 +133,10 @@ def _carried(op: Op, axis: int, result: Shape, inputs: Sequence[Shape]) -> Links
 
 
 def _shrinks_alike(op: Op, axis: int, result: Shape, inputs: Sequence[Shape], found: Links) -> bool:
-    """False if the result takes its length from an input that it reads whole, as a softmax reads its row."""
+    """Whether shortening the linked inputs by one shortens the result by one.
+
+    It does not if the result takes its length from an input that it reads whole, as a softmax reads its row.
+    """
 
     def shorter(shape: Shape, own: int) -> Shape:
         return (*shape[:own], shape[own] - 1, *shape[own + 1 :])
@@ -137,7 +149,7 @@ def _shrinks_alike(op: Op, axis: int, result: Shape, inputs: Sequence[Shape], fo
 
 
 def _through_reshape(axis: int, shape: Shape, x: Shape, sizes: Mapping[Symbol, int]) -> Links:
-    """Two axes follow each other if as many elements lie outside the one as outside the other."""
+    """A reshape's link: to the input's axis that has as many elements outside it as the result's has."""
     for own, size in enumerate(x):
         if size != 1 and dims.volume(x[:own]) == dims.volume(shape[:axis]):
             ratio = _ratio(size, shape[axis], sizes)
@@ -146,7 +158,7 @@ def _through_reshape(axis: int, shape: Shape, x: Shape, sizes: Mapping[Symbol, i
 
 
 def _ratio(a: Size, b: Size, sizes: Mapping[Symbol, int]) -> Fraction | None:
-    """If it is the same at all sizes."""
+    """`a / b`, if that is the same at all sizes."""
     ratio = Fraction(dims.evaluate(a, sizes), dims.evaluate(b, sizes))
     return ratio if a * ratio.denominator == b * ratio.numerator else None
 
@@ -201,7 +213,9 @@ def _fixed_ratio(op: Resize, axis: int, new: Size, old: Size, sizes: Mapping[Sym
 
 
 def _resampling(op: Resize, axis: int, new: Size, old: Size, sizes: Mapping[Symbol, int]) -> Link | None:
-    """Output `i` is sampled between `i * ratio + low` and `i * ratio + high`.
+    """The link through a resize, or None if its tiles cannot move in a fixed ratio.
+
+    Output `i` is sampled between `i * ratio + low` and `i * ratio + high`.
 
     `excess` is the least by which the input is longer than `ratio` times the result.
     """
@@ -223,7 +237,7 @@ def _resampling(op: Resize, axis: int, new: Size, old: Size, sizes: Mapping[Symb
 
 
 def for_tile(op: Op, whole: Shape, tile: Shape) -> Op:
-    """The op whose result is a tile, in place of one that spells out the shape of the whole."""
+    """The op for a tile. An op that states its result's shape must state the tile's, and any other stays."""
     cut = [axis for axis, size in enumerate(tile) if size != whole[axis]]
     match op:
         case Reshaping():

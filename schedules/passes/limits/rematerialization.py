@@ -1,4 +1,4 @@
-"""Dropping results that wait across the peak, and computing each again just before its next use.
+"""Rematerialization: dropping results that are live across the peak, and recomputing them after it.
 
 A result that nothing has read yet is only postponed, which costs no time.
 """
@@ -14,17 +14,24 @@ from tilery.schedules.passes.tensor import Id, Tensor
 from tilery.schedules.savings import Savings
 
 MOST_ROUNDS = 4
-"""Each round lowers one peak, and runs no task more than once again."""
+"""The most rounds of a search. Each lowers one peak, and repeats no task more than once."""
 EFFORT = 2_000_000
-"""Bounds a search to some seconds. It counts tasks visited and not time, so the outcome is repeatable."""
+"""The most tasks that a search visits, which takes some seconds. Unlike a time limit, it is repeatable."""
 AIMS = (0.5, 0.85)
-"""A search for the least memory aims at each of these shares of its best, for as long as it gets there."""
+"""The goals of a search for the least memory, as shares of its best peak.
+
+Each is repeated while it is met.
+"""
 LEAST_SHARE = 1 / 64
 """Results that are smaller than this share of the largest are not worth a trial."""
 
 
 class _Trial(NamedTuple):
-    """`excess` sums, over the places of the order before, the squares of the bytes above the room."""
+    """An order of tasks, with its time and its peak.
+
+    `excess` is what the search lowers: the sum of the squared bytes above the room, over the places of the
+    original order. Of the `dropped` results, those that are needed again are `repeated`.
+    """
 
     excess: float
     cost: int
@@ -35,7 +42,7 @@ class _Trial(NamedTuple):
 
 
 def rematerialized(tasks: Tasks) -> Graph:
-    """The cheapest order that is found to fit. With no room at all, it is the smallest."""
+    """The graph in the cheapest order that is found to fit or, with no room at all, in the smallest."""
     graph, search = tasks.graph, _Search(tasks)
     order, peak = tasks.all, max(bytes_in_use(tasks.all))
     best = _Trial(0, cost_of(order), peak, order)
@@ -73,6 +80,10 @@ class _Search:
         return best
 
     def _round(self, order: Sequence[Task], room: int) -> _Trial:
+        """The best trial for the peak of `order`.
+
+        Results are dropped greedily, by time added for each byte saved.
+        """
         split = _SplitOrder(order, self._tasks.graph, self.maker)
 
         def tried(dropped: frozenset[Id]) -> _Trial:
@@ -135,6 +146,7 @@ class _SplitOrder:
         self.choices = list(dict.fromkeys(map(frozenset, [*alone, *filter(None, concats)])))
 
     def trial(self, dropped: frozenset[Id], room: int) -> _Trial:
+        """The order in which each of `dropped` is computed again just before its first use after the peak."""
         order, places = list(self._order[: self._peak]), list(range(self._peak))
         renamed: dict[Id, Id] = {}
 
@@ -177,7 +189,10 @@ class _SplitOrder:
 
 
 def _regions(graph: Graph, order: Sequence[Task], maker: Maker) -> list[tuple[list[Tensor], bool]]:
-    """A repeat belongs to the part of a training step that needs it."""
+    """The members of each task in `order`, with new ids for repeats, as `Tasks.graph_of` takes them.
+
+    A repeat belongs to the phase of training that needs it.
+    """
     made, phase = [], None
     firsts = {task.region: task for task in reversed(order)}
     for task in reversed(order):

@@ -12,19 +12,24 @@ from tilery.schedules.passes.limits.tasks import Task, Tasks, live_bytes
 from tilery.schedules.passes.tensor import Id
 
 EFFORT = 1_500_000
-"""Bounds a search to a few seconds. It counts tasks visited and not time, so the outcome is repeatable."""
+"""The most tasks that a search visits, which takes a few seconds. Unlike a time limit, it is repeatable."""
 NEW_STAGE_EFFORT = 40
-"""What a task takes in a stage that has not been seen, against 1 in one that has."""
+"""The effort of a task in a stage that has not been seen, against 1 in one that has."""
 STARTS = 3
+"""The number of starting points from which the search for the fastest goes on."""
 THRESHOLDS = 16
+"""About how many size thresholds are tried for starting points."""
 SHARING_COST = 1.15
 """How much slower a stage may be for having the same tiles as another."""
 SHRINK = 0.85
-"""How much of the least peak so far the next search for a smaller one aims at."""
+"""The goal of each round of the search for the smallest, as a share of the least peak so far."""
 
 
 class Outcome(NamedTuple):
-    """`rank` is the bytes by which its stages exceed the room, and then its time. Lower is better."""
+    """A set of stored results, and the option that each stage takes.
+
+    `rank` is the bytes by which its stages exceed the room, and then its time. Lower is better.
+    """
 
     rank: tuple[int, float]
     peak: int
@@ -33,6 +38,8 @@ class Outcome(NamedTuple):
 
 
 class Search:
+    """A hill climb over the set of stored results."""
+
     def __init__(self, tasks: Tasks, stages: Stages) -> None:
         self._all, self._stages = tasks.all, stages
         self._numbers = {task.result: number for number, task in enumerate(tasks.all)}
@@ -46,6 +53,7 @@ class Search:
         self._needed = frozenset(needed)
 
     def starts_within(self, room: float) -> bool:
+        """Whether some starting point, with its smallest tiles, fits."""
         return any(self._outcome(stored, 0).peak <= room for stored in self._starts())
 
     def fastest(self, room: int) -> Outcome:
@@ -58,10 +66,11 @@ class Search:
         return _with_shared_tiles(min((self._improved(o, room) for o in chosen), key=lambda o: o.rank), room)
 
     def relaxed(self, small: Outcome, room: int) -> Outcome:
-        """The fastest that fits of those near one which does."""
+        """The fastest that fits, searching from `small`, which does."""
         return _with_shared_tiles(self._improved(self._outcome(small.stored, room), room), room)
 
     def smallest(self) -> Outcome:
+        """The outcome with the least peak that is found."""
         self._effort = 0
         # Within a residual block, small results would all wait for its end.
         kept = self._needed.union(_cut_points(self._all))
@@ -75,12 +84,14 @@ class Search:
             best = found
 
     def _starts(self) -> Iterator[frozenset[Id]]:
+        """The starting points: for each of some sizes, all results up to that size are stored."""
         sizes = {id: self._all[self._numbers[id]].nbytes for id in self._free}
         bounds = sorted(set(sizes.values()), reverse=True)
         for bound in dict.fromkeys([*bounds[:: len(bounds) // THRESHOLDS + 1], *bounds[-1:], -1]):
             yield self._needed.union(id for id, size in sizes.items() if size <= bound)
 
     def _improved(self, best: Outcome, room: int) -> Outcome:
+        """`best` after storing or dropping one result at a time, for as long as that improves its rank."""
         is_better = True
         while is_better:
             is_better = False
@@ -102,6 +113,7 @@ class Search:
         return Outcome((excess, cost), peak, stored, chosen)
 
     def _stage(self, number: int, stored: frozenset[Id]) -> Stage:
+        """The stage of the task `number`: itself, and the tasks of all dropped results that it needs."""
         found, seen = [number], {number}
         for reader in found:
             for id in self._all[reader].reads:
@@ -117,7 +129,7 @@ class Search:
 
 
 def _cut_points(tasks: Sequence[Task]) -> list[Id]:
-    """The results after which no earlier one is read."""
+    """The results after which no earlier one is read, such as the ends of residual blocks."""
     last_read = {id: number for number, task in enumerate(tasks) for id in task.reads}
     waists, reach = [], 0
     for number, task in enumerate(tasks):
@@ -127,7 +139,7 @@ def _cut_points(tasks: Sequence[Task]) -> list[Id]:
 
 
 def _with_shared_tiles(outcome: Outcome, room: int) -> Outcome:
-    """Stages that run the same layers take tiles of one shape, and so share kernels and packed weights."""
+    """The outcome with one tile shape for stages that run the same layers, which then share kernels."""
     stages, shapes = list(outcome.stages), list[Option]()
     held = live_bytes([stage.whole for stage, _ in stages])
     for number in sorted(range(len(stages)), key=lambda n: -stages[n][1].cost):

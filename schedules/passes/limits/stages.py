@@ -22,6 +22,7 @@ from tilery.schedules.passes.limits.tasks import (
 from tilery.schedules.passes.tensor import Id, Tensor
 
 MOST_AXES = 3
+"""The most axes along which a stage is tiled. The grids to try multiply with each."""
 LEAST_REDUCED = 16
 """A reduction is tiled only if its input is this many times its result, of which each tile keeps a copy."""
 
@@ -94,14 +95,14 @@ class Stages:
         return axis if axis and not any(axis.halos) and all(t.result in axis.tracks for t in tasks) else None
 
     def is_opaque(self, task: Task) -> bool:
-        """Whether it needs its inputs whole along every axis."""
+        """Whether a task cannot be tiled, since it needs its inputs whole along every axis."""
         last = self._graph[task.result]
         members = self.members([task], None)
         is_local = any(self._followed(members, last.id, axis) for axis in range(len(last.shape)))
         return not is_local and not self.reduction(task, set())
 
     def reduction(self, task: Task, dropped: set[Id]) -> Tensor | None:
-        """The task's heavy op, if tiles can each do a share of it and nothing else needs them."""
+        """The task's reduction, if each tile can do a share of it and nothing after it reads the tiles."""
         graph, members = self._graph, task.region.members
         anchor = graph.anchor(members)
         if anchor is None or type(anchor.op) not in (Reduce, InstanceStatistics):
@@ -139,7 +140,7 @@ class Stages:
         return Tiler(subject, axes, growing, constant, row, work, overhead).options()
 
     def _with_takes(self, tasks: Sequence[Task], taken: Sequence[Id]) -> Iterator[Task]:
-        """Each stored input's tile is copied just before its first use."""
+        """The tasks, with a copy of each stored input's tile just before its first use."""
         waiting = set(taken)
         for task in tasks:
             for id in [id for id in task.reads if id in waiting]:
@@ -169,7 +170,10 @@ class Stages:
     def _followed(
         self, members: Sequence[Tensor], subject: Id, number: int
     ) -> tuple[dict[Id, Track], list[tuple[Tensor, Links]]] | None:
-        """One axis of the subject, followed back to the stored tensors, and each member's links along it."""
+        """One axis of the subject, traced back to the stored tensors, if every member is local along it.
+
+        Returns each tensor's track, and each member's links.
+        """
         scales: dict[Id, tuple[int, Fraction] | None] = {subject: (number, Fraction(1))}
         followed: list[tuple[Tensor, Links]] = []
         for tensor in reversed(members):
@@ -186,6 +190,7 @@ class Stages:
         return {id: Track(own[0], int(own[1] * unit)) for id, own in scales.items() if own}, followed[::-1]
 
     def _axis(self, members: Sequence[Tensor], subject: Id, number: int) -> Axis | None:
+        """The subject's axis `number` as a direction to tile in, or None if it allows no cut."""
         if not (path := self._followed(members, subject, number)):
             return None
         tracks, followed = path
@@ -206,5 +211,5 @@ class Stages:
 
 
 def _are_apart(a: Axis, b: Axis) -> bool:
-    """Whether no reshape merges the two."""
+    """Whether two directions lie along different axes in every tensor, so that no reshape merges them."""
     return all(id not in b.tracks or b.tracks[id].axis != track.axis for id, track in a.tracks.items())

@@ -18,20 +18,20 @@ from tilery.schedules.permutations import is_permutation
 from tilery.schedules.savings import Budget, Scratch
 
 BYTE_COST = 6
-"""Time is counted in operations. A core does about this many while it moves a byte to or from memory."""
+"""The time to move a byte to or from memory. All times here are counted in arithmetic operations."""
 CALL_COST = 200_000
-"""What a kernel loses as it starts and ends: its threads' wake-up, and its edges' idle lanes."""
+"""The time that each call of a kernel loses to its threads' wake-up and to the idle lanes at its edges."""
 
 
 class Task(NamedTuple):
     """A region with one result.
 
     Attributes:
-        reads: Its inputs, which may stand for those of the region, one for one.
-        nbytes: Its result's, or 0 if the plan does not hold that.
+        reads: Its inputs: the region's own, or recomputed copies of them in the same order.
+        nbytes: The size of its result, or 0 if the plan does not hold that.
         cost: The part of its time that grows with its tensors.
-        moved: The bytes that it reads and writes, weights apart.
-        overhead: The part that each call pays again, such as reading the weights.
+        moved: The bytes that it reads and writes, not counting weights.
+        overhead: The part of its time that each call pays again, such as reading the weights.
         is_droppable: Its result may be dropped and computed again, or never be held whole.
         outlives_run: Its result is kept until the run ends.
         overwrites: The positions in `reads` whose bytes the result may take.
@@ -120,7 +120,7 @@ class Tasks:
         )
 
     def graph_of(self, made: Iterable[tuple[Sequence[Tensor], bool]]) -> Graph:
-        """The graph whose runs have these regions, each as its members and whether it rides."""
+        """The graph whose runs have these regions. Each is given as its members and `is_second_result`."""
         graph, regions = self.graph, list(self.static)
         tensors = [tensor for tensor in graph if tensor.op is None]
         tensors += [graph[id] for region in regions for id in region.members]
@@ -143,7 +143,7 @@ def cost_of(tasks: Iterable[Task]) -> int:
 
 
 def live_bytes(tasks: Sequence[Task]) -> list[int]:
-    """The bytes of results that are alive at each task, as the planner will share them. Scratch is apart."""
+    """The bytes of results that are live at each task, as the planner will share them, without scratch."""
     own = {task.result: task for task in tasks}
     homes: dict[Id, Id] = {}
     for task in reversed(tasks):
@@ -171,5 +171,5 @@ def live_bytes(tasks: Sequence[Task]) -> list[int]:
 
 
 def bytes_in_use(tasks: Sequence[Task]) -> list[int]:
-    """All the bytes in use at each task."""
+    """The bytes of live results and of scratch at each task."""
     return [held + sum(task.scratch) for held, task in zip(live_bytes(tasks), tasks, strict=True)]

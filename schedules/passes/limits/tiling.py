@@ -42,6 +42,7 @@ class TileLoop(NamedTuple):
 
 
 def tiled(tasks: Tasks, loops: Sequence[TileLoop], estimates: Savings) -> Graph:
+    """The graph that runs these loops. Its savings are `estimates`, with what was tiled and recomputed."""
     graph, maker = tasks.graph, Maker(tasks.graph)
     writers = [_StageWriter(tasks, maker, loop) for loop in loops]
     runs = Counter(task.result for loop in loops for task in loop.tasks)
@@ -55,7 +56,7 @@ def tiled(tasks: Tasks, loops: Sequence[TileLoop], estimates: Savings) -> Graph:
 
 
 class _StageWriter:
-    """Makes the `regions` of one stage, each as its members and whether it rides."""
+    """Makes the `regions` of one stage, in the form that `Tasks.graph_of` takes."""
 
     def __init__(self, tasks: Tasks, maker: Maker, stage: TileLoop) -> None:
         self._tasks, self._graph, self._maker = tasks, tasks.graph, maker
@@ -119,7 +120,7 @@ class _StageWriter:
         return TakeTile(tuple(slide._replace(halo=0) for slide in self._slides(id)))
 
     def _length(self, axis: Axis, cut: Cut) -> Size:
-        """An open size changes the cut, so that no tile is longer than it is at the planned size."""
+        """A cut's length at any size. It grows with an open size, so that no tile is longer than planned."""
 
         def growth(id: Id) -> Size:
             own, unit = axis.tracks[id]
@@ -140,7 +141,7 @@ class _StageWriter:
         return tensor
 
     def _version(self, id: Id) -> Tensor:
-        """A stored tensor's tile is taken at its first use."""
+        """This stage's version of a tensor. A stored tensor's tile is copied out at its first use."""
         stored, op = self._graph[id], self._take(id)
         if id not in self._own and any(slide.axis is not None for slide in op.slides):
             tile = self._maker.apply(f"{stored.name}.tile", op, self._turn, stored)
@@ -149,6 +150,7 @@ class _StageWriter:
         return self._own.get(id, stored)
 
     def _repeat(self, ids: Sequence[Id], is_second_result: bool) -> None:
+        """Add a region with this stage's own copy of each tensor, in the shape of a tile."""
         members = []
         for tensor in map(self._graph.__getitem__, ids):
             shape = self._take(tensor.id).resized(tensor.shape, -1)
@@ -181,5 +183,6 @@ class _StageWriter:
         return op if tile == whole else for_tile(op, whole, tile)
 
     def _finish(self, members: Sequence[Tensor], is_second_result: bool) -> None:
+        """Add the last region of a stage that is not tiled, reading this stage's versions."""
         read = (replace(t, sources=tuple(self._version(id).id for id in t.sources)) for t in members)
         self.regions.append((list(read), is_second_result))
