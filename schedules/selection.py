@@ -57,11 +57,9 @@ class _Selection:
     def __init__(self, graph: Graph, write: WriteKernel) -> None:
         self.calls: list[tuple[Call, bool]] = []
         self._graph, self._write, self._maker = graph, write, Maker(graph)
-        self._tensors, self._storage, self._facts = (
-            dict(graph.tensors),
-            dict(graph.storage),
-            dict(graph.facts),
-        )
+        self._tensors = dict(graph.tensors)
+        self._storage = dict(graph.storage)
+        self._facts = dict(graph.facts)
         self._slots: dict[Id, Slot] = {}
         self._packed: dict[tuple[Id, Op, Id | None], Id] = {}
         self._packings: dict[Id, Choice] = {}

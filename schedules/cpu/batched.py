@@ -92,10 +92,8 @@ def _emit(tile: Tile, block: tuple[int, int, int], total_depth: Size, kernel: Ke
         stored = _stored_rows(kernel, tile, total_columns)
         copied = None if stored else kernel.scratch(height * pitch, "left", microkernel.inputs.dtype)
         staged = kernel.scratch(Panels.size(tile, deepest, width), "right", microkernel.weights.dtype)
-        right, totals = (
-            Panels(tile, staged, 0, deepest),
-            kernel.scratch((tile.rows if rounds == 1 else height) * totals_pitch, "totals"),
-        )
+        right = Panels(tile, staged, 0, deepest)
+        totals = kernel.scratch((tile.rows if rounds == 1 else height) * totals_pitch, "totals")
         rows, columns = Span.of(down, height, total_rows), Span.of(across, width, total_columns)
 
         def read(x: tensors.Tensor, i: Expr, j: Expr) -> Expr:

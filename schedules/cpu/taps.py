@@ -66,18 +66,14 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 def _emit(layer: Layer, tile: Tile, block: tuple[int, int, int], kernel: Kernel) -> None:
     (height, width, deepest), microkernel, x = block, tile.microkernel, kernel.source(0)
     shape, kernels = (layer.image_count, *(s.size for s in layer.slides)), [s.kernel for s in layer.slides]
-    weights, padded, pitch = (
-        kernel.weights_as(microkernel.weights),
-        microkernel.padded(layer.depth),
-        skewed(width),
-    )
+    weights = kernel.weights_as(microkernel.weights)
+    padded = microkernel.padded(layer.depth)
+    pitch = skewed(width)
     tasks = [layer.groups, ceil_div(layer.channels, width), ceil_div(dims.volume(shape), height)]
     with kernel.parallel_loop(tasks, layer.flops) as (group, across, down):
         pixels, channels = Span.of(down, height, dims.volume(shape)), Span.of(across, width, layer.channels)
-        row_pitch, stored = (
-            skewed(deepest),
-            readable_in_place(kernel, PixelLayout.of(microkernel, layer.depth), 1),
-        )
+        row_pitch = skewed(deepest)
+        stored = readable_in_place(kernel, PixelLayout.of(microkernel, layer.depth), 1)
         rows = (
             stored.buffer if stored else kernel.scratch(height * row_pitch, "rows", microkernel.inputs.dtype)
         )
@@ -136,10 +132,8 @@ def _emit(layer: Layer, tile: Tile, block: tuple[int, int, int], kernel: Kernel)
                 places = [loops.bind(loops.load(slots, step * tile.rows + row)) for row in range(tile.rows)]
                 sums.write_rows(totals, [place + column * tile.width for place in places], adding=True)
         with loops.serial(pixels.count, "pixel") as pixel:
-            (image, *outputs), first = (
-                tensors.unravel(pixels.start + pixel, shape),
-                group * layer.channels + channels.start,
-            )
+            image, *outputs = tensors.unravel(pixels.start + pixel, shape)
+            first = group * layer.channels + channels.start
 
             def write(j: Expr) -> None:
                 kernel.finish((image, first + j, *outputs), loops.load(totals, pixel * pitch + j))

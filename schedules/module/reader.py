@@ -212,10 +212,8 @@ class _Function:
                     taken.add(value.name)
                 else:
                     slots[value] = self._reader.new_slot(value, phase)
-            inputs, outputs = (
-                tuple(map(slots.__getitem__, operation.inputs)),
-                tuple(map(slots.__getitem__, operation.outputs)),
-            )
+            inputs = tuple(map(slots.__getitem__, operation.inputs))
+            outputs = tuple(map(slots.__getitem__, operation.outputs))
             phase = outputs[0].phase
             if operation.callee:
                 yield self._kernel_call(operation, inputs, outputs)

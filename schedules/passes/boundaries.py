@@ -86,10 +86,8 @@ def _with_outputs_copied(graph: Graph, ids: set[Id]) -> Graph:
         assert record is not None
         copy = maker.copy(tensor.name, tensor, record.encoding)
         if tensor.op:
-            tensor, copy = (
-                replace(tensor, record=replace(record, allocator="temporary")),
-                replace(copy, record=record),
-            )
+            tensor = replace(tensor, record=replace(record, allocator="temporary"))
+            copy = replace(copy, record=record)
         tensors += [tensor, copy]
         copies[tensor.id] = copy.id
     return replace(graph.having(tensors), outputs={h: copies.get(id, id) for h, id in graph.outputs.items()})

@@ -59,11 +59,9 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     microkernel = microkernel_for(Arithmetic.HALF if is_narrow else Arithmetic.FLOAT32, machine)
     *batch, queries, keys = stages[0].shape
     depth = dims.typical(definition.shape_at(stages[0].sources[0])[-1])
-    width, rows, columns = (
-        dims.typical(stages[2].shape[-1]),
-        dims.typical(queries, USUAL_TOKENS),
-        dims.typical(keys, USUAL_TOKENS),
-    )
+    width = dims.typical(stages[2].shape[-1])
+    rows = dims.typical(queries, USUAL_TOKENS)
+    columns = dims.typical(keys, USUAL_TOKENS)
 
     def cycles(tile: Tile) -> float:
         return tile.cycles(rows, columns) * depth + tile.cycles(rows, width) * columns

@@ -57,10 +57,8 @@ def _emit(patch: Patch, strip: int, kernel: Kernel) -> None:
         *block,
         part,
     ):
-        placed, groups = (
-            patch.at(kernel.scratch(patch.size, "patch"), *block),
-            Span.of(part, patch.groups, layer.groups),
-        )
+        placed = patch.at(kernel.scratch(patch.size, "patch"), *block)
+        groups = Span.of(part, patch.groups, layer.groups)
         placed.stage(kernel, groups)
         convolve(kernel, placed, groups, strip)
 

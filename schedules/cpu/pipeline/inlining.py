@@ -76,10 +76,8 @@ def _pieces_of(stage: Stage) -> Stage:
     step, first = terms.axis(length), Affine({outer[-1]: length})
     places = dict(zip(steps, [*outer[:-1], (first + Affine({step: 1})).term], strict=False))
     count = terms.make("Min", "int64", terms.index(length), (first * -1 + whole).term)
-    term, folding = (
-        terms.rewritten(fold.operands[0], places),
-        fold.detail._replace(steps=(step, *steps[cut + 1 :])),
-    )
+    term = terms.rewritten(fold.operands[0], places)
+    folding = fold.detail._replace(steps=(step, *steps[cut + 1 :]))
     value = terms.make("fold", fold.dtype, term, count, *fold.operands[cut + 2 :], detail=folding)
     own = tuple(terms.axis(axis.extent) for axis in stage.axes)
     pieces = Stage(

@@ -237,10 +237,8 @@ class Block:
     def offset(self, axis: int, tap: Expr) -> Expr:
         """The distance from an output's place to what it reads at one tap along one axis."""
         slide = self.patch.slides[axis]
-        phase, shift = (
-            tensors.divide(tap, _period(slide))[1],
-            tensors.divide(tap * slide.dilation, slide.stride)[0],
-        )
+        phase = tensors.divide(tap, _period(slide))[1]
+        shift = tensors.divide(tap * slide.dilation, slide.stride)[0]
         return phase * self.phase_step(axis) + shift * self.steps[axis]
 
     @contextmanager

@@ -169,10 +169,8 @@ def _sliding(op: Op, axis: int, shape: Shape, x: Shape, sizes: Mapping[Symbol, i
         case Conv() | Pool() if axis > 1:
             return _window(op.window, axis)
         case ConvTranspose() if axis > 1:
-            stride, overlap = (
-                op.window.stride[axis - 2],
-                op.window.span[axis - 2] - op.window.stride[axis - 2],
-            )
+            stride = op.window.stride[axis - 2]
+            overlap = op.window.span[axis - 2] - op.window.stride[axis - 2]
             if crops := dims.fixed(op.pads(x[2:])[axis - 2]):
                 before, after = overlap - crops[0], overlap + op.output_padding[axis - 2] - crops[1]
                 return Link(axis, Fraction(1, stride), Fraction(before, stride), Fraction(after, stride))

@@ -127,10 +127,8 @@ class _StageWriter:
             return dims.ceil_div(self._graph[id].shape[own] - self._tasks.shape(id)[own], unit)
 
         assert self._subject is not None
-        coarse, fine = (
-            growth(self._subject),
-            growth(max(axis.tracks, key=lambda id: (axis.tracks[id].unit, -id))),
-        )
+        coarse = growth(self._subject)
+        fine = growth(max(axis.tracks, key=lambda id: (axis.tracks[id].unit, -id)))
         # A finer tensor may be a unit ahead. More would leave the subject's tiles too short to meet.
         return dims.maximum(coarse + dims.minimum(dims.maximum(fine - coarse, 0), 1) + cut.length, 0)
 
