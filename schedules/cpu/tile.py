@@ -6,7 +6,8 @@ instruction to every pair. A *panel* is the slice of the weights that one tile's
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -25,6 +26,10 @@ MAX_ROWS = 8
 """Each row needs a general register for its address."""
 MAX_VECTORS = 8
 TILES_OFFERED = 6
+LOOP_CYCLES = 0.5
+"""What a step costs beyond its arithmetic, whatever the tile, so that one with more sums wins."""
+PADDING_CYCLES = 1.0
+"""What a step pays for each unused vector of the last panel, which is stored and fetched with the others."""
 COLD_PIXELS = 48
 """The fewest pixels whose arithmetic takes longer than fetching its weights from main memory."""
 INTERLEAVED = 2
@@ -95,8 +100,13 @@ def best_tiles(microkernel: Microkernel, pixels: int, channels: int, whole: bool
     Args:
         whole: Only those whose one panel holds all the channels.
     """
-    tiles = fitting_tiles(microkernel, channels, whole)
-    return sorted(tiles, key=lambda tile: tile.cycles(pixels, channels))[:TILES_OFFERED]
+
+    def cost(tile: Tile) -> float:
+        unused = -ceil_div(channels, tile.lanes) % tile.vectors
+        overhead = tile.panels(channels) * LOOP_CYCLES + unused * PADDING_CYCLES
+        return tile.cycles(pixels, channels) + ceil_div(pixels, tile.rows) * overhead
+
+    return sorted(fitting_tiles(microkernel, channels, whole), key=cost)[:TILES_OFFERED]
 
 
 def fitting_tiles(microkernel: Microkernel, channels: int, whole: bool = False) -> list[Tile]:
@@ -155,6 +165,19 @@ class Sums:
             x = loops.bind(microkernel.broadcast(inputs, offset), "x")
             for w, total in zip(panel, sums, strict=True):
                 microkernel.accumulate(total, x, w)
+
+    def pause(self, paused: Buffer, start: Expr) -> None:
+        """Store the sums as they are, in their own type, for `resume` to go on from."""
+        for at, total in self._places(start):
+            loops.store(paused, at, total.total())
+
+    def resume(self, paused: Buffer, start: Expr) -> None:
+        for at, total in self._places(start):
+            total.set(loops.load(paused, at))
+
+    def _places(self, start: Expr) -> Iterator[tuple[Expr, loops.Register]]:
+        for number, total in enumerate(itertools.chain.from_iterable(self._sums)):
+            yield loops.vector(start + number * self.tile.lanes, self.tile.lanes), total
 
     def copy_to(self, buffer: Buffer, start: Expr, adding: bool = False, pitch: int = 0) -> None:
         """Write the rows as float32, `pitch` apart: by default, the tile's width."""

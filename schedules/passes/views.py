@@ -1,6 +1,6 @@
 """Views: concatenations, reshapes, slices and transpositions that copy nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilery.dsl.filters.dense import Dense
@@ -15,7 +15,7 @@ from tilery.schedules.permutations import Order, follow_order, is_permutation
 from tilery.schedules.storage import Storage
 
 
-def concatenate_in_place(graph: Graph) -> Graph:
+def concatenate_in_place(graph: Graph, pays: Callable[[Graph, Tensor], bool]) -> Graph:
     """Place the inputs of each concatenation inside its result. An input that cannot move is copied there."""
     maker, storage, regions = Maker(graph), dict(graph.storage), list[Region]()
     placed: set[Id] = set()
@@ -36,6 +36,7 @@ def concatenate_in_place(graph: Graph) -> Graph:
             or graph.is_pinned(joined.id)
             or any(storage[piece].encoding not in (outer.encoding, "float32") for piece in joined.sources)
             or not any(can_move(piece, joined.id) for piece in joined.sources)
+            or not pays(graph, joined)
         ):
             regions.append(region)
             continue
@@ -118,7 +119,7 @@ def _is_reshapable(old: Storage, new: Storage) -> bool:
     return old.is_row_major and new.is_row_major and old.encoding == new.encoding and 0 not in new.shape
 
 
-def read_through_strides(graph: Graph) -> Graph:
+def read_through_strides(graph: Graph, pays: Callable[[Graph, Tensor], bool]) -> Graph:
     """A slice, split or transposition becomes an offset and strides, where every reader can follow those."""
     storage, taken, regions = dict(graph.storage), _already_aliased(graph), list[Region]()
     readers = graph.reading_regions
@@ -126,7 +127,11 @@ def read_through_strides(graph: Graph) -> Graph:
     for region in graph.regions:
         result = region.results[0]
         chain = region.role is Role.KERNEL and _as_views(graph, region, storage, strided, taken)
-        if chain and all(_can_follow(graph, reader, result, chain[-1][1]) for reader in readers[result]):
+        if (
+            chain
+            and all(_can_follow(graph, reader, result, chain[-1][1]) for reader in readers[result])
+            and pays(graph, graph[result])
+        ):
             for view, own in chain:
                 regions.append(view)
                 storage[view.results[0]] = own
