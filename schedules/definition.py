@@ -3,20 +3,21 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tilery.dsl import formats
 from tilery.dsl.filters.custom import Compute
 from tilery.dsl.operation import Access, Op
 from tilery.dsl.symbolic import tensors
 from tilery.dsl.symbolic.dims import Shape, Size
-from tilery.dsl.symbolic.lazy_tvm import tirx
-from tilery.dsl.symbolic.tensors import Expr, Tensor
+from tilery.dsl.symbolic.tensors import Tensor
 from tilery.schedules.arithmetic import Arithmetic
+from tilery.schedules.encodings import decode, encode
 from tilery.schedules.permutations import is_permutation
 from tilery.schedules.storage import Storage
 
 
 @dataclass(frozen=True)
 class Stage:
+    """One op of a kernel."""
+
     op: Op
     sources: tuple[int, ...]
     """Positions among the kernel's inputs followed by its stages."""
@@ -28,6 +29,11 @@ class Stage:
 
 @dataclass(frozen=True)
 class Definition:
+    """A kernel's ops, and the storage of its inputs and outputs.
+
+    A *position* numbers the inputs first, and then the stages.
+    """
+
     inputs: tuple[Storage, ...]
     stages: tuple[Stage, ...]
     outputs: tuple[Storage, ...]
@@ -39,7 +45,10 @@ class Definition:
     """Why its convolution cannot use Winograd's algorithm, if it cannot."""
 
     def leading(self) -> "Definition":
-        """Cut down to the first result. The inputs that only later results read come last, and go."""
+        """The definition of just the first result.
+
+        Inputs that only later results read come last, and are dropped.
+        """
         if len(self.results) == 1:
             return self
         count, stages = len(self.inputs), self.stages[: self.results[0] - len(self.inputs) + 1]
@@ -80,7 +89,7 @@ class Definition:
 
     @property
     def arithmetic(self) -> Arithmetic:
-        """The anchor's."""
+        """What the anchor may multiply in."""
         return self.anchor.arithmetic if self.anchor else Arithmetic.FLOAT32
 
     @cached_property
@@ -100,13 +109,14 @@ class Definition:
         return [n for n, stage in stages.items() if n in after & before and is_permutation(stage.op)]
 
     def stage_at(self, position: int) -> Stage | None:
+        """The stage at a position, or None if that is an input."""
         return self.stages[position - len(self.inputs)] if position >= len(self.inputs) else None
 
     def shape_at(self, position: int) -> Shape:
         return (self.stage_at(position) or self.inputs[position]).shape
 
     def input_behind(self, position: int) -> Storage:
-        """The input at `position`, or else the codes that the stage there decodes."""
+        """The input at `position`, or the one reached through first sources, such as a decoder's codes."""
         stage = self.stage_at(position)
         return self.input_behind(stage.sources[0]) if stage else self.inputs[position]
 
@@ -131,37 +141,9 @@ class Definition:
 
 
 def is_scheduled(op: Op | None) -> bool:
+    """Whether it is a custom kernel that was given `schedule=`."""
     return isinstance(op, Compute) and bool(op.schedule)
 
 
 def _rounded(x: Tensor, encoding: str) -> Tensor:
     return tensors.compute(x.shape, lambda index: decode(encode(x[index], encoding), encoding))
-
-
-def element_type(encoding: str) -> str:
-    """The TIR type of a stored element. Booleans are bytes, as in NumPy."""
-    return "uint8" if encoding == "bool" else formats.array_dtype(encoding).name
-
-
-def encode(value: Expr, encoding: str) -> Expr:
-    if encoding == formats.BFLOAT16:
-        # Half a unit is added as a float, since as an integer it could carry a NaN over into zero.
-        power = tirx.reinterpret("float32", tirx.reinterpret("int32", value) & -(2**23))
-        return (tirx.reinterpret("uint32", power * 2**-8 + value) >> 16).astype("uint16")
-    if encoding in formats.UNORM_ONE:
-        # This operand order sends NaN to 0.
-        unit = tirx.Min(tirx.Max(value, tensors.constant(0)), tensors.constant(1))
-        value = tirx.round(unit * formats.UNORM_ONE[encoding]).astype("int32")
-    return value.astype(element_type(encoding))
-
-
-def decode(stored: Expr, encoding: str, dtype: str = "float32") -> Expr:
-    if encoding == dtype == "float64":  # a kernel's own sum, and not a node's format
-        return stored
-    if encoding in formats.UNORM_ONE:
-        return stored.astype("float32") / formats.UNORM_ONE[encoding]
-    if encoding == formats.BFLOAT16:
-        return tirx.reinterpret("float32", stored.astype("uint32") << 16)
-    if encoding == "bool":
-        return tirx.NE(stored, tensors.constant(0, "uint8"))
-    return stored.astype("float32") if encoding in ("float16", "float64") else stored

@@ -37,12 +37,13 @@ class Storage:
 
     @staticmethod
     def dense(shape: Shape, dtype: str, encoding: str, order: tuple[int, ...] = ()) -> "Storage":
-        """By default it is row-major."""
+        """A tensor that fills its own array. By default it is row-major."""
         order = order or tuple(range(len(shape)))
         return Storage(shape, dtype, encoding, order, shape, (0,) * len(shape), (1,) * len(shape))
 
     @property
     def array_shape(self) -> Shape:
+        """The array's shape in memory order."""
         return tuple(self.whole[axis] for axis in self.order)
 
     @property
@@ -97,14 +98,8 @@ class Storage:
 
     def __str__(self) -> str:
         order = "".join(map(str, self.order))
-        layout = (
-            "NHWC"
-            if self.order == channels_last(4)
-            else "row-major"
-            if sorted(order) == [*order]
-            else f"axes {order}"
-        )
+        names = {channels_last(4): "NHWC", tuple(sorted(self.order)): "row-major"}
+        layout = names.get(self.order, f"axes {order}")
         place = "" if self.is_whole else f", from {self.start} of {self.whole}"
-        return f"{self.encoding}, {layout}{place}" + (
-            "" if set(self.step) <= {1} else f" in steps of {self.step}"
-        )
+        steps = "" if set(self.step) <= {1} else f" in steps of {self.step}"
+        return f"{self.encoding}, {layout}{place}{steps}"

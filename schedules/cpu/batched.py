@@ -1,4 +1,7 @@
-"""Products of two computed matrices. Neither can be packed ahead, so each task stages its own blocks."""
+"""Products of two computed matrices, as in attention.
+
+Neither can be packed ahead, so each task packs its own blocks.
+"""
 
 import operator
 from collections.abc import Callable
@@ -13,11 +16,11 @@ from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Size, ceil_div
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
+from tilery.schedules.common.contiguity import lies_along
 from tilery.schedules.common.kernel import Declined, Operand, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.loops import Buffer, Span
 from tilery.schedules.common.packing import FLOAT32
-from tilery.schedules.common.stages import lies_along
 from tilery.schedules.cpu.blocking import LINE_FLOATS, block_of, skewed
 from tilery.schedules.cpu.instructions import microkernel_for
 from tilery.schedules.cpu.kernel import Kernel
@@ -28,15 +31,15 @@ from tilery.schedules.definition import Definition
 from tilery.schedules.machine import FLOAT_BYTES, Machine
 
 DEPTH = 160
-"""The right operand's block, with this many rows, stays in the second cache."""
+"""The default depth of a block. The right operand's block then stays in L2."""
 SIDE = 400
 """The most rows and columns in a task. Each operand is staged again for each block of the other."""
 FEW_ROWS = 3
-"""If an open size turns out this small, reading the right operand for each row beats staging it."""
-STEPS = 8
-"""Of such a row's reduction, that are summed before its totals in memory are touched."""
+"""If an open number of rows turns out no larger, reading the right operand for each row beats staging it."""
+UNROLLED_STEPS = 8
+"""On that path, the steps of the reduction that are summed before the totals in memory are updated."""
 FEW_PANELS = 4
-"""Up to this many passes over the left operand do not repay staging it."""
+"""With no more panels than this, the left operand is read too few times to repay staging it."""
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
@@ -82,17 +85,15 @@ def _emit(tile: Tile, block: tuple[int, int, int], total_depth: Size, kernel: Ke
     # An open depth may be 0, and then one empty block sets the totals.
     rounds = dims.maximum(ceil_div(total_depth, deepest), 1)
     writes_at_once = rounds == 1 and isinstance(total_columns, int)
-    # Otherwise whole rows are stored together, with no arithmetic to hide their cache misses behind.
+    # Otherwise rows are stored in bursts, with no arithmetic to hide cache misses, so large ones prefetch.
     is_small = dims.below(dims.volume(anchor.shape) * FLOAT_BYTES, kernel.machine.cache_bytes // 2)
     is_transposed = lies_along(kernel, b, -2 if flip == 1 else -1)
     with kernel.parallel_loop(counts, kernel.definition.flops) as (*matrix, down, across):
         stored = _stored_rows(kernel, tile, total_columns)
         copied = None if stored else kernel.scratch(height * pitch, "left", microkernel.inputs.dtype)
         staged = kernel.scratch(Panels.size(tile, deepest, width), "right", microkernel.weights.dtype)
-        right, totals = (
-            Panels(tile, staged, 0, deepest),
-            kernel.scratch((tile.rows if rounds == 1 else height) * totals_pitch, "totals"),
-        )
+        right = Panels(tile, staged, 0, deepest)
+        totals = kernel.scratch((tile.rows if rounds == 1 else height) * totals_pitch, "totals")
         rows, columns = Span.of(down, height, total_rows), Span.of(across, width, total_columns)
 
         def read(x: tensors.Tensor, i: Expr, j: Expr) -> Expr:
@@ -168,7 +169,7 @@ def _emit(tile: Tile, block: tuple[int, int, int], total_depth: Size, kernel: Ke
 
 
 def _stored_rows(kernel: Kernel, tile: Tile, columns: Size) -> Operand | None:
-    """The left operand, if tiles can read it where it is, and too few would do so to repay a copy."""
+    """The left operand if tiles should read it in place, or None if it should be staged."""
     a = kernel.source(0)
     stored = kernel.operands.get(a.te.op)
     if not stored or not stored.storage.encoding == tile.microkernel.inputs.name == "float32":
@@ -180,7 +181,7 @@ def _stored_rows(kernel: Kernel, tile: Tile, columns: Size) -> Operand | None:
 def _add_multiples(
     totals: Buffer, lanes: int, depth: Span, columns: Span, left: Callable[[Expr], Expr], right: Element
 ) -> None:
-    """Add one row's product to `totals`, with the lanes along the right operand's rows."""
+    """Add one row's product to `totals`, as multiples of the right operand's contiguous rows (axpy)."""
 
     def add(first: Expr, steps: int) -> None:
         places = [depth.start + first + step for step in range(steps)]
@@ -192,13 +193,13 @@ def _add_multiples(
 
         columns.each_lane(lanes, add_column)
 
-    depth.in_vectors(STEPS, add)
+    depth.in_vectors(UNROLLED_STEPS, add)
 
 
 def _add_dots(
     totals: Buffer, lanes: int, depth: Span, columns: Span, left: Callable[[Expr], Expr], right: Element
 ) -> None:
-    """The same with the lanes along its columns."""
+    """Add one row's product to `totals`, as dot products with the right operand's contiguous columns."""
     with loops.serial(columns.count, "column") as j:
         dot = reduce_span(
             depth,

@@ -21,6 +21,7 @@ from tvm import tirx
 from tilery.dsl.symbolic import dims
 from tilery.dsl.symbolic.tensors import Expr, dtype_of, size
 from tilery.schedules.common import loops
+from tilery.schedules.common.expressions import DIVISIONS
 from tilery.schedules.common.kernel import line_bytes
 from tilery.schedules.machine import Machine
 
@@ -30,21 +31,13 @@ CONVENTION = 4
 
 @functools.lru_cache(maxsize=1024)
 def symbol_for(function: Any, machine: Machine) -> str:
-    """A name that is a SHA-256 of all that decides the object file."""
+    """A kernel's symbol and its key in the cache: a SHA-256 of all that decides the object file."""
     facts = json.dumps([CONVENTION, tvm.__version__, machine.target]) + tvm.ir.save_json(function)
     return "k" + hashlib.sha256(facts.encode()).hexdigest()
 
 
-def _pointer(dtype: object) -> Any:
-    return tvm.ir.PointerType(tvm.ir.PrimType(str(dtype)), "global")
-
-
 def _declared_at(buffer: Any, address: Expr) -> Any:
-    return tirx.DeclBuffer(buffer, data=tirx.reinterpret(_pointer(buffer.dtype), address))
-
-
-def _is_scratch(statement: Any) -> bool:
-    return isinstance(statement, tirx.AllocBuffer) and statement.buffer.scope() == "global"
+    return tirx.DeclBuffer(buffer, data=tirx.reinterpret(loops.pointer_to(buffer.dtype), address))
 
 
 def _through_memory(variable: Any, value: Expr) -> list[Any]:
@@ -55,7 +48,9 @@ def _through_memory(variable: Any, value: Expr) -> list[Any]:
 
 
 def _with_float_sizes_hoisted(statements: list[Any], parameters: list[Any]) -> tuple[list[Any], list[Any]]:
-    """Statements that compute the sizes that come from floats, and `statements` using their results.
+    """Hoist the open sizes that are rounded from floats, such as a resize's, out of the loops.
+
+    Returns the statements that compute them, and `statements` using their results.
 
     Their formulas are long, and TVM's analyzer would take minutes over the indices that hold them.
     """
@@ -87,11 +82,12 @@ def _with_float_sizes_hoisted(statements: list[Any], parameters: list[Any]) -> t
 
 
 def as_c_function(function: Any, worker_scratch: int) -> Any:
-    address = tirx.Var("args", _pointer("int64"))
-    reply = tirx.Var("tasks", _pointer("int64"))
+    """A kernel's PrimFunc with the signature above. Its scratch comes from `args`."""
+    address = tirx.Var("args", loops.pointer_to("int64"))
+    reply = tirx.Var("tasks", loops.pointer_to("int64"))
     phase, first, last, worker = (tirx.Var(name, "int64") for name in ("phase", "first", "last", "worker"))
     statements = loops.statements_of(function.body.block.body)
-    given = [*function.params, *(statement.buffer for statement in statements if _is_scratch(statement))]
+    given = [*function.params, *(statement.buffer for statement in statements if loops.is_scratch(statement))]
     args = tirx.decl_buffer((len(given) + 1,), "int64", "args", layout=None)
     answer = tirx.decl_buffer((1,), "int64", "answer", layout=None)
     body = [tirx.DeclBuffer(args, data=address), tirx.DeclBuffer(answer, data=reply)]
@@ -103,7 +99,7 @@ def as_c_function(function: Any, worker_scratch: int) -> Any:
     for number, loop in enumerate(statement for statement in statements if isinstance(statement, tirx.For)):
         task, offset = [], 0
         for statement in loops.statements_of(loop.body):
-            if _is_scratch(statement):
+            if loops.is_scratch(statement):
                 buffer = statement.buffer
                 statement = _declared_at(buffer, args[len(given)] + worker * worker_scratch + offset)
                 offset += dims.typical(line_bytes(int(buffer.shape[0]), str(buffer.dtype)))
@@ -144,12 +140,11 @@ def _with_dividing_branches_scalar(function: Any) -> Any:
     LLVM 22 vectorizes a loop around such a branch wrongly: it divides only if the first lane takes the
     branch. It leaves a loop alone that prefetches, as it does one that already has vectors.
     """
-    divisions = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
     prefetch = tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", function.params[0], 0, 3, 1))
 
     def marked(arm: Any) -> Any:
         found: list[Any] = []
-        tvm_ffi.structural_walk(arm, ((*divisions, tirx.Ramp), found.append))
+        tvm_ffi.structural_walk(arm, ((*DIVISIONS, tirx.Ramp), found.append))
         if any(isinstance(e, tirx.Ramp) for e in found):
             return arm
         divides = any(dtype_of(e) == "int64" and not isinstance(e.b, tirx.IntImm) for e in found)

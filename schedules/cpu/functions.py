@@ -1,7 +1,7 @@
-"""What a CPU computes in its own way: integers that wrap, and transcendental functions.
+"""The CPU's own code for transcendental functions, and for integer arithmetic that wraps around.
 
-Those are polynomials, since libm's take one value at a time.
-Each is within a few float32 roundings of the true value, and keeps NaN and the infinite limits.
+The functions are polynomial or rational approximations, which vectorize, whereas libm's take one value at a
+time. Each is within a few float32 roundings of the true value, and keeps NaN and the infinite limits.
 """
 
 import math
@@ -17,18 +17,26 @@ from tilery.dsl.symbolic.tensors import ROUNDER, Expr, at_least, at_most, consta
 from tilery.schedules.common.loops import bind
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375
-"""The high part has so few bits that its product with an exponent is exact."""
+"""Cody and Waite's split of log 2.
+
+The high part has so few bits that its product with an exponent is exact.
+"""
 _ROUNDER_BITS = 0x4B400000
+_DOUBLE_ROUNDER = 1.5 * 2**52
+"""As `ROUNDER` for float64: adding it leaves the nearest integer in the sum's low bits."""
 _SQRT_HALF_BITS, _ONE_BITS, _INFINITY_BITS = 0x3F3504F3, 0x3F800000, 0x7F800000
 
 
 def _fitted(function: Callable[[Any], Any], degree: int, domain: tuple[float, float]) -> list[float]:
+    """The coefficients of the Chebyshev interpolant of `function`, from the constant term on."""
     return list(map(float, Chebyshev.interpolate(function, degree, domain).convert(kind=Polynomial).coef))
 
 
 _EXP_SERIES = (1.0, *_fitted(lambda r: np.expm1(r) / r, 5, (-0.35, 0.35)))
-"""For `exp` within half of log 2 of zero. At zero it is exactly 1."""
-_ERF_ABOVE = (
+"""`exp(r)` for `abs(r)` up to half of log 2. At zero it is exactly 1."""
+_EXP_RANGE = -104, 89
+"""Outside it, `exp` rounds to 0 or to infinity in float32."""
+_ERF_NUMERATOR = (
     1.12837911,
     0.207125112,
     0.0515248664,
@@ -37,14 +45,14 @@ _ERF_ABOVE = (
     -1.94232052e-6,
     1.91110221e-8,
 )
-_ERF_BELOW = (1.0, 0.516891122, 0.11797069, 0.0149580603, 0.0010211129)
+_ERF_DENOMINATOR = (1.0, 0.516891122, 0.11797069, 0.0149580603, 0.0010211129)
 """`erf(x) / x` as a ratio of polynomials in x², fitted for the least relative error up to 4."""
-_TANH_ABOVE = (1.0, 0.133775009, 0.00349129185, 2.05341186e-5, 1.32429016e-8)
-_TANH_BELOW = (1.0, 0.467108212, 0.0258609196, 3.27842344e-4, 7.73247997e-7)
+_TANH_NUMERATOR = (1.0, 0.133775009, 0.00349129185, 2.05341186e-5, 1.32429016e-8)
+_TANH_DENOMINATOR = (1.0, 0.467108212, 0.0258609196, 3.27842344e-4, 7.73247997e-7)
 """The same for `tanh(x) / x`, up to 9.1."""
 _LOG2_SERIES = [2 / k / math.log(2) for k in range(1, 15, 2)]
 _ATAN_SERIES = (1.0, *_fitted(lambda s: (np.arctan(s**0.5) / s**0.5 - 1) / s, 8, (0, 1)))
-"""For `atan(x) / x` in x², up to 1."""
+"""`atan(x) / x` as a polynomial in x², for x up to 1."""
 _INVERSE_TURN_BITS = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E410
 _INVERSE_TURN = [(_INVERSE_TURN_BITS >> (192 - end) & (2**28 - 1)) / 2**end for end in range(28, 192, 28)]
 _INVERSE_TURN.append(_INVERSE_TURN_BITS % 2**24 / 2**192)
@@ -53,7 +61,7 @@ _TWICE_AS_WIDE = {"int32": "int64", "int64": "int128"}
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """The coefficients start with the constant term.
+    """A polynomial in `x`, whose coefficients start with the constant term.
 
     Estrin's scheme takes them in pairs, which halves the chain of dependent operations. An epilogue has
     too few vectors under way to hide a long one.
@@ -66,12 +74,12 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 
 def _power_of_two(exponent: Expr) -> Expr:
-    """Only the exponent's low nine bits count."""
+    """`2**exponent`, built from its bits. Only the exponent's low nine bits count."""
     return tirx.reinterpret("float32", (exponent << 23) + _ONE_BITS)
 
 
-def _split(x: Expr, ln2_parts: Sequence[float] = (math.log(2),)) -> tuple[Expr, Expr]:
-    """`exp(x)` as a number near 1, and the bits of `ROUNDER + n` for the power of two that it lacks."""
+def _range_reduced(x: Expr, ln2_parts: Sequence[float] = (math.log(2),)) -> tuple[Expr, Expr]:
+    """`exp(x)` as `p * 2**n`. Returns `p`, which is near 1, and the bits of `ROUNDER + n`."""
     bits = bind(tirx.reinterpret("int32", x * (1 / math.log(2)) + ROUNDER))
     n = bind((bits - _ROUNDER_BITS).astype("float32"))  # as floats, TVM would cancel the rounding
     for part in ln2_parts:
@@ -80,21 +88,23 @@ def _split(x: Expr, ln2_parts: Sequence[float] = (math.log(2),)) -> tuple[Expr, 
 
 
 def exp(x: Expr) -> Expr:
-    near_one, bits = _split(bind(at_most(at_least(x, -104), 89)), (_LN2_HIGH, _LN2_LOW))
+    near_one, bits = _range_reduced(
+        bind(at_most(at_least(x, _EXP_RANGE[0]), _EXP_RANGE[1])), (_LN2_HIGH, _LN2_LOW)
+    )
     # Two factors reach both overflow and underflow, which one exponent field cannot.
     half = bind(bits >> 1)
     return near_one * _power_of_two(half) * _power_of_two(bits - half)
 
 
-def _modest_exp(x: Expr) -> Expr:
-    """Cheaper, for callers to whom 1e-38 is as good as 0, and 1e38 as infinity."""
-    near_one, bits = _split(bind(at_most(at_least(x, -87), 88)))
+def _clamped_exp(x: Expr) -> Expr:
+    """A cheaper `exp`, whose result is clamped to about 1e-38 and 1e38."""
+    near_one, bits = _range_reduced(bind(at_most(at_least(x, -87), 88)))
     return near_one * _power_of_two(bits)
 
 
 def exp_of_negative(x: Expr) -> Expr:
-    """Cheaper still, for `x <= 0`. Below -87.7 it is exactly 0."""
-    near_one, bits = _split(bind(at_least(x, -88)))
+    """The cheapest `exp`, for `x <= 0`. Below -87.7 it is exactly 0."""
+    near_one, bits = _range_reduced(bind(at_least(x, -88)))
     return near_one * _power_of_two(bits)
 
 
@@ -119,6 +129,7 @@ def log2(x: Expr) -> Expr:
 
 
 def _logarithm_of(x: Expr, if_positive: Expr) -> Expr:
+    """A logarithm's special cases: `if_positive`, unless `x` is zero, negative, infinite or NaN."""
     finite = select(x > 0, if_positive, select(x < 0, constant(math.nan), -math.inf))
     return select(x < constant(math.inf), finite, x)
 
@@ -132,17 +143,17 @@ def _double(value: float) -> Expr:
 
 
 def _with_sign(magnitude: Expr, sign: Expr) -> Expr:
-    """Negated if the int32 `sign` is negative."""
+    """`magnitude`, negated if the int32 `sign` is negative."""
     return tirx.reinterpret("float32", tirx.reinterpret("int32", magnitude) ^ (sign & -(2**31)))
 
 
 def power(x: Expr, y: Expr) -> Expr:
-    """In float64, so that a power which is a float32 comes out exactly."""
+    """`x**y`, as `2**(y * log2(x))` in float64, so that a power which is a float32 comes out exactly."""
     (n, ratio), size = _log_parts(x, "float64"), bind(tirx.abs(x))
     series = ratio * _polynomial(bind(ratio * ratio), _LOG2_SERIES)
     logarithm = select(size > 0, select(size < constant(math.inf), n + series, math.inf), -math.inf)
     exponent = bind(at_most(at_least(bind(logarithm * y.astype("float64")), -200), 200))
-    whole = bind(tirx.reinterpret("int64", exponent + _double(1.5 * 2**52)).astype("int32"))
+    whole = bind(tirx.reinterpret("int64", exponent + _double(_DOUBLE_ROUNDER)).astype("int32"))
     rest = bind(exponent - whole.astype("float64"))
     near_one = _polynomial(rest, [math.log(2) ** k / math.factorial(k) for k in range(10)])
     scale = tirx.reinterpret("float64", ((whole & 2047) + 1023).astype("int64") << 52)
@@ -154,11 +165,14 @@ def power(x: Expr, y: Expr) -> Expr:
 
 
 def _sine(x: Expr, turns: float) -> Expr:
-    """Of `x` plus some turns. A product with a piece of 1/2π is exact, and so is dropping whole turns."""
+    """`sin(x + 2π * turns)`, with Payne and Hanek's range reduction.
+
+    The product of `x` with each piece of 1/2π is exact in float64, and so is dropping its whole turns.
+    """
     wide = bind(x.astype("float64"))
     parts = (bind(wide * _double(piece)) for piece in _INVERSE_TURN)
     halves = bind(sum((part - tirx.trunc(part) for part in parts), _double(turns)) * 2)
-    whole = bind(tirx.reinterpret("int64", halves + _double(1.5 * 2**52)).astype("int32"))
+    whole = bind(tirx.reinterpret("int64", halves + _double(_DOUBLE_ROUNDER)).astype("int32"))
     angle = bind((halves - whole.astype("float64")) * _double(math.pi))
     series = _polynomial(bind(angle * angle), [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)])
     return _with_sign((angle * series).astype("float32"), whole << 31)
@@ -187,7 +201,10 @@ def atan(x: Expr) -> Expr:
 
 
 def isnan(x: Expr) -> Expr:
-    """By its bits: TVM cannot vectorize its own test, and would simplify `x == x` away."""
+    """Whether `x` is NaN, by its bits.
+
+    TVM cannot vectorize its own test, and would simplify `x == x` away.
+    """
     return tirx.reinterpret("int32", tirx.abs(x)) > _INFINITY_BITS
 
 
@@ -197,33 +214,40 @@ def larger(a: Expr, b: Expr) -> Expr:
 
 
 def sigmoid(x: Expr) -> Expr:
-    return 1 / (1 + _modest_exp(x * -1))
+    return 1 / (1 + _clamped_exp(x * -1))
 
 
 def tanh(x: Expr) -> Expr:
-    return _saturating(x, 10, _TANH_ABOVE, _TANH_BELOW)
+    return _saturating(x, 10, _TANH_NUMERATOR, _TANH_DENOMINATOR)
 
 
 def atanh(x: Expr) -> Expr:
-    """Its series near zero, where TVM's formula would lose every digit."""
+    """By its series near zero, where the formula with a logarithm would lose every digit."""
     series = x * _polynomial(bind(x * x), [1 / k for k in (1, 3, 5, 7, 9)])
     return select(tirx.abs(x) < 0.2, series, log(bind((1 + x) / (1 - x))) * 0.5)
 
 
 def erf(x: Expr) -> Expr:
-    return _saturating(x, 5, _ERF_ABOVE, _ERF_BELOW)
+    return _saturating(x, 5, _ERF_NUMERATOR, _ERF_DENOMINATOR)
 
 
-def _saturating(x: Expr, limit: float, above: Sequence[float], below: Sequence[float]) -> Expr:
-    """An odd function from -1 to 1, as a ratio that passes 1 soon after the true value rounds to it."""
+def _saturating(x: Expr, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Expr:
+    """An odd function from -1 to 1, as `x * P(x²) / Q(x²)` clamped to that range.
+
+    The ratio passes 1 soon after the true value rounds to it, and before `limit`.
+    """
     near = bind(at_most(at_least(x, -limit), limit))
     square = bind(near * near)
-    ratio = bind(near * _polynomial(square, above) / _polynomial(square, below))
+    ratio = bind(near * _polynomial(square, numerator) / _polynomial(square, denominator))
     return at_most(at_least(ratio, -1), 1)
 
 
 def _wrapping(operation: type, a: Expr, b: Expr) -> Expr:
-    """TVM promises LLVM that integers never overflow, which holds in twice the bits. LLVM narrows them."""
+    """An integer operation that wraps around on overflow.
+
+    TVM promises LLVM that integers never overflow, so it is done in twice the bits, where that holds. LLVM
+    narrows it again.
+    """
     dtype = dtype_of(a)
     # Two byte swaps, which LLVM cancels, keep TVM from folding constants and from reasoning about ranges.
     for _ in range(2):
@@ -252,3 +276,4 @@ _FUNCTIONS: tuple[Callable[..., Expr], ...] = (
     rsqrt,
 )
 FORMS = INTEGER_FORMS | {"pow": power} | {function.__name__: function for function in _FUNCTIONS}
+"""What the evaluator emits on a CPU in place of TVM's own, by name."""

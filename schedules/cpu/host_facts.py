@@ -6,13 +6,18 @@ from pathlib import Path
 import tvm
 
 from tilery.schedules.cpu.features import PROBES, listed_by_linux
-from tilery.schedules.machine import KIB
+from tilery.schedules.machine import KIB, USUAL_CACHE_BYTES
 
 _ONLY_BY_MODEL = (
     *("avx10.1", "avxneconvert", "avxifma"),
     *("egpr", "push2pop2", "ppx", "ndd", "ccmp", "nf", "cf", "zu"),  # the parts of APX
 )
-"""They add no vector width, so they are only ever removed from what the model is said to have."""
+"""Features that are used only if LLVM's model of the CPU has them, since they add no vector width.
+
+Probing can remove one from that model, and never adds one.
+"""
+LEAST_CACHE_BYTES, MOST_CACHE_BYTES = 256 * KIB, 2048 * KIB
+"""The range of L2 sizes that the blocking rules were made for."""
 
 
 def sysctl(name: str) -> int | None:
@@ -25,6 +30,7 @@ def sysctl(name: str) -> int | None:
 
 
 def _by_linux(architecture: str) -> dict[str, bool]:
+    """The features according to /proc/cpuinfo, or nothing if that cannot tell."""
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:
@@ -36,7 +42,7 @@ def _by_linux(architecture: str) -> dict[str, bool]:
 
 
 def _by_cpuid() -> dict[str, bool]:
-    """LLVM also checks that the system saves the registers."""
+    """The features according to CPUID. LLVM also checks that the system saves their registers."""
     answers = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
     return {str(name): bool(int(has)) for name, has in answers.items()}
 
@@ -62,5 +68,5 @@ def cache_bytes() -> int:
     except (OSError, ValueError):
         # Apple's cores share one in a cluster. Level 0 has the fast cores.
         shared, cores = sysctl("hw.perflevel0.l2cachesize"), sysctl("hw.perflevel0.cpusperl2")
-        size = shared // cores if shared and cores else 512 * KIB
-    return min(max(size, 256 * KIB), 2048 * KIB)
+        size = shared // cores if shared and cores else USUAL_CACHE_BYTES
+    return min(max(size, LEAST_CACHE_BYTES), MOST_CACHE_BYTES)

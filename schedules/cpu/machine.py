@@ -17,14 +17,14 @@ from tilery.schedules.cpu.features import PROBES
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.rules import CLAIMS, RULES
 from tilery.schedules.definition import Definition
-from tilery.schedules.machine import KIB, Machine, architecture_of
+from tilery.schedules.machine import USUAL_CACHE_BYTES, Machine, architecture_of
 
 _DIRECTIVES = (".loc", ".cfi", ".Ltmp", ".file", ".p2align")
 """Lines of assembly that tell a reader nothing."""
 
 
 class Cpu(Machine):
-    """`lanes` are the floats in a vector register, and `cache_bytes` is one core's second-level cache."""
+    """A CPU as a target. `lanes` are the floats in a vector register, and `cache_bytes` is one core's L2."""
 
     rules = RULES
     last_resorts = ("pipeline",)
@@ -94,7 +94,10 @@ def _features(target: Mapping[str, Any]) -> set[str]:
 
 
 def _why_unusable(name: str, triple: str) -> str | None:
-    """For an unknown name TVM would take a generic CPU with only a log line. For a 32-bit one LLVM aborts."""
+    """Why LLVM cannot compile for the CPU of this name, or None if it can.
+
+    For an unknown name TVM would take a generic CPU with only a log line. For a 32-bit one LLVM aborts.
+    """
     if not codegen.llvm_is_valid_cpu(name, triple):  # unlike LLVM's list of CPUs, this knows the aliases
         return f"LLVM knows no CPU named {name!r} for {triple}"
     target = {"kind": "llvm", "mtriple": triple, "mcpu": name}
@@ -103,7 +106,7 @@ def _why_unusable(name: str, triple: str) -> str | None:
     return None
 
 
-def describe(target: Mapping[str, Any], threads: int = 1, cache_bytes: int = 512 * KIB) -> Cpu:
+def describe(target: Mapping[str, Any], threads: int = 1, cache_bytes: int = USUAL_CACHE_BYTES) -> Cpu:
     """The machine for a TVM target dict of kind "llvm"."""
     triple = _supported_triple(target)
     try:

@@ -15,7 +15,8 @@ from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.cpu import generic
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.rewriting import Array, Rewriter, without_blocks
-from tilery.schedules.definition import Definition, element_type
+from tilery.schedules.definition import Definition
+from tilery.schedules.encodings import element_type
 from tilery.schedules.machine import Machine
 from tilery.schedules.storage import Storage
 
@@ -31,6 +32,8 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 
 @dataclass(frozen=True)
 class _Input:
+    """An input of the user's loops, which is read through the kernel's prologue."""
+
     kernel: Kernel
     tensor: Tensor
 

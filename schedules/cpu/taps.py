@@ -27,14 +27,18 @@ from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 
 LEAST_DEPTH = 16
-"""With fewer input channels, adding to the totals costs more than the products do."""
+"""The fewest input channels. With fewer, adding to the totals costs more than the products do."""
 MOST_LIVE = 0.8
-"""If more of the taps than this read an input, gathering for each costs more than skipping saves."""
+"""The largest share of taps that read an input. Above it, gathering costs more than skipping saves."""
 DEPTH, PIXELS, CHANNELS = 256, 192, 256
-"""The most in a block. A panel then stays in the first cache, and the totals in the second."""
+"""The most input channels, pixels and output channels in a block.
+
+A panel then stays in L1, and the totals in L2.
+"""
 
 
 def pays(layer: Layer) -> bool:
+    """Whether enough of a layer's taps read padding, or lie far enough apart, for this rule to be faster."""
     is_wasteful = layer.is_sparse or live_share(layer.tiled) < MOST_LIVE
     return is_wasteful and not layer.is_transposed and layer.depth >= LEAST_DEPTH and layer.taps > 1
 
@@ -62,18 +66,14 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 def _emit(layer: Layer, tile: Tile, block: tuple[int, int, int], kernel: Kernel) -> None:
     (height, width, deepest), microkernel, x = block, tile.microkernel, kernel.source(0)
     shape, kernels = (layer.image_count, *(s.size for s in layer.slides)), [s.kernel for s in layer.slides]
-    weights, padded, pitch = (
-        kernel.weights_as(microkernel.weights),
-        microkernel.padded(layer.depth),
-        skewed(width),
-    )
+    weights = kernel.weights_as(microkernel.weights)
+    padded = microkernel.padded(layer.depth)
+    pitch = skewed(width)
     tasks = [layer.groups, ceil_div(layer.channels, width), ceil_div(dims.volume(shape), height)]
     with kernel.parallel_loop(tasks, layer.flops) as (group, across, down):
         pixels, channels = Span.of(down, height, dims.volume(shape)), Span.of(across, width, layer.channels)
-        row_pitch, stored = (
-            skewed(deepest),
-            readable_in_place(kernel, PixelLayout.of(microkernel, layer.depth), 1),
-        )
+        row_pitch = skewed(deepest)
+        stored = readable_in_place(kernel, PixelLayout.of(microkernel, layer.depth), 1)
         rows = (
             stored.buffer if stored else kernel.scratch(height * row_pitch, "rows", microkernel.inputs.dtype)
         )
@@ -132,10 +132,8 @@ def _emit(layer: Layer, tile: Tile, block: tuple[int, int, int], kernel: Kernel)
                 places = [loops.bind(loops.load(slots, step * tile.rows + row)) for row in range(tile.rows)]
                 sums.write_rows(totals, [place + column * tile.width for place in places], adding=True)
         with loops.serial(pixels.count, "pixel") as pixel:
-            (image, *outputs), first = (
-                tensors.unravel(pixels.start + pixel, shape),
-                group * layer.channels + channels.start,
-            )
+            image, *outputs = tensors.unravel(pixels.start + pixel, shape)
+            first = group * layer.channels + channels.start
 
             def write(j: Expr) -> None:
                 kernel.finish((image, first + j, *outputs), loops.load(totals, pixel * pitch + j))

@@ -31,12 +31,12 @@ from tilery.schedules.machine import Machine
 
 def halo(slide: Slide) -> int:
     """The extra inputs that a block of one phase's outputs reads."""
-    return ceil_div((slide.kernel - 1) * slide.dilation, slide.stride)
+    return ceil_div(slide.span - 1, slide.stride)
 
 
 def phase_origin(slide: Slide) -> Size:
     """The first input that output `q` of any phase reads, counted from `q`."""
-    return ceil_div(slide.before - (slide.kernel - 1) * slide.dilation, slide.stride)
+    return ceil_div(slide.before - (slide.span - 1), slide.stride)
 
 
 def phase_tap(slide: Slide, phase: Expr, tap: Expr) -> tuple[Expr, Expr]:
@@ -47,7 +47,7 @@ def phase_tap(slide: Slide, phase: Expr, tap: Expr) -> tuple[Expr, Expr]:
 
 
 def _grid(layer: Layer) -> Shape:
-    """The outputs of one phase on each axis, which `q` counts."""
+    """The number of outputs in one phase along each axis, which is the range of `q`."""
     return tuple(map(ceil_div, layer.size, layer.window.stride))
 
 

@@ -1,4 +1,4 @@
-"""Each phase of a scheduled kernel as a device function, which TVM's Metal code generator can print.
+"""Each *phase*, or dispatch, of a scheduled kernel as a device function that TVM can print as Metal.
 
 TVM's runtime binds buffers at offset 0, so a function takes each tensor as a buffer and a byte offset.
 """
@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import tvm
 from tvm import tirx
 
 from tilery.dsl.symbolic.tensors import Expr, dtype_of
@@ -23,13 +22,13 @@ VECTORS = {"float32": "float4", "float16": "half4", "uint16": "ushort4", "uint8"
 
 
 @dataclass(frozen=True)
-class Phase:
-    """Its function takes the buffers, their offsets, the sizes, and infinity's bits if it wants them.
+class DeviceFunction:
+    """One dispatch's function. It takes the buffers, their offsets, the sizes, and perhaps infinity's bits.
 
     Attributes:
         buffers: Positions among the kernel's arguments: its inputs, sizes, output and scratch.
         written: Those of them that it stores to.
-        sizes: Likewise positions.
+        sizes: The positions of the open sizes that it takes.
     """
 
     function: Any
@@ -39,8 +38,12 @@ class Phase:
     wants_infinity: bool
 
 
-def phases_of(source: KernelCode, in_place: frozenset[int]) -> Iterator[Phase]:
-    """`in_place` are the inputs that are the output's bytes. They share its pointer, so none aliases."""
+def phases_of(source: KernelCode, in_place: frozenset[int]) -> Iterator[DeviceFunction]:
+    """The function for each dispatch.
+
+    `in_place` are the inputs that are the output's bytes. They share its pointer, so that no two arguments
+    alias.
+    """
     function = source.function
     statements = loops.statements_of(function.body.block.body)
     flat = (statement.buffer for statement in statements if isinstance(statement, tirx.DeclBuffer))
@@ -65,16 +68,23 @@ class _Quad:
 
     def is_aligned(self, index: Expr) -> bool:
         """Whether the lanes' elements lie side by side, from a multiple of four on."""
-        found = self._form(index)
+        found = self._stride_and_alignment(index)
         return found is not None and found[0] == 1 and found[1] % QUAD == 0
 
-    def _form(self, e: Expr) -> tuple[int, int] | None:
-        """The step from lane to lane, and a number that divides the rest."""
+    def _stride_and_alignment(self, e: Expr) -> tuple[int, int] | None:
+        """An index's stride from lane to lane, and a divisor of its value in lane 0.
+
+        None if they are unknown.
+        """
         if isinstance(e, tirx.IntImm):
             return 0, abs(int(e.value))
         if isinstance(e, tirx.Var):
             return (1, 0) if e.same_as(self.variable) else None if e in self.inner else (0, 1)
-        if not hasattr(e, "b") or (a := self._form(e.a)) is None or (b := self._form(e.b)) is None:
+        if (
+            not hasattr(e, "b")
+            or (a := self._stride_and_alignment(e.a)) is None
+            or (b := self._stride_and_alignment(e.b)) is None
+        ):
             return None
         if isinstance(e, tirx.Add | tirx.Sub):
             return a[0] + b[0] if isinstance(e, tirx.Add) else a[0] - b[0], math.gcd(a[1], b[1])
@@ -82,6 +92,8 @@ class _Quad:
 
 
 class _Translator(Scalars):
+    """Rewrites one dispatch for Metal: indices are narrowed, and vector loops unrolled."""
+
     def __init__(self, positions: Mapping[Expr, int]) -> None:
         self._positions = positions
         self._values: dict[Expr, Expr | Ranged] = {}
@@ -94,7 +106,7 @@ class _Translator(Scalars):
         self._emitted: list[Any] = []
         self._quad: _Quad | None = None
 
-    def phase(self, loop: Any) -> Phase:
+    def phase(self, loop: Any) -> DeviceFunction:
         inner, threads = loop.body, int(loop.body.extent)
         groups = int(loop.extent) if isinstance(loop.extent, tirx.IntImm) else 2**31 // threads
         axes = [(inner, tirx.Var("thread", "int32"), threads), (loop, tirx.Var("group", "int32"), groups)]
@@ -104,7 +116,7 @@ class _Translator(Scalars):
         statements = self._block(inner.body)
         bases, offsets, declared = [], [], []
         for _, buffer in sorted(self._device.items()):
-            pointer = tvm.ir.PointerType(tvm.ir.PrimType(str(buffer.dtype)), "global")
+            pointer = loops.pointer_to(buffer.dtype)
             bases.append(tirx.Var(f"{buffer.name}_buffer", pointer))
             offsets.append(tirx.Var(f"{buffer.name}_offset", "int32"))
             start = tirx.call_intrin(pointer, "tirx.handle_add_byte_offset", bases[-1], offsets[-1])
@@ -116,7 +128,7 @@ class _Translator(Scalars):
             )
             body = tirx.AttrStmt(bound, "thread_extent", count, body)
         sizes = [variable for _, variable in sorted(self._sizes.items())]
-        return Phase(
+        return DeviceFunction(
             tirx.PrimFunc([*bases, *offsets, *sizes, *self._infinity], body),
             tuple(sorted(self._device)),
             frozenset(self._written),

@@ -18,10 +18,10 @@ from tilery.schedules.common.kernel import Declined
 from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu.kernel import QUAD, Kernel
-from tilery.schedules.gpu.weights import Weight, form_for
+from tilery.schedules.gpu.weights import Weight, weight_type_for
 
 Place: TypeAlias = tuple[list[Expr], Index]
-"""An index, and the conditions under which it exists. They never depend on a channel."""
+"""The conditions under which an element exists, and its index. They never depend on a channel."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Factor:
 
 @dataclass(frozen=True)
 class Product:
-    """Each of its four sizes is a box.
+    """A batch of matrix products. The batch, the rows, the columns and the depth may each span several axes.
 
     Attributes:
         place: From a batch, a row and a column to the output.
@@ -71,14 +71,14 @@ class Product:
 
 def product_of(definition: Definition) -> Product:
     anchor = definition.anchor
-    if anchor is None or type(anchor.op) not in _FORMS:
+    if anchor is None or type(anchor.op) not in _BY_OP:
         raise Declined("it is no convolution or matrix product")
     shapes = [definition.shape_at(source) for source in anchor.sources[:2]]
     if any(0 in shape for shape in (*shapes, anchor.shape)):
         raise Declined("it is empty")
     if isinstance(anchor.op, Matmul) and any(tensor.dtype != "float32" for tensor in definition.inputs):
         raise Declined("it is not all floating-point")
-    return _FORMS[type(anchor.op)](definition, anchor.op, anchor.shape, *shapes)
+    return _BY_OP[type(anchor.op)](definition, anchor.op, anchor.shape, *shapes)
 
 
 def _source(number: int) -> Callable[[Kernel, Index], Expr]:
@@ -88,14 +88,17 @@ def _source(number: int) -> Callable[[Kernel, Index], Expr]:
 def _packed(
     definition: Definition, groups: int, locate: Callable[[Index, Index], Place], transposed: bool = False
 ) -> tuple[Factor, Weight]:
-    """A weight as (groups, *taps, input channels, output channels). `locate` gives all but the last."""
+    """The right factor for a weight that is packed as (groups, *taps, input channels, output channels).
+
+    `locate` gives the index on all axes but the last.
+    """
     weight, layer = definition.shape_at(definition.weight), definition.anchor
     assert layer is not None
     if dims.fixed(weight) is None:
         raise Declined("its weight has an open size")
     channels = dims.typical(weight[1] if transposed else weight[0] // groups)
     packing = PackPanels(ceil_div(channels, QUAD) * QUAD, groups, transposed)
-    packed = Weight.packed(definition, (packing,), (0, -1), form_for(definition, layer))
+    packed = Weight.packed(definition, (packing,), (0, -1), weight_type_for(definition, layer))
 
     def place(batch: Index, column: Index, k: Index) -> Place:
         conditions, index = locate(batch, k)
@@ -108,6 +111,7 @@ def _packed(
 
 
 def _under_window(window: Window, x: Shape, n: Expr, channel: Expr, at: Index, taps: Index) -> Place:
+    """The input element that one tap reads for the output pixel `at`."""
     conditions, source = [], []
     axes = zip(at, taps, window.stride, window.dilation, window.pads(x[2:]), x[2:], strict=True)
     for i, tap, stride, dilation, pad, size in axes:
@@ -138,7 +142,10 @@ def _convolution(definition: Definition, op: Conv, out: Shape, x: Shape, weight:
 
 
 def _transposed(definition: Definition, op: ConvTranspose, out: Shape, x: Shape, weight: Shape) -> Product:
-    """Each position within the stride is a batch of its own, with just the taps that reach it."""
+    """A transposed convolution.
+
+    Each position within the stride is a product with just the taps that reach it.
+    """
     window, depth, channels = op.window, weight[0] // op.groups, weight[1]
     phases = [s if d == 1 else 1 for s, d in zip(window.stride, window.dilation, strict=True)]
     pads = [pad[0] for pad in op.pads(x[2:])]
@@ -236,7 +243,7 @@ def _gram(definition: Definition, op: GramMatrix, out: Shape, x: Shape) -> Produ
     return Product(x[:1], x[1:2], x[2:], side, side, lambda n, row, column: ([], (*n, *row, *column)), True)
 
 
-_FORMS: dict[type, Callable[..., Product]] = {
+_BY_OP: dict[type, Callable[..., Product]] = {
     Conv: _convolution,
     ConvTranspose: _transposed,
     ConvWeightGradient: _weight_gradient,

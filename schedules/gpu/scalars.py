@@ -14,18 +14,19 @@ from tvm import tirx
 
 from tilery.dsl.errors import UnsupportedError
 from tilery.dsl.symbolic.tensors import Expr, dtype_of, identical
+from tilery.schedules.common.expressions import COMPARISONS, DIVISIONS
 
 PRECISE = (
     *("exp", "log", "sqrt", "sin", "cos", "tan", "asin", "acos", "atan"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
     *("exp2", "exp10", "log2", "log10", "rsqrt", "atan2", "fmod", "divide"),
 )
-"""Under fast-math the plain ones lose accuracy, or give NaN for large arguments."""
+"""The functions taken from `precise::`. Under fast-math the plain ones lose accuracy, or give NaN."""
 _IN_PRELUDE = (
     *("erf", "sigmoid", "pow", "log1p", "hypot", "min", "max"),
     *("isnan", "less", "less_equal", "equal", "opaque"),
 )
-"""Each also takes infinity's bits, which the compiler cannot know, and so cannot assume away."""
+"""The functions of Tilery's prelude. Each also takes infinity's bits, which fast-math cannot assume away."""
 FUNCTIONS = {
     **{name: f"precise::{name}" for name in PRECISE},
     **{name: name for name in ("floor", "ceil", "trunc", "fabs", "copysign")},
@@ -33,13 +34,13 @@ FUNCTIONS = {
     "nearbyint": "rint",
     **{name: f"tilery_{name}" for name in _IN_PRELUDE},
 }
-"""The name of each float32 function, mostly TVM's, and Metal's."""
+"""Metal's name for each float32 function, by TVM's name."""
 WRAPPING = {tirx.Add: "tilery_add", tirx.Sub: "tilery_subtract", tirx.Mul: "tilery_multiply"}
 """The prelude's integer arithmetic. With the operators, an overflow would be undefined."""
 
 _INT32, _ANY = (-(2**31), 2**31 - 1), (-(2**63), 2**63 - 1)
+_QUIET_NAN_BIT, _LARGEST_FLOAT = 1 << 22, 3.4028235e38
 _RANGES = {"bool": (0, 1), "uint8": (0, 255), "int8": (-128, 127), "uint16": (0, 65535), "int32": _INT32}
-_COMPARISONS = tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE
 _MODULAR: dict[type, Callable[[Expr, Expr], Expr]] = {
     tirx.Add: operator.add,
     tirx.Sub: operator.sub,
@@ -55,7 +56,6 @@ _AS_CALLS = {
     tirx.EQ: "equal",
 }
 _MIRRORED = {tirx.GT: tirx.LT, tirx.GE: tirx.LE}
-_DIVISIONS = tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod
 _SAME_IN_METAL = (
     "if_then_else",
     "reinterpret",
@@ -93,29 +93,32 @@ def _is_zero(value: Expr) -> bool:
 
 
 def _bounds(kind: type, a: Ranged, b: Ranged) -> tuple[int, int]:
+    """The bounds of a binary operation, by interval arithmetic."""
     if kind in (tirx.Min, tirx.Max):
         pick = min if kind is tirx.Min else max
         return pick(a.low, b.low), pick(a.high, b.high)
     if kind in _MODULAR:
         corners = [_MODULAR[kind](x, y) for x in (a.low, a.high) for y in (b.low, b.high)]
         return (min(corners), max(corners)) if _ANY[0] <= min(corners) and max(corners) <= _ANY[1] else _ANY
-    if kind not in _DIVISIONS or b.low < 0 or a.low == _ANY[0]:
+    if kind not in DIVISIONS or b.low < 0 or a.low == _ANY[0]:
         return _ANY
     if kind in (tirx.Div, tirx.FloorDiv):
         return min(a.low, 0) // max(b.low, 1), max(a.high, 0) // max(b.low, 1)
     return 1 - b.high if kind is tirx.Mod and a.low < 0 else 0, max(b.high - 1, 0)
 
 
-def _arithmetic(kind: type, a: Expr, b: Expr, natural: bool = False, may_overflow: bool = True) -> Expr:
-    """Of two integers. With `natural`, neither is negative."""
+def _arithmetic(
+    kind: type, a: Expr, b: Expr, is_nonnegative: bool = False, may_overflow: bool = True
+) -> Expr:
+    """A binary operation on integers, with floor division and wrap-around spelled out as Metal needs them."""
     if kind in WRAPPING and may_overflow:
         return tirx.call_pure_extern(dtype_of(a), WRAPPING[kind], a, b)
-    if kind not in _DIVISIONS:
+    if kind not in DIVISIONS:
         return {**_MODULAR, tirx.Min: tirx.min, tirx.Max: tirx.max}.get(kind, kind)(a, b)
     is_quotient = kind in (tirx.Div, tirx.FloorDiv)
     folds = isinstance(b, tirx.IntImm) and b.value > 0
     quotient, rest = (tirx.truncdiv(a, b), tirx.truncmod(a, b)) if folds else (tirx.Div(a, b), tirx.Mod(a, b))
-    if natural or kind in (tirx.Div, tirx.Mod):
+    if is_nonnegative or kind in (tirx.Div, tirx.Mod):
         return quotient if is_quotient else rest
     rounded_up = tirx.any(tirx.all(rest < 0, b > 0), tirx.all(rest > 0, b < 0))
     return (
@@ -151,12 +154,13 @@ class Scalars:
         return tirx.call_pure_extern(dtype, FUNCTIONS[name], *arguments, *extra)
 
     def address(self, e: Expr) -> Expr:
-        """An offset in a buffer, which fits because the buffer does."""
+        """An offset in a buffer as an int32. It fits, because the buffer does."""
         if type(e) in _MODULAR:
             return _MODULAR[type(e)](self.address(e.a), self.address(e.b))
         return cast(self.integer(e).expr if dtype_of(e) == "int64" else self.value(e), "int32")
 
     def integer(self, e: Expr) -> Ranged:
+        """An int64 expression with its bounds, narrowed to int32 if those allow it."""
         if isinstance(e, tirx.IntImm):
             return constant(int(e.value))
         if isinstance(e, tirx.Var):
@@ -174,25 +178,25 @@ class Scalars:
             )
         if isinstance(e, tirx.Select):
             a, b = self.integer(e.true_value), self.integer(e.false_value)
-            chosen = tirx.Select(self.value(e.condition), *self._alike(a, b))
+            chosen = tirx.Select(self.value(e.condition), *self._same_width(a, b))
             return Ranged(chosen, min(a.low, b.low), max(a.high, b.high))
         if not hasattr(e, "b"):
             return Ranged(self.call(e) if isinstance(e, tvm.ir.Call) else self.load(e), *_ANY)
         a, b = self.integer(e.a), self.integer(e.b)
         result = Ranged(None, *_bounds(type(e), a, b))
-        natural, may_overflow = min(a.low, b.low) >= 0, (result.low, result.high) == _ANY
-        found = _arithmetic(type(e), *self._alike(a, b, result.fits), natural, may_overflow)
+        is_nonnegative, may_overflow = min(a.low, b.low) >= 0, (result.low, result.high) == _ANY
+        found = _arithmetic(type(e), *self._same_width(a, b, result.fits), is_nonnegative, may_overflow)
         if isinstance(found, tirx.IntImm):
             return constant(int(found.value))
         return Ranged(cast(found, "int32") if result.fits else found, result.low, result.high)
 
     @staticmethod
-    def _alike(a: Ranged, b: Ranged, may_be_narrow: bool = True) -> tuple[Expr, Expr]:
+    def _same_width(a: Ranged, b: Ranged, may_be_narrow: bool = True) -> tuple[Expr, Expr]:
         dtype = "int32" if a.fits and b.fits and may_be_narrow else "int64"
         return cast(a.expr, dtype), cast(b.expr, dtype)
 
     def value(self, e: Expr) -> Expr:
-        """With the type that it had."""
+        """Any expression, translated and with its type unchanged."""
         if isinstance(e, tvm.ir.StringImm) or not isinstance(e.ty, tvm.ir.PrimType):
             return self.call(e) if isinstance(e, tvm.ir.Call) else e
         dtype = dtype_of(e)
@@ -201,7 +205,7 @@ class Scalars:
         if isinstance(e, tirx.Var):
             return self.variable(e)
         if isinstance(e, tirx.IntImm | tirx.FloatImm):
-            return e if isinstance(e, tirx.IntImm) else cast(self._real(float(e.value)), dtype)
+            return e if isinstance(e, tirx.IntImm) else cast(self._float_constant(float(e.value)), dtype)
         if isinstance(e, tvm.ir.Call):
             return self.call(e)
         if isinstance(e, tirx.Cast):
@@ -218,21 +222,24 @@ class Scalars:
         return self._binary(e, dtype) if hasattr(e, "b") else self.load(e)
 
     def _binary(self, e: Expr, dtype: str) -> Expr:
-        if isinstance(e, _COMPARISONS) and dtype_of(e.a) == "int64":
-            return type(e)(*self._alike(self.integer(e.a), self.integer(e.b)))
+        if isinstance(e, COMPARISONS) and dtype_of(e.a) == "int64":
+            return type(e)(*self._same_width(self.integer(e.a), self.integer(e.b)))
         a, b = self.value(e.a), self.value(e.b)
         if dtype in ("uint8", "int8", "uint16"):  # C++ would widen the result, and not wrap it
-            return cast(_arithmetic(type(e), cast(a, "int32"), cast(b, "int32"), natural=True), dtype)
+            return cast(_arithmetic(type(e), cast(a, "int32"), cast(b, "int32"), is_nonnegative=True), dtype)
         if dtype_of(e.a) == "float32":
-            return self._of_reals(type(e), dtype, a, b)
+            return self._of_floats(type(e), dtype, a, b)
         is_signed_arithmetic = dtype == "int32" and type(e) in WRAPPING
-        is_division = "int" in dtype and isinstance(e, _DIVISIONS)
+        is_division = "int" in dtype and isinstance(e, DIVISIONS)
         return _arithmetic(type(e), a, b) if is_signed_arithmetic or is_division else type(e)(a, b)
 
-    def _of_reals(self, kind: type, dtype: str, a: Expr, b: Expr) -> Expr:
-        """Under fast-math, Metal's own comparisons may give either answer for a NaN."""
+    def _of_floats(self, kind: type, dtype: str, a: Expr, b: Expr) -> Expr:
+        """A binary operation on floats.
+
+        Under fast-math, Metal's own comparisons may give either answer for NaN.
+        """
         if kind is tirx.NE:
-            return tirx.Not(self._of_reals(tirx.EQ, dtype, a, b))
+            return tirx.Not(self._of_floats(tirx.EQ, dtype, a, b))
         if kind in _MIRRORED:
             kind, a, b = _MIRRORED[kind], b, a
         if kind in _AS_CALLS:
@@ -244,17 +251,17 @@ class Scalars:
             a, b = (self._function("opaque", dtype, x) if _is_zero(x) else x for x in (a, b))
         return kind(a, b)
 
-    def _real(self, value: float) -> Expr:
+    def _float_constant(self, value: float) -> Expr:
         if not math.isfinite(value):
             # Fast-math lets the compiler drop whatever touches a literal infinity or NaN.
-            extra = 1 << 22 if math.isnan(value) else -(2**31) * (value < 0)
+            extra = _QUIET_NAN_BIT if math.isnan(value) else -(2**31) * (value < 0)
             return tirx.reinterpret(
                 "float32",
                 self.infinity_bits() | tirx.IntImm("int32", extra) if extra else self.infinity_bits(),
             )
         packed = struct.pack("f", value)
         printed = float(f"{value:e}")  # TVM prints seven digits
-        if abs(printed) < 3.4028235e38 and struct.pack("f", printed) == packed:
+        if abs(printed) < _LARGEST_FLOAT and struct.pack("f", printed) == packed:
             return tirx.FloatImm("float32", value)
         bits = tirx.IntImm("uint32", struct.unpack("I", packed)[0])
         return tirx.call_pure_extern("float32", "as_type<float>", bits)

@@ -1,4 +1,7 @@
-"""Staging slabs of a product's factors in threadgroup memory, through the ops fused before the product."""
+"""Staging slabs of a product's factors in threadgroup memory, through the ops fused before the product.
+
+A *slab* is a tile's rows of the left factor, or its columns of the right one, over one step of the depth.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,12 +10,12 @@ from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.dims import Shape, ceil_div
 from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
-from tilery.schedules.gpu.kernel import QUAD, Kernel, barrier, quad_width, spread
+from tilery.schedules.gpu.kernel import QUAD, Kernel, barrier, quad_index, quad_width
 from tilery.schedules.gpu.products import Factor
 from tilery.schedules.gpu.sums import Sums, Tiling
 
 
-def cover(
+def each_quad(
     tiling: Tiling,
     thread: Expr,
     axes: Sequence[tuple[Expr, int, Shape]],
@@ -43,7 +46,7 @@ def cover(
                 tensors.every(exists),
                 lambda: inside(
                     tensors.unravel(first, boxes[0]),
-                    spread(second, boxes[1], width),
+                    quad_index(second, boxes[1], width),
                     line,
                     quad * width,
                     width,
@@ -108,4 +111,4 @@ class Slabs:
             )
 
         axes = [(tile, size, factor.outer), (step, self.sums.tiling.depth, self.depth)]
-        cover(self.sums.tiling, self.thread, axes[order], copy, clear)
+        each_quad(self.sums.tiling, self.thread, axes[order], copy, clear)

@@ -1,7 +1,7 @@
 """Instance, batch and group norm's statistics, in two dispatches that both spread over the GPU.
 
-The pixels are dealt to bands. In the first dispatch a thread finds one band's mean, and its squared
-distances from that mean. In the second a team merges the bands of a channel, or of a group of them.
+The pixels are divided into interleaved *bands*. In the first dispatch a thread finds one band's mean, and its
+squared distances from that mean. In the second a team merges the bands of a channel, or of a group of them.
 Nothing cancels on the way, so float32 is enough.
 """
 
@@ -18,7 +18,7 @@ from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.definition import Definition, Stage
-from tilery.schedules.gpu.combining import Team
+from tilery.schedules.gpu.combining import Team, power_of_two_within
 from tilery.schedules.gpu.kernel import QUAD, THREADS, Kernel, quad_width
 from tilery.schedules.gpu.limits import FEWEST_THREADS, as_gpu
 from tilery.schedules.machine import Machine
@@ -27,7 +27,10 @@ from tilery.schedules.passes.graph import Graph
 from tilery.schedules.passes.tensor import Tensor
 
 BAND_PIXELS, SHORTEST_BAND, MOST_BANDS = 32, 8, 2048
-"""The moments of the shortest band take a quarter of its own memory."""
+"""The usual and the fewest pixels in a band, and the most bands.
+
+The moments of the shortest band take a quarter as much memory as its pixels.
+"""
 
 
 def claim(graph: Graph, pooled: Tensor) -> list[Tensor]:
@@ -93,12 +96,12 @@ class _Statistics:
         return self.kernel.read(self.x, (image + other, channel, *at))
 
     def _origin(self, image: Expr, channel: Expr) -> Expr:
-        """The first value of the channel or of its group. It is taken from all the others."""
+        """The first value of the channel or of its group. It is subtracted from all the others."""
         first = tensors.divide(channel, self.members)[0] * self.members if self.members > 1 else channel
         return self._value(image, first, 0)
 
     def _length(self, band: Expr) -> Expr:
-        """Zero for a band beyond the pixels, which an open size may have."""
+        """The pixels in a band. It is zero for a band beyond the pixels, which an open size may have."""
         return tensors.divide(self.pixels + (self.bands - 1) - band, self.bands)[0]
 
     def _slot(self, image: Expr, channel: Expr, band: Expr) -> Expr:
@@ -111,18 +114,18 @@ class _Statistics:
         def add_up(totals: loops.Buffer, term: Callable[[Expr, Expr], Expr]) -> None:
             with loops.serial(length, "turn") as turn, loops.lanes(width) as lane:
                 value = self._value(image, quad * width + lane, turn * self.bands + band)
-                moved = loops.bind(value - loops.load(first, lane))
-                loops.store(totals, lane, loops.load(totals, lane) + term(moved, lane))
+                shifted = loops.bind(value - loops.load(first, lane))
+                loops.store(totals, lane, loops.load(totals, lane) + term(shifted, lane))
 
-        def square(moved: Expr, lane: Expr) -> Expr:
-            centred = loops.bind(moved - loops.load(means, lane))
+        def square(shifted: Expr, lane: Expr) -> Expr:
+            centred = loops.bind(shifted - loops.load(means, lane))
             return centred * centred
 
         with loops.lanes(width) as lane:
             loops.store(first, lane, self._origin(image, quad * width + lane))
             loops.store(means, lane, tensors.constant(0))
             loops.store(squares, lane, tensors.constant(0))
-        add_up(means, lambda moved, _: moved)
+        add_up(means, lambda shifted, _: shifted)
         with loops.lanes(width) as lane:
             loops.store(means, lane, loops.load(means, lane) / tirx.max(length, 1).astype("float32"))
         add_up(squares, square)
@@ -134,7 +137,7 @@ class _Statistics:
     def _merge(self) -> None:
         kernel, box = self.kernel, (self.images, self.channels // self.members)
         slots = self.members * self.bands
-        size = min(1 << (slots.bit_length() - 1), THREADS if self.is_grouped else FEWEST_THREADS)
+        size = min(power_of_two_within(slots), THREADS if self.is_grouped else FEWEST_THREADS)
         threads = max(size, FEWEST_THREADS)
         count, teams = dims.volume(box), threads // size
         with kernel.launch(dims.ceil_div(count, teams), threads) as (group, thread):

@@ -1,4 +1,4 @@
-"""The steps that steer a loop whose turns follow from shapes: a recurrent layer's, or one over tiles.
+"""The steps that control a loop whose *turns*, or iterations, follow from shapes, such as an RNN's.
 
 The host knows how many turns there are, and queues the loop's dispatches that often. The number of the turn
 is on the device, so every turn has the same functions and arguments.
@@ -13,8 +13,9 @@ from tilery.dsl.symbolic.tensors import Expr, Index
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Operand, Schedule
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.definition import Definition, element_type
-from tilery.schedules.gpu.kernel import Kernel, quad_width, spread
+from tilery.schedules.definition import Definition
+from tilery.schedules.encodings import element_type
+from tilery.schedules.gpu.kernel import Kernel, quad_index, quad_width
 from tilery.schedules.machine import Machine
 from tilery.schedules.storage import Storage
 from tilery.schedules.tiles import PlaceTile
@@ -32,7 +33,10 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 
 
 def _repeat(op: Repeat, kernel: Kernel) -> None:
-    """A carried value goes by way of scratch, since a new one may be a view of another old one."""
+    """The end of a turn: update the loop's carried values and stacked results, and count the turn.
+
+    A carried value goes by way of scratch, since a new one may be a view of another old one.
+    """
     _, turn, *operands = kernel.source_operands()
     pairs = zip(operands[::2], operands[1::2], strict=True)
     changed = [(old, new) for old, new in pairs if old is not new and 0 not in old.storage.shape]
@@ -81,7 +85,7 @@ def _place(op: PlaceTile, kernel: Kernel) -> None:
     def copy(position: Expr) -> None:
         extents = op.extents(loops.bind(turn.load(()), "turn"), shape)
         starts = {axis: loops.bind(extent.start, "start") for axis, extent in extents.items()}
-        at = spread(position, sizes, width)
+        at = quad_index(position, sizes, width)
         corner = tensors.replaced(at(0), order, at(0))
         owned = [c for a, e in extents.items() for c in (e.first <= corner[a], corner[a] < e.end)]
         with loops.only_if(tensors.every(owned)), loops.lanes(width) as lane:

@@ -22,32 +22,32 @@ from tilery.schedules.gpu.kernel import Kernel
 
 MANTISSA_BITS, EXPONENT_MASK, EXPONENT_BIAS = 23, 0x7F800000, 127
 TOP_EXPONENT = 14
-"""Of a column's largest half. At 15, rounding could take it to infinity."""
+"""The exponent to which a column's largest weight is scaled. At 15, rounding could make it infinite."""
 
 
-class Form(enum.Enum):
-    """The value is the type of an element."""
+class WeightType(enum.Enum):
+    """How a weight is stored. The value is the type of an element."""
 
     FLOATS = "float32"
     HALVES = "float16"
     BYTES = "uint8"
 
 
-def form_for(definition: Definition, layer: Stage) -> Form:
-    """A weight that changes from run to run stays as it is, since narrowing it would move more bytes."""
+def weight_type_for(definition: Definition, layer: Stage) -> WeightType:
+    """How to store a layer's weight. One that changes from run to run is not worth narrowing."""
     if definition.repacks or layer.arithmetic is Arithmetic.FLOAT32:
-        return Form.FLOATS
-    return Form.BYTES if layer.arithmetic.has_whole_weights else Form.HALVES
+        return WeightType.FLOATS
+    return WeightType.BYTES if layer.arithmetic.has_whole_weights else WeightType.HALVES
 
 
 def _power_of_two(exponent: Expr) -> Expr:
-    """From a float's biased exponent."""
+    """The float with this biased exponent and a mantissa of 1."""
     return tirx.reinterpret("float32", exponent.astype("int32") << MANTISSA_BITS)
 
 
 @dataclass(frozen=True)
 class _OfColumns(Op, stored_as="gpu_of_columns"):
-    """`axes` are those that tell a weight's columns apart."""
+    """The base of the ops that narrow a weight. `axes` are those that tell its columns apart."""
 
     axes: tuple[int, ...]
     halves: bool
@@ -76,6 +76,8 @@ class _OfColumns(Op, stored_as="gpu_of_columns"):
 
 
 class ColumnKeys(_OfColumns, stored_as="gpu_column_keys"):
+    """The table of each column's byte: an exponent for halves, or a zero point for bytes."""
+
     def shape(self, *shapes: Shape) -> Shape:
         return tuple(shapes[0][axis] for axis in self.axes)
 
@@ -88,11 +90,13 @@ class ColumnKeys(_OfColumns, stored_as="gpu_column_keys"):
 
 
 class NarrowColumns(_OfColumns, stored_as="gpu_narrow_columns"):
+    """The weight as halves or bytes, relative to each column's key."""
+
     def shape(self, *shapes: Shape) -> Shape:
         return shapes[0]
 
     def dtype(self, *dtypes: str) -> str:
-        return Form.HALVES.value if self.halves else Form.BYTES.value
+        return WeightType.HALVES.value if self.halves else WeightType.BYTES.value
 
     def define(self, shape: Shape, *inputs: Tensor) -> Tensor:
         (weight,), keys = inputs, self.keys(inputs[0])
@@ -108,44 +112,50 @@ class NarrowColumns(_OfColumns, stored_as="gpu_narrow_columns"):
 
 @dataclass(frozen=True)
 class Weight:
-    """The input at `position`, rearranged by `ops` to `shape`, of which `axes` tell the columns apart."""
+    """A layer's weight: the input at `position`, which `ops` rearrange to `shape`.
+
+    `axes` are those of that shape which tell its columns apart.
+    """
 
     position: int
     ops: tuple[Op, ...]
     shape: Shape
     axes: tuple[int, ...]
-    form: Form
+    type: WeightType
 
     @staticmethod
-    def packed(definition: Definition, ops: tuple[Op, ...], axes: tuple[int, ...], form: Form) -> "Weight":
-        """The anchor's. Negative `axes` count from the last."""
+    def packed(
+        definition: Definition, ops: tuple[Op, ...], axes: tuple[int, ...], type_: WeightType
+    ) -> "Weight":
+        """The anchor's weight, rearranged by `ops`. Negative `axes` count from the last."""
         shape = definition.shape_at(definition.weight)
         for op in ops:
             shape = op.shape(shape)
-        return Weight(definition.weight, ops, shape, tuple(axis % len(shape) for axis in axes), form)
+        return Weight(definition.weight, ops, shape, tuple(axis % len(shape) for axis in axes), type_)
 
     @staticmethod
     def unmoved(definition: Definition, layer: Stage) -> "Weight":
-        """That of a convolution or a dense layer, in the graph's layout."""
+        """The weight of a convolution or a dense layer, in the graph's layout."""
         position = layer.sources[1]
         return Weight(
-            position, (Identity(),), definition.shape_at(position), (0,), form_for(definition, layer)
+            position, (Identity(),), definition.shape_at(position), (0,), weight_type_for(definition, layer)
         )
 
     @property
     def packing(self) -> dict[int, tuple[Op, ...]]:
-        narrowing = () if self.form is Form.FLOATS else (NarrowColumns(self.axes, self.form is Form.HALVES),)
-        return {self.position: (*self.ops, *narrowing)}
+        if self.type is WeightType.FLOATS:
+            return {self.position: self.ops}
+        return {self.position: (*self.ops, NarrowColumns(self.axes, self.type is WeightType.HALVES))}
 
     @property
     def tables(self) -> dict[str, Table]:
-        table = Table(self.position, (*self.ops, ColumnKeys(self.axes, self.form is Form.HALVES)))
-        return {} if self.form is Form.FLOATS else {self._table: table}
+        table = Table(self.position, (*self.ops, ColumnKeys(self.axes, self.type is WeightType.HALVES)))
+        return {} if self.type is WeightType.FLOATS else {self._table: table}
 
     @property
     def note(self) -> str:
-        """For the end of a schedule's description."""
-        return "" if self.form is Form.FLOATS else f", weights in {self.form.name.lower()}"
+        """The suffix of a schedule's description that names its type."""
+        return "" if self.type is WeightType.FLOATS else f", weights in {self.type.name.lower()}"
 
     @property
     def _table(self) -> str:
@@ -158,13 +168,13 @@ class Weight:
     def operand(self, kernel: Kernel, index: Index) -> Expr:
         """An element to multiply by. Halves stay as they are, and sums of them must then be `scaled`."""
         stored = loops.load(kernel.packed[self.position], tensors.ravel(index, self.shape))
-        if self.form is not Form.BYTES:
+        if self.type is not WeightType.BYTES:
             return stored
         zero = self._key(kernel, tuple(index[axis] for axis in self.axes))
         return stored.astype("float32") - zero.astype("float32")
 
     def scaled(self, kernel: Kernel, column: Index, total: Expr) -> Expr:
-        return total * _power_of_two(self._key(kernel, column)) if self.form is Form.HALVES else total
+        return total * _power_of_two(self._key(kernel, column)) if self.type is WeightType.HALVES else total
 
     def value(self, kernel: Kernel, index: Index) -> Expr:
         """An element as the float that it stands for."""

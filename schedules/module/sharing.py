@@ -18,7 +18,7 @@ class Candidate:
     Attributes:
         step: What runs it. A reshape has none, until it turns out to need a copy.
         is_as_written: Its kernel is the one that it was written with.
-        has_written_inputs: So are its inputs.
+        has_written_inputs: Its inputs are those that it was written with.
         in_place_concat: It was written as a concatenation whose producers write straight into the result.
     """
 
@@ -87,6 +87,7 @@ def share_bytes(
             and not any(slot.pinned for slot in families.of(new) if slot is not new)
         ):
             # The old value may still be needed, so the new one is copied over it at the end.
-            steps.append(copy(new, new := dataclasses.replace(new)))
+            computed, new = new, dataclasses.replace(new)
+            steps.append(copy(computed, new))
         families.aliases.append((old, new))
     return steps, families.aliases

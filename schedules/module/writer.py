@@ -9,16 +9,19 @@ from tvm import relax
 from tilery.dsl.symbolic import dims, tensors
 from tilery.schedules.calls import Call, Listing
 from tilery.schedules.common.kernel import KernelCode
-from tilery.schedules.definition import element_type
+from tilery.schedules.encodings import element_type
 from tilery.schedules.module.kernels import fingerprint
 from tilery.schedules.module.notes import ATTRIBUTE, CallNote, ControlNote, KernelNote, Notes, TensorNote
 from tilery.schedules.program import NO_CONTROL, Control, Slot
 from tilery.schedules.storage import Storage
 
 _NOT_IN_IDENTIFIER = re.compile(r"\W|^(?=\d)", re.ASCII)
+LONGEST_NAME = 48
+"""The most characters in a kernel's name, which lists its ops."""
 
 
 def write(listing: Listing) -> Any:
+    """The module with `prepare`, `main`, their kernels and the notes."""
     writer = _Writer(listing.counts)
     results = [*listing.outputs.values(), *listing.updates.values()]
     writer.function("prepare", list(listing.arrays.values()), listing.prepare, listing.weights)
@@ -94,9 +97,9 @@ class _Writer:
         return [relax.VarBinding(whole, expression), *items]
 
     def _kernel(self, code: KernelCode, call: Call) -> tuple[int, Any]:
-        """Its position among the notes, and its global variable."""
+        """A kernel's position among the notes, and its global variable. It is added at its first call."""
         if code not in self._kernels:
-            name = "_".join(dict.fromkeys(stage.op.kind for stage in call.definition.stages))[:48]
+            name = "_".join(dict.fromkeys(stage.op.kind for stage in call.definition.stages))[:LONGEST_NAME]
             variable = self.builder.add_func(code.function, _identifier(name))
             self._kernels[code] = len(self._kernels), variable
             schedule = code.schedule

@@ -5,17 +5,16 @@ from dataclasses import replace
 
 from tilery.dsl.filters.norms.batch import BatchNorm
 from tilery.dsl.nodes import TrainingPhase
-from tilery.dsl.operation import Access
 from tilery.dsl.symbolic import dims
 from tilery.schedules.passes.graph import Graph, Maker
 from tilery.schedules.passes.tensor import Id, Tensor
 
 GATHER_CHANNELS = 8
-"""Below this many channels, kernels read NCHW images directly. From it on, a copy to NHWC pays."""
+"""The fewest channels for which a copy to NHWC pays. With fewer, kernels read NCHW images directly."""
 
 
 def copy_to_channels_last(graph: Graph, planar: Sequence[Callable[[Graph, Tensor], bool]] = ()) -> Graph:
-    """Inputs and outputs are NCHW. One that a spatial op reads gets a twin, which is free to be NHWC.
+    """Copy each graph input or output that a spatial op reads. Those are NCHW, and a copy may be NHWC.
 
     A layer from an input to an output needs none, if the target claims it as `planar`.
     """
@@ -26,27 +25,25 @@ def copy_to_channels_last(graph: Graph, planar: Sequence[Callable[[Graph, Tensor
 
     read = {t.sources[0] for t in graph if t.op and t.op.spatial and not stays_planar(t)}
     wanted = {id for id in read if _is_worth_transposing(graph[id])}
-    maker, inputs, twins, tensors = Maker(graph), set(graph.inputs.values()), dict[Id, Id](), []
+    maker, inputs, copies, tensors = Maker(graph), set(graph.inputs.values()), dict[Id, Id](), []
     for tensor in graph:
-        if twins.keys() & tensor.sources:
-            tensor = replace(tensor, sources=tuple(twins.get(id, id) for id in tensor.sources))
+        tensor = tensor.reading(copies)
         tensors.append(tensor)
         if tensor.id in wanted and tensor.id in inputs:
             tensors.append(maker.copy(f"{tensor.name}.channels_last", tensor))
-            twins[tensor.id] = tensors[-1].id
+            copies[tensor.id] = tensors[-1].id
     return _with_outputs_copied(graph.having(tensors), wanted - inputs)
 
 
 def _ends_in_an_output(graph: Graph, layer: Tensor) -> bool:
-    """Whether just an epilogue reads it, and that gives one output which nothing reads."""
+    """Whether the layer is read only by ops of its epilogue, and those end in one graph output."""
     reached, waiting, ends = {layer.id}, [layer], list[Id]()
     while waiting:
         tensor = waiting.pop()
         readers = graph.readers[tensor.id]
         ends += [tensor.id] * (tensor.id in graph.visible or tensor.materialized or not readers)
         for reader in readers:
-            is_pointwise = reader.op and reader.op.access is Access.POINTWISE
-            if not (is_pointwise or isinstance(reader.op, BatchNorm)) or reader.shape != layer.shape:
+            if not (reader.is_pointwise or isinstance(reader.op, BatchNorm)) or reader.shape != layer.shape:
                 return False
             waiting += [reader] * (reader.id not in reached)
             reached.add(reader.id)
@@ -59,7 +56,7 @@ def _is_worth_transposing(tensor: Tensor) -> bool:
 
 
 def copy_outputs(graph: Graph) -> Graph:
-    """Every run writes each output and each update, and no two are one array. A copy sees to that."""
+    """Copy each output or update that no kernel would write in every run, or that is also another's array."""
     facts, updated = graph.facts, set(graph.updates.values())
     unfit = {id for id in graph.outputs.values() if not graph[id].op or facts[id].static or id in updated}
     graph = _with_outputs_copied(graph, unfit)
@@ -89,10 +86,8 @@ def _with_outputs_copied(graph: Graph, ids: set[Id]) -> Graph:
         assert record is not None
         copy = maker.copy(tensor.name, tensor, record.encoding)
         if tensor.op:
-            tensor, copy = (
-                replace(tensor, record=replace(record, allocator="temporary")),
-                replace(copy, record=record),
-            )
+            tensor = replace(tensor, record=replace(record, allocator="temporary"))
+            copy = replace(copy, record=record)
         tensors += [tensor, copy]
         copies[tensor.id] = copy.id
     return replace(graph.having(tensors), outputs={h: copies.get(id, id) for h, id in graph.outputs.items()})

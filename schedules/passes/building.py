@@ -48,7 +48,10 @@ def typed_graph(snapshot: Snapshot, input_shapes: Mapping[str, Shape]) -> Graph:
 
 
 def _with_checks(graph: Graph) -> Graph:
-    """What a shape rule assumes of a count is checked in each run, as one of the op's inputs is copied."""
+    """Insert a `Check` before each op whose shape rule assumed something of a size that depends on data.
+
+    The check runs in each run, as it copies one of the op's inputs.
+    """
     if not graph.counts:
         return graph
     maker, tensors, loops = Maker(graph), [], _loops_around(graph)
@@ -67,9 +70,7 @@ def _with_checks(graph: Graph) -> Graph:
                 f"{tensor.name}.check", Check(tuple(sorted(doubts, key=str)), refusal), checked
             )
             tensors.append(replace(check, origin=checked.handle, phase=tensor.phase))
-            tensor = replace(
-                tensor, sources=tuple(check.id if id == checked.id else id for id in tensor.sources)
-            )
+            tensor = tensor.reading({checked.id: check.id})
         tensors.append(tensor)
     return graph.having(tensors)
 

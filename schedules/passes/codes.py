@@ -1,28 +1,31 @@
-"""Keeping quantized activations in 8 bits: moves and concatenations take the codes, and not their values."""
+"""Passes that keep quantized activations as *codes*, their 8-bit integers, for as long as possible.
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+Moves and concatenations then copy bytes, and each reader converts as it reads.
+"""
+
+from dataclasses import dataclass
 
 from tilery.dsl.filters.blocks import Blocks, Upsample
 from tilery.dsl.filters.indexing import Expand, Gather, Slice, Split, Tile, Transpose
 from tilery.dsl.filters.padding import Pad
 from tilery.dsl.filters.quantization import CODE_RANGES, Centre, Dequantize, Quantize
-from tilery.dsl.filters.reshaping import Concat, Crop, Identity, Reshaping
+from tilery.dsl.filters.reshaping import Concat, Crop, Reshaping
 from tilery.dsl.filters.sizes import Filled
 from tilery.dsl.operation import Op, Pointwise
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.tensors import Expr
-from tilery.schedules.passes.building import remove_dead
-from tilery.schedules.passes.graph import Graph, Maker
-from tilery.schedules.passes.tensor import Id, Tensor
+from tilery.schedules.passes.graph import Graph
+from tilery.schedules.passes.rebuilding import Rebuilder, becoming
+from tilery.schedules.passes.tensor import Tensor
 
 DECODERS = (Dequantize, Centre)
+"""The ops that turn codes into floats."""
 _MOVES = (Reshaping, Transpose, Slice, Split, Crop, Gather, Expand, Tile, Upsample, Blocks)
 
 
 @dataclass(frozen=True)
 class FlipSign(Pointwise, stored_as="flip_sign"):
-    """Codes of the other sign, 128 away. Differences between codes stay the same."""
+    """Converts between int8 and uint8 codes by adding or subtracting 128, which keeps their differences."""
 
     to: str
     cheap = True
@@ -42,48 +45,6 @@ class FlippedZero(FlipSign, stored_as="flipped_zero"):
         return tensors.constant(128 if self.to == "uint8" else -128, self.to)
 
 
-class Rebuilder:
-    """Copies a graph tensor by tensor. A rule may add tensors ahead of one, and change or replace it."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self._maker = graph, Maker(graph)
-        self.tensors: dict[Id, Tensor] = {}
-        self._shared: dict[tuple[Op, tuple[Id, ...]], Tensor] = {}
-
-    def sources(self, tensor: Tensor) -> list[Tensor]:
-        return [self.tensors[id] for id in tensor.sources]
-
-    def add(self, name: str, op: Op, *sources: Tensor) -> Tensor:
-        """A new tensor, for one reader."""
-        tensor = self._maker.apply(name, op, *sources)
-        self.tensors[tensor.id] = tensor
-        return tensor
-
-    def share(self, name: str, op: Op, *sources: Tensor) -> Tensor:
-        """The same, but equal ones are made once."""
-        key = op, tuple(source.id for source in sources)
-        if key not in self._shared:
-            self._shared[key] = self.add(name, op, *sources)
-        return self._shared[key]
-
-    def run(self, rule: Callable[[Tensor], Tensor]) -> Graph:
-        """`rule` returns the tensor, perhaps changed, or else another that holds the same values."""
-        replaced: dict[Id, Id] = {}
-        for tensor in self.graph:
-            if replaced.keys() & tensor.sources:
-                tensor = replace(tensor, sources=tuple(replaced.get(id, id) for id in tensor.sources))
-            new = rule(tensor) if tensor.op else tensor
-            if new.id != tensor.id and tensor.can_be_elided:
-                replaced[tensor.id] = new.id
-            else:
-                self.tensors[tensor.id] = new if new.id == tensor.id else becoming(tensor, Identity(), new)
-        return remove_dead(replace(self.graph, tensors=self.tensors))
-
-
-def becoming(tensor: Tensor, op: Op, *sources: Tensor) -> Tensor:
-    return replace(tensor, op=op, sources=tuple(source.id for source in sources))
-
-
 def has_codes(graph: Graph) -> bool:
     return any(isinstance(tensor.op, DECODERS) for tensor in graph)
 
@@ -98,7 +59,7 @@ def are_scalars(settings: list[Tensor]) -> bool:
 
 
 def unify_signs(graph: Graph, dtype: str) -> Graph:
-    """Activations' codes take the sign that the target's instruction wants, so it reads them in place."""
+    """Convert activations' codes to `dtype`, so that the target's instruction reads them in place."""
     if not has_codes(graph):
         return graph
     new = Rebuilder(graph)
@@ -121,21 +82,24 @@ def unify_signs(graph: Graph, dtype: str) -> Graph:
         codes, *settings = new.sources(tensor)
         if codes.dtype == dtype or codes.dtype not in CODE_RANGES:
             return tensor
-        count = isinstance(tensor.op, Dequantize)
-        zero = zero_point(f"{tensor.name}.zero", settings[count:])
-        return becoming(tensor, tensor.op, flipped(codes), *settings[:count], zero)
+        scales = int(isinstance(tensor.op, Dequantize))  # its settings are any scale, then any zero point
+        zero = zero_point(f"{tensor.name}.zero", settings[scales:])
+        return becoming(tensor, tensor.op, flipped(codes), *settings[:scales], zero)
 
     return new.run(rule)
 
 
 def move_codes(graph: Graph) -> Graph:
-    """Dequantize after moves, and quantize before concatenations. What then meets its inverse cancels."""
+    """Sink dequantizations below moves, and hoist quantizations above concatenations.
+
+    A quantization that then meets its inverse cancels with it.
+    """
     if not has_codes(graph):
         return graph
     new = Rebuilder(graph)
 
     def codes_of(op: Quantize, values: Tensor, settings: list[Tensor]) -> Tensor | None:
-        if not are_scalars(settings) or (values.record and values.record.rounds):
+        if not are_scalars(settings) or values.rounds:
             return None
         sources = new.sources(values)
         if isinstance(values.op, Dequantize) and sources[0].dtype == op.to and sources[1:] == settings:
@@ -154,7 +118,7 @@ def move_codes(graph: Graph) -> Graph:
         op, (first, *others) = tensor.op, new.sources(tensor)
         if isinstance(op, Quantize):
             return codes_of(op, first, others) or tensor
-        is_decoded = isinstance(first.op, Dequantize) and not (first.record and first.record.rounds)
+        is_decoded = isinstance(first.op, Dequantize) and not first.rounds
         if op and only_moves(op) and is_decoded and dims.volume(tensor.shape) != 0:
             codes, *settings = new.sources(first)
             if are_scalars(settings):
@@ -179,6 +143,6 @@ def decode_for_each_reader(graph: Graph) -> Graph:
 
     def rule(tensor: Tensor) -> Tensor:
         copies = {source.id: own(source).id for source in dict.fromkeys(new.sources(tensor))}
-        return replace(tensor, sources=tuple(copies[id] for id in tensor.sources))
+        return tensor.reading(copies)
 
     return new.run(rule)

@@ -30,15 +30,19 @@ from tilery.schedules.passes.graph import Graph, Region
 from tilery.schedules.passes.tensor import Id, Tensor
 
 ProducerClaim: TypeAlias = Callable[[Graph, Tensor], Sequence[Tensor]]
-"""The tensors before a heavy one that its kernel should compute too. Nothing else may read them."""
+"""A function that gives the tensors before a heavy one which its kernel should compute too.
+
+Nothing else may read them.
+"""
 ReaderClaim: TypeAlias = Callable[[Op, Shape, Op], bool]
 """Whether the kernel of an anchor, whose result has some shape, can also compute an op that reads that."""
 
 MAX_MEMBERS = 24
-"""Bounds a kernel's arguments, and the depth of its expression."""
+"""The most tensors in a region. It bounds a kernel's arguments, and the depth of its expression."""
 MAX_MOVES = 4
-"""Index arithmetic nests with each move, and would soon cost more than a copy."""
+"""The most moves in a region. Index arithmetic nests with each, and would soon cost more than a copy."""
 _READS_CODES = (Weighted, Matmul, Pool, Reduce, Resize, Softmax, LayerNorm, Standardize, InstanceStatistics)
+"""The heavy ops whose rules can decode 8-bit codes as they read."""
 
 
 def separate(graph: Graph) -> Graph:
@@ -62,9 +66,9 @@ def fuse(graph: Graph, claims: Sequence[ProducerClaim] = ()) -> Graph:
 
     position = {tensor.id: number for number, tensor in enumerate(computed)}
     decoded: set[Id] = set()
-    anchors: dict[Id, int] = {}  # the position of the last heavy op from which only pointwise ones lead to it
+    anchors: dict[Id, int] = {}  # the position of the last heavy op that reaches it through pointwise ops
     for tensor in computed:
-        inherited = (anchors.get(id, -1) for id in tensor.sources if _is_pointwise(tensor))
+        inherited = (anchors.get(id, -1) for id in tensor.sources if tensor.is_pointwise)
         anchors[tensor.id] = position[tensor.id] if tensor.is_heavy else max(inherited, default=-1)
 
     def is_stored_as_codes(tensor: Tensor, members: list[Id]) -> bool:
@@ -97,13 +101,17 @@ def fuse(graph: Graph, claims: Sequence[ProducerClaim] = ()) -> Graph:
 
 
 def claimed_by(graph: Graph, tensor: Tensor, claims: Sequence[ProducerClaim]) -> Sequence[Tensor]:
+    """The producers that the first willing claim adds to a heavy tensor's kernel."""
     if not tensor.is_heavy or graph.facts[tensor.id].static:
         return ()
     return next(filter(None, (claim(graph, tensor) for claim in claims)), ())
 
 
 def decoders(graph: Graph, heavy: Tensor) -> list[Tensor]:
-    """What turns 8-bit codes into a heavy op's inputs. It is done as they are read, so codes are stored."""
+    """The tensors that turn 8-bit codes into a heavy op's inputs.
+
+    They join its kernel, so only codes are stored.
+    """
     if not isinstance(heavy.op, _READS_CODES):
         return []
     moves = (Pad, Upsample) if isinstance(heavy.op, Weighted) else ()
@@ -120,23 +128,20 @@ def decoders(graph: Graph, heavy: Tensor) -> list[Tensor]:
     return found
 
 
-def _is_pointwise(tensor: Tensor) -> bool:
-    return tensor.op is not None and tensor.op.access is Access.POINTWISE
-
-
 def _joins_epilogue(graph: Graph, tensor: Tensor, members: list[Id]) -> bool:
-    if tensor.shape != graph[members[-1]].shape or not all(map(_is_pointwise, graph.readers[tensor.id])):
+    """Whether `tensor` can join, as a pointwise op or as the anchor, the region `members` that reads it."""
+    if tensor.shape != graph[members[-1]].shape or not all(t.is_pointwise for t in graph.readers[tensor.id]):
         return False
     if tensor.is_heavy:
         if tensor.op and tensor.op.sequential:
             return False
         # A weight's gradient is written out of order, which is no way to stream an update.
         return not graph.anchor(members) and not isinstance(tensor.op, Concat | StateOp | ConvWeightGradient)
-    return _is_pointwise(tensor)
+    return tensor.is_pointwise
 
 
 def _joins_prologue(graph: Graph, own: list[Id], reader: list[Id]) -> bool:
-    """Whether `reader` should compute `own`'s elements where it needs them."""
+    """Whether the region `own` should be inlined into the region `reader`, which alone reads it."""
     ops = [op for id in own if (op := graph[id].op)]
     moves = [op for id in own + reader if (op := graph[id].op) and op.access is Access.MOVE]
     if graph.anchor(own) or len(own) + len(reader) > MAX_MEMBERS or len(moves) > MAX_MOVES:
@@ -155,12 +160,12 @@ def _joins_prologue(graph: Graph, own: list[Id], reader: list[Id]) -> bool:
         return False  # a reshape alone is usually a view, which is free
     if all(op.cheap or isinstance(op, Reshaping) for op in ops):
         return True
-    read_once = all(_is_pointwise(graph[id]) or isinstance(graph[id].op, Reshaping) for id in reader)
+    read_once = all(graph[id].is_pointwise or isinstance(graph[id].op, Reshaping) for id in reader)
     return read_once and dims.volume(graph[own[-1]].shape) == dims.volume(graph[reader[-1]].shape)
 
 
 def _repeats_cheaply(op: Op) -> bool:
-    """Cheap, and leaves channels side by side so that they still load as vectors."""
+    """Whether an op is cheap to recompute at each read, and keeps channels contiguous."""
     if isinstance(op, Pad):
         return all(pad == (0, 0) for pad in op.pads[:2])
     if isinstance(op, Upsample):
@@ -172,30 +177,26 @@ def claim_readers(graph: Graph, claims: Sequence[ReaderClaim]) -> Graph:
     """Move each heavy op that a rule claims into the region that writes its first input."""
     if not claims:
         return graph
-    facts, regions = graph.facts, dict[Id, Region]()
+    regions: dict[Id, Region] = {}  # by their first result
     for region in graph.regions:
         reader = graph[region.members[0]]
-        source, *others = reader.sources or (None,)
-        producer = regions.get(source) if source is not None and len(region.members) == 1 else None
-        is_plain = producer and sum(graph[id].is_heavy for id in producer.members) == 1
-        anchor = producer and is_plain and graph.anchor(producer.members)
-        if (
-            producer
-            and anchor
-            and anchor.op
-            and reader.op
-            and source is not None
-            and source not in graph.visible
-        ):
-            # It moves up to the producer, so all else that it reads must be there from the start.
-            is_ready = all(graph[id].op is None or facts[id].static for id in others)
-            is_alike = facts[source].phase is facts[reader.id].phase and not facts[source].static
-            if (
-                is_ready
-                and is_alike
-                and any(claim(anchor.op, graph[source].shape, reader.op) for claim in claims)
-            ):
-                regions[source] = Region((*producer.members, reader.id), (*producer.results, reader.id))
-                continue
-        regions[region.results[0]] = region
+        producer = regions.get(reader.sources[0]) if reader.sources and len(region.members) == 1 else None
+        if producer and _takes_reader(graph, producer, reader, claims):
+            regions[reader.sources[0]] = Region(
+                (*producer.members, reader.id), (*producer.results, reader.id)
+            )
+        else:
+            regions[region.results[0]] = region
     return replace(graph, regions=tuple(regions.values()))
+
+
+def _takes_reader(graph: Graph, producer: Region, reader: Tensor, claims: Sequence[ReaderClaim]) -> bool:
+    """Whether `reader`, whose first input is the producer's result, can be a second result of its kernel."""
+    facts, (source, *others) = graph.facts, reader.sources
+    heavy = [op for id in producer.members if graph[id].is_heavy and (op := graph[id].op)]
+    if len(heavy) != 1 or reader.op is None or source in graph.visible:
+        return False
+    # It moves up to the producer, so all else that it reads must be there from the start.
+    is_ready = all(graph[id].op is None or facts[id].static for id in others)
+    is_alike = facts[source].phase is facts[reader.id].phase and not facts[source].static
+    return is_ready and is_alike and any(claim(heavy[0], graph[source].shape, reader.op) for claim in claims)

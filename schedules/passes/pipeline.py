@@ -81,7 +81,7 @@ def pipeline(
         ("order_for_training", order_for_training, True),
         _fitting(budget),
         ("choose_layouts", layout.choose_layouts, True),
-        ("concatenate_in_place", partial(layout.concatenate_in_place, pays=claims.avoids_copy), fused),
+        ("concatenate_in_place", partial(views.concatenate_in_place, pays=claims.avoids_copy), fused),
         ("reshape_in_place", views.reshape_in_place, fused),
         ("read_through_strides", partial(views.read_through_strides, pays=claims.avoids_copy), fused),
         ("join_regions", partial(join_regions, joins=claims.joins), fused and bool(claims.joins)),

@@ -1,4 +1,4 @@
-"""Attention's projections of one input, as one product."""
+"""Horizontal fusion of the dense layers that give attention its queries, keys and values."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,12 +20,11 @@ def merge_projections(graph: Graph, claims: Sequence[ProducerClaim]) -> Graph:
     The region reads the slices in place, and the weights are joined ahead of the runs.
     """
     maker, changed = Maker(graph), dict[Id, list[Tensor]]()
-    position = {tensor.id: number for number, tensor in enumerate(graph)}
     for last in graph:
         claimed = claimed_by(graph, last, claims) if isinstance(last.op, Matmul) else ()
         siblings: dict[Id, list[Tensor]] = defaultdict(list)
         read = {id for tensor in (*claimed, last) for id in tensor.sources} if claimed else set()
-        for layer in map(graph.__getitem__, sorted(read, key=position.__getitem__)):
+        for layer in map(graph.__getitem__, sorted(read, key=graph.positions.__getitem__)):
             if _is_projection(graph, layer):
                 siblings[layer.sources[0]].append(layer)
         for layers in siblings.values():
@@ -46,7 +45,7 @@ def _is_projection(graph: Graph, layer: Tensor) -> bool:
 
 
 def _merged(graph: Graph, layers: list[Tensor], maker: Maker) -> dict[Id, list[Tensor]]:
-    """What replaces each layer."""
+    """For each layer, the tensors that replace it. Those of the first include the wide product."""
     first, axis = layers[0], len(layers[0].shape) - 1
     weights = maker.apply(f"{first.name}.weights", Concat(0), *(graph[layer.sources[1]] for layer in layers))
     product = maker.apply(f"{first.name}.projections", Dense(), graph[first.sources[0]], weights)

@@ -1,22 +1,63 @@
-"""Views: reshapes, slices and transpositions that copy nothing."""
+"""Views: concatenations, reshapes, slices and transpositions that copy nothing."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilery.dsl.filters.dense import Dense
 from tilery.dsl.filters.indexing import Slice, Split, Transpose
 from tilery.dsl.filters.matrices import Matmul
-from tilery.dsl.filters.reshaping import Crop, Identity, Reshaping
+from tilery.dsl.filters.reshaping import Concat, Crop, Identity, Reshaping
 from tilery.dsl.operation import Op
 from tilery.dsl.symbolic.dims import Shape
-from tilery.schedules.passes.graph import Graph, Region, Role
+from tilery.schedules.passes.graph import Graph, Maker, Region, Role
 from tilery.schedules.passes.tensor import Id, Tensor
 from tilery.schedules.permutations import Order, follow_order, is_permutation
 from tilery.schedules.storage import Storage
 
 
-def _sharing_bytes(graph: Graph) -> set[Id]:
+def concatenate_in_place(graph: Graph, pays: Callable[[Graph, Tensor], bool]) -> Graph:
+    """Place the inputs of each concatenation inside its result. An input that cannot move is copied there."""
+    maker, storage, regions = Maker(graph), dict(graph.storage), list[Region]()
+    placed: set[Id] = set()
+    changed: dict[Id, list[Tensor]] = {}
+
+    def can_move(piece: Id, joined: Id) -> bool:
+        is_alike = (storage[piece].encoding, storage[piece].order) == (
+            storage[joined].encoding,
+            storage[joined].order,
+        )
+        return is_alike and piece not in placed and not graph.is_pinned(piece)
+
+    for region in reversed(graph.regions):  # outer concatenations first, so that inner ones nest in them
+        joined = graph[region.results[0]]
+        outer = storage[joined.id]
+        if (
+            not isinstance(joined.op, Concat)
+            or graph.is_pinned(joined.id)
+            or any(storage[piece].encoding not in (outer.encoding, "float32") for piece in joined.sources)
+            or not any(can_move(piece, joined.id) for piece in joined.sources)
+            or not pays(graph, joined)
+        ):
+            regions.append(region)
+            continue
+        regions.append(replace(region, role=Role.IN_PLACE_CONCAT))
+        sources, pieces, copies = graph.sources(joined), list[Id](), list[Tensor]()
+        for piece, start in zip(sources, joined.op.starts(*(piece.shape for piece in sources)), strict=True):
+            if not can_move(piece.id, joined.id):
+                piece = maker.copy(f"{joined.name}.part{len(pieces)}", piece, outer.encoding)
+                copies.append(piece)
+                regions.append(Region.of(piece.id))
+            storage[piece.id] = outer.part(joined.op.axis, start, piece.shape)
+            placed.add(piece.id)
+            pieces.append(piece.id)
+        changed[joined.id] = [*copies, replace(joined, sources=tuple(pieces))]
+    if not changed:
+        return graph
+    tensors = (new for tensor in graph for new in changed.get(tensor.id, [tensor]))
+    return replace(graph.having(tensors), regions=tuple(reversed(regions)), storage=storage)
+
+
+def _already_aliased(graph: Graph) -> set[Id]:
     """The tensors whose bytes are shared already, in a concatenation or with an update."""
     joins = (region for region in graph.regions if region.role is Role.IN_PLACE_CONCAT)
     inside = {id for region in joins for id in (*region.results, *graph.inputs_of(region))}
@@ -24,8 +65,8 @@ def _sharing_bytes(graph: Graph) -> set[Id]:
 
 
 def reshape_in_place(graph: Graph) -> Graph:
-    """Reshapes and transpositions that leave the elements in the same order in memory are just a new name."""
-    taken, regions = _sharing_bytes(graph), []
+    """Mark as views the reshapes and transpositions that leave the elements in the same order in memory."""
+    taken, regions = _already_aliased(graph), []
     family: dict[Id, list[Id]] = {}
     for region in graph.regions:
         tensor = graph[region.results[0]]
@@ -45,7 +86,10 @@ def reshape_in_place(graph: Graph) -> Graph:
 
 
 def order_after(chain: Sequence[Tensor], order: Order, shape: Shape) -> Order | None:
-    """The order in which the last of some tensors is the same bytes as the first one's source, if any."""
+    """The order of axes in which the last of `chain` is the same bytes as its source, or None if none is.
+
+    The source has that `shape`, and lies in that `order`.
+    """
     for tensor in chain:
         if is_permutation(tensor.op):
             order, is_exact = follow_order(tensor.op, order, shape, tensor.shape)
@@ -58,6 +102,7 @@ def order_after(chain: Sequence[Tensor], order: Order, shape: Shape) -> Order | 
 
 
 def _keeps_bytes(graph: Graph, region: Region) -> bool:
+    """Whether a region's result, as it is to be stored, is the same bytes as its one input."""
     members = [graph[id] for id in region.members]
     if not all(len(tensor.sources) == 1 for tensor in members):
         return False
@@ -76,11 +121,8 @@ def _is_reshapable(old: Storage, new: Storage) -> bool:
 
 def read_through_strides(graph: Graph, pays: Callable[[Graph, Tensor], bool]) -> Graph:
     """A slice, split or transposition becomes an offset and strides, where every reader can follow those."""
-    storage, taken, regions = dict(graph.storage), _sharing_bytes(graph), list[Region]()
-    readers: dict[Id, list[Region]] = defaultdict(list)
-    for region in graph.regions:
-        for id in graph.inputs_of(region):
-            readers[id].append(region)
+    storage, taken, regions = dict(graph.storage), _already_aliased(graph), list[Region]()
+    readers = graph.reading_regions
     strided: set[Id] = set()
     for region in graph.regions:
         result = region.results[0]
@@ -107,9 +149,8 @@ def _as_views(
     last = members[-1]
     if not isinstance(last.op, Slice | Split | Crop | Transpose) or last.id in taken or 0 in last.shape:
         return None
-    if (
-        facts.static or facts.is_weight or not members[0].sources
-    ):  # weights are packed for their readers anyway
+    # Weights are packed for their readers anyway.
+    if facts.static or facts.is_weight or not members[0].sources:
         return None
     previous = members[0].sources[0]
     current, is_strided, chain = storage[previous], previous in strided, []
@@ -149,7 +190,10 @@ def _strided(op: Op | None, shape: Shape, source: Storage) -> Storage | None:
 
 
 def _can_follow(graph: Graph, reader: Region, id: Id, view: Storage) -> bool:
-    """A product gathers its operands into panels anyway. Others need the same axis to stay contiguous."""
+    """Whether a region can read the tensor `id` through `view`, in place of a dense copy.
+
+    A product gathers its operands into panels anyway. Others need the same axis to stay contiguous.
+    """
     if reader.role is not Role.KERNEL:
         return False
     uses: list[Tensor] = [graph[member] for member in reader.members if id in graph[member].sources]

@@ -33,9 +33,9 @@ from tilery.schedules.passes.tensor import Tensor
 from tilery.schedules.permutations import is_permutation
 
 MOST_WEIGHTS = 2**15
-"""Every part of a row reads all of the product's weights, which must therefore stay in cache."""
+"""The most weights in the 1×1 layer. Every task reads all of them, so they must stay in cache."""
 NARROWEST = 24
-"""Shorter rows would leave much of each last tile idle."""
+"""The shortest row. A shorter one would leave much of each last tile idle."""
 
 
 def claim(graph: Graph, layer: Tensor, insists: bool = False) -> list[Tensor]:
@@ -43,7 +43,7 @@ def claim(graph: Graph, layer: Tensor, insists: bool = False) -> list[Tensor]:
     if not isinstance(layer.op, Conv) or len(layer.shape) != 4 or not is_plain_product(graph, layer):
         return []
     x, weight = graph.sources(layer)[:2]
-    is_worthwhile = not dims.below(dims.volume(x.shape), expansion.SMALLEST) and not dims.below(
+    is_worthwhile = not dims.below(dims.volume(x.shape), expansion.LEAST_VALUES) and not dims.below(
         x.shape[3], NARROWEST
     )
     if not (is_worthwhile or insists) or dims.typical_volume(weight.shape) > MOST_WEIGHTS:

@@ -18,15 +18,18 @@ from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.pipeline import costs, terms
 from tilery.schedules.cpu.pipeline.stages import Stage
 from tilery.schedules.cpu.pipeline.terms import Term
-from tilery.schedules.definition import decode
+from tilery.schedules.encodings import decode
 
 Position = Mapping[Term, Expr]
 """The value of each axis."""
 
 
 @dataclass(frozen=True)
-class Window(Operand):
-    """The part of an array that starts at `origin`."""
+class TileScratch(Operand):
+    """Scratch that holds the part of an array from `origin` on.
+
+    It is addressed by the array's own indices.
+    """
 
     origin: Index
 
@@ -36,13 +39,16 @@ class Window(Operand):
 
 @dataclass
 class Elements:
-    """Knows where each stage is stored."""
+    """Turns terms into TIR. `places` says where each stage is stored."""
 
     kernel: Kernel
     places: dict[Stage, Operand] = field(default_factory=dict)
 
     def values(self, wanted: Sequence[Term], at: Position, known: Mapping[Term, Expr]) -> list[Expr]:
-        """Of some terms. `known` has the value of each fold or given in them, and may have others."""
+        """The TIR for some terms at one position.
+
+        `known` must have the value of each fold and given in them.
+        """
         readers: dict[TeTensor, Callable[[Index], Expr]] = {}
         built = dict(at)
 
@@ -82,7 +88,10 @@ class Elements:
             yield lane, {**at, axis: at[axis] + lane} if axis else at, known
 
     def _shuffled(self, load: Term, at: Position, axis: Term, count: int) -> loops.Buffer | None:
-        """The lanes of a load that skips or repeats elements. TVM would load them one by one."""
+        """A buffer with the lanes of a load that skips or repeats elements, or None for any other load.
+
+        It is made by shuffling whole vectors, where TVM would load the elements one by one.
+        """
         pitch, place = costs.pitch_of(load, axis), self.places[load.detail]
         if pitch is None or pitch in (0, 1) or count % (2 * pitch.denominator):
             return None
@@ -94,12 +103,10 @@ class Elements:
             period, width = pitch.denominator, count // pitch.denominator
             pieces = list(map(offset, range(period)))
             picks = [lane % period * width + lane // period for lane in range(count)]
-        else:  # the last piece is moved back, so that nothing is read beyond the last lane
-            last, lowest, width = abs(pitch) * (count - 1), offset(0 if pitch > 0 else count - 1), count
-            starts = [min(start, last + 1 - count) for start in range(0, last + 1, count)]
-            wanted = range(0, last + 1, abs(pitch))[:: 1 if pitch > 0 else -1]
-            pieces = [lowest + start for start in starts]
-            picks = [n // count * count + n - starts[n // count] for n in wanted]
+        else:
+            lowest, width = offset(0 if pitch > 0 else count - 1), count
+            starts, picks = loops.strided_shuffle(abs(pitch), count)
+            pieces, picks = [lowest + start for start in starts], picks if pitch > 0 else picks[::-1]
         vectors = [loops.load(place.buffer, loops.vector(piece, width)) for piece in pieces]
         buffer = loops.allocate(count, "lanes", str(place.buffer.dtype))
         loops.store(buffer, loops.vector(0, count), tirx.Shuffle(vectors, picks))
@@ -107,6 +114,7 @@ class Elements:
 
 
 def _expression(term: Term, operands: list[Expr]) -> Expr:
+    """One node of a term as TIR, given its operands."""
     match term.kind:
         case "constant":
             return tensors.constant(

@@ -13,9 +13,12 @@ from tilery.schedules.machine import Machine
 CHAINS = 4
 """Vectors that are reduced side by side, to hide the latency of each step."""
 MOST_ROWS = 8
-"""Each row of a tile needs an address register."""
+"""The most rows in a register tile. Each needs an address register."""
 LARGEST_TILE = 120
-"""Cycles for one step of a whole tile. A longer one hides every latency, and only makes more code."""
+"""The most cycles for one step of a whole tile.
+
+So long a step hides every latency, and more only adds code.
+"""
 LONG_SUM = 8192
 """A lane that adds more terms than this adds them in float64."""
 
@@ -26,9 +29,9 @@ class Nest:
 
     Attributes:
         packed: New stages that `term` reads.
-        axis: That of the vectors. It is one of the stage's own, or a step of its folds.
-        row_axis: That of the register tile's rows, which share whatever does not depend on it.
-        cost: Of one element.
+        axis: The axis that the vectors lie along. It is one of the stage's own, or a step of its folds.
+        row_axis: The axis of the register tile's rows, which share whatever does not depend on it.
+        cost: The estimated cycles for one element.
     """
 
     stage: Stage
@@ -43,33 +46,35 @@ class Nest:
     rows: int = 1
 
     @property
-    def is_along(self) -> bool:
-        """Whether the lanes hold partial results of one element."""
+    def lanes_reduce(self) -> bool:
+        """Whether the vectors lie along a reduced axis, so that lanes hold partial results."""
         return self.axis is not None and self.axis not in self.stage.axes
 
     @property
     def order(self) -> tuple[Term, ...]:
-        """The stage's axes in memory."""
+        """The order of the stage's axes in memory. Unless it is fixed already, the vector axis goes last."""
         return self.stage.order or tuple(sorted(self.stage.axes, key=lambda axis: axis is self.axis))
 
     def total_type(self, fold: Term) -> str:
+        """The type in which a fold is accumulated."""
         terms_in_all = dims.volume(tuple(step.extent for step in fold.detail.steps))
-        is_short = dims.below(terms_in_all, LONG_SUM * (self.lanes if self.is_along else 1))
+        is_short = dims.below(terms_in_all, LONG_SUM * (self.lanes if self.lanes_reduce else 1))
         return fold.dtype if is_short or fold.dtype != "float32" or not is_sum(fold.detail) else "float64"
 
 
 def nests_of(stage: Stage, machine: Machine) -> list[Nest]:
-    """One for each axis that the vectors could lie along, the cheapest first."""
+    """The candidate nests: one for each axis that the vectors could lie along, the cheapest first."""
     folds = stage.folds
     # A fold's length may depend on an axis, which then cannot differ within a tile.
     fixed = frozenset[Term]().union(*(count.axes for fold in folds for count in fold.operands[1:]))
     own = [axis for axis in reversed(stage.order or stage.axes) if axis.extent != 1 and axis not in fixed]
-    steps = reversed(folds[0].detail.steps) if len(costs.loops_of(folds)) == 1 else ()
-    nests = (_tiled(_along(stage, axis, machine), own, machine) for axis in [*own, *steps, None])
+    steps = reversed(folds[0].detail.steps) if len(costs.by_shared_loop(folds)) == 1 else ()
+    nests = (_tiled(_vectorized(stage, axis, machine), own, machine) for axis in [*own, *steps, None])
     return sorted(nests, key=lambda nest: nest.cost)
 
 
-def _along(stage: Stage, axis: Term | None, machine: Machine) -> Nest:
+def _vectorized(stage: Stage, axis: Term | None, machine: Machine) -> Nest:
+    """The nest with vectors along `axis`, before it has a register tile or a cost."""
     packed, term = packing.packed(stage, axis, machine.lanes)
     interior = borders.interior_of(term, axis) if axis in stage.axes else Interior(0, 1, term)
     length = 1 if axis is None else interior.length if axis in stage.axes else likely(axis.extent)
@@ -78,16 +83,16 @@ def _along(stage: Stage, axis: Term | None, machine: Machine) -> Nest:
 
 
 def _tiled(nest: Nest, row_axes: list[Term], machine: Machine) -> Nest:
-    """With its cheapest register tile."""
+    """The nest with its cheapest register tile."""
     folds = [part for part in terms.outside_folds(nest.interior.term) if part.kind == "fold"]
-    model = _Model(nest, folds)
+    model = _CostModel(nest, folds)
     if nest.axis and not folds:  # a transposition uses each cache line for several rows in a row
         accesses = [*nest.stage.loads, nest.stage.at(nest.stage.axes)]
         far = [load for load in accesses if costs.pitch_of(load, nest.axis) is None]
         for axis in row_axes:
             if axis is not nest.axis and any(costs.pitch_of(load, axis) == 1 for load in far):
                 return model.priced(replace(nest, row_axis=axis, rows=min(MOST_ROWS, likely(axis.extent))))
-    if nest.is_along or not folds:
+    if nest.lanes_reduce or not folds:
         vectors = CHAINS if nest.axis and folds and likely(nest.axis.extent) >= 2 * CHAINS * nest.lanes else 1
         return model.priced(replace(nest, vectors=vectors))
     sums = sum(2 if nest.total_type(fold) == "float64" else 1 for fold in folds)
@@ -102,11 +107,11 @@ def _tiled(nest: Nest, row_axes: list[Term], machine: Machine) -> Nest:
     return min(map(model.priced, tiles), key=lambda tile: tile.cost)
 
 
-class _Model:
+class _CostModel:
     """The cost of one element of a nest, for any register tile."""
 
     LATENCY, HORIZONTAL = 4.0, 12.0
-    """Of one step of a fold, and of combining a vector's lanes."""
+    """The cycles of one step of a fold, and of combining a vector's lanes."""
 
     def __init__(self, nest: Nest, folds: list[Term]) -> None:
         axis, lanes, stage = nest.axis, nest.lanes, nest.stage
@@ -115,7 +120,7 @@ class _Model:
                 group,
                 [(part, cost) for part in costs.inside(group) if (cost := costs.of_part(part, axis, lanes))],
             )
-            for group in costs.loops_of(folds)
+            for group in costs.by_shared_loop(folds)
         ]
         self.step = 1 + sum(cost for _, parts in self._loops for _, cost in parts)
         self._outer = costs.of_parts(terms.outside_folds(nest.interior.term), axis, lanes)
@@ -128,7 +133,7 @@ class _Model:
         self._packing = sum(each) / lanes / stage.volume
 
     def priced(self, nest: Nest) -> Nest:
-        vector = self._outer if not nest.is_along else 0.0
+        vector = self._outer if not nest.lanes_reduce else 0.0
         for folds, parts in self._loops:
             shared = (
                 cost
@@ -142,7 +147,7 @@ class _Model:
             vector *= rounding_loss(likely(nest.row_axis.extent), nest.rows)
         if nest.axis is None:
             cost = vector
-        elif nest.is_along:
+        elif nest.lanes_reduce:
             cost = vector / nest.lanes * rounding_loss(likely(nest.axis.extent), nest.lanes)
             cost += self._outer + self.HORIZONTAL * nest.vectors**0.5
         else:
@@ -155,4 +160,5 @@ class _Model:
 
 
 def rounding_loss(count: int, block: int) -> float:
+    """The factor by which rounding `count` up to whole blocks increases the work."""
     return math.ceil(count / block) * block / count

@@ -1,8 +1,9 @@
 """The patch of one channel that a block of outputs reads, laid out so that every tap is a plain offset.
 
-A stride deals the pixels into *phases*, in each of which neighbouring outputs read neighbours. Outputs are
-numbered with a phase's own pitch, so a vector runs on from one row into the next. Its lanes between two rows
-hold sums that nothing reads.
+It is a polyphase decomposition: a stride splits the pixels into *phases*, in each of which neighbouring
+outputs read neighbouring inputs. Outputs are numbered with a phase's own row pitch, and such a number is a
+*place*. A vector of places runs on from one row into the next, and its lanes between two rows hold sums that
+nothing reads.
 """
 
 import itertools
@@ -31,9 +32,9 @@ USUAL_SIDE = {1: 512, 2: 24, 3: 12}
 OPEN_ROW, OPEN_COLUMN = 128, 16
 """The most outputs in a block along an open last axis, and along an open middle one."""
 NEAR_VALUES = 4096
-"""A patch of this size stays in the first cache."""
+"""The values in a patch that stays in L1."""
 TASK_PIXELS = 16384
-"""Small planes go several to a task, which pads its patch once."""
+"""The pixels in a task of small planes. It takes several, so that it pads its patch only once."""
 UNROLLED = 7
 """The most taps of a row that are unrolled."""
 
@@ -50,16 +51,18 @@ def require_planes(definition: Definition) -> None:
 
 
 def _period(slide: Slide) -> int:
-    """The taps after which the same phase comes again."""
+    """The number of taps after which the same phase comes again."""
     return slide.stride // math.gcd(slide.stride, slide.dilation)
 
 
 def phases_of(slide: Slide) -> int:
+    """The number of phases that a window's taps read."""
     return min(slide.kernel, _period(slide))
 
 
 def _halo(slide: Slide) -> int:
-    return (slide.kernel - 1) * slide.dilation // slide.stride
+    """The extra inputs of one phase that a block of outputs reads."""
+    return (slide.span - 1) // slide.stride
 
 
 def usual_sizes(window: Window, sizes: Shape) -> list[int]:
@@ -69,7 +72,10 @@ def usual_sizes(window: Window, sizes: Shape) -> list[int]:
 
 
 def near_values(sizes: Shape) -> int:
-    """The room for a patch of these spatial sizes. Rows of an open length seldom fill theirs."""
+    """The most values in a patch for these spatial sizes.
+
+    Open rows get more, since they seldom fill theirs.
+    """
     return NEAR_VALUES * (4 if len(sizes) > 1 and not isinstance(sizes[-1], int) else 1)
 
 
@@ -84,7 +90,7 @@ def useful_share(window: Window, sizes: Sequence[int], lanes: int) -> float:
 
 @dataclass(frozen=True)
 class Patch:
-    """How channels are cut into blocks.
+    """The size of a block of outputs, and the layout of the scratch that holds one channel of its input.
 
     Attributes:
         slides: One for each spatial axis. If each output reads just its own pixel, one for them all.
@@ -97,7 +103,7 @@ class Patch:
 
     @staticmethod
     def of(slides: Sequence[Slide], values: int, lanes: int) -> "Patch":
-        """With about that many `values` in all its phases. Whole rows are preferred."""
+        """The patch with about that many `values` in all its phases. Whole rows are preferred."""
         if all((s.kernel, s.stride, s.before, s.size) == (1, 1, 0, s.source) for s in slides):
             pixels = dims.volume(tuple(slide.size for slide in slides))
             slides = [Slide(source=pixels, size=pixels)]
@@ -114,7 +120,7 @@ class Patch:
 
     @property
     def counts(self) -> list[dims.Size]:
-        """Of blocks along each axis."""
+        """The number of blocks along each axis."""
         return [ceil_div(slide.size, most) for slide, most in zip(self.slides, self.block, strict=True)]
 
     def planes_in_task(self, total: dims.Size, pixels: int, threads: int) -> int:
@@ -124,7 +130,7 @@ class Patch:
 
     @property
     def phase_size(self) -> int:
-        """It has room for a last vector that starts at the last value."""
+        """The scratch for one phase. It has room for a last vector that starts at the last value."""
         values = math.prod(most + _halo(slide) for slide, most in zip(self.slides, self.block, strict=True))
         return skewed((ceil_div(values, self.lanes) + 1) * self.lanes)
 
@@ -179,7 +185,10 @@ class Block:
         return Span(first, end - first), (span.start + first) * slide.stride + tensors.size(offset)
 
     def pad(self, buffer: Buffer, channels: int, value: float) -> None:
-        """Once for a task. `stage` leaves the padding as it is."""
+        """Fill the patches of `channels` channels with the padding's value.
+
+        Once in a task is enough, since `stage` writes only the inputs.
+        """
         if not all(slide.is_inside for slide in self.patch.slides):
             size, lanes = self.patch.phase_size, self.patch.lanes
             with (
@@ -190,7 +199,7 @@ class Block:
                 loops.store(buffer, phase * size + number * lanes + lane, tensors.constant(value))
 
     def stage(self, buffer: Buffer, start: Expr, image: Expr, channel: Expr) -> None:
-        """Copy one channel of the anchor's input."""
+        """Copy one channel of the anchor's input into `buffer` from `start` on, split into its phases."""
         x, slides = self.kernel.operands[self.kernel.source(0).te.op], self.patch.slides
         sizes = (*x.storage.shape[:2], *(slide.source for slide in slides))
         for number, parts in enumerate(itertools.product(*self._inside)):
@@ -208,10 +217,10 @@ class Block:
         stride = self.patch.slides[-1].stride
 
         def copy(offset: Expr, count: int) -> None:
-            value = _every(x, source + offset * stride, stride, count)
+            value = _strided_load(x, source + offset * stride, stride, count)
             loops.store(buffer, loops.vector(target + offset, count) if count > 1 else target + offset, value)
 
-        _cover(columns, self.patch.lanes, copy)
+        _in_overlapping_vectors(columns, self.patch.lanes, copy)
 
     def _place(self, index: Sequence[Expr]) -> Expr:
         return sum((i * step for i, step in zip(index, self.steps, strict=True)), tensors.size(0))
@@ -226,17 +235,15 @@ class Block:
         return sum(_halo(slide) * step for slide, step in later)
 
     def offset(self, axis: int, tap: Expr) -> Expr:
-        """From an output's place to what it reads at a tap along one axis."""
+        """The distance from an output's place to what it reads at one tap along one axis."""
         slide = self.patch.slides[axis]
-        phase, shift = (
-            tensors.divide(tap, _period(slide))[1],
-            tensors.divide(tap * slide.dilation, slide.stride)[0],
-        )
+        phase = tensors.divide(tap, _period(slide))[1]
+        shift = tensors.divide(tap * slide.dilation, slide.stride)[0]
         return phase * self.phase_step(axis) + shift * self.steps[axis]
 
     @contextmanager
     def each_tap(self) -> Iterator[tuple[Expr, Expr]]:
-        """Gives a tap's number in the window, and its offset."""
+        """Loops over the window, which yield a tap's number and its offset in the patch."""
         *outer, last = kernels = [slide.kernel for slide in self.patch.slides]
         loop = loops.unrolled if 1 < last <= UNROLLED else loops.serial
         with loops.nest(outer) as taps, loop(last, "tap") as tap:
@@ -257,7 +264,9 @@ class Block:
                     at = at if len(at) == len(sizes) else tensors.unravel(at[0], sizes)
                     self.kernel.finish((image, channel, *at), total(start + first + lane))
 
-            (Span.in_vectors if self._may_run_in_place else _cover)(columns, self.patch.lanes, write)
+            (Span.in_vectors if self._may_run_in_place else _in_overlapping_vectors)(
+                columns, self.patch.lanes, write
+            )
 
     @property
     def _may_run_in_place(self) -> bool:
@@ -268,7 +277,7 @@ class Block:
         return any(x.shape == definition.output.shape for x in others)
 
 
-def _cover(span: Span, lanes: int, body: Callable[[Expr, int], None]) -> None:
+def _in_overlapping_vectors(span: Span, lanes: int, body: Callable[[Expr, int], None]) -> None:
     """As `Span.in_vectors`, but the last vector of an open length is moved back over the one before it."""
     if isinstance(span.count, int) or (isinstance(span.total, int) and not span.block % lanes):
         span.in_vectors(lanes, body)
@@ -279,7 +288,9 @@ def _cover(span: Span, lanes: int, body: Callable[[Expr, int], None]) -> None:
             body(loops.bind(tirx.min(number * lanes, span.count - lanes), "first"), lanes)
 
     narrower = lanes // 2 if lanes > loops.SHORT_VECTOR else 1
-    loops.branch(lanes == 1 or span.count >= lanes, run, partial(_cover, span, narrower, body))
+    loops.branch(
+        lanes == 1 or span.count >= lanes, run, partial(_in_overlapping_vectors, span, narrower, body)
+    )
 
 
 @contextmanager
@@ -288,12 +299,10 @@ def _each_row(spans: Sequence[Span]) -> Iterator[Index]:
         yield tuple(nest.enter_context(loops.serial(span.count, "row")) for span in spans)
 
 
-def _every(buffer: Buffer, start: Expr, stride: int, count: int) -> Expr:
+def _strided_load(buffer: Buffer, start: Expr, stride: int, count: int) -> Expr:
     """`count` values that lie `stride` apart, from whole vectors. Nothing beyond the last is loaded."""
     if count == 1 or stride == 1:
         return loops.load(buffer, loops.vector(start, count) if count > 1 else start)
-    span = (count - 1) * stride + 1
-    firsts = [min(first, span - count) for first in range(0, span, count)]
+    firsts, picks = loops.strided_shuffle(stride, count)
     vectors = [loops.bind(loops.load(buffer, loops.vector(start + first, count))) for first in firsts]
-    places = range(0, span, stride)
-    return tirx.Shuffle(vectors, [at // count * count + at - firsts[at // count] for at in places])
+    return tirx.Shuffle(vectors, picks)

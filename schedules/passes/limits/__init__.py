@@ -1,4 +1,8 @@
-"""The pass that fits a graph into a budget of memory, by the means that is estimated to be fastest."""
+"""The pass that fits a graph into a memory budget, by rematerialization or tiling, whichever is faster.
+
+Both work on `tasks.py`'s model of the regions. For tiling, `search.py` chooses the results to store,
+`stages.py` and `grids.py` find how each can be tiled, and `tiling.py` writes the loops.
+"""
 
 from dataclasses import replace
 from functools import cache
@@ -8,19 +12,19 @@ from tilery.schedules.passes.limits.rematerialization import rematerialized
 from tilery.schedules.passes.limits.search import Outcome, Search
 from tilery.schedules.passes.limits.stages import Stages
 from tilery.schedules.passes.limits.tasks import Tasks, cost_of
-from tilery.schedules.passes.limits.tiling import Loop, tiled
+from tilery.schedules.passes.limits.tiling import TileLoop, tiled
 from tilery.schedules.savings import Budget, Savings
 
 NEAR = 1.5
-"""How far above the room the smallest tiling may be, for a search at that room to be worth its time."""
+"""A search for a tiling is worth its time only if the smallest known is within this factor of the room."""
 
 
 def fit_to_budget(graph: Graph, budget: Budget) -> Graph:
-    """If nothing fits, the result is the smallest that was found, and is the same for every such budget."""
+    """The fastest graph found that fits. If none does, it is the smallest, whatever the budget was."""
     tasks = Tasks(graph, budget)
     if not tasks.all:
         return graph
-    may_tile, stages = budget.may_loop and tasks.infers, Stages(tasks)
+    may_tile, stages = budget.may_loop and tasks.is_inference, Stages(tasks)
     smallest = cache(lambda: Search(tasks, stages).smallest())
     if tasks.room > 0:
         found = [rematerialized(tasks)]
@@ -40,10 +44,11 @@ def fit_to_budget(graph: Graph, budget: Budget) -> Graph:
 
 
 def _written(tasks: Tasks, outcome: Outcome) -> Graph:
+    """The graph with the loops of a search's outcome."""
     loops = [
-        Loop(stage.tasks, o.tiler.subject, [*zip(o.tiler.axes, o.cuts, strict=True)])
+        TileLoop(stage.tasks, o.tiler.subject, [*zip(o.tiler.axes, o.cuts, strict=True)])
         if o.tiler
-        else Loop(stage.tasks)
+        else TileLoop(stage.tasks)
         for stage, o in outcome.stages
     ]
     slowdown = outcome.rank[1] / cost_of(tasks.all)

@@ -1,4 +1,4 @@
-"""Dropping results that wait across the peak, and computing each again just before its next use.
+"""Rematerialization: dropping results that are live across the peak, and recomputing them after it.
 
 A result that nothing has read yet is only postponed, which costs no time.
 """
@@ -9,22 +9,29 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilery.schedules.passes.graph import Graph, Maker
-from tilery.schedules.passes.limits.tasks import Task, Tasks, cost_of, loads
+from tilery.schedules.passes.limits.tasks import Task, Tasks, bytes_in_use, cost_of
 from tilery.schedules.passes.tensor import Id, Tensor
 from tilery.schedules.savings import Savings
 
 MOST_ROUNDS = 4
-"""Each round lowers one peak, and runs no task more than once again."""
+"""The most rounds of a search. Each lowers one peak, and repeats no task more than once."""
 EFFORT = 2_000_000
-"""Bounds a search to some seconds. It counts tasks visited and not time, so the outcome is repeatable."""
+"""The most tasks that a search visits, which takes some seconds. Unlike a time limit, it is repeatable."""
 AIMS = (0.5, 0.85)
-"""A search for the least memory aims at each of these shares of its best, for as long as it gets there."""
+"""The goals of a search for the least memory, as shares of its best peak.
+
+Each is repeated while it is met.
+"""
 LEAST_SHARE = 1 / 64
 """Results that are smaller than this share of the largest are not worth a trial."""
 
 
 class _Trial(NamedTuple):
-    """`excess` sums, over the places of the order before, the squares of the bytes above the room."""
+    """An order of tasks, with its time and its peak.
+
+    `excess` is what the search lowers: the sum of the squared bytes above the room, over the places of the
+    original order. Of the `dropped` results, those that are needed again are `repeated`.
+    """
 
     excess: float
     cost: int
@@ -35,9 +42,9 @@ class _Trial(NamedTuple):
 
 
 def rematerialized(tasks: Tasks) -> Graph:
-    """The cheapest order that is found to fit. With no room at all, it is the smallest."""
+    """The graph in the cheapest order that is found to fit or, with no room at all, in the smallest."""
     graph, search = tasks.graph, _Search(tasks)
-    order, peak = tasks.all, max(loads(tasks.all))
+    order, peak = tasks.all, max(bytes_in_use(tasks.all))
     best = _Trial(0, cost_of(order), peak, order)
     if tasks.room > 0:
         best = search.within(tasks.room)
@@ -65,7 +72,7 @@ class _Search:
 
     def within(self, room: int) -> _Trial:
         order = self._tasks.all
-        best = _Trial(0, cost_of(order), max(loads(order)), order)
+        best = _Trial(0, cost_of(order), max(bytes_in_use(order)), order)
         for _ in range(MOST_ROUNDS):
             if best.peak <= room or (found := self._round(best.order, room)).peak >= best.peak:
                 break
@@ -73,7 +80,11 @@ class _Search:
         return best
 
     def _round(self, order: Sequence[Task], room: int) -> _Trial:
-        split = _Split(order, self._tasks.graph, self.maker)
+        """The best trial for the peak of `order`.
+
+        Results are dropped greedily, by time added for each byte saved.
+        """
+        split = _SplitOrder(order, self._tasks.graph, self.maker)
 
         def tried(dropped: frozenset[Id]) -> _Trial:
             self._effort += len(order)
@@ -103,7 +114,7 @@ class _Search:
         return best
 
 
-class _Split:
+class _SplitOrder:
     """An order of tasks, cut at its peak.
 
     Attributes:
@@ -112,23 +123,30 @@ class _Split:
     """
 
     def __init__(self, order: Sequence[Task], graph: Graph, maker: Maker) -> None:
-        load = loads(order)
+        load = bytes_in_use(order)
         self._order, self._peak = order, load.index(max(load))
-        self._own = {task.result: task for task in order[: self._peak] if task.is_free and not task.rides}
+        self._own = {
+            task.result: task
+            for task in order[: self._peak]
+            if task.is_droppable and not task.is_second_result
+        }
         for id in order[self._peak].reads:
             self._own.pop(id, None)
-        self._twins = {id: maker.new_id() for id in self._own}
+        self._repeat_ids = {id: maker.new_id() for id in self._own}
         written = {task.result: number for number, task in enumerate(order)}
         self._overwritten = {old: written[new] for old, new in graph.updates.items()}
         later = {id for task in order[self._peak :] for id in task.reads}
         self.unneeded = frozenset(self._own.keys() - later)
         # A concatenation's bytes are free only once its parts are too.
-        joins = (later & self._own.keys() & {id, *task.reads} for id, task in self._own.items() if task.joins)
+        concats = (
+            later & self._own.keys() & {id, *task.reads} for id, task in self._own.items() if task.is_concat
+        )
         least = max((task.nbytes for task in self._own.values()), default=0) * LEAST_SHARE
         alone = ({id} for id, task in self._own.items() if task.nbytes >= least)
-        self.choices = list(dict.fromkeys(map(frozenset, [*alone, *filter(None, joins)])))
+        self.choices = list(dict.fromkeys(map(frozenset, [*alone, *filter(None, concats)])))
 
     def trial(self, dropped: frozenset[Id], room: int) -> _Trial:
+        """The order in which each of `dropped` is computed again just before its first use after the peak."""
         order, places = list(self._order[: self._peak]), list(range(self._peak))
         renamed: dict[Id, Id] = {}
 
@@ -148,9 +166,11 @@ class _Split:
                 stack.pop()
                 if stack or not renamed.keys().isdisjoint(task.reads):
                     result = (
-                        renamed.setdefault(task.result, self._twins[task.result]) if stack else task.result
+                        renamed.setdefault(task.result, self._repeat_ids[task.result])
+                        if stack
+                        else task.result
                     )
-                    task = task.calling(result, tuple(renamed.get(id, id) for id in task.reads))
+                    task = task.with_tensors(result, tuple(renamed.get(id, id) for id in task.reads))
                 order.append(task)
                 places.append(place)
         read: set[Id] = set()
@@ -160,7 +180,7 @@ class _Split:
                 read.update(task.reads)
                 kept.append((task, place))
         order = [task for task, _ in reversed(kept)]
-        load, above = loads(order), dict[int, int]()
+        load, above = bytes_in_use(order), dict[int, int]()
         for nbytes, (_, place) in zip(load, reversed(kept), strict=True):
             if nbytes > room:
                 above[place] = max(above.get(place, 0), nbytes - room)
@@ -169,7 +189,10 @@ class _Split:
 
 
 def _regions(graph: Graph, order: Sequence[Task], maker: Maker) -> list[tuple[list[Tensor], bool]]:
-    """A repeat belongs to the part of a training step that needs it."""
+    """The members of each task in `order`, with new ids for repeats, as `Tasks.graph_of` takes them.
+
+    A repeat belongs to the phase of training that needs it.
+    """
     made, phase = [], None
     firsts = {task.region: task for task in reversed(order)}
     for task in reversed(order):
@@ -183,6 +206,6 @@ def _regions(graph: Graph, order: Sequence[Task], maker: Maker) -> list[tuple[li
             members = [replace(t, id=ids[t.id], encoding=graph.facts[t.id].encoding) for t in members]
             if firsts[task.region] is not task:
                 members = [replace(t, origin=t.handle, phase=phase) for t in members]
-        members = [replace(t, sources=tuple(ids.get(id, id) for id in t.sources)) for t in members]
-        made.append((members, task.rides))
+        members = [t.reading(ids) for t in members]
+        made.append((members, task.is_second_result))
     return made[::-1]

@@ -10,10 +10,19 @@ from tilery.dsl.filters.reduction import Reduce
 from tilery.dsl.symbolic import dims
 from tilery.schedules.passes.limits.grids import Axis, Option, Tiler, Track
 from tilery.schedules.passes.limits.locality import Links, links
-from tilery.schedules.passes.limits.tasks import BYTE_COST, CALL_COST, Task, Tasks, cost_of, live_bytes, loads
+from tilery.schedules.passes.limits.tasks import (
+    BYTE_COST,
+    CALL_COST,
+    Task,
+    Tasks,
+    bytes_in_use,
+    cost_of,
+    live_bytes,
+)
 from tilery.schedules.passes.tensor import Id, Tensor
 
 MOST_AXES = 3
+"""The most axes along which a stage is tiled. The grids to try multiply with each."""
 LEAST_REDUCED = 16
 """A reduction is tiled only if its input is this many times its result, of which each tile keeps a copy."""
 
@@ -45,7 +54,7 @@ class Stages:
         if (key := (tensor.id, axis)) not in self._links:
             sources = self._graph.sources(tensor)
             found: Links = ()
-            if tensor.op and tensor.id not in self._tasks.steered:
+            if tensor.op and tensor.id not in self._tasks.data_dependent:
                 found = links(
                     tensor.op, axis, tensor.shape, [s.shape for s in sources], self._tasks.budget.sizes
                 )
@@ -64,8 +73,10 @@ class Stages:
         *dropped, last = tasks
         inner = {task.result for task in dropped}
         reads = tuple(dict.fromkeys(id for task in tasks for id in task.reads if id not in inner))
-        whole = last._replace(reads=reads, overwrites=(), joins=False) if dropped else last
-        plain = Option(max(loads([*dropped, last._replace(nbytes=0, joins=False)])), cost_of(tasks))
+        whole = last._replace(reads=reads, overwrites=(), is_concat=False) if dropped else last
+        plain = Option(
+            max(bytes_in_use([*dropped, last._replace(nbytes=0, is_concat=False)])), cost_of(tasks)
+        )
         options = [plain, *self._tilings(tasks, reads, last.result)]
         if reduction := self.reduction(last, inner):
             options += self._tilings(tasks, reads, reduction.sources[0], reduction)
@@ -84,14 +95,14 @@ class Stages:
         return axis if axis and not any(axis.halos) and all(t.result in axis.tracks for t in tasks) else None
 
     def is_opaque(self, task: Task) -> bool:
-        """Whether it needs its inputs whole along every axis."""
+        """Whether a task cannot be tiled, since it needs its inputs whole along every axis."""
         last = self._graph[task.result]
         members = self.members([task], None)
         is_local = any(self._followed(members, last.id, axis) for axis in range(len(last.shape)))
         return not is_local and not self.reduction(task, set())
 
     def reduction(self, task: Task, dropped: set[Id]) -> Tensor | None:
-        """The task's heavy op, if tiles can each do a share of it and nothing else needs them."""
+        """The task's reduction, if each tile can do a share of it and nothing after it reads the tiles."""
         graph, members = self._graph, task.region.members
         anchor = graph.anchor(members)
         if anchor is None or type(anchor.op) not in (Reduce, InstanceStatistics):
@@ -104,7 +115,7 @@ class Stages:
         feeds = {id for earlier in members[: position + 1] for id in graph[earlier].sources}
         is_apart = others.isdisjoint([*dropped, *members[:position]]) and feeds.issuperset(members[:position])
         is_small = LEAST_REDUCED * self._tasks.nbytes(anchor.id) <= self._tasks.nbytes(anchor.sources[0])
-        return anchor if is_apart and is_small and anchor.id not in self._tasks.steered else None
+        return anchor if is_apart and is_small and anchor.id not in self._tasks.data_dependent else None
 
     def members(self, tasks: Sequence[Task], reduction: Tensor | None) -> list[Tensor]:
         """The tensors that are computed for each tile."""
@@ -119,7 +130,7 @@ class Stages:
             return []
         last, nbytes = tasks[-1], self._tasks.nbytes
         taken = [id for id in reads if any(id in axis.tracks for axis in axes)]
-        tile = last._replace(nbytes=0 if reduction else nbytes(last.result), outlasts=False)
+        tile = last._replace(nbytes=0 if reduction else nbytes(last.result), outlives_run=False)
         body = list(self._with_takes([*tasks[:-1], tile], taken))
         growing = max(held + task.scratch.growing for held, task in zip(live_bytes(body), body, strict=True))
         constant = max(task.scratch.constant for task in tasks)
@@ -129,14 +140,14 @@ class Stages:
         return Tiler(subject, axes, growing, constant, row, work, overhead).options()
 
     def _with_takes(self, tasks: Sequence[Task], taken: Sequence[Id]) -> Iterator[Task]:
-        """Each stored input's tile is copied just before its first use."""
+        """The tasks, with a copy of each stored input's tile just before its first use."""
         waiting = set(taken)
         for task in tasks:
             for id in [id for id in task.reads if id in waiting]:
                 waiting.remove(id)
                 nbytes = self._tasks.nbytes(id)
                 yield task._replace(
-                    result=id, reads=(), nbytes=nbytes, overwrites=(), joins=False, outlasts=False
+                    result=id, reads=(), nbytes=nbytes, overwrites=(), is_concat=False, outlives_run=False
                 )
             yield task
 
@@ -159,7 +170,10 @@ class Stages:
     def _followed(
         self, members: Sequence[Tensor], subject: Id, number: int
     ) -> tuple[dict[Id, Track], list[tuple[Tensor, Links]]] | None:
-        """One axis of the subject, followed back to the stored tensors, and each member's links along it."""
+        """One axis of the subject, traced back to the stored tensors, if every member is local along it.
+
+        Returns each tensor's track, and each member's links.
+        """
         scales: dict[Id, tuple[int, Fraction] | None] = {subject: (number, Fraction(1))}
         followed: list[tuple[Tensor, Links]] = []
         for tensor in reversed(members):
@@ -176,6 +190,7 @@ class Stages:
         return {id: Track(own[0], int(own[1] * unit)) for id, own in scales.items() if own}, followed[::-1]
 
     def _axis(self, members: Sequence[Tensor], subject: Id, number: int) -> Axis | None:
+        """The subject's axis `number` as a direction to tile in, or None if it allows no cut."""
         if not (path := self._followed(members, subject, number)):
             return None
         tracks, followed = path
@@ -196,5 +211,5 @@ class Stages:
 
 
 def _are_apart(a: Axis, b: Axis) -> bool:
-    """Whether no reshape merges the two."""
+    """Whether two directions lie along different axes in every tensor, so that no reshape merges them."""
     return all(id not in b.tracks or b.tracks[id].axis != track.axis for id, track in a.tracks.items())
