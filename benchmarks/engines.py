@@ -42,7 +42,8 @@ def onnx_runtime(workload: Workload, threads: int, optimize: bool = True) -> Run
     return lambda: session.run(workload.outputs, workload.inputs)
 
 
-def openvino(workload: Workload, threads: int) -> Run:
+def openvino(workload: Workload, threads: int, bfloat16: bool = False) -> Run:
+    """With `bfloat16`, it simulates that on an AVX-512 CPU that lacks it: slowly, but with its errors."""
     # If the telemetry package is installed, this makes its import fail, which OpenVINO allows for.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
@@ -57,6 +58,8 @@ def openvino(workload: Workload, threads: int) -> Run:
     }
     if workload.precision == "float32":  # by default it takes bfloat16 where the CPU has that
         settings["INFERENCE_PRECISION_HINT"] = "f32"
+    elif bfloat16:
+        settings["INFERENCE_PRECISION_HINT"] = "bf16"
     request = openvino.Core().compile_model(workload.path, "CPU", settings).create_infer_request()
 
     def run() -> list[np.ndarray]:

@@ -1,6 +1,7 @@
 """Quantize trained classifiers with `ty.quantize`, and measure speed, and error on unseen photographs."""
 
 import argparse
+import itertools
 import tempfile
 import time
 from collections.abc import Sequence
@@ -58,21 +59,24 @@ def crops(names: Sequence[str], mean: Sequence[float], deviation: Sequence[float
     return found
 
 
-def measure(name: str, folder: Path) -> None:
+def measure(name: str, folder: Path, cpus: Sequence[str]) -> None:
     model, mean, deviation = MODELS[name]()
     graph = ty.from_onnx(export(FirstOutput(model).eval(), SHAPE, folder / "model.onnx"))
     start = time.perf_counter()
     small = ty.quantize(graph, crops(CALIBRATION, mean, deviation), progress=False)
     print(f"{name}: {small.report.summary}; in {time.perf_counter() - start:.0f} s")
     unseen = crops(UNSEEN, mean, deviation)
-    for threads in (1, 2):
-        with ty.compile(graph, threads=threads) as wide, ty.compile(small, threads=threads) as narrow:
+    for cpu, threads in itertools.product(cpus, (1, 2)):
+        target = "llvm" if cpu == "host" else {"kind": "llvm", "mcpu": cpu}
+        compiled = partial(ty.compile, target=target, threads=threads)
+        with compiled(graph) as wide, compiled(small) as narrow:
             error = relative_rms(*(np.stack([one.run(x)["y"] for x in unseen]) for one in (narrow, wide)))
             runs = {"wide": partial(wide.run, unseen[0]), "narrow": partial(narrow.run, unseen[0])}
             times = medians_in_turns(runs, rounds=5)
         print(
-            f"  {threads} thread(s): {times['wide'] * 1e3:.1f} ms in float32, {times['narrow'] * 1e3:.1f} "
-            f"in 8 bits, {times['wide'] / times['narrow']:.2f}×; error {error:.3f} on unseen photographs",
+            f"  {cpu}, {threads} thread(s): {times['wide'] * 1e3:.1f} ms in float32, "
+            f"{times['narrow'] * 1e3:.1f} in 8 bits, {times['wide'] / times['narrow']:.2f}×; "
+            f"error {error:.3f} on unseen photographs",
             flush=True,
         )
 
@@ -80,9 +84,11 @@ def measure(name: str, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quantizing", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    for name in parser.parse_args().models:
+    parser.add_argument("--cpus", nargs="+", default=["host"], help="to compile for; haswell has no VNNI")
+    options = parser.parse_args()
+    for name in options.models:
         with tempfile.TemporaryDirectory() as folder:
-            measure(name, Path(folder))
+            measure(name, Path(folder), options.cpus)
 
 
 if __name__ == "__main__":

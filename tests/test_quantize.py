@@ -90,6 +90,14 @@ def test_outlier_channels_are_tamed():
     assert error_of(small, graph, [noise(64, 32, seed=1) * sizes]) < 0.03
 
 
+def test_near_copies_do_not_vouch_for_channels_that_seldom_fire():
+    random = np.random.default_rng(0)
+    scenes = np.where(random.random((10, 1, 256)) < 0.2, 1, 0.02) * random.uniform(0.5, 1, (10, 1, 256))
+    crops = [(scene * random.uniform(0.95, 1, (1, 256))).astype(np.float32) for scene in scenes.repeat(4, 0)]
+    graph = ty.Graph(ty.dense(ty.tensor("x", (1, 256)), 32, name="y"))
+    assert error_of(ty.quantize(graph, crops[:24]), graph, crops[24:]) < 0.02
+
+
 def test_biases_make_up_for_rounded_weights():
     """Every weight but the first is 0.4 of a step, and so is lost."""
     weight = np.full((4, 64), 0.4 / 127, np.float32)

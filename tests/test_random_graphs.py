@@ -11,7 +11,11 @@ from random_graphs import draw_graph, pick
 import tilery as ty
 from tilery import ArrayType
 from tilery import SessionMode as Mode
+from tilery.dsl.snapshot import take_snapshot
 from tilery.runtime.memory.offsets import verify
+from tilery.schedules.cpu.machine import host
+from tilery.schedules.lowering import fusion_sites
+from tilery.schedules.tuning import records
 
 SEEDS = int(os.environ.get("TILERY_RANDOM_GRAPHS", "24"))
 
@@ -83,3 +87,19 @@ def test_every_configuration_gives_the_same_values(seed, target):
             assert list(got) == list(wanted)
             for handle, value in got.items():
                 assert_close(np.asarray(value), wanted[handle], 1e-4)
+
+
+@pytest.mark.parametrize("seed", first_of(range(SEEDS // 3), 2))
+def test_any_choice_of_fusions_and_layouts_gives_the_same_values(seed, tmp_path):
+    random, sites = np.random.default_rng(seed), ()
+    while len(sites) < 2:
+        graph = draw_graph(random)
+        shapes = {graph.inputs[0].handle: (1, graph.inputs[0].shape[1], 12, 16)}
+        sites = fusion_sites(take_snapshot(graph)[0], shapes, host(1), True, records.chooser({}))
+    flipped = [sites[0], *(site for site in sites[1:] if random.random() < 0.5)]
+    records.append(tmp_path / "r", [records.of_flip(site, host(1), 0.5) for site in flipped])
+    x = random.standard_normal(*shapes.values()).astype(np.float32)
+    plain, tuned = (ty.compile(graph, shapes, threads=1, **own) for own in ({}, {"records": tmp_path / "r"}))
+    assert list(tuned.stages.values())[-1] != list(plain.stages.values())[-1]
+    for got, wanted in zip(tuned.run(x).values(), plain.run(x).values(), strict=True):
+        assert_close(got, wanted, 1e-4)

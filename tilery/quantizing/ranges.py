@@ -8,19 +8,36 @@ to move, and how much room to leave, are chosen by an estimate of the layer's er
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 MOST_SAMPLES = 64
 """Extremes are kept for each image. Beyond this many, images share them."""
-BALANCES = ((0, 0), (0.25, 0), (0.5, 0), (0.75, 0), (1, 0), (0.25, 0.25), (0.5, 0.5), (0.75, 0.25))
-"""The powers of a channel's range, and of one over its largest weight, that its step follows."""
-ROOMS = (0.6, 0.8, 1.0, 1.25, 1.6)
+POWERS = ((0.25, 0), (0.5, 0), (0.75, 0), (1, 0), (0.25, 0.25), (0.5, 0.5), (0.75, 0.25))
+FLOORS = (0, 0.8)
+"""The options for a `_Balance`, besides one step for all channels."""
+ROOMS = (0.8, 1.0, 1.25, 1.6, 2.0, 3.0)
 """The codes' range, as a multiple of what calibration saw."""
-NEIGHBOURS = 3
+NEIGHBOURS = 15
 """Where an image's largest value is clipped, about this many others suffer as much."""
 FAINTEST = 1e-3
 """A channel that calibration saw idle is given this share of the widest range, since it may wake."""
+
+
+class _Balance(NamedTuple):
+    """How a channel's step follows from its range and its weights.
+
+    Attributes:
+        of_range: The power of its range.
+        of_weight: The power of one over its largest weight.
+        floor: No range counts as less than this quantile of all channels'. One that seldom fires has not
+            shown how far it can go.
+    """
+
+    of_range: float
+    of_weight: float
+    floor: float
 
 
 class Statistics:
@@ -96,10 +113,12 @@ def _floored(values: np.ndarray) -> np.ndarray:
     return np.asarray(np.maximum(values / (values.max() or 1), FAINTEST))
 
 
-def _fitted(extremes: np.ndarray, peaks: np.ndarray, balance: tuple[float, float]) -> Codes:
+def _fitted(extremes: np.ndarray, peaks: np.ndarray, balance: _Balance) -> Codes:
     """The finest codes of that balance which hold all the extremes."""
     lows, highs = extremes[0].min(0), extremes[1].max(0)
-    shares = _floored(np.maximum(-lows, highs)) ** balance[0] / _floored(peaks) ** balance[1]
+    seen = np.maximum(-lows, highs)
+    trusted = np.maximum(seen, np.quantile(seen, balance.floor))
+    shares = _floored(trusted) ** balance.of_range / _floored(peaks) ** balance.of_weight
     low, high = (lows / shares).min(), (highs / shares).max()
     span = (high - low) or 1
     return Codes(shares * span / 255, round(-low / span * 255))
@@ -111,15 +130,25 @@ def _clipping(codes: Codes, room: float, extremes: np.ndarray) -> np.ndarray:
     return np.asarray(((extremes - np.clip(extremes, low, high)) ** 2).sum((0, 1)))
 
 
+def _unlike_halves(extremes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Split along the first principal component, or crops of one photograph would vouch for each other."""
+    if (count := extremes.shape[1]) < 2:
+        return extremes, extremes
+    spans = extremes[1] - extremes[0]
+    spans = (spans - spans.mean(0)) / np.maximum(spans.max(0), np.finfo(np.float32).tiny)
+    order = np.argsort(np.linalg.eigh(spans @ spans.T)[1][:, -1])
+    return extremes[:, order[: count // 2]], extremes[:, order[count // 2 :]]
+
+
 def choose_codes(statistics: Statistics, weights: Sequence[np.ndarray]) -> Codes:
     """For an activation that layers with these weights read. Each is (groups, outputs, channels, taps)."""
     readers, extremes = list(map(_Reader.of, weights)), statistics.extremes
     energy = np.sum([reader.energy for reader in readers], 0)
     peaks = np.max([reader.peaks.max(1).reshape(-1) for reader in readers], 0).astype(np.float64)
     # Each half of the samples shows what codes that were fitted to the other half would clip.
-    halves = (extremes[:, ::2], extremes[:, 1::2]) if extremes.shape[1] > 1 else (extremes, extremes)
+    halves = _unlike_halves(extremes)
     options: list[tuple[float, Codes]] = []
-    for balance in BALANCES:
+    for balance in (_Balance(0, 0, 0), *(_Balance(*powers, floor) for powers in POWERS for floor in FLOORS)):
         codes = _fitted(extremes, peaks, balance)
         trials = [(_fitted(seen, peaks, balance), unseen) for seen, unseen in itertools.permutations(halves)]
         in_weights = sum(reader.rounding_error(codes.steps, statistics.variance) for reader in readers)
