@@ -42,6 +42,7 @@ bench: $(BENCH)/bench.stamp
 	$(BENCH)/bin/python -m benchmarks $(ARGS)
 	$(BENCH)/bin/python -m benchmarks.layers
 	$(BENCH)/bin/python -m benchmarks.custom_kernels
+	$(BENCH)/bin/python -m benchmarks.narrow_errors
 	$(BENCH)/bin/python -m benchmarks.quantizing
 	$(BENCH)/bin/python -m benchmarks.whole_models
 	$(BENCH)/bin/python -m benchmarks.overheads

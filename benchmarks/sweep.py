@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 
 import tilery as ty
@@ -43,15 +44,17 @@ def _exported(dynamo: bool) -> Callable[[Any, torch.Tensor], ty.Graph]:
         file: Any = io.BytesIO()
         try:
             program = torch.onnx.export(model, (x,), None if dynamo else file, dynamo=dynamo, verbose=False)
+            written = program.model_proto.SerializeToString() if program else file.getvalue()
+            onnx.checker.check_model(written)
         except Exception as error:  # the exporters' errors have no common base
             raise ExporterError(type(error).__name__) from error
-        return ty.from_onnx(program.model_proto if program else file.getvalue())
+        return ty.from_onnx(written)
 
     return through_onnx
 
 
 class ExporterError(Exception):
-    pass
+    """The exporter failed, or wrote a file that is not valid ONNX."""
 
 
 ROUTES = {"torch": ty.from_torch, "default": _exported(True), "torchscript": _exported(False)}

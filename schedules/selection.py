@@ -7,7 +7,7 @@ from typing import TypeAlias
 from tilery.dsl.errors import compiling
 from tilery.dsl.filters.weighted import Weighted
 from tilery.dsl.operation import Op
-from tilery.dsl.snapshot import Role as NodeRole
+from tilery.dsl.snapshot import Role
 from tilery.dsl.symbolic.dims import Size
 from tilery.dsl.symbolic.lazy_tvm import interruptible
 from tilery.schedules.calls import Call, Listing
@@ -15,7 +15,7 @@ from tilery.schedules.common.kernel import KernelCode
 from tilery.schedules.common.knobs import Choice
 from tilery.schedules.definition import Definition
 from tilery.schedules.passes.defining import define
-from tilery.schedules.passes.graph import Graph, Maker, Region, Role
+from tilery.schedules.passes.graph import Graph, Maker, Region, RegionRole
 from tilery.schedules.passes.tensor import Id, Tensor, facts_of
 from tilery.schedules.program import Slot, describe_nodes
 from tilery.schedules.storage import Storage
@@ -82,19 +82,19 @@ class _Selection:
 
     def add(self, region: Region) -> None:
         members, result = [self._tensors[id] for id in region.members], region.results[0]
-        if region.role is Role.STRIDED_VIEW:  # its readers are passed its input
+        if region.role is RegionRole.STRIDED_VIEW:  # its readers are passed its input
             self._slots[result] = self.slot(members[0].sources[0])
             return
         definition, inputs = define(members, region.results, self._storage, lambda id: self._facts[id].static)
         is_static, code, arguments = self._facts[result].static, None, inputs
-        if region.role is not Role.RESHAPE:
+        if region.role is not RegionRole.RESHAPE:
             anchor = next((t for t in members[len(region.leading) - 1 :: -1] if t.is_heavy), None)
             with compiling(describe_nodes(tensor.name for tensor in members)), interruptible():
                 code = self._written(definition, is_static, anchor)
             packed = [self._pack(inputs[n], ops, members) for n, ops in code.schedule.packed]
             arguments = [*(inputs[number] for number in code.inputs), *packed]
         records = [tensor.record for tensor in members if tensor.record and tensor.origin is None]
-        kinds = [record.op.kind for record in records if record.op and record.role is NodeRole.IMAGE]
+        kinds = [record.op.kind for record in records if record.op and record.role is Role.IMAGE]
         made = [
             t.op.kind
             for t in members
@@ -109,7 +109,7 @@ class _Selection:
             tuple(record.handle for record in records),
             tuple(kinds or [stage.op.kind for stage in definition.stages]),
             () if code and code.schedule.stores_twice else self._overwritable(region, inputs),
-            in_place_concat=region.role is Role.IN_PLACE_CONCAT,
+            in_place_concat=region.role is RegionRole.IN_PLACE_CONCAT,
         )
         self.calls.append((call, is_static))
         self._last = region

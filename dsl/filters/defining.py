@@ -13,7 +13,7 @@ from tilery.dsl.filters.tracing import tracing
 from tilery.dsl.filters.tying import Tied
 from tilery.dsl.nodes import ImageNode, Operand
 from tilery.dsl.operation import expect_shape
-from tilery.dsl.symbolic import adjoints, dims, formulas, indices, tensors
+from tilery.dsl.symbolic import dims, formulas, indices, tensors
 from tilery.dsl.symbolic.dims import Dim, Shape
 from tilery.dsl.symbolic.formulas import Builder, Formula, Recorder
 from tilery.dsl.symbolic.lazy_tvm import te, tirx
@@ -158,7 +158,7 @@ def _several(
         return gradient(*map(incoming, ops, patterns, starts), *inputs)
 
     given = _gradients(unpacked, [(formulas.size_of(starts[-1], sizes),), *shapes], dtypes)
-    zeros = Compute(ops[0].inputs, dtypes, (((starts[-1],), adjoints.ZERO),), given)
+    zeros = Compute(ops[0].inputs, dtypes, (((starts[-1],), formulas.ZERO),), given)
     flat = arguments.unrounded(apply(zeros, *sources, name=name and f"{name}.results"))
 
     def tied(op: Compute, start: Formula, own: str | None) -> ImageNode:

@@ -25,8 +25,6 @@ from tilery.dsl.symbolic.indices import TRUE, axes, formula_of, polynomial
 from tilery.dsl.symbolic.lazy_tvm import tirx
 from tilery.dsl.symbolic.stages import REDUCTIONS, Stages
 
-__all__ = ["ZERO", "differentiate"]
-
 _MOST_PADDED_FACTOR, _MOST_PADDED_EXTRA = 4, 64
 """An axis is padded to at most this multiple of its size plus this. Beyond, it is nearly all border."""
 _A, _B = ("value", 0), ("value", 1)

@@ -292,6 +292,13 @@ def _binary(kind: str, a: Expr, b: Expr) -> Expr:
     return tensors.select(traps, a * b, safe) if kind.endswith("Div") else safe
 
 
+def _truncated(a: Size, b: Size) -> Size:
+    """The quotient, rounded towards zero as TIR's `Div` does it."""
+    if isinstance(b, int) and b < 0:
+        return 0 - _truncated(a, -b)
+    return dims.maximum(a, 0) // b - dims.maximum(0 - a, 0) // b
+
+
 def size_of(formula: Formula, sizes: Sequence[Size]) -> Size:
     """The value of a formula whose only leaves are sizes and constants."""
     match formula:
@@ -304,7 +311,7 @@ def size_of(formula: Formula, sizes: Sequence[Size]) -> Size:
         case ("Add" | "Sub" | "Mul" | "Min" | "Max" | "Div" | "Mod" | "FloorDiv" | "FloorMod" as kind, x, y):
             a, b = size_of(x, sizes), size_of(y, sizes)
             if kind in DIVISIONS:
-                whole = 0 if b == 0 else a // b
+                whole = 0 if b == 0 else a // b if kind.startswith("Floor") else _truncated(a, b)
                 return whole if kind.endswith("Div") else a - whole * b
             return _ON_SIZES[kind](a, b)
     raise UnsupportedError("a size must be integer arithmetic on the sizes of the inputs")

@@ -99,7 +99,7 @@ def _known_divisor(e: Expr) -> int:
 
 
 @contextmanager
-def apart() -> Iterator[None]:
+def outlined() -> Iterator[None]:
     """Outline the code into a function of its own, so that it has every register to itself.
 
     LLVM's register allocator favours the deepest loops, which need not be the hottest, and would spill

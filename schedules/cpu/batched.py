@@ -145,7 +145,7 @@ def _emit(tile: Tile, block: tuple[int, int, int], total_depth: Size, kernel: Ke
                         keep = partial(sums.copy_to, totals, start + column, pitch=totals_pitch)
                         loops.branch(number < 1, keep, partial(keep, adding=True))
 
-                    with nullcontext() if writes_at_once else loops.apart():
+                    with nullcontext() if writes_at_once else loops.outlined():
                         right.each(columns, multiply)
                     if not writes_at_once:
                         loops.branch(number + 1 >= tensors.size(rounds), partial(write_rows, first, start))

@@ -113,7 +113,7 @@ def _emit(layer: Layer, tile: Tile, block: tuple[int, int, int], kernel: Kernel)
             with loops.serial(tile.rows, "spare") as spare:
                 loops.store(slots, count + spare, tensors.size(height * pitch))
             with (
-                loops.apart(),
+                loops.outlined(),
                 loops.serial(loops.blocks_in(channels.count, tile.width), "panel") as column,
                 loops.serial(loops.blocks_in(count, tile.rows), "tile") as step,
             ):

@@ -10,7 +10,7 @@ from tilery.schedules.gpu import (
     depthwise,
     generic,
     group_norm,
-    regions,
+    roi_align,
     rows,
     statistics,
     sweeps,
@@ -43,7 +43,7 @@ def _unclaimed(rule: Rule) -> Rule:
 RULES: dict[str, Rule] = {
     "sequential": sweeps.rule,
     "loop": turns.rule,
-    "regions": regions.rule,
+    "regions": roi_align.rule,
     "attention": attention.rule,
     "bottleneck": bottleneck.rule,
     "group norm": group_norm.rule,

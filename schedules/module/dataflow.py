@@ -22,7 +22,7 @@ def _items(array: Any) -> list[Any]:
     return [_item(array, position) for position in range(_length(array))]
 
 
-class ArrayType(NamedTuple):
+class RelaxType(NamedTuple):
     shape: Shape
     dtype: str
 
@@ -35,7 +35,7 @@ class Value:
     """A tensor, named after the first variable that is bound to it. A constant has an `array`."""
 
     name: str
-    type: ArrayType
+    type: RelaxType
     array: np.ndarray | None = None
 
 
@@ -64,7 +64,7 @@ class Dataflow:
         self._has_counts = has_counts
         # Both are keyed by address, since a call into TVM to compare two keys would cost more than the rest.
         self._values: dict[int, Any] = {}
-        self._types: dict[int, ArrayType] = {}
+        self._types: dict[int, RelaxType] = {}
         self.constants: list[Value] = []
         self.operations: list[Operation] = []
         for parameter in _items(function.params):
@@ -76,11 +76,11 @@ class Dataflow:
         self.result: Any = self._operand(function.body.body)
         """A value, or a list for a tuple."""
 
-    def _type(self, ty: Any) -> ArrayType:
+    def _type(self, ty: Any) -> RelaxType:
         if (address := ty.id_) not in self._types:
             if not isinstance(ty, relax.TensorType) or not isinstance(ty.shape, relax.ShapeExpr):
                 raise UnsupportedError(f"every value must be a tensor with a known shape, and one is {ty}")
-            self._types[address] = ArrayType(tuple(map(size_of, ty.shape.values)), str(ty.dtype.dtype))
+            self._types[address] = RelaxType(tuple(map(size_of, ty.shape.values)), str(ty.dtype.dtype))
         return self._types[address]
 
     def _bind(self, binding: Any) -> None:

@@ -19,12 +19,12 @@ from tilery.schedules.common import loops
 from tilery.schedules.common.foreign import SERIAL, find_all, substituted
 from tilery.schedules.common.loops import is_scratch
 from tilery.schedules.machine import Machine
-from tilery.schedules.module.dataflow import ArrayType
+from tilery.schedules.module.dataflow import RelaxType
 
 _NEEDS_RUNTIME = ("tvm_call_", "call_packed", "call_cpacked", "TVMBackend", "tvm_throw", "tvm_stack_")
 
 
-def copying(source: ArrayType, result: ArrayType) -> Any:
+def copying(source: RelaxType, result: RelaxType) -> Any:
     """A PrimFunc that copies a tensor's elements, in order, into one of any shape."""
     given = te.placeholder(tuple(map(tensors.size, source.shape)), source.dtype, "source")
 
@@ -42,7 +42,7 @@ def conformed(
     """The function in Tilery's form, and the open sizes that it takes.
 
     Args:
-        operands: For each parameter, the `ArrayType` or the scalar that the call gives it.
+        operands: For each parameter, the `RelaxType` or the scalar that the call gives it.
     """
     with tensors.size_variables() as sizes:
         function = _specialized(function, operands)
@@ -63,8 +63,8 @@ def conformed(
 def _specialized(function: Any, operands: Sequence[Any]) -> Any:
     """The function with the call's values for its scalar parameters, and for its buffers' sizes."""
     pairs = list(zip(function.params, operands, strict=True))
-    known = [(parameter, given) for parameter, given in pairs if not isinstance(given, ArrayType)]
-    buffers = [(parameter, given) for parameter, given in pairs if isinstance(given, ArrayType)]
+    known = [(parameter, given) for parameter, given in pairs if not isinstance(given, RelaxType)]
+    buffers = [(parameter, given) for parameter, given in pairs if isinstance(given, RelaxType)]
     known += [pair for buffer, given in buffers for pair in zip(buffer.shape, given.shape, strict=False)]
     values = {}
     for variable, value in known:

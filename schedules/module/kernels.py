@@ -18,7 +18,7 @@ from tilery.schedules.common.kernel import KernelCode, Schedule, line_bytes
 from tilery.schedules.common.loops import is_scratch
 from tilery.schedules.machine import Machine
 from tilery.schedules.module import foreign
-from tilery.schedules.module.dataflow import ArrayType, Operation, Value
+from tilery.schedules.module.dataflow import Operation, RelaxType, Value
 from tilery.schedules.module.notes import KernelNote
 from tilery.schedules.module.sizes import same_shape, size_scope, symbol_of
 from tilery.schedules.program import Origin
@@ -79,25 +79,25 @@ class KernelReader:
         is_as_written = written_with is not None and self._notes[written_with].fingerprint == found
         unedited = written_with if is_as_written else self._numbers.get(found)
         note = self._by_name.get(operation.callee or "") if unedited is None else self._notes[unedited]
-        scalars = [symbol_of(operand) for operand in operands if not isinstance(operand, ArrayType)]
+        scalars = [symbol_of(operand) for operand in operands if not isinstance(operand, RelaxType)]
         symbols = tuple(dict.fromkeys(symbol for symbol in scalars if symbol))
         if unedited is None or len(symbols) != len(scalars):
             function, symbols = foreign.conformed(function, operands, len(operation.outputs), machine)
         origin = self._origins[unedited] if self._origins and unedited is not None else None
         schedule = origin.schedule if origin else _schedule(note, is_edited=unedited is None)
         code = KernelCode(function, schedule, note.inputs if note else (), symbols, (), 0, ())
-        types = [operand for operand in operands if isinstance(operand, ArrayType)]
+        types = [operand for operand in operands if isinstance(operand, RelaxType)]
         return CalledKernel(
             self._measured(code, types), note.flops if note else 0, is_as_written, not note, origin
         )
 
-    def _measured(self, code: KernelCode, types: Sequence[ArrayType]) -> KernelCode:
+    def _measured(self, code: KernelCode, types: Sequence[RelaxType]) -> KernelCode:
         """`code` with the scratch and launches that its TIR has. It raises unless its buffers fit `types`."""
         parameters = list(code.function.params)
         sizes = [parameter for parameter in parameters if not tirx.is_buffer_var(parameter)]
         with size_scope(dict(zip(code.symbols, sizes, strict=True)), self._roundings):
             for buffer, given in zip(filter(tirx.is_buffer_var, parameters), types, strict=True):
-                own = ArrayType(tuple(map(size_of, buffer.shape)), str(buffer.dtype))
+                own = RelaxType(tuple(map(size_of, buffer.shape)), str(buffer.dtype))
                 if own.dtype != given.dtype or not same_shape(own.shape, given.shape):
                     raise GraphError(f"its parameter {buffer.name!r} is {own}, and is given {given}")
             statements = loops.statements_of(code.function.body.block.body)
@@ -125,7 +125,7 @@ def _scalar(argument: Any) -> Size | float:
 
 def _require_arity(function: Any, operands: Sequence[Any]) -> None:
     own = ["tensor" if tirx.is_buffer_var(parameter) else "scalar" for parameter in function.params]
-    given = ["tensor" if isinstance(operand, ArrayType) else "scalar" for operand in operands]
+    given = ["tensor" if isinstance(operand, RelaxType) else "scalar" for operand in operands]
     if own != given:
         raise GraphError(f"it takes ({', '.join(own)}), and its call has ({', '.join(given)})")
 

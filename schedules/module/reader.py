@@ -16,7 +16,7 @@ from tilery.dsl.symbolic import dims
 from tilery.schedules.definition import Definition
 from tilery.schedules.encodings import element_type
 from tilery.schedules.machine import Machine
-from tilery.schedules.module.dataflow import ArrayType, Dataflow, Operation, Value
+from tilery.schedules.module.dataflow import Dataflow, Operation, RelaxType, Value
 from tilery.schedules.module.kernels import CalledKernel, KernelReader
 from tilery.schedules.module.notes import Notes
 from tilery.schedules.module.sharing import Candidate, share_bytes
@@ -114,7 +114,7 @@ class _Reader:
                     variables.setdefault(symbol, extent)
         return variables
 
-    def type_of(self, name: str) -> ArrayType:
+    def type_of(self, name: str) -> RelaxType:
         return self.types[self.notes.tensors[name].storage]
 
     def noted_slot(self, name: str) -> Slot:
@@ -263,8 +263,8 @@ class _Function:
         return _step(kernel, (source,), (result,), operation)
 
 
-def _type_of(storage: Storage) -> ArrayType:
-    return ArrayType(storage.array_shape, element_type(storage.encoding))
+def _type_of(storage: Storage) -> RelaxType:
+    return RelaxType(storage.array_shape, element_type(storage.encoding))
 
 
 def _step(

@@ -17,7 +17,7 @@ from tilery.schedules.storage import Storage
 from tilery.schedules.tensor_type import TensorType
 
 
-class Role(enum.Enum):
+class RegionRole(enum.Enum):
     """What a region does at run time."""
 
     KERNEL = "kernel"
@@ -35,10 +35,10 @@ class Region:
 
     members: tuple[Id, ...]
     results: tuple[Id, ...]
-    role: Role = Role.KERNEL
+    role: RegionRole = RegionRole.KERNEL
 
     @staticmethod
-    def of(*members: Id, role: Role = Role.KERNEL) -> "Region":
+    def of(*members: Id, role: RegionRole = RegionRole.KERNEL) -> "Region":
         """With the last member as its only result."""
         return Region(members, members[-1:], role)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from tilery.schedules.passes.fusion import MAX_MEMBERS
-from tilery.schedules.passes.graph import Graph, Region, Role
+from tilery.schedules.passes.graph import Graph, Region, RegionRole
 from tilery.schedules.passes.tensor import Tensor
 
 Join: TypeAlias = Callable[[Graph, Sequence[Tensor], Sequence[Tensor]], bool]
@@ -31,7 +31,7 @@ def join_regions(graph: Graph, joins: Sequence[Join]) -> Graph:
 
 
 def _can_join(graph: Graph, first: Region, second: Region, joins: Sequence[Join]) -> bool:
-    if any(region.role is not Role.KERNEL or len(region.results) > 1 for region in (first, second)):
+    if any(region.role is not RegionRole.KERNEL or len(region.results) > 1 for region in (first, second)):
         return False
     result, inputs = graph[first.results[0]], {*graph.inputs_of(first), *graph.inputs_of(second)}
     readers = graph.readers.get(result.id, ())

@@ -9,7 +9,7 @@ from tilery.dsl.filters.matrices import Matmul
 from tilery.dsl.filters.reshaping import Concat, Crop, Identity, Reshaping
 from tilery.dsl.operation import Op
 from tilery.dsl.symbolic.dims import Shape
-from tilery.schedules.passes.graph import Graph, Maker, Region, Role
+from tilery.schedules.passes.graph import Graph, Maker, Region, RegionRole
 from tilery.schedules.passes.tensor import Id, Tensor
 from tilery.schedules.permutations import Order, follow_order, is_permutation
 from tilery.schedules.storage import Storage
@@ -40,7 +40,7 @@ def concatenate_in_place(graph: Graph, pays: Callable[[Graph, Tensor], bool]) ->
         ):
             regions.append(region)
             continue
-        regions.append(replace(region, role=Role.IN_PLACE_CONCAT))
+        regions.append(replace(region, role=RegionRole.IN_PLACE_CONCAT))
         sources, pieces, copies = graph.sources(joined), list[Id](), list[Tensor]()
         for piece, start in zip(sources, joined.op.starts(*(piece.shape for piece in sources)), strict=True):
             if not can_move(piece.id, joined.id):
@@ -59,7 +59,7 @@ def concatenate_in_place(graph: Graph, pays: Callable[[Graph, Tensor], bool]) ->
 
 def _already_aliased(graph: Graph) -> set[Id]:
     """The tensors whose bytes are shared already, in a concatenation or with an update."""
-    joins = (region for region in graph.regions if region.role is Role.IN_PLACE_CONCAT)
+    joins = (region for region in graph.regions if region.role is RegionRole.IN_PLACE_CONCAT)
     inside = {id for region in joins for id in (*region.results, *graph.inputs_of(region))}
     return {*inside, *graph.updates, *graph.updates.values()}
 
@@ -78,7 +78,7 @@ def reshape_in_place(graph: Graph) -> Graph:
                 and not {source, tensor.id} & taken
                 and not (graph.is_pinned(tensor.id) and any(map(graph.is_pinned, relatives)))
             ):
-                region = replace(region, role=Role.RESHAPE)
+                region = replace(region, role=RegionRole.RESHAPE)
                 relatives.append(tensor.id)
                 family[tensor.id] = relatives
         regions.append(region)
@@ -126,7 +126,7 @@ def read_through_strides(graph: Graph, pays: Callable[[Graph, Tensor], bool]) ->
     strided: set[Id] = set()
     for region in graph.regions:
         result = region.results[0]
-        chain = region.role is Role.KERNEL and _as_views(graph, region, storage, strided, taken)
+        chain = region.role is RegionRole.KERNEL and _as_views(graph, region, storage, strided, taken)
         if (
             chain
             and all(_can_follow(graph, reader, result, chain[-1][1]) for reader in readers[result])
@@ -135,7 +135,7 @@ def read_through_strides(graph: Graph, pays: Callable[[Graph, Tensor], bool]) ->
             for view, own in chain:
                 regions.append(view)
                 storage[view.results[0]] = own
-                strided.update(view.results if view.role is Role.STRIDED_VIEW else ())
+                strided.update(view.results if view.role is RegionRole.STRIDED_VIEW else ())
         else:
             regions.append(region)
     return replace(graph, regions=tuple(regions), storage=storage) if strided else graph
@@ -163,9 +163,9 @@ def _as_views(
             dense = Storage.dense(tensor.shape, tensor.dtype, current.encoding)
             if is_strided or previous in taken or not _is_reshapable(current, dense):
                 return None
-            current, role = dense, Role.RESHAPE
+            current, role = dense, RegionRole.RESHAPE
         elif view := _strided(tensor.op, tensor.shape, current):
-            current, role, is_strided = view, Role.STRIDED_VIEW, True
+            current, role, is_strided = view, RegionRole.STRIDED_VIEW, True
         else:
             return None
         chain.append((Region.of(tensor.id, role=role), current))
@@ -194,7 +194,7 @@ def _can_follow(graph: Graph, reader: Region, id: Id, view: Storage) -> bool:
 
     A product gathers its operands into panels anyway. Others need the same axis to stay contiguous.
     """
-    if reader.role is not Role.KERNEL:
+    if reader.role is not RegionRole.KERNEL:
         return False
     uses: list[Tensor] = [graph[member] for member in reader.members if id in graph[member].sources]
     if all(isinstance(use.op, Dense | Matmul) for use in uses):

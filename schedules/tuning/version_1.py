@@ -13,7 +13,7 @@ from tilery.dsl.stored import stored_fields
 from tilery.dsl.symbolic.dims import Dim
 from tilery.schedules.definition import Definition
 from tilery.schedules.passes.defining import definition_of
-from tilery.schedules.passes.graph import Graph, Region, Role
+from tilery.schedules.passes.graph import Graph, Region, RegionRole
 from tilery.schedules.passes.pipeline import after_all, pipeline
 from tilery.schedules.storage import Storage
 from tilery.schedules.tuning.keys import digest, network_facts
@@ -89,5 +89,5 @@ def counterparts(built: Graph, lowered: Graph, fused: bool) -> Iterator[tuple[De
 
     keys = {layer(old, region): workload_of(definition_of(old, region)) for region in old.regions}
     for region in lowered.regions:
-        if region.role is Role.KERNEL and layer(lowered, region) in keys:
+        if region.role is RegionRole.KERNEL and layer(lowered, region) in keys:
             yield definition_of(lowered, region), keys[layer(lowered, region)]

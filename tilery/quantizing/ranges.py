@@ -40,6 +40,9 @@ class _Balance(NamedTuple):
     floor: float
 
 
+BALANCES = (_Balance(0, 0, 0), *(_Balance(a, b, floor) for a, b in POWERS for floor in FLOORS))
+
+
 class Statistics:
     """Of each channel of one activation."""
 
@@ -148,7 +151,7 @@ def choose_codes(statistics: Statistics, weights: Sequence[np.ndarray]) -> Codes
     # Each half of the samples shows what codes that were fitted to the other half would clip.
     halves = _unlike_halves(extremes)
     options: list[tuple[float, Codes]] = []
-    for balance in (_Balance(0, 0, 0), *(_Balance(*powers, floor) for powers in POWERS for floor in FLOORS)):
+    for balance in BALANCES:
         codes = _fitted(extremes, peaks, balance)
         trials = [(_fitted(seen, peaks, balance), unseen) for seen, unseen in itertools.permutations(halves)]
         in_weights = sum(reader.rounding_error(codes.steps, statistics.variance) for reader in readers)

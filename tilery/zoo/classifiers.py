@@ -8,7 +8,7 @@ from tilery.dsl.errors import ArgumentError
 from tilery.dsl.graph import Graph
 from tilery.dsl.nodes import ImageNode
 from tilery.zoo.hub import download
-from tilery.zoo.layers import BRANCH_GAIN, LINEAR_GAIN, RELU_GAIN, Layers, channels_of, graph_of
+from tilery.zoo.layers import BRANCH_GAIN, LINEAR_GAIN, RELU_GAIN, LayerMaker, channels_of, graph_of
 from tilery.zoo.weights import load_weights
 
 CLASSES = 1000
@@ -43,7 +43,7 @@ def resnet18(
         raise ArgumentError("resnet18 got both a weights file and pretrained=True; give one")
     if pretrained:
         weights = download(RESNET18_REPOSITORY, "model.safetensors")
-    graph = _resnet(Layers(seed), (2, 2, 2, 2), lambda width: [(width, 3, True), (width, 3, False)])
+    graph = _resnet(LayerMaker(seed), (2, 2, 2, 2), lambda width: [(width, 3, True), (width, 3, False)])
     if weights is not None:
         load_weights(graph, weights)
     return graph
@@ -52,11 +52,13 @@ def resnet18(
 def resnet50(*, seed: int = 0) -> Graph:
     """ResNet-50 with the stride on its 3×3 convolutions, and the layer names of timm and torchvision."""
     return _resnet(
-        Layers(seed), (3, 4, 6, 3), lambda width: [(width, 1, False), (width, 3, True), (4 * width, 1, False)]
+        LayerMaker(seed),
+        (3, 4, 6, 3),
+        lambda width: [(width, 1, False), (width, 3, True), (4 * width, 1, False)],
     )
 
 
-def _resnet(layers: Layers, depths: Sequence[int], branch: Branch) -> Graph:
+def _resnet(layers: LayerMaker, depths: Sequence[int], branch: Branch) -> Graph:
     h = layers.conv(filters.image("x", channels=3), 64, 7, 2, name="conv1")
     h = filters.relu(filters.batch_norm(h, name="bn1"), name="act1")
     h = filters.max_pool(h, 3, stride=2, padding=1, name="maxpool")
@@ -68,7 +70,7 @@ def _resnet(layers: Layers, depths: Sequence[int], branch: Branch) -> Graph:
 
 
 def _residual_block(
-    layers: Layers, x: ImageNode, convolutions: Sequence[tuple[int, int, bool]], stride: int, name: str
+    layers: LayerMaker, x: ImageNode, convolutions: Sequence[tuple[int, int, bool]], stride: int, name: str
 ) -> ImageNode:
     h = x
     for number, (channels, kernel, strided) in enumerate(convolutions, start=1):
@@ -86,7 +88,7 @@ def _residual_block(
 
 def mobilenet_v2(*, seed: int = 0) -> Graph:
     """MobileNetV2 (Sandler et al.) at width 1."""
-    layers = Layers(seed)
+    layers = LayerMaker(seed)
     h = _conv_relu6(layers, filters.image("x", channels=3), 32, 3, stride=2, name="stem")
     blocks = [
         (expansion, channels, 1 if repeat else stride)
@@ -99,7 +101,7 @@ def mobilenet_v2(*, seed: int = 0) -> Graph:
 
 
 def _inverted_residual(
-    layers: Layers, x: ImageNode, expansion: int, channels: int, stride: int, *, name: str
+    layers: LayerMaker, x: ImageNode, expansion: int, channels: int, stride: int, *, name: str
 ) -> ImageNode:
     wide = channels_of(x) * expansion
     residual = stride == 1 and channels_of(x) == channels
@@ -113,12 +115,19 @@ def _inverted_residual(
 
 
 def _conv_relu6(
-    layers: Layers, x: ImageNode, channels: int, kernel: int, *, stride: int = 1, groups: int = 1, name: str
+    layers: LayerMaker,
+    x: ImageNode,
+    channels: int,
+    kernel: int,
+    *,
+    stride: int = 1,
+    groups: int = 1,
+    name: str,
 ) -> ImageNode:
     h = layers.conv(x, channels, kernel, stride, groups=groups, name=f"{name}.conv")
     return filters.clip(filters.batch_norm(h, name=f"{name}.bn"), 0, 6, name=f"{name}.act")
 
 
-def _classify(layers: Layers, features: ImageNode) -> Graph:
+def _classify(layers: LayerMaker, features: ImageNode) -> Graph:
     h = filters.flatten(filters.global_avg_pool(features, name="pool"), name="flatten")
     return graph_of(layers.dense(h, CLASSES, name="fc"))

@@ -3,7 +3,7 @@
 from tilery.dsl import filters
 from tilery.dsl.graph import Graph
 from tilery.dsl.nodes import ImageNode
-from tilery.zoo.layers import LINEAR_GAIN, Layers, graph_of
+from tilery.zoo.layers import LINEAR_GAIN, LayerMaker, graph_of
 
 UNET_WIDTHS = (16, 32, 64, 128, 256)
 
@@ -13,7 +13,7 @@ def style(*, seed: int = 0) -> Graph:
 
     Height and width are rounded up to multiples of 4.
     """
-    layers = Layers(seed)
+    layers = LayerMaker(seed)
 
     def conv(x: ImageNode, channels: int, kernel: int, stride: int, name: str) -> ImageNode:
         h = filters.pad(x, kernel // 2, "reflect", name=f"{name}.pad")
@@ -42,7 +42,7 @@ def unet(classes: int = 2, *, seed: int = 0) -> Graph:
 
     Height and width must be multiples of 16, so that every skip meets a map of its own size.
     """
-    layers = Layers(seed)
+    layers = LayerMaker(seed)
 
     def level(h: ImageNode, width: int, name: str) -> ImageNode:
         for part in (f"{name}.0", f"{name}.1"):

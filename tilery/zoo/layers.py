@@ -28,7 +28,7 @@ def channels_of(x: ImageNode) -> int:
 
 
 @dataclass(frozen=True)
-class Layers:
+class LayerMaker:
     """Makes layers whose weights depend only on the seed and the layer's name."""
 
     seed: int

@@ -179,12 +179,12 @@ class _Writer(Attention):
                 sums = values.product(powers, 0, span.count, column, width)
                 sums.copy_to(state.sums, first * self.result_pitch + column, True, self.result_pitch)
 
-            with loops.apart():
+            with loops.outlined():
                 keys.each(span, score)
             with loops.serial(tirx.min(tensors.size(queries.count) - first, tile.rows), "row") as row:
                 index = (*batch, queries.start + first + row)
                 self._exponentiate(scores, powers, row, index, span, state, first + row)
-            with loops.apart():
+            with loops.outlined():
                 values.each(Span.whole(self.width), weigh)
 
         with loops.serial(self.key_blocks, "round") as number:

@@ -106,7 +106,7 @@ def _emit(layer: Layer, patch: Patch, tile: Tile, task_groups: int, splits: int,
                 block.stage(staged, k * patch.size, image, group * layer.depth + k)
             with loops.serial(own.count, "panel") as number:
                 panel = own.start + number
-                with loops.apart():
+                with loops.outlined():
                     tile.across(block.length, partial(multiply, group * panels + panel))
                 channels = Span.of(panel, tile.rows, layer.channels)
                 with loops.serial(channels.count, "channel") as row:

@@ -16,7 +16,7 @@ from tilery.dsl.operation import Op
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.cpu.kernel import Kernel
-from tilery.schedules.cpu.sequential import jumps, regions, scans, sorting, tiles
+from tilery.schedules.cpu.sequential import jumps, roi_align, scans, sorting, tiles
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 from tilery.schedules.tiles import PlaceTile, TakeTile
@@ -33,8 +33,8 @@ _KERNELS: dict[type[Op], tuple[str, Callable[[Any, Kernel], None]]] = {
     GatherGradient: ("scatter", scans.gather_gradient),
     Order: ("heap sort", sorting.order),
     Suppression: ("greedy suppression", sorting.suppression),
-    RoiAlign: ("bins of each region", regions.align),
-    RoiAlignGradient: ("bins of each region", regions.align_gradient),
+    RoiAlign: ("bins of each region", roi_align.align),
+    RoiAlignGradient: ("bins of each region", roi_align.align_gradient),
 }
 
 

@@ -114,7 +114,7 @@ def _emit(product: Product, tile: Tile, block: int, splits: int, slab: int, kern
 
         def multiply(panel: Expr) -> None:
             def outlined(method: Callable[[Expr], None]) -> None:
-                with loops.apart():
+                with loops.outlined():
                     method(panel)
 
             is_few = not isinstance(pairs, int) and task.pairs.count <= FEW_PASSES * task.pairs_in_registers

@@ -162,7 +162,7 @@ def _scale(
             lambda row, step: loops.store(steps.buffer, steps.at(first + row, 0), step),
         )
 
-    with loops.apart():
+    with loops.outlined():
         scaling.each_group(cells.points, layout.lanes, scale)
 
 
@@ -199,7 +199,7 @@ def _emit(tiling: Tiling, kernel: Kernel) -> None:
 
         def multiply(panel: Expr, group: Expr, first_channel: Expr, width: int) -> None:
             # The rows of a last tile that lie past `count` hold stale scratch, and are never read back.
-            with loops.apart(), loops.serial(cells.points, "point") as point:
+            with loops.outlined(), loops.serial(cells.points, "point") as point:
                 matrix = (first_panel + panel) * cells.points + point
                 weights = matrix * depth * tile.width
                 with loops.serial(loops.blocks_in(count, tile.rows), "tile") as step:

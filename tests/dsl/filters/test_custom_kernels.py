@@ -182,3 +182,12 @@ def test_values_mix_with_indices(element, expected, target):
 def test_arithmetic_on_truth_values_is_refused():
     with pytest.raises(ty.DTypeError, match="truth values"):
         ty.elementwise(lambda a: (a > 0) + (a > 1), ty.tensor("x", (4,)))
+
+
+@pytest.mark.parametrize(("length", "wanted"), [(2, 3), (4, 4), (9, 6)])
+def test_a_size_that_truncates_rounds_towards_zero(length, wanted):
+    def ones(x):
+        return te.compute((tirx.truncdiv(x.shape[0] - 5, 2) + 4,), lambda i: x[0] + 1, name="y")
+
+    graph = ty.Graph(ty.compute(ones, ty.tensor("x", (None,)), name="y"))
+    np.testing.assert_array_equal(ty.compile(graph).run(np.zeros(length, np.float32))["y"], np.ones(wanted))

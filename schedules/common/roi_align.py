@@ -55,7 +55,7 @@ class _Axis:
             yield [(low, loops.bind((1 - beyond) * inside)), (high, loops.bind(beyond * inside))]
 
 
-class Region:
+class Roi:
     """One region of interest, as the kernel's code that locates its bins' samples."""
 
     def __init__(self, op: RoiAlign, boxes: Operand, images: Operand, number: Expr, x: Shape) -> None:

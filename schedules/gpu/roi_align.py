@@ -11,7 +11,7 @@ from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
 from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
-from tilery.schedules.common.regions import Region
+from tilery.schedules.common.roi_align import Roi
 from tilery.schedules.definition import Definition
 from tilery.schedules.gpu import generic
 from tilery.schedules.gpu.kernel import Kernel
@@ -35,7 +35,7 @@ def _align(op: RoiAlign, kernel: Kernel) -> None:
 
     def compute(position: Expr) -> None:
         number, row, column, channel = (loops.bind(at, "at") for at in tensors.unravel(position, box))
-        region = Region(op, boxes, images, number, x.storage.shape)
+        region = Roi(op, boxes, images, number, x.storage.shape)
         total = loops.Variable(tensors.constant(0 if is_mean else -math.inf))
         with region.each_sample(row, column) as taps:
             for pixel, weight in taps:
@@ -56,7 +56,7 @@ def _align_gradient(op: RoiAlignGradient, kernel: Kernel) -> None:
 
     def spread(channel: Expr) -> None:
         with loops.serial(count, "region") as number:
-            region = Region(op.forward, boxes, images, number, op.target)
+            region = Roi(op.forward, boxes, images, number, op.target)
             with loops.nest(bins) as place, region.each_sample(*place) as taps:
                 share = loops.bind(incoming.load((number, channel, *place)) * region.share)
                 for pixel, weight in taps:

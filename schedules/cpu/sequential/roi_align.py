@@ -8,7 +8,7 @@ from tilery.dsl.filters.detection import RoiAlign, RoiAlignGradient
 from tilery.dsl.symbolic import dims, tensors
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
-from tilery.schedules.common.regions import Region
+from tilery.schedules.common.roi_align import Roi
 from tilery.schedules.cpu.generic import Grain, emit_stage
 from tilery.schedules.cpu.kernel import Kernel
 
@@ -24,7 +24,7 @@ def align(op: RoiAlign, kernel: Kernel) -> None:
     tasks = [count, dims.ceil_div(channels, block), rows]
     with kernel.parallel_loop(tasks, SAMPLE_WORK * dims.volume(out.storage.shape)) as (number, part, row):
         totals, span = kernel.scratch(block, "totals"), loops.Span.of(part, block, channels)
-        region = Region(op, boxes, images, number, x.storage.shape)
+        region = Roi(op, boxes, images, number, x.storage.shape)
         with loops.sequential(columns, "column") as column:
             loops.fill(totals, block, lanes, 0 if is_mean else -math.inf)
             with region.each_sample(row, column) as taps:
@@ -55,7 +55,7 @@ def align_gradient(op: RoiAlignGradient, kernel: Kernel) -> None:
     with kernel.parallel_loop([dims.ceil_div(channels, CHANNEL_BLOCK)], work) as (part,):
         span = loops.Span.of(part, CHANNEL_BLOCK, channels)
         with loops.sequential(count, "region") as number:
-            region = Region(op.forward, boxes, images, number, op.target)
+            region = Roi(op.forward, boxes, images, number, op.target)
             with loops.nest(bins) as place, region.each_sample(*place) as taps:
 
                 def spread(c: Expr) -> None:
