@@ -16,6 +16,7 @@ from tilery.schedules.calls import Call, Listing
 from tilery.schedules.program import Control, Slot
 
 NEED_A_CPU = (Choose, Measure, Suppression)
+"""The ops that let data decide a size, or which steps run."""
 
 Guard: TypeAlias = tuple[Slot, bool]
 """A flag, and the value that it must have."""
@@ -24,6 +25,7 @@ Needs: TypeAlias = dict[int, list[int]]
 
 
 def with_control(listing: Listing) -> Listing:
+    """The listing in that order, with each call's guards and jump."""
     if not any(isinstance(_op(call), Choose | Enter | Measure) for call in listing.main):
         return listing
     calls = listing.main
@@ -57,7 +59,7 @@ def _op(call: Call) -> Op:
 
 
 def _source(call: Call, position: int) -> Slot:
-    """Of an op that has a kernel to itself."""
+    """An operand of the call's op, which must have a kernel to itself."""
     return call.inputs[call.definition.stages[-1].sources[position]]
 
 

@@ -26,8 +26,8 @@ REMEMBERED = 1000
 """The latest trials of a family that a run starts from."""
 
 
-class Kernel(NamedTuple):
-    """As records know it."""
+class Likeness(NamedTuple):
+    """What records keep of a kernel, to tell which others are like it."""
 
     family: str
     sizes: tuple[int, ...]
@@ -39,8 +39,8 @@ def _scales(sizes: tuple[int, ...]) -> list[float]:
     return [float(part.sum() - 16) / 4 for part in np.array_split(logs, 3)]
 
 
-def _features(kernel: Kernel, choice: Choice) -> Features:
-    """Scaled so that each weight has a prior deviation of 1."""
+def _features(kernel: Likeness, choice: Choice) -> Features:
+    """A choice's features, scaled so that each weight has a prior deviation of 1."""
     knobs = dict(choice)
     algorithm = knobs.pop("algorithm", "")
     plain: Features = {(algorithm,): ALGORITHM}
@@ -82,16 +82,16 @@ class _Regression:
 
 
 class CostModel:
-    """It starts from the trials among `records`."""
+    """One regression for each family of kernels, which starts from the trials among `records`."""
 
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self._families = collections.defaultdict[str, _Regression](_Regression)
-        self._unread = collections.defaultdict[str, list[tuple[Kernel, Choice, Choice, float]]](list)
+        self._unread = collections.defaultdict[str, list[tuple[Likeness, Choice, Choice, float]]](list)
         for family, group in trial_groups(records):
             # The median's own noise is the least likely to be an outlier's.
             base = sorted(group, key=lambda record: record.speedup)[len(group) // 2]
             self._unread[family] += (
-                (Kernel(family, r.sizes), base.choice, r.choice, base.speedup / r.speedup) for r in group
+                (Likeness(family, r.sizes), base.choice, r.choice, base.speedup / r.speedup) for r in group
             )
 
     def _of(self, family: str) -> _Regression:
@@ -99,17 +99,17 @@ class CostModel:
             self.learn(*trial)
         return self._families[family]
 
-    def learn(self, kernel: Kernel, old: Choice, new: Choice, ratio: float) -> None:
+    def learn(self, kernel: Likeness, old: Choice, new: Choice, ratio: float) -> None:
         """`new` took `ratio` times as long as `old`."""
         if old != new and not is_traced(old) and not is_traced(new):
             target = math.log(min(max(ratio, BEST), WORST))
             self._of(kernel.family).add(_difference(kernel, old, new), target)
 
-    def predict(self, kernel: Kernel, old: Choice, new: Choice) -> tuple[float, float]:
+    def predict(self, kernel: Likeness, old: Choice, new: Choice) -> tuple[float, float]:
         """The logarithm of that ratio, and its deviation."""
         return self._of(kernel.family).predict(_difference(kernel, old, new))
 
 
-def _difference(kernel: Kernel, old: Choice, new: Choice) -> Features:
+def _difference(kernel: Likeness, old: Choice, new: Choice) -> Features:
     a, b = _features(kernel, old), _features(kernel, new)
     return {key: change for key in a | b if (change := b.get(key, 0.0) - a.get(key, 0.0))}

@@ -36,7 +36,7 @@ FORMAT_VERSION = 2
 WHOLE_RUN = "whole run"
 """The family of a record whose one size is the nanoseconds that a network took."""
 FUSION = "fusion"
-"""The family of a record that says whether the neighbours at a site share a kernel."""
+"""The family of a record that says whether the neighbours at a site share a kernel, or a layout."""
 TRIAL = "trial of "
 """What the family of a record starts with if it is only for the cost model, and may well have lost."""
 

@@ -7,7 +7,7 @@ from tilery.schedules.common.knobs import TRACED, Choice, is_traced
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 from tilery.schedules.rules import choose_schedule
-from tilery.schedules.tuning.model import CostModel, Kernel
+from tilery.schedules.tuning.model import CostModel, Likeness
 from tilery.schedules.tuning.records import likeness
 
 BORROWED = 2
@@ -36,7 +36,7 @@ class Search:
         self._definition = definition
         self._machine = machine
         self._random = random.Random(seed)
-        self._model, self._kernel = model, Kernel(*likeness(definition))
+        self._model, self._kernel = model, Likeness(*likeness(definition))
         self._schedules: dict[Choice, tuple[Choice, dict[str, tuple[int | str, ...]]]] = {}
         self._turn = 0
         self.start = self.best = self._resolve(start)[0]
@@ -70,7 +70,7 @@ class Search:
         return [choice for choice in self.ranked if self.costs[choice] < RIVAL * self.costs[incumbent]]
 
     def learn(self, choice: Choice, cost: float) -> None:
-        """It has been timed against the best, which has not changed since."""
+        """Record the cost of a choice that was timed against the present best."""
         self.costs[choice] = cost
         self._model.learn(self._kernel, self.best, choice, cost / self.costs[self.best])
 

@@ -15,7 +15,7 @@ from tilery.runtime.tuning.report import KernelReport
 from tilery.schedules.cpu.machine import host
 from tilery.schedules.lowering import fusion_sites, lower
 from tilery.schedules.tuning import records
-from tilery.schedules.tuning.model import CostModel, Kernel
+from tilery.schedules.tuning.model import CostModel, Likeness
 from tilery.schedules.tuning.search import Search
 
 
@@ -96,14 +96,14 @@ def choice(**knobs):
 
 
 def test_the_model_learns_how_a_knob_depends_on_sizes():
-    model, sizes = CostModel(), lambda n: Kernel("conv", (1, n, 28, 28) * 2 + (n, n, 3, 3))
+    model, sizes = CostModel(), lambda n: Likeness("conv", (1, n, 28, 28) * 2 + (n, n, 3, 3))
     old, new = choice(prefetch=0), choice(prefetch=1)
     unsure = model.predict(sizes(64), old, new)[1]
     for channels in (8, 16, 256, 512) * 3:
         model.learn(sizes(channels), old, new, 0.85 if channels > 64 else 1.15)
     assert model.predict(sizes(384), old, new)[0] < -0.05 < 0.05 < model.predict(sizes(12), old, new)[0]
     assert model.predict(sizes(64), old, new)[1] < unsure / 2
-    assert model.predict(Kernel("dense", (4, 4)), old, new)[0] == 0
+    assert model.predict(Likeness("dense", (4, 4)), old, new)[0] == 0
 
 
 def test_an_earlier_runs_trials_lead_the_search_of_another_kernel(tmp_path):

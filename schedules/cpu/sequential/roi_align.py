@@ -13,7 +13,9 @@ from tilery.schedules.cpu.generic import Grain, emit_stage
 from tilery.schedules.cpu.kernel import Kernel
 
 SAMPLE_WORK = 32
+"""The operations for one output, roughly: four samples of four taps."""
 CHANNEL_BLOCK = 64
+"""The channels in a task of the gradient."""
 
 
 def align(op: RoiAlign, kernel: Kernel) -> None:

@@ -15,6 +15,7 @@ Entry = tuple[Expr, Expr]
 """A key, and the position that it came from, which breaks ties."""
 
 COMPARISON_WORK = 20
+"""The operations that one value costs on the heap, roughly."""
 
 
 class _Heap:
