@@ -30,6 +30,8 @@ LOOP_CYCLES = 0.5
 """What a step costs beyond its arithmetic, whatever the tile, so that one with more sums wins."""
 PADDING_CYCLES = 1.0
 """What a step pays for each unused vector of the last panel, which is stored and fetched with the others."""
+FEW_REGISTERS = 16
+"""With no more, as in AVX2, the good tiles are all of about one size, and those two costs decide nothing."""
 COLD_PIXELS = 48
 """The fewest pixels whose arithmetic takes longer than fetching its weights from main memory."""
 INTERLEAVED = 2
@@ -104,7 +106,8 @@ def best_tiles(microkernel: Microkernel, pixels: int, channels: int, whole: bool
     def cost(tile: Tile) -> float:
         unused = -ceil_div(channels, tile.lanes) % tile.vectors
         overhead = tile.panels(channels) * LOOP_CYCLES + unused * PADDING_CYCLES
-        return tile.cycles(pixels, channels) + ceil_div(pixels, tile.rows) * overhead
+        has_room = microkernel.registers > FEW_REGISTERS
+        return tile.cycles(pixels, channels) + has_room * ceil_div(pixels, tile.rows) * overhead
 
     return sorted(fitting_tiles(microkernel, channels, whole), key=cost)[:TILES_OFFERED]
 
