@@ -81,6 +81,8 @@ class Record:
     """Why each output of a convolution must be a plain sum of its own inputs, if it must."""
     number: float | None = None
     """The value of a one-element float32 constant or parameter, where rewrites may assume it."""
+    paired_axes: tuple[int, ...] = ()
+    """For an int8 constant, those of its first two axes along which every pair of codes has a small sum."""
 
 
 @dataclass(frozen=True)

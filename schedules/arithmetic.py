@@ -2,6 +2,9 @@
 
 import enum
 
+LARGEST_PAIR = 128
+"""Times any unsigned byte, it fits int16. So do two int8 weights whose sum is no larger in size."""
+
 
 class Arithmetic(enum.Enum):
     FLOAT32 = "float32"
@@ -14,6 +17,8 @@ class Arithmetic(enum.Enum):
     """
     BYTES = "bytes"
     """As `CENTRED`, but the input has one zero point for all its codes, and the weights fit int8."""
+    PAIRED_BYTES = "paired bytes"
+    """As `BYTES`, and the weights of input channels 2i and 2i + 1 add up to at most ±`LARGEST_PAIR`."""
     CODED_WEIGHT = "coded weight"
     """The weight is as in `CENTRED`, and the input is any float."""
 
@@ -23,4 +28,8 @@ class Arithmetic(enum.Enum):
 
     @property
     def is_integer(self) -> bool:
-        return self in (Arithmetic.CENTRED, Arithmetic.BYTES)
+        return self.has_bytes or self is Arithmetic.CENTRED
+
+    @property
+    def has_bytes(self) -> bool:
+        return self in (Arithmetic.BYTES, Arithmetic.PAIRED_BYTES)

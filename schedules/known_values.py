@@ -7,12 +7,13 @@ import numpy as np
 
 from tilery.dsl import mapped
 from tilery.dsl.snapshot import Role, Snapshot
+from tilery.schedules.arithmetic import LARGEST_PAIR
 from tilery.schedules.passes.rewrites import is_part_of_gelu
 from tilery.schedules.precision import with_precision, with_weights
 
 
 def assuming(snapshot: Snapshot, arrays: Mapping[str, np.ndarray], precision: str) -> Snapshot:
-    """The snapshot with what its arrays imply: the layers that need plain sums, and GELU's constants."""
+    """The snapshot with what its arrays imply: plain sums, GELU's constants and small pairs of codes."""
     records = snapshot.records
     numbers = []
     # An exporter may write the constants of a GELU as initializers, which are parameters here.
@@ -22,9 +23,20 @@ def assuming(snapshot: Snapshot, arrays: Mapping[str, np.ndarray], precision: st
             for handle, array in arrays.items()
             if array.size == 1 and records[handle].role is not Role.SETTING and is_part_of_gelu(array.item())
         ]
-    marked = with_precision(snapshot.having(numbers), arrays, precision)
+    codes = [
+        replace(records[handle], paired_axes=tuple(axis for axis in (0, 1) if _has_small_pairs(array, axis)))
+        for handle, array in arrays.items()
+        if array.dtype == np.int8 and array.ndim > 1 and records[handle].role is Role.CONSTANT
+    ]
+    marked = with_precision(snapshot.having([*numbers, *codes]), arrays, precision)
     mapped.evict(arrays.values())
     return marked
+
+
+def _has_small_pairs(codes: np.ndarray, axis: int) -> bool:
+    rows = codes.swapaxes(0, axis)
+    sums = np.add(rows[:-1:2], rows[1::2], dtype=np.int16)
+    return bool(np.abs(sums).max(initial=0) <= LARGEST_PAIR)
 
 
 def revised(

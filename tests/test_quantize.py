@@ -15,7 +15,11 @@ from random_graphs import draw_graph
 
 import tilery as ty
 from tilery.cli import main
+from tilery.dsl.snapshot import take_snapshot
 from tilery.quantizing import batches as reading
+from tilery.schedules.cpu.machine import describe
+from tilery.schedules.known_values import assuming
+from tilery.schedules.lowering import lower
 
 SEEDS = int(os.environ.get("TILERY_RANDOM_GRAPHS", "8"))
 
@@ -58,6 +62,13 @@ def test_layers_use_integers_and_the_error_is_as_reported(done):
     assert sum(" in int" in step.schedule for step in ty.compile(small, (1, 3, 12, 12)).kernels) == 3
     assert 0 < small.report.errors["y"] == pytest.approx(error_of(small, graph, images(4)), rel=1e-3)
     assert error_of(small, graph, images(2, seed=9, size=20)) < 0.05
+
+
+def test_a_cpu_without_vnni_multiplies_its_bytes(done):
+    machine = describe({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "haswell"}, threads=1)
+    snapshot, arrays, _ = take_snapshot(done[1])
+    program = lower(assuming(snapshot, arrays, "float32"), {"x": (1, 3, 12, 12)}, machine, True)
+    assert sum("vpmaddubsw" in machine.listing(step.code, frozenset()) for step in program.steps) == 3
 
 
 def test_the_given_graph_is_untouched(done):

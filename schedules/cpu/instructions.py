@@ -30,6 +30,12 @@ def _pairs_then_add(intrinsic: str, x: Expr, w: Expr, sums: Expr) -> Expr:
     return sums + tirx.call_llvm_pure_intrin(str(sums.ty.dtype), intrinsic, x, w)
 
 
+def _bytes_in_pairs(intrinsic: str, words: Microkernel, x: Expr, w: Expr, sums: Expr) -> Expr:
+    """Pairs of products in int16, and then pairs of those in int32, by the instruction of `words`."""
+    pairs = tirx.call_llvm_pure_intrin(f"int16x{2 * words.lanes}", intrinsic, x, w)
+    return words.multiply_add(pairs, tirx.Broadcast(tirx.const(1, "int16"), 2 * words.lanes), sums)
+
+
 def _widening_halves(x: Expr, w: Expr, sums: Expr) -> Expr:
     """A float16 multiply-add into float32, as Arm's `fmlal` and `fmlal2`.
 
@@ -131,6 +137,28 @@ def int8(machine: Machine) -> Microkernel | None:
 
 
 @functools.cache
+def paired_int8(machine: Machine) -> Microkernel | None:
+    """`vpmaddubsw`, `vpmaddwd` and an addition. The first saturates unless pairs of weights are small."""
+    if (words := int16(machine)) is None:
+        return None
+    intrinsic = {
+        16: "llvm.x86.avx512.pmaddubs.w.512",
+        8: "llvm.x86.avx2.pmadd.ub.sw",
+        4: "llvm.x86.ssse3.pmadd.ub.sw.128",
+    }[machine.lanes]
+    return replace(
+        words,
+        inputs=UINT8,
+        weights=INT8,
+        depth=4,
+        registers=machine.registers - 2,
+        issue_width=1,
+        multiply_add=partial(_bytes_in_pairs, intrinsic, words),
+        operands=Operands.CODES,
+    )
+
+
+@functools.cache
 def scaled_int16(machine: Machine) -> Microkernel | None:
     """The int16 instruction, over floats that are scaled to fit it."""
     plain = int16(machine)
@@ -160,6 +188,7 @@ OFFERS: dict[Arithmetic, tuple[Offer, ...]] = {
     Arithmetic.HALF: (bfloat16, scaled_int16, scaled_float16),
     Arithmetic.CENTRED: (int16,),
     Arithmetic.BYTES: (int8, int16),
+    Arithmetic.PAIRED_BYTES: (int8, paired_int8, int16),
 }
 """What may stand in for float32's multiply-add, best first."""
 

@@ -187,7 +187,18 @@ def integer_arithmetic(graph: Graph, product: Tensor, fused: bool, any_input: bo
     )
     # The kernel can find the zero point only if it centres the codes itself.
     is_claimed = fused and x in decoders(graph, product)
-    return Arithmetic.BYTES if is_plain and is_claimed else Arithmetic.CENTRED
+    if not (is_plain and is_claimed):
+        return Arithmetic.CENTRED
+    return Arithmetic.PAIRED_BYTES if _has_small_pairs(graph, product, weight) else Arithmetic.BYTES
+
+
+def _has_small_pairs(graph: Graph, layer: Tensor, centre: Tensor) -> bool:
+    """Whether its weights are a constant's codes, whose pairs along the layer's input channels are small."""
+    codes, weight = graph[centre.sources[0]], graph[layer.sources[1]]
+    is_swapped = weight.op == _SWAP and weight.sources[0] == centre.id
+    if codes.op or not codes.record or codes.shape != centre.shape or not (is_swapped or weight is centre):
+        return False
+    return int(is_swapped == isinstance(layer.op, ConvTranspose)) in codes.record.paired_axes
 
 
 def skip_unstored_codes(graph: Graph) -> Graph:
@@ -195,9 +206,7 @@ def skip_unstored_codes(graph: Graph) -> Graph:
     changed: dict[Id, Tensor] = {}
     for region in graph.regions if has_codes(graph) else ():
         members = [graph[id] for id in region.members]
-        needed = {
-            t.id for layer in members if layer.arithmetic is Arithmetic.BYTES for t in decoders(graph, layer)
-        }
+        needed = {t.id for layer in members if layer.arithmetic.has_bytes for t in decoders(graph, layer)}
         for codes in members:
             if not isinstance(codes.op, Quantize | Saturate) or codes.id in region.results:
                 continue

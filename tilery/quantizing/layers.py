@@ -17,6 +17,7 @@ from tilery.dsl.names import unused
 from tilery.dsl.nodes import ConstantNode, Filter, ImageNode, InputNode, LabelsNode, upstream
 from tilery.dsl.symbolic import dims
 from tilery.quantizing.ranges import Codes
+from tilery.schedules.arithmetic import LARGEST_PAIR
 
 G = TypeVar("G", bound=Graph)
 
@@ -142,7 +143,10 @@ class Rounded:
         weight, op = layer.grouped_weight, layer.filter.op
         steps = inputs.steps.reshape(len(weight), 1, -1, 1)
         scaled = weight * steps
-        scale = np.maximum(np.abs(scaled).max((2, 3), keepdims=True) / 127, np.finfo(np.float32).tiny)
+        # With small pairs, CPUs without VNNI multiply bytes too. Rounding adds at most 1 to a pair's sum.
+        pairs = np.abs(scaled[:, :, :-1:2] + scaled[:, :, 1::2]).max((2, 3), keepdims=True, initial=0)
+        largest = np.maximum(np.abs(scaled).max((2, 3), keepdims=True), pairs)
+        scale = np.maximum(largest / (LARGEST_PAIR - 1), np.finfo(np.float32).tiny)
         codes = np.rint(scaled / scale)
         equivalent = codes * scale / steps
         shift = np.einsum("goc,gc->go", (equivalent - weight).sum(-1), mean.reshape(len(weight), -1))

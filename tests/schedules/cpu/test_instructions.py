@@ -149,6 +149,40 @@ def test_convolution_of_codes_is_exact(name, inputs, zero, run):
     assert "in int" in schedules or ("Arm" in run.name and algorithm in ("narrow", "taps"))
 
 
+def paired(*shape):
+    """Weights whose pairs along the second axis have sums of at most ±128, and many just that."""
+    weight = codes("int8", *shape).astype(int)
+    first = weight[:, :-1:2]
+    weight[:, 1::2] = (first + weight[:, 1::2]).clip(-128, 128) - first
+    return weight.astype(np.int8)
+
+
+@pytest.mark.parametrize("name", first_of([name for name in LAYERS if "winograd" not in name], 2))
+def test_small_pairs_are_multiplied_as_bytes(name, run):
+    algorithm, depth, channels, side, layer = LAYERS[name]
+    groups = layer.get("groups", 1)
+    x, weight = codes("uint8", 2, depth * groups, 9, 10), paired(channels * groups, depth, side, side)
+    values = ty.dequantize_linear(ty.tensor("x", x.shape, "uint8"), 1.0, 37)
+    y = ty.conv(values, weight=ty.dequantize_linear(ty.constant(weight), 1.0), bias=False, **layer)
+    found, schedules = run(y, {"x": x}, "float32", algorithm=algorithm)
+    np.testing.assert_array_equal(found, F.conv2d(exact(x) - 37, exact(weight), **layer))
+    assert "in int8" in schedules or algorithm in ("narrow", "taps")
+
+
+@pytest.mark.parametrize("is_swapped", [False, True])
+@pytest.mark.parametrize("pair", [(127, 1), (127, 2), (-128, 0), (-65, -64)])
+def test_one_large_pair_does_not_saturate(pair, is_swapped, run):
+    """The pairs along the other axis are all small, and must not count."""
+    x, weight = np.full((5, 40), 255, np.uint8), np.zeros((20, 40), np.int8)
+    weight[19, 38:] = pair
+    stored = ty.dequantize_linear(ty.constant(weight.T if is_swapped else weight), 1.0)
+    values = ty.dequantize_linear(ty.tensor("x", x.shape, "uint8"), 1.0)
+    y = ty.dense(values, weight=ty.transpose(stored, (1, 0)) if is_swapped else stored, bias=False)
+    found, schedules = run(y, {"x": x}, "float32")
+    np.testing.assert_array_equal(found, x.astype(int) @ weight.T)
+    assert ("in int8" in schedules) == (abs(sum(pair)) <= 128 or "madd" not in SETS[run.name][2])
+
+
 def test_weights_with_a_zero_point_are_exact(run):
     x, weight, zeros = codes("uint8", 11, 45), codes("uint8", 19, 45), codes("uint8", 19, 1)
     values = ty.dequantize_linear(ty.tensor("x", x.shape, "uint8"), 1.0, 255)
