@@ -19,7 +19,7 @@ from tilery.runtime.execution import Callback, Execution
 from tilery.runtime.exported.loaded import LoadedEngine
 from tilery.runtime.feeding.inputs import accept, called_with
 from tilery.runtime.feeding.ports import Ports
-from tilery.runtime.inspection.profile import Profile, StepProfile, noise_for
+from tilery.runtime.inspection.profile import Profile, StepProfile, noise_for, rated
 from tilery.runtime.inspection.steps import StepInfo, describe_steps
 from tilery.runtime.memory.plan import Plan
 from tilery.runtime.resizing import checked_shapes
@@ -191,8 +191,8 @@ class Session(Viewable, habits.Advising):
             execution.time_steps(row)
         steps = zip(describe_steps(execution.executable), np.median(seconds[1:], axis=0), strict=True)
         peaks = engine.backend.peaks()
-        timed = (StepProfile(**vars(step), seconds=float(time), peaks=peaks) for step, time in steps)
-        profile = engine.backend.completed(Profile(tuple(timed), peaks), execution)
+        timed = tuple(rated(step, float(time), peaks) for step, time in steps)
+        profile = engine.backend.completed(Profile(timed, peaks), execution)
         del destinations  # the table pointed at them until here
         return profile
 

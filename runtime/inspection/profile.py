@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ class StepProfile(StepInfo):
 
     seconds: float
     peaks: Peaks | None = field(repr=False)
-    """None on a GPU, whose peaks are not measured."""
+    """The rate is for the type that it multiplies. None on a GPU, whose peaks are not measured."""
 
     @property
     def limit(self) -> str:
@@ -92,6 +92,13 @@ class StepProfile(StepInfo):
     def gflops(self) -> float:
         """Billions of operations a second."""
         return self.flops / self.seconds / 1e9 if self.seconds else 0.0
+
+
+def rated(step: StepInfo, seconds: float, peaks: Peaks | None) -> StepProfile:
+    """`peaks` are float32's. They are scaled to the instruction that the step multiplies with."""
+    ratio = step._step.code.schedule.peak_ratio
+    own = peaks and replace(peaks, flops_per_second=ratio * peaks.flops_per_second)
+    return StepProfile(**vars(step), seconds=seconds, peaks=own)
 
 
 @dataclass(frozen=True, repr=False)

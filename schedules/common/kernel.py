@@ -62,6 +62,7 @@ class Schedule:
         choice: The value of each knob, the algorithm among them.
         space: Each knob's options, given the values of the others.
         stores_twice: Whether tiles overlap, so that the result must not take the place of an input.
+        peak_ratio: The peak rate of its multiply instruction over that of float32's.
     """
 
     description: str
@@ -71,6 +72,7 @@ class Schedule:
     choice: Choice = ()
     space: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
     stores_twice: bool = False
+    peak_ratio: float = 1
 
     @property
     def packed(self) -> list[Table]:

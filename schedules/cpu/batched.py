@@ -71,7 +71,11 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
             a[-1], knobs.pick("depth", DEPTH, (64, 128, 256, 512)), microkernel.lanes * microkernel.depth
         ),
     )
-    return Schedule(f"batched product, {tile}, block {height}×{width}", partial(_emit, tile, block, a[-1]))
+    return Schedule(
+        f"batched product, {tile}, block {height}×{width}",
+        partial(_emit, tile, block, a[-1]),
+        peak_ratio=microkernel.peak_ratio,
+    )
 
 
 def _emit(tile: Tile, block: tuple[int, int, int], total_depth: Size, kernel: Kernel) -> None:

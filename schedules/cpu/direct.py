@@ -4,6 +4,7 @@ A task copies the input under a block of outputs into a patch that stays in cach
 padding and any fused ops on the way. Register tiles then run over the block's pixels in row-major order.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,10 +16,11 @@ from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.layer import Layer
 from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.cpu.blocking import choose_patch_tiling
-from tilery.schedules.cpu.image import Image
+from tilery.schedules.cpu.image import Image, each_live_plane
 from tilery.schedules.cpu.instructions import microkernel_for
 from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.microkernel import Operands
+from tilery.schedules.cpu.slabs import PausedSums, choose_slabs, slabs_note
 from tilery.schedules.cpu.staging import PixelLayout
 from tilery.schedules.cpu.tile import (
     COLD_PIXELS,
@@ -40,8 +42,7 @@ class Tiling:
     Attributes:
         block: The rows and columns of a task's outputs.
         splits: The tasks that share a block's panels.
-        slabs: The parts of a panel, each some rows of the window. All of a block's tiles take one slab
-            before any takes the next, so that it stays in cache.
+        slabs: The parts of a panel, each some rows of the window.
     """
 
     tile: Tile
@@ -67,22 +68,17 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         return is_small or layer.planes * height * width * layout.pitch * layout.type.bytes <= budget
 
     block, tile, splits = choose_patch_tiling(knobs, machine, microkernel, layer, layer.size, fits)
-    slabs = _choose_slabs(knobs, machine, layer, tile.width * layout.padded * microkernel.weights.bytes)
-    tiling = Tiling(tile, block, splits, slabs, knobs.flag("prefetch", is_cold))
-    return Schedule(
-        f"direct, {tile}, block {block[0]}×{block[1]}{f', {slabs} slabs' * (slabs > 1)}",
-        partial(_emit, layer, layout, tiling),
-        *packing(microkernel, definition.weight, *layer.trimming, PackPanels(tile.width, layer.groups)),
-    )
-
-
-def _choose_slabs(knobs: Knobs, machine: Machine, layer: Layer, tap_bytes: int) -> int:
-    """The fewest with which a slab, and the next as it is prefetched, leave half the cache to the patch."""
     rows = layer.planes * layer.window.kernel[0]
-    options = [count for count in range(1, rows + 1) if rows % count == 0]
-    panel_bytes = layer.planes * layer.taps * tap_bytes
-    fitting = (count for count in options if panel_bytes // count <= machine.cache_bytes // 4)
-    return knobs.pick("slabs", next(fitting, rows), options)
+    divisors = [count for count in range(1, rows + 1) if rows % count == 0]
+    slabs = choose_slabs(knobs, machine, tile, layer.planes * layer.taps * layout.padded, divisors)
+    tiling = Tiling(tile, block, splits, slabs, knobs.flag("prefetch", is_cold))
+    panels = PackPanels(tile.width, layer.groups)
+    return Schedule(
+        f"direct, {tile}, block {block[0]}×{block[1]}{slabs_note(slabs)}",
+        partial(_emit, layer, layout, tiling),
+        *packing(microkernel, definition.weight, *layer.trimming, panels, parted=len(layer.slides[:-2])),
+        peak_ratio=microkernel.peak_ratio,
+    )
 
 
 def _emit(layer: Layer, layout: PixelLayout, tiling: Tiling, kernel: Kernel) -> None:
@@ -96,11 +92,11 @@ def _emit(layer: Layer, layout: PixelLayout, tiling: Tiling, kernel: Kernel) -> 
     is_contiguous = layer.groups == 1 and window.dilation[1] == 1
     taps_across, run = (1, window.kernel[1] * pitch) if is_contiguous else (window.kernel[1], layout.padded)
     counts = [tiling.splits, layer.batch, *map(dims.ceil_div, layer.size, block)]
-    tiles, tile_size = dims.ceil_div(block[0] * block[1], tile.rows), tile.rows * tile.width
+    tiles = dims.ceil_div(block[0] * block[1], tile.rows)
 
     with kernel.parallel_loop(counts, layer.flops) as (split, n, band, column):
         patch = kernel.scratch(layer.planes * patch_height * patch_width * pitch, "patch", layout.type.dtype)
-        paused = kernel.scratch(tiles * tile_size, "paused", microkernel.sum_type) if slabs > 1 else None
+        paused = PausedSums(kernel, tile, tiles, slabs)
         top, left = band * block[0], column * block[1]
         rows, columns = map(loops.block_extent, (top, left), block, layer.size)
         needed = (rows - 1) * window.stride[0] + window.span[0]
@@ -135,17 +131,21 @@ def _emit(layer: Layer, layout: PixelLayout, tiling: Tiling, kernel: Kernel) -> 
                 y, x = tensors.divide(pixel, columns)
                 kernel.finish(layer.output_index(n, first_channel + channel, top + y, left + x), total)
 
+            def each_part(body: Callable[[Expr], None]) -> None:
+                each_live_plane(layer, n, lambda kz, _: body(panel * layer.planes + kz))
+
             with (
                 loops.serial(slabs, "slab") as slab,
                 loops.serial(loops.blocks_in(pixels, tile.rows), "tile") as number,
             ):
                 origins = [origin(pixel, group) for pixel in rows_from(tile, number * tile.rows, pixels)]
-                sums = packed.sums(tile, channels, panel)
-                loops.branch(slab > 0, partial(sums.resume, paused, number * tile_size))
-                add_slab(sums, origins, (panel * depth + slab * slab_depth) * tile.width, slab, number)
-                loops.branch(
-                    slab < slabs - 1,
-                    partial(sums.pause, paused, number * tile_size),
+                sums = packed.sums_of_parts(tile, channels, each_part)
+                weights = (panel * depth + slab * slab_depth) * tile.width
+                paused.around(
+                    sums,
+                    number,
+                    slab,
+                    partial(add_slab, sums, origins, weights, slab, number),
                     partial(sums.finish, number * tile.rows, pixels, depth, write),
                 )
 

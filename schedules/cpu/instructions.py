@@ -11,7 +11,7 @@ from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.arithmetic import Arithmetic
 from tilery.schedules.common import loops
 from tilery.schedules.common.packing import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, UINT8
-from tilery.schedules.cpu.microkernel import Microkernel, Operands
+from tilery.schedules.cpu.microkernel import FLOAT_ISSUE_WIDTH, Microkernel, Operands
 from tilery.schedules.machine import Machine
 
 Offer = Callable[[Machine], Microkernel | None]
@@ -72,7 +72,7 @@ def float32(machine: Machine) -> Microkernel:
         depth=1,
         lanes=machine.lanes,
         registers=machine.registers,
-        issue_width=2,
+        issue_width=FLOAT_ISSUE_WIDTH,
         latency=4,
         multiply_add=_multiply_add,
     )

@@ -5,7 +5,7 @@ So is a strided one with scaled operands, since a scale belongs to a whole row.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tilery.dsl.filters.reshaping import Reshape
@@ -26,6 +26,7 @@ from tilery.schedules.cpu.kernel import Kernel
 from tilery.schedules.cpu.microkernel import Operands
 from tilery.schedules.cpu.panels import Rows
 from tilery.schedules.cpu.product import Product, scaled_unfolding
+from tilery.schedules.cpu.slabs import PausedSums, choose_slabs, slabs_note
 from tilery.schedules.cpu.staging import PixelLayout, readable_in_place
 from tilery.schedules.cpu.tile import (
     COLD_PIXELS,
@@ -44,6 +45,27 @@ STREAMED_PIXELS = 200
 """Rows stream from the last cache faster than weights do from memory, so a block may outgrow the second."""
 LEAST_STREAMED = 32768
 """Bytes. Weights that few pixels use are read about once, and so come from memory however well they fit."""
+SLAB_COUNTS = (1, 2, 4, 8, 16, 32, 64)
+THINNEST_SLAB = 256
+"""With less depth than this, pausing the sums takes a noticeable part of a slab's time."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a product is cut.
+
+    Attributes:
+        block: The rows of a task.
+        splits: The tasks that share a block's panels.
+        depth: That of a panel, over all taps and with any padding.
+    """
+
+    tile: Tile
+    block: int
+    splits: int
+    depth: int
+    slabs: int
+    prefetch: bool
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
@@ -77,10 +99,14 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     if product.unfolded and microkernel.operands is Operands.SCALED:
         layout = PixelLayout.of(microkernel, product.taps * product.depth)
         to_panels.append(Reshape((1, tile.panels(product.channels), layout.depth, tile.width)))
+    depth = layout.padded * (1 if microkernel.operands is Operands.SCALED else product.taps)
+    counts = [n for n in SLAB_COUNTS if n == 1 or (block > 1 and depth >= n * THINNEST_SLAB)]
+    slabs = choose_slabs(knobs, machine, tile, depth, counts)
     return Schedule(
-        f"matrix product, {tile}, block {block * tile.rows}",
-        partial(_emit, product, layout, tile, block * tile.rows, splits, prefetches),
+        f"matrix product, {tile}, block {block * tile.rows}{slabs_note(slabs)}",
+        partial(_emit, product, layout, Tiling(tile, block * tile.rows, splits, depth, slabs, prefetches)),
         *packing(microkernel, definition.weight, *to_panels),
+        peak_ratio=microkernel.peak_ratio,
     )
 
 
@@ -156,36 +182,44 @@ def _scaled_rows(
     return rows, lambda pixel: pixel * pitch
 
 
-def _emit(
-    product: Product, layout: PixelLayout, tile: Tile, block: int, splits: int, is_cold: bool, kernel: Kernel
-) -> None:
+def _emit(product: Product, layout: PixelLayout, tiling: Tiling, kernel: Kernel) -> None:
+    tile, block, splits, depth = tiling.tile, tiling.block, tiling.splits, tiling.depth
     is_scaled = tile.microkernel.operands is Operands.SCALED
-    total, depth = dims.volume(product.pixels), layout.padded * (1 if is_scaled else product.taps)
+    total, tiles = dims.volume(product.pixels), block // tile.rows
+    slab_depth = tile.microkernel.padded(ceil_div(depth, tiling.slabs))
+    slabs = ceil_div(depth, slab_depth)
     packed = Weights(kernel, tile.microkernel)
     panels = packed.panels
     with kernel.parallel_loop([splits, ceil_div(total, block)], kernel.definition.flops) as (split, number):
         pixels = Span.of(number, block, total)
         steps = kernel.scratch(block, "steps") if is_scaled else None
+        paused = PausedSums(kernel, tile, tiles, slabs)
         if steps is None:
             inputs, start_of = _rows(product, replace(layout, type=packed.input_type()), tile, kernel, pixels)
         else:
             inputs, start_of = _scaled_rows(product, layout, packed, kernel, pixels, steps)
 
         def multiply(panel: Expr, group: Expr, first_channel: Expr, channels: int) -> None:
-            weights = panel * depth * tile.width
-            with loops.serial(loops.blocks_in(pixels.count, tile.rows), "tile") as step:
-                rows = rows_from(tile, step * tile.rows, pixels.count)
-                origins = [loops.bind(start_of(pixel) + group * depth, "origin") for pixel in rows]
+            def write(pixel: Expr, channel: Expr, total: Expr) -> None:
+                kernel.finish(product.output_index(pixels.start + pixel, first_channel + channel), total)
+
+            with (
+                loops.serial(slabs, "slab") as slab,
+                loops.serial(loops.blocks_in(pixels.count, tile.rows), "tile") as step,
+            ):
+                part, rows = Span.of(slab, slab_depth, depth), rows_from(tile, step * tile.rows, pixels.count)
+                weights = (panel * depth + part.start) * tile.width
+                origins = [loops.bind(start_of(row) + group * depth + part.start, "origin") for row in rows]
                 sums = packed.sums(tile, channels, panel, lambda row: loops.load(steps, rows[row]))
-                with tile.microkernel.each_step(depth) as k:
-                    sums.add(inputs, [origin + k for origin in origins], panels, weights + k * tile.width)
-                    if is_cold:
-                        following = weights + depth * tile.width
-                        prefetch_next(tile, panels, following, step * depth + k, block // tile.rows)
 
-                def write(pixel: Expr, channel: Expr, total: Expr) -> None:
-                    kernel.finish(product.output_index(pixels.start + pixel, first_channel + channel), total)
+                def add() -> None:
+                    with tile.microkernel.each_step(part.count) as k:
+                        sums.add(inputs, [origin + k for origin in origins], panels, weights + k * tile.width)
+                        if tiling.prefetch:
+                            following = weights + slab_depth * tile.width
+                            prefetch_next(tile, panels, following, step * slab_depth + k, tiles)
 
-                sums.finish(step * tile.rows, pixels.count, depth, write)
+                finish = partial(sums.finish, step * tile.rows, pixels.count, depth, write)
+                paused.around(sums, step, slab, add, finish)
 
         each_panel(tile, product.channels, product.groups, split, splits, multiply)

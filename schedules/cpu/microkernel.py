@@ -24,6 +24,9 @@ from tilery.schedules.common.loops import Buffer
 from tilery.schedules.common.packing import FLOAT32, OperandType
 from tilery.schedules.machine import FLOAT_BYTES
 
+FLOAT_ISSUE_WIDTH = 2
+"""The float32 multiply-adds that a core can start in one cycle."""
+
 
 class Operands(enum.Enum):
     """What a rule must do to its operands, besides converting each value to the instruction's type."""
@@ -69,6 +72,11 @@ class Microkernel:
     def rate(self) -> float:
         """The peak number of products in a cycle."""
         return self.issue_width * self.lanes * self.depth
+
+    @property
+    def peak_ratio(self) -> float:
+        """Its `rate` over that of float32's multiply-add."""
+        return self.issue_width * self.depth / FLOAT_ISSUE_WIDTH
 
     def steps(self, depth: int) -> int:
         """The number of instructions for a reduction of that length."""

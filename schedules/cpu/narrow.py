@@ -56,6 +56,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         f"narrow, strip {strip}{microkernel.note}, block {block[0]}×{block[1]}",
         partial(_emit, layer, microkernel, strip, block, pitch),
         {definition.weight: (*layer.trimming, PackDepth(span), *words)},
+        peak_ratio=microkernel.peak_ratio,
     )
 
 

@@ -60,6 +60,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         f"tap by tap, {tile}, block {rows}×{columns}",
         partial(_emit, layer, tile, block),
         *packing(microkernel, definition.weight, *layer.trimming, panels),
+        peak_ratio=microkernel.peak_ratio,
     )
 
 

@@ -6,8 +6,7 @@ instruction to every pair. A *panel* is the slice of the weights that one tile's
 """
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -169,18 +168,9 @@ class Sums:
             for w, total in zip(panel, sums, strict=True):
                 microkernel.accumulate(total, x, w)
 
-    def pause(self, paused: Buffer, start: Expr) -> None:
-        """Store the sums as they are, in their own type, for `resume` to go on from."""
-        for at, total in self._places(start):
-            loops.store(paused, at, total.total())
-
-    def resume(self, paused: Buffer, start: Expr) -> None:
-        for at, total in self._places(start):
-            total.set(loops.load(paused, at))
-
-    def _places(self, start: Expr) -> Iterator[tuple[Expr, loops.Register]]:
-        for number, total in enumerate(itertools.chain.from_iterable(self._sums)):
-            yield loops.vector(start + number * self.tile.lanes, self.tile.lanes), total
+    @property
+    def registers(self) -> list[loops.Register]:
+        return [total for row in self._sums for total in row]
 
     def copy_to(self, buffer: Buffer, start: Expr, adding: bool = False, pitch: int = 0) -> None:
         """Write the rows as float32, `pitch` apart: by default, the tile's width."""

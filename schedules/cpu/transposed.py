@@ -5,6 +5,8 @@ An output's phase is its position modulo the stride. Output `q * stride + phase`
 No zeros are inserted, and none are multiplied.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from tvm import tirx
@@ -22,9 +24,10 @@ from tilery.schedules.cpu.blocking import choose_patch_tiling
 from tilery.schedules.cpu.image import Image, each_live_plane
 from tilery.schedules.cpu.instructions import microkernel_for
 from tilery.schedules.cpu.kernel import Kernel
+from tilery.schedules.cpu.microkernel import Operands
 from tilery.schedules.cpu.staging import PixelLayout
-from tilery.schedules.cpu.tile import Sums, Tile, each_panel, rows_from
-from tilery.schedules.cpu.weights import packing
+from tilery.schedules.cpu.tile import Tile, each_panel, rows_from
+from tilery.schedules.cpu.weights import Weights, packing
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 
@@ -54,7 +57,7 @@ def _grid(layer: Layer) -> Shape:
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer = Layer.of(definition, ConvTranspose)
     reach, grid = list(map(halo, layer.tiled)), _grid(layer)
-    microkernel = microkernel_for(definition.arithmetic, machine)
+    microkernel = microkernel_for(definition.arithmetic, machine, Operands.CODES)
     layout = PixelLayout.of(microkernel, layer.depth, layer.groups)
     is_cold = machine.outgrows_cache(microkernel.packed_bytes(layer.weight_bytes))
     budget = knobs.share_of("patch", machine.cache_bytes, 32 if is_cold else 4)
@@ -64,10 +67,12 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         return pixels * layout.pitch * layout.type.bytes <= budget
 
     block, tile, splits = choose_patch_tiling(knobs, machine, microkernel, layer, grid, fits)
+    panels = PackPanels(tile.width, layer.groups, transposed=True)
     return Schedule(
         f"transposed, {tile}, block {block[0]}×{block[1]}",
         partial(_emit, layer, layout, tile, block, splits),
-        *packing(microkernel, definition.weight, PackPanels(tile.width, layer.groups, transposed=True)),
+        *packing(microkernel, definition.weight, panels, parted=len(layer.slides)),
+        peak_ratio=microkernel.peak_ratio,
     )
 
 
@@ -75,7 +80,7 @@ def _emit(
     layer: Layer, layout: PixelLayout, tile: Tile, block: tuple[int, int], splits: int, kernel: Kernel
 ) -> None:
     window, pitch, depth = layer.window, layout.pitch, layout.padded
-    panels = kernel.weights_as(tile.microkernel.weights)
+    packed = Weights(kernel, tile.microkernel)
     reach, grid = list(map(halo, layer.tiled)), _grid(layer)
     room = patch_height, patch_width = block[0] + reach[0], block[1] + reach[1]
 
@@ -88,7 +93,8 @@ def _emit(
             start + tensors.size(phase_origin(slide))
             for start, slide in zip(starts, layer.tiled, strict=True)
         ]
-        Image(kernel, layer).stage(layout, patch, n, (corner[0], corner[1]), rows + reach[0], room)
+        staged = replace(layout, type=packed.input_type())
+        Image(kernel, layer).stage(staged, patch, n, (corner[0], corner[1]), rows + reach[0], room)
         pixels = rows * columns
 
         def multiply(panel: Expr, group: Expr, first_channel: Expr, channels: int) -> None:
@@ -102,26 +108,31 @@ def _emit(
                     y, x = tensors.divide(pixel, columns)
                     at = y * patch_width + x
                     origins.append(loops.bind(at * pitch + group * depth, "origin"))
-                sums = Sums(tile, channels)
 
-                def add_plane(kz: Expr, _: Plane) -> None:
-                    with (
-                        loops.serial(window.kernel[0], "ky") as ky,
-                        loops.serial(window.kernel[1], "kx") as kx,
-                    ):
-                        down, is_row = phase_tap(layer.tiled[0], phase_y, ky)
-                        along, is_column = phase_tap(layer.tiled[1], phase_x, kx)
-                        start = ((kz * patch_height + down) * patch_width + along) * pitch
-                        tap = (panel * layer.planes + kz) * layer.taps + ky * window.kernel[1] + kx
+                def each_tap(body: Callable[[Expr, Expr], None]) -> None:
+                    """Call `body(its number among all panels' taps, its input)` for each of this phase's."""
 
-                        def add_tap() -> None:
-                            with tile.microkernel.each_step(depth) as k:
-                                at = (tap * depth + k) * tile.width
-                                sums.add(patch, [origin + start + k for origin in origins], panels, at)
+                    def in_plane(kz: Expr, _: Plane) -> None:
+                        with (
+                            loops.serial(window.kernel[0], "ky") as ky,
+                            loops.serial(window.kernel[1], "kx") as kx,
+                        ):
+                            down, is_row = phase_tap(layer.tiled[0], phase_y, ky)
+                            along, is_column = phase_tap(layer.tiled[1], phase_x, kx)
+                            start = ((kz * patch_height + down) * patch_width + along) * pitch
+                            tap = (panel * layer.planes + kz) * layer.taps + ky * window.kernel[1] + kx
+                            loops.branch(tirx.all(is_row, is_column), lambda: body(tap, start))
 
-                        loops.branch(tirx.all(is_row, is_column), add_tap)
+                    each_live_plane(layer, n, in_plane)
 
-                each_live_plane(layer, n, add_plane)
+                sums = packed.sums_of_parts(tile, channels, lambda add: each_tap(lambda tap, _: add(tap)))
+
+                def add_tap(tap: Expr, start: Expr) -> None:
+                    with tile.microkernel.each_step(depth) as k:
+                        at = (tap * depth + k) * tile.width
+                        sums.add(patch, [origin + start + k for origin in origins], packed.panels, at)
+
+                each_tap(add_tap)
 
                 def place(pixel: Expr) -> list[Expr]:
                     at = zip(

@@ -47,7 +47,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         elif source is not None and definition.shape_at(source) == stage.shape:
             orders[position] = orders[source]
     order = orders.get(definition.results[0], output.order)
-    if output.dtype != "float32" or not _is_transposed(order, output):
+    if output.dtype not in ("float32", "int8", "uint8") or not _is_transposed(order, output):
         raise Declined("it keeps the axis that lies in memory, or that is short")
     return Schedule("transposition", partial(_emit_result, order))
 
@@ -108,8 +108,8 @@ def _emit(kernel: Kernel, order: Order, read: Callable[[Index], Expr]) -> None:
             kernel.machine.lanes,
             rows,
             columns,
-            lambda *at: read(index(*at)),
-            lambda i, j, v: output.store(index(i, j), v),
+            lambda *at: read(index(*at)).astype("float32"),
+            lambda i, j, v: output.store(index(i, j), v.astype(output.storage.dtype)),
         )
 
 

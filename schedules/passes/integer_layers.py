@@ -198,7 +198,9 @@ def _has_small_pairs(graph: Graph, layer: Tensor, centre: Tensor) -> bool:
     is_swapped = weight.op == _SWAP and weight.sources[0] == centre.id
     if codes.op or not codes.record or codes.shape != centre.shape or not (is_swapped or weight is centre):
         return False
-    return int(is_swapped == isinstance(layer.op, ConvTranspose)) in codes.record.paired_axes
+    if isinstance(layer.op, ConvTranspose):  # whose groups could each begin in the middle of a pair
+        return layer.op.groups == 1 and 0 in codes.record.paired_axes
+    return (0 if is_swapped else 1) in codes.record.paired_axes
 
 
 def skip_unstored_codes(graph: Graph) -> Graph:

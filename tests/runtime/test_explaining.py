@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 from networks import noise
 from tvm import te
@@ -82,3 +83,12 @@ def test_open_sizes_are_shown_as_they_are_now():
     session.set_mode("RESIZE_FIX")
     session.resize((37, 64))
     assert " in 37:" in session.kernels[0].loops
+
+
+def test_a_narrow_step_is_rated_against_its_own_instruction():
+    x = ty.dequantize_linear(ty.tensor("x", (16, 64), "uint8"), 1.0)
+    weight = ty.dequantize_linear(ty.constant(np.eye(64, dtype=np.int8)), 1.0)
+    profile = ty.compile(ty.Graph(ty.dense(x, weight=weight))).profile(np.ones((16, 64), np.uint8))
+    (step,) = profile.steps
+    assert " in int8" in step.schedule
+    assert step.peaks.flops_per_second / profile.peaks.flops_per_second in (2, 4)

@@ -129,7 +129,7 @@ def roofline(profile: Profile) -> Figure:
         roof,
         np.minimum(roof * memory, compute),
         color="0.3",
-        label=f"{memory:.0f} GB/s and {compute:.0f} GFLOP/s",
+        label=f"{memory:.0f} GB/s and {compute:.0f} GFLOP/s in float32",
     )
     for label, colour in (("Winograd, counted as direct", ORANGE), ("other steps", BLUE)):
         if chosen := [s for s in steps if s.schedule.startswith("Winograd") == (colour == ORANGE)]:

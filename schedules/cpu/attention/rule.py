@@ -84,7 +84,9 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         block_of(keys, min(fitting, MOST_KEYS), math.lcm(tile.width, microkernel.depth)),
     )
     description = f"attention, {tile}, block {blocking.queries}×{blocking.keys}"
-    return Schedule(description, lambda kernel: _Writer(kernel, blocking).emit())
+    return Schedule(
+        description, lambda kernel: _Writer(kernel, blocking).emit(), peak_ratio=microkernel.peak_ratio
+    )
 
 
 class _Writer(Attention):

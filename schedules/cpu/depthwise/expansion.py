@@ -148,6 +148,7 @@ def _emit(patch: Patch, strip: int, layout: PixelLayout, tile: Tile, splits: int
                     loops.store(placed.buffer, place * patch.groups + channel, value)
 
                 sums.finish(step * tile.rows, pixels, layout.padded, write)
-            convolve(kernel, placed, Span(first_channel, channels), strip)
+            with loops.outlined():  # or the constants of two long activations displace the sums above
+                convolve(kernel, placed, Span(first_channel, channels), strip)
 
         each_panel(tile, layer.groups, 1, split, splits, compute)

@@ -134,6 +134,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
         f"Winograd {'×'.join(sizes)}{decomposed}, {tiling.tile}, block {tiling.block}",
         partial(_emit, tiling),
         *packing(microkernel, definition.weight, *ops, groups=layer.groups),
+        peak_ratio=microkernel.peak_ratio,
     )
 
 

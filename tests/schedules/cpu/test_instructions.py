@@ -3,6 +3,7 @@
 What this CPU lacks runs under qemu if that can emulate it, and is otherwise checked by its assembly alone.
 """
 
+import re
 import shutil
 
 import numpy as np
@@ -41,6 +42,7 @@ SETS = {
     "SSE4": (x86("x86-64-v2"), "pmaddwd", "pmaddwd"),
 }
 BFLOAT16_ERROR = 2.3e-3
+SEEDS = 4
 
 
 def machine_of(name):
@@ -95,6 +97,17 @@ def test_each_set_uses_its_instructions(name):
     text = assembly(ty.dense(x, weight=weight, bias=False), (16, 64), "float32")
     assert eight in text
     assert "pmaddubsw" not in text
+
+
+def test_long_activations_leave_a_widening_tile_its_registers():
+    wide = ty.silu(ty.batch_norm(ty.conv(ty.conv(ty.image("x", 64), 64, 1), 256, 1)))
+    y = ty.conv(ty.silu(ty.batch_norm(ty.conv(wide, 256, 3, padding=1, groups=256))), 64, 1)
+    machine = describe({"kind": "llvm", **x86("icelake-server")}, threads=1, cache_bytes=2**20)
+    program = lower(take_snapshot(ty.Graph(y))[0], {"x": (1, 64, 64, 64)}, machine, True)
+    (step,) = (step for step in program.steps if step.code.schedule.description.startswith("widening"))
+    blocks = re.split(r"\n\.LBB\w+:|\n\tj\w+", machine.listing(step.code, frozenset()))
+    products = [block for block in blocks if block.count("vfmadd231ps") >= 16 and "vmaxps" not in block]
+    assert products and not any(re.search(r"%zmm\d+, -?\d*\(%rsp\)", block) for block in products)
 
 
 # The algorithm, input and output channels, the window's side, and the rest.
@@ -181,6 +194,61 @@ def test_one_large_pair_does_not_saturate(pair, is_swapped, run):
     found, schedules = run(y, {"x": x}, "float32")
     np.testing.assert_array_equal(found, x.astype(int) @ weight.T)
     assert ("in int8" in schedules) == (abs(sum(pair)) <= 128 or "madd" not in SETS[run.name][2])
+
+
+@pytest.mark.parametrize("seed", first_of(range(SEEDS), 2))
+@pytest.mark.parametrize(("is_transposed", "rank"), [(False, 3), (True, 2), (False, 1), (True, 3)])
+def test_skipped_taps_leave_the_zero_point_out(is_transposed, rank, seed, run):
+    """Kernels skip planes of padding and the taps of other phases, which then add no zero point."""
+    random = np.random.default_rng([seed, rank, list(SETS).index(run.name)])
+
+    def sizes(least, most):
+        return tuple(random.integers(least, most + 1, rank).tolist())
+
+    groups, depth, channels = random.integers(1, 3), random.integers(5, 20), random.integers(9, 40)
+    layer = {
+        "stride": sizes(1 + is_transposed, 3),
+        "padding": sizes(1, 1),
+        "dilation": sizes(1, 2),
+        "groups": int(groups),
+    }
+    front = (groups * depth, channels) if is_transposed else (groups * channels, depth)
+    x, shape = codes("uint8", 2, groups * depth, *sizes(5, 7)), (*front, *sizes(1, 3))
+    weight = codes("int8", *shape) if seed % 2 else paired(*shape)
+    if is_transposed and not seed % 2:
+        weight = paired(front[1], front[0], *shape[2:]).swapaxes(0, 1)
+    is_open = seed % 3 == 1
+    declared = (None, x.shape[1], *[None] * rank) if is_open else x.shape
+    values = ty.dequantize_linear(ty.tensor("x", declared, "uint8"), 1.0, 37)
+    kind, name = (ty.conv_transpose, "conv_transpose") if is_transposed else (ty.conv, "conv")
+    y = kind(values, weight=ty.dequantize_linear(ty.constant(weight), 1.0), bias=False, **layer)
+    algorithm = "transposed" if is_transposed else "direct"
+    found, schedules = run(y, {"x": x}, "float32", is_open, algorithm=algorithm)
+    np.testing.assert_array_equal(found, getattr(F, f"{name}{rank}d")(exact(x) - 37, exact(weight), **layer))
+    assert " in int" in schedules
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_codes_are_transposed_in_registers(dtype, run):
+    x = codes(dtype, 2, 37, 45)
+    found, schedules = run(ty.transpose(ty.tensor("x", x.shape, dtype), (0, 2, 1)), {"x": x})
+    np.testing.assert_array_equal(found, x.transpose(0, 2, 1))
+    assert schedules == "transposition"
+
+
+@pytest.mark.parametrize("precision", ["float32", "16bit", "codes"])
+def test_slabs_of_a_deep_product_give_the_same_bits(precision, run):
+    x, weight = codes("uint8", 21, 1103), paired(37, 1103)
+    values = ty.dequantize_linear(ty.tensor("x", (None, 1103), "uint8"), 1.0, 37)
+    stored = ty.dequantize_linear(ty.constant(weight), 1.0) if precision == "codes" else normal(37, 1103)
+    y, precision = ty.dense(values, weight=stored, bias=False), precision.replace("codes", "float32")
+    (cut, schedules), (whole, _) = (
+        run(y, {"x": x}, precision, True, algorithm="matmul", slabs=count) for count in (4, 1)
+    )
+    assert "4 slabs" in schedules
+    np.testing.assert_array_equal(cut, whole)
+    wanted = (x - 37.0) @ (stored if isinstance(stored, np.ndarray) else weight).T
+    assert relative_rms(cut, wanted) < (2 * BFLOAT16_ERROR if precision == "16bit" else 1e-6)
 
 
 def test_weights_with_a_zero_point_are_exact(run):
