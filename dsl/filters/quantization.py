@@ -92,6 +92,9 @@ def _node(values: Operand, dtype: str) -> ImageNode:
 
 def _settings(scale: Operand, zero_point: Operand, dtype: str) -> list[ImageNode]:
     """The scale, and the zero point unless it is known to be zero."""
+    # In ONNX the zero point's type decides the codes', so a mismatch counts even if it is zero.
+    if (given := str(getattr(zero_point, "dtype", ""))) in CODE_RANGES:
+        _check_types(dtype, (dtype,), "float32", given)
     scales, zeros = _node(scale, "float32"), _node(zero_point, dtype)
     if isinstance(scales, ConstantNode) and not (np.isfinite(scales.value) & (scales.value != 0)).all():
         raise ArgumentError("every scale must be finite, and not zero")

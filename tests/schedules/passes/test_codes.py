@@ -176,3 +176,9 @@ def test_bad_settings_are_refused(arguments, error, message):
 def test_tuning_checks_integer_kernels(tmp_path):
     report = ty.tune(block(), (1, 16, 16, 16), budget_s=60, max_trials=12, records=tmp_path / "records.jsonl")
     assert report.trials and not report.failures
+
+
+@pytest.mark.parametrize("zero", [np.int8(0), np.int8(3), ty.constant(np.zeros((), np.int8))])
+def test_a_signed_zero_point_needs_signed_codes(zero):
+    with pytest.raises(ty.DTypeError, match="the zero point must be uint8, as the codes are, and is int8"):
+        ty.quantize_linear(ty.tensor("x", (4,)), 0.5, zero)
