@@ -29,8 +29,10 @@ LOOP_CYCLES = 0.5
 """What a step costs beyond its arithmetic, whatever the tile, so that one with more sums wins."""
 PADDING_CYCLES = 1.0
 """What a step pays for each unused vector of the last panel, which is stored and fetched with the others."""
+LOAD_CYCLES = 1.0
+"""A load in a step, as measured with AVX-512. A tile of one or two vectors waits for its broadcasts."""
 FEW_REGISTERS = 16
-"""With no more, as in AVX2, the good tiles are all of about one size, and those two costs decide nothing."""
+"""With no more, as in AVX2, the good tiles are all of about one size, and those costs decide nothing."""
 COLD_PIXELS = 48
 """The fewest pixels whose arithmetic takes longer than fetching its weights from main memory."""
 INTERLEAVED = 2
@@ -102,9 +104,13 @@ def best_tiles(microkernel: Microkernel, pixels: int, channels: int, whole: bool
         whole: Only those whose one panel holds all the channels.
     """
 
+    def waiting(tile: Tile, vectors: int) -> float:
+        return max((tile.rows + vectors) * LOAD_CYCLES - tile.rows * vectors / microkernel.issue_width, 0)
+
     def cost(tile: Tile) -> float:
         unused = -ceil_div(channels, tile.lanes) % tile.vectors
-        overhead = tile.panels(channels) * LOOP_CYCLES + unused * PADDING_CYCLES
+        widths = [tile.vectors] * (tile.panels(channels) - 1) + [tile.vectors - unused]
+        overhead = sum(LOOP_CYCLES + waiting(tile, vectors) for vectors in widths) + unused * PADDING_CYCLES
         has_room = microkernel.registers > FEW_REGISTERS
         return tile.cycles(pixels, channels) + has_room * ceil_div(pixels, tile.rows) * overhead
 
