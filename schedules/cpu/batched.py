@@ -30,16 +30,14 @@ from tilery.schedules.cpu.tile import Tile, choose_tile
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import FLOAT_BYTES, Machine
 
-DEPTH = 160
-"""The default depth of a block. The right operand's block then stays in L2."""
+DEPTHS = (160, 256)
+"""The default depth of a block: the second if the right operand's block then fits half of L2."""
 SIDE = 400
 """The most rows and columns in a task. Each operand is staged again for each block of the other."""
 FEW_ROWS = 3
 """If an open number of rows turns out no larger, reading the right operand for each row beats staging it."""
 UNROLLED_STEPS = 8
 """On that path, the steps of the reduction that are summed before the totals in memory are updated."""
-FEW_PANELS = 4
-"""With no more panels than this, the left operand is read too few times to repay staging it."""
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
@@ -64,13 +62,9 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
             height = block_of(rows, ceil_div(height, machine.threads), tile.rows)
         else:
             width = block_of(columns, ceil_div(width, machine.threads), tile.width)
-    block = (
-        height,
-        width,
-        block_of(
-            a[-1], knobs.pick("depth", DEPTH, (64, 128, 256, 512)), microkernel.lanes * microkernel.depth
-        ),
-    )
+    has_room = DEPTHS[1] * SIDE * FLOAT_BYTES <= machine.cache_bytes // 2
+    depth = knobs.pick("depth", DEPTHS[has_room], (64, 128, *DEPTHS, 512))
+    block = height, width, block_of(a[-1], depth, microkernel.lanes * microkernel.depth)
     return Schedule(
         f"batched product, {tile}, block {height}×{width}",
         partial(_emit, tile, block, a[-1]),
@@ -93,7 +87,7 @@ def _emit(tile: Tile, block: tuple[int, int, int], total_depth: Size, kernel: Ke
     is_small = dims.below(dims.volume(anchor.shape) * FLOAT_BYTES, kernel.machine.cache_bytes // 2)
     is_transposed = lies_along(kernel, b, -2 if flip == 1 else -1)
     with kernel.parallel_loop(counts, kernel.definition.flops) as (*matrix, down, across):
-        stored = _stored_rows(kernel, tile, total_columns)
+        stored = _stored_rows(kernel, tile)
         copied = None if stored else kernel.scratch(height * pitch, "left", microkernel.inputs.dtype)
         staged = kernel.scratch(Panels.size(tile, deepest, width), "right", microkernel.weights.dtype)
         right = Panels(tile, staged, 0, deepest)
@@ -172,14 +166,13 @@ def _emit(tile: Tile, block: tuple[int, int, int], total_depth: Size, kernel: Ke
         loops.branch(is_open and rows.count <= FEW_ROWS, row_by_row, by_tiles)
 
 
-def _stored_rows(kernel: Kernel, tile: Tile, columns: Size) -> Operand | None:
-    """The left operand if tiles should read it in place, or None if it should be staged."""
+def _stored_rows(kernel: Kernel, tile: Tile) -> Operand | None:
+    """The left operand if tiles can read it in place, or None if it must be staged."""
     a = kernel.source(0)
     stored = kernel.operands.get(a.te.op)
     if not stored or not stored.storage.encoding == tile.microkernel.inputs.name == "float32":
         return None
-    is_thin = dims.below(columns, FEW_PANELS * tile.width + 1) or dims.below(a.shape[-1], DEPTH + 1)
-    return stored if is_thin and stored.storage.is_contiguous_along(len(a.shape) - 1) else None
+    return stored if stored.storage.is_contiguous_along(len(a.shape) - 1) else None
 
 
 def _add_multiples(
