@@ -5,6 +5,7 @@ by the tap's weights, and adds the products to those pixels' totals. No padding 
 """
 
 import math
+from dataclasses import replace
 from functools import partial
 
 from tilery.dsl.symbolic import dims, tensors
@@ -19,10 +20,11 @@ from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.cpu.blocking import block_of, skewed
 from tilery.schedules.cpu.instructions import microkernel_for
 from tilery.schedules.cpu.kernel import Kernel
+from tilery.schedules.cpu.microkernel import Operands
 from tilery.schedules.cpu.panels import Rows
 from tilery.schedules.cpu.staging import PixelLayout, readable_in_place
-from tilery.schedules.cpu.tile import Sums, Tile, choose_tile, prefetch_next, rows_from
-from tilery.schedules.cpu.weights import packing
+from tilery.schedules.cpu.tile import Tile, choose_tile, prefetch_next, rows_from
+from tilery.schedules.cpu.weights import Weights, packing
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 
@@ -44,7 +46,7 @@ def pays(layer: Layer) -> bool:
 
 
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
-    layer, microkernel = Layer.of(definition), microkernel_for(definition.arithmetic, machine)
+    layer, microkernel = Layer.of(definition), microkernel_for(definition.arithmetic, machine, Operands.CODES)
     if not pays(layer) and not (knobs.insists and layer.taps > 1):
         raise Declined("few of its taps lie in the padding, or it has few channels")
     pixels = dims.volume((layer.batch, *layer.size))
@@ -53,13 +55,15 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     tasks = layer.groups * dims.typical(ceil_div(pixels, rows))
     parts = machine.threads if tasks % machine.threads and tasks < 4 * machine.threads else 1
     columns = block_of(layer.channels, min(CHANNELS, ceil_div(layer.channels, parts)), tile.width)
-    block = rows, columns, block_of(layer.depth, DEPTH, microkernel.lanes * microkernel.depth)
+    # The zero point is taken off once for each tap, so a block of codes holds every input channel.
+    deepest = layer.depth if microkernel.operands is Operands.CODES else DEPTH
+    block = rows, columns, block_of(layer.depth, deepest, microkernel.lanes * microkernel.depth)
     # Each tap starts at a whole step of the microkernel, as the packed weights do.
     panels = PackPanels(tile.width, layer.groups)
     return Schedule(
         f"tap by tap, {tile}, block {rows}×{columns}",
         partial(_emit, layer, tile, block),
-        *packing(microkernel, definition.weight, *layer.trimming, panels),
+        *packing(microkernel, definition.weight, *layer.trimming, panels, parted=len(layer.slides)),
         peak_ratio=microkernel.peak_ratio,
     )
 
@@ -67,7 +71,7 @@ def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
 def _emit(layer: Layer, tile: Tile, block: tuple[int, int, int], kernel: Kernel) -> None:
     (height, width, deepest), microkernel, x = block, tile.microkernel, kernel.source(0)
     shape, kernels = (layer.image_count, *(s.size for s in layer.slides)), [s.kernel for s in layer.slides]
-    weights = kernel.weights_as(microkernel.weights)
+    packed = Weights(kernel, microkernel)
     padded = microkernel.padded(layer.depth)
     pitch = skewed(width)
     tasks = [layer.groups, ceil_div(layer.channels, width), ceil_div(dims.volume(shape), height)]
@@ -78,7 +82,8 @@ def _emit(layer: Layer, tile: Tile, block: tuple[int, int, int], kernel: Kernel)
         rows = (
             stored.buffer if stored else kernel.scratch(height * row_pitch, "rows", microkernel.inputs.dtype)
         )
-        staged, origins = Rows(tile, rows, 0, row_pitch), kernel.scratch(height, "origins", "int64")
+        converting = replace(tile, microkernel=replace(microkernel, inputs=packed.input_type()))
+        staged, origins = Rows(converting, rows, 0, row_pitch), kernel.scratch(height, "origins", "int64")
         # A last tile's spare rows are added to a spare row of the totals.
         totals = kernel.scratch((height + 1) * pitch, "totals")
         slots = kernel.scratch(height + tile.rows, "slots", "int64")
@@ -124,12 +129,11 @@ def _emit(layer: Layer, tile: Tile, block: tuple[int, int, int], kernel: Kernel)
                 starts = [
                     loops.bind(loops.load(origins, row)) for row in rows_from(tile, step * tile.rows, count)
                 ]
-                sums = Sums(tile, tile.width)
+                sums = packed.sums(tile, tile.width, panel * math.prod(kernels) + tap)
                 with microkernel.each_step(depth.count) as k:
-                    sums.add(staged.buffer, [at + k for at in starts], weights, start + k * tile.width)
-                    prefetch_next(
-                        tile, weights, start + size, step * depth.count + k, max(height // tile.rows // 4, 1)
-                    )
+                    sums.add(staged.buffer, [at + k for at in starts], packed.panels, start + k * tile.width)
+                    sharers = max(height // tile.rows // 4, 1)
+                    prefetch_next(tile, packed.panels, start + size, step * depth.count + k, sharers)
                 places = [loops.bind(loops.load(slots, step * tile.rows + row)) for row in range(tile.rows)]
                 sums.write_rows(totals, [place + column * tile.width for place in places], adding=True)
         with loops.serial(pixels.count, "pixel") as pixel:

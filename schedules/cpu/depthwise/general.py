@@ -14,14 +14,16 @@ from tilery.dsl.symbolic import tensors
 from tilery.dsl.symbolic.dims import ceil_div
 from tilery.dsl.symbolic.tensors import Expr
 from tilery.schedules.common import loops
-from tilery.schedules.common.kernel import Schedule
+from tilery.schedules.common.kernel import Declined, Schedule
 from tilery.schedules.common.knobs import Knobs
 from tilery.schedules.common.layer import Layer, Plane
 from tilery.schedules.common.loops import Span
 from tilery.schedules.common.packing import PackPanels
 from tilery.schedules.cpu.depthwise.patch import Patch, PlacedPatch, groups_per_task, pick_strip, require_thin
 from tilery.schedules.cpu.image import each_live_plane
+from tilery.schedules.cpu.instructions import offered
 from tilery.schedules.cpu.kernel import Kernel
+from tilery.schedules.cpu.microkernel import Operands
 from tilery.schedules.definition import Definition
 from tilery.schedules.machine import Machine
 
@@ -29,6 +31,9 @@ from tilery.schedules.machine import Machine
 def rule(definition: Definition, machine: Machine, knobs: Knobs) -> Schedule:
     layer = Layer.of(definition, Conv, ConvTranspose)
     require_thin(layer, machine, knobs.insists)
+    dots = offered(definition.arithmetic, machine, Operands.CODES)
+    if dots and min(layer.depth, layer.channels) >= dots[0].depth and not knobs.insists:
+        raise Declined("its groups are wide enough for a dot product of bytes")
     strip = choose_strip(layer, machine, knobs)
     patch = Patch.choose(
         layer, groups_per_task(layer, machine), strip, knobs.share_of("patch", machine.cache_bytes, 2)

@@ -159,7 +159,7 @@ def test_convolution_of_codes_is_exact(name, inputs, zero, run):
     y = ty.conv(values, weight=ty.dequantize_linear(ty.constant(weight), 0.25), bias=False, **layer)
     found, schedules = run(y, {"x": x}, algorithm=algorithm)
     np.testing.assert_array_equal(found, F.conv2d(exact(x) - zero, exact(weight), **layer) / 8)
-    assert "in int" in schedules or ("Arm" in run.name and algorithm in ("narrow", "taps"))
+    assert "in int" in schedules or ("Arm" in run.name and algorithm == "narrow")
 
 
 def paired(*shape):
@@ -179,7 +179,17 @@ def test_small_pairs_are_multiplied_as_bytes(name, run):
     y = ty.conv(values, weight=ty.dequantize_linear(ty.constant(weight), 1.0), bias=False, **layer)
     found, schedules = run(y, {"x": x}, "float32", algorithm=algorithm)
     np.testing.assert_array_equal(found, F.conv2d(exact(x) - 37, exact(weight), **layer))
-    assert "in int8" in schedules or algorithm in ("narrow", "taps")
+    assert "in int8" in schedules or algorithm == "narrow"
+
+
+def test_groups_of_four_are_multiplied_as_bytes(run):
+    x, weight = codes("uint8", 2, 128, 9, 10), paired(128, 4, 3, 3)
+    values = ty.dequantize_linear(ty.tensor("x", x.shape, "uint8"), 1.0, 37)
+    stored = ty.dequantize_linear(ty.constant(weight), 1.0)
+    y = ty.conv(values, weight=stored, bias=False, groups=32, padding=1)
+    found, schedules = run(y, {"x": x}, "float32")
+    np.testing.assert_array_equal(found, F.conv2d(exact(x) - 37, exact(weight), groups=32, padding=1))
+    assert "in int8" in schedules
 
 
 @pytest.mark.parametrize("is_swapped", [False, True])
@@ -197,9 +207,24 @@ def test_one_large_pair_does_not_saturate(pair, is_swapped, run):
 
 
 @pytest.mark.parametrize("seed", first_of(range(SEEDS), 2))
-@pytest.mark.parametrize(("is_transposed", "rank"), [(False, 3), (True, 2), (False, 1), (True, 3)])
-def test_skipped_taps_leave_the_zero_point_out(is_transposed, rank, seed, run):
-    """Kernels skip planes of padding and the taps of other phases, which then add no zero point."""
+@pytest.mark.parametrize(
+    ("algorithm", "rank"),
+    first_of(
+        [
+            ("direct", 3),
+            ("transposed", 2),
+            ("taps", 2),
+            ("direct", 1),
+            ("transposed", 3),
+            ("taps", 1),
+            ("taps", 3),
+        ],
+        5,
+    ),
+)
+def test_skipped_taps_leave_the_zero_point_out(algorithm, rank, seed, run):
+    """Kernels skip taps in the padding and those of other phases, which then add no zero point."""
+    is_transposed = algorithm == "transposed"
     random = np.random.default_rng([seed, rank, list(SETS).index(run.name)])
 
     def sizes(least, most):
@@ -213,7 +238,7 @@ def test_skipped_taps_leave_the_zero_point_out(is_transposed, rank, seed, run):
         "groups": int(groups),
     }
     front = (groups * depth, channels) if is_transposed else (groups * channels, depth)
-    x, shape = codes("uint8", 2, groups * depth, *sizes(5, 7)), (*front, *sizes(1, 3))
+    x, shape = codes("uint8", 2, groups * depth, *sizes(5, 7)), (*front, *sizes(1 + (algorithm == "taps"), 3))
     weight = codes("int8", *shape) if seed % 2 else paired(*shape)
     if is_transposed and not seed % 2:
         weight = paired(front[1], front[0], *shape[2:]).swapaxes(0, 1)
@@ -222,7 +247,6 @@ def test_skipped_taps_leave_the_zero_point_out(is_transposed, rank, seed, run):
     values = ty.dequantize_linear(ty.tensor("x", declared, "uint8"), 1.0, 37)
     kind, name = (ty.conv_transpose, "conv_transpose") if is_transposed else (ty.conv, "conv")
     y = kind(values, weight=ty.dequantize_linear(ty.constant(weight), 1.0), bias=False, **layer)
-    algorithm = "transposed" if is_transposed else "direct"
     found, schedules = run(y, {"x": x}, "float32", is_open, algorithm=algorithm)
     np.testing.assert_array_equal(found, getattr(F, f"{name}{rank}d")(exact(x) - 37, exact(weight), **layer))
     assert " in int" in schedules
