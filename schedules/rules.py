@@ -34,7 +34,8 @@ def choose_schedule(
     knobs = Knobs(wanted, insists=True)
     name = knobs.pick("algorithm", default, able)
     schedule = rules[name](definition, machine, knobs)
-    note = f"; plain sums, since {definition.plain_sums}" if definition.plain_sums else ""
+    is_held_back = definition.plain_sums and not definition.arithmetic.is_integer
+    note = f"; plain sums, since {definition.plain_sums}" if is_held_back else ""
     chosen = tuple(sorted(knobs.chosen.items()))
     return dataclasses.replace(
         schedule, description=schedule.description + note, choice=chosen, space=knobs.space
