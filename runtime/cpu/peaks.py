@@ -19,7 +19,8 @@ from tilery.schedules.machine import Machine
 
 STREAMED_FLOATS = 2**24
 """In and out together, more than a last-level cache holds."""
-RUNS = 8
+STREAM_RUNS, PRODUCT_RUNS = 8, 64
+"""The product is much the shorter, and a brief busy spell would cover a few runs of it."""
 
 
 @functools.cache
@@ -29,12 +30,12 @@ def measure_peaks(machine: Machine) -> Peaks:
     product = filters.dense(filters.tensor("x", (rows, depth)), features, bias=False)
     stream = filters.relu(filters.tensor("x", (STREAMED_FLOATS,)))
     return Peaks(
-        flops_per_second=2 * rows * depth * features / _best_seconds(product, machine),
-        bytes_per_second=2 * 4 * STREAMED_FLOATS / _best_seconds(stream, machine),
+        flops_per_second=2 * rows * depth * features / _best_seconds(product, machine, PRODUCT_RUNS),
+        bytes_per_second=2 * 4 * STREAMED_FLOATS / _best_seconds(stream, machine, STREAM_RUNS),
     )
 
 
-def _best_seconds(result: ImageNode, machine: Machine) -> float:
+def _best_seconds(result: ImageNode, machine: Machine, runs: int) -> float:
     graph = Graph(result)
     program = lower(take_snapshot(graph)[0], {"x": graph.inputs[0].shape}, machine, fused=True)
     (step,), library = program.steps, Library(program, lambda: None)
@@ -44,7 +45,7 @@ def _best_seconds(result: ImageNode, machine: Machine) -> float:
     for array in arrays:
         array.fill(1)
     table, _scratch = table_for(step, library, Pool(machine.threads), arrays)
-    seconds = np.empty((RUNS, 1))
+    seconds = np.empty((runs, 1))
     for row in seconds:
         table.run(0, 1, row)
     return float(seconds.min())
