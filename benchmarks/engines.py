@@ -60,6 +60,8 @@ def openvino(workload: Workload, threads: int, bfloat16: bool = False) -> Run:
         settings["INFERENCE_PRECISION_HINT"] = "f32"
     elif bfloat16:
         settings["INFERENCE_PRECISION_HINT"] = "bf16"
+    if workload.precision == "8bit":
+        _try_openvino_apart(workload)
     request = openvino.Core().compile_model(workload.path, "CPU", settings).create_infer_request()
 
     def run() -> list[np.ndarray]:
@@ -67,6 +69,17 @@ def openvino(workload: Workload, threads: int, bfloat16: bool = False) -> Run:
         return [results[name] for name in workload.outputs]
 
     return run
+
+
+def _try_openvino_apart(workload: Workload) -> None:
+    """Some quantized files crash OpenVINO's compiler, which here would end the whole benchmark."""
+    script = (
+        "import sys; sys.modules['openvino_telemetry'] = None; "
+        "import openvino; openvino.Core().compile_model(sys.argv[1], 'CPU')"
+    )
+    done = subprocess.run([sys.executable, "-c", script, workload.path], capture_output=True, check=False)
+    if done.returncode < 0:
+        raise RuntimeError(f"it crashed while compiling the file, with signal {-done.returncode}")
 
 
 def mnn(workload: Workload, threads: int) -> Run:
