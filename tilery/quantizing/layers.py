@@ -21,7 +21,7 @@ from tilery.schedules.arithmetic import LARGEST_PAIR
 
 G = TypeVar("G", bound=Graph)
 
-THINNEST_GROUP = 8
+THINNEST_GROUP = 4
 """Groups with fewer input channels have kernels that multiply in float32 whatever their operands are."""
 
 
