@@ -220,6 +220,8 @@ def main() -> int:
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="export into it, and reuse what it has")
     options, failures = parser.parse_args(), 0
+    if options.keep:
+        options.keep.mkdir(parents=True, exist_ok=True)
     for name in options.models:
         with torch.no_grad(), tempfile.TemporaryDirectory() as temporary:
             torch.manual_seed(0)
