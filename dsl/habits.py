@@ -38,6 +38,7 @@ NODE = _table(
         "permute transpose T": "write ty.transpose(node, order), with the new order of all its axes",
         "size": "write node.shape, or node.shape[axis]",
         "dim ndim": "write len(node.shape)",
+        "name": "write node.handle",
         "abs": "write abs(node)",
         "pow": "write node ** exponent",
         "clamp": "write ty.clip(node, low, high)",
